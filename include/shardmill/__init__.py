@@ -1,0 +1,22 @@
+"""Small, verified Parquet shards for generated ML datasets. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shardmill.errors import ShardmillError
+
+if TYPE_CHECKING:
+    from shardmill.pipeline.push import push
+    from shardmill.reader.dataset import load
+    from shardmill.sources.generators import Chunk
+
+__all__ = ["Chunk", "ShardmillError", "load", "push"]
+
+# Resolved on first use, so that parsing a DAG or printing `--help` does not wait for pyarrow.
+_HOMES = {"Chunk": "sources.generators", "load": "reader.dataset", "push": "pipeline.push"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
+    return getattr(import_module(f"shardmill.{_HOMES[name]}"), name)

@@ -1,0 +1,73 @@
+"""Expected failures. Each message says where, what was expected, what was found and what to do."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class ShardmillError(Exception):
+    """An expected failure. Unless it is a `TransientError`, trying again will not help."""
+
+
+class SpecError(ShardmillError):
+    """A spec, an argument or a name is wrong."""
+
+
+class DataError(ShardmillError):
+    """The rows, or the file that holds them, cannot be stored as they are."""
+
+
+class CheckError(ShardmillError):
+    """Verification found something other than it expected."""
+
+
+class StoreError(ShardmillError):
+    """A location refused a request, or holds something that cannot be used."""
+
+
+class NotFoundError(StoreError):
+    """A file is not at its location."""
+
+
+class DamagedError(StoreError):
+    """A dataset's head or manifest is not what shardmill wrote."""
+
+
+class RowError(DataError):
+    """One row of a batch is wrong. Whoever knows where the batch came from turns this into a `DataError`."""
+
+    def __init__(self, row: int, message: str) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+class TransientError(ShardmillError):
+    """A later attempt may succeed. For a write, the outcome is unknown: it may have been applied."""
+
+    def __init__(self, message: str, wait: float | None = None) -> None:
+        super().__init__(message)
+        self.wait = wait  # seconds, when the server named them
+
+
+class ConflictError(TransientError):
+    """A conditional write lost to another writer."""
+
+
+class GeneratorError(TransientError):
+    """The user's generator raised. Only its author knows whether that will pass, so Airflow tries again."""
+
+
+@contextmanager
+def disk_errors(where: object) -> Iterator[None]:
+    """Turn the operating system's complaints about `where` into plain messages."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise NotFoundError(f"{error.filename or where}: no such file or folder.") from error
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise StoreError(
+                f"{where}: the disk is full ({error.strerror}). Nothing published is harmed. "
+                "Free some space and run again; finished chunks are kept."
+            ) from error
+        raise StoreError(f"{error.filename or where}: {error.strerror or error}.") from error

@@ -1,0 +1,164 @@
+"""The shards of one partition, and the receipts from which they are gathered."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, computed_field, model_validator
+
+from shardmill.format import paths
+from shardmill.format.records import Name, Natural, Record
+from shardmill.names import check_partition, check_split, name_of
+
+PartitionName = Annotated[str, AfterValidator(check_partition)]
+SplitName = Annotated[str, AfterValidator(check_split)]
+
+
+class Shard(Record):
+    path: str
+    size: Natural
+    sha256: Name
+    crc32c: Name
+    groups: tuple[tuple[Natural, Name], ...]  # the rows of each row group, and the XXH3-64 of its bytes
+    footer: tuple[Natural, Name]  # the length of the file's metadata and trailer, and their XXH3-64
+
+    @model_validator(mode="after")
+    def _inside_the_dataset(self) -> Self:
+        if paths.place_of(self.path) is None:
+            raise ValueError(f"{self.path!r} is not the path of a shard")
+        return self
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for rows, _ in self.groups)
+
+
+class Loss(Record):
+    """The largest errors that rounding a column caused, and the bound on the relative one."""
+
+    absolute: float
+    relative: float
+    bound: float
+
+    def __or__(self, other: "Loss | None") -> "Loss":
+        other = other or self
+        return Loss(**{key: max(value, getattr(other, key)) for key, value in self})
+
+
+class ColumnStats(Record):
+    raw: Natural
+    stored: Natural
+    encodings: tuple[str, ...]
+    loss: Loss | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def ratio(self) -> float | None:
+        return round(self.stored / self.raw, 4) if self.raw else None
+
+    def __add__(self, other: "ColumnStats") -> "ColumnStats":
+        return ColumnStats(
+            raw=self.raw + other.raw,
+            stored=self.stored + other.stored,
+            encodings=tuple(sorted({*self.encodings, *other.encodings})),
+            loss=self.loss | other.loss if self.loss else other.loss,
+        )
+
+
+def merged_columns(groups: Iterable[dict[str, ColumnStats]]) -> dict[str, ColumnStats]:
+    merged: dict[str, ColumnStats] = {}
+    for columns in groups:
+        for name, stats in columns.items():
+            merged[name] = merged[name] + stats if name in merged else stats
+    return merged
+
+
+class TokenCount(Record):
+    tokenizer: str
+    column: str
+    count: float
+    variance: float  # of the estimate; 0 when every row was counted
+
+    @property
+    def margin(self) -> float:
+        """Half of the 95% range."""
+        return float(1.96 * self.variance**0.5)
+
+
+def summed_tokens(counts: Sequence[TokenCount | None]) -> TokenCount | None:
+    """The total, if every one was counted, and in the same way."""
+    found = [count for count in counts if count]
+    if len(found) < len(counts) or len({(count.tokenizer, count.column) for count in found}) != 1:
+        return None
+    totals = {"count": sum(count.count for count in found), "variance": sum(count.variance for count in found)}
+    return found[0].model_copy(update=totals)
+
+
+class Part(Record):
+    """The rows of one split, in a chunk or in a whole partition."""
+
+    content: Name  # a digest of the values: the same whatever their encoding
+    schemas: tuple[str, ...]  # those that its shards have, serialized
+    shards: tuple[Shard, ...]
+    columns: dict[str, ColumnStats]
+    tokens: TokenCount | None = None
+    inputs: tuple[Name, ...] = ()  # digests of the values in each pushed file
+
+    @property
+    def rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)
+
+    @classmethod
+    def join(cls, parts: Sequence["Part"]) -> "Part":
+        return cls(
+            content=name_of([part.content for part in parts]),
+            schemas=tuple(dict.fromkeys(schema for part in parts for schema in part.schemas)),
+            shards=tuple(shard for part in parts for shard in part.shards),
+            columns=merged_columns(part.columns for part in parts),
+            tokens=summed_tokens([part.tokens for part in parts]),
+        )
+
+
+class _Splits(Record):
+    splits: dict[SplitName, Part]
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for part in self.splits.values() for shard in part.shards]
+
+    @property
+    def schemas(self) -> list[str]:
+        return list(dict.fromkeys(schema for part in self.splits.values() for schema in part.schemas))
+
+
+class Manifest(_Splits):
+    partition: PartitionName
+
+    @model_validator(mode="after")
+    def _own_shards_only(self) -> Self:
+        for split, part in self.splits.items():
+            for shard in part.shards:
+                if paths.place_of(shard.path) != (split, self.partition):
+                    raise ValueError(f"{shard.path} is not in split {split} of partition {self.partition}")
+        return self
+
+    @cached_property
+    def name(self) -> str:
+        return manifest_name(self.dump())
+
+
+def manifest_name(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:20]
+
+
+class Receipt(_Splits):
+    """What one attempt at one chunk made."""
+
+    chunk: Natural
+    rows: Natural  # as counted at the source
+    wide: tuple[str, ...] = ()  # undeclared float64 columns whose every value fits float32
+
+
+class Receipts(Record):
+    receipts: tuple[Receipt, ...]

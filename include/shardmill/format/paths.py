@@ -1,0 +1,90 @@
+"""Where things are in a dataset, relative to its root."""
+
+import re
+from typing import NamedTuple
+
+from shardmill.names import PARTITION, SPLIT
+
+CARD = "README.md"
+DATA = "data"
+META = "_shardmill"
+HEAD = f"{META}/head.json"
+HELD = f"{META}/held"
+HISTORY = f"{META}/history"
+MANIFESTS = f"{META}/manifests"
+RUNS = f"{META}/runs"
+ORIGIN = f"{META}/origin"
+
+_SHARD = re.compile(rf"{DATA}/({SPLIT})/partition=({PARTITION})/[0-9]{{9}}-[0-9a-f]{{16}}\.parquet")
+
+
+class Place(NamedTuple):
+    split: str
+    partition: str
+
+
+def shard(split: str, partition: str, chunk: int, number: int, sha256: str) -> str:
+    return f"{shard_folder(split, partition)}/{chunk:05d}{number:04d}-{sha256[:16]}.parquet"
+
+
+def shard_folder(split: str, partition: str) -> str:
+    return f"{DATA}/{split}/partition={partition}"
+
+
+def covering(folders: set[str]) -> list[str]:
+    """The listings to make in order to see these shard folders: each of them, or all of `data/` if they are many."""
+    return sorted(folders) if len(folders) <= 8 else [DATA]
+
+
+def place_of(path: str) -> Place | None:
+    """The split and partition of a shard's path, or None for a path that shardmill would not have written."""
+    match = _SHARD.fullmatch(path)
+    return Place(*match.groups()) if match else None
+
+
+def held(path: str) -> str:
+    """Where a shard, or a folder of them, waits while it is not published. No `*.parquet` glob matches it."""
+    return HELD + re.sub(r"\.parquet$", ".held", path.removeprefix(DATA))
+
+
+def unheld(path: str) -> str:
+    return DATA + re.sub(r"\.held$", ".parquet", path.removeprefix(HELD))
+
+
+def manifest(partition: str, name: str) -> str:
+    return f"{MANIFESTS}/{partition}/{name}.json"
+
+
+def history(snapshot: str) -> str:
+    return f"{HISTORY}/{snapshot}.json"
+
+
+def folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def run(partition: str, fingerprint: str) -> str:
+    """The name that all attempts at one plan share."""
+    return f"{partition}-{fingerprint}"
+
+
+def partition_of_run(name: str) -> str:
+    return name.rpartition("-")[0]
+
+
+class Note(NamedTuple):
+    """The name of a file in a run's folder. It carries what is needed to choose the files worth reading."""
+
+    attempt: str
+    kind: str  # plan; receipts; retired (its receipts are not to be reused); done (it needs the folder no more)
+    time: int  # by the writer's clock: copying a dataset changes its files' times but not this
+    first: int = 0  # the chunks that a file of receipts covers
+    last: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.attempt}.{self.kind}.{self.time}.{self.first}-{self.last}.json"
+
+    @classmethod
+    def parse(cls, name: str) -> "Note | None":
+        match = re.fullmatch(r"([\w-]+)\.(plan|receipts|retired|done)\.([0-9]+)\.([0-9]+)-([0-9]+)\.json", name)
+        return cls(match[1], match[2], int(match[3]), int(match[4]), int(match[5])) if match else None

@@ -1,0 +1,47 @@
+"""The names and counts that users choose, and the limits on them."""
+
+import hashlib
+import json
+import re
+
+from shardmill.errors import SpecError
+
+MAX_SPEC_BYTES = 1_000_000
+MAX_DEPTH = 32  # of a spec, and of a column's type
+MAX_SHARDS = 10_000  # in a partition: the Hub's limit on the entries of a folder
+MAX_PARTITIONS = 10_000  # in a dataset, for the same reason
+
+PARTITION = r"[A-Za-z0-9][A-Za-z0-9_+-]*(?:\.[A-Za-z0-9_+-]+)*"
+SPLIT = r"\w+(?:\.\w+)*"  # what `datasets` accepts
+
+
+def check_partition(name: str) -> str:
+    if not isinstance(name, str) or not _fits(PARTITION, name):
+        raise SpecError(
+            f"partition {name!r} is not allowed: use up to 100 ASCII letters, digits, '-', '_', '+' and inner dots, "
+            "such as 2026-01-05 or v1."
+        )
+    return name
+
+
+def check_split(name: str) -> str:
+    if not isinstance(name, str) or not _fits(SPLIT, name) or name.lower() == "all":
+        raise SpecError(
+            f"split {name!r} is not allowed: use letters, digits, '_' and inner dots, up to 100 bytes, and not 'all'."
+        )
+    return name
+
+
+def _fits(pattern: str, name: str) -> bool:
+    # A folder whose name ends in .parquet would be caught by readers' globs.
+    return re.fullmatch(pattern, name) is not None and len(name.encode()) <= 100 and not name.endswith(".parquet")
+
+
+def name_of(*content: object) -> str:
+    """A short name for JSON-like content: equal content, equal name."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def as_markdown(text: str) -> str:
+    """Users' text as Markdown that shows it and does nothing else."""
+    return re.sub(r"[^\w ,=()\[\]-]|(?<=\])[(\[]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)

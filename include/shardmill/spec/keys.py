@@ -1,0 +1,219 @@
+"""Every key that a spec may have, with its type and default. docs/spec.md describes them."""
+
+import codecs
+import re
+from collections.abc import Callable
+from datetime import date, datetime, timedelta
+from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
+
+from shardmill.errors import SpecError
+from shardmill.names import MAX_SHARDS, check_partition, check_split
+from shardmill.units import parse_duration, parse_size
+
+MANTISSA_BITS = {"float16": 10, "float32": 23, "float64": 52}
+_DTYPE = (
+    r"bool|u?int(8|16|32|64)|float(16|32|64)|string|binary|date32|image|audio"
+    r"|timestamp\[(s|ms|us|ns)(, ?tz=[\w/+:-]+)?\]|duration\[(s|ms|us|ns)\]|decimal\([1-9]\d?, ?\d\d?\)"
+)
+
+
+def _checked(check: Callable[[Any], Any]) -> BeforeValidator:
+    def validate(value: Any) -> Any:
+        try:
+            return check(value)
+        except SpecError as error:
+            raise ValueError(str(error)) from None
+
+    return BeforeValidator(validate)
+
+
+def _known(lookup: Callable[[str], object], what: str) -> AfterValidator:
+    def validate(name: str) -> str:
+        try:
+            lookup(name)
+        except (LookupError, ValueError, OSError, ZoneInfoNotFoundError):
+            raise ValueError(f"expected {what}, found {name!r}") from None
+        return name
+
+    return AfterValidator(validate)
+
+
+def _shorthand(key: str) -> BeforeValidator:
+    """Let a lone string stand for a mapping with only `key`."""
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
+Count = Annotated[StrictInt, Field(ge=1)]
+Identifier = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,99}$")]
+Strings = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Format = Literal["npy", "npz", "parquet", "arrow", "json", "csv", "text"]
+Effort = Literal["fast", "balanced", "max"]
+Stage = Literal["plan", "generate", "encode", "upload", "build", "verify", "publish", "cleanup"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class Column(Section):
+    dtype: str | None = None
+    shape: tuple[Count | None, ...] | None = Field(None, max_length=16)
+    keep_bits: Count | None = None
+
+    @field_validator("dtype")
+    @classmethod
+    def _known_dtype(cls, dtype: str | None) -> str | None:
+        if dtype is not None and not re.fullmatch(_DTYPE, dtype):
+            raise ValueError(
+                f"found {dtype!r}; allowed: bool, int8 to int64, uint8 to uint64, float16, float32, float64, string, "
+                "binary, date32, timestamp[us], timestamp[us, tz=UTC], duration[us], decimal(10, 2), image, audio"
+            )
+        return dtype
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.shape and None in self.shape[1:]:
+            raise ValueError("only the first dimension of `shape` may be null")
+        if self.shape and self.dtype in ("image", "audio"):
+            raise ValueError(f"an {self.dtype} column takes no `shape`")
+        if self.keep_bits and self.dtype and self.keep_bits > MANTISSA_BITS.get(self.dtype, 0):
+            raise ValueError(
+                "`keep_bits` needs a float dtype, and is at most 10 (float16), 23 (float32) or 52 (float64)"
+            )
+        return self
+
+
+class ReadOptions(Section):
+    """How input files are read, where the files cannot say so themselves."""
+
+    format: Format | None = None
+    encoding: Annotated[str, _known(codecs.lookup, "a text encoding such as utf-8, utf-16 or cp1252")] = "utf-8"
+    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    quoted: StrictBool = True
+    decimal: Literal[".", ","] | None = None
+    null_markers: Strings | None = None
+    skip_rows: Annotated[StrictInt, Field(ge=0)] | None = None
+    names: Strings | None = None
+    rename: dict[str, str] = {}
+
+
+class Wait(Section):
+    timeout: Annotated[int, _checked(parse_duration)]
+    then: Literal["fail", "skip"]
+    marker: str | None = None
+
+
+class Source(ReadOptions):
+    python: str | None = Field(None, pattern=r"^.+:\w+$")
+    chunks: Annotated[Count, Field(le=MAX_SHARDS)] = 1
+    params: dict[str, Any] = {}
+    files: Strings = ()
+    connection: str | None = None
+    wait: Wait | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if bool(self.python) == bool(self.files):
+            raise ValueError("give either `python: file.py:function` or `files: a glob`")
+        kind, allowed = (
+            ("python", {"chunks", "params"})
+            if self.python
+            else ("files", {"connection", "wait", *ReadOptions.model_fields})
+        )
+        if stray := self.model_fields_set - allowed - {kind}:
+            raise ValueError(f"`{min(stray)}` does not go with `{kind}`; allowed: {', '.join(sorted(allowed))}")
+        return self
+
+
+class Destination(Section):
+    url: str = Field(min_length=1)
+    connection: str | None = None
+    private: StrictBool = True
+
+    @field_validator("url")
+    @classmethod
+    def _known_scheme(cls, url: str) -> str:
+        if re.match(r"\w\w+:/", url) and not re.match(r"gs://[^/]+|hf://datasets/[^/]+/[^/]+/?$", url):
+            raise ValueError(f"found {url!r}; allowed: a folder, gs://bucket/prefix or hf://datasets/owner/name")
+        return url.rstrip("/") or url
+
+    @property
+    def kind(self) -> Literal["gcs", "hub", "folder"]:
+        return "gcs" if self.url.startswith("gs://") else "hub" if self.url.startswith("hf://") else "folder"
+
+
+class Checks(Section):
+    min_rows: Annotated[StrictInt, Field(ge=0)] = 1
+    max_size_ratio: Annotated[float, Field(gt=0, strict=True)] | None = None
+
+
+class Tokens(Section):
+    tokenizer: str
+    column: str = "text"
+
+
+class Settings(Section):
+    """How rows are stored and where: all that `push` and a spec have in common."""
+
+    destinations: dict[Identifier, Annotated[Destination, _shorthand("url")]] = Field(min_length=1)
+    columns: dict[str, Annotated[Column, _shorthand("dtype")]] = {}
+    allow_new_columns: StrictBool = False
+    splits: dict[Annotated[str, _checked(check_split)], Annotated[float, Field(gt=0, strict=True)]] = {"train": 1.0}
+    shard_size: Annotated[int, _checked(parse_size), Field(ge=1000, le=50 * 10**9)] = 500_000_000
+    effort: Effort = "balanced"
+    content_defined_chunking: StrictBool = False
+    transfers: Annotated[Count, Field(le=64)] = 4
+    checks: Checks = Checks()
+    tokens: Tokens | None = None
+
+    @field_validator("splits")
+    @classmethod
+    def _add_up(cls, splits: dict[str, float]) -> dict[str, float]:
+        if abs(sum(splits.values()) - 1) > 1e-6:
+            raise ValueError(f"the fractions must add up to 1, found {sum(splits.values()):g}")
+        return splits
+
+
+class TaskSettings(Section):
+    retries: Annotated[StrictInt, Field(ge=0)] | None = None
+    retry_delay: Annotated[int, _checked(parse_duration)] | None = None
+    pool: str | None = None
+    queue: str | None = None
+
+
+class Airflow(TaskSettings):
+    tasks: Annotated[Count, Field(le=512)] = 16
+    stages: dict[Stage, TaskSettings] = {}
+
+
+class Spec(Settings):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
+    description: str = ""
+    source: Source
+    schedule: str | None = None
+    start_date: date | None = None
+    timezone: Annotated[str, _known(ZoneInfo, "a time zone such as UTC or Europe/Paris")] = "UTC"
+    day_offset: Annotated[StrictInt, Field(ge=-3660, le=3660)] = 0
+    mode: Literal["staged", "streaming"] = "staged"
+    airflow: Airflow = Airflow()
+
+    def partition(self, named: str | None, day: date | datetime) -> str:
+        """The partition of a run: the one that was named, or else the run's day in our time zone plus the offset."""
+        if named:
+            return check_partition(named)
+        if isinstance(day, datetime):
+            day = day.astimezone(ZoneInfo(self.timezone)).date()
+        return (day + timedelta(days=self.day_offset)).isoformat()

@@ -1,0 +1,159 @@
+"""From a YAML file to a validated spec, with errors that give the file, the key and what is allowed."""
+
+import difflib
+import glob
+import os
+import re
+import typing
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from shardmill.errors import SpecError
+from shardmill.names import MAX_DEPTH, MAX_SPEC_BYTES
+from shardmill.spec.keys import Spec
+
+Model = TypeVar("Model", bound=BaseModel)
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_MAX_VALUES = 100_000  # once aliases are followed
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, of which YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+# As in YAML 1.2, `010`, `no` and `1:30` stay text instead of becoming 8, false and 90; `1e-3` is a number.
+_SCALARS = {
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?(((0|[1-9]\d*)\.\d*|\.\d+)([eE][-+]?\d+)?|[1-9]\d*[eE][-+]?\d+)",
+    "null": r"~|null|Null|NULL|",
+    "merge": r"<<",
+}
+_Loader.yaml_implicit_resolvers = {}
+for _kind, _pattern in _SCALARS.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(f"^(?:{_pattern})$"), None)
+
+
+def load_spec(path: Path) -> Spec:
+    """Read a spec. Folders in it are taken relative to the file."""
+    raw = _parse(path)
+    try:
+        values = expand(raw)
+    except SpecError as error:
+        raise SpecError(f"{path}: {error}") from None
+    if isinstance(values.get("source"), dict) and "params" in values["source"]:
+        # Params are shown in Airflow and stored in the plan, so their variables wait until the generator is called.
+        values["source"]["params"] = raw["source"]["params"]
+    spec = validated(Spec, values, str(path))
+
+    folder = path.resolve().parent
+    destinations = {
+        key: entry.model_copy(update={"url": _anchored(entry.url, str(folder))})
+        for key, entry in spec.destinations.items()
+    }
+    if len({entry.url for entry in destinations.values()}) < len(destinations):
+        raise SpecError(f"{path}: destinations: two of them are the same place.")
+    source, pattern_folder = spec.source, glob.escape(str(folder))
+    if source.files:
+        source = source.model_copy(update={"files": tuple(_anchored(files, pattern_folder) for files in source.files)})
+    if source.wait and source.wait.marker:
+        wait = source.wait.model_copy(update={"marker": _anchored(source.wait.marker, pattern_folder)})
+        source = source.model_copy(update={"wait": wait})
+    tokens = spec.tokens
+    if tokens and tokens.tokenizer.endswith(".json"):
+        tokens = tokens.model_copy(update={"tokenizer": _anchored(tokens.tokenizer, str(folder))})
+    return spec.model_copy(update={"destinations": destinations, "source": source, "tokens": tokens})
+
+
+def _anchored(location: str, folder: str) -> str:
+    return location if "://" in location else os.path.normpath(Path(folder, Path(location).expanduser()))
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_SPEC_BYTES:
+            raise SpecError(f"{path}: a spec is at most {MAX_SPEC_BYTES:,} bytes. Keep data out of `params`.")
+        with path.open("rb") as file:
+            raw = yaml.load(file, _Loader)
+    except OSError as error:
+        raise SpecError(f"{path}: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise SpecError(f"{path} is not valid YAML: {error}") from None
+    except RecursionError:
+        raise SpecError(f"{path}: a spec nests at most {MAX_DEPTH} deep.") from None
+    if not isinstance(raw, dict):
+        raise SpecError(f"{path}: expected keys such as `name`, `source` and `destinations`.")
+    level: list[Any] = [raw]
+    for _ in range(MAX_DEPTH):
+        groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if sum(map(len, groups)) > _MAX_VALUES:
+            raise SpecError(f"{path}: a spec holds at most {_MAX_VALUES:,} values.")
+        if not (level := [value for group in groups for value in group]):
+            return raw
+    raise SpecError(f"{path}: a spec nests at most {MAX_DEPTH} deep.")
+
+
+def expand(value: Any, key: str = "") -> Any:
+    """Replace `${VAR}` and `${VAR:-default}`. A lone variable that holds a plain integer becomes that integer."""
+    if isinstance(value, dict):
+        return {name: expand(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if isinstance(value, list):
+        return [expand(item, key) for item in value]
+    if not isinstance(value, str):
+        return value
+
+    def lookup(match: re.Match[str]) -> str:
+        name, default = match.groups()
+        if (found := os.environ.get(name) or default) is None:
+            raise SpecError(f"{key}: the variable {name} is not set. Set it, or write ${{{name}:-default}}.")
+        return found
+
+    text = _VARIABLE.sub(lookup, value)
+    return int(text) if _VARIABLE.fullmatch(value) and re.fullmatch(r"0|-?[1-9][0-9]*", text) else text
+
+
+def validated(model: type[Model], values: Any, where: str) -> Model:
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        raise SpecError("\n".join(f"{where}: {_explain(model, found)}" for found in error.errors()[:10])) from None
+
+
+def _explain(model: type[BaseModel], error: ErrorDetails) -> str:
+    path = [str(part) for part in error["loc"] if part != "[key]"]
+    key = ".".join(path)
+    if error["type"] == "extra_forbidden":
+        allowed = sorted(_section(model, path[:-1]).model_fields)
+        guess = "".join(f" Did you mean `{name}`?" for name in difflib.get_close_matches(path[-1], allowed, 1))
+        return f"{key}: unknown key.{guess} Allowed: {', '.join(allowed)}."
+    if error["type"] == "missing":
+        return f"{key}: this key is required."
+    if error["type"] == "value_error":
+        return f"{key}: {str(error['ctx']['error']).rstrip('.')}."
+    if error["type"] == "model_type":
+        return (
+            f"{key}: expected the keys {', '.join(_section(model, path).model_fields)}, found {error['input']!r:.80}."
+        )
+    return f"{key}: {error['msg'].replace('Input should be', 'expected')}, found {error['input']!r:.80}."
+
+
+def _section(kind: Any, path: list[str]) -> type[BaseModel]:
+    """The model that describes the keys at `path` under a value of type `kind`."""
+    arguments = typing.get_args(kind)
+    if typing.get_origin(kind) is dict:
+        return _section(arguments[1], path[1:])
+    if arguments:  # `Model | None`, or an annotated model
+        return _section(arguments[0], path)
+    return _section(kind.model_fields[path[0]].annotation, path[1:]) if path else kind
