@@ -1,0 +1,1 @@
+"""From generators and input files to Arrow tables that have the declared types and shapes."""
