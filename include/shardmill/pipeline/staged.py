@@ -1,0 +1,140 @@
+"""Staged mode: the same stages as separate steps, which hand a chunk on through a work folder that all workers see."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from shardmill.errors import SpecError, StoreError, disk_errors
+from shardmill.format.manifest import Receipt
+from shardmill.format.records import Record
+from shardmill.pipeline.encode import encode
+from shardmill.pipeline.generate import Generation, Tally
+from shardmill.pipeline.plan import Run
+from shardmill.pipeline.receipts import level_with_first, retire, reusable_receipts
+from shardmill.pipeline.scratch import scratch
+from shardmill.pipeline.upload import Uploader
+from shardmill.units import human_size
+
+log = logging.getLogger(__name__)
+
+# A step's record is written last, so a folder without it is a fragment and is made again.
+_TALLY, _RECEIPT = "tally.json", "receipt.json"
+_TABLES, _SHARDS = "tables", "shards"
+
+
+def work_folder(run: Run, work: Path) -> Path:
+    """One for each Airflow run, however often it is planned."""
+    return work / run.plan.attempt.rpartition("-")[0]
+
+
+def _chunk_folder(run: Run, work: Path, index: int) -> Path:
+    return work_folder(run, work) / run.plan.attempt / str(index)
+
+
+def generate_chunks(run: Run, chunks: range, work: Path) -> None:
+    finished = reusable_receipts(run, chunks)
+    for index in chunks:
+        folder = _chunk_folder(run, work, index)
+        if index in finished or (folder / _TALLY).exists():
+            continue
+        with disk_errors(work):
+            _fresh(folder / _TABLES)
+            rows, written = Generation(run, index), 0
+            for number, (split, table) in enumerate(rows):
+                _check_room(run, work, index, written := written + table.nbytes, table.nbytes)
+                with pa.ipc.new_stream(folder / _TABLES / f"{number:09d}", table.schema) as writer:
+                    for batch in table.to_batches():
+                        writer.write_batch(batch, custom_metadata={"split": split})
+            _save(folder / _TALLY, tally := rows.tally())
+        log.info("Chunk %d of %d: generated %s rows.", index + 1, run.plan.chunks, f"{tally.rows:,}")
+
+
+def _check_room(run: Run, work: Path, index: int, chunk_bytes: int, next_bytes: int) -> None:
+    """Judge the whole partition by this chunk, so as to stop in the first minute and not when the disk is full."""
+    free = shutil.disk_usage(work).free
+    needed = chunk_bytes * run.plan.chunks
+    if run.plan.inputs:
+        sizes = [sum(file.size for file in files) for files in run.plan.inputs]
+        needed = chunk_bytes * sum(sizes) // max(1, sizes[index])
+    if needed < free:
+        return
+    own = 0
+    for file in work_folder(run, work).rglob("*"):
+        with suppress(FileNotFoundError):  # another worker's step has moved on
+            own += file.stat().st_size
+    if needed > free + own or next_bytes > free:
+        raise SpecError(
+            f"partition {run.plan.partition} needs about {human_size(needed)} in the work folder {work}, which has "
+            f"{human_size(free + own)}. Set `mode: streaming`, which holds only a few shards at a time."
+        )
+
+
+def encode_chunks(run: Run, chunks: range, work: Path) -> None:
+    for index, folder in _generated(run, chunks, work).items():
+        with disk_errors(work):
+            if not (folder / _RECEIPT).exists():
+                _encode_chunk(run, index, folder)
+            shutil.rmtree(folder / _TABLES, ignore_errors=True)
+
+
+def _encode_chunk(run: Run, index: int, folder: Path) -> None:
+    def tables() -> Iterator[tuple[str, pa.Table]]:
+        for file in sorted((folder / _TABLES).iterdir()):
+            with pa.OSFile(str(file)) as source:
+                for batch, metadata in pa.ipc.open_stream(source).iter_batches_with_custom_metadata():
+                    yield metadata[b"split"].decode(), pa.table(batch)
+
+    tally = Tally.parse((folder / _TALLY).read_bytes(), str(folder / _TALLY))
+    shards = _fresh(folder / _SHARDS)
+    receipt = encode(
+        run.plan, index, tables(), lambda: tally, shards, lambda new: new.file.replace(shards / new.shard.sha256)
+    )
+    _save(folder / _RECEIPT, receipt)
+
+
+def upload_chunks(run: Run, chunks: range, work: Path, destination: str) -> None:
+    staging, local = run.stagings[destination], _generated(run, chunks, work)
+    with Uploader([staging], run.plan.attempt, run.plan.settings.transfers, delete_sent=False) as uploader:
+        for folder in local.values():
+            with disk_errors(work):
+                receipt = Receipt.parse((folder / _RECEIPT).read_bytes(), str(folder / _RECEIPT))
+            for shard in receipt.shards:
+                uploader.send(shard, folder / _SHARDS / shard.sha256)
+            uploader.finish(receipt)
+            log.info("Chunk %d of %d: sending to %s.", receipt.chunk + 1, run.plan.chunks, staging.store.location)
+    if len(local) < len(chunks):
+        reused = [receipt for index, receipt in reusable_receipts(run, chunks).items() if index not in local]
+        with scratch(work) as folder:
+            level_with_first(run, staging, reused, folder)
+
+
+def clean_up(run: Run, work: Path) -> None:
+    shutil.rmtree(work_folder(run, work), ignore_errors=True)
+    retire(run)
+
+
+def _generated(run: Run, chunks: range, work: Path) -> dict[int, Path]:
+    """The chunks that are in the work folder. Any other must have been finished by an earlier attempt."""
+    folders = {index: _chunk_folder(run, work, index) for index in chunks}
+    local = {index: folder for index, folder in folders.items() if (folder / _TALLY).exists()}
+    if len(local) < len(chunks) and (lost := folders.keys() - local.keys() - reusable_receipts(run, chunks).keys()):
+        raise StoreError(
+            f"chunk {min(lost)} is not in the work folder {work}. Staged mode needs one that all workers see: "
+            "point SHARDMILL_WORK at a shared folder, or set `mode: streaming`."
+        )
+    return local
+
+
+def _fresh(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+def _save(file: Path, record: Record) -> None:
+    file.with_suffix(".partial").write_bytes(record.dump())
+    file.with_suffix(".partial").replace(file)

@@ -1,0 +1,100 @@
+"""Uploading: shards side by side to all destinations at once, each chunk's receipt after its shards."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from shardmill.errors import ShardmillError
+from shardmill.format import paths
+from shardmill.format.manifest import Receipt, Shard
+from shardmill.stores.base import Entry, Staging
+from shardmill.threads import each
+
+
+class _Lane:
+    """The transfers to one destination."""
+
+    def __init__(self, staging: Staging, transfers: int) -> None:
+        self.staging = staging
+        self.shards = ThreadPoolExecutor(transfers, thread_name_prefix="shardmill-upload")
+        self.receipts = ThreadPoolExecutor(transfers, thread_name_prefix="shardmill-receipt")
+        self.unreceipted: list[Future[None]] = []
+        self._found: dict[str, dict[str, list[Entry]]] = {}
+        self._listing = threading.Lock()
+
+    def send(self, shard: Shard, file: Path) -> None:
+        folder = paths.folder_of(shard.path)
+        with self._listing:
+            if folder not in self._found:
+                self._found[folder] = self.staging.find(folder)
+        if self.staging.fault(self._found[folder].get(shard.path, []), shard):
+            self.staging.put(shard, file)
+
+    def leave(self, attempt: str, receipt: Receipt, after: list[Future[None]]) -> None:
+        if not any(future.exception() for future in after):
+            self.staging.leave(attempt, receipt)
+
+
+class Uploader:
+    """`send` waits while `transfers` shards are on their way, which is what bounds the local disk."""
+
+    def __init__(self, stagings: Sequence[Staging], attempt: str, transfers: int, delete_sent: bool) -> None:
+        self._lanes = [_Lane(staging, transfers) for staging in stagings]
+        self._attempt, self._delete_sent = attempt, delete_sent
+        self._slots = threading.Semaphore(transfers)
+        self._lock = threading.Lock()
+        self._error: BaseException | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def send(self, shard: Shard, file: Path) -> None:
+        self._slots.acquire()
+        self._raise_any_error()
+        waiting = len(self._lanes)
+
+        def sent(future: Future[None]) -> None:
+            nonlocal waiting
+            self._note_error(future)
+            with self._lock:
+                if waiting := waiting - 1:
+                    return
+            if self._delete_sent:
+                file.unlink(missing_ok=True)
+            self._slots.release()
+
+        for lane in self._lanes:
+            lane.unreceipted.append(future := lane.shards.submit(lane.send, shard, file))
+            future.add_done_callback(sent)
+
+    def finish(self, receipt: Receipt) -> None:
+        """Leave the receipt at each destination once the shards sent since the last one have arrived there."""
+        for lane in self._lanes:
+            after, lane.unreceipted = lane.unreceipted, []
+            lane.receipts.submit(lane.leave, self._attempt, receipt, after).add_done_callback(self._note_error)
+        self._raise_any_error()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        # Even after a failure, what is under way is finished and saved: the next attempt starts from there.
+        for lane in self._lanes:
+            lane.shards.shutdown()
+            lane.receipts.shutdown()
+        each(self._flush, self._lanes)
+        if error is None:
+            self._raise_any_error()
+
+    def _flush(self, lane: _Lane) -> None:
+        try:
+            lane.staging.flush()
+        except ShardmillError as error:
+            self._error = self._error or error
+
+    def _note_error(self, future: Future[None]) -> None:
+        self._error = self._error or future.exception()
+
+    def _raise_any_error(self) -> None:
+        if self._error:
+            raise self._error
