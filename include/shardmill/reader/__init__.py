@@ -1,0 +1,1 @@
+"""Reading a dataset back: scans, training batches, a disk cache, and pull."""

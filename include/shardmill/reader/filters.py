@@ -1,0 +1,72 @@
+"""Deciding which partitions and row groups a filter could match. Rows themselves are filtered after decoding."""
+
+from contextlib import suppress
+from functools import reduce
+from itertools import combinations
+from operator import and_
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+from pyarrow import types
+
+from shardmill.errors import SpecError
+from shardmill.format.layout import Keys
+from shardmill.units import listed
+
+_MAX_FLOATS = 4  # each doubles the cases to try
+_FORMAT = ds.ParquetFileFormat()
+
+
+class Filter:
+    def __init__(self, expression: ds.Expression, schema: pa.Schema) -> None:
+        if not isinstance(expression, ds.Expression):
+            raise SpecError('a filter is a pyarrow expression, such as pyarrow.compute.field("score") > 5.')
+        self.expression, self._schema = expression, schema
+        if error := self._binding_error(schema):
+            raise SpecError(
+                f"the filter cannot be applied: {error.splitlines()[0]}. The columns are {listed(schema.names, 50)}."
+            )
+        # An expression does not tell its columns, but it fails to bind without one of them.
+        self.columns = [name for index, name in enumerate(schema.names) if self._binding_error(schema.remove(index))]
+
+    def _binding_error(self, schema: pa.Schema) -> str | None:
+        try:
+            ds.Scanner.from_dataset(ds.dataset([], schema=schema), filter=self.expression, columns=[])
+        except (pa.ArrowException, TypeError) as error:
+            return str(error)
+        return None
+
+    def may_match(self, keys: Keys) -> bool:
+        """Whether a row could match, given only the values of some columns."""
+        fragment = _FORMAT.make_fragment(pa.py_buffer(b""), partition_expression=self._known(keys))
+        return any(True for _ in ds.FileSystemDataset([fragment], self._schema, _FORMAT).get_fragments(self.expression))
+
+    def groups(self, footer: bytes, stored: pa.Schema, keys: Keys, count: int) -> list[int]:
+        """The row groups that the file's statistics and its folder's keys do not rule out."""
+        keys = {key: value for key, value in keys.items() if key not in stored.names}  # the file's own column wins
+        if not self.may_match(keys):
+            return []
+        floats = [field for field in stored if field.name in self.columns and types.is_floating(field.type)]
+        nested = any(types.is_nested(field.type) for field in stored if field.name in self.columns)
+        if len(floats) > _MAX_FLOATS or nested:
+            return list(range(count))
+        # Statistics ignore NaN. So a group is also kept if it could match with any of its floats being NaN.
+        kept: set[int] = set()
+        with suppress(pa.ArrowException):  # statistics that cannot be compared rule nothing out
+            for size in range(len(floats) + 1):
+                for nans in combinations(floats, size):
+                    known = self._known({**keys, **{field.name: float("nan") for field in nans}})
+                    fragment = _FORMAT.make_fragment(pa.py_buffer(footer), partition_expression=known)
+                    kept.update(group.id for group in fragment.subset(self.expression, self._schema).row_groups)
+            return sorted(kept)
+        return list(range(count))
+
+    def _known(self, values: Keys | dict[str, int | float | str | None]) -> ds.Expression:
+        terms = [
+            ds.field(name).is_null()
+            if value is None
+            else ds.field(name) == pa.scalar(value).cast(self._schema.field(name).type)
+            for name, value in values.items()
+            if name in self.columns
+        ]
+        return reduce(and_, terms) if terms else ds.scalar(True)
