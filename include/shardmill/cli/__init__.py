@@ -1,0 +1,26 @@
+"""The `shardmill` command. Commands import the library when they run, which keeps `--help` quick."""
+
+import sys
+
+import typer
+
+from shardmill.cli import reading, writing
+from shardmill.errors import ShardmillError
+
+app = typer.Typer(
+    help="Small, verified Parquet shards for generated ML datasets, on GCS, the Hugging Face Hub or in a folder.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (*writing.COMMANDS, *reading.COMMANDS):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="shardmill")
+    except ShardmillError as error:
+        print("shardmill:", error, *getattr(error, "__notes__", ()), file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,126 @@
+"""How results and progress are shown. Results go to standard output; everything else goes to standard error."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardmill.pipeline.publish import Outcome
+    from shardmill.stats.inspection import Inspection
+    from shardmill.stats.tokens import TokenEstimate
+
+
+@contextmanager
+def progress() -> Iterator[None]:
+    """Print the library's warnings, and on a terminal keep its latest step beside a spinner."""
+    from huggingface_hub.utils import disable_progress_bars
+    from rich.console import Console
+    from rich.text import Text
+
+    disable_progress_bars()
+    console = Console(stderr=True, force_terminal=sys.stderr.isatty(), soft_wrap=True)
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if record.levelno >= logging.WARNING:
+                console.print(Text(f"warning: {record.getMessage()}", style="yellow"))
+            else:
+                status.update(Text(record.getMessage(), no_wrap=True, overflow="ellipsis"))
+
+    logger, handler = logging.getLogger("shardmill"), Handler()
+    logger.setLevel(logging.INFO if console.is_terminal else logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        with console.status("Working") as status:
+            yield
+    finally:
+        logger.removeHandler(handler)
+
+
+def show(result: Any, as_json: bool, text: str) -> None:
+    if as_json:
+        print(json.dumps(result, indent=2, default=lambda record: record.model_dump(mode="json")))
+    else:
+        print("".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text))
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int]) -> str:
+    widths = [max(len(row[index]) for row in (header, *rows)) for index in range(len(header))]
+    return "\n".join(
+        "  ".join(cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row)).rstrip()
+        for row in (header, *rows)
+    )
+
+
+def outcome_text(outcome: "Outcome") -> str:
+    reused = [f"Reused {outcome.reused_chunks:,} chunks from an earlier attempt."] if outcome.reused_chunks else []
+    return "\n".join([str(outcome), *reused, *(f"  {location}" for location in outcome.destinations.values())])
+
+
+def inspection_text(facts: "Inspection") -> str:
+    from shardmill.units import human_count, human_size
+
+    about = "" if facts.snapshot else "about "
+    lines = {
+        "Dataset": facts.location + (f", snapshot {facts.snapshot}" if facts.snapshot else ""),
+        "Rows": f"{'about ' if facts.rows_estimated else ''}{facts.rows:,}, from the {facts.rows_source}"
+        + (" (an estimate)" if facts.rows_estimated else ""),
+        "Splits": ", ".join(f"{name} {rows:,}" for name, rows in facts.splits.items()),
+        "Stored": f"{human_size(facts.stored_bytes)} in {facts.files:,} files",
+    }
+    if facts.raw_bytes:
+        lines["Raw"] = f"{about}{human_size(facts.raw_bytes)}; stored / raw is {facts.ratio:.3f}"
+    if facts.memory_bytes:
+        lines["In memory"] = f"about {human_size(facts.memory_bytes)}; a safe batch is {facts.safe_batch_rows:,} rows"
+    if tokens := facts.tokens:
+        lines["Tokens"] = f"{human_count(tokens.count)} ± {human_count(tokens.margin)} by {tokens.tokenizer}"
+    blocks = ["\n".join(f"{label:<10} {text}" for label, text in lines.items())]
+    if facts.columns:
+        rows = [
+            [
+                c.name,
+                c.type,
+                human_size(c.stored_bytes or 0),
+                f"{c.ratio:.3f}" if c.ratio else "",
+                ", ".join(c.encodings),
+            ]
+            for c in facts.columns
+        ]
+        blocks.append(table(["Column", "Type", "Stored", "Ratio", "Encoding"], rows, right=(2, 3)))
+    if partitions := [[name, f"{rows:,}"] for name, rows in facts.partitions.items()]:
+        if len(partitions) > 20:
+            partitions[5:-10] = [[f"({len(partitions) - 15:,} more; see --json)", ""]]
+        blocks.append(table(["Partition", "Rows"], partitions, right=(1,)))
+    return "\n\n".join(filter(None, [*blocks, "\n".join([*facts.advice, *facts.notes])]))
+
+
+def tokens_text(estimates: "Sequence[TokenEstimate]", total: dict[str, Any]) -> str:
+    from shardmill.units import human_count
+
+    ends = {
+        "exact": "exact",
+        "precision": "precise enough",
+        "max_rows": "hit --max-rows",
+        "max_bytes": "hit --max-bytes",
+    }
+
+    def row(name: str, figures: dict[str, Any], end: str) -> list[str]:
+        tokens, low, high = figures["tokens"], figures["low"], figures["high"]
+        span = f"{human_count(low)} to {human_count(high)} (±{(high - tokens) / max(1, tokens):.1%})"
+        per_row = f"{tokens / max(1, figures['rows']):,.1f}"
+        return [
+            name,
+            human_count(figures["rows"]),
+            per_row,
+            human_count(tokens),
+            span,
+            f"{figures['sampled_rows']:,}",
+            end,
+        ]
+
+    rows = [row(one.location, dict(one), ends[one.stopped_by]) for one in estimates]
+    rows += [row("total", total, "")] if len(estimates) > 1 else []
+    return table(["Dataset", "Rows", "Tokens/row", "Tokens", "95% range", "Sampled", ""], rows, right=(1, 2, 3, 5))

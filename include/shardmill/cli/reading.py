@@ -1,0 +1,113 @@
+"""The commands that only read a dataset."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from shardmill.cli.options import Config, Json, Location, LocationOrSpec, Transfers, stores_at
+from shardmill.cli.output import inspection_text, progress, show, tokens_text
+from shardmill.errors import disk_errors
+
+
+def verify(
+    location: LocationOrSpec,
+    deep: Annotated[bool, Option("--deep", help="Also download and decode every shard.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Check that manifests, files, checksums, footers and card agree."""
+    from shardmill.pipeline.audit import audit_all, raise_problems
+
+    with progress():
+        audits = audit_all(stores_at(location)[1], deep)
+    sound = [one for one in audits if not one.problems]
+    if as_json or sound:
+        lines = [
+            f"{one.location}: sound. {one.rows:,} rows in {one.shards:,} shards, snapshot {one.snapshot}."
+            for one in sound
+        ]
+        show({"ok": sound == audits, "rows": audits[0].rows, "destinations": audits}, as_json, "\n".join(lines))
+    raise_problems(audits)
+
+
+def pull(
+    location: Location,
+    folder: Annotated[Path, Argument(help="Empty, or the result of an earlier pull.")],
+    split: Annotated[list[str] | None, Option(help="Only this split; give it again for more.")] = None,
+    first: Annotated[str | None, Option(help="The first partition wanted.")] = None,
+    last: Annotated[str | None, Option(help="The last partition wanted.")] = None,
+    config: Config = None,
+    transfers: Transfers = 8,
+    as_json: Json = False,
+) -> None:
+    """Download a dataset, or bring an earlier download up to date."""
+    from shardmill.reader import pull as pulling
+    from shardmill.units import human_size
+
+    with progress():
+        pulled = pulling.pull(location, folder, pulling.Selection(split or (), first, last, config), transfers)
+    size = human_size(pulled.fetched_bytes)
+    text = f"Fetched {pulled.fetched_files:,} of {pulled.files:,} files ({size}) into {pulled.folder}."
+    show(pulled, as_json, text)
+
+
+def inspect(
+    location: Location,
+    split: Annotated[str | None, Option(help="Only this split.")] = None,
+    config: Config = None,
+    exact: Annotated[bool, Option("--exact", help="Do not trust the card or the Hub's dataset server.")] = False,
+    sample: Annotated[bool | None, Option(help="Decode a few row groups; by default only without a manifest.")] = None,
+    server: Annotated[str | None, Option(help="The address of the Hub's dataset server.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a dataset's rows, schema and sizes."""
+    from shardmill.stats import inspection
+
+    with progress():
+        facts = inspection.inspect(location, config, split, exact, sample, server)
+    show(facts, as_json, inspection_text(facts))
+
+
+def tokens(
+    locations: Annotated[list[str], Argument(metavar="LOCATION...", help="One or more datasets.")],
+    tokenizer: Annotated[str, Option(help="A model on the Hub, or a tokenizer.json.")],
+    column: Annotated[str, Option(help="The text column.")] = "text",
+    split: str = "train",
+    config: Config = None,
+    exact: Annotated[bool, Option("--exact", help="Count every row.")] = False,
+    precision: Annotated[
+        float, Option(min=1e-6, max=0.5, help="Stop when the 95% range is within this fraction.")
+    ] = 0.01,
+    max_rows: Annotated[int, Option(min=10, help="Tokenize at most this many rows.")] = 100_000,
+    max_bytes: Annotated[str, Option(help="Read at most this much Parquet.")] = "2GB",
+    seed: Annotated[int, Option(min=0)] = 0,
+    as_json: Json = False,
+) -> None:
+    """Estimate the tokens in a text column, with a 95% range."""
+    from shardmill.stats.tokens import Limits, count_tokens, total_of
+    from shardmill.units import parse_size
+
+    limits = None if exact else Limits(precision, max_rows, parse_size(max_bytes))
+    with progress():
+        estimates = [count_tokens(location, tokenizer, column, split, config, limits, seed) for location in locations]
+    total = total_of(estimates)
+    show({**total, "datasets": estimates}, as_json, tokens_text(estimates, total))
+
+
+def report(
+    location: LocationOrSpec,
+    output: Annotated[Path, Option("--output", "-o", help="The HTML file to write.")],
+    as_json: Json = False,
+) -> None:
+    """Write a one-page HTML report."""
+    from shardmill.stats.report import render_report
+
+    with progress():
+        page = render_report(*stores_at(location))
+    with disk_errors(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(page, encoding="utf-8")
+    show({"file": str(output)}, as_json, f"Wrote {output}.")
+
+
+COMMANDS = (verify, pull, inspect, tokens, report)

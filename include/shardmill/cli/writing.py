@@ -1,0 +1,171 @@
+"""The commands that change a dataset or start a project."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from shardmill.cli.options import Json, LocationOrSpec, Transfers, pairs, stores_at
+from shardmill.cli.output import outcome_text, progress, show
+
+
+def run(
+    spec: Annotated[Path, Argument(help="The spec's YAML file.")],
+    partition: Annotated[str | None, Option(help="The partition to publish; by default today's.")] = None,
+    param: Annotated[
+        list[str] | None, Option(help="NAME=VALUE for the generator; VALUE is JSON, or else text.")
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Discard the receipts of earlier attempts.")] = False,
+    limit: Annotated[int | None, Option(min=1, help="A trial of this many chunks, which publishes nothing.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a spec's whole pipeline, without Airflow."""
+    from shardmill.pipeline.run import run_spec
+
+    params = {name: _json_or_text(value) for name, value in pairs(param, "--param").items()}
+    with progress():
+        outcome = run_spec(spec, partition, params=params, force=force, limit=limit)
+    show(outcome, as_json, outcome_text(outcome))
+
+
+def _json_or_text(value: str) -> Any:
+    import json
+
+    try:
+        return json.loads(value)
+    except ValueError:
+        return value
+
+
+def push(
+    inputs: Annotated[
+        list[str], Argument(metavar="INPUT...", help="Files, folders or globs, local or on gs:// or hf://.")
+    ],
+    to: Annotated[list[str], Option(help="A destination; give it again for more.")],
+    partition: Annotated[str | None, Option(help="By default named after the values, so new input appends.")] = None,
+    replace: Annotated[bool, Option("--replace", help="Replace other rows in the partition's given splits.")] = False,
+    split: Annotated[str | None, Option(help="By default those that a folder names, or else train.")] = None,
+    shard_size: Annotated[str, Option(help="The size to aim for.")] = "500MB",
+    effort: Annotated[
+        Literal["fast", "balanced", "max"], Option(help="The highest zstd level tried: 1, 9 or 19.")
+    ] = "balanced",
+    column: Annotated[list[str] | None, Option(help="NAME=DTYPE, or with a shape NAME=float32[125,64].")] = None,
+    keep_bits: Annotated[list[str] | None, Option(help="NAME=BITS: round a float column's mantissa.")] = None,
+    rename: Annotated[list[str] | None, Option(help="OLD=NEW; an .npy file's column is called data.")] = None,
+    allow_new_columns: Annotated[
+        bool, Option("--allow-new-columns", help="Let the columns differ from the dataset's.")
+    ] = False,
+    file_format: Annotated[str | None, Option("--format", help="npy, npz, parquet, arrow, json, csv or text.")] = None,
+    encoding: Annotated[str, Option(help="Of text files.")] = "utf-8",
+    delimiter: Annotated[str | None, Option(help="Of a table; by default sniffed.")] = None,
+    quoted: Annotated[bool, Option(help="Whether double quotes enclose a table's cells.")] = True,
+    decimal: Annotated[str | None, Option(help="A table's decimal mark: . or ,")] = None,
+    null_markers: Annotated[list[str] | None, Option(help="A cell that means missing; give it again for more.")] = None,
+    skip_rows: Annotated[int | None, Option(help="The lines above a table's header.")] = None,
+    names: Annotated[str | None, Option(help="Comma-separated column names for a table without a header.")] = None,
+    transfers: Transfers = 4,
+    private: Annotated[bool, Option("--private/--public", help="For a Hub repo that has to be created.")] = True,
+    force: Annotated[
+        bool, Option("--force", help="Discard receipts, and push files that are already published.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Encode, verify and publish files as one partition."""
+    from shardmill.pipeline.push import push_files, push_settings
+    from shardmill.spec import ReadOptions, validated
+
+    columns = {name: _column(text) for name, text in pairs(column, "--column").items()}
+    for name, bits in pairs(keep_bits, "--keep-bits").items():
+        columns.setdefault(name, {})["keep_bits"] = _json_or_text(bits)
+    storing = {"columns": columns, "shard_size": shard_size, "effort": effort, "transfers": transfers}
+    settings = push_settings(
+        to, "train" if split is None else split, private, {**storing, "allow_new_columns": allow_new_columns}
+    )
+    reading = {
+        "format": file_format,
+        "encoding": encoding,
+        "delimiter": "\t" if delimiter == r"\t" else delimiter,
+        "quoted": quoted,
+        "decimal": decimal,
+        "null_markers": null_markers,
+        "skip_rows": skip_rows,
+        "names": names and names.split(","),
+        "rename": pairs(rename, "--rename"),
+    }
+    options = validated(ReadOptions, reading, "push")
+    with progress():
+        outcome = push_files(
+            inputs, settings, options, partition, replace=replace, split_given=bool(split), force=force
+        )
+    show(outcome, as_json, outcome_text(outcome))
+
+
+def _column(text: str) -> dict[str, Any]:
+    if match := re.fullmatch(r"(.*?)(\[(?:\d+|null)(?:, ?\d+)*\])", text):
+        return {"dtype": match[1] or None, "shape": _json_or_text(match[2])}
+    return {"dtype": text}
+
+
+def sync(
+    source: Annotated[str, Argument(metavar="FROM")],
+    target: Annotated[str, Argument(metavar="TO")],
+    transfers: Transfers = 8,
+    as_json: Json = False,
+) -> None:
+    """Copy what is missing or damaged from one destination to another."""
+    from shardmill.pipeline import upkeep
+    from shardmill.stores import open_store
+    from shardmill.units import human_size, listed
+
+    with progress():
+        synced = upkeep.sync(open_store(source), open_store(target), transfers)
+    size = human_size(synced.copied_bytes)
+    text = f"Copied {synced.copied_shards:,} shards ({size}); {target} is at snapshot {synced.snapshot}."
+    if synced.only_at_target:
+        text += f"\nOnly there, and left for `shardmill drop`: partition {listed(list(synced.only_at_target))}."
+    show(synced, as_json, text)
+
+
+def drop(
+    location: LocationOrSpec, partition: Annotated[str, Option(help="The partition to remove.")], as_json: Json = False
+) -> None:
+    """Remove a partition."""
+    from shardmill.pipeline import upkeep
+
+    with progress():
+        rows = upkeep.drop(stores_at(location)[1], partition)
+    show({"partition": partition, "rows": rows}, as_json, f"Dropped partition {partition}, {rows:,} rows.")
+
+
+def gc(
+    location: LocationOrSpec,
+    grace: Annotated[str, Option(help="Keep what was replaced, or last worked on, within this time.")] = "7d",
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Remove replaced shards, and the work of abandoned runs."""
+    from shardmill.pipeline.gc import collect
+    from shardmill.units import human_size, parse_duration
+
+    with progress():
+        results = {store.location: collect(store, parse_duration(grace), dry_run) for store in stores_at(location)[1]}
+    lines = []
+    for where, found in results.items():
+        verb, size = "would remove" if dry_run else "removed", human_size(found.bytes)
+        lines.append(f"{where}: {verb} {len(found.files):,} files ({size}) and {len(found.runs):,} abandoned runs.")
+        lines += [f"  {name}" for name in (*found.files, *found.runs) if dry_run]
+    show({"dry_run": dry_run, "destinations": results}, as_json, "\n".join(lines))
+
+
+def init(folder: Annotated[Path, Argument(help="Where to write the project.")], as_json: Json = False) -> None:
+    """Write an Airflow project with an example spec."""
+    from shardmill.cli.project import write_project
+
+    files = write_project(folder)
+    steps = [f"export AIRFLOW_HOME={folder.resolve()}", "airflow db migrate", "airflow dags test example 2026-01-05"]
+    text = "\n".join([f"Wrote {', '.join(files)}. To try it:", *(f"  {step}" for step in steps)])
+    show({"folder": str(folder.resolve()), "files": files}, as_json, text)
+
+
+COMMANDS = (run, push, sync, drop, gc, init)

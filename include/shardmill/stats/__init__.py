@@ -1,0 +1,1 @@
+"""What a dataset holds: rows, sizes and tokens."""

@@ -1,0 +1,170 @@
+"""`inspect`: a dataset's rows, schema and sizes."""
+
+from typing import Any
+
+import pyarrow as pa
+
+from shardmill.errors import DataError, SpecError
+from shardmill.format import schemas
+from shardmill.format.head import Totals
+from shardmill.format.manifest import ColumnStats, TokenCount, merged_columns
+from shardmill.format.parquet import BATCH_BYTES
+from shardmill.format.records import Record
+from shardmill.format.values import is_fixed_size
+from shardmill.reader.catalog import locate
+from shardmill.reader.fetching import DataFile, Fetcher
+from shardmill.reader.plain import Plain
+from shardmill.stats.rows import count_rows
+from shardmill.stats.samples import Estimates, estimate
+from shardmill.stores.snapshots import Snapshot
+from shardmill.units import human_size, listed
+
+
+class ColumnFacts(Record):
+    name: str
+    type: str
+    raw_bytes: int | None = None
+    stored_bytes: int | None = None
+    ratio: float | None = None
+    encodings: tuple[str, ...] = ()
+
+
+class Inspection(Record):
+    location: str
+    rows: int
+    rows_source: str  # manifest, card, dataset server or footers
+    rows_estimated: bool = False
+    splits: dict[str, int]
+    partitions: dict[str, int]
+    files: int
+    stored_bytes: int
+    columns: tuple[ColumnFacts, ...] = ()
+    snapshot: str | None = None  # of a shardmill dataset, whose raw and column sizes are exact; others' are estimates
+    raw_bytes: int | None = None
+    ratio: float | None = None
+    memory_bytes: int | None = None
+    safe_batch_rows: int | None = None
+    repacked_bytes: int | None = None
+    tokens: TokenCount | None = None
+    advice: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def inspect(
+    location: str,
+    config: str | None = None,
+    split: str | None = None,
+    exact: bool = False,
+    sample: bool | None = None,
+    server: str | None = None,
+) -> Inspection:
+    """By default rows are sampled only where no manifest says what they hold."""
+    source = locate(location)
+    known = (
+        {name for splits in source.chosen(config).values() for name in splits}
+        if isinstance(source, Plain)
+        else source.head.splits
+    )
+    if split is not None and split not in known:
+        raise SpecError(f"{location} has no split {split!r}. It has {listed(sorted(known), 20)}.")
+    if isinstance(source, Plain):
+        return _inspect_plain(source, location, config, split, exact, sample is not False, server)
+    return inspect_snapshot(source, split, bool(sample))
+
+
+def inspect_snapshot(source: Snapshot, split: str | None = None, sample: bool = False) -> Inspection:
+    head, schema = source.head, source.head.arrow_schema
+    splits = {name: totals for name, totals in head.splits.items() if split in (None, name)}
+    totals = Totals.of(splits.values())
+    parts = [part for manifest in source.manifests() for name, part in manifest.splits.items() if name in splits]
+    columns = merged_columns(part.columns for part in parts)
+    memory = totals.raw + 4 * totals.rows * sum(not is_fixed_size(field.type) for field in schema)  # offsets
+    facts: dict[str, Any] = {"memory_bytes": memory, "safe_batch_rows": _batch_rows(memory / max(1, totals.rows))}
+    files = [DataFile(shard.path, shard.size, shard.sha256, shard=shard) for part in parts for shard in part.shards]
+    if sample and files and (estimates := estimate(Fetcher(source.store, None), files)):
+        facts = _estimated(estimates, totals.stored)
+    return Inspection(
+        location=source.store.location,
+        snapshot=head.snapshot,
+        rows=totals.rows,
+        rows_source="manifest",
+        splits={name: totals.rows for name, totals in splits.items()},
+        partitions={
+            name: sum(part.rows for key, part in summary.splits.items() if key in splits)
+            for name, summary in head.partitions.items()
+        },
+        files=totals.shards,
+        stored_bytes=totals.stored,
+        raw_bytes=totals.raw,
+        ratio=totals.ratio,
+        columns=_columns(schema, columns),
+        tokens=totals.tokens,
+        **facts,
+    )
+
+
+def _inspect_plain(
+    source: Plain, location: str, config: str | None, split: str | None, exact: bool, sample: bool, server: str | None
+) -> Inspection:
+    counts = count_rows(source, config, split, exact, server)
+    configs = source.chosen(config).values()
+    files = list(
+        dict.fromkeys(file for splits in configs for name in splits if split in (None, name) for file in splits[name])
+    )
+    stored, notes = sum(file.size for file in files), list(counts.notes)
+    facts: dict[str, Any] = {}
+    if sample and files and (estimates := estimate(Fetcher(source.found.store, None), files)):
+        try:
+            schema = schemas.unified(estimates.schemas, "the files differ", grow=True)
+        except DataError as error:
+            schema = estimates.schemas[0]
+            notes.append(f"{str(error).partition(' Convert it')[0].capitalize()} The first sample's schema is shown.")
+        raw = sum(stats.raw for stats in estimates.columns.values())
+        facts = {
+            "columns": _columns(schema, estimates.columns),
+            "raw_bytes": raw,
+            "ratio": stored / raw if raw else None,
+        }
+        facts |= _estimated(estimates, stored)
+    return Inspection(
+        location=location,
+        rows=sum(counts.splits.values()),
+        rows_source=counts.source,
+        rows_estimated=counts.estimate,
+        splits=counts.splits,
+        partitions=counts.partitions,
+        files=len(files),
+        stored_bytes=stored,
+        notes=tuple(notes),
+        **facts,
+    )
+
+
+def _estimated(estimates: Estimates, stored: int) -> dict[str, Any]:
+    advice, saving = estimates.advice, stored - estimates.repacked_bytes
+    if saving > 0.02 * stored:
+        advice = [
+            f"Repacking with `shardmill push` would save about {human_size(saving)} ({saving / stored:.0%}).",
+            *advice,
+        ]
+    return {
+        "memory_bytes": estimates.memory_bytes,
+        "safe_batch_rows": _batch_rows(estimates.widest_row),
+        "repacked_bytes": estimates.repacked_bytes,
+        "advice": tuple(advice),
+    }
+
+
+def _batch_rows(row_bytes: float) -> int:
+    return max(1, int(BATCH_BYTES / max(1, row_bytes)))
+
+
+def _columns(schema: pa.Schema, columns: dict[str, ColumnStats]) -> tuple[ColumnFacts, ...]:
+    def sizes(stats: ColumnStats | None) -> dict[str, Any]:
+        return (
+            {"raw_bytes": stats.raw, "stored_bytes": stats.stored, "ratio": stats.ratio, "encodings": stats.encodings}
+            if stats
+            else {}
+        )
+
+    return tuple(ColumnFacts(name=f.name, type=schemas.describe(f.type), **sizes(columns.get(f.name))) for f in schema)

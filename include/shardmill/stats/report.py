@@ -1,0 +1,59 @@
+"""`report`: one self-contained HTML page about a dataset and its destinations."""
+
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import date, timedelta
+from itertools import pairwise
+
+import jinja2
+
+from shardmill.errors import ShardmillError
+from shardmill.pipeline.audit import audit
+from shardmill.stats.inspection import inspect_snapshot
+from shardmill.stores.base import Store
+from shardmill.stores.snapshots import published_snapshot
+from shardmill.units import human_count, human_size
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("shardmill.stats", "."),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+)
+_templates.filters |= {"size": human_size, "human": human_count, "commas": "{:,}".format}
+
+
+def missing_days(partitions: Iterable[str]) -> list[tuple[date, date]]:
+    """The gaps between the partitions that are days, as first and last day."""
+    days = []
+    for name in partitions:
+        if re.fullmatch(r"\d{4}-\d\d-\d\d", name):
+            with suppress(ValueError):
+                days.append(date.fromisoformat(name))
+    days.sort()
+    day = timedelta(days=1)
+    return [(before + day, after - day) for before, after in pairwise(days) if after - before > day]
+
+
+def render_report(title: str, stores: Sequence[Store]) -> str:
+    """The figures are those of the first destination."""
+    snapshot = published_snapshot(stores[0])
+
+    def state(store: Store) -> dict[str, object]:
+        try:
+            checked = audit(store)
+        except ShardmillError as error:
+            return {"location": store.location, "rows": None, "snapshot": None, "problems": [str(error)]}
+        behind = (
+            [] if checked.snapshot == snapshot.head.snapshot else ["holds another snapshot than the first destination"]
+        )
+        return {**dict(checked), "problems": [*behind, *checked.problems]}
+
+    return _templates.get_template("report.html").render(
+        title=title,
+        facts=inspect_snapshot(snapshot),
+        partitions={name: summary.totals for name, summary in snapshot.head.partitions.items()},
+        missing=missing_days(snapshot.head.partitions),
+        destinations=[state(store) for store in stores],
+    )
