@@ -1,0 +1,11 @@
+name: speeches
+description: State of the Union addresses, one paragraph a row, with their tokens counted. Run by hand, as v1.
+source:
+  python: speeches.py:generate
+tokens:
+  tokenizer: ${SPEECHES_TOKENIZER:-openai-community/gpt2}
+destinations:
+  gcs: ${SPEECHES_GCS:-../../.state/output/speeches/gcs} # gs://bucket/prefix
+  hub: ${SPEECHES_HUB:-../../.state/output/speeches/hub} # hf://datasets/owner/name
+checks: {max_size_ratio: 0.4}
+airflow: {pool: shardmill}

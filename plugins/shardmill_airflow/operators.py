@@ -1,0 +1,256 @@
+"""One operator for each stage. Each only translates between Airflow and the library.
+
+The library is imported inside `perform`, which keeps pyarrow and the clients out of DAG parsing.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseOperator, BaseSensorOperator, Context
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+
+from shardmill.errors import NotFoundError, ShardmillError, TransientError
+from shardmill.spec import Spec, load_spec
+from shardmill_airflow.hooks import credentials
+from shardmill_airflow.links import BucketLink, DestinationLink, RepoLink
+from shardmill_airflow.runs import changed_params, partition_of, work_folder
+
+if TYPE_CHECKING:
+    from shardmill.pipeline.plan import Run
+    from shardmill.stores.base import Store
+
+
+@contextmanager
+def _without_useless_retries() -> Iterator[None]:
+    try:
+        yield
+    except TransientError:
+        raise
+    except ShardmillError as error:
+        raise AirflowFailException(str(error)) from None
+
+
+class SpecOperator(BaseOperator):
+    def __init__(self, *, spec_file: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.spec_file = spec_file
+        self.links: dict[str, str] = {}
+
+    def execute(self, context: Context) -> Any:
+        with _without_useless_retries():
+            return self.perform(context)
+
+    def perform(self, context: Context) -> Any:
+        raise NotImplementedError
+
+    def spec(self) -> Spec:
+        return load_spec(Path(self.spec_file))
+
+
+class WaitForInputSensor(BaseSensorOperator):
+    """Wait until the night's input files, or their marker, are there."""
+
+    def __init__(self, *, spec_file: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.spec_file = spec_file
+
+    def poke(self, context: Context) -> bool:
+        from shardmill.pipeline.inputs import awaited_input
+
+        with _without_useless_retries():
+            spec = load_spec(Path(self.spec_file))
+            awaited = awaited_input(spec.source, partition_of(spec, context), credentials(spec.source.connection))
+        if awaited:
+            self.log.info("Waiting for %s", awaited)
+        return awaited is None
+
+
+class PlanOperator(SpecOperator):
+    """Check the destinations, freeze the work, and divide its chunks among tasks."""
+
+    def perform(self, context: Context) -> list[list[int]]:
+        from shardmill.pipeline.plan import begin, claim_all, draft_plan
+
+        spec, given = self.spec(), context["params"]
+        run = draft_plan(
+            spec,
+            Path(self.spec_file).parent,
+            partition_of(spec, context),
+            credentials,
+            params=changed_params(spec, given),
+            force=bool(given.get("force")),
+            limit=given.get("limit"),
+            tasks=spec.airflow.tasks,
+        )
+        begin(run, claim_all(run), owner=f"{self.dag_id}/{context['run_id']}")
+        assert run.ticket
+        context["ti"].xcom_push("ticket", run.ticket.model_dump(mode="json"))
+        return [[chunks[0], chunks[-1]] for chunks in run.plan.ranges()]
+
+
+class StageOperator(SpecOperator):
+    """A stage after `plan`, which works from the frozen plan and not from the spec."""
+
+    def planned(self, context: Context) -> "Run":
+        from shardmill.pipeline.plan import Ticket, resume
+
+        ticket = Ticket.model_validate(context["ti"].xcom_pull(task_ids="plan", key="ticket"))
+        return resume(ticket, Path(self.spec_file).parent, credentials)
+
+
+class RangeOperator(StageOperator):
+    """A stage that is mapped over ranges of chunks."""
+
+    def __init__(self, *, chunks: Sequence[int], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.chunks = chunks  # the first and the last
+
+    @property
+    def indexes(self) -> range:
+        return range(self.chunks[0], self.chunks[1] + 1)
+
+
+class GenerateChunksOperator(RangeOperator):
+    """Generate a range of chunks into the work folder."""
+
+    def perform(self, context: Context) -> None:
+        from shardmill.pipeline.staged import generate_chunks
+
+        generate_chunks(self.planned(context), self.indexes, work_folder())
+
+
+class EncodeShardsOperator(RangeOperator):
+    """Encode a range of generated chunks into shards."""
+
+    def perform(self, context: Context) -> None:
+        from shardmill.pipeline.staged import encode_chunks
+
+        encode_chunks(self.planned(context), self.indexes, work_folder())
+
+
+class UploadOperator(RangeOperator):
+    def __init__(self, *, destination: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.destination = destination
+
+    def perform(self, context: Context) -> None:
+        from shardmill.pipeline.staged import upload_chunks
+
+        run = self.planned(context)
+        self.links = {self.destination: run.stores[self.destination].link() or ""}
+        upload_chunks(run, self.indexes, work_folder(), self.destination)
+
+
+class UploadToFolderOperator(UploadOperator):
+    """Copy a range's shards to a folder, where they wait to be published."""
+
+
+class UploadToGcsOperator(UploadOperator):
+    """Upload a range's shards to a bucket, where they wait to be published."""
+
+    operator_extra_links = (BucketLink(),)
+
+
+class UploadToHubOperator(UploadOperator):
+    """Upload a range's shards to the run's staging branch on the Hub."""
+
+    operator_extra_links = (RepoLink(),)
+
+
+class BuildOperator(RangeOperator):
+    """Generate, encode and upload a range of chunks, holding only a few shards on disk."""
+
+    def perform(self, context: Context) -> None:
+        from shardmill.pipeline.build import build
+
+        build(self.planned(context), self.indexes, work_folder())
+
+
+class VerifyOperator(StageOperator):
+    """Check row counts, checksums, schemas and size ratios at every destination."""
+
+    def perform(self, context: Context) -> None:
+        from shardmill.pipeline.verify import verify_stored
+
+        verify_stored(self.planned(context))
+
+
+class PublishOperator(StageOperator):
+    """Commit the partition at every destination, and read it back."""
+
+    def __init__(self, *, kinds: dict[str, str], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        labels = {"gcs": "Bucket", "hub": "Hub commit"}
+        self.operator_extra_links = [
+            DestinationLink(key, labels[kind]) for key, kind in kinds.items() if kind in labels
+        ]
+
+    def perform(self, context: Context) -> dict[str, Any]:
+        from shardmill.pipeline.publish import publish
+        from shardmill.pipeline.staged import clean_up
+        from shardmill.pipeline.verify import verify_stored
+
+        run = self.planned(context)
+        outcome = publish(run, verify_stored(run), work_folder())
+        self.log.info("%s", outcome)
+        if run.plan.trial:  # skipped, so that no asset event says that something was published
+            clean_up(run, work_folder())
+            raise AirflowSkipException("This was a trial.")
+        self.links, summary = outcome.links, outcome.model_dump(mode="json")
+        for asset in self.outlets:
+            context["outlet_events"][asset].extra = {
+                key: summary[key] for key in ("partition", "changed", "rows", "snapshot")
+            }
+        return summary
+
+
+class CleanupOperator(StageOperator):
+    """Retire the run's receipts and empty its work folder."""
+
+    def perform(self, context: Context) -> None:
+        from shardmill.pipeline.staged import clean_up
+
+        try:
+            run = self.planned(context)
+        except NotFoundError:
+            self.log.info("An earlier try has already cleaned up.")
+        else:
+            clean_up(run, work_folder())
+
+
+class _UpkeepOperator(SpecOperator):
+    def stores(self) -> "list[Store]":
+        from shardmill.pipeline.plan import open_destination
+        from shardmill.stores.snapshots import is_unused
+
+        stores = [open_destination(destination, credentials) for destination in self.spec().destinations.values()]
+        if all(map(is_unused, stores)):
+            raise AirflowSkipException("Nothing has been published yet.")
+        return stores
+
+
+class AuditOperator(_UpkeepOperator):
+    """Check a published dataset at all its destinations, and that they hold the same snapshot."""
+
+    def perform(self, context: Context) -> None:
+        from shardmill.pipeline.audit import audit_all, raise_problems
+
+        raise_problems(audits := audit_all(self.stores()))
+        self.log.info(
+            "Sound: %s rows, snapshot %s, at %d destinations.", audits[0].rows, audits[0].snapshot, len(audits)
+        )
+
+
+class GcOperator(_UpkeepOperator):
+    """Remove replaced shards and abandoned work, once they are a week old."""
+
+    def perform(self, context: Context) -> None:
+        from shardmill.pipeline.gc import collect
+
+        for store in self.stores():
+            removed = collect(store)
+            self.log.info(
+                "%s: removed %d files and %d abandoned runs.", store.location, len(removed.files), len(removed.runs)
+            )
