@@ -18,7 +18,7 @@ from shardmill.format.values import as_list, is_bytes, whole
 from shardmill.spec.keys import Effort
 
 LEVELS: dict[Effort, tuple[int, ...]] = {"fast": (), "balanced": (3, 9), "max": (3, 9, 19)}  # tried after level 1
-SAVING = 0.02  # what a level must save over the best lower one
+SAVING = 0.03  # what a level must save over the best lower one
 _SAMPLE_BYTES = 256_000
 _SAMPLE_RUNS = 8
 _DICTIONARY = "DICTIONARY"

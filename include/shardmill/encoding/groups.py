@@ -17,7 +17,7 @@ from shardmill.format.values import Digest, Sizes, row_sizes, table_row_sizes
 from shardmill.spec import Settings
 
 GROUP_BYTES = 32_000_000  # decoded; the Hub's viewer reads at most 300 MB at once
-_CHECK_BYTES = 2_000_000  # decoded at a time, so that hashing finds them in the processor's cache
+_STEP_BYTES = 2_000_000  # encoded or decoded at a time, which keeps pyarrow's level arrays small and in the cache
 
 
 class Cutter:
@@ -63,10 +63,12 @@ class Group:
 def encode_group(table: pa.Table, settings: Settings) -> Group:
     table = table.combine_chunks()
     choices = choose(table, settings.effort)
+    raw = {name: int(row_sizes(table[name]).sum()) for name in table.column_names}
+    step = max(1, len(table) * _STEP_BYTES // max(_STEP_BYTES, sum(raw.values())))
     sink = pa.BufferOutputStream()
     try:
         pq.write_table(
-            table,
+            pa.Table.from_batches(table.to_batches(step)),
             sink,
             row_group_size=len(table),
             **writer_options({path: choice for leaves in choices.values() for path, choice in leaves.items()}),
@@ -79,8 +81,7 @@ def encode_group(table: pa.Table, settings: Settings) -> Group:
     except pa.ArrowException as error:
         raise DataError(f"Parquet cannot hold these rows: {error}") from None
     file = pq.ParquetFile(sink_bytes := sink.getvalue(), pre_buffer=False, page_checksum_verification=True)
-    raw = {name: int(row_sizes(table[name]).sum()) for name in table.column_names}
-    check_decoded(file, table, max(1, len(table) * _CHECK_BYTES // max(_CHECK_BYTES, sum(raw.values()))))
+    check_decoded(file, table, step)
 
     written = file.metadata.row_group(0)
     stored = (written.column(index).total_compressed_size for index in range(written.num_columns))

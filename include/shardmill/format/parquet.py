@@ -1,5 +1,6 @@
 """Decoding any Parquet file in batches of a safe size."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
@@ -51,7 +52,7 @@ def decode_group(
                     yield pa.table(batch).select(columns).slice(max(0, len(batch) - (position - done)))
                     done = position
             return
-        except pa.ArrowNotImplementedError:  # over 2 GB of bytes in one batch of a nested column
-            if rows == 1:
+        except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
+            if rows == 1 or not re.search("chunked array|offset overflow", str(error)):
                 raise
-            rows = max(1, rows // 8)
+            rows = max(1, rows * min(batch_bytes, 2**30) // 2**31)  # the batch held over 2 GB in a nested column

@@ -1,0 +1,91 @@
+import atexit
+import os
+import runpy
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.servers import QUIET_CLIENTS, GcsServer, HubServer, client_environment
+
+# The clients read their settings when they are imported, so the servers start before any test module loads.
+GCS, HUB = GcsServer(), HubServer()
+REAL = {kind: os.environ.get(f"SHARDMILL_TEST_{kind.upper()}") for kind in ("gcs", "hub")}
+GUARD = Path(__file__).with_name("loopback")
+HOME = tempfile.mkdtemp(prefix="shardmill-tests-")
+atexit.register(shutil.rmtree, HOME, ignore_errors=True)
+
+if not any(REAL.values()):
+    for name in [name for name in os.environ if name.startswith(("HF_", "GOOGLE_", "SHARDMILL_", "AIRFLOW"))]:
+        del os.environ[name]
+    os.environ |= {**client_environment(GCS, HUB), "HF_HOME": f"{HOME}/hf", "PYTHONPATH": str(GUARD)}
+    os.environ |= {"SHARDMILL_RETRY_WAIT": "0.005", "CLOUDSDK_CONFIG": HOME}
+    runpy.run_path(str(GUARD / "sitecustomize.py"))
+else:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = QUIET_CLIENTS["HF_HUB_DISABLE_TELEMETRY"]
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """With a real bucket or repo, only the suite that is written for them runs."""
+    if any(REAL.values()):
+        items[:] = [item for item in items if item.path.name == "test_stores.py"]
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate(tmp_path, monkeypatch):
+    GCS.reset()
+    HUB.reset()
+    monkeypatch.setenv("SHARDMILL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("SHARDMILL_WORK", str(tmp_path / "work"))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    from tests.places import Folder
+
+    return Folder(tmp_path / "dataset")
+
+
+@pytest.fixture
+def gcs():
+    from tests.places import Bucket
+
+    return Bucket(GCS)
+
+
+@pytest.fixture
+def hub():
+    from tests.places import Repo
+
+    return Repo(HUB)
+
+
+@pytest.fixture(params=["folder", "gcs", "hub"])
+def place(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["gcs", "hub"])
+def remote(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def project(tmp_path):
+    from tests.projects import Project
+
+    return Project(tmp_path / "project")
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd):
+    from tests.projects import Cli
+
+    return Cli(monkeypatch, capfd)

@@ -1,0 +1,126 @@
+"""Destinations as a test sees them: from behind, without going through shardmill."""
+
+import itertools
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+_numbers = itertools.count()
+
+
+class Place:
+    server = None
+
+    def shards(self):
+        return {path: data for path, data in self.files().items() if path.endswith(".parquet")}
+
+    def globbed(self, column="id"):
+        """What a reader that globs for Parquet files would see."""
+        tables = (pq.read_table(pa.BufferReader(data)) for _, data in sorted(self.shards().items()))
+        return [value for table in tables for value in table[column].to_pylist()]
+
+    def head(self):
+        return self.files().get("_shardmill/head.json")
+
+    def flip_byte(self, path, position):
+        data = bytearray(self.files()[path])
+        data[position] ^= 0x10
+        self.put(path, bytes(data))
+
+    def traffic(self):
+        """The bytes served since the log of requests was last cleared."""
+        return sum(request.sent for request in self.server.requests)
+
+
+class Folder(Place):
+    def __init__(self, root):
+        self.root, self.location = Path(root), str(root)
+
+    def another(self):
+        return Folder(f"{self.root}-{next(_numbers)}")
+
+    def files(self):
+        return {
+            path.relative_to(self.root).as_posix(): path.read_bytes() for path in self.root.rglob("*") if path.is_file()
+        }
+
+    def put(self, path, data):
+        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / path).unlink(missing_ok=True)
+        if data is not None:
+            (self.root / path).write_bytes(data)
+
+    def stamps(self):
+        """Something for each shard that changes if it is sent again."""
+        return {path: (self.root / path).stat().st_mtime_ns for path in self.shards()}
+
+
+class Bucket(Place):
+    def __init__(self, server):
+        self.server, self.prefix = server, f"sets/d{next(_numbers)}/"
+        self.location = f"gs://bucket/{self.prefix[:-1]}"
+
+    def another(self):
+        return Bucket(self.server)
+
+    def files(self):
+        objects = list(self.server.buckets["bucket"].items())
+        return {name.removeprefix(self.prefix): stored.data for name, stored in objects if name.startswith(self.prefix)}
+
+    def put(self, path, data):
+        if data is None:
+            del self.server.buckets["bucket"][self.prefix + path]
+        else:
+            self.server.put("bucket", self.prefix + path, data)
+
+    def stamps(self):
+        return {path: self.server.buckets["bucket"][self.prefix + path].generation for path in self.shards()}
+
+
+class Repo(Place):
+    def __init__(self, server):
+        self.server, self.name = server, f"acme/d{os.getpid()}-{next(_numbers)}"
+        self.location = f"hf://datasets/{self.name}"
+
+    @property
+    def repo(self):
+        return self.server.repos[self.name]
+
+    def another(self):
+        return Repo(self.server)
+
+    def files(self):
+        return {path: file.data for path, file in self.repo.files().items()} if self.name in self.server.repos else {}
+
+    def put(self, path, data):
+        self.server.put(self.name, {path: data})
+
+    def stamps(self):
+        sent = [request.target for request in self.server.requests if request.route == "upload"]
+        return {
+            path: len([to for to in sent if re.search(self.repo.files()[path].sha256, to)]) for path in self.shards()
+        }
+
+
+def load_dataset(place, **options):
+    """`datasets.load_dataset` with an empty cache, which a warm one would let hide a broken card."""
+    import datasets
+
+    datasets.config.USE_PARQUET_EXPORT = False
+    return datasets.load_dataset(
+        getattr(place, "name", place.location), cache_dir=tempfile.mkdtemp(dir=_cache_root()), **options
+    )
+
+
+def _cache_root():
+    (root := Path(os.environ["HF_HOME"], "empty")).mkdir(parents=True, exist_ok=True)
+    return root
+
+
+def parquet_bytes(data, **options):
+    pq.write_table(pa.table(data), sink := pa.BufferOutputStream(), **options)
+    return sink.getvalue().to_pybytes()

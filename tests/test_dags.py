@@ -1,0 +1,264 @@
+"""The DAGs, run by Airflow itself against the test servers."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import datasets
+import duckdb
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+
+import shardmill
+from tests.airflow_home import Driver, Home
+from tests.conftest import GCS, HUB
+from tests.flights import flights_of, sorted_rows
+from tests.places import load_dataset
+from tests.projects import ids
+
+KEY = rsa.generate_private_key(65537, 2048).private_bytes(
+    serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+)
+ACCOUNT = {"client_email": "writer@example.invalid", "private_key": KEY.decode(), "token_uri": f"{GCS.url}/token"}
+CONNECTIONS = {
+    "AIRFLOW_CONN_HUB": {"conn_type": "huggingface", "password": HUB.WRITE_TOKEN},
+    "AIRFLOW_CONN_GCP": {
+        "conn_type": "google_cloud_platform",
+        "extra": {"project": "p", "keyfile_dict": json.dumps(ACCOUNT)},
+    },
+    "AIRFLOW_CONN_BORROWED": {
+        "conn_type": "google_cloud_platform",
+        "extra": {"impersonation_chain": "other@example.invalid"},
+    },
+}
+COUNTER = """
+def generate(chunk):
+    yield {"id": [chunk.index], "word": [chunk.params["word"]]}
+"""
+pytestmark = pytest.mark.xdist_group("airflow")
+
+
+@pytest.fixture(scope="module")
+def _airflow(tmp_path_factory):
+    connections = {name: json.dumps(value) for name, value in CONNECTIONS.items()}
+    home = Home(tmp_path_factory.mktemp("airflow"), HF_TOKEN=HUB.READ_TOKEN, SECRET="s3cr3t-value", **connections)
+    (home.specs / "counter.py").write_text(COUNTER)
+    yield home, (driver := Driver(home))
+    driver.close()
+
+
+@pytest.fixture
+def home(_airflow):
+    for spec in _airflow[0].specs.glob("*.yaml"):
+        spec.unlink()
+    return _airflow[0]
+
+
+@pytest.fixture
+def airflow(_airflow):
+    return _airflow[1]
+
+
+def both(gcs, hub):
+    return {"gcs": {"url": gcs.location, "connection": "gcp"}, "hub": {"url": hub.location, "connection": "hub"}}
+
+
+def counter(home, place, name, chunks=1, **keys):
+    source = {"python": "counter.py:generate", "chunks": chunks, "params": {"word": "${SECRET}"}}
+    return home.spec(
+        **{"name": name, "mode": "streaming", "source": source, "destinations": {"to": place.location}, **keys}
+    )
+
+
+def states(run):
+    return {task: state for task, state, *_ in run["tasks"]}
+
+
+@pytest.mark.parametrize(
+    ("mode", "stages"), [("staged", ["generate", "encode", "upload_gcs", "upload_hub"]), ("streaming", ["build"])]
+)
+def test_flights_reach_both_destinations_and_every_reader(home, airflow, gcs, hub, folder, cli, mode, stages):
+    name = home.example("flights", name=f"flights_{mode}", mode=mode, destinations=both(gcs, hub), airflow={"tasks": 2})
+    run = airflow.run(name, logical_date="2026-01-05T00:00Z")
+    assert states(run) == dict.fromkeys(["plan", *stages, "verify", "publish", "cleanup"], "success"), airflow.log[
+        -5000:
+    ]
+    assert {label for task, *_, label in run["tasks"] if task == stages[-1]} == {"chunks 0-0", "chunks 1-2"}
+    assert "Published partition 2026-01-05, 720 rows" in airflow.log
+    assert gcs.shards() == hub.shards() and list(hub.repo.branches) == ["main"]
+    assert not [path for path in (home.folder / ".state" / "work").rglob("*") if path.is_file()]
+
+    for path, data in gcs.files().items():
+        folder.put(path, data)
+    pattern, expected = f"{folder.location}/data/train/*/*.parquet", flights_of("2026-01-05")
+    readers = [
+        *(
+            load_dataset(place, split="train", streaming=streaming)
+            for place in (hub, folder)
+            for streaming in (False, True)
+        ),
+        duckdb.read_parquet(pattern).to_arrow_table().to_pylist(),
+        pl.read_parquet(pattern).to_dicts(),
+        pd.read_parquet(f"{folder.location}/data/train", dtype_backend="pyarrow").to_dict("records"),
+    ]
+    assert [sorted_rows(rows) for rows in readers] == [expected] * 7
+
+    assert all(
+        "Bearer" in request.headers["Authorization"] for request in gcs.server.requests if request.route != "token"
+    )
+    stored = b"".join([*gcs.files().values(), *(f.data for files in hub.repo.commits.values() for f in files.values())])
+    written = stored.decode("latin1") + airflow.log + (home.folder / ".state" / "airflow.db").read_text("latin1")
+    assert HUB.WRITE_TOKEN not in written and KEY.decode().splitlines()[1] not in written
+
+
+def test_spectrograms_come_up_in_datasets_as_array2d(home, airflow, gcs, hub):
+    source = {"python": "spectrograms.py:generate", "chunks": 2, "params": {"wav_folder": "", "tones": 20}}
+    name = home.example("spectrograms", source=source, mode="staged", destinations=both(gcs, hub), airflow={"tasks": 1})
+    assert airflow.run(name, partition="v1")["state"] == "success", airflow.log[-5000:]
+    for streaming in (False, True):
+        loaded = load_dataset(hub, split="train", streaming=streaming)
+        assert loaded.features["features"] == datasets.Array2D((125, 64), "float32")
+        row = next(iter(loaded.with_format("numpy")))
+        assert np.array_equal(row["features"], next(shardmill.load(gcs.location).batches(1))["features"][0])
+        assert str(row["source"]).startswith("synthesized tone")
+
+    events = "from airflow.models.asset import AssetEvent as E; from airflow.settings import Session"
+    (event,) = airflow(f"{events}\nresult = [e.extra for e in Session().query(E).filter(E.source_dag_id == {name!r})]")
+    assert (event["partition"], event["rows"]) == ("v1", 40)
+
+
+def test_schedule_backfill_and_trigger_give_the_same_partition_for_the_same_day(home, airflow, folder):
+    schedule = {"schedule": "30 22 * * *", "timezone": "America/New_York", "day_offset": -1, "start_date": "2026-01-01"}
+    name = home.example("flights", folder, name="routes", mode="streaming", **schedule)
+    found = airflow("""
+from airflow.models import DagRun
+from airflow.serialization.encoders import coerce_to_core_timetable
+from airflow.timetables.base import TimeRestriction
+from shardmill.spec import load_spec
+from shardmill_airflow.runs import partition_of
+import pathlib, pendulum
+dag = parse().dags["routes"]
+spec, timetable = load_spec(pathlib.Path(dag.get_task("plan").spec_file)), coerce_to_core_timetable(dag.timetable)
+start, scheduled = pendulum.datetime(2026, 1, 6, 12), [None]
+for _ in range(3):
+    scheduled.append(timetable.next_dagrun_info_v2(last_dagrun_info=scheduled[-1], restriction=TimeRestriction(start, None, True)))
+backfilled = timetable.iter_partition_dagrun_infos(earliest=start, latest=start.add(days=3))
+result = [
+    [partition_of(spec, {"dag_run": DagRun(run_after=i.run_after, partition_key=i.partition_key), "params": {}}) for i in infos]
+    for infos in (scheduled[1:], backfilled)
+]
+""")
+    assert found == [["2026-01-05", "2026-01-06", "2026-01-07"]] * 2
+
+    airflow.run(name, run_after="2026-01-07T03:30Z")  # by hand, with no logical date, late on the 6th in New York
+    files = folder.files()
+    airflow.run(name, logical_date="2026-01-06T15:00Z")
+    airflow.run(name, partition="2026-01-05")
+    assert "Already published: partition 2026-01-05" in airflow.log and folder.files() == files
+    assert sorted_rows(shardmill.load(folder.location).to_table().to_pylist()) == flights_of("2026-01-05")
+
+
+def test_the_form_gives_a_trial_and_params_that_stay_text(home, airflow, gcs):
+    name = counter(home, gcs, "form", chunks=3, airflow={"tasks": 1})
+    trial = airflow.run(name, partition="a", limit=2)
+    assert (trial["state"], states(trial)["verify"], states(trial)["publish"]) == ("success", "success", "skipped")
+    assert "Trial, nothing published: partition a, 2 rows" in airflow.log
+    assert all(path.endswith(".held") for path in gcs.files())
+
+    airflow.run(name, partition="b", param_word="${SECRET} {{ ds }}")
+    assert ids(gcs, column="word") == ["${SECRET} {{ ds }}"] * 3
+
+
+@pytest.mark.parametrize(
+    ("destination", "message"),
+    [
+        ("gs://absent/x", "the bucket absent does not exist"),
+        ("hf://datasets/acme/read-only", "403"),
+        (
+            {"url": "gs://bucket/x", "connection": "borrowed"},
+            "sets impersonation_chain, which shardmill does not support",
+        ),
+    ],
+)
+def test_a_terminal_error_fails_in_plan_and_is_not_retried(home, airflow, folder, destination, message):
+    run = airflow.run(counter(home, folder, "terminal", destinations={"to": destination}), partition="a")
+    assert ["plan", "failed", 1, None] in run["tasks"] and message in airflow.log
+
+
+def test_a_transient_error_is_retried_and_a_spec_variable_stays_out_of_the_plan(home, airflow, gcs):
+    name = counter(home, gcs, "transient", airflow={"retries": 1, "retry_delay": "0s"})
+    gcs.server.fail_next("upload", 503, times=9, matching=r"\.held")
+    plans = []
+    gcs.server.before_next("move", lambda: plans.extend(data for path, data in gcs.files().items() if ".plan." in path))
+    assert ["build", "success", 2, "chunks 0-0"] in airflow.run(name, partition="a")["tasks"]
+    assert ids(gcs, column="word") == ["s3cr3t-value"]
+    assert b"${SECRET}" in plans[0] and b"s3cr3t" not in plans[0]
+
+
+def test_staged_mode_stops_early_when_the_partition_will_not_fit(home, airflow, folder):
+    size = shutil.disk_usage(home.folder).free // 5000
+    (home.specs / "large.py").write_text(f"import numpy\ndef generate(chunk): yield {{'x': numpy.zeros({size // 8})}}")
+    source = {"python": "large.py:generate", "chunks": 10_000}
+    run = airflow.run(counter(home, folder, "large", source=source, mode="staged", airflow={"tasks": 1}), partition="a")
+    assert ["generate", "failed", 1, "chunks 0-9999"] in run["tasks"] and "Set `mode: streaming`" in airflow.log
+
+
+@pytest.mark.parametrize(("then", "state"), [("skip", "skipped"), ("fail", "failed")])
+def test_a_wait_for_input_ends_as_the_spec_says(home, airflow, folder, tmp_path, then, state):
+    wait = {"timeout": "0s", "then": then, "marker": f"{tmp_path}/{{partition}}/_SUCCESS"}
+    name = counter(home, folder, f"wait_{then}", source={"files": f"{tmp_path}/{{partition}}", "wait": wait})
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a" / "rows.csv").write_text("id\n1\n")
+    assert states(airflow.run(name, partition="a"))["wait_for_input"] == state and folder.head() is None
+    (tmp_path / "a" / "_SUCCESS").touch()
+    assert airflow.run(name, partition="a")["state"] == "success" and ids(folder) == [1]
+
+
+def test_the_audit_verifies_before_it_collects(home, airflow, folder, gcs):
+    for name, place in {"sound": gcs, "damaged": folder}.items():
+        shardmill.push({"id": [1]}, place.location)
+        counter(home, place, name)
+    counter(home, folder.another(), "new")
+    folder.flip_byte(min(folder.shards()), 10)
+    assert states(airflow.run("shardmill_audit")) == {
+        **{"verify_sound": "success", "verify_damaged": "failed", "verify_new": "skipped"},
+        **{"gc_sound": "success", "gc_damaged": "upstream_failed", "gc_new": "skipped"},
+    }
+
+
+def test_a_broken_spec_is_an_import_error_that_spares_the_others(home, airflow, folder):
+    stages = {"generate": {"queue": "gpu", "retries": 5}}
+    counter(home, folder, "good", mode="staged", description="<b>[x](y)</b>", airflow={"pool": "p", "stages": stages})
+    counter(home, folder, "typo", shard_sise="1MB")
+    counter(home, folder, "cron", schedule="at night")
+    dags, errors, documentation, tasks = airflow("""
+bag = parse()
+tasks = {task.task_id: [task.pool, task.queue, task.retries] for task in bag.dags["good"].tasks}
+result = sorted(bag.dags), list(bag.import_errors.values()), bag.dags["good"].doc_md, tasks
+""")
+    assert dags == ["good", "shardmill_audit"]
+    assert "typo.yaml: shard_sise: unknown key" in errors[0] and "cron.yaml: schedule: expected a cron" in errors[0]
+    assert (tasks["generate"], tasks["encode"]) == (["p", "gpu", 5], ["p", "default", 2])
+    assert "<b>" not in documentation and "](" not in documentation and "Destination to" in documentation
+
+
+def test_parsing_imports_no_heavy_library_and_makes_no_request(home, gcs, hub):
+    home.example("flights", gcs, hub)
+    script = f"""
+import runpy, sys
+import airflow.sdk
+from airflow.sdk import DAG, BaseOperator
+before = set(sys.modules)
+assert "flights" in runpy.run_path("{home.folder}/dags/shardmill_dags.py")
+print({{"numpy", "pyarrow", "pandas", "duckdb", "huggingface_hub", "google.cloud.storage"}} & (set(sys.modules) - before))
+"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], env=home.environment, text=True).splitlines()[-1]
+        == "set()"
+    )
+    assert gcs.server.requests == hub.server.requests == []

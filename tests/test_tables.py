@@ -1,0 +1,127 @@
+"""Tables as people save them: the same result as a clean one, or a message that names the cause and the setting."""
+
+import datetime as dt
+from decimal import Decimal
+
+import pytest
+
+import shardmill
+
+CLEAN = "zip,country,prix €,count\n02116,NA,1.5,NA\n10001,FR,2.25,3\n"
+ROWS = {"zip": ["02116", "10001"], "country": ["NA", "FR"], "prix €": [1.5, 2.25], "count": [None, 3]}
+SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def read(cli, folder, tmp_path):
+    def push(text, *options):
+        (file := tmp_path / "Tableau été.CSV").write_bytes(text.encode() if isinstance(text, str) else text)
+        result = cli("push", file, "--to", folder.location, *options)
+        return result.err if result.code else shardmill.load(folder.location).to_table().to_pydict()
+
+    return push
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        CLEAN.rstrip(),
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", "|"),
+        SEMICOLONS,
+        "sep=;\n" + SEMICOLONS,
+        "\n" + CLEAN.replace("\n", "\n\n") + ",,,\n",
+        "Sales report\n\n" + CLEAN,
+        "Sales report,,,\nJanuary,,,\n,,,\n" + CLEAN,
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace(",1.5,", ", 1.5 ,").replace("zip,", " zip ,"),
+        '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
+    ],
+)
+def test_a_table_as_people_save_it_reads_as_the_clean_one(read, text):
+    assert read(text) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "options"),
+    [
+        (CLEAN.encode("cp1252"), "is not utf-8 text", ["--encoding", "cp1252"]),
+        (CLEAN.encode("utf-16"), "Set `encoding`", ["--encoding", "utf-16"]),
+        (
+            SEMICOLONS.replace(";", "\t"),
+            'line 2: "1,5" in column "prix €" can be read in more than one way',
+            ["--decimal", ","],
+        ),
+        (CLEAN.partition("\n")[2], "`names` if there is none", ["--names", ",".join(ROWS)]),
+        ("Report,by Finance\n" + CLEAN, "`skip_rows`", ["--skip-rows", "1"]),
+    ],
+)
+def test_an_ambiguous_table_names_the_setting_that_resolves_it(read, text, message, options):
+    assert message in read(text)
+    assert read(text, *options) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("cells", "mark", "expected"),
+    [
+        ("1.234", ".", 1.234),
+        ("1.234", ",", 1234),
+        ("1,234", ".", 1234),
+        ("1,234", ",", 1.234),
+        ("1.234,5", ",", 1234.5),
+    ],
+)
+def test_a_separator_that_could_be_either_is_not_guessed(read, cells, mark, expected):
+    assert "Set `decimal`" in read(f"a;x\nb;{cells}\n")
+    assert read(f"a;x\nb;{cells}\n", "--decimal", mark)["x"] == [expected]
+
+
+def test_text_that_only_looks_like_something_else_stays_as_it_is(read):
+    cells = {
+        "long": ["12345678901234567890123", "1"],
+        "mixed": ["9007199254740993", "0.5"],
+        "phone": ["+15551234", "+1"],
+        "day": ["01/02/2026", "2026-01-05"],
+        "word": ["null", "None"],
+        "spaced": [" a ", 'say ""hi"",\nbye'],
+    }
+    text = ",".join(cells) + "".join("\n" + ",".join(f'"{column[row]}"' for column in cells.values()) for row in (0, 1))
+    assert read(text) == cells | {"spaced": [" a ", 'say "hi",\nbye']}
+
+
+def test_one_late_code_makes_the_whole_column_text(read):
+    found = read("id,zip,ok\n" + "9223372036854775807,10001,TRUE\n" * 200_000 + "1,02116,false\n")
+    assert (found["id"][0], found["zip"][0], found["zip"][-1], found["ok"][-1]) == (2**63 - 1, "10001", "02116", False)
+
+
+def test_declared_columns_and_null_markers_settle_the_rest(read):
+    declared = ["zip=string", "day=date32", "price=decimal(5, 2)"]
+    options = [word for column in declared for word in ("--column", column)]
+    found = read("zip,day,price,note\n10001,2026-01-05,1.10,?\n10002,?,?,\n", *options, "--null-markers", "?")
+    assert found == {
+        "zip": ["10001", "10002"],
+        "day": [dt.date(2026, 1, 5), None],
+        "price": [Decimal("1.10"), None],
+        "note": [None, ""],
+    }
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("3", "line 5: expected 2 fields as in the header, found 1"),
+        ("3,c,d", "line 5: expected 2 fields as in the header, found 3"),
+        ('3,"open\n4,e', "line 5: its quotes do not pair up"),
+        ("three,c", 'line 5: column "id" is int32, which cannot hold "three"'),
+    ],
+)
+def test_a_bad_row_gives_file_and_line_and_publishes_nothing(read, folder, row, message):
+    assert f"Tableau été.CSV, {message}" in read(f'id,text\n1,"two\nlines"\n2,b\n{row}\n', "--column", "id=int32")
+    assert folder.files() == {}
+
+
+def test_one_column_with_a_stray_comma_is_not_mistaken_for_a_title(read):
+    assert "line 3: expected 1 fields" in read("name\nAda\nSmith, J\nLee, K\n")
