@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PORT ?= 8080
+
+export AIRFLOW_HOME := $(CURDIR)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install demo up test test-e2e lint bench
+
+install: .venv/installed
+
+.venv/installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+.venv/installed-extra: .venv/installed requirements-extra.txt
+	$(BIN)/pip install --quiet --requirement requirements-extra.txt --constraint requirements.txt
+	touch $@
+
+demo: install
+	@$(BIN)/python -m scripts.demo
+
+up: install
+	@exec $(BIN)/python -m scripts.up --port $(PORT)
+
+test: install
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup
+
+# Needs PostgreSQL, Redis and Chromium on the machine; see docs/development.md.
+test-e2e: .venv/installed-extra
+	$(BIN)/pytest --quiet -m e2e
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# PARTS="encode read" runs only those.
+bench: .venv/installed-extra
+	$(BIN)/python -m benchmarks $(PARTS)
