@@ -150,7 +150,7 @@ def test_content_defined_chunking_keeps_most_pages_when_a_row_is_inserted(projec
     code = """
 import numpy as np
 def generate(chunk):
-    yield {"x": np.random.default_rng(0).random(1_000_000)[chunk.params["skip"] :]}
+    yield {"x": np.random.default_rng(0).random(3_000_000)[chunk.params["skip"] :]}
 """
 
     def shared_share(chunking):

@@ -1,0 +1,121 @@
+"""Stored size, speed and memory beside the tools that people use."""
+
+import time
+from functools import partial
+
+from benchmarks import data, writers
+from benchmarks.harness import ROUNDS, STATE, fresh, in_turn, measuring, print_table, size_of, workspace
+from benchmarks.writers import PEERS, WRITERS
+from shardmill.encoding.choice import choose
+from shardmill.encoding.groups import GROUP_BYTES, Cutter
+from shardmill.format.values import row_sizes
+from shardmill.stats.inspection import inspect
+
+Figures = dict[str, dict[str, list[float]]]  # by data set and tool: stored / raw, MB/s, added memory
+
+
+def write(name: str, tool: str) -> tuple[float, float, float]:
+    columns = data.load(name)
+    table = data.as_table(columns)
+    raw = sum(int(row_sizes(column).sum()) for column in table.columns)
+    with workspace() as folder:
+        prepare = partial(writers.push, keep_bits=10) if tool == "keep_bits" else WRITERS[tool]
+        prepare({key: rows[:10] for key, rows in columns.items()}, folder / "warm-up")()  # lazy imports, thread pools
+        call = prepare(columns, folder / "out")
+        with measuring() as measured:
+            call()
+        return size_of(folder / "out") / raw, raw / 1e6 / measured.seconds, measured.added_memory
+
+
+def choosing_share() -> float:
+    """The processor time of choosing encodings, over that of the whole push."""
+    columns = data.load("noise")
+    with workspace() as folder:
+        call, start = writers.push(columns, folder / "out"), time.process_time()
+        call()
+        whole = time.process_time() - start
+    groups, start = list(Cutter(GROUP_BYTES).add(data.as_table(columns).combine_chunks())), time.process_time()
+    for group in [*groups, groups[0]]:  # one more, for the rows left over
+        choose(group, "balanced")
+    return (time.process_time() - start) / whole
+
+
+def memory_estimates(name: str) -> list[float]:
+    """`inspect`'s size in memory over the true one: from manifests, and from samples of pyarrow's file."""
+    columns = data.load(name)
+    with workspace() as folder:
+        writers.push(columns, folder / "own")()
+        writers.pyarrow(columns, folder / "plain.parquet")()
+        return [
+            (inspect(str(folder / out)).memory_bytes or 0) / data.as_table(columns).nbytes
+            for out in ("own", "plain.parquet")
+        ]
+
+
+def draw(figures: Figures) -> None:
+    import matplotlib.pyplot as plt
+
+    tools = {
+        "shardmill push": "#d1495b",
+        "datasets": "#edae49",
+        "Polars": "#00798c",
+        "DuckDB": "#30638e",
+        "pyarrow": "#9aa4b2",
+    }
+    chart, axes = plt.subplots(1, 2, figsize=(10, 5), sharey=True, layout="constrained")
+    for figure, (axis, title) in enumerate(
+        zip(axes, ["Stored / raw (less is better)", "MB/s (more is better)"], strict=True)
+    ):
+        for place, (tool, colour) in enumerate(tools.items()):
+            rows = [row + (place - 2) * 0.16 for row in range(len(figures))]
+            axis.barh(rows, [found[tool][figure] for found in figures.values()], 0.15, label=tool, color=colour)
+        axis.set_title(title, loc="left")
+        axis.spines[["top", "right"]].set_visible(False)
+    axes[0].set_yticks(range(len(figures)), list(figures))
+    axes[0].invert_yaxis()
+    chart.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    chart.savefig(STATE / "encode.png", dpi=100, metadata={"Software": None})
+
+
+def main() -> None:
+    figures: Figures = {}
+    for name in data.DATA:
+        fresh(data.saved, name)
+        tools = list(WRITERS) if name == "noise" else ["shardmill push", *PEERS]
+        runs = {tool: partial(fresh, write, name, tool) for tool in tools}
+        figures[name] = in_turn(runs, ROUNDS if name == "noise" else min(ROUNDS, 3))
+
+    rows = [
+        [
+            name,
+            *(f"{found[tool][0]:.3f} at {found[tool][1]:.0f}" for tool in ("shardmill push", *PEERS)),
+            f"{found['shardmill push'][0] / min(found[tool][0] for tool in PEERS):.4f}",
+        ]
+        for name, found in figures.items()
+    ]
+    print_table("Stored / raw, at MB/s", ["Data", "shardmill push", *PEERS, "Size / smallest peer"], rows)
+    noise = figures["noise"]
+    rows = [
+        [
+            tool,
+            f"{speed:.0f}",
+            f"{speed / noise['datasets'][1]:.2f}",
+            f"{speed / noise['Polars'][1]:.2f}",
+            f"{memory / 1e6:.0f}",
+        ]
+        for tool, (_, speed, memory) in noise.items()
+    ]
+    print_table("410 MB of 125x64 float32", ["Tool", "MB/s", "/ datasets", "/ Polars", "Added memory, MB"], rows)
+    estimates = [ratio for name in data.DATA for ratio in fresh(memory_estimates, name)]
+    more = {
+        "Documents, size / datasets' file": f"{figures['documents']['shardmill push'][0] / figures['documents']['datasets'][0]:.3f}",
+        "Log-mel with `keep_bits: 10`, stored / raw": f"{fresh(write, 'speech log-mel', 'keep_bits')[0]:.3f}",
+        "Choosing encodings, share of processor time": f"{fresh(choosing_share):.1%}",
+        "`inspect`'s size in memory / true size": f"{min(estimates):.2f} to {max(estimates):.2f}",
+    }
+    print_table("More", ["Figure", "Value"], list(more.items()))
+    draw(figures)
+
+
+if __name__ == "__main__":
+    main()

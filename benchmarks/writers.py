@@ -1,0 +1,90 @@
+"""The tools that are compared. Each prepares its input, and returns the call that is timed."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks.data import Columns, as_table
+
+Write = Callable[[], object]
+
+
+def push(data: Columns, out: Path, keep_bits: int | None = None) -> Write:
+    """Digest, choose, encode, decode and compare, hash, sync to disk, check, commit, and write the card."""
+    from shardmill import push
+    from shardmill.stores import folder  # noqa: F401 (imported here, as the peers' modules are, and not while timed)
+
+    return lambda: push(data, out, columns={"x": {"keep_bits": keep_bits}} if keep_bits else None)
+
+
+def encoder(data: Columns, out: Path) -> Write:
+    """Choosing, encoding, splicing and hashing, without the decoding check, which users cannot turn off."""
+    from shardmill.encoding import groups
+    from shardmill.encoding.shards import encode_shards
+    from shardmill.pipeline.push import push_settings
+
+    table, settings = as_table(data), push_settings(out, "train", True, {})
+    out.mkdir()
+    groups.check_decoded = lambda file, source, batch_rows: None
+    return lambda: [
+        new.file.rename(new.file.with_suffix(".parquet"))
+        for new in encode_shards([("train", table)], settings, "p", 0, out)
+    ]
+
+
+def datasets(data: Columns, out: Path) -> Write:
+    import datasets
+
+    shape = data["x"].shape[1:] if "x" in data else ()
+    features = datasets.Features(x=datasets.Array2D(shape, data["x"].dtype.name)) if len(shape) == 2 else None
+    return lambda: datasets.Dataset.from_dict(data, features).to_parquet(out)
+
+
+def polars(data: Columns, out: Path) -> Write:
+    import polars
+
+    frame = polars.DataFrame(data)
+    return lambda: frame.write_parquet(out)
+
+
+def duckdb(data: Columns, out: Path) -> Write:
+    import duckdb
+
+    database = duckdb.connect().register("source", as_table(data))
+    return lambda: database.execute(f"copy source to '{out}' (format parquet, compression zstd, parquet_version v2)")
+
+
+def pyarrow(data: Columns, out: Path) -> Write:
+    table = as_table(data)
+    return lambda: pq.write_table(table, out)
+
+
+def ceiling(data: Columns, out: Path) -> Write:
+    """A bare byte split and zstd 1 on all cores, with no Parquet and no checks."""
+    from shardmill.threads import ordered_map
+
+    flat, step, codec = data["x"].reshape(-1), 1 << 18, pa.Codec("zstd", 1)
+
+    def pack(start: int) -> pa.Buffer:
+        return codec.compress(flat[start : start + step].view(np.uint8).reshape(-1, flat.itemsize).T.ravel())
+
+    def write() -> None:
+        with out.open("wb") as file:
+            file.writelines(ordered_map(pack, range(0, len(flat), step), pa.cpu_count()))
+
+    return write
+
+
+WRITERS: dict[str, Callable[[Columns, Path], Write]] = {
+    "shardmill push": push,
+    "shardmill encoder": encoder,
+    "datasets": datasets,
+    "Polars": polars,
+    "DuckDB": duckdb,
+    "pyarrow": pyarrow,
+    "ceiling": ceiling,
+}
+PEERS = ("datasets", "Polars", "DuckDB", "pyarrow")

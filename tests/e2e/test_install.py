@@ -1,0 +1,57 @@
+"""The package, installed into clean environments away from the checkout."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.projects import ROOT
+
+pytestmark = pytest.mark.e2e
+
+
+def pip(environment, *arguments):
+    """The one thing in the tests that may leave this machine, to reach the package index."""
+    outside = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    subprocess.run(
+        [sys.executable, "-m", "pip", "--python", environment / "bin/python", *arguments, "--quiet"],
+        check=True,
+        env=outside,
+    )
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_it_works_without_extras_and_then_with_airflow(tmp_path, origin):
+    environment = tmp_path / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
+    address = f"git+{ROOT.as_uri()}"
+    if origin == "wheel":
+        pip(environment, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+        address = next(tmp_path.glob("*.whl")).as_uri()
+
+    def run(program, *arguments):
+        variables = {**os.environ, "AIRFLOW_HOME": str(tmp_path / "project")}
+        result = subprocess.run(
+            [environment / "bin" / program, *arguments], cwd=tmp_path, env=variables, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+        return result.stdout
+
+    pip(environment, "install", f"shardmill @ {address}", "--constraint", ROOT / "requirements.txt")
+    (tmp_path / "rows.csv").write_text("id;text\n1;a\n2;b\n")
+    run("shardmill", "push", "rows.csv", "--to", "out")
+    run("shardmill", "verify", "out", "--deep")
+    run("shardmill", "report", "out", "-o", "report.html")
+    script = "import shardmill, importlib.util as u; print(shardmill.load('out').to_pandas().text.sum(), u.find_spec('airflow'))"
+    assert run("python", "-c", script) == "ab None\n"
+
+    pip(environment, "install", f"shardmill[airflow] @ {address}", "--constraint", ROOT / "requirements.txt")
+    run("shardmill", "init", "project")
+    run("airflow", "db", "migrate")
+    run("airflow", "dags", "test", "example", "2026-01-05")
+    assert json.loads(run("shardmill", "inspect", "project/.state/output/example", "--json"))["partitions"] == {
+        "2026-01-05": 2000
+    }
+    assert "huggingface" in run("airflow", "providers", "hooks", "--output", "plain")

@@ -1,0 +1,110 @@
+"""The nightly run, the trigger form and a backfill, racing under a live scheduler."""
+
+import datetime as dt
+import shutil
+from contextlib import contextmanager
+from urllib.parse import quote
+
+import pytest
+
+import shardmill
+from tests.airflow_home import Home
+from tests.flights import flights_of, sorted_rows
+from tests.projects import ROOT
+
+pytestmark = pytest.mark.e2e
+SCREENSHOTS = ROOT / ".state" / "screenshots"
+QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+
+
+@contextmanager
+def browser(airflow):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        arguments = [*QUIET.split(), "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=arguments)
+        page = chromium.new_page(viewport={"width": 1500, "height": 850}, locale="en-US")
+        page.set_default_timeout(90_000)
+        try:
+            page.goto(airflow.url)
+            page.fill("input[name=username]", "admin")
+            page.fill("input[name=password]", airflow.password)
+            page.click("button[type=submit]")
+            page.get_by_role("link", name="Dags").first.wait_for()
+            yield page
+        finally:
+            shoot(page, "last")
+            chromium.close()
+
+
+def shoot(page, name, **options):
+    page.wait_for_timeout(1500)
+    page.screenshot(path=SCREENSHOTS / f"{name}.png", **options)
+
+
+def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_path, gcs, hub, cli):
+    from tests.e2e.stack import family, live, until
+
+    home = Home(tmp_path / "home")
+    tasks = {"pool": "shardmill", "tasks": 1, "retry_delay": "5s", "retries": 4}  # SQLite is sometimes locked
+    home.example("flights", gcs, hub, airflow=tasks, start_date="2020-01-01")
+    home.spec(name="broken", source={"python": "x.py:y"}, destinations={"to": "out"}, mode="quick")
+    with live(home) as airflow:
+        assert airflow.url in airflow.banner and airflow.password in airflow.banner
+        sockets = [
+            one for member in family(airflow.process) for one in member.net_connections() if one.status == "LISTEN"
+        ]
+        assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
+        (error,) = until(lambda: airflow.api("GET", "importErrors")["import_errors"], 180, "the import error")
+        assert "broken.yaml: mode: expected 'staged' or 'streaming'" in error["stack_trace"]
+
+        with browser(airflow) as page:
+            airflow.unpause("flights")
+            (scheduled,) = until(lambda: airflow.runs("flights"), 120, "the scheduled run")
+            tonight = dt.date.fromisoformat(scheduled["partition_key"])
+            days = [str(tonight - dt.timedelta(back)) for back in range(14, -1, -1)]
+
+            page.goto(f"{airflow.url}/dags/flights")
+            page.get_by_role("button", name="Trigger").first.click()
+            page.fill("#element_partition", days[0])  # the backfill's first day too
+            shoot(page, "form")
+            airflow.api(
+                "POST", "backfills", dag_id="flights", from_date=f"{days[0]}T00:00Z", to_date=f"{days[-2]}T23:59Z"
+            )
+            page.get_by_role("dialog").get_by_role("button", name="Trigger").click()
+            until(lambda: any(run["run_type"] == "manual" for run in airflow.runs("flights")), 60, "the form's run")
+            page.goto("about:blank")  # the UI's polling would compete for two cores
+
+            runs = airflow.finished("flights", 16, 1500)
+            assert sorted((run["run_type"], run["state"]) for run in runs) == [
+                *[("backfill", "success")] * 14,
+                ("manual", "success"),
+                ("scheduled", "success"),
+            ]
+            for place in (gcs, hub):
+                rows = shardmill.load(place.location).to_table()
+                assert sorted_rows(rows.to_pylist()) == flights_of(*days) and len(place.globbed("flight")) == len(rows)
+            assert cli.json("verify", home.specs / "flights.yaml", "--deep")["ok"] and list(hub.repo.branches) == [
+                "main"
+            ]
+            assert airflow.api("GET", "assets/events")["total_entries"] == 16
+
+            run = f"dags/flights/dagRuns/{quote(scheduled['dag_run_id'])}"
+            links = airflow.api("GET", f"{run}/taskInstances/publish/links")["extra_links"]
+            assert links["Bucket (gcs)"].endswith(gcs.location.removeprefix("gs:/"))
+            assert links["Hub commit (hub)"].rpartition("/commit/")[2] in hub.repo.commits
+
+            page.goto(f"{airflow.url}/{run.replace('dagRuns', 'runs')}/tasks/publish")
+            page.get_by_text(f"Published partition {tonight}").first.wait_for()
+            shoot(page, "log")
+            page.set_viewport_size({"width": 2700, "height": 640})
+            page.goto(f"{airflow.url}/{run.replace('dagRuns', 'runs')}")
+            page.get_by_role("button", name="Graph").first.click()
+            page.locator(".react-flow__node").first.wait_for()
+            shoot(page, "graph")
+            page.set_viewport_size({"width": 1100, "height": 850})
+            cli.json("report", home.specs / "flights.yaml", "-o", tmp_path / "report.html")
+            page.goto((tmp_path / "report.html").as_uri())
+            shoot(page, "report", full_page=True)
+        assert airflow.interrupt() == []
