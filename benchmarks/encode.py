@@ -107,8 +107,9 @@ def main() -> None:
     ]
     print_table("410 MB of 125x64 float32", ["Tool", "MB/s", "/ datasets", "/ Polars", "Added memory, MB"], rows)
     estimates = [ratio for name in data.DATA for ratio in fresh(memory_estimates, name)]
+    documents = figures["documents"]["shardmill push"][0] / figures["documents"]["datasets"][0]
     more = {
-        "Documents, size / datasets' file": f"{figures['documents']['shardmill push'][0] / figures['documents']['datasets'][0]:.3f}",
+        "Documents, size / datasets' file": f"{documents:.3f}",
         "Log-mel with `keep_bits: 10`, stored / raw": f"{fresh(write, 'speech log-mel', 'keep_bits')[0]:.3f}",
         "Choosing encodings, share of processor time": f"{fresh(choosing_share):.1%}",
         "`inspect`'s size in memory / true size": f"{min(estimates):.2f} to {max(estimates):.2f}",

@@ -72,6 +72,13 @@ def test_a_broken_generator_is_one_plain_message(cli, project, folder, code, mes
     assert message in cli.error("run", project.spec(folder, code=code).path)
 
 
+def test_a_folder_beside_the_generator_may_be_named_like_a_package(project, folder):
+    (project.folder / "numpy").mkdir()
+    assert (
+        project.spec(folder, code="import numpy\ndef generate(chunk): yield {'id': numpy.arange(3)}").run("p").rows == 3
+    )
+
+
 def test_params_seeds_and_a_generator_in_a_package(cli, project, folder, monkeypatch):
     (project.folder / "a_package_of_rows").mkdir()
     code = "def make(chunk): return {'id': [chunk.seed], 'n': [chunk.params['n']], 's': [chunk.params['s']]}"

@@ -89,7 +89,7 @@ def test_flights_reach_both_destinations_and_every_reader(home, airflow, gcs, hu
         -5000:
     ]
     assert {label for task, *_, label in run["tasks"] if task == stages[-1]} == {"chunks 0-0", "chunks 1-2"}
-    assert "Published partition 2026-01-05, 720 rows" in airflow.log
+    assert "Published partition 2026-01-05, 720 rows" in airflow.log and "Signature" not in airflow.log
     assert gcs.shards() == hub.shards() and list(hub.repo.branches) == ["main"]
     assert not [path for path in (home.folder / ".state" / "work").rglob("*") if path.is_file()]
 
@@ -146,12 +146,13 @@ dag = parse().dags["routes"]
 spec, timetable = load_spec(pathlib.Path(dag.get_task("plan").spec_file)), coerce_to_core_timetable(dag.timetable)
 start, scheduled = pendulum.datetime(2026, 1, 6, 12), [None]
 for _ in range(3):
-    scheduled.append(timetable.next_dagrun_info_v2(last_dagrun_info=scheduled[-1], restriction=TimeRestriction(start, None, True)))
+    restriction = TimeRestriction(start, None, catchup=True)
+    scheduled.append(timetable.next_dagrun_info_v2(last_dagrun_info=scheduled[-1], restriction=restriction))
 backfilled = timetable.iter_partition_dagrun_infos(earliest=start, latest=start.add(days=3))
-result = [
-    [partition_of(spec, {"dag_run": DagRun(run_after=i.run_after, partition_key=i.partition_key), "params": {}}) for i in infos]
-    for infos in (scheduled[1:], backfilled)
-]
+def partition(info):
+    run = DagRun(run_after=info.run_after, partition_key=info.partition_key)
+    return partition_of(spec, {"dag_run": run, "params": {}})
+result = [list(map(partition, infos)) for infos in (scheduled[1:], backfilled)]
 """)
     assert found == [["2026-01-05", "2026-01-06", "2026-01-07"]] * 2
 
@@ -255,7 +256,8 @@ import airflow.sdk
 from airflow.sdk import DAG, BaseOperator
 before = set(sys.modules)
 assert "flights" in runpy.run_path("{home.folder}/dags/shardmill_dags.py")
-print({{"numpy", "pyarrow", "pandas", "duckdb", "huggingface_hub", "google.cloud.storage"}} & (set(sys.modules) - before))
+heavy = {{"numpy", "pyarrow", "pandas", "duckdb", "huggingface_hub", "google.cloud.storage"}}
+print(heavy & (set(sys.modules) - before))
 """
     assert (
         subprocess.check_output([sys.executable, "-c", script], env=home.environment, text=True).splitlines()[-1]

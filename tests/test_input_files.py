@@ -81,6 +81,12 @@ def test_an_npy_file_is_one_column_that_can_be_renamed(pushed, folder, form):
     assert next(shardmill.load(folder.location).batches(2))["x"].dtype == "float32"
 
 
+def test_an_empty_parquet_file_appends_nothing_but_cannot_stand_for_a_named_partition(pushed, cli, source, folder):
+    assert pushed({"a.parquet": parquet_bytes({"id": pa.array([], pa.int8())})}) == {}
+    assert shardmill.load(folder.location).num_rows == 0 and not folder.shards()
+    assert "found 0" in cli.error("push", source.location, "--to", folder.location, "--partition", "night")
+
+
 def test_plain_text_is_one_row_a_line(pushed):
     assert pushed({"a.txt": "\ufeffone\r\n\r\n 3 \x0c\u2028x\n"}) == {"text": ["one", "", " 3 \x0c\u2028x"]}
 

@@ -95,7 +95,8 @@ def test_a_generator_that_differs_on_retry_never_mixes_attempts_or_destinations(
 import numpy as np, os
 def generate(chunk):
     attempt = os.urandom(4).hex()
-    yield {"id": np.arange(600) + 600 * chunk.index, "attempt": [attempt] * 600, "noise": np.random.default_rng().random(600)}
+    noise = np.random.default_rng().random(600)
+    yield {"id": np.arange(600) + 600 * chunk.index, "attempt": [attempt] * 600, "noise": noise}
 """
     project.spec(gcs, hub, chunks=3, code=code, shard_size=3000)
     hub.server.fail_always("upload", 403)
@@ -138,6 +139,14 @@ def test_a_429_is_waited_out_and_logged(hub, header, caplog):
     refused, accepted = [request.time for request in hub.server.requests if request.target.endswith("commit/main")]
     assert accepted - refused >= 1
     assert "429" in caplog.text and "as the server asked" in caplog.text
+
+
+def test_no_token_or_signed_address_is_logged(hub, caplog):
+    caplog.set_level(logging.INFO)
+    hub.server.fail_next("upload", 503)
+    shardmill.push({"id": [1]}, hub.location)
+    assert ids(hub) == [1] and "/storage/" in caplog.text
+    assert "Signature" not in caplog.text and hub.server.WRITE_TOKEN not in caplog.text
 
 
 def test_a_429_in_the_middle_of_a_200_day_backfill_loses_no_day(hub, caplog):

@@ -31,6 +31,7 @@ def read(cli, folder, tmp_path):
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", "|"),
+        CLEAN.replace(",", ", "),
         SEMICOLONS,
         "sep=;\n" + SEMICOLONS,
         "\n" + CLEAN.replace("\n", "\n\n") + ",,,\n",
@@ -72,6 +73,7 @@ def test_an_ambiguous_table_names_the_setting_that_resolves_it(read, text, messa
         ("1,234", ".", 1234),
         ("1,234", ",", 1.234),
         ("1.234,5", ",", 1234.5),
+        ("1 234,5", ",", 1234.5),
     ],
 )
 def test_a_separator_that_could_be_either_is_not_guessed(read, cells, mark, expected):
@@ -90,6 +92,11 @@ def test_text_that_only_looks_like_something_else_stays_as_it_is(read):
     }
     text = ",".join(cells) + "".join("\n" + ",".join(f'"{column[row]}"' for column in cells.values()) for row in (0, 1))
     assert read(text) == cells | {"spaced": [" a ", 'say "hi",\nbye']}
+
+
+def test_a_number_column_that_one_cell_turns_into_text_draws_a_warning(read, caplog):
+    assert read("id,price\n1,1.5\n2,#DIV/0!\n")["price"] == ["1.5", "#DIV/0!"]
+    assert 'column "price" has numbers, but stays text for "#DIV/0!" on line 3' in caplog.text
 
 
 def test_one_late_code_makes_the_whole_column_text(read):

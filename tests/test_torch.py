@@ -29,6 +29,13 @@ def test_two_ranks_get_five_rows_each_with_any_number_of_workers(gcs, workers):
     assert shares[0][0]["x"].dtype == torch.float32
 
 
+def test_tensors_are_columns_and_bfloat16_is_refused(folder):
+    with pytest.raises(shardmill.ShardmillError, match='"x" is bfloat16.*Convert it to float32'):
+        shardmill.push({"x": torch.ones(2, 3, dtype=torch.bfloat16)}, folder.location)
+    shardmill.push({"x": torch.ones(2, 3, dtype=torch.float16)}, folder.location)
+    assert next(shardmill.load(folder.location).batches(2))["x"].dtype == "float16"
+
+
 def test_set_epoch_reaches_persistent_spawned_workers(hub):
     shardmill.push({"id": range(200), "at": np.arange(200).astype("M8[ms]"), "s": ["a"] * 200}, hub.location)
     dataset = shardmill.load(hub.location).to_torch(16, shuffle=True)
@@ -47,7 +54,8 @@ def test_ranks_are_taken_from_torch_distributed(folder, tmp_path, monkeypatch):
 import sys, torch, shardmill
 torch.distributed.init_process_group("gloo", "file://{tmp_path}/rendezvous", rank=int(sys.argv[1]), world_size=2)
 seen = []
-for batch in torch.utils.data.DataLoader(shardmill.load({folder.location!r}).to_torch(8, True), batch_size=None, num_workers=2):
+dataset = shardmill.load({folder.location!r}).to_torch(8, shuffle=True)
+for batch in torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=2):
     torch.distributed.all_reduce(torch.ones(1))  # hangs if one rank has more steps than the other
     seen += batch["id"].tolist()
 print(seen)

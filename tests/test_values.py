@@ -22,7 +22,13 @@ from tests.places import Folder, load_dataset
 from tests.projects import ids
 from tests.random_tables import bits, random_table, schemas
 
-NUMBERS = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
+NUMBERS = [
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    "float16",
+    "float32",
+    "float64",
+]
 
 
 def stored(folder, data, **options):

@@ -3,6 +3,7 @@
 The library is imported inside `perform`, which keeps pyarrow and the clients out of DAG parsing.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,6 +40,7 @@ class SpecOperator(BaseOperator):
         self.links: dict[str, str] = {}
 
     def execute(self, context: Context) -> Any:
+        logging.getLogger("httpx2").setLevel(logging.WARNING)  # a line for each Hub request would bury our own
         with _without_useless_retries():
             return self.perform(context)
 

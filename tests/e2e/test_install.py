@@ -44,8 +44,8 @@ def test_it_works_without_extras_and_then_with_airflow(tmp_path, origin):
     run("shardmill", "push", "rows.csv", "--to", "out")
     run("shardmill", "verify", "out", "--deep")
     run("shardmill", "report", "out", "-o", "report.html")
-    script = "import shardmill, importlib.util as u; print(shardmill.load('out').to_pandas().text.sum(), u.find_spec('airflow'))"
-    assert run("python", "-c", script) == "ab None\n"
+    assert run("python", "-c", "import shardmill; print(shardmill.load('out').to_pandas().text.sum())") == "ab\n"
+    assert not list(environment.glob("lib/*/site-packages/airflow"))
 
     pip(environment, "install", f"shardmill[airflow] @ {address}", "--constraint", ROOT / "requirements.txt")
     run("shardmill", "init", "project")

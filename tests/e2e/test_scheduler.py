@@ -14,7 +14,14 @@ from tests.projects import ROOT
 
 pytestmark = pytest.mark.e2e
 SCREENSHOTS = ROOT / ".state" / "screenshots"
-QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
 
 
 @contextmanager
@@ -22,7 +29,7 @@ def browser(airflow):
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        arguments = [*QUIET.split(), "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        arguments = [*QUIET, "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=arguments)
         page = chromium.new_page(viewport={"width": 1500, "height": 850}, locale="en-US")
         page.set_default_timeout(90_000)

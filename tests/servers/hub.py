@@ -150,7 +150,8 @@ class HubServer(Server):
         }
         recursive, start = request.query.get("recursive", "").lower() == "true", int(request.query.get("cursor", 0))
         paths = sorted(path for path in found if recursive or "/" not in path[len(prefix) :])
-        following = f"{self.url}{urlsplit(request.target).path}?{urlencode({**request.query, 'cursor': start + self.page_size})}"
+        query = urlencode({**request.query, "cursor": start + self.page_size})
+        following = f"{self.url}{urlsplit(request.target).path}?{query}"
         link = {"Link": f'<{following}>; rel="next"'} if paths[start + self.page_size :] else {}
         return Reply(200, [self._describe(path, found[path]) for path in paths[start : start + self.page_size]], link)
 

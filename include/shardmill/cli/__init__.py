@@ -1,6 +1,7 @@
 """The `shardmill` command. Commands import the library when they run, which keeps `--help` quick."""
 
 import sys
+from io import TextIOWrapper
 
 import typer
 
@@ -19,6 +20,8 @@ for command in (*writing.COMMANDS, *reading.COMMANDS):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a column's name must not crash an ASCII terminal
     try:
         app(prog_name="shardmill")
     except ShardmillError as error:

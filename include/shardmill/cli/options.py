@@ -23,13 +23,14 @@ Config = Annotated[str | None, Option(help="The config of a dataset that has sev
 
 def stores_at(location: str) -> "tuple[str, list[Store]]":
     """A name for the dataset, and its stores."""
+    from shardmill.pipeline.plan import default_credentials, open_destination
     from shardmill.spec import load_spec
     from shardmill.stores import open_store
 
     if not location.lower().endswith((".yaml", ".yml")) or Path(location).is_dir() or "://" in location:
         return location, [open_store(location)]
     spec = load_spec(Path(location))
-    return spec.name, [open_store(entry.url, private=entry.private) for entry in spec.destinations.values()]
+    return spec.name, [open_destination(entry, default_credentials) for entry in spec.destinations.values()]
 
 
 def pairs(items: list[str] | None, flag: str) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Generating: one chunk's rows from the source, shaped, checked against the dataset's schema, and split."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ from shardmill.sources.generators import Chunk, chunk_seed, generated
 from shardmill.sources.shaper import Shaper
 from shardmill.sources.splits import split_rows
 from shardmill.spec import Column
+
+log = logging.getLogger(__name__)
 
 
 class Tally(Record):
@@ -98,4 +101,8 @@ def file_tables(
     run: Run, reader: FileReader, planned: Input, schema: pa.Schema | None, shaper: Shaper
 ) -> Iterator[pa.Table]:
     file = input_file(planned, run.credentials)
-    return shaper.shape(reader.read(file, schema), file.name, file.folder, copy=False)
+    table = None
+    for table in shaper.shape(reader.read(file, schema), file.name, file.folder, copy=False):
+        yield table
+    if table is None:
+        log.warning("%s holds no rows.", file.name)

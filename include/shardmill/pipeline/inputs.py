@@ -88,7 +88,9 @@ def list_inputs(
                 if layout.is_own_shard(entry.path)
                 else {k: v for k, v in keys.items() if (k, v) != ("split", split)},
             )
-            inputs.setdefault(file.name if "://" in file.root else str(Path(file.name).resolve()), file)
+            # A file that two patterns name, or that a linked folder repeats, counts once.
+            local = found.store.local_path(entry.path)
+            inputs.setdefault(str(local.parent.resolve() / local.name) if local else file.name, file)
     files = list(inputs.values())
     return kind or _one_format(files), files
 

@@ -40,6 +40,8 @@ _DECIDE_SHARDS = {
 
 def default_credentials(connection: str | None) -> Mapping[str, Any]:
     """Outside Airflow there are no connections, and each client finds its own credentials."""
+    if connection:
+        log.warning("The connection %r exists only in Airflow; this uses the environment's credentials.", connection)
     return {}
 
 
@@ -112,7 +114,7 @@ class Run:
         """At the destination that decides; the others follow it."""
         return next(iter(self.stagings.values()))
 
-    @property
+    @cached_property
     def credentials(self) -> Mapping[str, Any]:
         """For the input files."""
         return self.connect(self.plan.source.connection if self.plan.source else None)

@@ -20,7 +20,7 @@ from shardmill.pipeline.run import complete
 from shardmill.sources.batches import is_batch
 from shardmill.sources.shaper import Shaper
 from shardmill.spec import Column, ReadOptions, Settings, Source, validated
-from shardmill.spec.keys import Effort
+from shardmill.spec.keys import Checks, Effort
 from shardmill.stores import open_store
 from shardmill.stores.commits import commit
 from shardmill.stores.snapshots import Snapshot
@@ -85,6 +85,8 @@ def push_files(
     kind, files = list_inputs(patterns, options.format, {})
     files = with_splits(files, list(settings.splits) if split_given else None)
     inputs = chunked(files, settings.shard_size)
+    if partition is None and kind in ("parquet", "arrow"):  # well formed even when empty; appending nothing is harmless
+        settings = settings.model_copy(update={"checks": Checks(min_rows=0)})
     source = Source(**{**options.model_dump(), "format": kind}, files=tuple(patterns))
     work: dict[str, Any] = {"source": source, "inputs": inputs, "chunks": len(inputs), "force": force}
     run = Run(Plan(partition=_checked(partition), settings=settings, pushed=Pushed(replace=replace), **work))

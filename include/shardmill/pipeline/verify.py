@@ -107,6 +107,8 @@ def _warnings(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt]) -
         for name, kind in fields.items()
         if types.is_nested(kind) and "map<" in str(kind)
     ]
+    if not manifest.shards:
+        warnings.append(f"Partition {plan.partition} has no rows.")
     if "partition" in fields:
         warnings.append('Column "partition" is named like the folders; read globs with hive partitioning turned off.')
     if len(manifest.shards) > _MANY_SHARDS and any(

@@ -59,7 +59,7 @@ def catalog_of(
 
 def _check_split(location: str, split: str, known: Iterable[str]) -> None:
     if split not in (known := list(known)):
-        raise SpecError(f"{location} has no split {split!r}. It has {listed(known, 20) or 'no rows'}.")
+        raise SpecError(f"{location} has no split {split!r}. It has {listed(known, 20) or 'no files'}.")
 
 
 class Catalog(ABC):
@@ -120,7 +120,7 @@ class Catalog(ABC):
 
 class OwnCatalog(Catalog):
     def __init__(self, source: Snapshot, split: str, cache: Cache | None, schema: pa.Schema | None) -> None:
-        _check_split(source.store.location, split, source.head.splits)
+        _check_split(source.store.location, split, source.head.splits or [split])  # with no rows, any split is empty
         self.source, self.split, self.snapshot = source, split, source.head.snapshot
         self.fetcher = Fetcher(source.store, cache)
         self._given = schema
@@ -138,7 +138,7 @@ class OwnCatalog(Catalog):
 
     @property
     def num_rows(self) -> int:
-        return self.source.head.splits[self.split].rows
+        return totals.rows if (totals := self.source.head.splits.get(self.split)) else 0
 
     def files(self, may_match: Callable[[Keys], bool] = lambda keys: True) -> list[DataFile]:
         head = self.source.head

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # Missing, in a column of numbers or truth values. In text these stay text: NA is Namibia.
 _MARKERS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", r"\N")
+_NUMBERS = {"int", "float", "comma", "1.234", "1,234"}
 _WHOLE = r"(0|[1-9]\d*)"  # a leading zero makes it a code, not a number
 _EXPONENT = r"([eE][-+]?\d{1,3})?"
 
@@ -49,7 +50,7 @@ def _patterns(decimal: str | None) -> dict[str, str]:
         "1,234": r"-?[1-9]\d{0,2},\d{3}",
         "float": _number("."),
         "comma": _number(","),
-        "grouped": r"-?[1-9]\d{0,2}((,\d{3})+(\.\d+)?|(\.\d{3})+,\d+)",
+        "grouped": rf"-?[1-9]\d{{0,2}}(,\d{{3}})+|{_grouped('.')}\.\d+|{_grouped(',')},\d+",
     }
 
 
@@ -70,6 +71,12 @@ class Inference:
         for column, kinds in seen.items():
             if column in self._declared or not kinds.keys() & {"text", "bool"}:
                 self._check_marks(name, column, kinds, rows.delimiter)
+            elif "text" in kinds and kinds.keys() & _NUMBERS and "text" not in self._kinds.get(column, ()):
+                line, cell = kinds["text"]
+                if not cell.strip().isdigit():  # a code with a leading zero is no surprise
+                    rows.notes.append(
+                        f"column {quoted(column)} has numbers, but stays text for {quoted(cell):.40} on line {line}"
+                    )
             self._kinds.setdefault(column, set()).update(kinds)
         for note in rows.notes:
             log.warning("%s: %s.", name, note)

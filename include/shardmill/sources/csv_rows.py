@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TextIO
+from typing import Literal, TextIO
 
 from shardmill.errors import DataError
 from shardmill.format.layout import extension_of
@@ -32,6 +32,8 @@ class CsvRows:
         if "\0" in sample:
             raise UnicodeError("it holds zero bytes")
         self.delimiter = options.delimiter or _sniff(sample) or ("\t" if extension_of(name) == "tsv" else ",")
+        _, *later_cells = sample.lstrip().partition("\n")[0].split(self.delimiter)
+        self._padded = bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)  # typed as "a, b, c"
         self._rows = self._parsed(chain(io.StringIO(sample, newline=""), text))
         self.header = list(options.names or self._header())
 
@@ -58,8 +60,10 @@ class CsvRows:
 
     def _parsed(self, lines: Iterator[str]) -> Iterator[Row]:
         csv.field_size_limit(1 << 30)
-        quoting = csv.QUOTE_MINIMAL if self._options.quoted else csv.QUOTE_NONE
-        reader = csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
+        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self._options.quoted else csv.QUOTE_NONE
+        reader = csv.reader(
+            lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self._padded, strict=True
+        )
         skipped = self._options.skip_rows or 0
         line, blank = skipped + 1, 0
         try:

@@ -32,12 +32,20 @@ def chunk_seed(partition: str, index: int) -> int:
     return (int(name_of(partition)[:8], 16) + index * 0x9E3779B1) % 2**32
 
 
+class _Finder(ModuleFinder):
+    def find_module(self, name: str, path: Any, parent: Any = None) -> Any:
+        try:
+            return super().find_module(name, path, parent)
+        except AttributeError:  # it trips over a plain folder that is named like an imported package
+            raise ImportError(name) from None
+
+
 def code_digest(reference: str, folder: Path) -> str:
     """A digest of a generator's file and the modules beside it that it imports, or of its whole package."""
     target = reference.rpartition(":")[0]
     try:
         if target.endswith(".py"):
-            finder = ModuleFinder(path=[str((folder / target).parent)])
+            finder = _Finder(path=[str((folder / target).parent)])
             finder.run_script(str(folder / target))
             files = [Path(file) for module in finder.modules.values() if (file := module.__file__)]  # type: ignore[attr-defined]
         else:

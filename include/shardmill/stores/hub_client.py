@@ -1,5 +1,7 @@
 """Calls to one dataset repo through `huggingface_hub`, with time-outs and with its errors sorted into ours."""
 
+import logging
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from json import JSONDecodeError
@@ -12,6 +14,16 @@ from shardmill.errors import ConflictError, NotFoundError, ShardmillError, SpecE
 from shardmill.stores.retries import is_transient, retried, server_wait, timeout
 
 T = TypeVar("T")
+
+
+def _unsigned(record: logging.LogRecord) -> bool:
+    """The address of an upload or a download is signed, and so is a credential of sorts."""
+    record.msg, record.args = re.sub(r"(https?://[^\s?]+)\?\S*[Ss]ignature\S*", r"\1", record.getMessage()), ()
+    return True
+
+
+for _logger in (httpx.__name__, "huggingface_hub.utils._http"):
+    logging.getLogger(_logger).addFilter(_unsigned)
 
 
 class RepoMissingError(NotFoundError):
