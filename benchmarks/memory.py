@@ -1,8 +1,9 @@
 """Peak memory stays flat however much is written."""
 
+import io
 import json
-import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks import data
@@ -25,8 +26,7 @@ def push_noise(rows: int, out: Path) -> tuple[float, int]:
 def push_files(source: Path, out: Path) -> tuple[float, int]:
     from shardmill.cli import app
 
-    sys.stdout = sys.stderr
-    with measuring() as measured:
+    with measuring() as measured, redirect_stdout(io.StringIO()):
         app(["push", str(source), "--to", str(out), "--effort", "fast"], standalone_mode=False)
     return measured.seconds, peak_memory()
 

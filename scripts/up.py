@@ -23,8 +23,9 @@ POOL = ("shardmill", "4", "Limits shardmill's tasks across all runs and backfill
 def prepare() -> str:
     """Make the database, the pool and the login, each only once, and return the password."""
     airflow("migrate", "db", "migrate")
-    if not (passwords := HOME / ".state" / "passwords.json").exists():
+    if subprocess.run([AIRFLOW, "pools", "get", POOL[0]], capture_output=True).returncode:
         airflow("pool", "pools", "set", *POOL)
+    if not (passwords := HOME / ".state" / "passwords.json").exists():
         passwords.touch(mode=0o600)
         passwords.write_text(json.dumps({"admin": secrets.token_urlsafe(12)}))
     return str(json.loads(passwords.read_text())["admin"])

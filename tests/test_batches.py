@@ -122,6 +122,11 @@ def test_a_state_for_another_rank_is_refused(thousand):
         thousand.batches(8, rank=1, world_size=2).load_state_dict(thousand.batches(8, world_size=2).state_dict())
 
 
+def test_a_state_for_another_share_is_refused(thousand):
+    with pytest.raises(ShardmillError, match="saved with another batch size"):
+        thousand.batches(300, drop_last=True).load_state_dict(thousand.batches(400, drop_last=True).state_dict())
+
+
 def test_stopping_early_leaves_no_thread(thousand):
     for _ in thousand.batches(8, shuffle=True):
         assert [thread for thread in threading.enumerate() if thread.name.startswith("shardmill")]

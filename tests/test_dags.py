@@ -220,6 +220,15 @@ def test_a_wait_for_input_ends_as_the_spec_says(home, airflow, folder, tmp_path,
     assert airflow.run(name, partition="a")["state"] == "success" and ids(folder) == [1]
 
 
+def test_input_that_may_not_be_read_is_not_skipped_as_late(home, airflow, folder, gcs):
+    source = {"files": f"{gcs.location}/*.csv", "wait": {"timeout": "0s", "then": "skip"}}
+    gcs.server.fail_always(status=403)
+    assert (
+        states(airflow.run(counter(home, folder, "refused", source=source), partition="a"))["wait_for_input"]
+        == "failed"
+    )
+
+
 def test_the_audit_verifies_before_it_collects(home, airflow, folder, gcs):
     for name, place in {"sound": gcs, "damaged": folder}.items():
         shardmill.push({"id": [1]}, place.location)

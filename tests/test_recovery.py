@@ -72,6 +72,16 @@ def test_receipts_are_not_reused_after_a_change(project, folder, change):
     assert project.calls() == [0, 1, 2, 3, 4]
 
 
+def test_a_run_that_died_after_publishing_does_not_hide_a_correction(project, gcs):
+    gcs.server.fail_always("delete", 403)
+    with pytest.raises(ShardmillError):
+        project.spec(gcs).run(DAY, [1])
+    gcs.server.faults.clear()
+    assert gcs.globbed() == [1] and [path for path in gcs.files() if ".receipts." in path]
+    project.run(DAY, [2])
+    assert gcs.globbed() == [2]
+
+
 def test_receipts_that_force_discarded_stay_discarded(project, folder):
     failed_at_chunk_three(project, folder)
     with pytest.raises(TransientError):

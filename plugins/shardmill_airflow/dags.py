@@ -77,7 +77,7 @@ def spec_dag(spec: Spec, file: Path) -> DAG:
                     mode="reschedule",
                     timeout=wait.timeout,
                     poke_interval=min(300, max(1, wait.timeout / 10)),
-                    soft_fail=wait.then == "skip",
+                    skip_when_late=wait.then == "skip",
                     **_settings(spec, file, "plan"),
                 )
                 >> plan

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator, BaseSensorOperator, Context
-from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, AirflowSkipException
 
 from shardmill.errors import NotFoundError, ShardmillError, TransientError
 from shardmill.spec import Spec, load_spec
@@ -54,9 +54,18 @@ class SpecOperator(BaseOperator):
 class WaitForInputSensor(BaseSensorOperator):
     """Wait until the night's input files, or their marker, are there."""
 
-    def __init__(self, *, spec_file: str, **kwargs: Any) -> None:
+    def __init__(self, *, spec_file: str, skip_when_late: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.spec_file = spec_file
+        self.spec_file, self.skip_when_late = spec_file, skip_when_late
+
+    def execute(self, context: Context) -> Any:
+        # Not `soft_fail`, which would also turn a refusal or a broken spec into a quiet skip.
+        try:
+            return super().execute(context)
+        except AirflowSensorTimeout:
+            if self.skip_when_late:
+                raise AirflowSkipException("The input did not come in time.") from None
+            raise
 
     def poke(self, context: Context) -> bool:
         from shardmill.pipeline.inputs import awaited_input

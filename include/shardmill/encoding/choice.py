@@ -18,7 +18,7 @@ from shardmill.format.values import as_list, is_bytes, whole
 from shardmill.spec.keys import Effort
 
 LEVELS: dict[Effort, tuple[int, ...]] = {"fast": (), "balanced": (3, 9), "max": (3, 9, 19)}  # tried after level 1
-SAVING = 0.03  # what a level must save over the best lower one
+SAVINGS = {3: 0.005, 9: 0.02, 19: 0.03}  # what a level must save over the best lower one: the slower, the more
 _SAMPLE_BYTES = 256_000
 _SAMPLE_RUNS = 8
 _DICTIONARY = "DICTIONARY"
@@ -95,8 +95,10 @@ def _best(leaf: pa.Array, effort: Effort, nested: bool) -> Choice:
     if (is_bytes(leaf.type) or not nested) and size > 0.99 * _size(sample, bare):
         return bare
     for level in LEVELS[effort]:
+        if level == 3 and best.encoding == "BYTE_STREAM_SPLIT" and types.is_floating(leaf.type):
+            continue  # it can win by a little on a sample, whose byte streams are short, and then lose on whole pages
         higher = replace(best, level=level)
-        if (smaller := _size(sample, higher)) <= size * (1 - SAVING):
+        if (smaller := _size(sample, higher)) <= size * (1 - SAVINGS[level]):
             best, size = higher, smaller
     return best
 

@@ -44,12 +44,13 @@ def encode_shards(
     """Encode (split, table) pairs, whose schema may only grow, into files in `folder`."""
     threads = min(pa.cpu_count(), _MAX_THREADS)
     cuts = _row_groups(tables, min(GROUP_BYTES, settings.shard_size // 4))
-    groups = ordered_map(lambda cut: (cut[0], encode_group(cut[1], settings)), cuts, threads, ahead=threads + 1)
+    groups = ordered_map(lambda cut: (cut[0], encode_group(cut[1], settings)), cuts, threads, ahead=threads)
     unfinished: dict[str, _ShardFile] = {}
     made: dict[str, int] = defaultdict(int)
 
     def finish(split: str) -> Encoded:
         made[split] += 1
+        pa.default_memory_pool().release_unused()  # or what the allocator keeps creeps up over a long run
         if made[split] > MAX_SHARDS:
             raise SpecError(f"a partition holds at most {MAX_SHARDS:,} shards. Raise `shard_size`.")
         return unfinished.pop(split).finish(split, partition, chunk, made[split] - 1)

@@ -1,7 +1,8 @@
 """Planning: freeze the work of one run, so that every worker and every retry does the same."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from uuid import uuid4
 
 from shardmill.encoding.tokens import load_counter
-from shardmill.errors import NotFoundError, SpecError
+from shardmill.errors import DamagedError, NotFoundError, SpecError
 from shardmill.format import paths, schemas
 from shardmill.format.paths import Note
 from shardmill.format.records import Record
@@ -177,12 +178,12 @@ def draft_plan(
     return run
 
 
-def claim_all(run: Run) -> Snapshot:
-    """Check every destination before hours of work, and return the snapshot of the first."""
-    return each(claim, run.stores.values())[0]
+def claim_all(run: Run) -> list[Snapshot]:
+    """Check every destination before hours of work, and return their snapshots."""
+    return each(claim, run.stores.values())
 
 
-def begin(run: Run, snapshot: Snapshot, owner: str | None = None) -> None:
+def begin(run: Run, snapshots: Sequence[Snapshot], owner: str | None = None) -> None:
     """Record the run at its destinations. `owner` names a run whose other processes will read the plan back."""
     plan = run.plan
     if plan.settings.tokens:
@@ -196,7 +197,8 @@ def begin(run: Run, snapshot: Snapshot, owner: str | None = None) -> None:
         plan.pushed and plan.pushed.contents,
         unrepeatable and attempt,
     )
-    summary, others = snapshot.head.partitions.get(plan.partition), snapshot.head.changed({plan.partition: None})
+    summary, *followers = (snapshot.head.partitions.get(plan.partition) for snapshot in snapshots)
+    others = snapshots[0].head.changed({plan.partition: None})
     found = {
         "attempt": attempt,
         "fingerprint": fingerprint,
@@ -206,7 +208,13 @@ def begin(run: Run, snapshot: Snapshot, owner: str | None = None) -> None:
     run.plan = plan.model_copy(update=found)
     notes, now = run.first.notes(), int(time())
     retired = {note.attempt for note in notes if note.kind == "retired"}
-    discarded = {note.attempt for note in notes} - retired if plan.force else set()
+    discarded = {note.attempt for note in notes} - retired
+    if not plan.force:
+        # Work from before the partition last changed has been published or overtaken, even if its run died before it
+        # could say so. It still serves to bring a lagging destination level.
+        level = all(follower == summary for follower in followers)
+        plans = [note for note in notes if level and note.kind == "plan" and note.attempt in discarded]
+        discarded = {note.attempt for note in plans if _base_of(run.first, note) != run.plan.base}
     run.plan = run.plan.model_copy(update={"retired": tuple(sorted(retired | discarded))})
 
     for earlier in discarded:
@@ -220,6 +228,12 @@ def begin(run: Run, snapshot: Snapshot, owner: str | None = None) -> None:
             destination=next(iter(plan.settings.destinations.values())), run=run.first.run, note=str(note)
         )
     log.info("Planned %d chunks of partition %s.", plan.chunks, plan.partition)
+
+
+def _base_of(staging: Staging, note: Note) -> dict[str, str] | None:
+    with suppress(NotFoundError, DamagedError):
+        return Plan.parse(staging.read(note), str(note)).base
+    return None
 
 
 def resume(ticket: Ticket, folder: Path, connect: Connect) -> Run:

@@ -62,14 +62,14 @@ def push(
             "these rows can be read only once, so the partition cannot be named after them. Pass `partition`."
         )
     run = Run(Plan(partition=_checked(partition), settings=settings, pushed=Pushed(replace=replace)), rows=rows)
-    snapshot = claim_all(run)
+    claimed = claim_all(run)
     if once:
-        begin(run, snapshot)
+        begin(run, claimed)
         return complete(run)
     digest = Digest()
     for table in Shaper(_unrounded(settings), allow_new_columns).shape(rows, "the data", Path(), copy=False):
         digest.update(table)
-    return _push_known(run, snapshot, {split: [digest.name()]}, {})
+    return _push_known(run, claimed, {split: [digest.name()]}, {})
 
 
 def push_files(
@@ -90,7 +90,7 @@ def push_files(
     source = Source(**{**options.model_dump(), "format": kind}, files=tuple(patterns))
     work: dict[str, Any] = {"source": source, "inputs": inputs, "chunks": len(inputs), "force": force}
     run = Run(Plan(partition=_checked(partition), settings=settings, pushed=Pushed(replace=replace), **work))
-    snapshot = claim_all(run)
+    claimed = claim_all(run)
 
     # Everything is read before anything is sent: that finds a bad row early, and gives all shards one schema.
     reader, shaper = file_reader(run, settings.columns), Shaper(_unrounded(settings), grow=True)
@@ -106,7 +106,7 @@ def push_files(
     shaper.finish("the input")
     schema = shaper.schema if inferred is None else inferred
     run.plan = run.plan.model_copy(update={"input_schema": None if schema is None else schemas.dump(schema)})
-    return _push_known(run, snapshot, {split: list(named.values()) for split, named in digests.items()}, digests)
+    return _push_known(run, claimed, {split: list(named.values()) for split, named in digests.items()}, digests)
 
 
 def push_settings(to: Location | Sequence[Location], split: str, private: bool, given: Mapping[str, Any]) -> Settings:
@@ -129,10 +129,10 @@ def _unrounded(settings: Settings) -> dict[str, Column]:
 
 
 def _push_known(
-    run: Run, snapshot: Snapshot, values: dict[str, list[str]], files: dict[str, dict[str, str]]
+    run: Run, claimed: list[Snapshot], values: dict[str, list[str]], files: dict[str, dict[str, str]]
 ) -> Outcome:
     """Push rows whose digests are known, which saves encoding and sending those that are there already."""
-    plan, head = run.plan, snapshot.head
+    plan, head = run.plan, claimed[0].head
     assert plan.pushed
     rounding = {name: column.keep_bits for name, column in plan.settings.columns.items() if column.keep_bits}
     contents = {split: name_of(digests, rounding) for split, digests in values.items()}
@@ -146,8 +146,8 @@ def _push_known(
         homes = [run.plan.partition]
     elif not plan.partition:
         homes = sorted(set(published_files(run.plan, head).values()))  # by now, either all of the files or none
-    begin(run, snapshot)
-    shards = [shard for manifest in snapshot.manifests(homes) for shard in manifest.shards]
+    begin(run, claimed)
+    shards = [shard for manifest in claimed[0].manifests(homes) for shard in manifest.shards]
     if plan.force or not homes or (run.first.faults(shards) and homes == [run.plan.partition]):
         return complete(run)
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +15,7 @@ from shardmill.format.values import whole
 from shardmill.reader.arrays import Array, joined, masked, to_numpy
 from shardmill.reader.catalog import Catalog
 from shardmill.reader.order import Indices, Order, Run, chosen_rows, windows
-from shardmill.reader.scan import RowGroup, row_groups
+from shardmill.reader.scan import row_groups
 from shardmill.threads import each, ordered_map
 
 Batch = dict[str, Array]
@@ -46,7 +46,8 @@ class Batches(Iterator[Batch]):
 
     def __next__(self) -> Batch:
         if self._stream is None:
-            groups = [group for found in each(self._groups_of, self._catalog.files()) for group in found if group.rows]
+            by_file = each(partial(row_groups, self._catalog), self._catalog.files())
+            groups = [group for found in by_file for group in found if group.rows]
             plan = windows(groups, self._order, self._share)
             rows = _rows(
                 self._catalog, self._catalog.select(self._columns), self._order, plan, self._done, self._prefetch
@@ -66,20 +67,22 @@ class Batches(Iterator[Batch]):
         """Where this iterator stands, as plain JSON values."""
         catalog = self._catalog
         where = {"snapshot": catalog.snapshot, "revision": catalog.fetcher.store.revision, "split": catalog.split}
-        return {**where, **asdict(self._order), "worker": list(self._worker), "rows": self._done}
+        return {**where, **asdict(self._order), "share": [self._share.start, self._share.stop], "rows": self._done}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state: in its snapshot, with its seed and epoch."""
         own = self.state_dict()
         if missing := own.keys() - state.keys():
             raise SpecError(f"this is not a state from `state_dict()`: it has no {min(missing)!r}.")
-        for key in ("split", "shuffle", "rank", "world_size", "remainder", "worker"):
+        for key in ("split", "shuffle", "rank", "world_size", "remainder"):
             if state[key] != own[key]:
                 raise SpecError(f"the state was saved with {key}={state[key]!r}, but this iterator has {own[key]!r}.")
         self.close()
         if state["snapshot"] != own["snapshot"]:
             self._catalog = self._catalog.at(state["snapshot"], state["revision"])
-            vars(self).pop("_share", None)
+            del self._share
+        if list(state["share"]) != [self._share.start, self._share.stop]:
+            raise SpecError("the state was saved with another batch size, `drop_last`, or number of loader workers.")
         self._order, self._done = replace(self._order, seed=state["seed"], epoch=state["epoch"]), state["rows"]
 
     def close(self) -> None:
@@ -92,9 +95,6 @@ class Batches(Iterator[Batch]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _groups_of(self, file: Any) -> list[RowGroup]:
-        return row_groups(self._catalog, file)
 
     @cached_property
     def _share(self) -> range:

@@ -25,6 +25,7 @@ _sniffed: dict[str, str] = {}  # by first line: ten thousand files with one head
 class CsvRows:
     def __init__(self, text: TextIO, name: str, options: ReadOptions) -> None:
         self._name, self._options = name, options
+        self.header: list[str] = []
         self.notes: list[str] = []  # what was left out, for the user to see
         for _ in range(options.skip_rows or 0):
             text.readline()
@@ -70,7 +71,7 @@ class CsvRows:
             for cells in reader:
                 if cells == [""] or "".join(cells).strip():  # a quoted "" alone on a line is a value
                     yield line, cells
-                elif len(cells) > 1:
+                elif len(cells) > 1 or len(self.header) == 1:  # in one column, a blank line may be a missing value
                     blank += 1
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
