@@ -1,0 +1,66 @@
+"""What released versions have stored or promised. None of the expected values here may change."""
+
+import datetime as dt
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import shardmill
+from shardmill.sources.splits import split_rows
+from tests.places import Folder
+
+FIRST = {
+    "id": np.array([1, 2, 3], "i4"),
+    "x": np.arange(12, dtype="f4").reshape(3, 2, 2),
+    "text": ["é", None, ""],
+    "tags": [["a"], [], None],
+    "point": [{"on": True, "day": dt.date(2026, 1, 5)}, None, {"on": False, "day": None}],
+}
+
+
+@pytest.fixture
+def format_1(tmp_path):
+    return Folder(shutil.copytree(Path(__file__).with_name("fixtures") / "format-1", tmp_path / "format-1"))
+
+
+def test_a_dataset_in_format_1_opens_whole(cli, format_1):
+    assert cli.json("verify", format_1.location, "--deep")["rows"] == 5
+    rows = shardmill.load(format_1.location).to_table().to_pydict()
+    first = {name: values.tolist() if hasattr(values, "tolist") else values for name, values in FIRST.items()}
+    assert {name: values[1:] for name, values in rows.items()} == {**first, "late": [None] * 3}
+    assert (rows["id"][0], rows["late"][0]) == (4, 1.5)
+    assert shardmill.load(format_1.location, "test").to_table(["id"]).to_pydict() == {"id": [5]}
+
+
+def test_rows_that_an_earlier_release_pushed_are_known_again(format_1):
+    assert not shardmill.push(FIRST, format_1.location).changed
+    shardmill.push({"id": np.array([6], "i4")}, format_1.location, "zz", allow_new_columns=True)
+    assert shardmill.load(format_1.location).to_table()["id"].to_pylist() == [4, 1, 2, 3, 6]
+
+
+def test_a_saved_training_state_resumes_in_the_same_order(format_1):
+    batches = shardmill.load(format_1.location).batches(1, shuffle=True)
+    batches.load_state_dict(
+        {
+            "snapshot": "477bd1fe41fdcefb20d2",
+            "revision": None,
+            "split": "train",
+            "shuffle": True,
+            "seed": 3,
+            "epoch": 2,
+            "rank": 0,
+            "world_size": 1,
+            "remainder": "drop",
+            "share": [0, 4],
+            "rows": 1,
+        }
+    )
+    assert [batch["id"].item() for batch in batches] == [4, 1, 3]
+
+
+def test_rows_stay_in_their_splits():
+    found = dict(split_rows(pa.table({"id": range(20)}), {"train": 0.75, "test": 0.25}, 7, 0))
+    assert found["test"]["id"].to_pylist() == [4, 8, 16]
