@@ -94,11 +94,11 @@ def _best(leaf: pa.Array, effort: Effort, nested: bool) -> Choice:
     bare = replace(best, level=None)
     if (is_bytes(leaf.type) or not nested) and size > 0.99 * _size(sample, bare):
         return bare
+    # On a sample's short byte streams a higher level gains up to 2.5%, which it then loses on whole pages.
+    least = 0.04 if best.encoding == "BYTE_STREAM_SPLIT" else 0
     for level in LEVELS[effort]:
-        if level == 3 and best.encoding == "BYTE_STREAM_SPLIT" and types.is_floating(leaf.type):
-            continue  # it can win by a little on a sample, whose byte streams are short, and then lose on whole pages
         higher = replace(best, level=level)
-        if (smaller := _size(sample, higher)) <= size * (1 - SAVINGS[level]):
+        if (smaller := _size(sample, higher)) <= size * (1 - max(SAVINGS[level], least)):
             best, size = higher, smaller
     return best
 
