@@ -26,7 +26,7 @@ def pip(environment, *arguments):
 def test_it_works_without_extras_and_then_with_airflow(tmp_path, origin):
     environment = tmp_path / "venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
-    address = f"git+{ROOT.as_uri()}"
+    address = "git+" + ROOT.as_uri().replace("://", "://localhost")  # older pips insist on a host
     if origin == "wheel":
         pip(environment, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
         address = next(tmp_path.glob("*.whl")).as_uri()
