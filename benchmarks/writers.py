@@ -28,7 +28,7 @@ def encoder(data: Columns, out: Path) -> Write:
 
     table, settings = as_table(data), push_settings(out, "train", True, {})
     out.mkdir()
-    groups.check_decoded = lambda file, source, batch_rows: None
+    groups.check_decoded = lambda file, source: None
     return lambda: [
         new.file.rename(new.file.with_suffix(".parquet"))
         for new in encode_shards([("train", table)], settings, "p", 0, out)

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.encoding import splice
 from shardmill.encoding.groups import check_decoded
+from shardmill.format import thrift
 from shardmill.sources.loss import rounded
 from shardmill.sources.splits import split_rows
 from tests.places import load_dataset, parquet_bytes
@@ -117,11 +117,11 @@ def test_a_spliced_shard_has_a_true_page_index_and_page_checksums(folder):
     shardmill.push(mixed_columns(), folder.location, shard_size="3MB")
     data = folder.shards()[path := min(folder.shards())]
     metadata = pq.read_metadata(pa.BufferReader(data))
-    footer = splice._decode(data[-8 - metadata.serialized_size : -8])
+    footer = thrift.decode(data[-8 - metadata.serialized_size : -8])[0]
     assert metadata.num_row_groups > 2
     for number, group in enumerate(footer[4]):
         for leaf, chunk in enumerate(group[1]):
-            column, pages = metadata.row_group(number).column(leaf), splice._decode(data[chunk[4] :][: chunk[5]])[1]
+            column, pages = metadata.row_group(number).column(leaf), thrift.decode(data[chunk[4] :][: chunk[5]])[0][1]
             assert pages[0][1] == column.data_page_offset
             assert (
                 pages[-1][1] + pages[-1][2]
@@ -134,10 +134,10 @@ def test_a_spliced_shard_has_a_true_page_index_and_page_checksums(folder):
 
 
 def test_the_check_after_encoding_sees_one_changed_bit():
-    file = pq.ParquetFile(pa.BufferReader(parquet_bytes({"x": [0.0, 1.0]})))
-    check_decoded(file, pa.table({"x": [0.0, 1.0]}), 1)
+    file = pa.py_buffer(parquet_bytes({"x": [0.0, 1.0]}))
+    check_decoded(file, pa.table({"x": [0.0, 1.0]}))
     with pytest.raises(ShardmillError, match="does not decode to what was encoded"):
-        check_decoded(file, pa.table({"x": [-0.0, 1.0]}), 1)
+        check_decoded(file, pa.table({"x": [-0.0, 1.0]}))
 
 
 def test_a_float_column_with_nan_has_no_statistics_to_mislead_other_readers(folder):

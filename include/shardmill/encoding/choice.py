@@ -41,13 +41,19 @@ def choose(table: pa.Table, effort: Effort) -> dict[str, dict[str, Choice]]:
     }
 
 
-def writer_options(choices: dict[str, Choice]) -> dict[str, Any]:
-    """`pyarrow.parquet` arguments that apply the choice for each leaf path."""
+def encoding_options(choices: dict[str, Choice]) -> dict[str, Any]:
     return {
         "use_dictionary": [path for path, choice in choices.items() if choice.encoding == _DICTIONARY],
         "column_encoding": {
             path: choice.encoding for path, choice in choices.items() if choice.encoding != _DICTIONARY
         },
+    }
+
+
+def writer_options(choices: dict[str, Choice]) -> dict[str, Any]:
+    """`pyarrow.parquet` arguments that apply the choice for each leaf path."""
+    return {
+        **encoding_options(choices),
         "compression": {path: "zstd" if choice.level else "none" for path, choice in choices.items()},
         "compression_level": {path: choice.level for path, choice in choices.items() if choice.level},
         # Version 1 pages compress the repetition levels too, which is a quarter of a uint8 tensor column.

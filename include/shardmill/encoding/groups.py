@@ -1,5 +1,6 @@
 """Row groups: cut by decoded size, each encoded as a little Parquet file of its own and checked by decoding it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,12 +9,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import types
 
-from shardmill.encoding.choice import choose, writer_options
+from shardmill.encoding.choice import Choice, choose, writer_options
+from shardmill.encoding.tensors import dense_pages, dense_values
 from shardmill.encoding.tokens import estimate_tokens
 from shardmill.errors import CheckError, DataError
 from shardmill.format.manifest import ColumnStats, TokenCount
 from shardmill.format.schemas import conformed
-from shardmill.format.values import Digest, Sizes, row_sizes, table_row_sizes
+from shardmill.format.splice import Column, RowGroup
+from shardmill.format.tensors import decode_own_group, dense_shape
+from shardmill.format.values import Digest, Sizes, row_sizes, table_row_sizes, whole
 from shardmill.spec import Settings
 
 GROUP_BYTES = 32_000_000  # decoded; the Hub's viewer reads at most 300 MB at once
@@ -64,26 +68,13 @@ def encode_group(table: pa.Table, settings: Settings) -> Group:
     table = table.combine_chunks()
     choices = choose(table, settings.effort)
     raw = {name: int(row_sizes(table[name]).sum()) for name in table.column_names}
-    step = max(1, len(table) * _STEP_BYTES // max(_STEP_BYTES, sum(raw.values())))
-    sink = pa.BufferOutputStream()
     try:
-        pq.write_table(
-            pa.Table.from_batches(table.to_batches(step)),
-            sink,
-            row_group_size=len(table),
-            **writer_options({path: choice for leaves in choices.values() for path, choice in leaves.items()}),
-            write_statistics=[name for name in table.column_names if _has_true_bounds(table[name])],
-            write_batch_size=16_384,
-            write_page_index=True,
-            write_page_checksum=True,
-            use_content_defined_chunking=settings.content_defined_chunking,
-        )
+        file = _file(table, choices, settings.content_defined_chunking)
     except pa.ArrowException as error:
         raise DataError(f"Parquet cannot hold these rows: {error}") from None
-    file = pq.ParquetFile(sink_bytes := sink.getvalue(), pre_buffer=False, page_checksum_verification=True)
-    check_decoded(file, table, step)
+    check_decoded(file, table)
 
-    written = file.metadata.row_group(0)
+    written = pq.read_metadata(file).row_group(0)
     stored = (written.column(index).total_compressed_size for index in range(written.num_columns))
     columns = {
         name: ColumnStats(
@@ -93,16 +84,51 @@ def encode_group(table: pa.Table, settings: Settings) -> Group:
         )
         for name, leaves in choices.items()
     }
-    return Group(
-        sink_bytes, table.schema, columns, estimate_tokens(table, settings.tokens) if settings.tokens else None
+    return Group(file, table.schema, columns, estimate_tokens(table, settings.tokens) if settings.tokens else None)
+
+
+def _file(table: pa.Table, choices: dict[str, dict[str, Choice]], chunking: bool) -> pa.Buffer:
+    """pyarrow writes the schema and most columns; dense tensors are spliced in between them."""
+    shapes = {field.name: shape for field in table.schema if (shape := dense_shape(field, len(table))) and not chunking}
+    dense = {name: values for name in shapes if (values := dense_values(whole(table[name]), shapes[name])) is not None}
+    if not dense:
+        return _written(table, choices, chunking)
+    empty, others = RowGroup.of(_written(table.slice(0, 0), choices)), table.drop_columns(list(dense))
+    written = iter(RowGroup.of(_written(others, choices)).columns if others.num_columns else ())
+    columns: list[Column] = []
+    for name, leaves in choices.items():
+        for choice in leaves.values():
+            if name in dense:
+                pages = list(dense_pages(dense[name], shapes[name], choice))
+                columns.append(empty.columns[len(columns)].holding(pages, math.prod(shapes[name])))
+            else:
+                columns.append(next(written))
+    return RowGroup(empty.footer, len(table), columns).file()
+
+
+def _written(table: pa.Table, choices: dict[str, dict[str, Choice]], chunking: bool = False) -> pa.Buffer:
+    step = max(1, len(table) * _STEP_BYTES // max(_STEP_BYTES, int(table_row_sizes(table).sum())))
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        pa.Table.from_batches(table.to_batches(step), table.schema),
+        sink,
+        row_group_size=max(1, len(table)),
+        **writer_options({path: choice for leaves in choices.values() for path, choice in leaves.items()}),
+        write_statistics=[name for name in table.column_names if _has_true_bounds(table[name])],
+        write_batch_size=16_384,
+        write_page_index=True,
+        write_page_checksum=True,
+        use_content_defined_chunking=chunking,
     )
+    return sink.getvalue()
 
 
-def check_decoded(file: pq.ParquetFile, source: pa.Table, batch_rows: int) -> None:
+def check_decoded(file: pa.Buffer, source: pa.Table) -> None:
     expected, found = Digest(), Digest()
     expected.update(source)
-    for batch in file.iter_batches(batch_rows, use_threads=False):
-        found.update(conformed(pa.table(batch), source.schema))
+    parquet = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
+    for table in decode_own_group(parquet, file.slice, 0, source.column_names, _STEP_BYTES, checksums=True):
+        found.update(conformed(table, source.schema))
     if found.name() != expected.name():
         raise CheckError(
             f"a row group does not decode to what was encoded: expected {expected.rows:,} rows with digest "

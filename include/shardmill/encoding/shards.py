@@ -13,10 +13,10 @@ import pyarrow.parquet as pq
 import xxhash
 
 from shardmill.encoding.groups import GROUP_BYTES, Cutter, Group, encode_group
-from shardmill.encoding.splice import MAGIC, Splicer
 from shardmill.errors import CheckError, SpecError, disk_errors
 from shardmill.format import paths, schemas
 from shardmill.format.manifest import ColumnStats, Part, Shard, TokenCount, merged_columns, summed_tokens
+from shardmill.format.splice import MAGIC, RowGroup, Splicer
 from shardmill.names import MAX_SHARDS, name_of
 from shardmill.spec import Settings
 from shardmill.threads import ordered_map
@@ -97,9 +97,11 @@ class _ShardFile:
         return fits and bool(group.schema.equals(self.schema, check_metadata=True))
 
     def add(self, group: Group) -> None:
-        rows, pages = self.splicer.add(memoryview(group.file).cast("B"))
-        self._append(pages)
-        self.groups.append((rows, xxhash.xxh3_64_hexdigest(pages)))
+        parts, digest = RowGroup.of(group.file), xxhash.xxh3_64()
+        for pages in self.splicer.add(parts):
+            self._append(pages)
+            digest.update(pages)
+        self.groups.append((parts.rows, digest.hexdigest()))
         self.columns = merged_columns([self.columns, group.columns])
         self.tokens.append(group.tokens)
 

@@ -25,6 +25,12 @@ def leaves_of(schema: pa.Schema) -> dict[str, range]:
     return found
 
 
+def column_span(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
+    """Where a column's pages start, and their length."""
+    start = min(offset for offset in (chunk.dictionary_page_offset, chunk.data_page_offset, 1 << 62) if offset)
+    return start, chunk.total_compressed_size
+
+
 def batch_rows(file: pq.ParquetFile, group: int, columns: Sequence[str], batch_bytes: int) -> int:
     """How many rows of a row group take about `batch_bytes` in memory."""
     metadata, leaves = file.metadata.row_group(group), leaves_of(file.schema_arrow)
@@ -51,8 +57,12 @@ def decode_group(
                 if position > done:
                     yield pa.table(batch).select(columns).slice(max(0, len(batch) - (position - done)))
                     done = position
-            return
+            break
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
             if rows == 1 or not re.search("chunked array|offset overflow", str(error)):
                 raise
             rows = max(1, rows * min(batch_bytes, 2**30) // 2**31)  # the batch held over 2 GB in a nested column
+    if columns and done != (
+        expected := file.metadata.row_group(group).num_rows
+    ):  # pyarrow skips a page of unknown type
+        raise pa.ArrowInvalid(f"expected {expected:,} rows in row group {group}, decoded {done:,}")

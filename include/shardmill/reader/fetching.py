@@ -13,7 +13,8 @@ import xxhash
 from shardmill.errors import CheckError, NotFoundError, StoreError
 from shardmill.format.layout import Keys
 from shardmill.format.manifest import Shard
-from shardmill.format.parquet import decode_group, leaves_of
+from shardmill.format.parquet import column_span, decode_group, leaves_of
+from shardmill.format.tensors import decode_own_group
 from shardmill.names import name_of
 from shardmill.reader.cache import Cache
 from shardmill.stores.base import Store
@@ -37,16 +38,12 @@ class DataFile:
 def column_spans(footer: pq.FileMetaData, group: int, leaves: Sequence[int]) -> list[Span]:
     spans: list[Span] = []
     chunks = (footer.row_group(group).column(leaf) for leaf in leaves)
-    for start, length in sorted((_start(chunk), chunk.total_compressed_size) for chunk in chunks):
+    for start, length in sorted(map(column_span, chunks)):
         if spans and start - sum(spans[-1]) <= _GAP:
             spans[-1] = (spans[-1][0], start + length - spans[-1][0])
         else:
             spans.append((start, length))
     return spans
-
-
-def _start(chunk: pq.ColumnChunkMetaData) -> int:
-    return int(min(offset for offset in (chunk.dictionary_page_offset, chunk.data_page_offset, 1 << 62) if offset))
 
 
 class Fetcher:
@@ -101,7 +98,10 @@ class Fetcher:
                 parquet = pq.ParquetFile(
                     source, metadata=metadata, pre_buffer=False, page_checksum_verification=not digest
                 )
-                yield from decode_group(parquet, group, present, batch_bytes)
+                if file.shard:
+                    yield from decode_own_group(parquet, source.range, group, present, batch_bytes, not digest)
+                else:
+                    yield from decode_group(parquet, group, present, batch_bytes)
             for span, data in fresh.items():  # only what has decoded is worth keeping
                 self._keep(file, span, data)
 
@@ -165,7 +165,10 @@ class _Pieces(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> pa.Buffer:
-        start, self._position = self._position, self._position + size
+        self._position += size
+        return self.range(self._position - size, size)
+
+    def range(self, start: int, size: int) -> pa.Buffer:
         for (first, length), data in self._pieces.items():
             if first <= start < first + length:
                 found = data.slice(start - first, min(size, first + length - start))

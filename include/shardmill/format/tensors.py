@@ -1,0 +1,113 @@
+"""Dense tensors, decoded as flat values.
+
+Parquet marks the place of every nested value with two levels, and pyarrow spends more time on those than on the values.
+But where the shape is fixed and nothing is null, the levels of a page depend on its number of rows alone. So pyarrow
+works them out once; they are put before the flat values when writing, and recognised and skipped when reading.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import types
+
+from shardmill.format.parquet import batch_rows, column_span, decode_group, leaves_of
+from shardmill.format.schemas import tensor_parts, tensor_type
+from shardmill.format.splice import Page, RowGroup, split_pages, view
+
+Shape = tuple[int, ...]
+PAGE_VALUES = 1 << 20
+
+
+def dense_shape(field: pa.Field, rows: int) -> Shape | None:
+    """The shape of a column of fixed-shape numbers that is large enough to gain."""
+    leaf, sizes = tensor_parts(field.type)
+    shape = tuple(size for size in sizes if size)
+    numeric = types.is_integer(leaf) or types.is_floating(leaf) or types.is_boolean(leaf)
+    plain = field.nullable and field.type == tensor_type(leaf, shape)
+    return shape if numeric and plain and shape and rows * math.prod(shape) > PAGE_VALUES else None
+
+
+@lru_cache(maxsize=128)
+def levels(shape: Shape, rows: int) -> bytes:
+    """What a page of so many rows starts with: each kind of level, after its length."""
+    filler = _nested(pa.array(np.zeros(rows * math.prod(shape), bool)), shape)
+    (page,) = bare_pages(pa.table({"v": filler}), use_dictionary=False, max_rows_per_page=rows)
+    end = 0
+    for _ in ("repetition", "definition"):
+        end += 4 + int.from_bytes(page.body[end : end + 4], "little")
+    return bytes(page.body[:end])
+
+
+def flat_table(values: pa.Array) -> pa.Table:
+    """Values that cannot be null are stored without levels."""
+    return pa.table([values], pa.schema([pa.field("v", values.type, nullable=False)]))
+
+
+def bare_pages(table: pa.Table, **options: Any) -> Iterator[Page]:
+    """The uncompressed pages of a table with one leaf."""
+    return split_pages(RowGroup.of(_bare_file(table, **options)).columns[0].pieces[0])
+
+
+def decode_own_group(
+    file: pq.ParquetFile,
+    read: Callable[[int, int], pa.Buffer],
+    group: int,
+    columns: Sequence[str],
+    batch_bytes: int,
+    checksums: bool,
+) -> Iterator[pa.Table]:
+    """`decode_group` for a group that fits in memory, as a shard's do. `read` takes a start and a length."""
+    metadata, schema = file.metadata.row_group(group), file.schema_arrow
+    leaves, decoded = leaves_of(schema), {}
+    for name in columns:
+        if shape := dense_shape(field := schema.field(name), metadata.num_rows):
+            data = view(read(*column_span(metadata.column(leaves[name][0]))))
+            with suppress(
+                Exception
+            ):  # pyarrow's own reader then takes the column, and says what is wrong if it is damaged
+                decoded[name] = decode_dense(data, tensor_parts(field.type)[0], shape, metadata.num_rows, checksums)
+    if not decoded:
+        yield from decode_group(file, group, columns, batch_bytes)
+        return
+    rest = file.read_row_group(group, [name for name in columns if name not in decoded], use_threads=False)
+    table = pa.table({name: decoded[name] if name in decoded else rest[name] for name in columns})
+    yield from map(pa.table, table.to_batches(batch_rows(file, group, columns, batch_bytes)))
+
+
+def decode_dense(data: memoryview, leaf: pa.DataType, shape: Shape, rows: int, checksums: bool) -> pa.ChunkedArray:
+    """Raises if the pages hold anything but dense rows, compressed with zstd."""
+    pages, width, codec = list(split_pages(data)), math.prod(shape), pa.Codec("zstd")
+    counts = [page.values for page in pages if page.values]
+    if sum(counts) != rows * width or len(set(counts)) > 3 or (checksums and not all(page.intact for page in pages)):
+        raise ValueError("the pages are irregular or damaged")
+    dictionary = [page.holding(page.decompressed(codec)) for page in pages if not page.values]
+    empty, chunks = RowGroup.of(_bare_file(flat_table(pa.array([], leaf)))), []
+    for page in (page for page in pages if page.values):
+        content, expected = page.decompressed(codec), levels(shape, page.values // width)
+        if page.values % width or bytes(content[: len(expected)]) != expected:
+            raise ValueError("some values are null")
+        column = empty.columns[0].holding([*dictionary, page.holding(content[len(expected) :])], 1)
+        flat = pq.ParquetFile(RowGroup(empty.footer, page.values, [column]).file(), pre_buffer=False)
+        chunks.append(_nested(flat.read_row_group(0, use_threads=False)["v"].chunk(0), shape))
+    if sum(map(len, chunks)) != rows:
+        raise ValueError("a page's header is damaged")
+    return pa.chunked_array(chunks)
+
+
+def _bare_file(table: pa.Table, **options: Any) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    bare = {"compression": "none", "write_statistics": False, "store_schema": False, "data_page_version": "1.0"}
+    pq.write_table(table, sink, max(1, len(table)), **bare, data_page_size=2**31 - 1, **options)
+    return sink.getvalue()
+
+
+def _nested(values: pa.Array, shape: Shape) -> pa.Array:
+    for size in reversed(shape):
+        values = pa.FixedSizeListArray.from_arrays(values, size)
+    return values

@@ -1,0 +1,116 @@
+"""Large dense tensors bypass pyarrow's nested writer and reader, and come out as the same standard Parquet."""
+
+import math
+
+import duckdb
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import shardmill
+from shardmill import ShardmillError
+from shardmill.format import thrift
+from shardmill.format.parquet import column_span
+from shardmill.format.splice import split_pages, view
+from shardmill.format.tensors import decode_dense
+from tests.places import load_dataset
+
+VALUES = 2_400_000  # two whole pages and part of a third
+ENCODINGS = {0: "PLAIN", 5: "DELTA_BINARY_PACKED", 8: "RLE_DICTIONARY", 9: "BYTE_STREAM_SPLIT"}
+KINDS = {
+    "noise": lambda random: random.standard_normal(VALUES),
+    "few": lambda random: random.random(50)[random.integers(50, size=VALUES)] * 100,
+    "ramp": lambda random: np.cumsum(random.integers(1, 9, VALUES)),
+    "coin": lambda random: random.integers(2, size=VALUES),
+    # A sample sees few values, so a dictionary is chosen, which then outgrows its limit.
+    "burst": lambda random: np.where(
+        np.arange(VALUES) % 342_000 // 20_000 % 17 == 0, KINDS["few"](random), random.random(VALUES)
+    ),
+}
+
+
+def tensor(kind, dtype, shape):
+    rows = VALUES // math.prod(shape)
+    return KINDS[kind](np.random.default_rng(0)).astype(dtype)[: rows * math.prod(shape)].reshape(rows, *shape)
+
+
+def leaves(column):
+    array = column.combine_chunks()
+    while pa.types.is_nested(array.type):
+        array = array.flatten()
+    return array.to_numpy(zero_copy_only=False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "shape", "encodings"),
+    [
+        ("noise", "f4", (125, 64), {"BYTE_STREAM_SPLIT"}),
+        ("noise", "f8", (1_100_000,), {"BYTE_STREAM_SPLIT"}),
+        ("noise", "f2", (7, 1), {"PLAIN"}),
+        ("few", "f4", (33, 33, 3), {"RLE_DICTIONARY"}),
+        ("few", "u1", (2, 3, 5, 7, 11), {"BYTE_STREAM_SPLIT"}),
+        ("ramp", "u8", (768,), {"DELTA_BINARY_PACKED"}),
+        ("coin", "?", (9, 13), {"PLAIN"}),
+        ("burst", "f4", (10, 30), {"RLE_DICTIONARY", "PLAIN"}),
+    ],
+)
+def test_every_reader_gets_the_values_back(folder, kind, dtype, shape, encodings):
+    values = tensor(kind, dtype, shape)
+    rows = len(values)
+    shardmill.push({"id": np.arange(rows), "x": values, "tags": [["a"]] * rows}, folder.location)
+    (file,) = folder.root.rglob("*.parquet")
+
+    table = pq.ParquetFile(file, page_checksum_verification=True).read()
+    assert table["id"].to_pylist() == list(range(rows)) and table["tags"].to_pylist() == [["a"]] * rows
+    by_duckdb = duckdb.read_parquet(str(file), hive_partitioning=False).to_arrow_table()
+    for found in (table, by_duckdb, pl.read_parquet(file).to_arrow()):
+        assert len(found) == rows and np.array_equal(leaves(found["x"]), values.ravel())
+    for columns in (None, ["x"]):
+        found = next(shardmill.load(folder.location).batches(rows, columns=columns))["x"]
+        assert found.dtype == values.dtype and np.array_equal(found, values)
+
+    chunk = pq.read_metadata(file).row_group(0).column(1)
+    start, length = column_span(chunk)
+    pages = view(pa.py_buffer(file.read_bytes()[start:][:length]))
+    assert {ENCODINGS[page.header[5][2]] for page in split_pages(pages) if page.values} == encodings
+    assert decode_dense(pages, pa.from_numpy_dtype(dtype), shape, rows, checksums=True).equals(table["x"])
+
+
+def test_datasets_reads_two_tensor_columns_and_the_page_index_is_true(folder):
+    data = {"a": tensor("noise", "f4", (125, 64)), "b": tensor("few", "i2", (80, 100))}
+    shardmill.push(data, folder.location)
+    loaded = load_dataset(folder, split="train").with_format("numpy")[:]
+    assert all(np.array_equal(loaded[name], values) for name, values in data.items())
+
+    (file,) = folder.shards().values()
+    footer, _ = thrift.decode(file[-8 - pq.read_metadata(pa.BufferReader(file)).serialized_size : -8])
+    for chunk in footer[4][0][1]:
+        row = 0
+        for place in thrift.decode(file[chunk[4] :][: chunk[5]])[0][1]:
+            header, length = thrift.decode(file[place[1] :][:100])
+            assert (place[2], place[3]) == (length + header[3], row)
+            row += header[5][1] // 8000
+        assert row == 300
+
+
+@pytest.mark.parametrize("null", ["value", "row"])
+def test_one_null_among_dense_rows_stays_where_it_is(folder, null):
+    values = tensor("noise", "f4", (1000,))
+    hole = np.arange(values.size) == values.size - 5
+    flat = pa.array(values.ravel(), mask=hole if null == "value" else None)
+    mask = pa.array(hole.reshape(values.shape).any(axis=1)) if null == "row" else None
+    table = pa.table({"x": pa.FixedSizeListArray.from_arrays(flat, 1000, mask=mask)})
+    shardmill.push(table, folder.location)
+    assert shardmill.load(folder.location).to_table().equals(table)
+
+
+@pytest.mark.parametrize("position", [0, 1, 3, 100_000], ids=["field", "page type", "page size", "values"])
+def test_damage_is_found_when_only_the_tensor_is_read(folder, position):
+    values = tensor("noise", "f4", (125, 64))
+    shardmill.push({"x": values, "other": tensor("few", "f4", (125, 64))}, folder.location)
+    (path,) = folder.shards()
+    folder.flip_byte(path, 4 + position)
+    with pytest.raises(ShardmillError, match=f"{path} is damaged"):
+        next(shardmill.load(folder.location).batches(len(values), columns=["x"]))
