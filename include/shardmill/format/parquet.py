@@ -46,9 +46,9 @@ def batch_rows(file: pq.ParquetFile, group: int, columns: Sequence[str], batch_b
 
 
 def decode_group(
-    file: pq.ParquetFile, group: int, columns: Sequence[str], batch_bytes: int = BATCH_BYTES
+    file: pq.ParquetFile, group: int, columns: Sequence[str], batch_bytes: int = BATCH_BYTES, skip: int = 0
 ) -> Iterator[pa.Table]:
-    rows, done = batch_rows(file, group, columns, batch_bytes), 0
+    rows, done = batch_rows(file, group, columns, batch_bytes), skip
     while True:
         position = 0
         try:

@@ -19,6 +19,7 @@ from pyarrow import types
 from shardmill.format.parquet import batch_rows, column_span, decode_group, leaves_of
 from shardmill.format.schemas import tensor_parts, tensor_type
 from shardmill.format.splice import Page, RowGroup, split_pages, view
+from shardmill.format.values import whole
 
 Shape = tuple[int, ...]
 PAGE_VALUES = 1 << 20
@@ -62,42 +63,62 @@ def decode_own_group(
     batch_bytes: int,
     checksums: bool,
 ) -> Iterator[pa.Table]:
-    """`decode_group` for a group that fits in memory, as a shard's do. `read` takes a start and a length."""
+    """`decode_group` for a shard of shardmill's. `read` takes a start and a length."""
     metadata, schema = file.metadata.row_group(group), file.schema_arrow
-    leaves, decoded = leaves_of(schema), {}
-    for name in columns:
-        if shape := dense_shape(field := schema.field(name), metadata.num_rows):
-            data = view(read(*column_span(metadata.column(leaves[name][0]))))
-            with suppress(
-                Exception
-            ):  # pyarrow's own reader then takes the column, and says what is wrong if it is damaged
-                decoded[name] = decode_dense(data, tensor_parts(field.type)[0], shape, metadata.num_rows, checksums)
-    if not decoded:
-        yield from decode_group(file, group, columns, batch_bytes)
-        return
-    rest = file.read_row_group(group, [name for name in columns if name not in decoded], use_threads=False)
-    table = pa.table({name: decoded[name] if name in decoded else rest[name] for name in columns})
-    yield from map(pa.table, table.to_batches(batch_rows(file, group, columns, batch_bytes)))
+    shapes = {name: shape for name in columns if (shape := dense_shape(schema.field(name), metadata.num_rows))}
+    if not shapes:
+        return decode_group(file, group, columns, batch_bytes)
+
+    def tensors(name: str) -> Iterator[pa.Table]:
+        leaf, done = tensor_parts(schema.field(name).type)[0], 0
+        data = view(read(*column_span(metadata.column(leaves_of(schema)[name][0]))))
+        with suppress(Exception):  # pyarrow takes over below, and says what is wrong if the column is damaged
+            for array in decode_dense(data, leaf, shapes[name], metadata.num_rows, checksums):
+                yield pa.table({name: array})
+                done += len(array)
+        if done < metadata.num_rows:
+            yield from decode_group(file, group, [name], batch_bytes, skip=done)
+
+    others = [name for name in columns if name not in shapes]
+    streams = [*map(tensors, shapes), *([decode_group(file, group, others, batch_bytes)] if others else [])]
+    return _side_by_side(streams, columns, metadata.num_rows, batch_rows(file, group, columns, batch_bytes))
 
 
-def decode_dense(data: memoryview, leaf: pa.DataType, shape: Shape, rows: int, checksums: bool) -> pa.ChunkedArray:
-    """Raises if the pages hold anything but dense rows, compressed with zstd."""
+def decode_dense(data: memoryview, leaf: pa.DataType, shape: Shape, rows: int, checksums: bool) -> Iterator[pa.Array]:
+    """A column, page by page. It raises at anything but dense rows, compressed with zstd."""
     pages, width, codec = list(split_pages(data)), math.prod(shape), pa.Codec("zstd")
     counts = [page.values for page in pages if page.values]
+    # Levels for many different page lengths, as after content-defined chunking, would cost more than they save.
     if sum(counts) != rows * width or len(set(counts)) > 3 or (checksums and not all(page.intact for page in pages)):
         raise ValueError("the pages are irregular or damaged")
     dictionary = [page.holding(page.decompressed(codec)) for page in pages if not page.values]
-    empty, chunks = RowGroup.of(_bare_file(flat_table(pa.array([], leaf)))), []
+    empty = RowGroup.of(_empty_file(leaf))
     for page in (page for page in pages if page.values):
         content, expected = page.decompressed(codec), levels(shape, page.values // width)
         if page.values % width or bytes(content[: len(expected)]) != expected:
             raise ValueError("some values are null")
         column = empty.columns[0].holding([*dictionary, page.holding(content[len(expected) :])], 1)
         flat = pq.ParquetFile(RowGroup(empty.footer, page.values, [column]).file(), pre_buffer=False)
-        chunks.append(_nested(flat.read_row_group(0, use_threads=False)["v"].chunk(0), shape))
-    if sum(map(len, chunks)) != rows:
-        raise ValueError("a page's header is damaged")
-    return pa.chunked_array(chunks)
+        values = whole(flat.reader.read_column(0))
+        if len(values) != page.values:
+            raise ValueError("a page's header is damaged")
+        yield _nested(values, shape)
+
+
+def _side_by_side(streams: list[Iterator[pa.Table]], names: Sequence[str], rows: int, most: int) -> Iterator[pa.Table]:
+    """Streams of other columns of the same rows, each cut in its own places, as one stream."""
+    waiting = [pa.table({})] * len(streams)
+    while rows:
+        waiting = [table if len(table) else next(stream) for table, stream in zip(waiting, streams, strict=True)]
+        count = min(most, *map(len, waiting))
+        found = {name: table[name][:count] for table in waiting for name in table.column_names}
+        yield pa.table({name: found[name] for name in names})
+        waiting, rows = [table.slice(count) for table in waiting], rows - count
+
+
+@lru_cache
+def _empty_file(leaf: pa.DataType) -> pa.Buffer:
+    return _bare_file(flat_table(pa.array([], leaf)))
 
 
 def _bare_file(table: pa.Table, **options: Any) -> pa.Buffer:

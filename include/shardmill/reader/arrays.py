@@ -38,6 +38,14 @@ def to_numpy(array: pa.Array) -> tuple[Array, Array | None]:
     return array.to_numpy(zero_copy_only=False), None  # a null time is NaT, and a null object None
 
 
+def blank(rows: int, like: Array) -> Array:
+    """Room for more such rows. Booleans start as false; numbers are in Arrow's pool, which saves page faults."""
+    shape = (rows, *like.shape[1:])
+    if like.dtype.kind not in "fiu":
+        return np.zeros(shape, like.dtype)
+    return np.frombuffer(pa.allocate_buffer(rows * like[0].nbytes), like.dtype).reshape(shape)
+
+
 def masked(values: Array, mask: Array | None) -> Array:
     return values if mask is None or not mask.any() else np.ma.MaskedArray(values, mask)
 

@@ -12,14 +12,14 @@ import pyarrow as pa
 
 from shardmill.errors import SpecError
 from shardmill.format.values import whole
-from shardmill.reader.arrays import Array, joined, masked, to_numpy
+from shardmill.reader.arrays import Array, blank, joined, masked, to_numpy
 from shardmill.reader.catalog import Catalog
 from shardmill.reader.order import Indices, Order, Run, chosen_rows, windows
 from shardmill.reader.scan import row_groups
 from shardmill.threads import each, ordered_map
 
 Batch = dict[str, Array]
-_DECODE_BYTES = 2_000_000  # at a time, so that rows are moved to their places from the processor's cache
+_DECODE_BYTES = 1 << 22  # at a time, so that rows are moved to their places from the processor's cache
 
 
 class Batches(Iterator[Batch]):
@@ -137,7 +137,7 @@ class _Window:
     def _array(self, arrays: Batch, name: str, like: Array) -> Array:
         with self._lock:
             if name not in arrays:
-                arrays[name] = (np.zeros if like.dtype == bool else np.empty)((self.rows, *like.shape[1:]), like.dtype)
+                arrays[name] = blank(self.rows, like)
             return arrays[name]
 
     def columns(self, names: list[str]) -> Batch:
