@@ -13,6 +13,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 ROOT = Path(__file__).resolve().parents[1]
 STATE = ROOT / ".state" / "bench"
@@ -40,6 +42,9 @@ class Measured:
 
 @contextmanager
 def measuring() -> Iterator[Measured]:
+    # A virtual machine's host takes back free memory, and is slow to return it. Touching some first gives every tool
+    # the same start; otherwise the one that follows a hungry tool runs up to twice as fast.
+    np.ones(3 * 10**9, np.uint8)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     result, memory, start = Measured(), peak_memory(), time.perf_counter()
     yield result
