@@ -4,7 +4,7 @@ import time
 from functools import partial
 
 from benchmarks import data, writers
-from benchmarks.harness import ROUNDS, STATE, fresh, in_turn, measuring, print_table, size_of, workspace
+from benchmarks.harness import ROUNDS, STATE, fresh, in_turn, measuring, print_table, size_of, touch_memory, workspace
 from benchmarks.writers import PEERS, WRITERS
 from shardmill.encoding.choice import choose
 from shardmill.encoding.groups import GROUP_BYTES, Cutter
@@ -22,6 +22,7 @@ def write(name: str, tool: str) -> tuple[float, float, float]:
         prepare = partial(writers.push, keep_bits=10) if tool == "keep_bits" else WRITERS[tool]
         prepare({key: rows[:10] for key, rows in columns.items()}, folder / "warm-up")()  # lazy imports, thread pools
         call = prepare(columns, folder / "out")
+        touch_memory()
         with measuring() as measured:
             call()
         return size_of(folder / "out") / raw, raw / 1e6 / measured.seconds, measured.added_memory

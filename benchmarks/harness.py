@@ -40,11 +40,17 @@ class Measured:
     added_memory: int = 0  # the peak, above what the process held at the start
 
 
+def touch_memory() -> None:
+    """Give each of the compared tools the same start.
+
+    A virtual machine's host takes back free memory and is slow to return it, so the tool that follows a hungry one
+    would run up to twice as fast.
+    """
+    np.ones(3 * 10**9, np.uint8)
+
+
 @contextmanager
 def measuring() -> Iterator[Measured]:
-    # A virtual machine's host takes back free memory, and is slow to return it. Touching some first gives every tool
-    # the same start; otherwise the one that follows a hungry tool runs up to twice as fast.
-    np.ones(3 * 10**9, np.uint8)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     result, memory, start = Measured(), peak_memory(), time.perf_counter()
     yield result

@@ -8,7 +8,16 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import data
-from benchmarks.harness import fresh, in_turn, measuring, peak_memory, print_table, start_servers, workspace
+from benchmarks.harness import (
+    fresh,
+    in_turn,
+    measuring,
+    peak_memory,
+    print_table,
+    start_servers,
+    touch_memory,
+    workspace,
+)
 
 ROWS, ROW_BYTES, BATCH = 40_000, 125 * 64 * 4, 256
 LINK = 60e6  # bytes a second
@@ -31,6 +40,7 @@ def epoch(folder: Path, tool: str) -> list[float]:
 
         batches = partial(shardmill.load(folder).batches, BATCH, shuffle=tool == "shuffled")
     for _ in range(2):  # the second epoch counts: the first also pays for lazy imports and for fresh memory
+        touch_memory()
         with measuring() as measured:
             assert sum(batch["x"].nbytes for batch in batches()) == ROWS * ROW_BYTES
     return [ROWS * ROW_BYTES / 1e6 / measured.seconds]
