@@ -95,6 +95,13 @@ def test_datasets_reads_two_tensor_columns_and_the_page_index_is_true(folder):
         assert row == 300
 
 
+@pytest.mark.parametrize("shape", [(1, 70, 1000, 1000), (2, 2**24)])
+def test_rows_of_tens_of_millions_of_values(folder, shape):
+    values = np.resize(np.arange(251, dtype="u1"), shape)
+    shardmill.push({"x": values}, folder.location, effort="fast")
+    assert np.array_equal(next(shardmill.load(folder.location).batches(2))["x"], values)
+
+
 @pytest.mark.parametrize("null", ["value", "row"])
 def test_one_null_among_dense_rows_stays_where_it_is(folder, null):
     values = tensor("noise", "f4", (1000,))

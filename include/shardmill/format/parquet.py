@@ -62,7 +62,6 @@ def decode_group(
             if rows == 1 or not re.search("chunked array|offset overflow", str(error)):
                 raise
             rows = max(1, rows * min(batch_bytes, 2**30) // 2**31)  # the batch held over 2 GB in a nested column
-    if columns and done != (
-        expected := file.metadata.row_group(group).num_rows
-    ):  # pyarrow skips a page of unknown type
+    expected = file.metadata.row_group(group).num_rows
+    if columns and done != expected:  # pyarrow skips a page of unknown type without saying so
         raise pa.ArrowInvalid(f"expected {expected:,} rows in row group {group}, decoded {done:,}")

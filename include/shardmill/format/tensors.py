@@ -23,6 +23,7 @@ from shardmill.format.values import whole
 
 Shape = tuple[int, ...]
 PAGE_VALUES = 1 << 20
+_MAX_ROW_VALUES = 1 << 24  # pyarrow ends a flat row group at 2**26 values, which a group and one more row must fit
 
 
 def dense_shape(field: pa.Field, rows: int) -> Shape | None:
@@ -31,7 +32,8 @@ def dense_shape(field: pa.Field, rows: int) -> Shape | None:
     shape = tuple(size for size in sizes if size)
     numeric = types.is_integer(leaf) or types.is_floating(leaf) or types.is_boolean(leaf)
     plain = field.nullable and field.type == tensor_type(leaf, shape)
-    return shape if numeric and plain and shape and rows * math.prod(shape) > PAGE_VALUES else None
+    suitable = PAGE_VALUES / max(1, rows) < math.prod(shape) <= _MAX_ROW_VALUES
+    return shape if numeric and plain and shape and suitable else None
 
 
 @lru_cache(maxsize=128)
