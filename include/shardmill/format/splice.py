@@ -5,13 +5,13 @@ and lets a shard end at an exact size. The numbers below are field ids and enum 
 """
 
 import struct
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import pyarrow as pa
 from thrift.Thrift import TType
+from zlib_ng import zlib_ng
 
 from shardmill.format.thrift import List, Struct, decode, encode
 
@@ -197,5 +197,5 @@ def joined(pieces: Sequence[Bytes]) -> pa.Buffer:
 
 
 def _crc(body: Bytes) -> int:
-    """Thrift has no unsigned integers."""
-    return (zlib.crc32(body) ^ 2**31) - 2**31
+    """Signed, as Thrift's integers are. The standard library's CRC is several times slower."""
+    return (zlib_ng.crc32(body) ^ 2**31) - 2**31
