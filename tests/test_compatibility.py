@@ -45,7 +45,7 @@ def test_a_saved_training_state_resumes_in_the_same_order(format_1):
     batches = shardmill.load(format_1.location).batches(1, shuffle=True)
     batches.load_state_dict(
         {
-            "snapshot": "477bd1fe41fdcefb20d2",
+            "snapshot": "7f21a52df71181be04dd",
             "revision": None,
             "split": "train",
             "shuffle": True,

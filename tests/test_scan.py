@@ -247,3 +247,17 @@ def test_an_abandoned_scan_leaves_no_thread(days):
     reader.read_next_batch()
     del reader
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("shardmill")]
+
+
+def test_any_zeroed_byte_of_a_selected_column_is_found(folder):
+    """Page checksums leave out the header, where a zero turns a byte stream split into plain values."""
+    table = pa.table({"x": np.linspace(1, 1.001, 200, dtype="f4"), "other": range(200)})
+    shardmill.push(table, folder.location)
+    ((path, good),) = folder.shards().items()
+    column = pq.read_metadata(pa.BufferReader(good)).row_group(0).column(0)
+    assert "BYTE_STREAM_SPLIT" in column.encodings
+    dataset = shardmill.load(folder.location)
+    for position in (at for at in range(4, 4 + column.total_compressed_size) if good[at]):
+        folder.put(path, good[:position] + b"\0" + good[position + 1 :])
+        with pytest.raises(ShardmillError, match=f"{path} is damaged"):
+            dataset.to_table(["x"])

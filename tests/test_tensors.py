@@ -75,7 +75,7 @@ def test_every_reader_gets_the_values_back(folder, kind, dtype, shape, encodings
     start, length = column_span(chunk)
     pages = view(pa.py_buffer(file.read_bytes()[start:][:length]))
     assert {ENCODINGS[page.header[5][2]] for page in split_pages(pages) if page.values} == encodings
-    assert pa.chunked_array(decode_dense(pages, pa.from_numpy_dtype(dtype), shape, rows, True)).equals(table["x"])
+    assert pa.chunked_array(decode_dense(pages, pa.from_numpy_dtype(dtype), shape, rows)).equals(table["x"])
 
 
 def test_datasets_reads_two_tensor_columns_and_the_page_index_is_true(folder):

@@ -127,7 +127,7 @@ def check_decoded(file: pa.Buffer, source: pa.Table) -> None:
     expected, found = Digest(), Digest()
     expected.update(source)
     parquet = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
-    for table in decode_own_group(parquet, file.slice, 0, source.column_names, _STEP_BYTES, checksums=True):
+    for table in decode_own_group(parquet, file.slice, 0, source.column_names, _STEP_BYTES):
         found.update(conformed(table, source.schema))
     if found.name() != expected.name():
         raise CheckError(

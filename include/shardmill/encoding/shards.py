@@ -83,7 +83,7 @@ class _ShardFile:
     splicer: Splicer = field(default_factory=Splicer)
     sha256: "hashlib._Hash" = field(default_factory=hashlib.sha256)
     crc32c: int = 0
-    groups: list[tuple[int, str]] = field(default_factory=list)
+    groups: list[int] = field(default_factory=list)
     columns: dict[str, ColumnStats] = field(default_factory=dict)
     tokens: list[TokenCount | None] = field(default_factory=list)
 
@@ -97,11 +97,12 @@ class _ShardFile:
         return fits and bool(group.schema.equals(self.schema, check_metadata=True))
 
     def add(self, group: Group) -> None:
-        parts, digest = RowGroup.of(group.file), xxhash.xxh3_64()
+        parts = RowGroup.of(group.file)
+        for column in parts.columns:
+            column.record_digest()
         for pages in self.splicer.add(parts):
             self._append(pages)
-            digest.update(pages)
-        self.groups.append((parts.rows, digest.hexdigest()))
+        self.groups.append(parts.rows)
         self.columns = merged_columns([self.columns, group.columns])
         self.tokens.append(group.tokens)
 

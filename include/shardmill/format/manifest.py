@@ -20,7 +20,7 @@ class Shard(Record):
     size: Natural
     sha256: Name
     crc32c: Name
-    groups: tuple[tuple[Natural, Name], ...]  # the rows of each row group, and the XXH3-64 of its bytes
+    groups: tuple[Natural, ...]  # the rows of each row group
     footer: tuple[Natural, Name]  # the length of the file's metadata and trailer, and their XXH3-64
 
     @model_validator(mode="after")
@@ -31,7 +31,7 @@ class Shard(Record):
 
     @property
     def rows(self) -> int:
-        return sum(rows for rows, _ in self.groups)
+        return sum(self.groups)
 
 
 class Loss(Record):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import pyarrow as pa
+import xxhash
 from thrift.Thrift import TType
 from zlib_ng import zlib_ng
 
@@ -17,11 +18,13 @@ from shardmill.format.thrift import List, Struct, decode, encode
 
 Bytes = bytes | memoryview
 MAGIC = b"PAR1"
+DIGEST_KEY = b"xxh3"  # in a column chunk's metadata
 _FILE_ROWS, _FILE_GROUPS = 3, 4
 _GROUP_COLUMNS, _GROUP_PLAIN_SIZE, _GROUP_ROWS, _GROUP_OFFSET, _GROUP_SIZE = 1, 2, 3, 5, 6
 _CHUNK_OFFSET, _CHUNK_META, _CHUNK_OFFSET_INDEX, _CHUNK_COLUMN_INDEX = 2, 3, 4, 6  # an index's length is the next id
 _META_TYPE, _META_ENCODINGS, _META_PATH, _META_CODEC, _META_VALUES, _META_PLAIN_SIZE, _META_SIZE = range(1, 8)
-_META_DATA_OFFSET, _META_DICTIONARY_OFFSET = 9, 11
+_META_PAIRS, _META_DATA_OFFSET, _META_DICTIONARY_OFFSET = 8, 9, 11
+_PAIR_KEY, _PAIR_VALUE = 1, 2
 _INDEX_PAGES, _PLACE_OFFSET, _PLACE_SIZE, _PLACE_ROW = 1, 1, 2, 3
 _PAGE_PLAIN_SIZE, _PAGE_SIZE, _PAGE_CRC, _PAGE_DATA, _PAGE_DICTIONARY = 2, 3, 4, 5, 7
 _DATA_VALUES, _DATA_ENCODING = 1, 2
@@ -40,10 +43,6 @@ class Page:
     def values(self) -> int:
         """0 for a dictionary."""
         return 0 if _PAGE_DICTIONARY in self.header else int(self.header[_PAGE_DATA][_DATA_VALUES])
-
-    @property
-    def intact(self) -> bool:
-        return bool(self.header[_PAGE_CRC] == _crc(self.body))
 
     def decompressed(self, codec: pa.Codec) -> memoryview:
         return view(codec.decompress(self.body, self.header[_PAGE_PLAIN_SIZE]))
@@ -75,6 +74,14 @@ class Column:
     pieces: Sequence[Bytes]
     column_index: bytes | None
     offset_index: Struct | None
+
+    def record_digest(self) -> None:
+        """Parquet's own checksums leave out the page headers, where one wrong byte can change every value."""
+        digest = xxhash.xxh3_64()
+        for piece in self.pieces:
+            digest.update(piece)
+        pair = Struct((_PAIR_KEY, TType.STRING, DIGEST_KEY), (_PAIR_VALUE, TType.STRING, digest.hexdigest().encode()))
+        self.meta.put(_META_PAIRS, TType.LIST, List(TType.STRUCT, [pair]))
 
     def holding(self, pages: Sequence[Page], row_values: int) -> "Column":
         """A column of this one's path, type and codec, with other pages, each of whole rows."""

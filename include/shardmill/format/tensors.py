@@ -58,12 +58,7 @@ def bare_pages(table: pa.Table, **options: Any) -> Iterator[Page]:
 
 
 def decode_own_group(
-    file: pq.ParquetFile,
-    read: Callable[[int, int], pa.Buffer],
-    group: int,
-    columns: Sequence[str],
-    batch_bytes: int,
-    checksums: bool,
+    file: pq.ParquetFile, read: Callable[[int, int], pa.Buffer], group: int, columns: Sequence[str], batch_bytes: int
 ) -> Iterator[pa.Table]:
     """`decode_group` for a shard of shardmill's. `read` takes a start and a length."""
     metadata, schema = file.metadata.row_group(group), file.schema_arrow
@@ -75,7 +70,7 @@ def decode_own_group(
         leaf, done = tensor_parts(schema.field(name).type)[0], 0
         data = view(read(*column_span(metadata.column(leaves_of(schema)[name][0]))))
         with suppress(Exception):  # pyarrow takes over below, and says what is wrong if the column is damaged
-            for array in decode_dense(data, leaf, shapes[name], metadata.num_rows, checksums):
+            for array in decode_dense(data, leaf, shapes[name], metadata.num_rows):
                 yield pa.table({name: array})
                 done += len(array)
         if done < metadata.num_rows:
@@ -86,13 +81,13 @@ def decode_own_group(
     return _side_by_side(streams, columns, metadata.num_rows, batch_rows(file, group, columns, batch_bytes))
 
 
-def decode_dense(data: memoryview, leaf: pa.DataType, shape: Shape, rows: int, checksums: bool) -> Iterator[pa.Array]:
+def decode_dense(data: memoryview, leaf: pa.DataType, shape: Shape, rows: int) -> Iterator[pa.Array]:
     """A column, page by page. It raises at anything but dense rows, compressed with zstd."""
     pages, width, codec = list(split_pages(data)), math.prod(shape), pa.Codec("zstd")
     counts = [page.values for page in pages if page.values]
     # Levels for many different page lengths, as after content-defined chunking, would cost more than they save.
-    if sum(counts) != rows * width or len(set(counts)) > 3 or (checksums and not all(page.intact for page in pages)):
-        raise ValueError("the pages are irregular or damaged")
+    if sum(counts) != rows * width or len(set(counts)) > 3:
+        raise ValueError("the pages are irregular")
     dictionary = [page.holding(page.decompressed(codec)) for page in pages if not page.values]
     empty = RowGroup.of(_empty_file(leaf))
     for page in (page for page in pages if page.values):

@@ -91,7 +91,7 @@ class Catalog(ABC):
 
     def group_rows(self, file: DataFile) -> list[int]:
         if file.shard:
-            return [rows for rows, _ in file.shard.groups]
+            return list(file.shard.groups)
         metadata = self.fetcher.footer(file).metadata
         return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
 

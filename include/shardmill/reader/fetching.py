@@ -2,7 +2,7 @@
 
 import io
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -14,6 +14,7 @@ from shardmill.errors import CheckError, NotFoundError, StoreError
 from shardmill.format.layout import Keys
 from shardmill.format.manifest import Shard
 from shardmill.format.parquet import column_span, decode_group, leaves_of
+from shardmill.format.splice import DIGEST_KEY
 from shardmill.format.tensors import decode_own_group
 from shardmill.names import name_of
 from shardmill.reader.cache import Cache
@@ -46,6 +47,11 @@ def column_spans(footer: pq.FileMetaData, group: int, leaves: Sequence[int]) -> 
     return spans
 
 
+def _digests(group: pq.RowGroupMetaData) -> dict[Span, str]:
+    chunks = map(group.column, range(group.num_columns))
+    return {column_span(chunk): chunk.metadata[DIGEST_KEY].decode() for chunk in chunks}
+
+
 class Fetcher:
     def __init__(self, store: Store, cache: Cache | None) -> None:
         self.store = store
@@ -58,7 +64,7 @@ class Fetcher:
         if (footer := self._footers.get(file.path)) is None:
             if file.shard:
                 length, digest = file.shard.footer
-                footer = self._fetch(file, (file.size - length, length), digest).to_pybytes()
+                footer = self._fetch(file, span := (file.size - length, length), {span: digest}).to_pybytes()
             else:
                 tail = self._fetch(file, (max(0, file.size - _TAIL), min(file.size, _TAIL))).to_pybytes()
                 length = struct.unpack("<I", tail[-8:-4])[0] + 8 if len(tail) >= 12 else file.size
@@ -87,19 +93,18 @@ class Fetcher:
         if not present:
             return iter([pa.table({"": pa.nulls(metadata.row_group(group).num_rows)}).select([])])
         spans = column_spans(metadata, group, [leaf for name in present for leaf in leaves[name]])
-        whole = file.shard and spans == column_spans(metadata, group, range(metadata.num_columns))
-        digest = file.shard.groups[group][1] if file.shard and whole else None
+        digests = _digests(metadata.row_group(group)) if file.shard else None
         pieces = {span: self._cached(file, span) for span in spans}
-        fresh = {span: self._fetch(file, span, digest) for span, data in pieces.items() if data is None}
+        fresh = {span: self._fetch(file, span, digests) for span, data in pieces.items() if data is None}
 
         def decoded() -> Iterator[pa.Table]:
             with self._blaming(file):
                 source = _Pieces(file.size, pieces | fresh)
                 parquet = pq.ParquetFile(
-                    source, metadata=metadata, pre_buffer=False, page_checksum_verification=not digest
+                    source, metadata=metadata, pre_buffer=False, page_checksum_verification=not file.shard
                 )
                 if file.shard:
-                    yield from decode_own_group(parquet, source.range, group, present, batch_bytes, not digest)
+                    yield from decode_own_group(parquet, source.range, group, present, batch_bytes)
                 else:
                     yield from decode_group(parquet, group, present, batch_bytes)
             for span, data in fresh.items():  # only what has decoded is worth keeping
@@ -117,13 +122,18 @@ class Fetcher:
         if self.cache:
             self.cache.put(self._key(file, span), data)
 
-    def _fetch(self, file: DataFile, span: Span, digest: str | None = None) -> pa.Buffer:
+    def _fetch(self, file: DataFile, span: Span, digests: Mapping[Span, str] | None = None) -> pa.Buffer:
+        """All that lies in the span is checked, wanted or not: another read may find it in the cache."""
+        inside = {part: digest for part, digest in (digests or {}).items() if span[0] <= part[0] < sum(span)}
         for _ in range(2):  # once more, in case it was the transfer and not the file
             data = self._read(file, span)
             pinned = file.shard or self.store.revision
             if not pinned and getattr(self.store.stat(file.path), "version", None) != file.version:
                 raise StoreError(f"{self.store.location}/{file.path} has changed since the dataset was loaded.")
-            if len(data) == span[1] and (digest is None or xxhash.xxh3_64_hexdigest(data) == digest):
+            if len(data) == span[1] and all(
+                xxhash.xxh3_64_hexdigest(data.slice(start - span[0], length)) == digest
+                for (start, length), digest in inside.items()
+            ):
                 return data
         raise self._damaged(file, f"the {span[1]:,} bytes at {span[0]:,} do not match their checksum")
 
