@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+from decimal import Decimal
 
 import datasets
 import numpy as np
@@ -111,7 +112,7 @@ def test_json_changes_nothing_silently(pushed):
     [
         ('{"id": "seven"}', 'line 5001: field "id" is "seven": earlier rows have int64'),
         ('{"id": true}', 'line 5001: field "id" is true'),
-        ('{"id": 1e400, "id": 18446744073709551616}', "does not fit 64 bits"),
+        ('{"id": 18446744073709551616}', "does not fit 64 bits"),
         ('{"id": 1', "line 5001: not valid JSON"),
         ("[1]", "line 5001: expected an object"),
     ],
@@ -130,6 +131,40 @@ def test_a_long_integer_is_not_rounded_to_share_a_column_with_floats(cli, source
 @pytest.mark.parametrize(("dtype", "expected"), [("string", ["7", "8", None]), ("int16", [7, 8, None])])
 def test_a_json_field_may_change_type_once_it_is_declared(pushed, dtype, expected):
     assert pushed({"a.jsonl": '{"id": 7}\n{"id": "8"}\n{}'}, "--column", f"id={dtype}") == {"id": expected}
+
+
+AS_JSON = {"jsonl": "\n".join, "json": lambda rows: f"[{','.join(rows)}]"}
+
+
+@pytest.mark.parametrize("kind", AS_JSON)
+@pytest.mark.parametrize(
+    ("dtype", "written", "expected"),
+    [
+        ("decimal(30,2)", ["12345678901234567890.12", "3"], [Decimal("12345678901234567890.12"), 3]),
+        ("decimal(30,20)[2]", ["[0.10000000000000000001, 1e2]"], [[Decimal("0.10000000000000000001"), 100]]),
+        ("string", ["1.10", "true", '{"a": [0.5]}', '"é"'], ["1.10", "true", '{"a": [0.5]}', "é"]),
+        ("uint64", ["18446744073709551615", "0"], [2**64 - 1, 0]),
+        ("int64", ["-9223372036854775808"], [-(2**63)]),
+        ("float32", ["0.5", "2", '"4"'], [0.5, 2, 4]),
+    ],
+)
+def test_a_declared_json_field_keeps_every_digit(pushed, kind, dtype, written, expected):
+    rows = [f'{{"x": {value}, "other": {{"floats": [0.1, 2]}}}}' for value in written]
+    found = pushed({f"a.{kind}": AS_JSON[kind](rows)}, "--column", f"x={dtype}")
+    assert found == {"x": expected, "other": [{"floats": [0.1, 2.0]}] * len(rows)}
+
+
+@pytest.mark.parametrize("kind", AS_JSON)
+@pytest.mark.parametrize("row", ['{"a": 1, "a": 2}', '{"a": 1, "a": true}', '{"o": [{"a": null, "a": 2}]}'])
+def test_a_json_key_with_two_values_is_refused(cli, source, folder, kind, row):
+    source.put(f"rows.{kind}", AS_JSON[kind](['{"a": 1}', row]).encode())
+    error = cli.error("push", source.location, "--to", folder.location)
+    assert f"rows.{kind}" in error and ' 2: an object has "a" twice' in error and folder.files() == {}
+
+
+@pytest.mark.parametrize("kind", AS_JSON)
+def test_a_json_key_may_repeat_its_value(pushed, kind):
+    assert pushed({f"a.{kind}": AS_JSON[kind](['{"a": [1.5], "a": [1.5]}', '{"a": []}'])}) == {"a": [[1.5], []]}
 
 
 def test_json_lists_become_a_declared_tensor(pushed, folder):

@@ -1,38 +1,38 @@
 """JSON Lines and JSON arrays. Text stays text and integers stay exact, which Arrow's own reader does not promise."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
 from itertools import chain
-from types import NoneType, SimpleNamespace
+from types import NoneType
 from typing import Any, TextIO
 
-import ijson
 import pyarrow as pa
 
 from shardmill.errors import DataError
 from shardmill.format.schemas import describe, quoted
 from shardmill.names import MAX_DEPTH
 from shardmill.sources.batches import REFUSALS, first_refused
+from shardmill.sources.json_rows import Rows, as_json, blocks
 from shardmill.spec import Column
 
-Rows = list[dict[str, Any]]
-_BLOCK = 4_000_000  # characters parsed at a time; as Python objects they take ten times that
 _MAX_FIELDS = 10_000
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+_AS_WRITTEN = pa.decimal128(1)  # marks a field that is declared text or decimal and has numbers, which floats may round
 
 
 class Inference:
     def __init__(self, columns: Mapping[str, Column]) -> None:
-        self._declared = {name for name, column in columns.items() if column.dtype}
+        self._declared = {name: column.dtype for name, column in columns.items() if column.dtype}
         self._types: dict[str, pa.DataType] = {}
 
     def add(self, text: TextIO, name: str) -> None:
-        for rows, unit, numbers in _blocks(text, name):
+        for rows, unit, numbers in blocks(text, name):
             for key in _keys(rows):
-                known = self._types.setdefault(key, pa.null())
-                if key in self._declared:
+                known, values = self._types.setdefault(key, pa.null()), [row.get(key) for row in rows]
+                if dtype := self._declared.get(key):
+                    if dtype.startswith(("string", "decimal")) and set(map(type, values)) - {str, NoneType}:
+                        self._types[key] = _AS_WRITTEN
                     continue
-                values = [row.get(key) for row in rows]
                 try:
                     self._types[key] = _widened(known, values)
                 except REFUSALS as error:
@@ -44,12 +44,15 @@ class Inference:
 
 
 def read(text: TextIO, name: str, schema: pa.Schema, columns: Mapping[str, Column]) -> Iterator[dict[str, Any]]:
-    for rows, unit, numbers in _blocks(text, name):
+    exact = _AS_WRITTEN in schema.types
+    for rows, unit, numbers in blocks(text, name, Decimal if exact else float):
         batch = {}
         for field in schema:
-            values = [row.get(field.name) for row in rows]
+            values, as_written = [row.get(field.name) for row in rows], field.type == _AS_WRITTEN
+            if exact and not as_written:
+                values = _each_leaf(values, lambda leaf: float(leaf) if isinstance(leaf, Decimal) else leaf)
             if (declared := columns.get(field.name)) and declared.dtype:
-                batch[field.name] = _for_declared(values, declared)
+                batch[field.name] = _for_declared(values, declared, as_written)
                 continue
             try:
                 batch[field.name] = pa.array(values, field.type)
@@ -61,19 +64,29 @@ def read(text: TextIO, name: str, schema: pa.Schema, columns: Mapping[str, Colum
 
 def _refusal(where: str, key: str, value: Any, error: Exception) -> DataError:
     return DataError(
-        f"{where}: field {quoted(key)} is {json.dumps(value):.80}: {error}. Correct it, or declare the field's dtype "
+        f"{where}: field {quoted(key)} is {as_json(value):.80}: {error}. Correct it, or declare the field's dtype "
         "under `columns`; as `string` it takes any value."
     )
 
 
-def _for_declared(values: list[Any], declared: Column) -> list[Any]:
+def _for_declared(values: list[Any], declared: Column, as_written: bool) -> list[Any]:
     """Values of mixed kinds become their JSON text, which the declared dtype then keeps or parses."""
-    kinds = set(map(type, values)) - {NoneType}
-    mixed = str in kinds and len(kinds) > 1
-    exact = (declared.dtype or "").startswith("decimal") and not kinds & {list, dict}
-    if declared.shape is None and (declared.dtype == "string" or mixed or exact):
-        return [value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False) for value in values]
-    return values
+    mixed = {str} < set(map(type, values)) - {NoneType}
+    if declared.shape is None and (declared.dtype == "string" or mixed):
+        return list(map(_text, values))
+    return _each_leaf(values, _text) if as_written else values
+
+
+def _text(value: Any) -> str | None:
+    return value if isinstance(value, str | None) else as_json(value)
+
+
+def _each_leaf(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list):
+        return [_each_leaf(item, convert) for item in value]
+    if isinstance(value, dict):
+        return {key: _each_leaf(item, convert) for key, item in value.items()}
+    return convert(value)
 
 
 def _keys(objects: Rows) -> list[str]:
@@ -106,56 +119,3 @@ def _widened(known: pa.DataType, values: list[Any], depth: int = 0) -> pa.DataTy
         before = _SCALARS.get(type(present[0])) if unknown else known
         raise TypeError(f"earlier rows have {describe(before) if before else 'a ' + type(present[0]).__name__} there")
     return found.pop()
-
-
-def _blocks(text: TextIO, name: str) -> Iterator[tuple[Rows, str, list[int]]]:
-    """Objects a block at a time, with the word and the numbers that say where each is."""
-    start = text.read(4096)
-    unit = "item" if start.lstrip().startswith("[") else "line"
-    rows: Rows = []
-    numbers: list[int] = []
-    size = 0
-    for number, value, length in (_items if unit == "item" else _lines)(start, text, name):
-        if not isinstance(value, dict):
-            raise DataError(f"{name}, {unit} {number}: expected an object, found {json.dumps(value):.80}.")
-        rows.append(value)
-        numbers.append(number)
-        if (size := size + length) >= _BLOCK:
-            yield rows, unit, numbers
-            rows, numbers, size = [], [], 0
-    if rows:
-        yield rows, unit, numbers
-
-
-def _lines(start: str, text: TextIO, name: str) -> Iterator[tuple[int, Any, int]]:
-    if "\0" in start:
-        raise UnicodeError("it holds zero bytes")
-    first = (start + text.readline()).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
-    for number, line in enumerate(chain(first, text), 1):
-        if line.strip():
-            try:
-                yield number, json.loads(line), len(line)
-            except (json.JSONDecodeError, RecursionError) as error:
-                raise DataError(
-                    f"{name}, line {number}: not valid JSON ({getattr(error, 'msg', 'it nests too deep')}). "
-                    "A file holds one object on each line, or one array of objects."
-                ) from None
-
-
-def _items(start: str, text: TextIO, name: str) -> Iterator[tuple[int, Any, int]]:
-    pieces = chain([start], iter(lambda: text.read(65536), ""))
-    fed = number = 0
-
-    def feed(size: int) -> bytes:
-        nonlocal fed
-        piece = next(pieces, "").encode() if size else b""
-        fed += len(piece)
-        return piece
-
-    try:
-        for number, value in enumerate(ijson.items(SimpleNamespace(read=feed), "item", use_float=True), 1):
-            length, fed = fed, 0
-            yield number, value, length
-    except ijson.JSONError as error:
-        reason = " ".join(str(error).split())
-        raise DataError(f"{name}, after item {number}: not a valid JSON array ({reason:.200}).") from None
