@@ -167,6 +167,23 @@ def test_push_replaces_only_on_request_and_only_its_own_split(place):
     assert (ids(place), ids(place, "test")) == ([3], [2])
 
 
+class Loader:
+    def __init__(self, *readings):
+        self.readings = iter(readings)
+
+    def __iter__(self):
+        return ({"id": batch} for batch in next(self.readings))
+
+
+@pytest.mark.parametrize("second", [[[1, 2]], [[3], [1, 2]]], ids=["fewer", "shuffled"])
+def test_an_iterable_must_give_the_same_rows_when_read_again(folder, second):
+    with pytest.raises(ShardmillError, match="other rows when it was read again"):
+        shardmill.push(Loader([[1, 2], [3]], second), folder.location)
+    assert folder.shards() == {}
+    shardmill.push(Loader([[1, 2], [3]], [[1], [2, 3]]), folder.location)
+    assert ids(folder) == [1, 2, 3]
+
+
 def test_a_one_shot_iterable_needs_a_partition(folder):
     with pytest.raises(ShardmillError, match="Pass `partition`"):
         shardmill.push(iter([{"id": [1]}]), folder.location)

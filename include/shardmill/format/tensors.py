@@ -19,7 +19,7 @@ from pyarrow import types
 from shardmill.format.parquet import batch_rows, column_span, decode_group, leaves_of
 from shardmill.format.schemas import tensor_parts, tensor_type
 from shardmill.format.splice import Page, RowGroup, split_pages, view
-from shardmill.format.values import whole
+from shardmill.format.values import nested, whole
 
 Shape = tuple[int, ...]
 PAGE_VALUES = 1 << 20
@@ -39,7 +39,7 @@ def dense_shape(field: pa.Field, rows: int) -> Shape | None:
 @lru_cache(maxsize=128)
 def levels(shape: Shape, rows: int) -> bytes:
     """What a page of so many rows starts with: each kind of level, after its length."""
-    filler = _nested(pa.array(np.zeros(rows * math.prod(shape), bool)), shape)
+    filler = nested(pa.array(np.zeros(rows * math.prod(shape), bool)), shape)
     (page,) = bare_pages(pa.table({"v": filler}), use_dictionary=False, max_rows_per_page=rows)
     end = 0
     for _ in ("repetition", "definition"):
@@ -99,7 +99,7 @@ def decode_dense(data: memoryview, leaf: pa.DataType, shape: Shape, rows: int) -
         values = whole(flat.reader.read_column(0))
         if len(values) != page.values:
             raise ValueError("a page's header is damaged")
-        yield _nested(values, shape)
+        yield nested(values, shape)
 
 
 def _side_by_side(streams: list[Iterator[pa.Table]], names: Sequence[str], rows: int, most: int) -> Iterator[pa.Table]:
@@ -123,9 +123,3 @@ def _bare_file(table: pa.Table, **options: Any) -> pa.Buffer:
     bare = {"compression": "none", "write_statistics": False, "store_schema": False, "data_page_version": "1.0"}
     pq.write_table(table, sink, max(1, len(table)), **bare, data_page_size=2**31 - 1, **options)
     return sink.getvalue()
-
-
-def _nested(values: pa.Array, shape: Shape) -> pa.Array:
-    for size in reversed(shape):
-        values = pa.FixedSizeListArray.from_arrays(values, size)
-    return values

@@ -1,6 +1,7 @@
 """Measuring Arrow values, without Python work per row: their raw size and a digest of their bits."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,13 @@ Sizes = NDArray[np.int64]
 def whole(column: pa.ChunkedArray) -> pa.Array:
     """One array, copied only if the column is in pieces."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def nested(values: pa.Array, shape: Sequence[int]) -> pa.Array:
+    """Flat values as rows of this shape, without a copy."""
+    for size in reversed(shape):
+        values = pa.FixedSizeListArray.from_arrays(values, size)
+    return values
 
 
 def as_list(array: pa.Array) -> pa.Array:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -67,8 +68,9 @@ def push(
         begin(run, claimed)
         return complete(run)
     digest = Digest()
-    for table in Shaper(_unrounded(settings), allow_new_columns).shape(rows, "the data", Path(), copy=False):
-        digest.update(table)
+    deque(_digested(rows, settings, digest), maxlen=0)
+    if not isinstance(rows, Sequence):
+        run.rows = _same_again(rows, settings, digest)
     return _push_known(run, claimed, {split: [digest.name()]}, {})
 
 
@@ -126,6 +128,24 @@ def _checked(partition: str | None) -> str:
 def _unrounded(settings: Settings) -> dict[str, Column]:
     """An input keeps its name however it is rounded, or pushing it again with other settings would double it."""
     return {name: column.model_copy(update={"keep_bits": None}) for name, column in settings.columns.items()}
+
+
+def _digested(batches: Iterable[Any], settings: Settings, digest: Digest) -> Iterator[Any]:
+    shaper = Shaper(_unrounded(settings), settings.allow_new_columns)
+    for batch in batches:
+        for table in shaper.shape([batch], "the data", Path(), copy=False, first_row=digest.rows):
+            digest.update(table)
+        yield batch
+
+
+def _same_again(batches: Iterable[Any], settings: Settings, first: Digest) -> Iterator[Any]:
+    """The first reading names the rows and the second is stored; a loader that shuffles would make the name a lie."""
+    yield from _digested(batches, settings, second := Digest())
+    if second.name() != first.name():
+        raise DataError(
+            f"the data gave other rows when it was read again ({first.rows:,}, then {second.rows:,}). Nothing was "
+            "published. To have it read once, push `iter(data)` with a `partition`."
+        )
 
 
 def _push_known(

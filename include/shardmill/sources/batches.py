@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shardmill.errors import DataError, RowError
 from shardmill.format.schemas import describe_shape, quoted, tensor_type
-from shardmill.format.values import Sizes, table_row_sizes
+from shardmill.format.values import Sizes, nested, table_row_sizes
 from shardmill.spec import Column
 
 PIECE_BYTES = 128_000_000  # far below the 2 GB that Arrow's 32-bit offsets allow
@@ -184,9 +184,7 @@ def _from_numpy(name: str, rows: NDArray[Any]) -> pa.Array:
             array = pa.array(flat.astype(flat.dtype.newbyteorder("="), copy=False))
     except REFUSALS as error:
         raise DataError(f"column {quoted(name)} is {rows.dtype}, which Parquet cannot hold: {error}.") from None
-    for size in reversed(rows.shape[1:]):
-        array = pa.FixedSizeListArray.from_arrays(array, size)
-    return array
+    return nested(array, rows.shape[1:])
 
 
 def _from_arrays(name: str, rows: list[NDArray[Any] | None], declared: Column) -> pa.Array:

@@ -12,7 +12,7 @@ from pyarrow import types
 from shardmill.errors import DataError, RowError
 from shardmill.format.manifest import Loss
 from shardmill.format.schemas import describe, is_any_list, plain_type, quoted, tensor_parts, tensor_type
-from shardmill.format.values import whole
+from shardmill.format.values import nested, whole
 from shardmill.sources.batches import REFUSALS, first_refused, shape_error
 from shardmill.sources.loss import rounded
 from shardmill.spec import Column
@@ -37,9 +37,7 @@ def plain(field: pa.Field, column: pa.ChunkedArray, copy: bool) -> pa.Array:
     if isinstance(field.type, pa.FixedShapeTensorType):
         if field.type.permutation not in (None, sorted(field.type.permutation or ())):
             raise DataError(f"column {quoted(field.name)} is a permuted tensor. Make it contiguous first.")
-        values = _values(array)
-        for size in reversed(field.type.shape[1:]):
-            values = pa.FixedSizeListArray.from_arrays(values, size)
+        values = nested(_values(array), field.type.shape[1:])
         return pa.FixedSizeListArray.from_arrays(values, field.type.shape[0], mask=_nulls(array))
     if shape := _datasets_shape(field):
         return shaped(field.name, array, Column(shape=shape))

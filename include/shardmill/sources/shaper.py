@@ -35,9 +35,11 @@ class Shaper:
     def wide(self) -> tuple[str, ...]:
         return tuple(name for name, fits in self._fits_float32.items() if fits)
 
-    def shape(self, batches: Iterable[Any], where: str, folder: Path, copy: bool) -> Iterator[pa.Table]:
+    def shape(
+        self, batches: Iterable[Any], where: str, folder: Path, copy: bool, first_row: int = 0
+    ) -> Iterator[pa.Table]:
         """`copy` is for a source that may refill its arrays while earlier rows are still being encoded."""
-        rows = 0
+        rows = first_row
         for batch in batches:
             try:
                 for piece in tables_of(batch, self._columns):
