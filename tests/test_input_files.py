@@ -143,6 +143,11 @@ AS_JSON = {"jsonl": "\n".join, "json": lambda rows: f"[{','.join(rows)}]"}
         ("decimal(30,2)", ["12345678901234567890.12", "3"], [Decimal("12345678901234567890.12"), 3]),
         ("decimal(30,20)[2]", ["[0.10000000000000000001, 1e2]"], [[Decimal("0.10000000000000000001"), 100]]),
         ("string", ["1.10", "true", '{"a": [0.5]}', '"é"'], ["1.10", "true", '{"a": [0.5]}', "é"]),
+        (
+            "string",
+            ['{"é":[12345678901234567890.12,null],"b":{}}'],
+            ['{"é": [12345678901234567890.12, null], "b": {}}'],
+        ),
         ("uint64", ["18446744073709551615", "0"], [2**64 - 1, 0]),
         ("int64", ["-9223372036854775808"], [-(2**63)]),
         ("float32", ["0.5", "2", '"4"'], [0.5, 2, 4]),
@@ -160,6 +165,14 @@ def test_a_json_key_with_two_values_is_refused(cli, source, folder, kind, row):
     source.put(f"rows.{kind}", AS_JSON[kind](['{"a": 1}', row]).encode())
     error = cli.error("push", source.location, "--to", folder.location)
     assert f"rows.{kind}" in error and ' 2: an object has "a" twice' in error and folder.files() == {}
+
+
+@pytest.mark.parametrize("kind", AS_JSON)
+@pytest.mark.parametrize("dtype", ["decimal(5,2)", "float32"])
+def test_a_declared_json_field_that_nests_too_deep_is_refused(cli, source, folder, kind, dtype):
+    source.put(f"rows.{kind}", AS_JSON[kind]([f'{{"x": {"[" * 600}1.5{"]" * 600}}}']).encode())
+    error = cli.error("push", source.location, "--to", folder.location, "--column", f"x={dtype}")
+    assert f"rows.{kind}" in error and " deep" in error and folder.files() == {}
 
 
 @pytest.mark.parametrize("kind", AS_JSON)

@@ -108,6 +108,8 @@ class FileReader:
                 f"{file.name} is not {self._options.encoding} text ({getattr(error, 'reason', error)}). "
                 "Set `encoding` to the one that it was saved in, such as cp1252 or utf-16."
             ) from None
+        except RecursionError:
+            raise DataError(f"{file.name} cannot be read as {self._kind}: a value nests too deep.") from None
         except (pa.ArrowException, OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, csv.Error) as error:
             raise DataError(f"{file.name} cannot be read as {self._kind}: {error}") from None
 

@@ -16,6 +16,7 @@ Rows = list[dict[str, Any]]
 Fraction = type[float] | type[Decimal]
 _Parsed = Iterator[tuple[int, Any, int]]  # a value's number, the value, and the length of its text
 _BLOCK = 4_000_000  # characters parsed at a time; as Python objects they take ten times that
+_scalar = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def blocks(text: TextIO, name: str, fraction: Fraction = float) -> Iterator[tuple[Rows, str, list[int]]]:
@@ -38,7 +39,12 @@ def blocks(text: TextIO, name: str, fraction: Fraction = float) -> Iterator[tupl
 
 
 def as_json(value: Any) -> str:
-    return str(value) if isinstance(value, Decimal) else json.dumps(value, ensure_ascii=False, default=float)
+    """As `json.dumps` writes it, which cannot write a Decimal without rounding it."""
+    if isinstance(value, list):
+        return "[" + ", ".join(map(as_json, value)) + "]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_scalar(key)}: {as_json(item)}" for key, item in value.items()) + "}"
+    return str(value) if isinstance(value, Decimal) else _scalar(value)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
