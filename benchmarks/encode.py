@@ -6,10 +6,10 @@ from functools import partial
 from benchmarks import data, writers
 from benchmarks.harness import ROUNDS, STATE, fresh, in_turn, measuring, print_table, size_of, touch_memory, workspace
 from benchmarks.writers import PEERS, WRITERS
-from shardmill.encoding.choice import choose
-from shardmill.encoding.groups import GROUP_BYTES, Cutter
-from shardmill.format.values import row_sizes
+from shardmill.parquet.choice import choose
+from shardmill.parquet.groups import GROUP_BYTES, Cutter
 from shardmill.stats.inspection import inspect
+from shardmill.tables.values import row_sizes
 
 Figures = dict[str, dict[str, list[float]]]  # by data set and tool: stored / raw, MB/s, added memory
 

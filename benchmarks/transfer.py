@@ -24,8 +24,8 @@ def push(locations: list[str], transfers: int) -> list[float]:
 
 
 def pull(location: str, transfers: int) -> list[float]:
-    from shardmill.reader.pull import Selection, pull
     from shardmill.stores import gcs, hub  # noqa: F401
+    from shardmill.upkeep.pull import Selection, pull
 
     with workspace() as folder, measuring() as measured:
         pull(location, Path(folder, "copy"), Selection(), transfers)

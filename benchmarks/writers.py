@@ -22,8 +22,8 @@ def push(data: Columns, out: Path, keep_bits: int | None = None) -> Write:
 
 def encoder(data: Columns, out: Path) -> Write:
     """Choosing, encoding, splicing and hashing, without the decoding check, which users cannot turn off."""
-    from shardmill.encoding import groups
-    from shardmill.encoding.shards import encode_shards
+    from shardmill.parquet import groups
+    from shardmill.parquet.shards import encode_shards
     from shardmill.pipeline.push import push_settings
 
     table, settings = as_table(data), push_settings(out, "train", True, {})

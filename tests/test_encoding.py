@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.encoding.groups import check_decoded
-from shardmill.format import thrift
+from shardmill.parquet import thrift
+from shardmill.parquet.groups import check_decoded
 from shardmill.sources.loss import rounded
 from shardmill.sources.splits import split_rows
 from tests.places import load_dataset, parquet_bytes

@@ -7,11 +7,11 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.pipeline.audit import audit
-from shardmill.pipeline.gc import collect
-from shardmill.pipeline.upkeep import drop, sync
 from shardmill.stores import open_store
 from shardmill.stores.snapshots import read_snapshot
+from shardmill.upkeep.gc import collect
+from shardmill.upkeep.sync import drop, sync
+from shardmill.upkeep.verify import audit
 from tests.faults import Outage
 
 partitions = st.sampled_from("abc")

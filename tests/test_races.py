@@ -7,7 +7,6 @@ import pytest
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.pipeline.audit import audit_all
 from shardmill.pipeline.build import build
 from shardmill.pipeline.plan import begin, claim_all, default_credentials, draft_plan, resume
 from shardmill.pipeline.publish import publish
@@ -16,6 +15,7 @@ from shardmill.pipeline.verify import verify_stored
 from shardmill.spec import load_spec
 from shardmill.stores import open_store
 from shardmill.threads import each
+from shardmill.upkeep.verify import audit_all
 from tests.projects import ids
 
 DAY = "2026-01-05"

@@ -11,14 +11,14 @@ import pytest
 
 import shardmill
 from shardmill.errors import ConflictError, NotFoundError
-from shardmill.format import paths
-from shardmill.format.paths import Note
-from shardmill.pipeline.audit import audit
-from shardmill.pipeline.gc import collect
-from shardmill.pipeline.upkeep import drop, sync
+from shardmill.metadata import paths
+from shardmill.metadata.paths import Note
 from shardmill.stores import open_store
 from shardmill.stores.base import Commit
 from shardmill.stores.snapshots import read_snapshot
+from shardmill.upkeep.gc import collect
+from shardmill.upkeep.sync import drop, sync
+from shardmill.upkeep.verify import audit
 from tests.conftest import GCS, HUB, REAL
 
 

@@ -11,10 +11,10 @@ import pytest
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.format import thrift
-from shardmill.format.parquet import column_span
-from shardmill.format.splice import split_pages, view
-from shardmill.format.tensors import decode_dense
+from shardmill.parquet import thrift
+from shardmill.parquet.decoding import column_span
+from shardmill.parquet.splice import split_pages, view
+from shardmill.parquet.tensors import decode_dense
 from tests.places import load_dataset
 
 VALUES = 2_400_000  # two whole pages and part of a third

@@ -10,7 +10,7 @@ import pytest
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.format.manifest import manifest_name
+from shardmill.metadata.manifest import manifest_name
 from tests.places import Folder, load_dataset, parquet_bytes
 from tests.projects import ids
 

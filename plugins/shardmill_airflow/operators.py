@@ -68,7 +68,7 @@ class WaitForInputSensor(BaseSensorOperator):
             raise
 
     def poke(self, context: Context) -> bool:
-        from shardmill.pipeline.inputs import awaited_input
+        from shardmill.sources.inputs import awaited_input
 
         with _without_useless_retries():
             spec = load_spec(Path(self.spec_file))
@@ -246,7 +246,7 @@ class AuditOperator(_UpkeepOperator):
     """Check a published dataset at all its destinations, and that they hold the same snapshot."""
 
     def perform(self, context: Context) -> None:
-        from shardmill.pipeline.audit import audit_all, raise_problems
+        from shardmill.upkeep.verify import audit_all, raise_problems
 
         raise_problems(audits := audit_all(self.stores()))
         self.log.info(
@@ -258,7 +258,7 @@ class GcOperator(_UpkeepOperator):
     """Remove replaced shards and abandoned work, once they are a week old."""
 
     def perform(self, context: Context) -> None:
-        from shardmill.pipeline.gc import collect
+        from shardmill.upkeep.gc import collect
 
         for store in self.stores():
             removed = collect(store)

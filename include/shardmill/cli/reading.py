@@ -16,7 +16,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check that manifests, files, checksums, footers and card agree."""
-    from shardmill.pipeline.audit import audit_all, raise_problems
+    from shardmill.upkeep.verify import audit_all, raise_problems
 
     with progress():
         audits = audit_all(stores_at(location)[1], deep)
@@ -41,8 +41,8 @@ def pull(
     as_json: Json = False,
 ) -> None:
     """Download a dataset, or bring an earlier download up to date."""
-    from shardmill.reader import pull as pulling
     from shardmill.units import human_size
+    from shardmill.upkeep import pull as pulling
 
     with progress():
         pulled = pulling.pull(location, folder, pulling.Selection(split or (), first, last, config), transfers)

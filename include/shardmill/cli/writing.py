@@ -114,9 +114,9 @@ def sync(
     as_json: Json = False,
 ) -> None:
     """Copy what is missing or damaged from one destination to another."""
-    from shardmill.pipeline import upkeep
     from shardmill.stores import open_store
     from shardmill.units import human_size, listed
+    from shardmill.upkeep import sync as upkeep
 
     with progress():
         synced = upkeep.sync(open_store(source), open_store(target), transfers)
@@ -131,7 +131,7 @@ def drop(
     location: LocationOrSpec, partition: Annotated[str, Option(help="The partition to remove.")], as_json: Json = False
 ) -> None:
     """Remove a partition."""
-    from shardmill.pipeline import upkeep
+    from shardmill.upkeep import sync as upkeep
 
     with progress():
         rows = upkeep.drop(stores_at(location)[1], partition)
@@ -145,8 +145,8 @@ def gc(
     as_json: Json = False,
 ) -> None:
     """Remove replaced shards, and the work of abandoned runs."""
-    from shardmill.pipeline.gc import collect
     from shardmill.units import human_size, parse_duration
+    from shardmill.upkeep.gc import collect
 
     with progress():
         results = {store.location: collect(store, parse_duration(grace), dry_run) for store in stores_at(location)[1]}

@@ -3,13 +3,13 @@
 import logging
 from pathlib import Path
 
-from shardmill.format.manifest import Receipt
+from shardmill.metadata.manifest import Receipt
 from shardmill.pipeline.encode import encode
 from shardmill.pipeline.generate import Generation
 from shardmill.pipeline.plan import Run
 from shardmill.pipeline.receipts import level_with_first, reusable_receipts
-from shardmill.pipeline.scratch import scratch
 from shardmill.pipeline.upload import Uploader
+from shardmill.scratch import scratch
 
 log = logging.getLogger(__name__)
 

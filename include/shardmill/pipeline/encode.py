@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from shardmill.encoding.shards import Encoded, encode_shards
 from shardmill.errors import CheckError
-from shardmill.format.manifest import Part, Receipt
+from shardmill.metadata.manifest import Part, Receipt
+from shardmill.parquet.shards import Encoded, encode_shards
 from shardmill.pipeline.generate import Tally
 from shardmill.pipeline.plan import Plan
 from shardmill.units import human_size

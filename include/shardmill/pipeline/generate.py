@@ -7,18 +7,18 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from shardmill.format import schemas
-from shardmill.format.manifest import Loss
-from shardmill.format.records import Record
-from shardmill.format.values import Digest
+from shardmill.metadata.manifest import Loss
+from shardmill.metadata.records import Record
 from shardmill.names import name_of
-from shardmill.pipeline.inputs import Input, input_file
 from shardmill.pipeline.plan import Run
 from shardmill.sources.files import FileReader
 from shardmill.sources.generators import Chunk, chunk_seed, generated
+from shardmill.sources.inputs import Input, input_file
 from shardmill.sources.shaper import Shaper
 from shardmill.sources.splits import split_rows
 from shardmill.spec import Column
+from shardmill.tables import schemas
+from shardmill.tables.values import Digest
 
 log = logging.getLogger(__name__)
 

@@ -10,20 +10,21 @@ from time import time
 from typing import Any
 from uuid import uuid4
 
-from shardmill.encoding.tokens import load_counter
 from shardmill.errors import DamagedError, NotFoundError, SpecError
-from shardmill.format import paths, schemas
-from shardmill.format.paths import Note
-from shardmill.format.records import Record
+from shardmill.metadata import paths
+from shardmill.metadata.paths import Note
+from shardmill.metadata.records import Record
 from shardmill.names import name_of
-from shardmill.pipeline.inputs import Input, chunked, input_patterns, list_inputs, with_splits
 from shardmill.sources.generators import Chunk, code_digest, load_generator
+from shardmill.sources.inputs import Input, chunked, input_patterns, list_inputs, with_splits
 from shardmill.spec import Destination, Settings, Source, Spec, expand
 from shardmill.stores import open_store
 from shardmill.stores.base import Staging, Store
 from shardmill.stores.commits import claim
 from shardmill.stores.snapshots import Snapshot
+from shardmill.tables import schemas
 from shardmill.threads import each
+from shardmill.tokenizing import load_counter
 
 log = logging.getLogger(__name__)
 

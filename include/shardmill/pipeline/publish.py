@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from shardmill.errors import CheckError, ShardmillError, SpecError
-from shardmill.format import paths, schemas
-from shardmill.format.head import Head, Summary, Totals
-from shardmill.format.manifest import Manifest
-from shardmill.format.records import Record
+from shardmill.metadata import paths
+from shardmill.metadata.head import Head, Summary, Totals
+from shardmill.metadata.manifest import Manifest
+from shardmill.metadata.records import Record
 from shardmill.pipeline.plan import Plan, Run
-from shardmill.pipeline.scratch import scratch
+from shardmill.scratch import scratch
 from shardmill.stores.base import Staging
 from shardmill.stores.commits import Changes, commit
 from shardmill.stores.mirror import copy_shards
 from shardmill.stores.snapshots import Snapshot, read_snapshot
+from shardmill.tables import schemas
 from shardmill.units import human_size, listed
 
 log = logging.getLogger(__name__)

@@ -8,23 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import DataError, SpecError
-from shardmill.format import schemas
-from shardmill.format.head import Totals
-from shardmill.format.values import Digest
+from shardmill.metadata.head import Totals
 from shardmill.names import check_partition, check_split, name_of
 from shardmill.pipeline.generate import file_reader, file_tables
-from shardmill.pipeline.inputs import chunked, input_file, list_inputs, with_splits
 from shardmill.pipeline.plan import Plan, Pushed, Run, begin, claim_all
 from shardmill.pipeline.publish import Outcome, check_may_publish, follow, outcome_of, published_files
 from shardmill.pipeline.receipts import retire
 from shardmill.pipeline.run import complete
 from shardmill.sources.batches import is_batch
+from shardmill.sources.inputs import chunked, input_file, list_inputs, with_splits
 from shardmill.sources.shaper import Shaper
 from shardmill.spec import Column, ReadOptions, Settings, Source, validated
 from shardmill.spec.keys import Checks, Effort
 from shardmill.stores import open_store
 from shardmill.stores.commits import commit
 from shardmill.stores.snapshots import Snapshot
+from shardmill.tables import schemas
+from shardmill.tables.values import Digest
 
 log = logging.getLogger(__name__)
 

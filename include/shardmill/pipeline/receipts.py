@@ -5,8 +5,8 @@ from pathlib import Path
 from time import time
 
 from shardmill.errors import DamagedError, NotFoundError
-from shardmill.format.manifest import Receipt, Receipts
-from shardmill.format.paths import Note
+from shardmill.metadata.manifest import Receipt, Receipts
+from shardmill.metadata.paths import Note
 from shardmill.pipeline.plan import Run
 from shardmill.stores.base import Staging
 from shardmill.stores.mirror import copy_shards

@@ -9,14 +9,14 @@ from pathlib import Path
 import pyarrow as pa
 
 from shardmill.errors import SpecError, StoreError, disk_errors
-from shardmill.format.manifest import Receipt
-from shardmill.format.records import Record
+from shardmill.metadata.manifest import Receipt
+from shardmill.metadata.records import Record
 from shardmill.pipeline.encode import encode
 from shardmill.pipeline.generate import Generation, Tally
 from shardmill.pipeline.plan import Run
 from shardmill.pipeline.receipts import level_with_first, retire, reusable_receipts
-from shardmill.pipeline.scratch import scratch
 from shardmill.pipeline.upload import Uploader
+from shardmill.scratch import scratch
 from shardmill.units import human_size
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from types import TracebackType
 from typing import Self
 
 from shardmill.errors import ShardmillError
-from shardmill.format import paths
-from shardmill.format.manifest import Receipt, Shard
+from shardmill.metadata import paths
+from shardmill.metadata.manifest import Receipt, Shard
 from shardmill.stores.base import Entry, Staging
 from shardmill.threads import each
 

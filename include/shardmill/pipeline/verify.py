@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from pyarrow import types
 
 from shardmill.errors import CheckError, SpecError
-from shardmill.format import schemas
-from shardmill.format.manifest import Manifest, Part, Receipt, merged_columns
-from shardmill.format.parquet import leaves_of
+from shardmill.metadata.manifest import Manifest, Part, Receipt, merged_columns
 from shardmill.names import MAX_SHARDS
+from shardmill.parquet.decoding import leaves_of
 from shardmill.pipeline.plan import Plan, Run
 from shardmill.pipeline.receipts import find_receipts
 from shardmill.stores.base import Staging
 from shardmill.stores.commits import check_fits, shard_faults
 from shardmill.stores.snapshots import read_snapshot
+from shardmill.tables import schemas
 from shardmill.threads import each
 from shardmill.units import human_size, listed
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
-from shardmill.format.values import lengths
+from shardmill.tables.values import lengths
 
 Array = NDArray[Any]
 

@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import SpecError
-from shardmill.format.values import whole
 from shardmill.reader.arrays import Array, blank, joined, masked, to_numpy
 from shardmill.reader.catalog import Catalog
 from shardmill.reader.order import Indices, Order, Run, chosen_rows, windows
 from shardmill.reader.scan import row_groups
+from shardmill.tables.values import whole
 from shardmill.threads import each, ordered_map
 
 Batch = dict[str, Array]

@@ -10,16 +10,16 @@ from pathlib import Path
 import pyarrow as pa
 
 from shardmill.errors import DataError, SpecError, StoreError
-from shardmill.format import schemas
-from shardmill.format.layout import Keys
+from shardmill.metadata.layout import Keys
 from shardmill.names import name_of
 from shardmill.reader.cache import Cache
 from shardmill.reader.fetching import DataFile, Fetcher
 from shardmill.reader.plain import Plain, read_plain
-from shardmill.sources.columns import plain_table
 from shardmill.stores import open_store
 from shardmill.stores.listing import find
 from shardmill.stores.snapshots import Snapshot, earlier_snapshot, read_snapshot
+from shardmill.tables import schemas
+from shardmill.tables.plain import plain_table
 from shardmill.threads import each, ordered_map
 from shardmill.units import listed
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import pyarrow as pa
 
 from shardmill.errors import SpecError
-from shardmill.format.parquet import BATCH_BYTES
+from shardmill.parquet.decoding import BATCH_BYTES
 from shardmill.reader.batches import Batches
 from shardmill.reader.cache import Cache, default_folder
 from shardmill.reader.catalog import Catalog, open_catalog

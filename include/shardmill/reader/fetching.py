@@ -11,12 +11,12 @@ import pyarrow.parquet as pq
 import xxhash
 
 from shardmill.errors import CheckError, NotFoundError, StoreError
-from shardmill.format.layout import Keys
-from shardmill.format.manifest import Shard
-from shardmill.format.parquet import column_span, decode_group, leaves_of
-from shardmill.format.splice import DIGEST_KEY
-from shardmill.format.tensors import decode_own_group
+from shardmill.metadata.layout import Keys
+from shardmill.metadata.manifest import Shard
 from shardmill.names import name_of
+from shardmill.parquet.decoding import column_span, decode_group, leaves_of
+from shardmill.parquet.splice import DIGEST_KEY
+from shardmill.parquet.tensors import decode_own_group
 from shardmill.reader.cache import Cache
 from shardmill.stores.base import Store
 from shardmill.stores.snapshots import read_shard

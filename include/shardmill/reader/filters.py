@@ -10,7 +10,7 @@ import pyarrow.dataset as ds
 from pyarrow import types
 
 from shardmill.errors import SpecError
-from shardmill.format.layout import Keys
+from shardmill.metadata.layout import Keys
 from shardmill.units import listed
 
 _MAX_FLOATS = 4  # each doubles the cases to try

@@ -7,8 +7,8 @@ from typing import Any
 from fsspec.utils import glob_translate
 
 from shardmill.errors import NotFoundError, SpecError
-from shardmill.format import layout, paths
-from shardmill.format.card import card_entries, parse_card
+from shardmill.metadata import layout, paths
+from shardmill.metadata.card import card_entries, parse_card
 from shardmill.reader.fetching import DataFile
 from shardmill.stores.listing import Found
 from shardmill.units import listed

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardmill.format.schemas import conformed
 from shardmill.reader.catalog import Catalog
 from shardmill.reader.fetching import DataFile
 from shardmill.reader.filters import Filter
+from shardmill.tables.schemas import conformed
 from shardmill.threads import ordered_map
 
 _THREADS = 4

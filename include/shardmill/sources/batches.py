@@ -1,7 +1,7 @@
 """What users yield, as Arrow tables of a bounded size."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,12 +10,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.errors import DataError, RowError
-from shardmill.format.schemas import describe_shape, quoted, tensor_type
-from shardmill.format.values import Sizes, nested, table_row_sizes
 from shardmill.spec import Column
+from shardmill.tables.schemas import describe_shape, quoted, tensor_type
+from shardmill.tables.shapes import REFUSALS, first_refused, shape_error
+from shardmill.tables.values import Sizes, nested, table_row_sizes
 
 PIECE_BYTES = 128_000_000  # far below the 2 GB that Arrow's 32-bit offsets allow
-REFUSALS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
 def is_batch(data: object) -> bool:
@@ -45,28 +45,6 @@ def tables_of(batch: Any, columns: Mapping[str, Column]) -> Iterator[pa.Table]:
 def cuts(sizes: Sizes) -> Iterator[tuple[int, int]]:
     starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // PIECE_BYTES, prepend=-1))
     return pairwise([*starts.tolist(), len(sizes)])
-
-
-def first_refused(values: Any, convert: Callable[[Any], object]) -> int:
-    """The row at which `convert` starts to refuse `values`, found by halving."""
-    good, bad = 0, len(values)
-    while bad - good > 1:
-        middle = (good + bad) // 2
-        try:
-            convert(values[:middle])
-            good = middle
-        except REFUSALS:
-            bad = middle
-    return good
-
-
-def shape_error(row: int, name: str, expected: str, found: Sequence[int | None], declared: bool) -> RowError:
-    advice = "change `shape` under `columns`" if declared else "declare its `shape` under `columns`"
-    return RowError(
-        row,
-        f"column {quoted(name)} {'is declared' if declared else 'starts as'} {expected} but this row is "
-        f"{describe_shape(found)}. Reshape it at the source, or {advice} (null for a first dimension that varies).",
-    )
 
 
 def _frame_columns(frame: Any) -> dict[str, Any]:

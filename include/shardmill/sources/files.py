@@ -16,12 +16,12 @@ from typing import Any, BinaryIO, TextIO
 import pyarrow as pa
 
 from shardmill.errors import DataError
-from shardmill.format.layout import Keys, compression_of
-from shardmill.format.schemas import quoted
-from shardmill.sources import binary_files, csv_files, json_files
+from shardmill.metadata.layout import Keys, compression_of
 from shardmill.sources.batches import tables_of
+from shardmill.sources.formats import binary_files, csv_files, json_files
 from shardmill.spec import Column, ReadOptions
 from shardmill.spec.keys import Format
+from shardmill.tables.schemas import quoted
 
 _NEED_SEEKING = ("npy", "npz", "parquet", "arrow")
 

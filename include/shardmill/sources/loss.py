@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.errors import CheckError
-from shardmill.format.manifest import Loss
+from shardmill.metadata.manifest import Loss
 
 _BLOCK = 1 << 16  # values at a time, so that the temporaries stay in the processor's cache
 

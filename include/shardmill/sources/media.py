@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import RowError
-from shardmill.format.features import MEDIA
-from shardmill.format.schemas import describe, quoted
-from shardmill.format.values import Sizes
+from shardmill.metadata.features import MEDIA
+from shardmill.tables.schemas import describe, quoted
+from shardmill.tables.values import Sizes
 
 
 def file_sizes(name: str, column: pa.ChunkedArray, folder: Path) -> Sizes:

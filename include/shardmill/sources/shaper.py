@@ -10,15 +10,17 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.errors import DataError, RowError
-from shardmill.format import schemas
-from shardmill.format.features import feature_of, imported_feature, with_feature
-from shardmill.format.manifest import Loss
-from shardmill.format.schemas import quoted
-from shardmill.format.values import table_row_sizes
+from shardmill.metadata.features import feature_of, imported_feature, with_feature
+from shardmill.metadata.manifest import Loss
 from shardmill.sources import media
 from shardmill.sources.batches import cuts, tables_of
-from shardmill.sources.columns import fits_float32, plain, shaped, typed
+from shardmill.sources.columns import fits_float32, typed
 from shardmill.spec import Column
+from shardmill.tables import schemas
+from shardmill.tables.plain import plain
+from shardmill.tables.schemas import quoted
+from shardmill.tables.shapes import shaped
+from shardmill.tables.values import table_row_sizes
 
 _MEDIA = ("image", "audio")
 

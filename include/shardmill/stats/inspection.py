@@ -5,18 +5,18 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.errors import DataError, SpecError
-from shardmill.format import schemas
-from shardmill.format.head import Totals
-from shardmill.format.manifest import ColumnStats, TokenCount, merged_columns
-from shardmill.format.parquet import BATCH_BYTES
-from shardmill.format.records import Record
-from shardmill.format.values import is_fixed_size
+from shardmill.metadata.head import Totals
+from shardmill.metadata.manifest import ColumnStats, TokenCount, merged_columns
+from shardmill.metadata.records import Record
+from shardmill.parquet.decoding import BATCH_BYTES
 from shardmill.reader.catalog import locate
 from shardmill.reader.fetching import DataFile, Fetcher
 from shardmill.reader.plain import Plain
 from shardmill.stats.rows import count_rows
 from shardmill.stats.samples import Estimates, estimate
 from shardmill.stores.snapshots import Snapshot
+from shardmill.tables import schemas
+from shardmill.tables.values import is_fixed_size
 from shardmill.units import human_size, listed
 
 

@@ -9,11 +9,11 @@ from itertools import pairwise
 import jinja2
 
 from shardmill.errors import ShardmillError
-from shardmill.pipeline.audit import audit
 from shardmill.stats.inspection import inspect_snapshot
 from shardmill.stores.base import Store
 from shardmill.stores.snapshots import published_snapshot
 from shardmill.units import human_count, human_size
+from shardmill.upkeep.verify import audit
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("shardmill.stats", "."),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.format.card import card_entries
+from shardmill.metadata.card import card_entries
 from shardmill.reader.fetching import Fetcher
 from shardmill.reader.plain import Plain
 from shardmill.stores.hub import HubStore

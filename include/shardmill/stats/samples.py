@@ -8,14 +8,15 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from shardmill.encoding.groups import GROUP_BYTES, encode_group
-from shardmill.format.manifest import ColumnStats, merged_columns
-from shardmill.format.parquet import leaves_of
-from shardmill.format.schemas import quoted
-from shardmill.format.values import row_sizes, whole
+from shardmill.metadata.manifest import ColumnStats, merged_columns
+from shardmill.parquet.decoding import leaves_of
+from shardmill.parquet.groups import GROUP_BYTES, encode_group
 from shardmill.reader.fetching import DataFile, Fetcher
-from shardmill.sources.columns import fits_float32, plain_table
+from shardmill.sources.columns import fits_float32
 from shardmill.spec import Destination, Settings
+from shardmill.tables.plain import plain_table
+from shardmill.tables.schemas import quoted
+from shardmill.tables.values import row_sizes, whole
 from shardmill.threads import each
 from shardmill.units import human_size
 

@@ -15,16 +15,16 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pyarrow as pa
 
-from shardmill.encoding.tokens import Counter, TokenSample, check_text_column, load_counter
 from shardmill.errors import SpecError
-from shardmill.format.parquet import BATCH_BYTES, leaves_of
-from shardmill.format.records import Record
+from shardmill.metadata.records import Record
+from shardmill.parquet.decoding import BATCH_BYTES, leaves_of
 from shardmill.reader.cache import Cache
 from shardmill.reader.catalog import Catalog, OwnCatalog, open_catalog
 from shardmill.reader.fetching import DataFile
 from shardmill.reader.scan import RowGroup, row_groups
-from shardmill.sources.columns import plain_table
+from shardmill.tables.plain import plain_table
 from shardmill.threads import each, ordered_map
+from shardmill.tokenizing import Counter, TokenSample, check_text_column, load_counter
 from shardmill.units import human_size
 
 log = logging.getLogger(__name__)

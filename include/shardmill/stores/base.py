@@ -7,10 +7,10 @@ from pathlib import Path
 from time import time
 from typing import Self
 
-from shardmill.format import paths
-from shardmill.format.head import Head
-from shardmill.format.manifest import Manifest, Receipt, Receipts, Shard
-from shardmill.format.paths import Note
+from shardmill.metadata import paths
+from shardmill.metadata.head import Head
+from shardmill.metadata.manifest import Manifest, Receipt, Receipts, Shard
+from shardmill.metadata.paths import Note
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,15 @@ import re
 from collections.abc import Callable, Mapping
 
 from shardmill.errors import CheckError, ConflictError, SpecError, StoreError
-from shardmill.format import paths, schemas
-from shardmill.format.card import parse_card
-from shardmill.format.manifest import Manifest
-from shardmill.format.records import damaged
+from shardmill.metadata import paths
+from shardmill.metadata.card import parse_card
+from shardmill.metadata.manifest import Manifest
+from shardmill.metadata.records import damaged
 from shardmill.names import MAX_PARTITIONS
 from shardmill.stores.base import Commit, Staging, Store
 from shardmill.stores.retries import retried
 from shardmill.stores.snapshots import Snapshot, read_snapshot
+from shardmill.tables import schemas
 from shardmill.units import listed
 
 Changes = Mapping[str, Manifest | None]

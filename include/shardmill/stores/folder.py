@@ -14,8 +14,8 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from shardmill.errors import NotFoundError, StoreError, TransientError, disk_errors
-from shardmill.format import paths
-from shardmill.format.manifest import Shard
+from shardmill.metadata import paths
+from shardmill.metadata.manifest import Shard
 from shardmill.stores.base import Entry
 from shardmill.stores.objects import ObjectStore
 from shardmill.stores.retries import timeout

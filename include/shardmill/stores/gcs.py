@@ -19,7 +19,7 @@ from google.cloud import storage
 from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 
 from shardmill.errors import NotFoundError, StoreError, TransientError
-from shardmill.format.manifest import Shard
+from shardmill.metadata.manifest import Shard
 from shardmill.stores.base import Entry
 from shardmill.stores.objects import ObjectStore
 from shardmill.stores.retries import is_transient, retried, server_wait, timeout

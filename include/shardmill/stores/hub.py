@@ -18,8 +18,8 @@ from huggingface_hub import (
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from shardmill.errors import NotFoundError, SpecError
-from shardmill.format import paths
-from shardmill.format.card import render_card
+from shardmill.metadata import paths
+from shardmill.metadata.card import render_card
 from shardmill.stores.base import Commit, Entry, Staging, Store
 from shardmill.stores.hub_client import HubClient, RepoMissingError
 from shardmill.stores.hub_staging import BRANCH_PREFIX, HubStaging

@@ -9,8 +9,8 @@ from time import monotonic
 from huggingface_hub import CommitOperationAdd
 
 from shardmill.errors import ConflictError, NotFoundError
-from shardmill.format.manifest import Receipt, Shard
-from shardmill.format.paths import Note
+from shardmill.metadata.manifest import Receipt, Shard
+from shardmill.metadata.paths import Note
 from shardmill.stores.base import Entry, Staging, Store
 from shardmill.stores.hub_client import HubClient
 from shardmill.stores.retries import retried

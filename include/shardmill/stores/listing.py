@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Literal
 from fsspec.utils import glob_translate
 
 from shardmill.errors import StoreError, disk_errors
-from shardmill.format.layout import natural_order
+from shardmill.metadata.layout import natural_order
 from shardmill.stores import open_store
 from shardmill.stores.base import Entry, Store
 

@@ -8,9 +8,9 @@ from time import time
 from uuid import uuid4
 
 from shardmill.errors import DamagedError, NotFoundError
-from shardmill.format import paths
-from shardmill.format.manifest import Manifest, Shard
-from shardmill.format.paths import Note
+from shardmill.metadata import paths
+from shardmill.metadata.manifest import Manifest, Shard
+from shardmill.metadata.paths import Note
 from shardmill.names import name_of
 from shardmill.stores.base import Staging, Store
 from shardmill.stores.commits import commit

@@ -7,11 +7,11 @@ from pathlib import Path
 from time import time
 
 from shardmill.errors import ConflictError, NotFoundError
-from shardmill.format import paths
-from shardmill.format.card import render_card
-from shardmill.format.head import Head, Replaced, files_name
-from shardmill.format.manifest import Manifest, Shard
-from shardmill.format.paths import Note
+from shardmill.metadata import paths
+from shardmill.metadata.card import render_card
+from shardmill.metadata.head import Head, Replaced, files_name
+from shardmill.metadata.manifest import Manifest, Shard
+from shardmill.metadata.paths import Note
 from shardmill.stores.base import Commit, Entry, Staging, Store
 from shardmill.stores.retries import retried
 from shardmill.stores.snapshots import read_snapshot

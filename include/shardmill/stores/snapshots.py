@@ -7,10 +7,10 @@ from typing import BinaryIO
 import google_crc32c
 
 from shardmill.errors import CheckError, NotFoundError, StoreError, disk_errors
-from shardmill.format import paths
-from shardmill.format.head import EMPTY, Head, Replaced
-from shardmill.format.manifest import Manifest, Shard, manifest_name
-from shardmill.format.records import damaged
+from shardmill.metadata import paths
+from shardmill.metadata.head import EMPTY, Head, Replaced
+from shardmill.metadata.manifest import Manifest, Shard, manifest_name
+from shardmill.metadata.records import damaged
 from shardmill.stores.base import Store
 from shardmill.threads import each, ordered_map
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from shardmill.errors import DamagedError, SpecError, StoreError
-from shardmill.format import paths
-from shardmill.format.manifest import Manifest, Shard
-from shardmill.format.records import Record
-from shardmill.pipeline.scratch import scratch
+from shardmill.metadata import paths
+from shardmill.metadata.manifest import Manifest, Shard
+from shardmill.metadata.records import Record
+from shardmill.scratch import scratch
 from shardmill.stores.base import Commit, Store
 from shardmill.stores.commits import claim, commit
 from shardmill.stores.mirror import copy_shards, copy_staging, mirror

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 import ijson
 
 from shardmill.errors import DataError
-from shardmill.format.schemas import quoted
+from shardmill.tables.schemas import quoted
 
 Rows = list[dict[str, Any]]
 Fraction = type[float] | type[Decimal]

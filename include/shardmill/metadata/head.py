@@ -8,10 +8,10 @@ import pyarrow as pa
 from pydantic import model_validator
 
 from shardmill.errors import StoreError
-from shardmill.format import schemas
-from shardmill.format.manifest import Loss, Manifest, PartitionName, SplitName, TokenCount, summed_tokens
-from shardmill.format.records import Name, Natural, Record
+from shardmill.metadata.manifest import Loss, Manifest, PartitionName, SplitName, TokenCount, summed_tokens
+from shardmill.metadata.records import Name, Natural, Record
 from shardmill.names import name_of
+from shardmill.tables import schemas
 
 FORMAT = 1
 

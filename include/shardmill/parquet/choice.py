@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import types
 
-from shardmill.format.schemas import is_any_list
-from shardmill.format.values import as_list, is_bytes, whole
 from shardmill.spec.keys import Effort
+from shardmill.tables.schemas import is_any_list
+from shardmill.tables.values import as_list, is_bytes, whole
 
 LEVELS: dict[Effort, tuple[int, ...]] = {"fast": (), "balanced": (3, 9), "max": (3, 9, 19)}  # tried after level 1
 SAVINGS = {3: 0.005, 9: 0.02, 19: 0.03}  # what a level must save over the best lower one: the slower, the more

@@ -7,8 +7,8 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, computed_field, model_validator
 
-from shardmill.format import paths
-from shardmill.format.records import Name, Natural, Record
+from shardmill.metadata import paths
+from shardmill.metadata.records import Name, Natural, Record
 from shardmill.names import check_partition, check_split, name_of
 
 PartitionName = Annotated[str, AfterValidator(check_partition)]

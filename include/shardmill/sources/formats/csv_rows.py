@@ -11,9 +11,9 @@ from tempfile import TemporaryDirectory
 from typing import Literal, TextIO
 
 from shardmill.errors import DataError
-from shardmill.format.layout import extension_of
-from shardmill.format.schemas import quoted
+from shardmill.metadata.layout import extension_of
 from shardmill.spec import ReadOptions
+from shardmill.tables.schemas import quoted
 
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 _SAMPLE = 64_000

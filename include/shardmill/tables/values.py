@@ -11,8 +11,8 @@ import xxhash
 from numpy.typing import NDArray
 from pyarrow import types
 
-from shardmill.format.schemas import is_any_list
 from shardmill.names import name_of
+from shardmill.tables.schemas import is_any_list
 
 Sizes = NDArray[np.int64]
 
@@ -27,6 +27,15 @@ def nested(values: pa.Array, shape: Sequence[int]) -> pa.Array:
     for size in reversed(shape):
         values = pa.FixedSizeListArray.from_arrays(values, size)
     return values
+
+
+def list_slots(array: pa.FixedSizeListArray) -> pa.Array:
+    """Unlike `flatten`, this keeps the slots of null rows."""
+    return array.values.slice(array.offset * array.type.list_size, len(array) * array.type.list_size)
+
+
+def null_mask(array: pa.Array) -> pa.Array | None:
+    return array.is_null() if array.null_count else None
 
 
 def as_list(array: pa.Array) -> pa.Array:

@@ -9,11 +9,11 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from shardmill.errors import DataError
-from shardmill.format.schemas import describe, quoted
 from shardmill.names import MAX_DEPTH
-from shardmill.sources.batches import REFUSALS, first_refused
-from shardmill.sources.json_rows import Rows, as_json, blocks
+from shardmill.sources.formats.json_rows import Rows, as_json, blocks
 from shardmill.spec import Column
+from shardmill.tables.schemas import describe, quoted
+from shardmill.tables.shapes import REFUSALS, first_refused
 
 _MAX_FIELDS = 10_000
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}

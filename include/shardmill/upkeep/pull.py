@@ -12,9 +12,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from shardmill.errors import CheckError, SpecError, StoreError, disk_errors
-from shardmill.format import layout, paths
-from shardmill.format.manifest import Manifest
-from shardmill.format.records import Record
+from shardmill.metadata import layout, paths
+from shardmill.metadata.manifest import Manifest
+from shardmill.metadata.records import Record
 from shardmill.names import name_of
 from shardmill.reader.catalog import locate
 from shardmill.reader.plain import Plain

@@ -9,10 +9,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.errors import DataError, SpecError
-from shardmill.format.manifest import TokenCount
-from shardmill.format.schemas import describe, quoted
-from shardmill.format.values import lengths, whole
+from shardmill.metadata.manifest import TokenCount
 from shardmill.spec import Tokens
+from shardmill.tables.schemas import describe, quoted
+from shardmill.tables.values import lengths, whole
 
 Counter = Callable[[pa.Array], NDArray[np.int64]]
 _DRAWS = 2000  # from each row group, when a spec asks for tokens

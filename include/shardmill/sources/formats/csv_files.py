@@ -9,11 +9,10 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from shardmill.errors import DataError
-from shardmill.format.schemas import describe, quoted
-from shardmill.sources.batches import REFUSALS, first_refused
-from shardmill.sources.columns import arrow_type
-from shardmill.sources.csv_rows import CsvRows
+from shardmill.sources.formats.csv_rows import CsvRows
 from shardmill.spec import Column, ReadOptions
+from shardmill.tables.schemas import describe, quoted
+from shardmill.tables.shapes import REFUSALS, arrow_type, first_refused
 
 log = logging.getLogger(__name__)
 

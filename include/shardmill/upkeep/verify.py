@@ -10,14 +10,14 @@ import pyarrow.parquet as pq
 import xxhash
 
 from shardmill.errors import CheckError, DamagedError, NotFoundError
-from shardmill.format import paths
-from shardmill.format.card import parse_card, render_card
-from shardmill.format.head import Summary
-from shardmill.format.manifest import Shard
-from shardmill.format.parquet import decode_group
-from shardmill.format.records import Record
+from shardmill.metadata import paths
+from shardmill.metadata.card import parse_card, render_card
+from shardmill.metadata.head import Summary
+from shardmill.metadata.manifest import Shard
+from shardmill.metadata.records import Record
 from shardmill.names import name_of
-from shardmill.pipeline.scratch import scratch
+from shardmill.parquet.decoding import decode_group
+from shardmill.scratch import scratch
 from shardmill.stores.base import Entry, Store
 from shardmill.stores.snapshots import Snapshot, download, published_snapshot, read_shard
 from shardmill.threads import each, ordered_map

@@ -14,7 +14,7 @@ import xxhash
 from thrift.Thrift import TType
 from zlib_ng import zlib_ng
 
-from shardmill.format.thrift import List, Struct, decode, encode
+from shardmill.parquet.thrift import List, Struct, decode, encode
 
 Bytes = bytes | memoryview
 MAGIC = b"PAR1"

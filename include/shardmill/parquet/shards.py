@@ -12,13 +12,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from shardmill.encoding.groups import GROUP_BYTES, Cutter, Group, encode_group
 from shardmill.errors import CheckError, SpecError, disk_errors
-from shardmill.format import paths, schemas
-from shardmill.format.manifest import ColumnStats, Part, Shard, TokenCount, merged_columns, summed_tokens
-from shardmill.format.splice import MAGIC, RowGroup, Splicer
+from shardmill.metadata import paths
+from shardmill.metadata.manifest import ColumnStats, Part, Shard, TokenCount, merged_columns, summed_tokens
 from shardmill.names import MAX_SHARDS, name_of
+from shardmill.parquet.groups import GROUP_BYTES, Cutter, Group, encode_group
+from shardmill.parquet.splice import MAGIC, RowGroup, Splicer
 from shardmill.spec import Settings
+from shardmill.tables import schemas
 from shardmill.threads import ordered_map
 
 _MAX_THREADS = 16  # each holds about four row groups' worth of memory

@@ -1,13 +1,13 @@
-"""Dense tensors, encoded as flat values behind levels that are worked out once. See `format.tensors` for why."""
+"""Dense tensors, encoded as flat values behind levels that are worked out once. See `parquet.tensors` for why."""
 
 import math
 from collections.abc import Iterator
 
 import pyarrow as pa
 
-from shardmill.encoding.choice import Choice, encoding_options
-from shardmill.format.splice import Page, joined, view
-from shardmill.format.tensors import PAGE_VALUES, Shape, bare_pages, flat_table, levels
+from shardmill.parquet.choice import Choice, encoding_options
+from shardmill.parquet.splice import Page, joined, view
+from shardmill.parquet.tensors import PAGE_VALUES, Shape, bare_pages, flat_table, levels
 
 
 def dense_values(array: pa.Array, shape: Shape) -> pa.Array | None:

@@ -9,16 +9,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import types
 
-from shardmill.encoding.choice import Choice, choose, writer_options
-from shardmill.encoding.tensors import dense_pages, dense_values
-from shardmill.encoding.tokens import estimate_tokens
 from shardmill.errors import CheckError, DataError
-from shardmill.format.manifest import ColumnStats, TokenCount
-from shardmill.format.schemas import conformed
-from shardmill.format.splice import Column, RowGroup
-from shardmill.format.tensors import decode_own_group, dense_shape
-from shardmill.format.values import Digest, Sizes, row_sizes, table_row_sizes, whole
+from shardmill.metadata.manifest import ColumnStats, TokenCount
+from shardmill.parquet.choice import Choice, choose, writer_options
+from shardmill.parquet.splice import Column, RowGroup
+from shardmill.parquet.tensor_pages import dense_pages, dense_values
+from shardmill.parquet.tensors import decode_own_group, dense_shape
 from shardmill.spec import Settings
+from shardmill.tables.schemas import conformed
+from shardmill.tables.values import Digest, Sizes, row_sizes, table_row_sizes, whole
+from shardmill.tokenizing import estimate_tokens
 
 GROUP_BYTES = 32_000_000  # decoded; the Hub's viewer reads at most 300 MB at once
 _STEP_BYTES = 2_000_000  # encoded or decoded at a time, which keeps pyarrow's level arrays small and in the cache

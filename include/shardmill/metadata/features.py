@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from shardmill.format.schemas import FEATURE, tensor_parts
+from shardmill.tables.schemas import FEATURE, tensor_parts
 
 MEDIA = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from shardmill.format.parquet import BATCH_BYTES, decode_group
+from shardmill.parquet.decoding import BATCH_BYTES, decode_group
 
 
 class _Array:

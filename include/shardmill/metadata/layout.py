@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from urllib.parse import unquote
 
-from shardmill.format import paths
+from shardmill.metadata import paths
 from shardmill.names import SPLIT
 from shardmill.spec.keys import Format
 

@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import types
 
-from shardmill.format.parquet import batch_rows, column_span, decode_group, leaves_of
-from shardmill.format.schemas import tensor_parts, tensor_type
-from shardmill.format.splice import Page, RowGroup, split_pages, view
-from shardmill.format.values import nested, whole
+from shardmill.parquet.decoding import batch_rows, column_span, decode_group, leaves_of
+from shardmill.parquet.splice import Page, RowGroup, split_pages, view
+from shardmill.tables.schemas import tensor_parts, tensor_type
+from shardmill.tables.values import nested, whole
 
 Shape = tuple[int, ...]
 PAGE_VALUES = 1 << 20

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import DataError, NotFoundError, SpecError
-from shardmill.format import layout
-from shardmill.format.layout import Keys
-from shardmill.format.records import Record
+from shardmill.metadata import layout
+from shardmill.metadata.layout import Keys
+from shardmill.metadata.records import Record
 from shardmill.names import MAX_SHARDS, check_split
 from shardmill.sources.files import InputFile
 from shardmill.spec.keys import Format, Source

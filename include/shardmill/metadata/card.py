@@ -6,12 +6,12 @@ from typing import Any
 import yaml
 
 from shardmill.errors import StoreError
-from shardmill.format import paths
-from shardmill.format.features import card_features
-from shardmill.format.head import Head
-from shardmill.format.manifest import Loss
-from shardmill.format.schemas import describe
+from shardmill.metadata import paths
+from shardmill.metadata.features import card_features
+from shardmill.metadata.head import Head
+from shardmill.metadata.manifest import Loss
 from shardmill.names import as_markdown
+from shardmill.tables.schemas import describe
 from shardmill.units import human_count, human_size
 
 _BEGIN, _END = "<!-- shardmill: this section is rewritten at each publish -->", "<!-- shardmill: end -->"

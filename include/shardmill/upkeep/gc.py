@@ -3,10 +3,10 @@
 import re
 from time import time
 
-from shardmill.format import paths
-from shardmill.format.head import Replaced
-from shardmill.format.paths import Note
-from shardmill.format.records import Record
+from shardmill.metadata import paths
+from shardmill.metadata.head import Replaced
+from shardmill.metadata.paths import Note
+from shardmill.metadata.records import Record
 from shardmill.names import PARTITION
 from shardmill.stores.base import Entry, Store
 from shardmill.stores.mirror import EVERY_PARTITION

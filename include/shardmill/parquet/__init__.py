@@ -1,0 +1,1 @@
+"""Writing and decoding Parquet: the choice of encodings, row groups, splicing, and dense tensors."""

@@ -1,0 +1,1 @@
+"""Looking after a published dataset: checking, mending, copying and freeing space."""
