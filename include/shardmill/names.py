@@ -37,7 +37,7 @@ def _fits(pattern: str, name: str) -> bool:
     return re.fullmatch(pattern, name) is not None and len(name.encode()) <= 100 and not name.endswith(".parquet")
 
 
-def name_of(*content: object) -> str:
+def short_hash(*content: object) -> str:
     """A short name for JSON-like content: equal content, equal name."""
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:20]
 

@@ -12,7 +12,7 @@ from shardmill.errors import DataError, SpecError
 from shardmill.metadata.manifest import TokenCount
 from shardmill.spec import Tokens
 from shardmill.tables.schemas import describe, quoted
-from shardmill.tables.values import lengths, whole
+from shardmill.tables.values import as_array, lengths
 
 Counter = Callable[[pa.Array], NDArray[np.int64]]
 _DRAWS = 2000  # from each row group, when a spec asks for tokens
@@ -114,7 +114,7 @@ class TokenSample:
 def estimate_tokens(table: pa.Table, settings: Tokens) -> TokenCount:
     check_text_column(table.schema, settings.column)
     sample = TokenSample(load_counter(settings.tokenizer), np.random.default_rng(len(table)))
-    sample.draw(whole(table[settings.column]), _DRAWS)
+    sample.draw(as_array(table[settings.column]), _DRAWS)
     name = Path(settings.tokenizer).name if Path(settings.tokenizer).exists() else settings.tokenizer
     return TokenCount(
         tokenizer=name, column=settings.column, count=round(sample.tokens), variance=round(sample.variance)

@@ -10,7 +10,7 @@ from pydantic import model_validator
 from shardmill.errors import StoreError
 from shardmill.metadata.manifest import Loss, Manifest, PartitionName, SplitName, TokenCount, summed_tokens
 from shardmill.metadata.records import Name, Natural, Record
-from shardmill.names import name_of
+from shardmill.names import short_hash
 from shardmill.tables import schemas
 
 FORMAT = 1
@@ -73,14 +73,14 @@ class Summary(Record):
         return cls(
             manifest=manifest.name,
             files=files_name(shard.path for shard in manifest.shards),
-            schemas=tuple(name_of(schema) for schema in manifest.schemas),
+            schemas=tuple(short_hash(schema) for schema in manifest.schemas),
             splits=splits,
             losses=losses,
         )
 
 
 def files_name(paths: Iterable[str]) -> str:
-    return name_of(sorted(paths))
+    return short_hash(sorted(paths))
 
 
 class _Versioned(Record):
@@ -94,7 +94,7 @@ class Head(_Versioned):
     @model_validator(mode="after")
     def _schemas_are_whole(self) -> Self:
         named = {name for summary in self.partitions.values() for name in summary.schemas}
-        if any(name_of(self.schemas.get(name)) != name for name in named):
+        if any(short_hash(self.schemas.get(name)) != name for name in named):
             raise ValueError("a schema does not match its name")
         return self
 
@@ -110,7 +110,7 @@ class Head(_Versioned):
     @cached_property
     def snapshot(self) -> str:
         """The same name at every destination that holds the same manifests."""
-        return name_of({partition: summary.manifest for partition, summary in self.partitions.items()})
+        return short_hash({partition: summary.manifest for partition, summary in self.partitions.items()})
 
     @cached_property
     def arrow_schema(self) -> pa.Schema:
@@ -135,7 +135,7 @@ class Head(_Versioned):
             partitions.pop(partition, None)
             if manifest:
                 partitions[partition] = Summary.of(manifest)
-                known |= {name_of(schema): schema for schema in manifest.schemas}
+                known |= {short_hash(schema): schema for schema in manifest.schemas}
         partitions = dict(sorted(partitions.items()))
         used = {name: known[name] for summary in partitions.values() for name in summary.schemas}
         return Head(format=FORMAT, schemas=used, partitions=partitions)

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, computed_field, model_validator
 
 from shardmill.metadata import paths
 from shardmill.metadata.records import Name, Natural, Record
-from shardmill.names import check_partition, check_split, name_of
+from shardmill.names import check_partition, check_split, short_hash
 
 PartitionName = Annotated[str, AfterValidator(check_partition)]
 SplitName = Annotated[str, AfterValidator(check_split)]
@@ -112,7 +112,7 @@ class Part(Record):
     @classmethod
     def join(cls, parts: Sequence["Part"]) -> "Part":
         return cls(
-            content=name_of([part.content for part in parts]),
+            content=short_hash([part.content for part in parts]),
             schemas=tuple(dict.fromkeys(schema for part in parts for schema in part.schemas)),
             shards=tuple(shard for part in parts for shard in part.shards),
             columns=merged_columns(part.columns for part in parts),

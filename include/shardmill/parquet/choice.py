@@ -15,7 +15,7 @@ from pyarrow import types
 
 from shardmill.spec.keys import Effort
 from shardmill.tables.schemas import is_any_list
-from shardmill.tables.values import as_list, is_bytes, whole
+from shardmill.tables.values import as_array, as_list, is_bytes
 
 LEVELS: dict[Effort, tuple[int, ...]] = {"fast": (), "balanced": (3, 9), "max": (3, 9, 19)}  # tried after level 1
 SAVINGS = {3: 0.005, 9: 0.02, 19: 0.03}  # what a level must save over the best lower one: the slower, the more
@@ -36,7 +36,7 @@ class Choice:
 def choose(table: pa.Table, effort: Effort) -> dict[str, dict[str, Choice]]:
     """For each column, the choice for each of its Parquet leaf paths."""
     return {
-        name: {path: _best(leaf, effort, nested=path != name) for path, leaf in _leaves(whole(column), name)}
+        name: {path: _best(leaf, effort, nested=path != name) for path, leaf in _leaves(as_array(column), name)}
         for name, column in zip(table.column_names, table.columns, strict=True)
     }
 

@@ -17,7 +17,7 @@ from shardmill.parquet.tensor_pages import dense_pages, dense_values
 from shardmill.parquet.tensors import decode_own_group, dense_shape
 from shardmill.spec import Settings
 from shardmill.tables.schemas import conformed
-from shardmill.tables.values import Digest, Sizes, row_sizes, table_row_sizes, whole
+from shardmill.tables.values import Digest, Sizes, as_array, row_sizes, table_row_sizes
 from shardmill.tokenizing import estimate_tokens
 
 GROUP_BYTES = 32_000_000  # decoded; the Hub's viewer reads at most 300 MB at once
@@ -90,7 +90,9 @@ def encode_group(table: pa.Table, settings: Settings) -> Group:
 def _file(table: pa.Table, choices: dict[str, dict[str, Choice]], chunking: bool) -> pa.Buffer:
     """pyarrow writes the schema and most columns; dense tensors are spliced in between them."""
     shapes = {field.name: shape for field in table.schema if (shape := dense_shape(field, len(table))) and not chunking}
-    dense = {name: values for name in shapes if (values := dense_values(whole(table[name]), shapes[name])) is not None}
+    dense = {
+        name: values for name in shapes if (values := dense_values(as_array(table[name]), shapes[name])) is not None
+    }
     if not dense:
         return _written(table, choices, chunking)
     empty, others = RowGroup.of(_written(table.slice(0, 0), choices)), table.drop_columns(list(dense))

@@ -15,7 +15,7 @@ import xxhash
 from shardmill.errors import CheckError, SpecError, disk_errors
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import ColumnStats, Part, Shard, TokenCount, merged_columns, summed_tokens
-from shardmill.names import MAX_SHARDS, name_of
+from shardmill.names import MAX_SHARDS, short_hash
 from shardmill.parquet.groups import GROUP_BYTES, Cutter, Group, encode_group
 from shardmill.parquet.splice import MAGIC, RowGroup, Splicer
 from shardmill.spec import Settings
@@ -121,7 +121,7 @@ class _ShardFile:
         if (found := pq.read_metadata(self.file).num_rows) != shard.rows:
             raise CheckError(f"{shard.path}: expected {shard.rows:,} rows in its footer, found {found:,}.")
         part = Part(
-            content=name_of(shard.sha256),
+            content=short_hash(shard.sha256),
             schemas=(schemas.dump(self.schema),),
             shards=(shard,),
             columns=self.columns,

@@ -19,7 +19,7 @@ from pyarrow import types
 from shardmill.parquet.decoding import batch_rows, column_span, decode_group, leaves_of
 from shardmill.parquet.splice import Page, RowGroup, split_pages, view
 from shardmill.tables.schemas import tensor_parts, tensor_type
-from shardmill.tables.values import nested, whole
+from shardmill.tables.values import as_array, nested
 
 Shape = tuple[int, ...]
 PAGE_VALUES = 1 << 20
@@ -96,7 +96,7 @@ def decode_dense(data: memoryview, leaf: pa.DataType, shape: Shape, rows: int) -
             raise ValueError("some values are null")
         column = empty.columns[0].holding([*dictionary, page.holding(content[len(expected) :])], 1)
         flat = pq.ParquetFile(RowGroup(empty.footer, page.values, [column]).file(), pre_buffer=False)
-        values = whole(flat.reader.read_column(0))
+        values = as_array(flat.reader.read_column(0))
         if len(values) != page.values:
             raise ValueError("a page's header is damaged")
         yield nested(values, shape)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
-from shardmill.names import name_of
+from shardmill.names import short_hash
 from shardmill.pipeline.plan import Run
 from shardmill.sources.files import FileReader
 from shardmill.sources.generators import Chunk, chunk_seed, generated
@@ -44,7 +44,7 @@ class Generation:
 
     def __iter__(self) -> Iterator[tuple[str, pa.Table]]:
         plan, checked = self._run.plan, None
-        seed = int(name_of("splits", plan.partition, self._index), 16)
+        seed = int(short_hash("splits", plan.partition, self._index), 16)
         for named, table in self._tables():
             if table.schema != checked:
                 self._check_drift(checked := table.schema)
@@ -60,7 +60,9 @@ class Generation:
             (field.name, schemas.describe(field.type), str(field.metadata)) for field in self._shaper.schema or ()
         ]
         tokens = settings.tokens and settings.tokens.column
-        contents = {split: name_of(digest.name(), sorted(columns), tokens) for split, digest in self._digests.items()}
+        contents = {
+            split: short_hash(digest.name(), sorted(columns), tokens) for split, digest in self._digests.items()
+        }
         return Tally(rows=self._rows, contents=contents, losses=self._shaper.losses, wide=self._shaper.wide)
 
     def _tables(self) -> Iterator[tuple[str | None, pa.Table]]:

@@ -14,10 +14,10 @@ from shardmill.errors import DamagedError, NotFoundError, SpecError
 from shardmill.metadata import paths
 from shardmill.metadata.paths import Note
 from shardmill.metadata.records import Record
-from shardmill.names import name_of
+from shardmill.names import short_hash
 from shardmill.sources.generators import Chunk, code_digest, load_generator
 from shardmill.sources.inputs import Input, chunked, input_patterns, list_inputs, with_splits
-from shardmill.spec import Destination, Settings, Source, Spec, expand
+from shardmill.spec import DestinationSettings, Settings, SourceSettings, Spec, expand
 from shardmill.stores import open_store
 from shardmill.stores.base import Staging, Store
 from shardmill.stores.commits import claim
@@ -58,7 +58,7 @@ class Pushed(Record):
 class Plan(Record):
     partition: str
     settings: Settings
-    source: Source | None = None  # None: the rows are in the planner's memory
+    source: SourceSettings | None = None  # None: the rows are in the planner's memory
     chunks: int = 1
     code: str = ""  # a digest of the generator and of its params, with variables expanded
     params: dict[str, Any] = {}  # given for this run; they override the spec's
@@ -85,7 +85,7 @@ class Plan(Record):
 class Ticket(Record):
     """All that a worker needs to find a plan: small enough for XCom."""
 
-    destination: Destination
+    destination: DestinationSettings
     run: str
     note: str
 
@@ -129,7 +129,7 @@ class Run:
     @property
     def code(self) -> str:
         assert self.plan.source and self.plan.source.python
-        return name_of(code_digest(self.plan.source.python, self.folder), self.params)
+        return short_hash(code_digest(self.plan.source.python, self.folder), self.params)
 
     @cached_property
     def generator(self) -> Callable[[Chunk], Any]:
@@ -142,7 +142,7 @@ class Run:
         return load_generator(self.plan.source.python, self.folder)
 
 
-def open_destination(destination: Destination, connect: Connect) -> Store:
+def open_destination(destination: DestinationSettings, connect: Connect) -> Store:
     return open_store(destination.url, connect(destination.connection), destination.private)
 
 
@@ -189,9 +189,9 @@ def begin(run: Run, snapshots: Sequence[Snapshot], owner: str | None = None) -> 
     plan = run.plan
     if plan.settings.tokens:
         load_counter(plan.settings.tokens.tokenizer)
-    attempt = f"{'shared-' + name_of(owner)[:10] if owner else 'local'}-{uuid4().hex[:12]}"
+    attempt = f"{'shared-' + short_hash(owner)[:10] if owner else 'local'}-{uuid4().hex[:12]}"
     unrepeatable = plan.trial or (plan.source is None and not (plan.pushed and plan.pushed.contents))
-    fingerprint = name_of(
+    fingerprint = short_hash(
         plan.model_dump(include={"partition", "chunks", "code", "inputs", "input_schema"}),
         plan.settings.model_dump(include=_DECIDE_SHARDS),
         plan.source and plan.source.model_dump(exclude={"wait", "connection"}),

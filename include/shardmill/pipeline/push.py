@@ -9,7 +9,7 @@ from typing import Any
 
 from shardmill.errors import DataError, SpecError
 from shardmill.metadata.head import Totals
-from shardmill.names import check_partition, check_split, name_of
+from shardmill.names import check_partition, check_split, short_hash
 from shardmill.pipeline.generate import file_reader, file_tables
 from shardmill.pipeline.plan import Plan, Pushed, Run, begin, claim_all
 from shardmill.pipeline.publish import Outcome, check_may_publish, follow, outcome_of, published_files
@@ -18,7 +18,7 @@ from shardmill.pipeline.run import complete
 from shardmill.sources.batches import is_batch
 from shardmill.sources.inputs import chunked, input_file, list_inputs, with_splits
 from shardmill.sources.shaper import Shaper
-from shardmill.spec import Column, ReadOptions, Settings, Source, validated
+from shardmill.spec import Column, ReadOptions, Settings, SourceSettings, validated
 from shardmill.spec.keys import Checks, Effort
 from shardmill.stores import open_store
 from shardmill.stores.commits import commit
@@ -89,7 +89,7 @@ def push_files(
     inputs = chunked(files, settings.shard_size)
     if partition is None and kind in ("parquet", "arrow"):  # well formed even when empty; appending nothing is harmless
         settings = settings.model_copy(update={"checks": Checks(min_rows=0)})
-    source = Source(**{**options.model_dump(), "format": kind}, files=tuple(patterns))
+    source = SourceSettings(**{**options.model_dump(), "format": kind}, files=tuple(patterns))
     work: dict[str, Any] = {"source": source, "inputs": inputs, "chunks": len(inputs), "force": force}
     run = Run(Plan(partition=_checked(partition), settings=settings, pushed=Pushed(replace=replace), **work))
     claimed = claim_all(run)
@@ -155,9 +155,9 @@ def _push_known(
     plan, head = run.plan, claimed[0].head
     assert plan.pushed
     rounding = {name: column.keep_bits for name, column in plan.settings.columns.items() if column.keep_bits}
-    contents = {split: name_of(digests, rounding) for split, digests in values.items()}
+    contents = {split: short_hash(digests, rounding) for split, digests in values.items()}
     pushed = plan.pushed.model_copy(update={"contents": contents, "files": files})
-    run.plan = plan.model_copy(update={"partition": plan.partition or f"push-{name_of(values)}", "pushed": pushed})
+    run.plan = plan.model_copy(update={"partition": plan.partition or f"push-{short_hash(values)}", "pushed": pushed})
     summary = head.partitions.get(run.plan.partition)
     check_may_publish(run.plan.model_copy(update={"base": summary.contents if summary else {}}), contents, head)
 

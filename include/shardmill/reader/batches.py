@@ -15,7 +15,7 @@ from shardmill.reader.arrays import Array, blank, joined, masked, to_numpy
 from shardmill.reader.catalog import Catalog
 from shardmill.reader.order import Indices, Order, Run, chosen_rows, windows
 from shardmill.reader.scan import row_groups
-from shardmill.tables.values import whole
+from shardmill.tables.values import as_array
 from shardmill.threads import each, ordered_map
 
 Batch = dict[str, Array]
@@ -129,7 +129,7 @@ class _Window:
             if not (wanted := targets >= 0).all():
                 table, targets = table.filter(wanted), targets[wanted]
             for name in schema.names if len(table) else ():
-                values, mask = to_numpy(whole(table[name]))
+                values, mask = to_numpy(as_array(table[name]))
                 self._array(self._values, name, values)[targets] = values
                 if mask is not None:
                     self._array(self._masks, name, mask)[targets] = mask

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from shardmill.errors import DataError, SpecError, StoreError
 from shardmill.metadata.layout import Keys
-from shardmill.names import name_of
+from shardmill.names import short_hash
 from shardmill.reader.cache import Cache
 from shardmill.reader.fetching import DataFile, Fetcher
 from shardmill.reader.plain import Plain, read_plain
@@ -172,7 +172,7 @@ class PlainCatalog(Catalog):
         self.split, self._location, self._config, self._given = split, location, config, schema
         self._files = source.splits(config)[split]
         self.fetcher = Fetcher(source.found.store, cache)
-        self.snapshot = name_of([(file.path, file.size, file.version) for file in self._files])
+        self.snapshot = short_hash([(file.path, file.size, file.version) for file in self._files])
 
     @cached_property
     def _stored_schema(self) -> pa.Schema:

@@ -13,7 +13,7 @@ import xxhash
 from shardmill.errors import CheckError, NotFoundError, StoreError
 from shardmill.metadata.layout import Keys
 from shardmill.metadata.manifest import Shard
-from shardmill.names import name_of
+from shardmill.names import short_hash
 from shardmill.parquet.decoding import column_span, decode_group, leaves_of
 from shardmill.parquet.splice import DIGEST_KEY
 from shardmill.parquet.tensors import decode_own_group
@@ -113,7 +113,7 @@ class Fetcher:
         return decoded()
 
     def _key(self, file: DataFile, span: Span) -> str:
-        return name_of(file.shard.sha256 if file.shard else (self.store.location, file.path, file.version), span)
+        return short_hash(file.shard.sha256 if file.shard else (self.store.location, file.path, file.version), span)
 
     def _cached(self, file: DataFile, span: Span) -> pa.Buffer | None:
         return self.cache.get(self._key(file, span)) if self.cache else None

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from shardmill.errors import GeneratorError, ShardmillError, SpecError
-from shardmill.names import name_of
+from shardmill.names import short_hash
 from shardmill.sources.batches import is_batch
 
 
@@ -29,7 +29,7 @@ class Chunk:
 
 def chunk_seed(partition: str, index: int) -> int:
     """No two chunks of a partition share a seed."""
-    return (int(name_of(partition)[:8], 16) + index * 0x9E3779B1) % 2**32
+    return (int(short_hash(partition)[:8], 16) + index * 0x9E3779B1) % 2**32
 
 
 class _Finder(ModuleFinder):
@@ -58,7 +58,7 @@ def code_digest(reference: str, folder: Path) -> str:
                 if places
                 else [Path(found.origin or "")]
             )
-        return name_of(sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files))
+        return short_hash(sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files))
     except (OSError, ImportError, SyntaxError, ValueError) as error:
         raise SpecError(f"source.python: {reference} cannot be loaded: {error}") from None
 
@@ -79,7 +79,7 @@ def _run_file(file: Path) -> ModuleType:
     """Under a private name, and from source: bytecode caches miss an edit made within the same second."""
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # last, so that a sibling never hides an installed package
-    module = ModuleType(f"_shardmill_generator_{name_of(file)}")
+    module = ModuleType(f"_shardmill_generator_{short_hash(file)}")
     module.__file__ = str(file)
     sys.modules[module.__name__] = module
     exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))

@@ -12,7 +12,7 @@ from shardmill.metadata.layout import Keys
 from shardmill.metadata.records import Record
 from shardmill.names import MAX_SHARDS, check_split
 from shardmill.sources.files import InputFile
-from shardmill.spec.keys import Format, Source
+from shardmill.spec.keys import Format, SourceSettings
 from shardmill.stores import open_store
 from shardmill.stores.base import Entry
 from shardmill.stores.listing import Found, find, open_file
@@ -41,7 +41,7 @@ def input_patterns(patterns: Sequence[str], partition: str) -> list[str]:
     return [pattern.replace("{partition}", partition) for pattern in patterns]
 
 
-def awaited_input(source: Source, partition: str, credentials: Mapping[str, Any]) -> str | None:
+def awaited_input(source: SourceSettings, partition: str, credentials: Mapping[str, Any]) -> str | None:
     """A pattern that matches nothing yet: the marker's if there is one, or else any of the source's."""
     if source.wait and source.wait.marker:
         (marker,) = input_patterns([source.wait.marker], partition)

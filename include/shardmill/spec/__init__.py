@@ -1,14 +1,14 @@
 """A dataset's spec. Airflow parses these every few seconds, so nothing here imports a heavy library."""
 
-from shardmill.spec.keys import Column, Destination, ReadOptions, Settings, Source, Spec, Tokens
+from shardmill.spec.keys import Column, DestinationSettings, ReadOptions, Settings, SourceSettings, Spec, Tokens
 from shardmill.spec.loading import expand, load_spec, validated
 
 __all__ = [
     "Column",
-    "Destination",
+    "DestinationSettings",
     "ReadOptions",
     "Settings",
-    "Source",
+    "SourceSettings",
     "Spec",
     "Tokens",
     "expand",

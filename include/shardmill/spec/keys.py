@@ -116,7 +116,7 @@ class Wait(Section):
     marker: str | None = None
 
 
-class Source(ReadOptions):
+class SourceSettings(ReadOptions):
     python: str | None = Field(None, pattern=r"^.+:\w+$")
     chunks: Annotated[Count, Field(le=MAX_SHARDS)] = 1
     params: dict[str, Any] = {}
@@ -138,7 +138,7 @@ class Source(ReadOptions):
         return self
 
 
-class Destination(Section):
+class DestinationSettings(Section):
     url: str = Field(min_length=1)
     connection: str | None = None
     private: StrictBool = True
@@ -168,7 +168,7 @@ class Tokens(Section):
 class Settings(Section):
     """How rows are stored and where: all that `push` and a spec have in common."""
 
-    destinations: dict[Identifier, Annotated[Destination, _shorthand("url")]] = Field(min_length=1)
+    destinations: dict[Identifier, Annotated[DestinationSettings, _shorthand("url")]] = Field(min_length=1)
     columns: dict[str, Annotated[Column, _shorthand("dtype")]] = {}
     allow_new_columns: StrictBool = False
     splits: dict[Annotated[str, _checked(check_split)], Annotated[float, Field(gt=0, strict=True)]] = {"train": 1.0}
@@ -202,7 +202,7 @@ class Airflow(TaskSettings):
 class Spec(Settings):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
     description: str = ""
-    source: Source
+    source: SourceSettings
     schedule: str | None = None
     start_date: date | None = None
     timezone: Annotated[str, _known(ZoneInfo, "a time zone such as UTC or Europe/Paris")] = "UTC"

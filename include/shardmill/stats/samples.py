@@ -13,16 +13,16 @@ from shardmill.parquet.decoding import leaves_of
 from shardmill.parquet.groups import GROUP_BYTES, encode_group
 from shardmill.reader.fetching import DataFile, Fetcher
 from shardmill.sources.columns import fits_float32
-from shardmill.spec import Destination, Settings
+from shardmill.spec import DestinationSettings, Settings
 from shardmill.tables.plain import plain_table
 from shardmill.tables.schemas import quoted
-from shardmill.tables.values import row_sizes, whole
+from shardmill.tables.values import as_array, row_sizes
 from shardmill.threads import each
 from shardmill.units import human_size
 
 T = TypeVar("T")
 _SAMPLES = 8
-_DEFAULTS = Settings(destinations={"none": Destination(url=".")})
+_DEFAULTS = Settings(destinations={"none": DestinationSettings(url=".")})
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _sample(fetcher: Fetcher, file: DataFile, index: int) -> _Sample:
         columns[name] = ColumnStats(raw=raw[name], stored=stored, encodings=tuple(sorted(encodings)))
     again = encode_group(first, _DEFAULTS).columns
     repacked = sum(stats.stored * (raw[name] / stats.raw if stats.raw else 1) for name, stats in again.items())
-    narrow = {name: fits_float32(whole(first[name])) for name in leaves}
+    narrow = {name: fits_float32(as_array(first[name])) for name in leaves}
     return _Sample(first.schema, columns, group.num_rows, memory, repacked, narrow)
 
 

@@ -11,7 +11,7 @@ from shardmill.errors import DamagedError, NotFoundError
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Manifest, Shard
 from shardmill.metadata.paths import Note
-from shardmill.names import name_of
+from shardmill.names import short_hash
 from shardmill.stores.base import Staging, Store
 from shardmill.stores.commits import commit
 from shardmill.stores.snapshots import Snapshot, download, read_snapshot
@@ -32,7 +32,7 @@ def copy_shards(
     missing = [shard for shard in shards if shard.path in faults]
 
     def copy(shard: Shard) -> int:
-        file = folder / f"{name_of(shard.path)}.part"
+        file = folder / f"{short_hash(shard.path)}.part"
         for source in sources:
             try:
                 download(source, shard, file)
@@ -55,7 +55,7 @@ def copy_shards(
 
 def copy_staging(source: Store, target: Store) -> Staging:
     """Staging for a copy, dated so that `gc` leaves it alone. A copy that was cut short finds its own again."""
-    staging = target.staging(paths.run(EVERY_PARTITION, name_of(source.location)))
+    staging = target.staging(paths.run(EVERY_PARTITION, short_hash(source.location)))
     staging.write(Note(f"copy-{uuid4().hex[:12]}", "plan", int(time())), b"{}")
     return staging
 

@@ -9,7 +9,7 @@ from shardmill.errors import DataError
 from shardmill.spec import Column
 from shardmill.tables.schemas import plain_type, quoted
 from shardmill.tables.shapes import shaped
-from shardmill.tables.values import list_slots, nested, null_mask, whole
+from shardmill.tables.values import as_array, list_slots, nested, null_mask
 
 
 def plain(field: pa.Field, column: pa.ChunkedArray, copy: bool) -> pa.Array:
@@ -18,7 +18,7 @@ def plain(field: pa.Field, column: pa.ChunkedArray, copy: bool) -> pa.Array:
     if isinstance(field.type, pa.BaseExtensionType):
         column = pa.chunked_array([chunk.storage for chunk in column.chunks], field.type.storage_type)
     # A slice is compacted before a cast, which would otherwise trip over the offsets of the whole.
-    array = pa.concat_arrays(column.chunks) if copy or column.type != kind else whole(column)
+    array = pa.concat_arrays(column.chunks) if copy or column.type != kind else as_array(column)
     array = array if array.type == kind else array.cast(kind)
     if isinstance(field.type, pa.FixedShapeTensorType):
         if field.type.permutation not in (None, sorted(field.type.permutation or ())):

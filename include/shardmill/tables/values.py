@@ -11,13 +11,13 @@ import xxhash
 from numpy.typing import NDArray
 from pyarrow import types
 
-from shardmill.names import name_of
+from shardmill.names import short_hash
 from shardmill.tables.schemas import is_any_list
 
 Sizes = NDArray[np.int64]
 
 
-def whole(column: pa.ChunkedArray) -> pa.Array:
+def as_array(column: pa.ChunkedArray) -> pa.Array:
     """One array, copied only if the column is in pieces."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
@@ -124,7 +124,7 @@ class Digest:
     def name(self) -> str:
         """A column or field that holds only nulls counts as absent."""
         streams = sorted((key, stream.hexdigest()) for key, stream in self._streams.items() if key[:-1] in self._types)
-        return name_of(
+        return short_hash(
             self.rows, streams, [(path, kind, self._counts[path]) for path, kind in sorted(self._types.items())]
         )
 

@@ -15,7 +15,7 @@ from shardmill.errors import CheckError, SpecError, StoreError, disk_errors
 from shardmill.metadata import layout, paths
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
-from shardmill.names import name_of
+from shardmill.names import short_hash
 from shardmill.reader.catalog import locate
 from shardmill.reader.plain import Plain
 from shardmill.stores.base import Entry, Store
@@ -120,13 +120,13 @@ def _pull_plain(source: Plain, target: FolderStore, selection: Selection, transf
                 record.unlink()
 
     def fetch(name: str) -> int | None:
-        entry, file, record = chosen[name], target.local_path(name), records / f"{name_of(name)}.json"
+        entry, file, record = chosen[name], target.local_path(name), records / f"{short_hash(name)}.json"
         state = json.dumps([name, entry.version])
         with disk_errors(target.location):
             with suppress(FileNotFoundError):
                 if record.read_text() == state and _matches(file, entry):
                     return None
-            _download(found.store, entry, partial := records / f"{name_of(name, entry.version)}.part")
+            _download(found.store, entry, partial := records / f"{short_hash(name, entry.version)}.part")
             file.parent.mkdir(parents=True, exist_ok=True)
             partial.replace(file)
             record.with_suffix(".new").write_text(state)

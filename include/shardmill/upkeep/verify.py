@@ -15,7 +15,7 @@ from shardmill.metadata.card import parse_card, render_card
 from shardmill.metadata.head import Summary
 from shardmill.metadata.manifest import Shard
 from shardmill.metadata.records import Record
-from shardmill.names import name_of
+from shardmill.names import short_hash
 from shardmill.parquet.decoding import decode_group
 from shardmill.scratch import scratch
 from shardmill.stores.base import Entry, Store
@@ -119,7 +119,7 @@ def _fault(store: Store, entry: Entry | None, shard: Shard, folder: Path | None)
             return f"expected a footer with digest {digest}, found {found}"
         if (rows := pq.read_metadata(pa.BufferReader(footer)).num_rows) != shard.rows:
             return f"expected {shard.rows:,} rows, found {rows:,} in its footer"
-        return _decoding_fault(store, shard, folder / name_of(shard.path)) if folder else None
+        return _decoding_fault(store, shard, folder / short_hash(shard.path)) if folder else None
     except (NotFoundError, CheckError, pa.ArrowException, OSError) as error:
         return str(error).rstrip(".")
 
