@@ -20,10 +20,9 @@ BUCKET, REPO = "gs://bucket/scale", "hf://datasets/acme/scale"
 
 def run(spec: Path) -> bool:
     import shardmill
-    from shardmill.pipeline.run import run_spec
 
     logging.disable(logging.WARNING)  # of the retries during the outage, and of the number of shards
-    run_spec(spec, "p")
+    shardmill.run(spec, "p")
     return all(shardmill.load(to).to_table(["id"])["id"].to_pylist() == list(range(16_000)) for to in (BUCKET, REPO))
 
 

@@ -14,7 +14,7 @@ _numbers = itertools.count()
 
 def push(locations: list[str], transfers: int) -> list[float]:
     import shardmill
-    from shardmill.stores import gcs, hub  # noqa: F401 (imported before the clock starts)
+    from shardmill.storage import gcs, hub  # noqa: F401 (imported before the clock starts)
 
     rows = data.noise(ROWS)
     data.as_table(rows)  # pyarrow imports pandas on first use
@@ -24,7 +24,7 @@ def push(locations: list[str], transfers: int) -> list[float]:
 
 
 def pull(location: str, transfers: int) -> list[float]:
-    from shardmill.stores import gcs, hub  # noqa: F401
+    from shardmill.storage import gcs, hub  # noqa: F401
     from shardmill.upkeep.pull import Selection, pull
 
     with workspace() as folder, measuring() as measured:

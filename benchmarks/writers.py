@@ -15,7 +15,7 @@ Write = Callable[[], object]
 def push(data: Columns, out: Path, keep_bits: int | None = None) -> Write:
     """Digest, choose, encode, decode and compare, hash, sync to disk, check, commit, and write the card."""
     from shardmill import push
-    from shardmill.stores import folder  # noqa: F401 (imported here, as the peers' modules are, and not while timed)
+    from shardmill.storage import folder  # noqa: F401 (imported here, as the peers' modules are, and not while timed)
 
     return lambda: push(data, out, columns={"x": {"keep_bits": keep_bits}} if keep_bits else None)
 

@@ -1,7 +1,7 @@
 """A destination that stops answering at a chosen step, as it would seem to a process that died there."""
 
 from shardmill.errors import StoreError
-from shardmill.stores.folder import FolderStore
+from shardmill.storage.folder import FolderStorage
 
 READS = {
     "list",
@@ -25,7 +25,7 @@ class Outage:
         self.end()
         monkeypatch.setenv("SHARDMILL_RETRIES", "0")
         for name in () if self._server else ("write", "swap", "upload", "move", "delete"):
-            monkeypatch.setattr(FolderStore, name, self._failing(getattr(FolderStore, name)))
+            monkeypatch.setattr(FolderStorage, name, self._failing(getattr(FolderStorage, name)))
 
     def begin(self, step, after_applying):
         self.end()
@@ -45,12 +45,13 @@ class Outage:
         return [request.route for request in self._server.requests] if self._server else list(self._changes)
 
     def _failing(self, method):
-        def call(*arguments):
+        def call(*arguments, **options):
             number = len(self._changes)
             self._changes.append(method.__name__)
             if self._step is None or number < self._step + self._after_applying:
-                method(*arguments)
+                result = method(*arguments, **options)
             if self._step is not None and number >= self._step:
                 raise StoreError("the machine died")
+            return result
 
         return call

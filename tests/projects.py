@@ -9,7 +9,12 @@ import yaml
 
 import shardmill
 from shardmill.cli import main
-from shardmill.pipeline.run import run_spec
+from shardmill.locations import Location
+from shardmill.pipeline.plan import spec_job
+from shardmill.pipeline.run import begin, claim
+from shardmill.repo import destination_at
+from shardmill.sources.base import Worker
+from shardmill.spec import load_spec
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -60,7 +65,15 @@ class Project:
     def run(self, partition, *chunks, **options):
         if chunks:
             self.upstream(partition, *chunks)
-        return run_spec(self.path, partition, **options)
+        return shardmill.run(self.path, partition, **options)
+
+    def job(self, partition, **options):
+        return spec_job(load_spec(self.path), partition, Worker(self.folder), **options)
+
+    def planned(self, partition):
+        """A run that has been planned, and has made nothing yet."""
+        job, worker = self.job(partition), Worker(self.folder)
+        return begin(job, claim(job.settings, worker.connect), worker)
 
     def calls(self):
         """The chunks generated since this was last asked."""
@@ -68,6 +81,10 @@ class Project:
         calls = [int(line) for line in log.read_text().split()]
         log.unlink()
         return calls
+
+
+def opened(location):
+    return destination_at(Location.parse(location))
 
 
 def ids(place, split="train", column="id"):

@@ -7,12 +7,11 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.stores import open_store
-from shardmill.stores.snapshots import read_snapshot
 from shardmill.upkeep.gc import collect
 from shardmill.upkeep.sync import drop, sync
 from shardmill.upkeep.verify import audit
 from tests.faults import Outage
+from tests.projects import opened
 
 partitions = st.sampled_from("abc")
 rows = st.lists(st.integers(0, 2), min_size=1, max_size=2)  # few values, so that old content comes back
@@ -25,12 +24,12 @@ def test_a_dataset_agrees_with_a_simple_model(place, folder, monkeypatch):
         def __init__(self):
             super().__init__()
             self.place, self.model, self.settled = place.another(), {"a": [9]}, True
-            self.store = open_store(self.place.location)
+            self.store = opened(self.place.location)
             shardmill.push({"id": [9]}, self.place.location, "a")
 
         def read(self, location):
             found = {}
-            if read_snapshot(open_store(location)).head.partitions:
+            if opened(location).current().head.partitions:
                 for row in shardmill.load(location).to_table(["partition", "id"]).to_pylist():
                     found.setdefault(row["partition"], []).append(row["id"])
             return found
@@ -68,7 +67,7 @@ def test_a_dataset_agrees_with_a_simple_model(place, folder, monkeypatch):
         @precondition(lambda self: self.model)
         @rule()
         def sync(self):
-            sync(self.store, open_store((copy := folder.another()).location))
+            sync(self.store, opened((copy := folder.another()).location))
             assert self.read(copy.location) == self.model
 
         @invariant()

@@ -6,9 +6,7 @@ import yaml
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.pipeline.plan import begin, claim_all, draft_plan
-from shardmill.pipeline.run import complete
-from shardmill.spec import load_spec
+from shardmill.pipeline.local import complete
 from tests.places import load_dataset, parquet_bytes
 from tests.projects import ids
 
@@ -109,17 +107,12 @@ def test_a_run_holds_exactly_the_files_that_it_planned(project, folder):
     project.spec(folder, source={"files": "*.npy", "rename": {"data": "id"}})
     np.save(project.folder / "a.npy", [1, 2])
 
-    def planned():
-        run = draft_plan(load_spec(project.path), project.folder, DAY1)
-        begin(run, claim_all(run))
-        return run
-
-    run = planned()
+    run = project.planned(DAY1)
     np.save(project.folder / "late.npy", [3])
     complete(run)
     assert ids(folder) == [1, 2]
 
-    run = planned()
+    run = project.planned(DAY1)
     np.save(project.folder / "a.npy", [7, 8, 9])
     with pytest.raises(ShardmillError, match=r"a\.npy has changed"):
         complete(run)

@@ -8,15 +8,13 @@ import pytest
 import shardmill
 from shardmill import ShardmillError
 from shardmill.pipeline.build import build
-from shardmill.pipeline.plan import begin, claim_all, default_credentials, draft_plan, resume
 from shardmill.pipeline.publish import publish
-from shardmill.pipeline.receipts import retire
+from shardmill.pipeline.run import begin_shared, resume
 from shardmill.pipeline.verify import verify_stored
-from shardmill.spec import load_spec
-from shardmill.stores import open_store
+from shardmill.sources.base import Worker
 from shardmill.threads import each
 from shardmill.upkeep.verify import audit_all
-from tests.projects import ids
+from tests.projects import ids, opened
 
 DAY = "2026-01-05"
 
@@ -25,10 +23,10 @@ class Tasks:
     """A run as Airflow drives it: every step starts afresh from the stored plan."""
 
     def __init__(self, project, run_id, **options):
-        run = draft_plan(load_spec(project.path), project.folder, DAY, **options)
-        begin(run, claim_all(run), owner=run_id)
-        self.ranges = run.plan.ranges()
-        self.worker = lambda: resume(run.ticket, project.folder, default_credentials)
+        job = project.job(DAY, **options)
+        ticket = begin_shared(job, Worker(project.folder), owner=run_id)
+        self.ranges = job.ranges()
+        self.worker = lambda: resume(ticket, Worker(project.folder))
 
     def build(self):
         each(lambda chunks: build(self.worker(), chunks), self.ranges)
@@ -39,15 +37,13 @@ class Tasks:
 
 
 def problems(*places):
-    return [
-        problem for audit in audit_all([open_store(place.location) for place in places]) for problem in audit.problems
-    ]
+    return [problem for audit in audit_all([opened(place.location) for place in places]) for problem in audit.problems]
 
 
 def test_ten_parallel_tasks_replace_a_partition_in_one_step(project, place):
     shardmill.push({"id": [-1]}, place.location, DAY)
     project.spec(place, chunks=10).upstream(DAY, *(range(start, start + 100) for start in range(0, 1000, 100)))
-    tasks, reader = Tasks(project, "run", tasks=10).build(), shardmill.load(place.location)
+    tasks, reader = Tasks(project, "run", max_tasks=10).build(), shardmill.load(place.location)
     assert ids(place) == place.globbed() == [-1]
     tasks.publish()
     assert ids(place) == place.globbed() == list(range(1000))
@@ -109,16 +105,16 @@ def test_twin_runs_both_succeed_and_leave_nothing_for_a_third_to_reuse(project, 
     first, second = Tasks(project, "scheduled"), Tasks(project, "backfill")
     first.build(), second.build()
     assert first.publish().changed
-    retire(first.worker())
+    first.worker().retire()
     assert project.calls() == [0, 1]
 
     third = Tasks(project.upstream(DAY, [1], [20]), "correction").build()
     assert not second.publish().changed
-    retire(second.worker())
+    second.worker().retire()
     third.publish()
-    retire(third.worker())
+    third.worker().retire()
     assert place.globbed() == [1, 20]
-    assert open_store(place.location).runs() == []
+    assert opened(place.location).runs() == []
 
 
 def test_eight_processes_write_at_once(folder, gcs, hub):

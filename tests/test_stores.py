@@ -13,13 +13,13 @@ import shardmill
 from shardmill.errors import ConflictError, NotFoundError
 from shardmill.metadata import paths
 from shardmill.metadata.paths import Note
-from shardmill.stores import open_store
-from shardmill.stores.base import Commit
-from shardmill.stores.snapshots import read_snapshot
+from shardmill.repo.destination import Update
+from shardmill.repo.shards import fault
 from shardmill.upkeep.gc import collect
 from shardmill.upkeep.sync import drop, sync
 from shardmill.upkeep.verify import audit
 from tests.conftest import GCS, HUB, REAL
+from tests.projects import opened
 
 
 @pytest.fixture(params=["folder", "gcs", "hub"])
@@ -27,67 +27,69 @@ def store(request):
     kind = request.param
     if kind == "folder" or not any(REAL.values()):
         GCS.page_size = HUB.page_size = 3
-        yield open_store(request.getfixturevalue(kind).location)
+        yield opened(request.getfixturevalue(kind).location)
         return
     if not REAL[kind]:
         pytest.skip(f"no real {kind} is named")
-    yield (store := open_store(f"{REAL[kind]}{'/' if kind == 'gcs' else '-'}{uuid4().hex[:8]}"))
+    yield (store := opened(f"{REAL[kind]}{'/' if kind == 'gcs' else '-'}{uuid4().hex[:8]}"))
     if kind == "hub":
-        store.client.api.delete_repo(**store.client.repo, missing_ok=True)
+        store.storage.client.api.delete_repo(**store.storage.client.repo, missing_ok=True)
     else:
-        for entry in store.entries():
-            store.delete(entry.path)
+        for entry in store.storage.entries():
+            store.storage.delete(entry.path)
 
 
 def rows_at(store):
-    return shardmill.load(store.location).to_table()["id"].to_pylist()
+    return shardmill.load(str(store.location)).to_table()["id"].to_pylist()
 
 
 def test_a_new_store_is_empty(store):
-    store.prepare()
-    assert not read_snapshot(store).exists
-    assert (store.entries("data"), store.runs(), store.stat("nothing")) == ([], [], None)
+    store.claim()
+    assert not store.current().exists
+    assert (store.storage.entries("data"), store.runs(), store.storage.stat("nothing")) == ([], [], None)
     with pytest.raises(NotFoundError):
-        store.read("nothing")
+        store.storage.read("nothing")
 
 
 def test_listings_are_complete_and_give_checksums_that_tell_shards_apart(store):
-    shardmill.push({"id": np.random.default_rng(0).integers(2**62, size=1000)}, store.location, "p", shard_size=1000)
-    first, *others = shards = read_snapshot(store).manifest("p").shards
-    entries = store.entries("data")
+    shardmill.push(
+        {"id": np.random.default_rng(0).integers(2**62, size=1000)}, str(store.location), "p", shard_size=1000
+    )
+    first, *others = shards = store.current().manifest("p").shards
+    entries = store.storage.entries("data")
     assert len(shards) > 6
     assert [entry.path for entry in entries] == [shard.path for shard in shards]
-    assert store.fault(entries[0], first) is None
-    assert "expected" in store.fault(entries[0], others[0].model_copy(update={"size": first.size}))
-    assert store.entries("dat") == []
+    assert fault(store.storage, entries[0], first) is None
+    assert "expected" in fault(store.storage, entries[0], others[0].model_copy(update={"size": first.size}))
+    assert store.storage.entries("dat") == []
 
 
 def test_ranges_are_read_exactly(store):
-    shardmill.push({"id": [1, 2, 3]}, store.location)
-    (entry,) = store.entries("data")
-    whole = store.read(entry.path)
-    assert len(whole) == entry.size == store.stat(entry.path).size
+    shardmill.push({"id": [1, 2, 3]}, str(store.location))
+    (entry,) = store.storage.entries("data")
+    whole = store.storage.read(entry.path)
+    assert len(whole) == entry.size == store.storage.stat(entry.path).size
     for start, length in [(0, 4), (5, 1), (entry.size - 8, 8)]:
-        assert store.read(entry.path, start, length) == whole[start : start + length]
+        assert store.storage.read(entry.path, start, length) == whole[start : start + length]
 
 
 def test_a_commit_on_a_stale_head_is_refused(store):
-    shardmill.push({"id": [1]}, store.location, "a")
-    stale = read_snapshot(store)
-    shardmill.push({"id": [2]}, store.location, "b")
+    shardmill.push({"id": [1]}, str(store.location), "a")
+    stale = store.current()
+    shardmill.push({"id": [2]}, str(store.location), "b")
     with pytest.raises(ConflictError):
-        store.commit(Commit(stale.head, stale.version, stale.head.changed({"a": None}), {"a": None}), None)
+        store.write(Update(stale, stale.head.changed({"a": None}), {"a": None}), store.staging("_-0"))
     assert rows_at(store) == [1, 2]
 
 
 def test_notes_reach_other_machines_once_flushed_and_go_when_discarded(store):
-    store.prepare()
+    store.claim()
     run, note = paths.run("2026-01-05", "0" * 20), Note("local-1", "plan", 17)
     staging = store.staging(run)
-    staging.write(note, b"{}")
+    staging.write_note(note, b"{}")
     staging.flush()
-    elsewhere = open_store(store.location)
-    assert (elsewhere.runs(), elsewhere.staging(run).notes(), elsewhere.staging(run).read(note)) == (
+    elsewhere = opened(str(store.location))
+    assert (elsewhere.runs(), elsewhere.staging(run).notes(), elsewhere.staging(run).read_note(note)) == (
         [run],
         [note],
         b"{}",
@@ -98,18 +100,18 @@ def test_notes_reach_other_machines_once_flushed_and_go_when_discarded(store):
 
 def test_a_shard_too_large_for_one_request_arrives_whole(store):
     noise = np.random.default_rng(0).integers(2**63, size=2_300_000)
-    shardmill.push({"id": noise}, store.location)
+    shardmill.push({"id": noise}, str(store.location))
     assert audit(store, deep=True).problems == ()
-    assert np.array_equal(shardmill.load(store.location).to_table()["id"], noise)
+    assert np.array_equal(shardmill.load(str(store.location)).to_table()["id"], noise)
 
 
 def test_append_replace_drop_gc_and_sync(store, tmp_path):
     for name, rows in {"a": [1], "b": [2], "c": [3]}.items():
-        shardmill.push({"id": rows}, store.location, name)
-    shardmill.push({"id": [20, 21]}, store.location, "b", replace=True)
+        shardmill.push({"id": rows}, str(store.location), name)
+    shardmill.push({"id": [20, 21]}, str(store.location), "b", replace=True)
     drop([store], "a")
     collect(store, grace=0)
-    sync(store, copy := open_store(tmp_path / "copy"))
+    sync(store, copy := opened(tmp_path / "copy"))
     assert rows_at(store) == rows_at(copy) == [20, 21, 3]
     assert audit(store, deep=True).problems == ()
     assert audit(store).snapshot == audit(copy).snapshot

@@ -211,7 +211,8 @@ def test_a_transposed_row_is_never_reshaped(folder, columns):
         ({"a": np.ones(2, complex)}, "complex128"),
         ({"a": [np.ones(2, "f4"), np.ones(2, "i8")]}, "starts as float32 but this row is int64"),
         ({1: [1]}, "names must be text"),
-        ("a/path.npy", "For files, use the CLI"),
+        (b"bytes", "a batch, an iterable of batches, or files"),
+        ("a/path.npy", "matches no data files"),
         ({"a": []}, "found 0"),
     ],
 )

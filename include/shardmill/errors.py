@@ -29,6 +29,10 @@ class NotFoundError(StoreError):
     """A file is not at its location."""
 
 
+class RepoMissingError(NotFoundError):
+    """A whole repo is not there. The Hub answers alike for one that does not exist and one that we may not see."""
+
+
 class DamagedError(StoreError):
     """A dataset's head or manifest is not what shardmill wrote."""
 

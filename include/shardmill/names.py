@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import secrets
 
 from shardmill.errors import SpecError
 
@@ -40,6 +41,10 @@ def _fits(pattern: str, name: str) -> bool:
 def short_hash(*content: object) -> str:
     """A short name for JSON-like content: equal content, equal name."""
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def unique_id() -> str:
+    return secrets.token_hex(6)
 
 
 def as_markdown(text: str) -> str:

@@ -2,11 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def thread_pool(workers: int, purpose: str = "work") -> Executor:
+    return ThreadPoolExecutor(workers, thread_name_prefix=f"shardmill-{purpose}")
 
 
 def ordered_map(
@@ -14,7 +18,7 @@ def ordered_map(
 ) -> Generator[R, None, None]:
     """`map` on threads, at most `ahead` items ahead of the consumer. Closing it ends the threads."""
     pending: deque[Future[R]] = deque()
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="shardmill")
+    pool = thread_pool(workers)
     try:
         for item in items:
             pending.append(pool.submit(function, item))
@@ -29,6 +33,6 @@ def ordered_map(
 def each(function: Callable[[T], R], items: Iterable[T], workers: int = 16) -> list[R]:
     """The results of `function` for all `items`, computed side by side."""
     items = list(items)
-    if len(items) == 1:
-        return [function(items[0])]
+    if len(items) <= 1:
+        return [function(item) for item in items]
     return list(ordered_map(function, items, workers, ahead=8 * workers))

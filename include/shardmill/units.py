@@ -44,6 +44,11 @@ def _scaled(value: float, units: list[str]) -> str:
     return f"{value:.3g}{units[0]}" if abs(value) < 999.5 else f"{value:,.0f}{units[0]}"
 
 
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 shard" or "1,200 shards"."""
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
 def listed(names: list[str], most: int = 5) -> str:
     """The first few of `names`, and how many more there are."""
     rest = len(names) - most

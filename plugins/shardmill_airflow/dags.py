@@ -95,7 +95,7 @@ def spec_dag(spec: Spec, file: Path) -> DAG:
                 mapped(operators.GenerateChunksOperator, "generate"),
                 mapped(operators.EncodeShardsOperator, "encode"),
                 [
-                    mapped(_UPLOADS[to.kind], "upload", f"upload_{key}", destination=key)
+                    mapped(_UPLOADS.get(to.kind, operators.UploadOperator), "upload", f"upload_{key}", destination=key)
                     for key, to in spec.destinations.items()
                 ],
             ]

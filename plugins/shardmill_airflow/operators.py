@@ -19,8 +19,9 @@ from shardmill_airflow.links import BucketLink, DestinationLink, RepoLink
 from shardmill_airflow.runs import changed_params, partition_of, work_folder
 
 if TYPE_CHECKING:
-    from shardmill.pipeline.plan import Run
-    from shardmill.stores.base import Store
+    from shardmill.pipeline.run import Run
+    from shardmill.repo.destination import Destination
+    from shardmill.sources.base import Worker
 
 
 @contextmanager
@@ -49,6 +50,11 @@ class SpecOperator(BaseOperator):
 
     def spec(self) -> Spec:
         return load_spec(Path(self.spec_file))
+
+    def worker(self) -> "Worker":
+        from shardmill.sources.base import Worker
+
+        return Worker(Path(self.spec_file).parent, credentials)
 
 
 class WaitForInputSensor(BaseSensorOperator):
@@ -82,33 +88,33 @@ class PlanOperator(SpecOperator):
     """Check the destinations, freeze the work, and divide its chunks among tasks."""
 
     def perform(self, context: Context) -> list[list[int]]:
-        from shardmill.pipeline.plan import begin, claim_all, draft_plan
+        from shardmill.pipeline.plan import spec_job
+        from shardmill.pipeline.run import begin_shared
 
-        spec, given = self.spec(), context["params"]
-        run = draft_plan(
+        spec = self.spec()
+        form = context["params"]
+        job = spec_job(
             spec,
-            Path(self.spec_file).parent,
             partition_of(spec, context),
-            credentials,
-            params=changed_params(spec, given),
-            force=bool(given.get("force")),
-            limit=given.get("limit"),
-            tasks=spec.airflow.tasks,
+            self.worker(),
+            params=changed_params(spec, form),
+            force=bool(form.get("force")),
+            limit=form.get("limit"),
+            max_tasks=spec.airflow.tasks,
         )
-        begin(run, claim_all(run), owner=f"{self.dag_id}/{context['run_id']}")
-        assert run.ticket
-        context["ti"].xcom_push("ticket", run.ticket.model_dump(mode="json"))
-        return [[chunks[0], chunks[-1]] for chunks in run.plan.ranges()]
+        ticket = begin_shared(job, self.worker(), owner=f"{self.dag_id}/{context['run_id']}")
+        context["ti"].xcom_push("ticket", ticket.model_dump(mode="json"))
+        return [[chunks[0], chunks[-1]] for chunks in job.ranges()]
 
 
 class StageOperator(SpecOperator):
     """A stage after `plan`, which works from the frozen plan and not from the spec."""
 
     def planned(self, context: Context) -> "Run":
-        from shardmill.pipeline.plan import Ticket, resume
+        from shardmill.pipeline.run import Ticket, resume
 
         ticket = Ticket.model_validate(context["ti"].xcom_pull(task_ids="plan", key="ticket"))
-        return resume(ticket, Path(self.spec_file).parent, credentials)
+        return resume(ticket, self.worker())
 
 
 class RangeOperator(StageOperator):
@@ -150,7 +156,7 @@ class UploadOperator(RangeOperator):
         from shardmill.pipeline.staged import upload_chunks
 
         run = self.planned(context)
-        self.links = {self.destination: run.stores[self.destination].link() or ""}
+        self.links = {self.destination: run.destinations[self.destination].storage.link() or ""}
         upload_chunks(run, self.indexes, work_folder(), self.destination)
 
 
@@ -206,10 +212,11 @@ class PublishOperator(StageOperator):
         run = self.planned(context)
         outcome = publish(run, verify_stored(run), work_folder())
         self.log.info("%s", outcome)
-        if run.plan.trial:  # skipped, so that no asset event says that something was published
+        if run.plan.is_trial:  # skipped, so that no asset event says that something was published
             clean_up(run, work_folder())
             raise AirflowSkipException("This was a trial.")
-        self.links, summary = outcome.links, outcome.model_dump(mode="json")
+        self.links = outcome.links
+        summary = outcome.model_dump(mode="json")
         for asset in self.outlets:
             context["outlet_events"][asset].extra = {
                 key: summary[key] for key in ("partition", "changed", "rows", "snapshot")
@@ -232,12 +239,11 @@ class CleanupOperator(StageOperator):
 
 
 class _UpkeepOperator(SpecOperator):
-    def stores(self) -> "list[Store]":
-        from shardmill.pipeline.plan import open_destination
-        from shardmill.stores.snapshots import is_unused
+    def stores(self) -> "list[Destination]":
+        from shardmill.repo import open_destination
 
         stores = [open_destination(destination, credentials) for destination in self.spec().destinations.values()]
-        if all(map(is_unused, stores)):
+        if all(store.is_unused() for store in stores):
             raise AirflowSkipException("Nothing has been published yet.")
         return stores
 

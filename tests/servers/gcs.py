@@ -54,10 +54,14 @@ class GcsServer(Server):
             raise Refusal(404, f"No such object: {bucket}/{name}")
         return found
 
-    def _check_write(self, bucket, name, query):
+    def _check_generation(self, bucket, name, query):
         current = self._bucket(bucket, writing=True).get(name)
         if "ifGenerationMatch" in query and int(query["ifGenerationMatch"]) != (current.generation if current else 0):
             raise Refusal(412, "At least one of the pre-conditions you specified did not hold.")
+
+    def _check_write(self, bucket, name, query):
+        self._check_generation(bucket, name, query)
+        current = self.buckets[bucket].get(name)
         if current and time.monotonic() - current.written < self.write_interval:
             raise Refusal(429, "The object exceeded the rate limit for object mutation operations.")
 
@@ -135,5 +139,6 @@ class GcsServer(Server):
     @route("DELETE", f"{BUCKET}/o/([^/]+)")
     def delete(self, request, bucket, name):
         self._object(bucket, name, request.query)
-        del self._bucket(bucket, writing=True)[name]
+        self._check_generation(bucket, name, request.query)
+        del self.buckets[bucket][name]
         return Reply(204)

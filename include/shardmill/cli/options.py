@@ -8,7 +8,7 @@ from typer import Argument, Option
 from shardmill.errors import SpecError
 
 if TYPE_CHECKING:
-    from shardmill.stores.base import Store
+    from shardmill.repo.destination import Destination
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Location = Annotated[
@@ -21,16 +21,16 @@ Transfers = Annotated[int, Option(min=1, max=64, help="Transfers at once.")]
 Config = Annotated[str | None, Option(help="The config of a dataset that has several.")]
 
 
-def stores_at(location: str) -> "tuple[str, list[Store]]":
-    """A name for the dataset, and its stores."""
-    from shardmill.pipeline.plan import default_credentials, open_destination
+def stores_at(location: str) -> "tuple[str, list[Destination]]":
+    """A name for the dataset, and its destinations."""
+    from shardmill.locations import Location, is_url
+    from shardmill.repo import destination_at, open_destination
     from shardmill.spec import load_spec
-    from shardmill.stores import open_store
 
-    if not location.lower().endswith((".yaml", ".yml")) or Path(location).is_dir() or "://" in location:
-        return location, [open_store(location)]
+    if not location.lower().endswith((".yaml", ".yml")) or Path(location).is_dir() or is_url(location):
+        return location, [destination_at(Location.of_dataset(location))]
     spec = load_spec(Path(location))
-    return spec.name, [open_destination(entry, default_credentials) for entry in spec.destinations.values()]
+    return spec.name, [open_destination(entry) for entry in spec.destinations.values()]
 
 
 def pairs(items: list[str] | None, flag: str) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """How results and progress are shown. Results go to standard output; everything else goes to standard error."""
 
+import io
 import json
 import logging
 import sys
@@ -7,15 +8,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from shardmill.progress import Listener
+
 if TYPE_CHECKING:
-    from shardmill.pipeline.publish import Outcome
+    from shardmill.pipeline.outcome import Outcome
     from shardmill.stats.inspection import Inspection
     from shardmill.stats.tokens import TokenEstimate
 
 
 @contextmanager
-def progress() -> Iterator[None]:
-    """Print the library's warnings, and on a terminal keep its latest step beside a spinner."""
+def spinner() -> Iterator[Listener]:
+    """Print the library's warnings, and give a listener that on a terminal shows the latest step beside a spinner."""
     from huggingface_hub.utils import disable_progress_bars
     from rich.console import Console
     from rich.text import Text
@@ -23,36 +26,45 @@ def progress() -> Iterator[None]:
     disable_progress_bars()
     console = Console(stderr=True, force_terminal=sys.stderr.isatty(), soft_wrap=True)
 
-    class Handler(logging.Handler):
+    class WarningPrinter(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            if record.levelno >= logging.WARNING:
-                console.print(Text(f"warning: {record.getMessage()}", style="yellow"))
-            else:
-                status.update(Text(record.getMessage(), no_wrap=True, overflow="ellipsis"))
+            console.print(Text(f"warning: {record.getMessage()}", style="yellow"))
 
-    logger, handler = logging.getLogger("shardmill"), Handler()
-    logger.setLevel(logging.INFO if console.is_terminal else logging.WARNING)
-    logger.addHandler(handler)
+    logger = logging.getLogger("shardmill")
+    printer = WarningPrinter(logging.WARNING)
+    logger.addHandler(printer)
     try:
         with console.status("Working") as status:
-            yield
+            yield lambda event: status.update(Text(event.message, no_wrap=True, overflow="ellipsis"))
     finally:
-        logger.removeHandler(handler)
+        logger.removeHandler(printer)
 
 
 def show(result: Any, as_json: bool, text: str) -> None:
     if as_json:
         print(json.dumps(result, indent=2, default=lambda record: record.model_dump(mode="json")))
     else:
-        print("".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text))
+        print(_printable(text))
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int]) -> str:
-    widths = [max(len(row[index]) for row in (header, *rows)) for index in range(len(header))]
-    return "\n".join(
-        "  ".join(cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row)).rstrip()
-        for row in (header, *rows)
-    )
+    """Return plain aligned columns, never wrapped. `right` has the positions of those that hold numbers."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = [Column(name, justify="right" if position in right else "left") for position, name in enumerate(header)]
+    grid = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        grid.add_row(*(Text(_printable(cell).replace("\n", r"\n")) for cell in row))
+    text = io.StringIO()
+    Console(file=text, width=1_000_000, color_system=None).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _printable(text: str) -> str:
+    """Users' text must not steer a terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
 def outcome_text(outcome: "Outcome") -> str:

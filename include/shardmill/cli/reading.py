@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from shardmill.cli.options import Config, Json, Location, LocationOrSpec, Transfers, stores_at
-from shardmill.cli.output import inspection_text, progress, show, tokens_text
+from shardmill.cli.output import inspection_text, show, spinner, tokens_text
 from shardmill.errors import disk_errors
 
 
@@ -18,8 +18,8 @@ def verify(
     """Check that manifests, files, checksums, footers and card agree."""
     from shardmill.upkeep.verify import audit_all, raise_problems
 
-    with progress():
-        audits = audit_all(stores_at(location)[1], deep)
+    with spinner() as progress:
+        audits = audit_all(stores_at(location)[1], deep, progress)
     sound = [one for one in audits if not one.problems]
     if as_json or sound:
         lines = [
@@ -44,8 +44,10 @@ def pull(
     from shardmill.units import human_size
     from shardmill.upkeep import pull as pulling
 
-    with progress():
-        pulled = pulling.pull(location, folder, pulling.Selection(split or (), first, last, config), transfers)
+    with spinner() as progress:
+        pulled = pulling.pull(
+            location, folder, pulling.Selection(split or (), first, last, config), transfers, progress
+        )
     size = human_size(pulled.fetched_bytes)
     text = f"Fetched {pulled.fetched_files:,} of {pulled.files:,} files ({size}) into {pulled.folder}."
     show(pulled, as_json, text)
@@ -63,7 +65,7 @@ def inspect(
     """Show a dataset's rows, schema and sizes."""
     from shardmill.stats import inspection
 
-    with progress():
+    with spinner():
         facts = inspection.inspect(location, config, split, exact, sample, server)
     show(facts, as_json, inspection_text(facts))
 
@@ -88,8 +90,10 @@ def tokens(
     from shardmill.units import parse_size
 
     limits = None if exact else Limits(precision, max_rows, parse_size(max_bytes))
-    with progress():
-        estimates = [count_tokens(location, tokenizer, column, split, config, limits, seed) for location in locations]
+    with spinner() as progress:
+        estimates = [
+            count_tokens(location, tokenizer, column, split, config, limits, seed, progress) for location in locations
+        ]
     total = total_of(estimates)
     show({**total, "datasets": estimates}, as_json, tokens_text(estimates, total))
 
@@ -102,7 +106,7 @@ def report(
     """Write a one-page HTML report."""
     from shardmill.stats.report import render_report
 
-    with progress():
+    with spinner():
         page = render_report(*stores_at(location))
     with disk_errors(output):
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
+import shardmill
 from shardmill.cli.options import Json, LocationOrSpec, Transfers, pairs, stores_at
-from shardmill.cli.output import outcome_text, progress, show
+from shardmill.cli.output import outcome_text, show, spinner
 
 
 def run(
@@ -21,11 +22,9 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a spec's whole pipeline, without Airflow."""
-    from shardmill.pipeline.run import run_spec
-
     params = {name: _json_or_text(value) for name, value in pairs(param, "--param").items()}
-    with progress():
-        outcome = run_spec(spec, partition, params=params, force=force, limit=limit)
+    with spinner() as progress:
+        outcome = shardmill.run(spec, partition, params, force, limit=limit, progress=progress)
     show(outcome, as_json, outcome_text(outcome))
 
 
@@ -72,16 +71,9 @@ def push(
     as_json: Json = False,
 ) -> None:
     """Encode, verify and publish files as one partition."""
-    from shardmill.pipeline.push import push_files, push_settings
-    from shardmill.spec import ReadOptions, validated
-
     columns = {name: _column(text) for name, text in pairs(column, "--column").items()}
     for name, bits in pairs(keep_bits, "--keep-bits").items():
         columns.setdefault(name, {})["keep_bits"] = _json_or_text(bits)
-    storing = {"columns": columns, "shard_size": shard_size, "effort": effort, "transfers": transfers}
-    settings = push_settings(
-        to, "train" if split is None else split, private, {**storing, "allow_new_columns": allow_new_columns}
-    )
     reading = {
         "format": file_format,
         "encoding": encoding,
@@ -93,10 +85,22 @@ def push(
         "names": names and names.split(","),
         "rename": pairs(rename, "--rename"),
     }
-    options = validated(ReadOptions, reading, "push")
-    with progress():
-        outcome = push_files(
-            inputs, settings, options, partition, replace=replace, split_given=bool(split), force=force
+    with spinner() as progress:
+        outcome = shardmill.push(
+            inputs,
+            to,
+            partition,
+            replace,
+            split,
+            columns=columns,
+            shard_size=shard_size,
+            effort=effort,
+            allow_new_columns=allow_new_columns,
+            transfers=transfers,
+            private=private,
+            force=force,
+            read_options=reading,
+            progress=progress,
         )
     show(outcome, as_json, outcome_text(outcome))
 
@@ -114,12 +118,11 @@ def sync(
     as_json: Json = False,
 ) -> None:
     """Copy what is missing or damaged from one destination to another."""
-    from shardmill.stores import open_store
     from shardmill.units import human_size, listed
     from shardmill.upkeep import sync as upkeep
 
-    with progress():
-        synced = upkeep.sync(open_store(source), open_store(target), transfers)
+    with spinner() as progress:
+        synced = upkeep.sync(stores_at(source)[1][0], stores_at(target)[1][0], transfers, progress)
     size = human_size(synced.copied_bytes)
     text = f"Copied {synced.copied_shards:,} shards ({size}); {target} is at snapshot {synced.snapshot}."
     if synced.only_at_target:
@@ -133,7 +136,7 @@ def drop(
     """Remove a partition."""
     from shardmill.upkeep import sync as upkeep
 
-    with progress():
+    with spinner():
         rows = upkeep.drop(stores_at(location)[1], partition)
     show({"partition": partition, "rows": rows}, as_json, f"Dropped partition {partition}, {rows:,} rows.")
 
@@ -148,8 +151,10 @@ def gc(
     from shardmill.units import human_size, parse_duration
     from shardmill.upkeep.gc import collect
 
-    with progress():
-        results = {store.location: collect(store, parse_duration(grace), dry_run) for store in stores_at(location)[1]}
+    with spinner():
+        results = {
+            str(store.location): collect(store, parse_duration(grace), dry_run) for store in stores_at(location)[1]
+        }
     lines = []
     for where, found in results.items():
         verb, size = "would remove" if dry_run else "removed", human_size(found.bytes)

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from shardmill.errors import StoreError
+from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.features import card_features
 from shardmill.metadata.head import Head
@@ -18,7 +19,7 @@ _BEGIN, _END = "<!-- shardmill: this section is rewritten at each publish -->", 
 _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
 
 
-def parse_card(card: bytes | None, where: str) -> tuple[dict[str, Any], str]:
+def parse_card(card: bytes | None, where: Location | str) -> tuple[dict[str, Any], str]:
     """A card's YAML keys and its prose."""
     try:
         text = (card or b"").decode("utf-8-sig")
@@ -37,7 +38,7 @@ def card_entries(keys: dict[str, Any], key: str) -> list[dict[str, Any]]:
     return [entry for entry in (value if isinstance(value, list) else [value]) if isinstance(entry, dict)]
 
 
-def render_card(head: Head, card: bytes | None, where: str) -> bytes:
+def render_card(head: Head, card: bytes | None, where: Location | str) -> bytes:
     """`card` brought up to date with `head`. Rendering the result again changes nothing."""
     keys, prose = parse_card(card, where)
     files = [{"split": split, "path": f"{paths.DATA}/{split}/partition=*/*.parquet"} for split in head.splits]

@@ -1,6 +1,6 @@
 """The head: the one file that says which manifests make up the dataset now."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
 from typing import Self
 
@@ -115,6 +115,22 @@ class Head(_Versioned):
     @cached_property
     def arrow_schema(self) -> pa.Schema:
         return schemas.unified(map(schemas.load, self.schemas.values()), "the dataset", grow=True)
+
+    def schema_without(self, partitions: Container[str]) -> pa.Schema | None:
+        """Return the schema of the other partitions, or None if they hold no rows."""
+        others = (summary for partition, summary in self.partitions.items() if partition not in partitions)
+        names = dict.fromkeys(name for summary in others for name in summary.schemas)
+        if not names:
+            return None
+        return schemas.unified((schemas.load(self.schemas[name]) for name in names), "the dataset", grow=True)
+
+    def manifest_of(self, partition: str) -> str | None:
+        """Return the name of a partition's manifest, or None if there is no such partition."""
+        return self.partitions[partition].manifest if partition in self.partitions else None
+
+    def contents_of(self, partition: str) -> dict[str, str]:
+        """Return the digest of each split's values in a partition; nothing if there is no such partition."""
+        return self.partitions[partition].contents if partition in self.partitions else {}
 
     @property
     def totals(self) -> Totals:

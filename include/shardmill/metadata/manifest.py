@@ -128,6 +128,10 @@ class _Splits(Record):
         return [shard for part in self.splits.values() for shard in part.shards]
 
     @property
+    def contents(self) -> dict[str, str]:
+        return {split: part.content for split, part in self.splits.items()}
+
+    @property
     def schemas(self) -> list[str]:
         return list(dict.fromkeys(schema for part in self.splits.values() for schema in part.schemas))
 
@@ -157,7 +161,7 @@ class Receipt(_Splits):
 
     chunk: Natural
     rows: Natural  # as counted at the source
-    wide: tuple[str, ...] = ()  # undeclared float64 columns whose every value fits float32
+    fits_float32: tuple[str, ...] = ()  # undeclared float64 columns that would lose nothing as float32
 
 
 class Receipts(Record):

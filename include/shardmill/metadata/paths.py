@@ -1,9 +1,11 @@
 """Where things are in a dataset, relative to its root."""
 
 import re
+import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from shardmill.names import PARTITION, SPLIT
+from shardmill.names import PARTITION, SPLIT, unique_id
 
 CARD = "README.md"
 DATA = "data"
@@ -14,6 +16,11 @@ HISTORY = f"{META}/history"
 MANIFESTS = f"{META}/manifests"
 RUNS = f"{META}/runs"
 ORIGIN = f"{META}/origin"
+DOWNLOADS = f"{META}/downloads"
+LOCK = f"{META}/lock"
+PARTIAL = f"{META}/partial"
+
+EVERY_PARTITION = "_"  # names the run of a copy, which may hold shards of any partition
 
 _SHARD = re.compile(rf"{DATA}/({SPLIT})/partition=({PARTITION})/[0-9]{{9}}-[0-9a-f]{{16}}\.parquet")
 
@@ -31,9 +38,14 @@ def shard_folder(split: str, partition: str) -> str:
     return f"{DATA}/{split}/partition={partition}"
 
 
-def covering(folders: set[str]) -> list[str]:
-    """The listings to make in order to see these shard folders: each of them, or all of `data/` if they are many."""
-    return sorted(folders) if len(folders) <= 8 else [DATA]
+def covering(folders: Iterable[str]) -> list[str]:
+    """Return the listings to make in order to see these shard folders.
+
+    That is each of them, or all of `data/` if they are many and belong to several partitions.
+    """
+    distinct = sorted(set(folders))
+    partitions = {folder.rpartition("/")[2] for folder in distinct}
+    return [DATA] if len(distinct) > 8 and len(partitions) > 1 else distinct
 
 
 def place_of(path: str) -> Place | None:
@@ -57,6 +69,11 @@ def manifest(partition: str, name: str) -> str:
 
 def history(snapshot: str) -> str:
     return f"{HISTORY}/{snapshot}.json"
+
+
+def new_partial() -> str:
+    """Return a new path for a file that is still being written. It has the time, by which `gc` tells a leftover."""
+    return f"{PARTIAL}/{int(time.time())}-{unique_id()}"
 
 
 def folder_of(path: str) -> str:

@@ -1,6 +1,5 @@
 """Encoding: one chunk's rows into shards, and the receipt that accounts for every row."""
 
-import logging
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
@@ -11,14 +10,13 @@ from shardmill.errors import CheckError
 from shardmill.metadata.manifest import Part, Receipt
 from shardmill.parquet.shards import Encoded, encode_shards
 from shardmill.pipeline.generate import Tally
-from shardmill.pipeline.plan import Plan
+from shardmill.pipeline.run import Run
+from shardmill.progress import Progress
 from shardmill.units import human_size
-
-log = logging.getLogger(__name__)
 
 
 def encode(
-    plan: Plan,
+    run: Run,
     index: int,
     tables: Iterable[tuple[str, pa.Table]],
     tally: Callable[[], Tally],
@@ -26,21 +24,24 @@ def encode(
     deliver: Callable[[Encoded], object],
 ) -> Receipt:
     """Each shard is handed to `deliver` as soon as it is whole. `tally` is asked once the tables have run out."""
+    plan = run.plan
     parts: dict[str, list[Part]] = {}
     with closing(encode_shards(tables, plan.settings, plan.partition, index, folder)) as shards:
         for encoded in shards:
             parts.setdefault(encoded.split, []).append(encoded.part)
-            log.info("Chunk %d: encoded %s (%s).", index, encoded.shard.path, human_size(encoded.shard.size))
+            run.progress(Progress(f"Chunk {index}: encoded {encoded.shard.path} ({human_size(encoded.shard.size)})."))
             deliver(encoded)
-    counted, splits = tally(), {}
-    for split in sorted(parts):
-        part = Part.join(parts[split])
-        columns = {
-            name: stats.model_copy(update={"loss": counted.losses.get(name)}) for name, stats in part.columns.items()
-        }
-        splits[split] = part.model_copy(update={"content": counted.contents[split], "columns": columns})
-    receipt = Receipt(chunk=index, rows=counted.rows, splits=splits, wide=counted.wide)
-    if (found := sum(shard.rows for shard in receipt.shards)) != receipt.rows:
+    generated = tally()
+    splits = {split: _tallied(Part.join(parts[split]), split, generated) for split in sorted(parts)}
+    receipt = Receipt(chunk=index, rows=generated.rows, splits=splits, fits_float32=generated.fits_float32)
+    found = sum(shard.rows for shard in receipt.shards)
+    if found != receipt.rows:
         raise CheckError(f"chunk {index}: expected the {receipt.rows:,} rows generated, found {found:,} in its shards.")
-    log.info("Chunk %d of %d: %s rows.", index + 1, plan.chunks, f"{receipt.rows:,}")
+    run.progress(Progress(f"Chunk {index + 1} of {plan.chunks}: {receipt.rows:,} rows.", index + 1, plan.chunks))
     return receipt
+
+
+def _tallied(part: Part, split: str, tally: Tally) -> Part:
+    """Return the part with what only the source knows: the digest of its values, and what rounding lost."""
+    columns = {name: stats.model_copy(update={"loss": tally.losses.get(name)}) for name, stats in part.columns.items()}
+    return part.model_copy(update={"content": tally.contents[split], "columns": columns})

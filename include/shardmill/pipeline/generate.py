@@ -1,26 +1,18 @@
 """Generating: one chunk's rows from the source, shaped, checked against the dataset's schema, and split."""
 
-import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 
 import pyarrow as pa
 
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
-from shardmill.pipeline.plan import Run
-from shardmill.sources.files import FileReader
-from shardmill.sources.generators import Chunk, chunk_seed, generated
-from shardmill.sources.inputs import Input, input_file
+from shardmill.pipeline.run import Run
 from shardmill.sources.shaper import Shaper
 from shardmill.sources.splits import split_rows
-from shardmill.spec import Column
 from shardmill.tables import schemas
 from shardmill.tables.values import Digest
-
-log = logging.getLogger(__name__)
 
 
 class Tally(Record):
@@ -29,82 +21,54 @@ class Tally(Record):
     rows: int
     contents: dict[str, str]  # by split
     losses: dict[str, Loss]
-    wide: tuple[str, ...]
+    fits_float32: tuple[str, ...]
 
 
 class Generation:
     """Iterate it once for (split, table) pairs; then ask for its tally."""
 
     def __init__(self, run: Run, index: int) -> None:
-        self._run, self._index, plan = run, index, run.plan
-        self._from_files = bool(plan.inputs)
-        self._shaper = Shaper(plan.settings.columns, self._from_files or plan.settings.allow_new_columns)
+        self._run = run
+        self._plan = run.plan
+        self._index = index
+        settings = run.plan.settings
+        self._shaper = Shaper(settings.columns, run.plan.source.columns_may_differ or settings.allow_new_columns)
         self._digests: dict[str, Digest] = defaultdict(Digest)
         self._rows = 0
 
     def __iter__(self) -> Iterator[tuple[str, pa.Table]]:
-        plan, checked = self._run.plan, None
-        seed = int(short_hash("splits", plan.partition, self._index), 16)
-        for named, table in self._tables():
-            if table.schema != checked:
-                self._check_drift(checked := table.schema)
-            for split, rows in split_rows(table, {named: 1} if named else plan.settings.splits, seed, self._rows):
+        seed = int(short_hash("splits", self._plan.partition, self._index), 16)
+        checked_schema = None
+        for own_split, table in self._run.read_chunk(self._index, self._shaper):
+            if table.schema != checked_schema:
+                self._check_drift(table.schema)
+                checked_schema = table.schema
+            fractions = {own_split: 1.0} if own_split else self._plan.settings.splits
+            for split, rows in split_rows(table, fractions, seed, self._rows):
                 self._digests[split].update(rows)
                 yield split, rows
             self._rows += len(table)
         self._shaper.finish(f"chunk {self._index}")
 
     def tally(self) -> Tally:
-        settings = self._run.plan.settings
-        columns = [
-            (field.name, schemas.describe(field.type), str(field.metadata)) for field in self._shaper.schema or ()
-        ]
-        tokens = settings.tokens and settings.tokens.column
+        shaper, tokens = self._shaper, self._plan.settings.tokens
         contents = {
-            split: short_hash(digest.name(), sorted(columns), tokens) for split, digest in self._digests.items()
+            split: chunk_content(digest.name(), shaper.schema, tokens.column if tokens else None)
+            for split, digest in self._digests.items()
         }
-        return Tally(rows=self._rows, contents=contents, losses=self._shaper.losses, wide=self._shaper.wide)
-
-    def _tables(self) -> Iterator[tuple[str | None, pa.Table]]:
-        run, plan = self._run, self._run.plan
-        if self._from_files:
-            known = schemas.load(plan.input_schema) if plan.input_schema else None
-            files = plan.inputs[self._index]
-            reader = file_reader(run, plan.settings.columns)
-            if known is not None and not reader.infers:
-                self._shaper.schema = known
-            schema = reader.infer(input_file(file, run.credentials) for file in files) if known is None else known
-            for file in files:
-                yield from ((file.split, table) for table in file_tables(run, reader, file, schema, self._shaper))
-            return
-        batches = run.rows
-        if plan.source:
-            chunk = Chunk(self._index, plan.partition, chunk_seed(plan.partition, self._index), run.params)
-            batches = generated(run.generator, chunk)
-        reused = not isinstance(batches, Sequence)
-        yield from ((None, table) for table in self._shaper.shape(batches, f"chunk {self._index}", Path(), copy=reused))
+        return Tally(rows=self._rows, contents=contents, losses=shaper.losses, fits_float32=shaper.fits_float32)
 
     def _check_drift(self, schema: pa.Schema) -> None:
-        """Before anything is uploaded. A column that some input files lack is judged once all have been seen."""
-        plan = self._run.plan
-        if plan.dataset_schema:
-            known, where = schemas.load(plan.dataset_schema), f"partition {plan.partition} does not fit the dataset"
-            if self._from_files:
-                schema = schemas.unified([known, schema], where, grow=True)
-            schemas.unified([known, schema], where, plan.settings.allow_new_columns)
+        """Refuse before anything is uploaded. A column that some input files lack is judged once all have been seen."""
+        plan = self._plan
+        for location, stored in plan.dataset_schemas.items():
+            known = schemas.load(stored)
+            where = f"{location}: partition {plan.partition} does not fit the dataset"
+            ours = schemas.unified([known, schema], where, grow=True) if plan.source.columns_may_differ else schema
+            schemas.unified([known, ours], where, plan.settings.allow_new_columns)
 
 
-def file_reader(run: Run, columns: Mapping[str, Column]) -> FileReader:
-    assert run.plan.source and run.plan.source.format
-    return FileReader(run.plan.source.format, run.plan.source, columns)
-
-
-def file_tables(
-    run: Run, reader: FileReader, planned: Input, schema: pa.Schema | None, shaper: Shaper
-) -> Iterator[pa.Table]:
-    file = input_file(planned, run.credentials)
-    table = None
-    for table in shaper.shape(reader.read(file, schema), file.name, file.folder, copy=False):
-        yield table
-    if table is None:
-        log.warning("%s holds no rows.", file.name)
+def chunk_content(digest: str, schema: pa.Schema | None, tokens_column: str | None) -> str:
+    """Name what one split of a chunk holds: its values, its columns, and the column whose tokens are counted."""
+    columns = [(field.name, schemas.describe(field.type), str(field.metadata)) for field in schema or ()]
+    return short_hash(digest, sorted(columns), tokens_column)

@@ -1,36 +1,169 @@
-"""A whole run in one process."""
+"""A run: one attempt at a plan, from recording it at the destinations to retiring its receipts."""
 
-from collections.abc import Mapping
-from datetime import UTC, datetime
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from shardmill.pipeline.build import build
-from shardmill.pipeline.plan import Run, begin, claim_all, draft_plan
-from shardmill.pipeline.publish import Outcome, publish
-from shardmill.pipeline.receipts import retire
-from shardmill.pipeline.verify import verify
-from shardmill.spec import load_spec
-
-
-def run_spec(
-    path: Path,
-    partition: str | None = None,
-    *,
-    params: Mapping[str, Any] | None = None,
-    force: bool = False,
-    limit: int | None = None,
-) -> Outcome:
-    spec = load_spec(path)
-    partition = spec.partition(partition, datetime.now(UTC))
-    run = draft_plan(spec, path.resolve().parent, partition, params=params, force=force, limit=limit)
-    begin(run, claim_all(run))
-    return complete(run)
+from shardmill.errors import DamagedError, NotFoundError
+from shardmill.locations import Connect
+from shardmill.metadata.manifest import Receipt
+from shardmill.metadata.paths import Note
+from shardmill.metadata.records import Record
+from shardmill.pipeline.journal import Journal, new_attempt, retire_attempts
+from shardmill.pipeline.plan import Job, Plan
+from shardmill.progress import Listener, Progress, log_progress
+from shardmill.repo import open_destination
+from shardmill.repo.copying import copy_shards
+from shardmill.repo.destination import Destination
+from shardmill.repo.snapshot import Snapshot
+from shardmill.repo.staging import Staging
+from shardmill.sources.base import ChunkReader, Worker
+from shardmill.spec import DestinationSettings, Settings
+from shardmill.tables import schemas
+from shardmill.threads import each
+from shardmill.tokenizing import load_counter
+from shardmill.units import counted
 
 
-def complete(run: Run) -> Outcome:
-    receipts, reused = build(run, range(run.plan.chunks))
-    manifest, warnings = verify(run, receipts)
-    outcome = publish(run, manifest)
-    retire(run)
-    return outcome.model_copy(update={"reused_chunks": reused, "warnings": tuple(warnings)})
+@dataclass(frozen=True)
+class Claim:
+    """The destinations of a job, found fit to publish to, and what they held then. The primary comes first."""
+
+    destinations: Mapping[str, Destination]
+    snapshots: Mapping[str, Snapshot]
+
+    @property
+    def primary(self) -> Snapshot:
+        return next(iter(self.snapshots.values()))
+
+
+class Ticket(Record):
+    """All that a worker needs to find a plan: small enough for XCom."""
+
+    destination: DestinationSettings
+    run: str
+    note: str
+
+
+@dataclass
+class Run:
+    """A plan, with this process's means to carry it out."""
+
+    plan: Plan
+    destinations: Mapping[str, Destination]
+    worker: Worker
+    progress: Listener
+
+    @cached_property
+    def stagings(self) -> dict[str, Staging]:
+        # On the Hub each task's checkpoint is a commit. This keeps them to 40 an hour however many tasks there are.
+        seconds = max(180, 90 * len(self.plan.ranges()))
+        return {key: destination.staging(self.plan.run, seconds) for key, destination in self.destinations.items()}
+
+    @property
+    def primary_staging(self) -> Staging:
+        return next(iter(self.stagings.values()))
+
+    @cached_property
+    def read_chunk(self) -> ChunkReader:
+        return self.plan.source.open(self.plan.partition, self.worker)
+
+    def journal(self) -> Journal:
+        return Journal(self.primary_staging)
+
+    def copy_reused(self, receipts: Iterable[Receipt], target: Staging, folder: Path) -> None:
+        """Give a replica the shards of reused chunks. Generating them again might give other rows."""
+        primary = self.primary_staging
+        if target is primary:
+            return
+        shards = [shard for receipt in receipts for shard in receipt.shards]
+        faults = target.faults(shards)
+        missing = [shard for shard in shards if shard.path in faults]
+        sources = [primary.view(), primary.storage]
+        copy_shards(missing, sources, target, folder, self.plan.settings.transfers, self.progress)
+
+    def retire(self) -> None:
+        """Make sure that no later run reuses this work: it must see corrections upstream."""
+        journal = self.journal()
+        if journal.is_shared_with_others(self.plan.attempt):  # the last of them to end, or `gc`, removes the notes
+            retire_attempts(self.primary_staging, journal.open_attempts)
+            self.primary_staging.write_note(Note(self.plan.attempt, "done", int(time.time())))
+            self.primary_staging.flush()
+            return
+        for staging in reversed(self.stagings.values()):  # the plan goes last, so that a retry can still read it
+            staging.discard()
+
+
+def claim(settings: Settings, connect: Connect) -> Claim:
+    """Check every destination before hours of work."""
+    destinations = _open_destinations(settings, connect)
+    snapshots = each(Destination.claim, destinations.values())
+    return Claim(destinations, dict(zip(destinations, snapshots, strict=True)))
+
+
+def begin(job: Job, claimed: Claim, worker: Worker, progress: Listener = log_progress) -> Run:
+    """Plan a job that this process will carry out alone."""
+    return _begin(job, claimed, worker, progress, new_attempt(None))[0]
+
+
+def begin_shared(job: Job, worker: Worker, owner: str) -> Ticket:
+    """Plan a job for other processes, which `resume` it. `owner` names their Airflow run."""
+    run, note = _begin(job, claim(job.settings, worker.connect), worker, log_progress, new_attempt(owner))
+    run.primary_staging.flush()
+    return Ticket(destination=next(iter(job.settings.destinations.values())), run=run.plan.run, note=str(note))
+
+
+def resume(ticket: Ticket, worker: Worker) -> Run:
+    """Take up a plan that another process has stored."""
+    destination = open_destination(ticket.destination, worker.connect)
+    try:
+        plan = Plan.parse(destination.staging(ticket.run).read_note(ticket.note), ticket.note)
+    except (NotFoundError, DamagedError):
+        raise NotFoundError(
+            f"{destination.location} no longer holds this run's plan: the run has finished, `gc` removed it, or "
+            "another release of shardmill wrote it. Start a new run, or clear this one from `plan`."
+        ) from None
+    return Run(plan, _open_destinations(plan.settings, worker.connect), worker, log_progress)
+
+
+def _open_destinations(settings: Settings, connect: Connect) -> dict[str, Destination]:
+    return {key: open_destination(entry, connect) for key, entry in settings.destinations.items()}
+
+
+def _begin(job: Job, claimed: Claim, worker: Worker, progress: Listener, attempt: str) -> tuple[Run, Note]:
+    if job.settings.tokens:
+        load_counter(job.settings.tokens.tokenizer)  # fails now if it cannot be had
+    run_name = job.run_name(attempt)
+    journal = Journal(next(iter(claimed.destinations.values())).staging(run_name))
+    unusable = _unusable_attempts(job, claimed, journal)
+    heads = {str(snapshot.location): snapshot.head for snapshot in claimed.snapshots.values()}
+    others = {location: head.schema_without({job.partition}) for location, head in heads.items()}
+    plan = Plan(
+        **dict(job),
+        attempt=attempt,
+        run=run_name,
+        bases={location: head.contents_of(job.partition) for location, head in heads.items()},
+        dataset_schemas={location: schemas.dump(schema) for location, schema in others.items() if schema is not None},
+        retired=tuple(sorted(journal.retired_attempts | unusable)),
+    )
+
+    run = Run(plan, claimed.destinations, worker, progress)
+    primary, *replicas = run.stagings.values()
+    retire_attempts(primary, unusable)
+    note = Note(attempt, "plan", int(time.time()))
+    primary.write_note(note, plan.dump())
+    for staging in replicas:
+        staging.write_note(note)  # only tells `gc` that the run is alive
+    progress(Progress(f"Planned {counted(plan.chunks, 'chunk')} of partition {plan.partition}.", 0, plan.chunks))
+    return run, note
+
+
+def _unusable_attempts(job: Job, claimed: Claim, journal: Journal) -> set[str]:
+    if job.force:
+        return journal.open_attempts
+    manifests = {snapshot.head.manifest_of(job.partition) for snapshot in claimed.snapshots.values()}
+    if len(manifests) > 1:
+        return set()  # a replica lags, and their shards are still needed to catch it up
+    return journal.stale_attempts(claimed.primary.head.contents_of(job.partition))

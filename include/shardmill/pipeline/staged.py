@@ -1,6 +1,5 @@
 """Staged mode: the same stages as separate steps, which hand a chunk on through a work folder that all workers see."""
 
-import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,13 +12,12 @@ from shardmill.metadata.manifest import Receipt
 from shardmill.metadata.records import Record
 from shardmill.pipeline.encode import encode
 from shardmill.pipeline.generate import Generation, Tally
-from shardmill.pipeline.plan import Run
-from shardmill.pipeline.receipts import level_with_first, retire, reusable_receipts
+from shardmill.pipeline.journal import owner_of
+from shardmill.pipeline.run import Run
 from shardmill.pipeline.upload import Uploader
+from shardmill.progress import Progress
 from shardmill.scratch import scratch
 from shardmill.units import human_size
-
-log = logging.getLogger(__name__)
 
 # A step's record is written last, so a folder without it is a fragment and is made again.
 _TALLY, _RECEIPT = "tally.json", "receipt.json"
@@ -28,7 +26,7 @@ _TABLES, _SHARDS = "tables", "shards"
 
 def work_folder(run: Run, work: Path) -> Path:
     """One for each Airflow run, however often it is planned."""
-    return work / run.plan.attempt.rpartition("-")[0]
+    return work / owner_of(run.plan.attempt)
 
 
 def _chunk_folder(run: Run, work: Path, index: int) -> Path:
@@ -36,30 +34,31 @@ def _chunk_folder(run: Run, work: Path, index: int) -> Path:
 
 
 def generate_chunks(run: Run, chunks: range, work: Path) -> None:
-    finished = reusable_receipts(run, chunks)
+    finished = run.journal().sound_receipts(run.plan, chunks)
     for index in chunks:
         folder = _chunk_folder(run, work, index)
         if index in finished or (folder / _TALLY).exists():
             continue
         with disk_errors(work):
             _fresh(folder / _TABLES)
-            rows, written = Generation(run, index), 0
+            rows = Generation(run, index)
+            written = 0
             for number, (split, table) in enumerate(rows):
-                _check_room(run, work, index, written := written + table.nbytes, table.nbytes)
+                written += table.nbytes
+                _check_room(run, work, index, written, table.nbytes)
                 with pa.ipc.new_stream(folder / _TABLES / f"{number:09d}", table.schema) as writer:
                     for batch in table.to_batches():
                         writer.write_batch(batch, custom_metadata={"split": split})
-            _save(folder / _TALLY, tally := rows.tally())
-        log.info("Chunk %d of %d: generated %s rows.", index + 1, run.plan.chunks, f"{tally.rows:,}")
+            tally = rows.tally()
+            _save(folder / _TALLY, tally)
+        _report(run, index, f"generated {tally.rows:,} rows")
 
 
 def _check_room(run: Run, work: Path, index: int, chunk_bytes: int, next_bytes: int) -> None:
     """Judge the whole partition by this chunk, so as to stop in the first minute and not when the disk is full."""
     free = shutil.disk_usage(work).free
-    needed = chunk_bytes * run.plan.chunks
-    if run.plan.inputs:
-        sizes = [sum(file.size for file in files) for files in run.plan.inputs]
-        needed = chunk_bytes * sum(sizes) // max(1, sizes[index])
+    source = run.plan.source
+    needed = chunk_bytes * sum(map(source.weight, range(run.plan.chunks))) // max(1, source.weight(index))
     if needed < free:
         return
     own = 0
@@ -91,7 +90,7 @@ def _encode_chunk(run: Run, index: int, folder: Path) -> None:
     tally = Tally.parse((folder / _TALLY).read_bytes(), str(folder / _TALLY))
     shards = _fresh(folder / _SHARDS)
     receipt = encode(
-        run.plan, index, tables(), lambda: tally, shards, lambda new: new.file.replace(shards / new.shard.sha256)
+        run, index, tables(), lambda: tally, shards, lambda new: new.file.replace(shards / new.shard.sha256)
     )
     _save(folder / _RECEIPT, receipt)
 
@@ -105,28 +104,36 @@ def upload_chunks(run: Run, chunks: range, work: Path, destination: str) -> None
             for shard in receipt.shards:
                 uploader.send(shard, folder / _SHARDS / shard.sha256)
             uploader.finish(receipt)
-            log.info("Chunk %d of %d: sending to %s.", receipt.chunk + 1, run.plan.chunks, staging.store.location)
+            _report(run, receipt.chunk, f"sending to {staging.storage.location}")
     if len(local) < len(chunks):
-        reused = [receipt for index, receipt in reusable_receipts(run, chunks).items() if index not in local]
+        reused = [
+            receipt for index, receipt in run.journal().sound_receipts(run.plan, chunks).items() if index not in local
+        ]
         with scratch(work) as folder:
-            level_with_first(run, staging, reused, folder)
+            run.copy_reused(reused, staging, folder)
 
 
 def clean_up(run: Run, work: Path) -> None:
     shutil.rmtree(work_folder(run, work), ignore_errors=True)
-    retire(run)
+    run.retire()
 
 
 def _generated(run: Run, chunks: range, work: Path) -> dict[int, Path]:
     """The chunks that are in the work folder. Any other must have been finished by an earlier attempt."""
     folders = {index: _chunk_folder(run, work, index) for index in chunks}
     local = {index: folder for index, folder in folders.items() if (folder / _TALLY).exists()}
-    if len(local) < len(chunks) and (lost := folders.keys() - local.keys() - reusable_receipts(run, chunks).keys()):
+    absent = folders.keys() - local.keys()
+    lost = absent - run.journal().sound_receipts(run.plan, chunks).keys() if absent else absent
+    if lost:
         raise StoreError(
             f"chunk {min(lost)} is not in the work folder {work}. Staged mode needs one that all workers see: "
             "point SHARDMILL_WORK at a shared folder, or set `mode: streaming`."
         )
     return local
+
+
+def _report(run: Run, index: int, step: str) -> None:
+    run.progress(Progress(f"Chunk {index + 1} of {run.plan.chunks}: {step}.", index + 1, run.plan.chunks))
 
 
 def _fresh(folder: Path) -> Path:

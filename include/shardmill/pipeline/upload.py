@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -10,8 +10,8 @@ from typing import Self
 from shardmill.errors import ShardmillError
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Receipt, Shard
-from shardmill.stores.base import Entry, Staging
-from shardmill.threads import each
+from shardmill.repo.staging import Copies, Staging
+from shardmill.threads import each, thread_pool
 
 
 class _Lane:
@@ -19,23 +19,23 @@ class _Lane:
 
     def __init__(self, staging: Staging, transfers: int) -> None:
         self.staging = staging
-        self.shards = ThreadPoolExecutor(transfers, thread_name_prefix="shardmill-upload")
-        self.receipts = ThreadPoolExecutor(transfers, thread_name_prefix="shardmill-receipt")
+        self.shards = thread_pool(transfers, "upload")
+        self.receipts = thread_pool(transfers, "receipt")
         self.unreceipted: list[Future[None]] = []
-        self._found: dict[str, dict[str, list[Entry]]] = {}
+        self._copies: dict[str, Copies] = {}  # by folder, as they were before anything was sent there
         self._listing = threading.Lock()
 
     def send(self, shard: Shard, file: Path) -> None:
         folder = paths.folder_of(shard.path)
         with self._listing:
-            if folder not in self._found:
-                self._found[folder] = self.staging.find(folder)
-        if self.staging.fault(self._found[folder].get(shard.path, []), shard):
+            if folder not in self._copies:
+                self._copies[folder] = self.staging.copies_in(folder)
+        if self.staging.fault(self._copies[folder], shard):
             self.staging.put(shard, file)
 
-    def leave(self, attempt: str, receipt: Receipt, after: list[Future[None]]) -> None:
+    def write_receipt(self, attempt: str, receipt: Receipt, after: list[Future[None]]) -> None:
         if not any(future.exception() for future in after):
-            self.staging.leave(attempt, receipt)
+            self.staging.write_receipt(attempt, receipt)
 
 
 class Uploader:
@@ -43,7 +43,8 @@ class Uploader:
 
     def __init__(self, stagings: Sequence[Staging], attempt: str, transfers: int, delete_sent: bool) -> None:
         self._lanes = [_Lane(staging, transfers) for staging in stagings]
-        self._attempt, self._delete_sent = attempt, delete_sent
+        self._attempt = attempt
+        self._delete_sent = delete_sent
         self._slots = threading.Semaphore(transfers)
         self._lock = threading.Lock()
         self._error: BaseException | None = None
@@ -60,21 +61,23 @@ class Uploader:
             nonlocal waiting
             self._note_error(future)
             with self._lock:
-                if waiting := waiting - 1:
+                waiting -= 1
+                if waiting:
                     return
             if self._delete_sent:
                 file.unlink(missing_ok=True)
             self._slots.release()
 
         for lane in self._lanes:
-            lane.unreceipted.append(future := lane.shards.submit(lane.send, shard, file))
+            future = lane.shards.submit(lane.send, shard, file)
+            lane.unreceipted.append(future)
             future.add_done_callback(sent)
 
     def finish(self, receipt: Receipt) -> None:
-        """Leave the receipt at each destination once the shards sent since the last one have arrived there."""
+        """Write the receipt at each destination once the shards sent since the last one have arrived there."""
         for lane in self._lanes:
             after, lane.unreceipted = lane.unreceipted, []
-            lane.receipts.submit(lane.leave, self._attempt, receipt, after).add_done_callback(self._note_error)
+            lane.receipts.submit(lane.write_receipt, self._attempt, receipt, after).add_done_callback(self._note_error)
         self._raise_any_error()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:

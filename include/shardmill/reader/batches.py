@@ -4,7 +4,7 @@ import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +12,10 @@ import pyarrow as pa
 
 from shardmill.errors import SpecError
 from shardmill.reader.arrays import Array, blank, joined, masked, to_numpy
-from shardmill.reader.catalog import Catalog
-from shardmill.reader.order import Indices, Order, Run, chosen_rows, windows
-from shardmill.reader.scan import row_groups
+from shardmill.reader.index import Index
+from shardmill.reader.order import Indices, Order, Stretch, chosen_rows, windows
 from shardmill.tables.values import as_array
-from shardmill.threads import each, ordered_map
+from shardmill.threads import ordered_map
 
 Batch = dict[str, Array]
 _DECODE_BYTES = 1 << 22  # at a time, so that rows are moved to their places from the processor's cache
@@ -27,7 +26,7 @@ class Batches(Iterator[Batch]):
 
     def __init__(
         self,
-        catalog: Catalog,
+        index: Index,
         order: Order,
         batch_size: int,
         columns: Sequence[str] | None,
@@ -35,23 +34,19 @@ class Batches(Iterator[Batch]):
         prefetch: int,
         worker: tuple[int, int] = (0, 1),
     ) -> None:
-        self._catalog, self._order, self._columns = catalog, order, columns
+        self._index, self._order, self._columns = index, order, columns
         self._batch_size, self._drop_last, self._prefetch, self._worker = batch_size, drop_last, prefetch, worker
         self._done = 0  # rows of the share
         self._stream: Generator[Batch, None, None] | None = None
-        catalog.select(columns)
+        index.select(columns)
 
     def __len__(self) -> int:
         return -(-len(self._share) // self._batch_size)
 
     def __next__(self) -> Batch:
         if self._stream is None:
-            by_file = each(partial(row_groups, self._catalog), self._catalog.files())
-            groups = [group for found in by_file for group in found if group.rows]
-            plan = windows(groups, self._order, self._share)
-            rows = _rows(
-                self._catalog, self._catalog.select(self._columns), self._order, plan, self._done, self._prefetch
-            )
+            plan = windows(self._index.all_groups(), self._order, self._share)
+            rows = _rows(self._index, self._index.select(self._columns), self._order, plan, self._done, self._prefetch)
             self._stream = _batched(rows, self._batch_size)
         try:
             batch = next(self._stream)
@@ -65,8 +60,8 @@ class Batches(Iterator[Batch]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where this iterator stands, as plain JSON values."""
-        catalog = self._catalog
-        where = {"snapshot": catalog.snapshot, "revision": catalog.fetcher.store.revision, "split": catalog.split}
+        index = self._index
+        where = {"snapshot": index.snapshot, "revision": index.revision, "split": index.view.split}
         return {**where, **asdict(self._order), "share": [self._share.start, self._share.stop], "rows": self._done}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -79,7 +74,7 @@ class Batches(Iterator[Batch]):
                 raise SpecError(f"the state was saved with {key}={state[key]!r}, but this iterator has {own[key]!r}.")
         self.close()
         if state["snapshot"] != own["snapshot"]:
-            self._catalog = self._catalog.at(state["snapshot"], state["revision"])
+            self._index = self._index.at(state["snapshot"], state["revision"])
             del self._share
         if list(state["share"]) != [self._share.start, self._share.stop]:
             raise SpecError("the state was saved with another batch size, `drop_last`, or number of loader workers.")
@@ -99,7 +94,7 @@ class Batches(Iterator[Batch]):
     @cached_property
     def _share(self) -> range:
         """Loader workers divide a rank's share by whole batches, so their number does not change how many there are."""
-        share, size, (worker, workers) = self._order.share(self._catalog.num_rows), self._batch_size, self._worker
+        share, size, (worker, workers) = self._order.share(self._index.num_rows), self._batch_size, self._worker
         count = len(share) // size if self._drop_last else -(-len(share) // size)
         return share[count * worker // workers * size : count * (worker + 1) // workers * size]
 
@@ -107,8 +102,8 @@ class Batches(Iterator[Batch]):
 class _Window:
     """Rows from a few row groups, which threads decode straight into their shuffled places."""
 
-    def __init__(self, runs: list[Run], order: Order) -> None:
-        self.runs, self.rows = runs, sum(len(run.within) for run in runs)
+    def __init__(self, stretches: list[Stretch], order: Order) -> None:
+        self.stretches, self.rows = stretches, sum(len(stretch.within) for stretch in stretches)
         self._order = order
         self._values: Batch = {}
         self._masks: Batch = {}
@@ -116,16 +111,15 @@ class _Window:
 
     @cached_property
     def _places(self) -> Indices:
-        return self._order.permutation(self.rows, 2, self.runs[0].position)
+        return self._order.permutation(self.rows, 2, self.stretches[0].position)
 
-    def fill(self, run: Run, catalog: Catalog, schema: pa.Schema) -> None:
-        group, first = run.group, run.position - self.runs[0].position
+    def fill(self, stretch: Stretch, index: Index, schema: pa.Schema) -> None:
+        group, first = stretch.group, stretch.position - self.stretches[0].position
         places = np.full(group.rows, -1)
         with self._lock:
-            places[chosen_rows(run, self._order)] = self._places[first : first + len(run.within)]
-        for table in catalog.fetcher.tables(group.file, group.index, schema.names, _DECODE_BYTES):
+            places[chosen_rows(stretch, self._order)] = self._places[first : first + len(stretch.within)]
+        for table in index.tables(group, schema, _DECODE_BYTES):
             targets, places = places[: len(table)], places[len(table) :]
-            table = catalog.conformed(table, group.file, schema)
             if not (wanted := targets >= 0).all():
                 table, targets = table.filter(wanted), targets[wanted]
             for name in schema.names if len(table) else ():
@@ -145,24 +139,24 @@ class _Window:
 
 
 def _rows(
-    catalog: Catalog, schema: pa.Schema, order: Order, plan: Iterator[list[Run]], skip: int, prefetch: int
+    index: Index, schema: pa.Schema, order: Order, plan: Iterator[list[Stretch]], skip: int, prefetch: int
 ) -> Generator[Batch, None, None]:
-    def tasks() -> Iterator[tuple[_Window, Run]]:
+    def tasks() -> Iterator[tuple[_Window, Stretch]]:
         nonlocal skip
         started = False
-        for window in (_Window(runs, order) for runs in plan):
+        for window in (_Window(stretches, order) for stretches in plan):
             if started := started or skip < window.rows:
-                yield from ((window, run) for run in window.runs)
+                yield from ((window, stretch) for stretch in window.stretches)
             else:
                 skip -= window.rows
 
-    def fill(task: tuple[_Window, Run]) -> tuple[_Window, Run]:
-        task[0].fill(task[1], catalog, schema)
+    def fill(task: tuple[_Window, Stretch]) -> tuple[_Window, Stretch]:
+        task[0].fill(task[1], index, schema)
         return task
 
     with closing(ordered_map(fill, tasks(), prefetch, prefetch)) as filled:
-        for window, run in filled:
-            if run is window.runs[-1]:
+        for window, stretch in filled:
+            if stretch is window.stretches[-1]:
                 yield {name: values[skip:] for name, values in window.columns(schema.names).items()}
                 skip = 0
 

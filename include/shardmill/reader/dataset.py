@@ -12,8 +12,9 @@ from shardmill.errors import SpecError
 from shardmill.parquet.decoding import BATCH_BYTES
 from shardmill.reader.batches import Batches
 from shardmill.reader.cache import Cache, default_folder
-from shardmill.reader.catalog import Catalog, open_catalog
 from shardmill.reader.filters import Filter
+from shardmill.reader.index import Index, View
+from shardmill.reader.opening import open_index
 from shardmill.reader.order import Order, Remainder
 from shardmill.reader.scan import Scan
 from shardmill.units import parse_size
@@ -35,27 +36,35 @@ def load(
 ) -> "Dataset":
     """One split of a dataset as it is now; later publishes do not change it.
 
-    `location` is a folder, `gs://bucket/prefix` or `hf://datasets/owner/name`, or a glob in any of them. It may be a
-    shardmill dataset or plain Parquet files.
+    Args:
+        location: A folder, `gs://bucket/prefix` or `hf://datasets/owner/name`, or a glob in any of them. It may be a
+            shardmill dataset or plain Parquet files.
+        split: The split to read.
+        config: The config, of a plain dataset whose card names several.
+        schema: The columns and types to read, in place of the stored ones.
+        cache_dir: Where downloaded row groups are kept. Processes may share it.
+        cache_size: The most that the cache may hold.
     """
     cache = Cache(Path(cache_dir or default_folder()), parse_size(cache_size))
-    return Dataset(open_catalog(os.fspath(location), split, config, cache, schema))
+    return Dataset(open_index(location, View(split, config, schema, cache)))
 
 
 class Dataset:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    """One split of one snapshot, as `shardmill.load` returns it."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
 
     def __repr__(self) -> str:
-        return f"<shardmill dataset {self._catalog.fetcher.store.location}, split {self._catalog.split}>"
+        return f"<shardmill dataset {self._index.location}, split {self._index.view.split}>"
 
     @property
     def num_rows(self) -> int:
-        return self._catalog.num_rows
+        return self._index.num_rows
 
     @property
     def schema(self) -> pa.Schema:
-        return self._catalog.schema
+        return self._index.schema
 
     def scan(
         self,
@@ -68,15 +77,13 @@ class Dataset:
         row_id_column: str | None = None,
     ) -> pa.RecordBatchReader:
         """The matching rows, in order. Only the partitions, row groups and columns that are needed are fetched."""
-        catalog = self._catalog
+        index = self._index
         _check_counts(0, limit=limit or 0)
         added = [name for name in (path_column, row_id_column) if name]
-        if len({*added, *catalog.full_schema.names}) < len(added) + len(catalog.full_schema):
+        if len({*added, *index.full_schema.names}) < len(added) + len(index.full_schema):
             raise SpecError("`path_column` and `row_id_column` need names that no other column has.")
-        matcher = None if filter is None else Filter(filter, catalog.full_schema)
-        scan = Scan(
-            catalog, catalog.select(columns), matcher, limit, parse_size(batch_bytes), path_column, row_id_column
-        )
+        matcher = None if filter is None else Filter(filter, index.full_schema)
+        scan = Scan(index, index.select(columns), matcher, limit, parse_size(batch_bytes), path_column, row_id_column)
         return pa.RecordBatchReader.from_batches(scan.schema, scan.batches())
 
     def to_table(self, *args: Any, **options: Any) -> pa.Table:
@@ -114,7 +121,7 @@ class Dataset:
         some shares one row longer (`uneven`). `prefetch` is the number of row groups read ahead, side by side.
         """
         order = _order(shuffle, seed, epoch, rank, world_size, remainder)
-        return Batches(self._catalog, order, *_batching(batch_size, columns, drop_last, prefetch))
+        return Batches(self._index, order, *_batching(batch_size, columns, drop_last, prefetch))
 
     def to_torch(
         self,
@@ -138,7 +145,7 @@ class Dataset:
         order = _order(
             shuffle, seed, 0, own if rank is None else rank, size if world_size is None else world_size, remainder
         )
-        return TorchDataset(self._catalog, order, *_batching(batch_size, columns, drop_last, prefetch))
+        return TorchDataset(self._index, order, *_batching(batch_size, columns, drop_last, prefetch))
 
 
 def _order(shuffle: bool, seed: int, epoch: int, rank: int, world_size: int, remainder: Remainder) -> Order:

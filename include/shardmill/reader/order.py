@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.reader.scan import RowGroup
+from shardmill.reader.index import RowGroup
 
 Remainder = Literal["drop", "repeat", "uneven"]
 Indices = NDArray[np.intp]
@@ -38,7 +38,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Run:
+class Stretch:
     """Consecutive positions of the epoch that fall in one row group."""
 
     group: RowGroup
@@ -46,25 +46,25 @@ class Run:
     within: range
 
 
-def windows(groups: Sequence[RowGroup], order: Order, share: range) -> Iterator[list[Run]]:
+def windows(groups: Sequence[RowGroup], order: Order, share: range) -> Iterator[list[Stretch]]:
     """The share in pieces, each of which is read as a whole and has its rows permuted."""
-    groups = [groups[index] for index in order.permutation(len(groups), 0)]
+    groups = [groups[number] for number in order.permutation(len(groups), 0)]
     ends = np.cumsum([group.rows for group in groups])
-    window: list[Run] = []
+    window: list[Stretch] = []
     position = share.start
     while position < share.stop:
-        index = int(np.searchsorted(ends, position % ends[-1], side="right"))
-        first = int(position % ends[-1] - ends[index]) + groups[index].rows
-        rows = min(groups[index].rows - first, share.stop - position)
-        window.append(Run(groups[index], position, range(first, first + rows)))
+        number = int(np.searchsorted(ends, position % ends[-1], side="right"))
+        first = int(position % ends[-1] - ends[number]) + groups[number].rows
+        rows = min(groups[number].rows - first, share.stop - position)
+        window.append(Stretch(groups[number], position, range(first, first + rows)))
         position += rows
         if len(window) == (SHUFFLED_TOGETHER if order.shuffle else 1) or position == share.stop:
             yield window
             window = []
 
 
-def chosen_rows(run: Run, order: Order) -> Indices:
-    """Which rows of its group a run takes. Readers that share a group take different random parts of it."""
-    if len(run.within) == run.group.rows:
-        return np.arange(run.group.rows)
-    return order.permutation(run.group.rows, 1)[run.within.start : run.within.stop]
+def chosen_rows(stretch: Stretch, order: Order) -> Indices:
+    """Which rows of its group a stretch takes. Readers that share a group take different random parts of it."""
+    if len(stretch.within) == stretch.group.rows:
+        return np.arange(stretch.group.rows)
+    return order.permutation(stretch.group.rows, 1)[stretch.within.start : stretch.within.stop]

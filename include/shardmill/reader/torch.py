@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardmill.reader.batches import Batch, Batches
-from shardmill.reader.catalog import Catalog
+from shardmill.reader.index import Index
 from shardmill.reader.order import Order
 
 
@@ -28,17 +28,17 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
 
     def __init__(
         self,
-        catalog: Catalog,
+        index: Index,
         order: Order,
         batch_size: int,
         columns: Sequence[str] | None,
         drop_last: bool,
         prefetch: int,
     ) -> None:
-        self._catalog, self._order = catalog, order
+        self._index, self._order = index, order
         self._settings = (batch_size, columns, drop_last, prefetch)
         self._epoch = torch.tensor(0).share_memory_()  # persistent workers hold a copy of everything else
-        self._length = len(Batches(catalog, order, *self._settings))
+        self._length = len(Batches(index, order, *self._settings))
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.fill_(epoch)
@@ -48,4 +48,4 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
 
     def __iter__(self) -> Batches:
         worker = (info.id, info.num_workers) if (info := get_worker_info()) else (0, 1)
-        return _TorchBatches(self._catalog, replace(self._order, epoch=int(self._epoch)), *self._settings, worker)
+        return _TorchBatches(self._index, replace(self._order, epoch=int(self._epoch)), *self._settings, worker)

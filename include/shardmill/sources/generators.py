@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import json
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -10,11 +11,15 @@ from dataclasses import dataclass
 from modulefinder import ModuleFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar, Literal, Self
 
 from shardmill.errors import GeneratorError, ShardmillError, SpecError
+from shardmill.metadata.records import Record
 from shardmill.names import short_hash
+from shardmill.sources.base import ChunkReader, Tables, Worker
 from shardmill.sources.batches import is_batch
+from shardmill.sources.shaper import Shaper
+from shardmill.spec import expand
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,58 @@ class Chunk:
     partition: str
     seed: int  # 32 bits, from the partition and the index
     params: Mapping[str, Any]
+
+
+class GeneratorSource(Record):
+    """A user's function, called once for each chunk."""
+
+    columns_may_differ: ClassVar[bool] = False
+
+    kind: Literal["generator"] = "generator"
+    reference: str  # file.py:function or module:function
+    chunks: int
+    params: dict[str, Any]  # the spec's, with their variables unexpanded, since a plan is stored
+    overrides: dict[str, Any]  # given for this run
+    code: str  # a digest of the generator's files and of its params, with variables expanded
+
+    @classmethod
+    def of(
+        cls, reference: str, chunks: int, params: Mapping[str, Any], overrides: Mapping[str, Any], worker: Worker
+    ) -> Self:
+        """Freeze a generator as it is now, and fail if it cannot be loaded."""
+        try:
+            json.dumps(dict(overrides))
+        except (TypeError, ValueError) as error:
+            raise SpecError(f"`params` are stored in the plan, so they must be JSON values: {error}.") from None
+        code = short_hash(code_digest(reference, worker.folder), _expanded(params, overrides))
+        load_generator(reference, worker.folder)
+        return cls(reference=reference, chunks=chunks, params=dict(params), overrides=dict(overrides), code=code)
+
+    def fingerprint(self, chunk: int) -> object | None:
+        return [self.reference, self.code]
+
+    def weight(self, chunk: int) -> int:
+        return 1
+
+    def open(self, partition: str, worker: Worker) -> ChunkReader:
+        params = _expanded(self.params, self.overrides)
+        if short_hash(code_digest(self.reference, worker.folder), params) != self.code:
+            raise SpecError(
+                f"{self.reference}, or a variable in its params, is not here what it was when the run was "
+                "planned. Make the workers alike, and start a new run."
+            )
+        function = load_generator(self.reference, worker.folder)
+
+        def read(index: int, shaper: Shaper) -> Tables:
+            chunk = Chunk(index, partition, chunk_seed(partition, index), _expanded(self.params, self.overrides))
+            for table in shaper.shape(generated(function, chunk), f"chunk {index}", Path(), copy=True):
+                yield None, table
+
+        return read
+
+
+def _expanded(params: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return {**expand(params, "source.params"), **overrides}
 
 
 def chunk_seed(partition: str, index: int) -> int:

@@ -25,16 +25,24 @@ from shardmill.tables.values import table_row_sizes
 _MEDIA = ("image", "audio")
 
 
+def unrounded(columns: Mapping[str, Column]) -> dict[str, Column]:
+    """An input keeps its name however it is rounded, or pushing it again with other settings would double it."""
+    return {name: column.model_copy(update={"keep_bits": None}) for name, column in columns.items()}
+
+
 class Shaper:
-    def __init__(self, columns: Mapping[str, Column], grow: bool, schema: pa.Schema | None = None) -> None:
-        self.schema = schema
+    """Applies a spec's `columns` to batches, and remembers their schema and what rounding has cost."""
+
+    def __init__(self, columns: Mapping[str, Column], grow: bool) -> None:
+        self.schema: pa.Schema | None = None
         self.losses: dict[str, Loss] = {}
-        self._columns = columns
-        self._grow = grow
+        self.columns = columns
+        self.grow = grow
         self._fits_float32: dict[str, bool] = {}
 
     @property
-    def wide(self) -> tuple[str, ...]:
+    def fits_float32(self) -> tuple[str, ...]:
+        """The undeclared float64 columns that would so far have lost nothing as float32."""
         return tuple(name for name, fits in self._fits_float32.items() if fits)
 
     def shape(
@@ -44,7 +52,7 @@ class Shaper:
         rows = first_row
         for batch in batches:
             try:
-                for piece in tables_of(batch, self._columns):
+                for piece in tables_of(batch, self.columns):
                     for part in self._cut_for_media(piece, folder):
                         yield self._shaped(part, folder, copy)
                         rows += len(part)
@@ -53,14 +61,14 @@ class Shaper:
                 raise DataError(f"{where}, row {row}: {error}") from None
 
     def finish(self, where: str) -> None:
-        if self.schema is not None and (absent := self._columns.keys() - set(self.schema.names)):
+        if self.schema is not None and (absent := self.columns.keys() - set(self.schema.names)):
             raise DataError(
                 f"{where}: column {quoted(min(absent))} is declared under `columns`, but the rows have only "
                 f"{', '.join(map(quoted, self.schema.names))}."
             )
 
     def _is_media(self, name: str) -> bool:
-        return name in self._columns and self._columns[name].dtype in _MEDIA
+        return name in self.columns and self.columns[name].dtype in _MEDIA
 
     def _cut_for_media(self, table: pa.Table, folder: Path) -> Iterator[pa.Table]:
         for name, count in Counter(table.column_names).items():
@@ -75,7 +83,7 @@ class Shaper:
         fields, arrays = [], []
         for source, column in zip(table.schema, table.columns, strict=True):
             name, array = source.name, plain(source, column, copy)
-            declared = self._columns.get(name, Column())
+            declared = self.columns.get(name, Column())
             feature = None if declared.dtype else feature_of(source) or imported_feature(features.get(name))
             if self._is_media(name):
                 array, feature = media.embedded(name, array, folder), {"dtype": declared.dtype}
@@ -88,7 +96,7 @@ class Shaper:
             fields.append(with_feature(pa.field(name, array.type), feature) if feature else pa.field(name, array.type))
             arrays.append(array)
         known = [] if self.schema is None else [self.schema]
-        self.schema = schemas.unified([*known, pa.schema(fields)], "in this batch", self._grow)
+        self.schema = schemas.unified([*known, pa.schema(fields)], "in this batch", self.grow)
         return schemas.conformed(pa.Table.from_arrays(arrays, schema=pa.schema(fields)), self.schema)
 
 

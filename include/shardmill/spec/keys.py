@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from shardmill.errors import SpecError
+from shardmill.locations import Location, allowed_locations
 from shardmill.names import MAX_SHARDS, check_partition, check_split
 from shardmill.units import parse_duration, parse_size
 
@@ -146,13 +147,19 @@ class DestinationSettings(Section):
     @field_validator("url")
     @classmethod
     def _known_scheme(cls, url: str) -> str:
-        if re.match(r"\w\w+:/", url) and not re.match(r"gs://[^/]+|hf://datasets/[^/]+/[^/]+/?$", url):
-            raise ValueError(f"found {url!r}; allowed: a folder, gs://bucket/prefix or hf://datasets/owner/name")
+        try:
+            Location.of_dataset(url)
+        except SpecError:
+            raise ValueError(f"found {url!r}; allowed: {allowed_locations()}") from None
         return url.rstrip("/") or url
 
     @property
-    def kind(self) -> Literal["gcs", "hub", "folder"]:
-        return "gcs" if self.url.startswith("gs://") else "hub" if self.url.startswith("hf://") else "folder"
+    def location(self) -> Location:
+        return Location.of_dataset(self.url)
+
+    @property
+    def kind(self) -> str:
+        return self.location.scheme.kind
 
 
 class Checks(Section):

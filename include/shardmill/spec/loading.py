@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from shardmill.errors import SpecError
+from shardmill.locations import is_url
 from shardmill.names import MAX_DEPTH, MAX_SPEC_BYTES
 from shardmill.spec.keys import Spec
 
@@ -78,7 +79,7 @@ def load_spec(path: Path) -> Spec:
 
 
 def _anchored(location: str, folder: str) -> str:
-    return location if "://" in location else os.path.normpath(Path(folder, Path(location).expanduser()))
+    return location if is_url(location) else os.path.normpath(Path(folder, Path(location).expanduser()))
 
 
 def _parse(path: Path) -> dict[str, Any]:

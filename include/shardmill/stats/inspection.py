@@ -4,20 +4,21 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardmill.errors import DataError, SpecError
+from shardmill.errors import DataError
 from shardmill.metadata.head import Totals
 from shardmill.metadata.manifest import ColumnStats, TokenCount, merged_columns
 from shardmill.metadata.records import Record
 from shardmill.parquet.decoding import BATCH_BYTES
-from shardmill.reader.catalog import locate
-from shardmill.reader.fetching import DataFile, Fetcher
-from shardmill.reader.plain import Plain
+from shardmill.reader.files import ShardFile
+from shardmill.reader.index import check_split
+from shardmill.reader.opening import locate
+from shardmill.reader.plain import PlainDataset
+from shardmill.repo.snapshot import Snapshot
 from shardmill.stats.rows import count_rows
 from shardmill.stats.samples import Estimates, estimate
-from shardmill.stores.snapshots import Snapshot
 from shardmill.tables import schemas
 from shardmill.tables.values import is_fixed_size
-from shardmill.units import human_size, listed
+from shardmill.units import human_size
 
 
 class ColumnFacts(Record):
@@ -60,31 +61,26 @@ def inspect(
 ) -> Inspection:
     """By default rows are sampled only where no manifest says what they hold."""
     source = locate(location)
-    known = (
-        {name for splits in source.chosen(config).values() for name in splits}
-        if isinstance(source, Plain)
-        else source.head.splits
-    )
-    if split is not None and split not in known:
-        raise SpecError(f"{location} has no split {split!r}. It has {listed(sorted(known), 20)}.")
-    if isinstance(source, Plain):
+    if isinstance(source, PlainDataset):
         return _inspect_plain(source, location, config, split, exact, sample is not False, server)
     return inspect_snapshot(source, split, bool(sample))
 
 
 def inspect_snapshot(source: Snapshot, split: str | None = None, sample: bool = False) -> Inspection:
     head, schema = source.head, source.head.arrow_schema
+    if split is not None:
+        check_split(source.location, split, head.splits)
     splits = {name: totals for name, totals in head.splits.items() if split in (None, name)}
     totals = Totals.of(splits.values())
     parts = [part for manifest in source.manifests() for name, part in manifest.splits.items() if name in splits]
     columns = merged_columns(part.columns for part in parts)
     memory = totals.raw + 4 * totals.rows * sum(not is_fixed_size(field.type) for field in schema)  # offsets
     facts: dict[str, Any] = {"memory_bytes": memory, "safe_batch_rows": _batch_rows(memory / max(1, totals.rows))}
-    files = [DataFile(shard.path, shard.size, shard.sha256, shard=shard) for part in parts for shard in part.shards]
-    if sample and files and (estimates := estimate(Fetcher(source.store, None), files)):
+    files = [ShardFile(source, shard, {}) for part in parts for shard in part.shards]
+    if sample and files and (estimates := estimate(files)):
         facts = _estimated(estimates, totals.stored)
     return Inspection(
-        location=source.store.location,
+        location=str(source.location),
         snapshot=head.snapshot,
         rows=totals.rows,
         rows_source="manifest",
@@ -104,16 +100,24 @@ def inspect_snapshot(source: Snapshot, split: str | None = None, sample: bool = 
 
 
 def _inspect_plain(
-    source: Plain, location: str, config: str | None, split: str | None, exact: bool, sample: bool, server: str | None
+    source: PlainDataset,
+    location: str,
+    config: str | None,
+    split: str | None,
+    exact: bool,
+    sample: bool,
+    server: str | None,
 ) -> Inspection:
-    counts = count_rows(source, config, split, exact, server)
     configs = source.chosen(config).values()
+    if split is not None:
+        check_split(location, split, sorted({name for splits in configs for name in splits}))
+    counts = count_rows(source, config, split, exact, server)
     files = list(
         dict.fromkeys(file for splits in configs for name in splits if split in (None, name) for file in splits[name])
     )
     stored, notes = sum(file.size for file in files), list(counts.notes)
     facts: dict[str, Any] = {}
-    if sample and files and (estimates := estimate(Fetcher(source.found.store, None), files)):
+    if sample and files and (estimates := estimate(files)):
         try:
             schema = schemas.unified(estimates.schemas, "the files differ", grow=True)
         except DataError as error:

@@ -9,9 +9,8 @@ from itertools import pairwise
 import jinja2
 
 from shardmill.errors import ShardmillError
+from shardmill.repo.destination import Destination
 from shardmill.stats.inspection import inspect_snapshot
-from shardmill.stores.base import Store
-from shardmill.stores.snapshots import published_snapshot
 from shardmill.units import human_count, human_size
 from shardmill.upkeep.verify import audit
 
@@ -36,15 +35,15 @@ def missing_days(partitions: Iterable[str]) -> list[tuple[date, date]]:
     return [(before + day, after - day) for before, after in pairwise(days) if after - before > day]
 
 
-def render_report(title: str, stores: Sequence[Store]) -> str:
+def render_report(title: str, destinations: Sequence[Destination]) -> str:
     """The figures are those of the first destination."""
-    snapshot = published_snapshot(stores[0])
+    snapshot = destinations[0].published()
 
-    def state(store: Store) -> dict[str, object]:
+    def state(destination: Destination) -> dict[str, object]:
         try:
-            checked = audit(store)
+            checked = audit(destination)
         except ShardmillError as error:
-            return {"location": store.location, "rows": None, "snapshot": None, "problems": [str(error)]}
+            return {"location": str(destination.location), "rows": None, "snapshot": None, "problems": [str(error)]}
         behind = (
             [] if checked.snapshot == snapshot.head.snapshot else ["holds another snapshot than the first destination"]
         )
@@ -55,5 +54,5 @@ def render_report(title: str, stores: Sequence[Store]) -> str:
         facts=inspect_snapshot(snapshot),
         partitions={name: summary.totals for name, summary in snapshot.head.partitions.items()},
         missing=missing_days(snapshot.head.partitions),
-        destinations=[state(store) for store in stores],
+        destinations=[state(destination) for destination in destinations],
     )

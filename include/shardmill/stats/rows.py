@@ -9,8 +9,8 @@ from typing import Any
 from shardmill.errors import ShardmillError
 from shardmill.metadata.card import card_entries
 from shardmill.reader.fetching import Fetcher
-from shardmill.reader.plain import Plain
-from shardmill.stores.hub import HubStore
+from shardmill.reader.plain import PlainDataset
+from shardmill.storage.hub import HubStorage
 from shardmill.threads import each
 
 _SERVER = "https://datasets-server.huggingface.co"
@@ -25,7 +25,9 @@ class RowCounts:
     notes: tuple[str, ...] = ()  # why a cheaper source was passed over
 
 
-def count_rows(dataset: Plain, config: str | None, split: str | None, exact: bool, server: str | None) -> RowCounts:
+def count_rows(
+    dataset: PlainDataset, config: str | None, split: str | None, exact: bool, server: str | None
+) -> RowCounts:
     """Summed over the configs if none is named."""
     wanted = {
         (name, part) for name, splits in dataset.chosen(config).items() for part in splits if split in (None, part)
@@ -58,7 +60,7 @@ def _wanted_of(counts: dict[tuple[str, str], Any], wanted: set[tuple[str, str]])
     return _summed((split, counts[config, split]) for config, split in sorted(wanted))
 
 
-def _from_card(dataset: Plain, wanted: set[tuple[str, str]]) -> RowCounts | None:
+def _from_card(dataset: PlainDataset, wanted: set[tuple[str, str]]) -> RowCounts | None:
     counts = {
         (str(info.get("config_name", "default")), str(split["name"])): split.get("num_examples")
         for info in card_entries(dataset.card, "dataset_info")
@@ -68,16 +70,16 @@ def _from_card(dataset: Plain, wanted: set[tuple[str, str]]) -> RowCounts | None
 
 
 def _from_server(
-    dataset: Plain, config: str | None, wanted: set[tuple[str, str]], server: str | None
+    dataset: PlainDataset, config: str | None, wanted: set[tuple[str, str]], server: str | None
 ) -> RowCounts | None:
-    store = dataset.found.store
-    if not isinstance(store, HubStore) or dataset.found.base or dataset.found.kind != "folder" or "@" in store.location:
+    storage = dataset.found.storage
+    if not isinstance(storage, HubStorage) or dataset.location.path or dataset.location.revision:
         return None  # the server knows only whole repos, at their main branch
     server = server or os.environ.get("SHARDMILL_DATASETS_SERVER")
-    if not server and store.client.api.endpoint != "https://huggingface.co":
+    if not server and storage.client.api.endpoint != "https://huggingface.co":
         return None  # a token for another Hub is not to be sent to this one's server
-    query = {"dataset": store.client.repo["repo_id"], **({"config": config} if config else {})}
-    answer = store.client.get_json(f"{(server or _SERVER).rstrip('/')}/size", query)
+    query = {"dataset": storage.client.repo["repo_id"], **({"config": config} if config else {})}
+    answer = storage.client.get_json(f"{(server or _SERVER).rstrip('/')}/size", query)
     splits, partial = answer["size"]["splits"], bool(answer.get("partial"))
     # Of a large dataset the server converts only the start; `num_rows` then counts that alone.
     estimated = [
@@ -91,9 +93,9 @@ def _from_server(
     return RowCounts(_wanted_of(counts, wanted), "dataset server", estimate=bool(estimated))
 
 
-def _from_footers(dataset: Plain, wanted: set[tuple[str, str]]) -> RowCounts:
+def _from_footers(dataset: PlainDataset, wanted: set[tuple[str, str]]) -> RowCounts:
     files = [(split, file) for config, split in sorted(wanted) for file in dataset.configs[config][split]]
-    fetcher = Fetcher(dataset.found.store, None)
+    fetcher = Fetcher()
     rows = each(lambda item: int(fetcher.footer(item[1]).metadata.num_rows), files, workers=16)
     folders = ["/".join(f"{key}={value}" for key, value in file.keys.items()) for _, file in files]
     return RowCounts(

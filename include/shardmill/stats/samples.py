@@ -11,7 +11,8 @@ import pyarrow as pa
 from shardmill.metadata.manifest import ColumnStats, merged_columns
 from shardmill.parquet.decoding import leaves_of
 from shardmill.parquet.groups import GROUP_BYTES, encode_group
-from shardmill.reader.fetching import DataFile, Fetcher
+from shardmill.reader.fetching import Fetcher
+from shardmill.reader.files import DataFile
 from shardmill.sources.columns import fits_float32
 from shardmill.spec import DestinationSettings, Settings
 from shardmill.tables.plain import plain_table
@@ -51,8 +52,9 @@ def _spread(items: Sequence[T], sizes: Sequence[int], count: int) -> Counter[T]:
     return Counter(items[index] for index in np.searchsorted(np.cumsum(sizes), points))
 
 
-def estimate(fetcher: Fetcher, files: Sequence[DataFile]) -> Estimates | None:
+def estimate(files: Sequence[DataFile]) -> Estimates | None:
     """None if the samples hold no rows."""
+    fetcher = Fetcher()
     picks: list[tuple[DataFile, int, float]] = []  # a row group, and how many like it the dataset is taken to hold
     total = sum(file.size for file in files)
     for file, count in _spread(files, [file.size for file in files], _SAMPLES).items():

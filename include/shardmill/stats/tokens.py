@@ -5,12 +5,12 @@ manifest records their total, and otherwise its column's size by the footer. The
 size. Its variance has a part between groups, which vanishes once all have been read, and a part within them.
 """
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil, inf, sqrt
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,16 +18,15 @@ import pyarrow as pa
 from shardmill.errors import SpecError
 from shardmill.metadata.records import Record
 from shardmill.parquet.decoding import BATCH_BYTES, leaves_of
+from shardmill.progress import Listener, Progress, log_progress
 from shardmill.reader.cache import Cache
-from shardmill.reader.catalog import Catalog, OwnCatalog, open_catalog
-from shardmill.reader.fetching import DataFile
-from shardmill.reader.scan import RowGroup, row_groups
+from shardmill.reader.files import DataFile, footer_cost
+from shardmill.reader.index import Index, RowGroup, View
+from shardmill.reader.opening import open_index
 from shardmill.tables.plain import plain_table
 from shardmill.threads import each, ordered_map
 from shardmill.tokenizing import Counter, TokenSample, check_text_column, load_counter
 from shardmill.units import human_size
-
-log = logging.getLogger(__name__)
 
 _FIRST_GROUPS = 32  # fewer would judge the spread between groups too loosely
 _FIRST_DRAWS = 4000
@@ -54,6 +53,13 @@ class Limits:
     max_bytes: int = 2_000_000_000
 
 
+class _Count(NamedTuple):
+    tokens: float
+    margin: float  # half of the 95% range
+    sampled_rows: int
+    stopped_by: str
+
+
 def count_tokens(
     location: str,
     tokenizer: str,
@@ -62,16 +68,19 @@ def count_tokens(
     config: str | None = None,
     limits: Limits | None = None,
     seed: int = 0,
+    progress: Listener = log_progress,
 ) -> TokenEstimate:
     """Without `limits`, every row is counted."""
     counter = load_counter(tokenizer)
-    with TemporaryDirectory(
-        prefix="shardmill-tokens-"
-    ) as folder:  # a group is drawn from several times, but fetched once
-        catalog = open_catalog(location, split, config, Cache(Path(folder), 2 * limits.max_bytes) if limits else None)
-        population = _Population(catalog, column, limits.max_bytes if limits else inf, np.random.default_rng(seed))
-        result = _Sampling(population, counter, limits).run() if limits else _count_all(population, counter)
-    tokens, margin, sampled, stopped_by = result
+    with TemporaryDirectory(prefix="shardmill-tokens-") as folder:
+        cache = Cache(Path(folder), 2 * limits.max_bytes) if limits else None  # a group is drawn from several times
+        index = open_index(location, View(split, config, cache=cache))
+        population = _Population(index, column, limits.max_bytes if limits else inf, np.random.default_rng(seed))
+        if limits:
+            count = _Sampling(population, counter, limits, progress).run()
+        else:
+            count = _count_all(population, counter, progress)
+    tokens, margin, sampled, stopped_by = count
     return TokenEstimate(
         location=location,
         rows=population.rows,
@@ -95,23 +104,25 @@ def total_of(estimates: Sequence[TokenEstimate]) -> dict[str, int]:
 class _Population:
     """The row groups that may be drawn, in random order, and the budget for reading them."""
 
-    def __init__(self, catalog: Catalog, column: str, budget: float, random: np.random.Generator) -> None:
-        self._catalog, self._column, self._budget, self.random = catalog, column, budget, random
+    def __init__(self, index: Index, column: str, budget: float, random: np.random.Generator) -> None:
+        self._index, self._column, self._budget, self.random = index, column, budget, random
         self._charged: set[DataFile] = set()
         self.bytes_read = 0
         self.size_variance = 0.0  # relative, where the whole size is itself estimated from some of the files
-        files = catalog.files()
-        if isinstance(catalog, OwnCatalog):
-            check_text_column(catalog.schema, column)
-            parts = [part for manifest in catalog.source.manifests() if (part := manifest.splits.get(catalog.split))]
-            self.size = float(sum(part.columns[column].raw for part in parts if column in part.columns))
-            self.rows, known = catalog.num_rows, files
+        files = index.files()
+        raw_bytes = index.raw_bytes(column)
+        self._measures_text = raw_bytes is not None  # or else sizes are those that the footers give
+        if raw_bytes is not None:
+            check_text_column(index.schema, column)
+            self.size = float(raw_bytes)
+            self.rows = index.num_rows
+            known = files
         else:
-            known = self._affordable([files[index] for index in random.permutation(len(files))])
+            known = self._affordable([files[at] for at in random.permutation(len(files))])
             self._size_by_footers(known, files)
         self.complete = len(known) == len(files)
-        groups = [group for file in known for group in row_groups(catalog, file) if group.rows]
-        self.groups = [groups[index] for index in random.permutation(len(groups))]
+        groups = [group for file in known for group in index.groups(file) if group.rows]
+        self.groups = [groups[at] for at in random.permutation(len(groups))]
 
     def _affordable(self, files: list[DataFile]) -> list[DataFile]:
         known: list[DataFile] = []
@@ -121,15 +132,15 @@ class _Population:
             if room < 1:
                 break
             batch = files[len(known) : len(known) + room]
-            self.bytes_read += sum(each(self._catalog.fetcher.footer_cost, batch))
+            self.bytes_read += sum(each(lambda file: footer_cost(file, self._index.fetcher.footer_bytes(file)), batch))
             known += batch
         self._charged.update(known)
         return known
 
     def _size_by_footers(self, known: list[DataFile], files: list[DataFile]) -> None:
-        stored = [self._catalog.fetcher.footer(file).schema_arrow for file in known]
+        stored = [self._index.fetcher.footer(file).schema_arrow for file in known]
         check_text_column(next((schema for schema in stored if self._column in schema.names), stored[0]), self._column)
-        groups = [row_groups(self._catalog, file) for file in known]
+        groups = [self._index.groups(file) for file in known]
         sizes = np.array([sum(self._chunk_bytes(group)[0] for group in found) for found in groups], float)
         weights = np.array([file.size for file in known], float)
         scale = sum(file.size for file in files) / weights.sum()
@@ -140,20 +151,20 @@ class _Population:
 
     def _chunk_bytes(self, group: RowGroup) -> tuple[int, int]:
         """The text column's size in a row group: uncompressed, and stored."""
-        footer = self._catalog.fetcher.footer(group.file)
+        footer = self._index.fetcher.footer(group.file)
         leaves = leaves_of(footer.schema_arrow).get(self._column, ())
-        chunks = [footer.metadata.row_group(group.index).column(leaf) for leaf in leaves]
+        chunks = [footer.metadata.row_group(group.number).column(leaf) for leaf in leaves]
         return sum(one.total_uncompressed_size for one in chunks), sum(one.total_compressed_size for one in chunks)
 
     def size_of(self, group: RowGroup, sample: TokenSample) -> int:
-        return sample.bytes if group.file.shard else self._chunk_bytes(group)[0]
+        return sample.bytes if self._measures_text else self._chunk_bytes(group)[0]
 
     def afford(self, group: RowGroup) -> bool:
         """Charge the budget for a group, unless that would overdraw it."""
-        if group.file.shard and group.file not in self._charged:
-            if self.bytes_read + group.file.shard.footer[0] > self._budget:
+        if group.file.footer_length and group.file not in self._charged:
+            if self.bytes_read + group.file.footer_length > self._budget:
                 return False
-            self.bytes_read += group.file.shard.footer[0]
+            self.bytes_read += group.file.footer_length
             self._charged.add(group.file)
         if self.bytes_read + (cost := self._chunk_bytes(group)[1]) > self._budget:
             return False
@@ -161,41 +172,42 @@ class _Population:
         return True
 
     def texts(self, group: RowGroup) -> Iterator[pa.Array]:
-        for table in self._catalog.fetcher.tables(group.file, group.index, [self._column], BATCH_BYTES):
+        for table in self._index.fetcher.tables(group.file, group.number, [self._column], BATCH_BYTES):
             if table.num_columns:
                 check_text_column((table := plain_table(table)).schema, self._column)
                 yield from table[0].cast(pa.large_string()).chunks
 
 
-def _count_all(population: _Population, counter: Counter) -> tuple[float, float, int, str]:
+def _count_all(population: _Population, counter: Counter, progress: Listener) -> _Count:
     tokens = 0
     groups = [group for group in population.groups if population.afford(group)]
     for number, arrays in enumerate(ordered_map(lambda group: list(population.texts(group)), groups, 2, 2), 1):
         tokens += sum(int(counter(texts.drop_null()).sum()) for texts in arrays)
-        log.info("Counted %d of %d row groups.", number, len(groups))
-    return tokens, 0, population.rows, "exact"
+        progress(Progress(f"Counted {number} of {len(groups)} row groups.", number, len(groups)))
+    return _Count(tokens, 0, population.rows, "exact")
 
 
 class _Sampling:
-    def __init__(self, population: _Population, counter: Counter, limits: Limits) -> None:
+    def __init__(self, population: _Population, counter: Counter, limits: Limits, progress: Listener) -> None:
+        self._progress = progress
         self._population, self._counter, self._limits = population, counter, limits
         self._samples: list[TokenSample] = []
         self._sizes: list[int] = []
         self._out_of_bytes = False
 
-    def run(self) -> tuple[float, float, int, str]:
+    def run(self) -> _Count:
         groups, cap = self._population.groups, self._limits.max_rows
         if not groups or not self._population.size:
-            return 0, 0, 0, "exact"
+            return _Count(0, 0, 0, "exact")
         count, draws = min(_FIRST_GROUPS, len(groups), cap // 2), min(_FIRST_DRAWS, cap)
         while True:
             self._draw(count, draws)
             tokens, between, within, quantile = self._estimate()
             margin, rows = quantile * sqrt(between + within), sum(sample.rows for sample in self._samples)
-            log.info("Sampled %s rows from %d row groups.", f"{rows:,}", len(self._samples))
+            self._progress(Progress(f"Sampled {rows:,} rows from {len(self._samples)} row groups."))
             goal = (_MARGIN * self._limits.precision * tokens / quantile) ** 2
             if between + within <= goal and (tokens or len(self._samples) == len(groups)):
-                return tokens, margin, rows, "precision" if margin else "exact"
+                return _Count(tokens, margin, rows, "precision" if margin else "exact")
             count = len(self._samples)
             can_spread = not self._out_of_bytes and count < min(len(groups), cap // 2)
             can_deepen = draws < cap and within > max(goal - between, 0.1 * between)
@@ -206,7 +218,7 @@ class _Sampling:
                 draws = min(cap, ceil(draws * min(4, max(1.3, 1.1 * within / max(goal - between, goal / 4, 1)))))
             else:
                 by_bytes = self._out_of_bytes or (not self._population.complete and draws < cap)
-                return tokens, margin, rows, "max_bytes" if by_bytes else "max_rows"
+                return _Count(tokens, margin, rows, "max_bytes" if by_bytes else "max_rows")
 
     def _draw(self, count: int, draws: int) -> None:
         """Read groups up to `count`, and bring each up to its part of `draws`, within the cap on rows."""

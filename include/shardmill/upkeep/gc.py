@@ -8,10 +8,9 @@ from shardmill.metadata.head import Replaced
 from shardmill.metadata.paths import Note
 from shardmill.metadata.records import Record
 from shardmill.names import PARTITION
-from shardmill.stores.base import Entry, Store
-from shardmill.stores.mirror import EVERY_PARTITION
-from shardmill.stores.objects import ObjectStore
-from shardmill.stores.snapshots import Snapshot, is_unused, published_snapshot, read_manifest, read_snapshot
+from shardmill.repo.destination import Destination
+from shardmill.repo.snapshot import Snapshot, read_manifest
+from shardmill.storage.base import Entry, ObjectStorage
 from shardmill.threads import each
 
 GRACE_SECONDS = 7 * 86400
@@ -29,40 +28,41 @@ class Collected(Record):
     bytes: int
 
 
-def collect(store: Store, grace: float = GRACE_SECONDS, dry_run: bool = False) -> Collected:
+def collect(store: Destination, grace: float = GRACE_SECONDS, dry_run: bool = False) -> Collected:
     # The order of reading matters. Files are listed first, so that whatever wrote one is seen later, either as a live
     # run or, if it has ended meanwhile, in the head; and the head before the history, which is written ahead of it.
     if not dry_run:
         store.settle()
-    files = store.entries(paths.HELD) + store.entries(paths.MANIFESTS) if isinstance(store, ObjectStore) else []
+    storage = store.storage
+    files = storage.entries(paths.HELD) + storage.entries(paths.MANIFESTS) if isinstance(storage, ObjectStorage) else []
     cutoff = time() - grace
     runs = [run for run in store.runs() if re.fullmatch(r".+-[0-9a-f]{20}", run)]
     dead = [run for run in runs if _last_heard(store, run, dry_run) <= cutoff]
     # Only a first run that never published leaves work without a head. Anywhere else, a lost head must not cost files.
-    snapshot = read_snapshot(store) if runs and is_unused(store) else published_snapshot(store)
+    snapshot = store.current() if runs and store.is_unused() else store.published()
     live = {paths.partition_of_run(run) for run in runs if run not in dead}
     garbage: list[Entry] = []
-    if isinstance(store, ObjectStore):
+    if isinstance(storage, ObjectStorage):
         garbage = _unneeded(snapshot, files, live, cutoff)
         if not dry_run:
-            each(store.delete, [entry.path for entry in garbage])
+            each(storage.delete, [entry.path for entry in garbage])
     if not dry_run:
         each(lambda run: store.staging(run).discard(), dead)
     return Collected(runs=tuple(dead), files=tuple(entry.path for entry in garbage), bytes=sum(e.size for e in garbage))
 
 
-def _last_heard(store: Store, run: str, dry_run: bool) -> float:
+def _last_heard(store: Destination, run: str, dry_run: bool) -> float:
     staging = store.staging(run)
     if notes := staging.notes():
         return max(note.time for note in notes)
     if not dry_run:  # a branch that awaits its first commit ages from now
-        staging.write(Note("gc", "plan", int(time())), b"{}")
+        staging.write_note(Note("gc", "plan", int(time())))
         staging.flush()
     return float("inf")
 
 
 def _unneeded(current: Snapshot, files: list[Entry], live: set[str], cutoff: float) -> list[Entry]:
-    store = current.store
+    store = current.storage
     history = [entry for entry in store.entries(paths.HISTORY) if re.fullmatch(f"{paths.HISTORY}/{_NAME}", entry.path)]
 
     def manifests_if_recent(entry: Entry) -> set[tuple[str, str]] | None:
@@ -82,5 +82,5 @@ def _unneeded(current: Snapshot, files: list[Entry], live: set[str], cutoff: flo
     return [entry for entry, keys in zip(history, recent, strict=True) if keys is None] + [
         entry
         for entry, partition in candidates.items()
-        if entry.path not in kept and not live & {partition, EVERY_PARTITION}
+        if entry.path not in kept and not live & {partition, paths.EVERY_PARTITION}
     ]

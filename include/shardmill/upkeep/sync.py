@@ -1,17 +1,19 @@
 """Mending a destination from another, and dropping a partition."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from shardmill.errors import DamagedError, SpecError, StoreError
-from shardmill.metadata import paths
+from shardmill.errors import DamagedError, SpecError
 from shardmill.metadata.manifest import Manifest, Shard
 from shardmill.metadata.records import Record
+from shardmill.progress import Listener, log_progress
+from shardmill.repo.destination import Destination, Wanted
+from shardmill.repo.snapshot import Snapshot
+from shardmill.repo.transaction import Change, Transaction
 from shardmill.scratch import scratch
-from shardmill.stores.base import Commit, Store
-from shardmill.stores.commits import claim, commit
-from shardmill.stores.mirror import copy_shards, copy_staging, mirror
-from shardmill.stores.snapshots import Snapshot, published_snapshot
 from shardmill.units import listed
+
+_SHARDS_A_COMMIT = 2000
 
 
 class Synced(Record):
@@ -21,18 +23,19 @@ class Synced(Record):
     only_at_target: tuple[str, ...]  # partitions, which `sync` never removes
 
 
-def sync(source: Store, target: Store, transfers: int = 8) -> Synced:
+def sync(source: Destination, target: Destination, transfers: int = 8, progress: Listener = log_progress) -> Synced:
     """Give `target` every partition of `source`, copying only what is missing, different or damaged."""
-    snapshot = published_snapshot(source)
+    snapshot = source.published()
     manifests = snapshot.manifests()
+    transaction = Transaction({"target": target}, transfers=transfers, progress=progress)
     copied: list[Shard] = []
-    try:
-        claim(target)
-    except DamagedError:
-        copied += _restore_head(snapshot, manifests, target, transfers)
     with scratch() as folder:
-        copied += mirror(snapshot.store, target, manifests, folder, transfers)
-    head = published_snapshot(target).head
+        try:
+            target.claim()
+        except DamagedError:
+            copied += transaction.replace_head(snapshot, folder)
+        copied += mirror(transaction, snapshot, manifests, folder)
+    head = target.published().head
     return Synced(
         snapshot=head.snapshot,
         copied_shards=len(copied),
@@ -41,36 +44,38 @@ def sync(source: Store, target: Store, transfers: int = 8) -> Synced:
     )
 
 
-def _restore_head(source: Snapshot, manifests: list[Manifest], target: Store, transfers: int) -> list[Shard]:
-    """Replace a lost or damaged head with the source's, if no shard at the target would be disowned by that."""
-    shards, version = (
-        [shard for manifest in manifests for shard in manifest.shards],
-        target.read_versioned(paths.HEAD)[1],
-    )
-    present = {entry.path for entry in target.entries(paths.DATA) if paths.place_of(entry.path)}
-    if unknown := sorted(present - {shard.path for shard in shards}):
-        raise StoreError(
-            f"{target.location} has lost its head and holds shards that {source.store.location} does not: "
-            f"{listed(unknown, 3)}. Move those away, then sync again."
-        )
-    staging = copy_staging(source.store, target)
-    with scratch() as folder:
-        copied = copy_shards([source.store], staging, shards, folder, transfers)
-    target.commit(Commit(None, version, source.head, {manifest.partition: manifest for manifest in manifests}), staging)
-    return copied
+def mirror(transaction: Transaction, source: Snapshot, manifests: Sequence[Manifest], folder: Path) -> list[Shard]:
+    return [shard for batch in _batches(manifests) for shard in transaction.copy(source, batch, folder)]
 
 
-def drop(stores: Sequence[Store], partition: str) -> int:
-    """Remove a partition from each store and return how many rows it had. Its files stay until `gc`."""
-    found = [published_snapshot(store).head.partitions for store in stores]
-    for store, known in zip(stores, found, strict=True):
-        if partition in known:
-            commit(store, None, lambda base: {partition: None} if partition in base.head.partitions else {})
-        else:
-            store.settle()  # an earlier drop may have been cut short
+def _batches(manifests: Sequence[Manifest]) -> Iterator[dict[str, Manifest]]:
+    """At least one batch, since even an empty commit mends the card."""
+    batch: dict[str, Manifest] = {}
+    shards = 0
+    for manifest in manifests:
+        if batch and shards + len(manifest.shards) > _SHARDS_A_COMMIT:
+            yield batch
+            batch, shards = {}, 0
+        batch[manifest.partition] = manifest
+        shards += len(manifest.shards)
+    yield batch
+
+
+class Drop(Change):
+    def __init__(self, partitions: Sequence[str]) -> None:
+        self._partitions = partitions
+
+    def at_primary(self, primary: Snapshot) -> Wanted:
+        return dict.fromkeys(self._partitions)
+
+
+def drop(destinations: Sequence[Destination], partition: str) -> int:
+    """Remove a partition from each destination and return how many rows it had. Its files stay until `gc`."""
+    found = [destination.published().head.partitions for destination in destinations]
+    Transaction({str(destination.location): destination for destination in destinations}).commit(Drop([partition]))
     rows = [known[partition].totals.rows for known in found if partition in known]
     if not rows:
         raise SpecError(
-            f"{stores[0].location} has no partition {partition}. It has {listed(list(found[0])) or 'none'}."
+            f"{destinations[0].location} has no partition {partition}. It has {listed(list(found[0])) or 'none'}."
         )
     return rows[0]

@@ -1,7 +1,6 @@
 """Checking a published dataset: manifests, listing, checksums, footers and card must all agree."""
 
 import hashlib
-import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -17,13 +16,15 @@ from shardmill.metadata.manifest import Shard
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.parquet.decoding import decode_group
+from shardmill.progress import Listener, Progress, log_progress
+from shardmill.repo import shards as stored_shards
+from shardmill.repo.destination import Destination
+from shardmill.repo.shards import download, read_shard
+from shardmill.repo.snapshot import Snapshot
 from shardmill.scratch import scratch
-from shardmill.stores.base import Entry, Store
-from shardmill.stores.snapshots import Snapshot, download, published_snapshot, read_shard
+from shardmill.storage.base import Entry, Storage
 from shardmill.threads import each, ordered_map
 from shardmill.units import listed
-
-log = logging.getLogger(__name__)
 
 
 class Audit(Record):
@@ -34,10 +35,10 @@ class Audit(Record):
     problems: tuple[str, ...]
 
 
-def audit_all(stores: Sequence[Store], deep: bool = False) -> list[Audit]:
+def audit_all(stores: Sequence[Destination], deep: bool = False, progress: Listener = log_progress) -> list[Audit]:
     """Audit each destination, and check that the others hold the snapshot of the first."""
-    audits = [audit(store, deep) for store in stores]
-    first, *others = (published_snapshot(store).head.partitions for store in stores)
+    audits = [audit(store, deep, progress) for store in stores]
+    first, *others = (store.published().head.partitions for store in stores)
     for index, partitions in enumerate(others, 1):
         if differing := sorted(name for name in {*first, *partitions} if first.get(name) != partitions.get(name)):
             problem = (
@@ -54,15 +55,15 @@ def raise_problems(audits: Sequence[Audit]) -> None:
         raise CheckError("\n".join(problems[:20] + ([f"And {len(problems) - 20:,} more."] if problems[20:] else [])))
 
 
-def audit(store: Store, deep: bool = False) -> Audit:
+def audit(store: Destination, deep: bool = False, progress: Listener = log_progress) -> Audit:
     for _ in range(3):  # what a publish moves while we look is no fault
-        snapshot = published_snapshot(store)
-        problems = tuple(_problems(snapshot, deep))
-        if not problems or published_snapshot(store).version == snapshot.version:
+        snapshot = store.published()
+        problems = tuple(_problems(snapshot, deep, progress))
+        if not problems or store.published().version == snapshot.version:
             break
     head = snapshot.head
     return Audit(
-        location=store.location,
+        location=str(store.location),
         snapshot=head.snapshot,
         rows=head.totals.rows,
         shards=head.totals.shards,
@@ -70,8 +71,8 @@ def audit(store: Store, deep: bool = False) -> Audit:
     )
 
 
-def _problems(snapshot: Snapshot, deep: bool) -> Iterator[str]:
-    store, head = snapshot.store, snapshot.head
+def _problems(snapshot: Snapshot, deep: bool, progress: Listener) -> Iterator[str]:
+    store, head = snapshot.storage, snapshot.head
 
     def shards_of(partition: str) -> list[Shard] | str:
         try:
@@ -97,7 +98,7 @@ def _problems(snapshot: Snapshot, deep: bool) -> Iterator[str]:
             4 if deep else 16,
         )
         for number, (shard, fault) in enumerate(zip(shards, faults, strict=True), 1):
-            log.info("Checked %d of %d shards at %s.", number, len(shards), store.location)
+            progress(Progress(f"Checked {number} of {len(shards)} shards at {store.location}.", number, len(shards)))
             if fault:
                 yield f"{shard.path}: {fault}"
 
@@ -107,10 +108,10 @@ def _problems(snapshot: Snapshot, deep: bool) -> Iterator[str]:
         yield f"{paths.CARD} does not describe the current snapshot; the next publish or sync rewrites it"
 
 
-def _fault(store: Store, entry: Entry | None, shard: Shard, folder: Path | None) -> str | None:
-    if entry is None and any(map(store.stat, store.places(shard.path))):
+def _fault(store: Storage, entry: Entry | None, shard: Shard, folder: Path | None) -> str | None:
+    if entry is None and any(map(store.stat, stored_shards.places(store, shard.path))):
         return "its publish was cut short before it reached data/; running again, or `gc`, finishes that"
-    if fault := store.fault(entry, shard):
+    if fault := stored_shards.fault(store, entry, shard):
         return fault
     try:
         length, digest = shard.footer
@@ -124,7 +125,7 @@ def _fault(store: Store, entry: Entry | None, shard: Shard, folder: Path | None)
         return str(error).rstrip(".")
 
 
-def _decoding_fault(store: Store, shard: Shard, copy: Path) -> str | None:
+def _decoding_fault(store: Storage, shard: Shard, copy: Path) -> str | None:
     try:
         if not (file := store.local_path(shard.path)):
             download(store, shard, file := copy)

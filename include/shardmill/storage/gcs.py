@@ -1,10 +1,10 @@
-"""A dataset under a prefix of a Google Cloud Storage bucket."""
+"""Files under a prefix of a Google Cloud Storage bucket."""
 
 import base64
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -18,11 +18,11 @@ from google.auth import exceptions as auth_errors
 from google.cloud import storage
 from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 
-from shardmill.errors import NotFoundError, StoreError, TransientError
-from shardmill.metadata.manifest import Shard
-from shardmill.stores.base import Entry
-from shardmill.stores.objects import ObjectStore
-from shardmill.stores.retries import is_transient, retried, server_wait, timeout
+from shardmill.errors import ConflictError, NotFoundError, StoreError, TransientError
+from shardmill.locations import Credentials, Location
+from shardmill.metadata import paths
+from shardmill.storage.base import Entry, ObjectStorage
+from shardmill.storage.retries import is_transient, retried, server_wait, timeout
 
 T = TypeVar("T")
 
@@ -35,12 +35,13 @@ _creating = threading.Lock()
 @lru_cache(maxsize=16)
 def _client(settings: str, emulator: str | None, process: int) -> storage.Client:
     """One client for each identity and process: connections must not cross a fork."""
-    given, identity = json.loads(settings), None
+    given = json.loads(settings)
+    identity = None
     if key := given.get("key"):
-        from google.oauth2.service_account import Credentials
+        from google.oauth2 import service_account
 
         try:
-            identity = Credentials.from_service_account_info(key)
+            identity = service_account.Credentials.from_service_account_info(key)
         except (ValueError, auth_errors.GoogleAuthError):
             # The library's own message may quote the key.
             raise StoreError("the connection's key is not a valid service account key.") from None
@@ -51,15 +52,16 @@ def _client(settings: str, emulator: str | None, process: int) -> storage.Client
     return client
 
 
-class GcsStore(ObjectStore):
-    def __init__(self, bucket: str, prefix: str, credentials: Mapping[str, Any]) -> None:
-        self.location = f"gs://{bucket}/{prefix}".rstrip("/")
-        self._name = bucket
-        self._prefix = f"{prefix}/" if prefix else ""
+class GcsStorage(ObjectStorage):
+    def __init__(self, location: Location, credentials: Credentials) -> None:
+        self.location = location
+        self._name = location.container
+        self._prefix = f"{location.path}/" if location.path else ""
         self._credentials = json.dumps(credentials)
 
     def link(self) -> str:
-        return f"https://console.cloud.google.com/storage/browser/{quote(self.location.removeprefix('gs://'))}"
+        folder = f"{self._name}/{self.location.path}".rstrip("/")
+        return f"https://console.cloud.google.com/storage/browser/{quote(folder)}"
 
     def entries(self, folder: str = "") -> list[Entry]:
         prefix = self._prefix + (f"{folder}/" if folder else "")
@@ -85,14 +87,14 @@ class GcsStore(ObjectStore):
             return self._call(path, attempt)
         return None, None
 
-    def prepare(self) -> None:
+    def prepare(self, private: bool) -> None:
         try:
             granted = self._call("checking access", lambda how: self._bucket.test_iam_permissions(_PERMISSIONS, **how))
         except NotFoundError:
             raise StoreError(f"{self.location}: the bucket {self._name} does not exist. Create it first.") from None
         if set(granted) < set(_PERMISSIONS):
             # Access that is granted on a prefix alone does not show on the bucket, so only a write can tell.
-            probe = f"_shardmill/probe-{os.urandom(8).hex()}"
+            probe = paths.new_partial()
             self.write(probe, b"")
             self.delete(probe)
 
@@ -103,23 +105,27 @@ class GcsStore(ObjectStore):
         with self._translated(f"writing {path}"):
             self._send(path, data, if_generation_match=int(version or 0), retry=None, timeout=timeout())
 
-    def upload(self, path: str, file: Path, shard: Shard) -> None:
+    def upload(self, path: str, file: Path, crc32c: str, name: str) -> None:
         def attempt(how: dict[str, Any]) -> None:
             blob = self._blob(path)
             blob.chunk_size = _UPLOAD_BUFFER
-            blob.crc32c = base64.b64encode(bytes.fromhex(shard.crc32c)).decode()  # the server refuses other bytes
+            blob.crc32c = base64.b64encode(bytes.fromhex(crc32c)).decode()  # the server refuses other bytes
             blob.upload_from_filename(str(file), content_type="application/vnd.apache.parquet", checksum=None, **how)
 
-        self._call(f"uploading {shard.path}", attempt)
+        self._call(f"uploading {name}", attempt)
 
     def move(self, source: str, target: str) -> None:
         self._call(
             f"moving {source}", lambda how: self._bucket.move_blob(self._blob(source), self._prefix + target, **how)
         )
 
-    def delete(self, path: str) -> None:
-        with suppress(NotFoundError):
-            self._call(f"deleting {path}", lambda how: self._blob(path).delete(**how))
+    def delete(self, path: str, generation: str | None = None) -> bool:
+        condition = {} if generation is None else {"if_generation_match": int(generation)}
+        try:
+            self._call(f"deleting {path}", lambda how: self._blob(path).delete(**condition, **how))
+        except (NotFoundError, ConflictError):
+            return False
+        return True
 
     @property
     def _bucket(self) -> storage.Bucket:
@@ -137,7 +143,10 @@ class GcsStore(ObjectStore):
 
     def _entry(self, blob: storage.Blob) -> Entry:
         checksum = base64.b64decode(blob.crc32c).hex() if blob.crc32c else None
-        return Entry(blob.name.removeprefix(self._prefix), blob.size, str(blob.generation), crc32c=checksum)
+        generation = str(blob.generation)
+        return Entry(
+            blob.name.removeprefix(self._prefix), blob.size, generation, crc32c=checksum, generation=generation
+        )
 
     def _call(self, what: str, request: Callable[[dict[str, Any]], T]) -> T:
         def attempt() -> T:
@@ -158,7 +167,7 @@ class GcsStore(ObjectStore):
             if status == 404:
                 raise NotFoundError(said) from None
             if status == 412:
-                raise self._lost_race(what.removeprefix("writing ")) from None
+                raise ConflictError(f"{where}: another writer changed it first.") from None
             if is_transient(status) or status == 410 or "CRC32C" in said:  # 410: a resumable upload must start over
                 raise TransientError(said, server_wait(getattr(response, "headers", {}))) from None
             advice = f" These credentials need {', '.join(_PERMISSIONS)}." if status in (401, 403) else ""

@@ -10,8 +10,17 @@ from typing import Any, TypeVar
 from huggingface_hub import HfApi, errors, get_session
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
-from shardmill.errors import ConflictError, NotFoundError, ShardmillError, SpecError, StoreError, TransientError
-from shardmill.stores.retries import is_transient, retried, server_wait, timeout
+from shardmill.errors import (
+    ConflictError,
+    NotFoundError,
+    RepoMissingError,
+    ShardmillError,
+    SpecError,
+    StoreError,
+    TransientError,
+)
+from shardmill.locations import Credentials, Location
+from shardmill.storage.retries import is_transient, retried, server_wait, timeout
 
 T = TypeVar("T")
 
@@ -26,10 +35,6 @@ for _logger in (httpx.__name__, "huggingface_hub.utils._http"):
     logging.getLogger(_logger).addFilter(_unsigned)
 
 
-class RepoMissingError(NotFoundError):
-    """The Hub answers alike for a repo that does not exist and for one that we may not see."""
-
-
 def _limit_time(request: httpx.Request) -> None:
     """Most of the client's calls take no time-out and wait for ever. Those that set one keep it."""
     limits = request.extensions.get("timeout", {})
@@ -37,9 +42,9 @@ def _limit_time(request: httpx.Request) -> None:
 
 
 class HubClient:
-    def __init__(self, repo: str, credentials: Mapping[str, Any]) -> None:
-        self.location = f"hf://datasets/{repo}"
-        self.repo: dict[str, Any] = {"repo_id": repo, "repo_type": "dataset"}
+    def __init__(self, location: Location, credentials: Credentials) -> None:
+        self.location = location
+        self.repo: dict[str, Any] = {"repo_id": location.container, "repo_type": "dataset"}
         self._credentials = dict(credentials)
 
     @property
@@ -72,12 +77,12 @@ class HubClient:
             # The client wraps a failed upload in a RuntimeError that names the file.
             wrapped = isinstance(error, RuntimeError) and error.__cause__
             where = f"{self.location}: {error}".rstrip(".") if wrapped else f"{self.location}: {what}"
-            if (ours := _sorted(wrapped or error, where)) is None:
+            if (ours := _translation(wrapped or error, where)) is None:
                 raise
             raise ours from None
 
 
-def _sorted(error: BaseException, where: str) -> ShardmillError | None:
+def _translation(error: BaseException, where: str) -> ShardmillError | None:
     # Messages leave the client's own text out: it quotes URLs, and those of uploads and downloads are signed.
     if isinstance(error, errors.HfHubHTTPError):
         response = error.response

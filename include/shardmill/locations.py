@@ -1,0 +1,110 @@
+"""Where a dataset or a file is. This is the only module that knows how URLs are spelled."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from shardmill.errors import SpecError
+
+PathOrUrl = str | os.PathLike[str]
+Credentials = Mapping[str, Any]
+Connect = Callable[[str | None], Credentials]  # from the id of a connection, or None, to its credentials
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One kind of store."""
+
+    kind: str
+    storage: str  # the class that moves its bytes, as module:name, so that its client is imported only when needed
+    prefix: str = ""
+    container: str = ""  # a pattern for the name of a bucket or repo
+    example: str = "a folder"
+    has_revisions: bool = False  # its container takes @revision, and is one dataset as a whole
+
+
+FOLDER = Scheme("folder", "shardmill.storage.folder:FolderStorage")
+SCHEMES = [
+    Scheme("gcs", "shardmill.storage.gcs:GcsStorage", "gs://", r"[^/]+", "gs://bucket/prefix"),
+    Scheme(
+        "hub", "shardmill.storage.hub:HubStorage", "hf://datasets/", r"[^/@]+/[^/@]+", "hf://datasets/owner/name", True
+    ),
+]
+
+
+def is_url(text: str) -> bool:
+    """One letter before the colon would be a Windows drive. One slash is what is left of a URL made into a Path."""
+    return re.match(r"\w\w+:/", text) is not None
+
+
+def allowed_locations() -> str:
+    *others, last = [scheme.example for scheme in (FOLDER, *SCHEMES)]
+    return f"{', '.join(others)} or {last}"
+
+
+@dataclass(frozen=True)
+class Location:
+    """A folder, a file or a glob in some store."""
+
+    scheme: Scheme
+    container: str  # the bucket or repo; empty on the local disk
+    path: str  # within the container; absolute on the local disk
+    revision: str | None = None
+
+    @classmethod
+    def parse(cls, given: PathOrUrl) -> Self:
+        text = os.fspath(given)
+        if text and not is_url(text):
+            return cls(FOLDER, "", str(Path(text).expanduser().absolute()))
+        for scheme in SCHEMES:
+            revision = r"(?:@([^/]+))?" if scheme.has_revisions else "()"
+            pattern = rf"{re.escape(scheme.prefix)}({scheme.container}){revision}(?:/+(.*?))?/*"
+            if match := re.fullmatch(pattern, text):
+                return cls(scheme, match[1], match[3] or "", match[2] or None)
+        raise _not_a_location(text)
+
+    @classmethod
+    def of_dataset(cls, given: PathOrUrl) -> Self:
+        """Parse a location at which a shardmill dataset could be."""
+        location = cls.parse(given)
+        if not location.can_hold_dataset:
+            raise _not_a_location(os.fspath(given))
+        return location
+
+    @property
+    def is_local(self) -> bool:
+        return self.scheme == FOLDER
+
+    @property
+    def can_hold_dataset(self) -> bool:
+        return not (self.scheme.has_revisions and self.path)
+
+    @property
+    def root(self) -> Self:
+        """The whole bucket or repo."""
+        return replace(self, path="")
+
+    def at(self, revision: str | None) -> Self:
+        """The same place at a revision, in a store that has them."""
+        return replace(self, revision=revision) if revision and self.scheme.has_revisions else self
+
+    def __str__(self) -> str:
+        if self.is_local:
+            return self.path
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"{self.scheme.prefix}{self.container}{revision}/{self.path}".rstrip("/")
+
+
+def dataset_locations(given: PathOrUrl | Sequence[PathOrUrl]) -> list[Location]:
+    """Parse one location or several. One that is given twice counts once."""
+    texts = [given] if isinstance(given, str | os.PathLike) else given
+    if not texts:
+        raise SpecError("at least one destination is needed.")
+    return list(dict.fromkeys(map(Location.of_dataset, texts)))
+
+
+def _not_a_location(text: str) -> SpecError:
+    return SpecError(f"{text!r} is not a location: use {allowed_locations()}.")

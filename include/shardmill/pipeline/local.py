@@ -1,0 +1,54 @@
+"""All the stages of a run, in this process."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from shardmill.errors import SpecError
+from shardmill.locations import PathOrUrl
+from shardmill.pipeline.build import build
+from shardmill.pipeline.outcome import Outcome
+from shardmill.pipeline.plan import spec_job
+from shardmill.pipeline.publish import publish
+from shardmill.pipeline.run import Run, begin, claim
+from shardmill.pipeline.verify import verify
+from shardmill.progress import Listener, log_progress
+from shardmill.sources.base import Worker
+from shardmill.spec import load_spec
+
+
+def run(
+    spec: PathOrUrl,
+    partition: str | None = None,
+    params: Mapping[str, Any] | None = None,
+    force: bool = False,
+    *,
+    limit: int | None = None,
+    progress: Listener = log_progress,
+) -> Outcome:
+    """Generate, encode, upload, verify and publish one partition of a spec, without Airflow.
+
+    Args:
+        spec: The path of the spec's YAML file.
+        partition: The partition to publish or replace. By default it is today's.
+        params: Values for the generator, which override those in the spec.
+        force: Discard the receipts of earlier attempts, and store the rows anew even if they are the same.
+        limit: Make it a trial of this many chunks, which publishes nothing.
+        progress: Called with each step, from any thread. By default the steps are logged.
+    """
+    if limit is not None and limit < 1:
+        raise SpecError(f"`limit` is a number of chunks, at least 1, found {limit!r}.")
+    file = Path(spec)
+    loaded = load_spec(file)
+    worker = Worker(file.resolve().parent)
+    partition = loaded.partition(partition, datetime.now(UTC))
+    job = spec_job(loaded, partition, worker, params=params, force=force, limit=limit)
+    return complete(begin(job, claim(job.settings, worker.connect), worker, progress))
+
+
+def complete(run: Run) -> Outcome:
+    built = build(run, range(run.plan.chunks))
+    outcome = publish(run, verify(run, built.receipts), reused_chunks=built.reused)
+    run.retire()
+    return outcome

@@ -1,0 +1,78 @@
+"""Where work waits at a destination until it is published."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from shardmill.metadata import paths
+from shardmill.metadata.manifest import Receipt, Receipts, Shard
+from shardmill.metadata.paths import Note
+from shardmill.repo import shards as stored_shards
+from shardmill.storage.base import Entry, Storage
+
+Copies = dict[str, list[Entry]]  # by the path that a shard has once published, the files that could be it
+
+
+class Staging(ABC):
+    """The shards and notes of all the attempts at one plan."""
+
+    def __init__(self, storage: Storage, run: str) -> None:
+        self.storage = storage
+        self.run = run
+        self.folder = f"{paths.RUNS}/{run}"
+
+    @abstractmethod
+    def put(self, shard: Shard, file: Path) -> None:
+        """Send a shard. The file may be deleted as soon as this returns. Safe to call from several threads."""
+
+    @abstractmethod
+    def write_note(self, note: Note, data: bytes = b"{}") -> None: ...
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Make all that was put or written so far visible to other machines."""
+
+    @abstractmethod
+    def discard(self, notes: Sequence[Note] | None = None) -> None:
+        """Remove the run's notes. If they are given, any that have been written since are spared."""
+
+    @abstractmethod
+    def view(self) -> Storage:
+        """Return the storage in which the notes and the staged shards can be read."""
+
+    @abstractmethod
+    def copies_in(self, folder: str) -> Copies:
+        """List the published and the staged shards of a folder of `data/`."""
+
+    def write_receipt(self, attempt: str, receipt: Receipt) -> None:
+        self._write_receipts(attempt, [receipt])
+
+    def _write_receipts(self, attempt: str, receipts: Sequence[Receipt]) -> None:
+        chunks = [receipt.chunk for receipt in receipts]
+        note = Note(attempt, "receipts", int(time.time()), min(chunks), max(chunks))
+        self.write_note(note, Receipts(receipts=tuple(receipts)).dump())
+
+    def notes(self) -> list[Note]:
+        names = (entry.path.rpartition("/")[2] for entry in self.view().entries(self.folder))
+        return [note for note in map(Note.parse, names) if note]
+
+    def read_note(self, note: Note | str) -> bytes:
+        return self.view().read(f"{self.folder}/{note}")
+
+    def fault(self, copies: Copies, shard: Shard) -> str | None:
+        """Say what is wrong with a shard, unless one of its copies is right."""
+        entries: Iterable[Entry | None] = copies.get(shard.path) or [None]
+        faults = [stored_shards.fault(self.storage, entry, shard) for entry in entries]
+        return faults[0] if all(faults) else None
+
+    def faults(self, shards: Collection[Shard]) -> dict[str, str]:
+        """Say, by path, what is wrong with each shard that could not be published from here right now."""
+        faults: dict[str, str] = {}
+        for _ in range(2):  # another writer may move a shard between two listings
+            copies: Copies = {}
+            for folder in paths.covering(paths.folder_of(shard.path) for shard in shards):
+                copies |= self.copies_in(folder)
+            faults = {shard.path: fault for shard in shards if (fault := self.fault(copies, shard))}
+            shards = [shard for shard in shards if shard.path in faults]
+        return faults

@@ -1,0 +1,107 @@
+"""Rows from input files."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import pyarrow as pa
+
+from shardmill.locations import Credentials
+from shardmill.metadata.records import Record
+from shardmill.progress import Listener, Progress
+from shardmill.sources.base import ChunkReader, Tables, Worker
+from shardmill.sources.files import FileReader, InputFile
+from shardmill.sources.inputs import Input, input_file
+from shardmill.sources.shaper import Shaper, unrounded
+from shardmill.spec import Column, ReadOptions
+from shardmill.spec.keys import Format
+from shardmill.tables import schemas
+from shardmill.tables.values import Digest
+
+log = logging.getLogger(__name__)
+
+
+class FileSource(Record):
+    """Files as they were listed, in groups that each make a chunk."""
+
+    columns_may_differ: ClassVar[bool] = True
+
+    kind: Literal["files"] = "files"
+    format: Format
+    options: ReadOptions
+    groups: tuple[tuple[Input, ...], ...]
+    connection: str | None = None
+    common_schema: str | None = None  # of all the files together, where they were surveyed beforehand
+
+    @property
+    def chunks(self) -> int:
+        return len(self.groups)
+
+    def fingerprint(self, chunk: int) -> object | None:
+        files = [file.model_dump() for file in self.groups[chunk]]
+        return [self.format, self.options.model_dump(), self.common_schema, files]
+
+    def weight(self, chunk: int) -> int:
+        return sum(file.size for file in self.groups[chunk])
+
+    def open(self, partition: str, worker: Worker) -> ChunkReader:
+        credentials = worker.connect(self.connection)
+
+        def read(chunk: int, shaper: Shaper) -> Tables:
+            reader = FileReader(self.format, self.options, shaper.columns)
+            files = [input_file(planned, credentials) for planned in self.groups[chunk]]
+            if self.common_schema is None:
+                schema = reader.infer(files)
+            else:
+                schema = schemas.load(self.common_schema)
+                if not reader.infers:
+                    shaper.schema = schema
+            for planned, file in zip(self.groups[chunk], files, strict=True):
+                for table in _tables(reader, file, schema, shaper):
+                    yield planned.split, table
+
+        return read
+
+
+@dataclass(frozen=True)
+class FileSurvey:
+    """What reading all the files has shown."""
+
+    common_schema: str | None
+    digests: list[tuple[Input, str]]  # of the values in each file that has rows
+
+
+def survey_files(
+    inputs: Sequence[Input],
+    kind: Format,
+    options: ReadOptions,
+    columns: Mapping[str, Column],
+    credentials: Credentials,
+    progress: Listener,
+) -> FileSurvey:
+    """Read everything before anything is sent. That finds a bad row early, and gives all shards one schema."""
+    reader = FileReader(kind, options, columns)
+    shaper = Shaper(unrounded(columns), grow=True)
+    files = [input_file(planned, credentials) for planned in inputs]
+    inferred = reader.infer(files)
+    digests = []
+    for number, (planned, file) in enumerate(zip(inputs, files, strict=True), 1):
+        progress(Progress(f"Reading file {number} of {len(files)}: {file.name}", number - 1, len(files)))
+        digest = Digest()
+        for table in _tables(reader, file, inferred, shaper):
+            digest.update(table)
+        if digest.rows:
+            digests.append((planned, digest.name()))
+    shaper.finish("the input")
+    schema = shaper.schema if inferred is None else inferred
+    return FileSurvey(None if schema is None else schemas.dump(schema), digests)
+
+
+def _tables(reader: FileReader, file: InputFile, schema: pa.Schema | None, shaper: Shaper) -> Iterator[pa.Table]:
+    is_empty = True
+    for table in shaper.shape(reader.read(file, schema), file.name, file.folder, copy=False):
+        is_empty = False
+        yield table
+    if is_empty:
+        log.warning("%s holds no rows.", file.name)

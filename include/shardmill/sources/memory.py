@@ -1,0 +1,79 @@
+"""Rows that the caller of `push` holds or yields."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from shardmill.errors import DataError
+from shardmill.metadata.records import Record
+from shardmill.sources.base import ChunkReader, Tables, Worker
+from shardmill.sources.batches import is_batch
+from shardmill.sources.shaper import Shaper, unrounded
+from shardmill.spec import Column
+from shardmill.tables.values import Digest
+
+
+def batches_of(data: Any) -> Iterable[Any]:
+    """Return what `push` was given as an iterable of batches."""
+    if is_batch(data):
+        return [data]
+    if isinstance(data, str | bytes) or not isinstance(data, Iterable):
+        raise DataError(f"push takes a batch, an iterable of batches, or files, found {type(data).__name__}.")
+    return data
+
+
+def can_be_read_twice(batches: Iterable[Any]) -> bool:
+    return not (isinstance(batches, Iterator) or hasattr(batches, "read_next_batch"))
+
+
+class Survey:
+    """A reading of batches that only digests their values, which is how `push` knows rows that it has seen before."""
+
+    def __init__(self, columns: Mapping[str, Column], allow_new_columns: bool) -> None:
+        self.shaper = Shaper(unrounded(columns), allow_new_columns)
+        self.digest = Digest()
+
+    def add(self, batch: Any) -> None:
+        for table in self.shaper.shape([batch], "the data", Path(), copy=False, first_row=self.digest.rows):
+            self.digest.update(table)
+
+
+class MemorySource(Record):
+    """One chunk, which only the planning process can read."""
+
+    chunks: ClassVar[int] = 1
+    columns_may_differ: ClassVar[bool] = False
+
+    kind: Literal["memory"] = "memory"
+    batches: Any = Field((), exclude=True)
+    digest: str | None = None  # of the values, by a survey; None if they can be read only once
+    rows: int = 0  # by that survey
+
+    def fingerprint(self, chunk: int) -> object | None:
+        return self.digest
+
+    def weight(self, chunk: int) -> int:
+        return 1
+
+    def open(self, partition: str, worker: Worker) -> ChunkReader:
+        def read(chunk: int, shaper: Shaper) -> Tables:
+            is_fixed = isinstance(self.batches, Sequence)
+            batches = self.batches if is_fixed or self.digest is None else self._same_again(shaper)
+            for table in shaper.shape(batches, f"chunk {chunk}", Path(), copy=not is_fixed):
+                yield None, table
+
+        return read
+
+    def _same_again(self, shaper: Shaper) -> Iterator[Any]:
+        """The survey named the rows and this reading is stored; a loader that shuffles would make the name a lie."""
+        survey = Survey(shaper.columns, shaper.grow)
+        for batch in self.batches:
+            survey.add(batch)
+            yield batch
+        if survey.digest.name() != self.digest:
+            raise DataError(
+                f"the data gave other rows when it was read again ({self.rows:,}, then {survey.digest.rows:,}). "
+                "Nothing was published. To have it read once, push `iter(data)` with a `partition`."
+            )

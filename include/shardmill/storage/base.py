@@ -1,0 +1,169 @@
+"""What every storage provides, and the two ways in which one can be written."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import google_crc32c
+
+from shardmill.errors import NotFoundError
+from shardmill.locations import Location
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file in a listing."""
+
+    path: str
+    size: int
+    version: str  # changes whenever the content may have
+    sha256: str | None = None
+    crc32c: str | None = None
+    generation: str = ""  # in an object storage: changes whenever the file is written or moved, and never recurs
+
+
+class Storage(ABC):
+    """The files at a location. Paths are relative to it. Requests time out, and transient errors are retried."""
+
+    location: Location
+    revision: str | None = None  # set on a storage that is pinned to one moment
+
+    @abstractmethod
+    def entries(self, folder: str = "") -> list[Entry]:
+        """List all the files under a folder, sorted; none if it does not exist."""
+
+    @abstractmethod
+    def stat(self, path: str) -> Entry | None: ...
+
+    @abstractmethod
+    def read(self, path: str, start: int = 0, length: int | None = None) -> bytes: ...
+
+    @abstractmethod
+    def read_versioned(self, path: str) -> tuple[bytes | None, str | None]:
+        """Return a file's content, or None if it is absent, and the version that a conditional write would expect."""
+
+    @abstractmethod
+    def prepare(self, private: bool) -> None:
+        """Create the location if that is ours to do, and fail now if we may not write there."""
+
+    def read_if_there(self, path: str) -> bytes | None:
+        try:
+            return self.read(path)
+        except NotFoundError:
+            return None
+
+    def latest(self) -> Self:
+        """Return this storage pinned to its current revision, if it has revisions."""
+        return self
+
+    def at(self, revision: str | None) -> Self:
+        """Return this storage pinned to a revision, if it has them and one is given."""
+        return self
+
+    def checksummed(self, entry: Entry) -> Entry | None:
+        """Return the entry with a checksum, where the listing gave none. None means that the file has gone."""
+        return entry
+
+    def local_path(self, path: str) -> Path | None:
+        return None
+
+    def link(self) -> str | None:
+        """Return the address of a web page that shows the location."""
+        return None
+
+
+class ObjectStorage(Storage):
+    """A storage in which one file at a time changes atomically."""
+
+    @abstractmethod
+    def write(self, path: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def swap(self, path: str, data: bytes, version: str | None) -> None:
+        """Write only over `version` (None: only if absent), or raise `ConflictError`. Not retried: read back first."""
+
+    @abstractmethod
+    def upload(self, path: str, file: Path, crc32c: str, name: str) -> None:
+        """Store a local file that has this checksum. Messages call it `name`."""
+
+    @abstractmethod
+    def move(self, source: str, target: str) -> None:
+        """Rename atomically, over the target if it exists; `NotFoundError` if the source does not."""
+
+    @abstractmethod
+    def delete(self, path: str, generation: str | None = None) -> bool:
+        """Remove a file if it exists and, where one is given, still has this generation. Return whether it did."""
+
+
+@dataclass(frozen=True)
+class Write:
+    path: str
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Uploaded:
+    """A file that a storage has received, and that no commit names yet."""
+
+    path: str
+    handle: object
+
+
+@dataclass(frozen=True)
+class Copy:
+    """The file that lies at the same path in another revision."""
+
+    path: str
+    revision: str
+
+
+@dataclass(frozen=True)
+class Delete:
+    path: str
+
+
+Edit = Write | Uploaded | Copy | Delete
+
+
+@dataclass(frozen=True)
+class Revision:
+    id: str
+    time: datetime
+
+
+class BranchingStorage(Storage):
+    """A storage like a git repo, in which one commit changes any number of files and earlier revisions are kept."""
+
+    @abstractmethod
+    def upload(self, files: Mapping[str, Path | bytes]) -> list[Uploaded]:
+        """Send files ahead of the commit that will name them."""
+
+    @abstractmethod
+    def commit(self, edits: Sequence[Edit], message: str, parent: str | None = None, branch: str | None = None) -> None:
+        """Raise `ConflictError` if the branch has moved on from `parent`. Not retried: read back first."""
+
+    @abstractmethod
+    def revisions(self) -> list[Revision]:
+        """List the commits of the main branch, newest first."""
+
+    @abstractmethod
+    def branches(self) -> list[str]: ...
+
+    @abstractmethod
+    def create_branch(self, name: str) -> None:
+        """Start a branch from the main one, unless it exists."""
+
+    @abstractmethod
+    def delete_branch(self, name: str) -> None:
+        """Remove a branch if it exists."""
+
+
+def crc32c(file: BinaryIO) -> int:
+    """Return the checksum of the rest of a file."""
+    checksum = 0
+    while piece := file.read(1 << 18):
+        checksum = google_crc32c.extend(checksum, piece)
+    return checksum

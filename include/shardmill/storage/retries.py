@@ -1,0 +1,89 @@
+"""Time-outs, and bounded retries of transient errors."""
+
+import logging
+import os
+import random
+import re
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from tenacity import RetryCallState, Retrying, retry_if_exception
+
+from shardmill.errors import ConflictError, SpecError, TransientError
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_LONGEST_BACKOFF = 60
+_LONGEST_SERVER_WAIT = 3700  # the Hub's commit limit resets within the hour
+_LOST_RACES = 200  # each means that another writer got through, so many can be afforded
+
+
+def _setting(name: str, default: float) -> float:
+    try:
+        return float(os.environ.get(name) or default)
+    except ValueError:
+        raise SpecError(f"{name} must be a number, found {os.environ[name]!r}.") from None
+
+
+def timeout() -> float:
+    """Seconds that a request may go without progress. The Hub itself gives a commit 60."""
+    return _setting("SHARDMILL_TIMEOUT", 120)
+
+
+def is_transient(status: int) -> bool:
+    return status in (408, 429) or (status >= 500 and status != 501)
+
+
+def server_wait(headers: Mapping[str, str]) -> float | None:
+    """Return the seconds that a `Retry-After` or `RateLimit` header asks for."""
+    retry_after = re.fullmatch(r"([\d.]+)", headers.get("Retry-After", ""))
+    quota_resets = re.search(r"r=0;\s*t=(\d+)", headers.get("RateLimit", ""))
+    match = retry_after or quota_resets
+    return float(match[1]) if match else None
+
+
+def retried(action: Callable[[], T], conflicts: bool = False) -> T:
+    """Call `action` until it stops raising `TransientError`, within bounds.
+
+    A lost race is tried again only with `conflicts`, which says that `action` reads anew what it depends on.
+    """
+    policy = _Policy(conflicts)
+    return Retrying(retry=retry_if_exception(policy.allows_retry), wait=policy.wait, reraise=True)(action)
+
+
+class _Policy:
+    """Counts one action's lost races and its other failures, each against a limit of its own."""
+
+    def __init__(self, conflicts: bool) -> None:
+        self._retries_conflicts = conflicts
+        self._retries = _setting("SHARDMILL_RETRIES", 8)
+        self._first_wait = _setting("SHARDMILL_RETRY_WAIT", 0.5)
+        self._lost_races = 0
+        self._failures = 0
+
+    def allows_retry(self, error: BaseException) -> bool:
+        inner_loop_gave_up = hasattr(error, "__notes__")
+        if not isinstance(error, TransientError) or inner_loop_gave_up:
+            return False
+        if isinstance(error, ConflictError):
+            if not self._retries_conflicts:
+                return False
+            self._lost_races += 1
+            attempts, limit = self._lost_races, float(_LOST_RACES)
+        else:
+            self._failures += 1
+            attempts, limit = self._failures, self._retries
+        if attempts > limit or (error.wait or 0) > _LONGEST_SERVER_WAIT:
+            error.add_note(f"Gave up after {attempts} attempts.")
+            return False
+        return True
+
+    def wait(self, state: RetryCallState) -> float:
+        error = state.outcome.exception() if state.outcome else None
+        asked = getattr(error, "wait", None) or 0
+        doublings = min(self._lost_races, 4) if isinstance(error, ConflictError) else self._failures
+        backoff = min(self._first_wait * 2**doublings, _LONGEST_BACKOFF)
+        seconds = asked + random.uniform(0.25, 0.5) * backoff
+        log.warning("%s Trying again in %.1f s%s.", error, seconds, ", as the server asked" if asked else "")
+        return float(seconds)
