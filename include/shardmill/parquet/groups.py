@@ -12,7 +12,7 @@ from pyarrow import types
 from shardmill.errors import CheckError, DataError
 from shardmill.metadata.manifest import ColumnStats, TokenCount
 from shardmill.parquet.choice import Choice, choose, writer_options
-from shardmill.parquet.splice import Column, RowGroup
+from shardmill.parquet.splice import EncodedColumn, EncodedGroup
 from shardmill.parquet.tensor_pages import dense_pages, dense_values
 from shardmill.parquet.tensors import decode_own_group, dense_shape
 from shardmill.spec import Settings
@@ -57,14 +57,14 @@ class Cutter:
 
 
 @dataclass(frozen=True)
-class Group:
+class GroupFile:
     file: pa.Buffer
     schema: pa.Schema
     columns: dict[str, ColumnStats]
     tokens: TokenCount | None
 
 
-def encode_group(table: pa.Table, settings: Settings) -> Group:
+def encode_group(table: pa.Table, settings: Settings) -> GroupFile:
     table = table.combine_chunks()
     choices = choose(table, settings.effort)
     raw = {name: int(row_sizes(table[name]).sum()) for name in table.column_names}
@@ -84,7 +84,7 @@ def encode_group(table: pa.Table, settings: Settings) -> Group:
         )
         for name, leaves in choices.items()
     }
-    return Group(file, table.schema, columns, estimate_tokens(table, settings.tokens) if settings.tokens else None)
+    return GroupFile(file, table.schema, columns, estimate_tokens(table, settings.tokens) if settings.tokens else None)
 
 
 def _file(table: pa.Table, choices: dict[str, dict[str, Choice]], chunking: bool) -> pa.Buffer:
@@ -95,17 +95,17 @@ def _file(table: pa.Table, choices: dict[str, dict[str, Choice]], chunking: bool
     }
     if not dense:
         return _written(table, choices, chunking)
-    empty, others = RowGroup.of(_written(table.slice(0, 0), choices)), table.drop_columns(list(dense))
-    written = iter(RowGroup.of(_written(others, choices)).columns if others.num_columns else ())
-    columns: list[Column] = []
+    empty, others = EncodedGroup.from_file(_written(table.slice(0, 0), choices)), table.drop_columns(list(dense))
+    written = iter(EncodedGroup.from_file(_written(others, choices)).columns if others.num_columns else ())
+    columns: list[EncodedColumn] = []
     for name, leaves in choices.items():
         for choice in leaves.values():
             if name in dense:
                 pages = list(dense_pages(dense[name], shapes[name], choice))
-                columns.append(empty.columns[len(columns)].holding(pages, math.prod(shapes[name])))
+                columns.append(empty.columns[len(columns)].with_pages(pages, math.prod(shapes[name])))
             else:
                 columns.append(next(written))
-    return RowGroup(empty.footer, len(table), columns).file()
+    return EncodedGroup(empty.footer, len(table), columns).to_file()
 
 
 def _written(table: pa.Table, choices: dict[str, dict[str, Choice]], chunking: bool = False) -> pa.Buffer:

@@ -16,8 +16,8 @@ from shardmill.errors import CheckError, SpecError, disk_errors
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import ColumnStats, Part, Shard, TokenCount, merged_columns, summed_tokens
 from shardmill.names import MAX_SHARDS, short_hash
-from shardmill.parquet.groups import GROUP_BYTES, Cutter, Group, encode_group
-from shardmill.parquet.splice import MAGIC, RowGroup, Splicer
+from shardmill.parquet.groups import GROUP_BYTES, Cutter, GroupFile, encode_group
+from shardmill.parquet.splice import MAGIC, EncodedGroup, Splicer
 from shardmill.spec import Settings
 from shardmill.tables import schemas
 from shardmill.threads import ordered_map
@@ -92,13 +92,13 @@ class _ShardFile:
         self.file.write_bytes(b"")
         self._append(MAGIC)
 
-    def takes(self, group: Group, target: int) -> bool:
+    def takes(self, group: GroupFile, target: int) -> bool:
         """Whether the shard would end nearer to its target with this group than without."""
         fits = self.splicer.size + len(group.file) // 2 <= target and len(self.groups) < _MAX_GROUPS
         return fits and bool(group.schema.equals(self.schema, check_metadata=True))
 
-    def add(self, group: Group) -> None:
-        parts = RowGroup.of(group.file)
+    def add(self, group: GroupFile) -> None:
+        parts = EncodedGroup.from_file(group.file)
         for column in parts.columns:
             column.record_digest()
         for pages in self.splicer.add(parts):

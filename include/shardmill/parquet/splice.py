@@ -47,7 +47,7 @@ class Page:
     def decompressed(self, codec: pa.Codec) -> memoryview:
         return view(codec.decompress(self.body, self.header[_PAGE_PLAIN_SIZE]))
 
-    def holding(self, content: Bytes, codec: pa.Codec | None = None) -> "Page":
+    def with_content(self, content: Bytes, codec: pa.Codec | None = None) -> "Page":
         """A page like this one with other content. Only a compressed one is to be stored, and gets a checksum."""
         body = view(codec.compress(content)) if codec else content
         kept = ((field, self.header.kinds[field], self.header[field]) for field in self.header if field != _PAGE_CRC)
@@ -66,7 +66,7 @@ def split_pages(data: Bytes) -> Iterator[Page]:
 
 
 @dataclass(frozen=True)
-class Column:
+class EncodedColumn:
     """One leaf of one row group. Its offsets count as if its first page began at `start`."""
 
     meta: Struct
@@ -83,7 +83,7 @@ class Column:
         pair = Struct((_PAIR_KEY, TType.STRING, DIGEST_KEY), (_PAIR_VALUE, TType.STRING, digest.hexdigest().encode()))
         self.meta.put(_META_PAIRS, TType.LIST, List(TType.STRUCT, [pair]))
 
-    def holding(self, pages: Sequence[Page], row_values: int) -> "Column":
+    def with_pages(self, pages: Sequence[Page], row_values: int) -> "EncodedColumn":
         """A column of this one's path, type and codec, with other pages, each of whole rows."""
         pieces: list[Bytes] = []
         places, size, plain_size, values = [], 0, 0, 0
@@ -106,17 +106,17 @@ class Column:
         )
         if not pages[0].values:
             meta.put(_META_DICTIONARY_OFFSET, TType.I64, 0)
-        return Column(meta, 0, pieces, None, Struct((_INDEX_PAGES, TType.LIST, List(TType.STRUCT, places))))
+        return EncodedColumn(meta, 0, pieces, None, Struct((_INDEX_PAGES, TType.LIST, List(TType.STRUCT, places))))
 
 
 @dataclass(frozen=True)
-class RowGroup:
+class EncodedGroup:
     footer: Struct  # of a file with this group's schema
     rows: int
-    columns: Sequence[Column]
+    columns: Sequence[EncodedColumn]
 
     @classmethod
-    def of(cls, buffer: pa.Buffer) -> Self:
+    def from_file(cls, buffer: pa.Buffer) -> Self:
         file = view(buffer)
         (length,) = struct.unpack("<I", file[-8:-4])
         footer, _ = decode(file[-8 - length : -8])
@@ -130,10 +130,12 @@ class RowGroup:
                 for field in (_CHUNK_COLUMN_INDEX, _CHUNK_OFFSET_INDEX)
             )
             pages = [file[start:][: meta[_META_SIZE]]]
-            columns.append(Column(meta, start, pages, column_index, decode(offset_index)[0] if offset_index else None))
+            columns.append(
+                EncodedColumn(meta, start, pages, column_index, decode(offset_index)[0] if offset_index else None)
+            )
         return cls(footer, group[_GROUP_ROWS], columns)
 
-    def file(self) -> pa.Buffer:
+    def to_file(self) -> pa.Buffer:
         splicer = Splicer()
         return joined([MAGIC, *splicer.add(self), *splicer.finish()])
 
@@ -147,7 +149,7 @@ class Splicer:
         self._groups: list[Struct] = []
         self._indexes: dict[int, list[tuple[Struct, bytes]]] = {_CHUNK_COLUMN_INDEX: [], _CHUNK_OFFSET_INDEX: []}
 
-    def add(self, group: RowGroup) -> list[Bytes]:
+    def add(self, group: EncodedGroup) -> list[Bytes]:
         """Take over a row group, changing its offsets, and return its pages."""
         self._footer, start = group.footer, self.size
         chunks = [self._place(column) for column in group.columns]
@@ -175,7 +177,7 @@ class Splicer:
         footer = encode(self._footer)
         return bytes(indexes), footer + struct.pack("<I", len(footer)) + MAGIC
 
-    def _place(self, column: Column) -> Struct:
+    def _place(self, column: EncodedColumn) -> Struct:
         distance = self.size - column.start
         self.size += column.meta[_META_SIZE]
         for field in column.meta.keys() & {_META_DATA_OFFSET, _META_DICTIONARY_OFFSET}:

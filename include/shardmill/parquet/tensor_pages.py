@@ -30,4 +30,4 @@ def dense_pages(values: pa.Array, shape: Shape, choice: Choice) -> Iterator[Page
         batch = width * max(1, 16_384 // width)
         for page in bare_pages(table, **options, max_rows_per_page=page_values, write_batch_size=batch):
             content = view(joined([levels(shape, page.values // width), page.body])) if page.values else page.body
-            yield page.holding(content, codec)
+            yield page.with_content(content, codec)

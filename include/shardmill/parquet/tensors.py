@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from pyarrow import types
 
 from shardmill.parquet.decoding import batch_rows, column_span, decode_group, leaves_of
-from shardmill.parquet.splice import Page, RowGroup, split_pages, view
+from shardmill.parquet.splice import EncodedGroup, Page, split_pages, view
 from shardmill.tables.schemas import tensor_parts, tensor_type
 from shardmill.tables.values import as_array, nested
 
@@ -54,7 +54,7 @@ def flat_table(values: pa.Array) -> pa.Table:
 
 def bare_pages(table: pa.Table, **options: Any) -> Iterator[Page]:
     """The uncompressed pages of a table with one leaf."""
-    return split_pages(RowGroup.of(_bare_file(table, **options)).columns[0].pieces[0])
+    return split_pages(EncodedGroup.from_file(_bare_file(table, **options)).columns[0].pieces[0])
 
 
 def decode_own_group(
@@ -88,14 +88,14 @@ def decode_dense(data: memoryview, leaf: pa.DataType, shape: Shape, rows: int) -
     # Levels for many different page lengths, as after content-defined chunking, would cost more than they save.
     if sum(counts) != rows * width or len(set(counts)) > 3:
         raise ValueError("the pages are irregular")
-    dictionary = [page.holding(page.decompressed(codec)) for page in pages if not page.values]
-    empty = RowGroup.of(_empty_file(leaf))
+    dictionary = [page.with_content(page.decompressed(codec)) for page in pages if not page.values]
+    empty = EncodedGroup.from_file(_empty_file(leaf))
     for page in (page for page in pages if page.values):
         content, expected = page.decompressed(codec), levels(shape, page.values // width)
         if page.values % width or bytes(content[: len(expected)]) != expected:
             raise ValueError("some values are null")
-        column = empty.columns[0].holding([*dictionary, page.holding(content[len(expected) :])], 1)
-        flat = pq.ParquetFile(RowGroup(empty.footer, page.values, [column]).file(), pre_buffer=False)
+        column = empty.columns[0].with_pages([*dictionary, page.with_content(content[len(expected) :])], 1)
+        flat = pq.ParquetFile(EncodedGroup(empty.footer, page.values, [column]).to_file(), pre_buffer=False)
         values = as_array(flat.reader.read_column(0))
         if len(values) != page.values:
             raise ValueError("a page's header is damaged")
