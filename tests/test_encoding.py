@@ -19,6 +19,8 @@ import shardmill
 from shardmill import ShardmillError
 from shardmill.parquet import thrift
 from shardmill.parquet.groups import check_decoded
+from shardmill.parquet.splice import read_footer
+from shardmill.parquet.structs import OffsetIndex
 from shardmill.sources.loss import rounded
 from shardmill.sources.splits import split_rows
 from tests.places import load_dataset, parquet_bytes
@@ -117,20 +119,27 @@ def test_a_spliced_shard_has_a_true_page_index_and_page_checksums(folder):
     shardmill.push(mixed_columns(), folder.location, shard_size="3MB")
     data = folder.shards()[path := min(folder.shards())]
     metadata = pq.read_metadata(pa.BufferReader(data))
-    footer = thrift.decode(data[-8 - metadata.serialized_size : -8])[0]
     assert metadata.num_row_groups > 2
-    for number, group in enumerate(footer[4]):
-        for leaf, chunk in enumerate(group[1]):
-            column, pages = metadata.row_group(number).column(leaf), thrift.decode(data[chunk[4] :][: chunk[5]])[0][1]
-            assert pages[0][1] == column.data_page_offset
+    for number, group in enumerate(read_footer(data).row_groups):
+        for leaf, chunk in enumerate(group.columns):
+            column = metadata.row_group(number).column(leaf)
+            index, _ = thrift.decode(OffsetIndex, data[chunk.offset_index_offset :][: chunk.offset_index_length])
+            first, last = index.page_locations[0], index.page_locations[-1]
+            assert first.offset == column.data_page_offset
             assert (
-                pages[-1][1] + pages[-1][2]
-                == (column.dictionary_page_offset or pages[0][1]) + column.total_compressed_size
+                last.offset + last.compressed_page_size
+                == (column.dictionary_page_offset or first.offset) + column.total_compressed_size
             )
     assert metadata.row_group(2).column(2).has_column_index
     folder.flip_byte(path, metadata.row_group(2).column(0).data_page_offset + 500)
     with pytest.raises(OSError, match="checksum"):
         pq.ParquetFile(folder.root / path, page_checksum_verification=True).read()
+
+
+def test_a_footer_keeps_the_fields_that_shardmill_does_not_know():
+    file = parquet_bytes({"id": [1, 2], "tags": [["a"], []], "score": [0.5, None]})
+    length = pq.read_metadata(pa.BufferReader(file)).serialized_size
+    assert thrift.encode(read_footer(file)) == file[-8 - length : -8]
 
 
 def test_the_check_after_encoding_sees_one_changed_bit():

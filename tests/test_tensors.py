@@ -13,7 +13,8 @@ import shardmill
 from shardmill import ShardmillError
 from shardmill.parquet import thrift
 from shardmill.parquet.decoding import column_span
-from shardmill.parquet.splice import split_pages, view
+from shardmill.parquet.splice import read_footer, split_pages, view
+from shardmill.parquet.structs import OffsetIndex, PageHeader
 from shardmill.parquet.tensors import decode_dense
 from tests.places import load_dataset
 
@@ -74,7 +75,7 @@ def test_every_reader_gets_the_values_back(folder, kind, dtype, shape, encodings
     chunk = pq.read_metadata(file).row_group(0).column(1)
     start, length = column_span(chunk)
     pages = view(pa.py_buffer(file.read_bytes()[start:][:length]))
-    assert {ENCODINGS[page.header[5][2]] for page in split_pages(pages) if page.values} == encodings
+    assert {ENCODINGS[page.encoding] for page in split_pages(pages) if not page.is_dictionary} == encodings
     assert pa.chunked_array(decode_dense(pages, pa.from_numpy_dtype(dtype), shape, rows)).equals(table["x"])
 
 
@@ -85,13 +86,14 @@ def test_datasets_reads_two_tensor_columns_and_the_page_index_is_true(folder):
     assert all(np.array_equal(loaded[name], values) for name, values in data.items())
 
     (file,) = folder.shards().values()
-    footer, _ = thrift.decode(file[-8 - pq.read_metadata(pa.BufferReader(file)).serialized_size : -8])
-    for chunk in footer[4][0][1]:
+    for chunk in read_footer(file).row_groups[0].columns:
         row = 0
-        for place in thrift.decode(file[chunk[4] :][: chunk[5]])[0][1]:
-            header, length = thrift.decode(file[place[1] :][:100])
-            assert (place[2], place[3]) == (length + header[3], row)
-            row += header[5][1] // 8000
+        index, _ = thrift.decode(OffsetIndex, file[chunk.offset_index_offset :][: chunk.offset_index_length])
+        for location in index.page_locations:
+            header, length = thrift.decode(PageHeader, file[location.offset :][:100])
+            assert location.compressed_page_size == length + header.compressed_page_size
+            assert location.first_row_index == row
+            row += header.data_page_header.num_values // 8000
         assert row == 300
 
 

@@ -29,5 +29,9 @@ def dense_pages(values: pa.Array, shape: Shape, choice: Choice) -> Iterator[Page
         # A dictionary that outgrows its limit ends a page after a write batch, so that too must be whole rows.
         batch = width * max(1, 16_384 // width)
         for page in bare_pages(table, **options, max_rows_per_page=page_values, write_batch_size=batch):
-            content = view(joined([levels(shape, page.values // width), page.body])) if page.values else page.body
+            content = (
+                view(joined([levels(shape, page.num_values // width), page.body]))
+                if not page.is_dictionary
+                else page.body
+            )
             yield page.with_content(content, codec)

@@ -84,20 +84,20 @@ def decode_own_group(
 def decode_dense(data: memoryview, leaf: pa.DataType, shape: Shape, rows: int) -> Iterator[pa.Array]:
     """A column, page by page. It raises at anything but dense rows, compressed with zstd."""
     pages, width, codec = list(split_pages(data)), math.prod(shape), pa.Codec("zstd")
-    counts = [page.values for page in pages if page.values]
+    counts = [page.num_values for page in pages if not page.is_dictionary]
     # Levels for many different page lengths, as after content-defined chunking, would cost more than they save.
     if sum(counts) != rows * width or len(set(counts)) > 3:
         raise ValueError("the pages are irregular")
-    dictionary = [page.with_content(page.decompressed(codec)) for page in pages if not page.values]
+    dictionary = [page.with_content(page.decompressed(codec)) for page in pages if page.is_dictionary]
     empty = EncodedGroup.from_file(_empty_file(leaf))
-    for page in (page for page in pages if page.values):
-        content, expected = page.decompressed(codec), levels(shape, page.values // width)
-        if page.values % width or bytes(content[: len(expected)]) != expected:
+    for page in (page for page in pages if not page.is_dictionary):
+        content, expected = page.decompressed(codec), levels(shape, page.num_values // width)
+        if page.num_values % width or bytes(content[: len(expected)]) != expected:
             raise ValueError("some values are null")
         column = empty.columns[0].with_pages([*dictionary, page.with_content(content[len(expected) :])], 1)
-        flat = pq.ParquetFile(EncodedGroup(empty.footer, page.values, [column]).to_file(), pre_buffer=False)
+        flat = pq.ParquetFile(EncodedGroup(empty.footer, page.num_values, [column]).to_file(), pre_buffer=False)
         values = as_array(flat.reader.read_column(0))
-        if len(values) != page.values:
+        if len(values) != page.num_values:
             raise ValueError("a page's header is damaged")
         yield nested(values, shape)
 

@@ -1,12 +1,22 @@
-"""Thrift structs, as in Parquet's footers and page headers, read without their definitions."""
+"""Thrift's compact encoding, in which Parquet stores footers and page headers, to and from dataclasses.
 
-from typing import Any
+A dataclass declares only the fields that are used. The others pass through unchanged.
+"""
+
+import struct
+import typing
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
 
 from thrift.protocol.TCompactProtocol import TCompactProtocol
-from thrift.Thrift import TType
+from thrift.Thrift import TException, TType
 from thrift.transport.TTransport import TMemoryBuffer
 
-_SCALARS = {
+I32: int = TType.I32
+I64: int = TType.I64
+BINARY: int = TType.STRING
+
+_SCALAR_NAMES = {
     TType.BOOL: "Bool",
     TType.BYTE: "Byte",
     TType.I16: "I16",
@@ -15,68 +25,161 @@ _SCALARS = {
     TType.DOUBLE: "Double",
     TType.STRING: "Binary",
 }
+_SCALAR_READERS = {wire_type: getattr(TCompactProtocol, f"read{name}") for wire_type, name in _SCALAR_NAMES.items()}
+_SCALAR_WRITERS = {wire_type: getattr(TCompactProtocol, f"write{name}") for wire_type, name in _SCALAR_NAMES.items()}
+# The library has no one error for bad input: it looks up type codes unchecked, and asserts its own state.
+_MALFORMED = (TException, EOFError, LookupError, AssertionError, OverflowError, RecursionError, struct.error)
 
 
-class Struct(dict[int, Any]):
-    """Values by field id. Fields that are unknown to us pass through."""
-
-    def __init__(self, *fields: tuple[int, int, Any]) -> None:
-        self.kinds: dict[int, int] = {}
-        for field in fields:
-            self.put(*field)
-
-    def put(self, field: int, kind: int, value: Any) -> None:
-        self.kinds[field], self[field] = kind, value
+class ThriftError(ValueError):
+    """The bytes are not the struct that was expected, or a value does not fit its field."""
 
 
-class List(list[Any]):
-    def __init__(self, kind: int, items: list[Any]) -> None:
-        super().__init__(items)
-        self.kind = kind
+@dataclass(kw_only=True)
+class Struct:
+    """A Thrift struct. A subclass declares a field as `name: Annotated[int, Field(3, I64)]`; None means absent."""
+
+    undeclared: dict[int, tuple["Kind", Any]] = field(default_factory=dict)  # the kind and value, by field id
 
 
-def decode(data: bytes | memoryview) -> tuple[Struct, int]:
-    """The struct that `data` starts with, and its length."""
+@dataclass(frozen=True)
+class ListOf:
+    """The kind of a field that holds a list."""
+
+    item: "Kind"
+
+
+Kind: TypeAlias = int | type[Struct] | ListOf  # an int is one of Thrift's type codes, such as I64
+AnyStruct = TypeVar("AnyStruct", bound=Struct)
+_declarations: dict[type[Struct], dict[int, tuple[str, Kind, int]]] = {}  # reading annotations is slow
+
+
+@dataclass(frozen=True)
+class Field:
+    """How an attribute of a struct is stored."""
+
+    id: int
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class _TypedList:
+    """A list with the type code of its items, which is needed to write it back if no declaration gives it."""
+
+    item_type: int
+    items: list[Any]
+
+
+def decode(kind: type[AnyStruct], data: bytes | memoryview) -> tuple[AnyStruct, int]:
+    """Return the struct that `data` starts with, and its length in bytes."""
     source = TMemoryBuffer(bytes(data))
-    return _read(TCompactProtocol(source), TType.STRUCT), source.cstringio_buf.tell()
+    try:
+        decoded = _read_struct(TCompactProtocol(source), kind)
+    except _MALFORMED as error:
+        raise ThriftError(f"the bytes are not a {kind.__name__}: {error!r}") from error
+    return decoded, source.cstringio_buf.tell()
 
 
-def encode(fields: Struct) -> bytes:
-    _write(TCompactProtocol(sink := TMemoryBuffer()), TType.STRUCT, fields)
+def encode(value: Struct) -> bytes:
+    """Return the bytes of a struct, with its fields in the order of their ids."""
+    sink = TMemoryBuffer()
+    try:
+        _write_struct(TCompactProtocol(sink), value)
+    except TException as error:
+        raise ThriftError(f"a {type(value).__name__} cannot be encoded: {error}") from error
     return bytes(sink.getvalue())
 
 
-def _read(protocol: TCompactProtocol, kind: int) -> Any:
+def _declared_fields(kind: type[Struct]) -> dict[int, tuple[str, Kind, int]]:
+    """Return the name, the kind and the type code of each declared field, by id."""
+    if kind in _declarations:
+        return _declarations[kind]
+    declared = {}
+    for name, hint in typing.get_type_hints(kind, include_extras=True).items():
+        if typing.get_origin(hint) is typing.Annotated:
+            _, stored_as = typing.get_args(hint)
+            declared[stored_as.id] = (name, stored_as.kind, _wire_type(stored_as.kind))
+    _declarations[kind] = declared
+    return declared
+
+
+def _wire_type(kind: Kind) -> int:
+    if isinstance(kind, int):
+        return kind
+    return int(TType.LIST if isinstance(kind, ListOf) else TType.STRUCT)
+
+
+def _read(protocol: TCompactProtocol, kind: Kind) -> Any:
+    if isinstance(kind, ListOf):
+        return _read_list(protocol, kind.item).items
+    if not isinstance(kind, int):
+        return _read_struct(protocol, kind)
     if kind == TType.STRUCT:
-        fields = Struct()
-        protocol.readStructBegin()
-        while (header := protocol.readFieldBegin())[1] != TType.STOP:
-            _, inner, field = header
-            fields.put(field, inner, _read(protocol, inner))
-            protocol.readFieldEnd()
-        protocol.readStructEnd()
-        return fields
+        return _read_struct(protocol, Struct)
     if kind == TType.LIST:
-        inner, count = protocol.readListBegin()
-        items = List(inner, [_read(protocol, inner) for _ in range(count)])
-        protocol.readListEnd()
-        return items
-    return getattr(protocol, f"read{_SCALARS[kind]}")()
+        return _read_list(protocol, None)
+    return _SCALAR_READERS[kind](protocol)
 
 
-def _write(protocol: TCompactProtocol, kind: int, value: Any) -> None:
-    if kind == TType.STRUCT:
-        protocol.writeStructBegin("")
-        for field, item in sorted(value.items()):
-            protocol.writeFieldBegin("", value.kinds[field], field)
-            _write(protocol, value.kinds[field], item)
-            protocol.writeFieldEnd()
-        protocol.writeFieldStop()
-        protocol.writeStructEnd()
-    elif kind == TType.LIST:
-        protocol.writeListBegin(value.kind, len(value))
-        for item in value:
-            _write(protocol, value.kind, item)
-        protocol.writeListEnd()
+def _read_list(protocol: TCompactProtocol, item_kind: Kind | None) -> _TypedList:
+    item_type, count = protocol.readListBegin()
+    items = [_read(protocol, item_kind or item_type) for _ in range(count)]
+    protocol.readListEnd()
+    return _TypedList(item_type, items)
+
+
+def _read_struct(protocol: TCompactProtocol, kind: type[AnyStruct]) -> AnyStruct:
+    declared = _declared_fields(kind)
+    values: dict[str, Any] = {}
+    undeclared: dict[int, tuple[Kind, Any]] = {}
+    protocol.readStructBegin()
+    while True:
+        _, wire_type, field_id = protocol.readFieldBegin()
+        if wire_type == TType.STOP:
+            break
+        if field_id in declared:
+            name, field_kind, expected_type = declared[field_id]
+            if wire_type != expected_type:
+                raise ThriftError(f"{kind.__name__}.{name} has the wrong type")
+            values[name] = _read(protocol, field_kind)
+        else:
+            undeclared[field_id] = (wire_type, _read(protocol, wire_type))
+        protocol.readFieldEnd()
+    protocol.readStructEnd()
+    try:
+        return kind(**values, undeclared=undeclared)
+    except TypeError as error:
+        raise ThriftError(f"a {kind.__name__} lacks a required field") from error
+
+
+def _write(protocol: TCompactProtocol, kind: Kind, value: Any) -> None:
+    if isinstance(value, Struct):
+        _write_struct(protocol, value)
+    elif isinstance(value, _TypedList):
+        _write_list(protocol, value.item_type, value.items)
+    elif isinstance(kind, ListOf):
+        _write_list(protocol, kind.item, value)
     else:
-        getattr(protocol, f"write{_SCALARS[kind]}")(value)
+        _SCALAR_WRITERS[kind](protocol, value)
+
+
+def _write_list(protocol: TCompactProtocol, item_kind: Kind, items: list[Any]) -> None:
+    protocol.writeListBegin(_wire_type(item_kind), len(items))
+    for item in items:
+        _write(protocol, item_kind, item)
+    protocol.writeListEnd()
+
+
+def _write_struct(protocol: TCompactProtocol, value: Struct) -> None:
+    fields = dict(value.undeclared)
+    for field_id, (name, kind, _) in _declared_fields(type(value)).items():
+        content = getattr(value, name)
+        if content is not None:
+            fields[field_id] = (kind, content)
+    protocol.writeStructBegin("")
+    for field_id, (kind, content) in sorted(fields.items()):
+        protocol.writeFieldBegin("", _wire_type(kind), field_id)
+        _write(protocol, kind, content)
+        protocol.writeFieldEnd()
+    protocol.writeFieldStop()
+    protocol.writeStructEnd()
