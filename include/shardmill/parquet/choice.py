@@ -19,6 +19,10 @@ from shardmill.tables.values import as_array, as_list, is_bytes
 
 LEVELS: dict[Effort, tuple[int, ...]] = {"fast": (), "balanced": (3, 9), "max": (3, 9, 19)}  # tried after level 1
 SAVINGS = {3: 0.005, 9: 0.02, 19: 0.03}  # what a level must save over the best lower one: the slower, the more
+WRITE_BATCH_VALUES = 16_384  # pyarrow checks the size of a page and of its dictionary after so many
+# On a sample's short byte streams a higher level gains up to 2.5%, which it then loses on whole pages.
+_BYTE_STREAM_SAVING = 0.04
+_INCOMPRESSIBLE = 0.99  # compressed over uncompressed size
 _SAMPLE_BYTES = 256_000
 _SAMPLE_RUNS = 8
 _DICTIONARY = "DICTIONARY"
@@ -26,6 +30,8 @@ _DICTIONARY = "DICTIONARY"
 
 @dataclass(frozen=True)
 class Choice:
+    """How one leaf column of one row group is encoded and compressed."""
+
     encoding: str = "PLAIN"
     level: int | None = 1  # of zstd; None stores the pages as they are
 
@@ -33,25 +39,27 @@ class Choice:
         return self.encoding.lower() + (f"+zstd{self.level}" if self.level else "")
 
 
-def choose(table: pa.Table, effort: Effort) -> dict[str, dict[str, Choice]]:
-    """For each column, the choice for each of its Parquet leaf paths."""
-    return {
-        name: {path: _best(leaf, effort, nested=path != name) for path, leaf in _leaves(as_array(column), name)}
-        for name, column in zip(table.column_names, table.columns, strict=True)
-    }
+TableChoices = dict[str, dict[str, Choice]]  # by column, then by the Parquet path of each of its leaves
+
+
+def choose(table: pa.Table, effort: Effort) -> TableChoices:
+    """Choose the encoding and compression of every leaf of a row group."""
+    choices = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        leaves = _leaves(as_array(column), name)
+        choices[name] = {path: _best_choice(leaf, effort, is_nested=path != name) for path, leaf in leaves}
+    return choices
 
 
 def encoding_options(choices: dict[str, Choice]) -> dict[str, Any]:
-    return {
-        "use_dictionary": [path for path, choice in choices.items() if choice.encoding == _DICTIONARY],
-        "column_encoding": {
-            path: choice.encoding for path, choice in choices.items() if choice.encoding != _DICTIONARY
-        },
-    }
+    """Return the `pyarrow.parquet` arguments that apply each leaf path's encoding, without its compression."""
+    with_dictionary = [path for path, choice in choices.items() if choice.encoding == _DICTIONARY]
+    other_encodings = {path: choice.encoding for path, choice in choices.items() if choice.encoding != _DICTIONARY}
+    return {"use_dictionary": with_dictionary, "column_encoding": other_encodings}
 
 
 def writer_options(choices: dict[str, Choice]) -> dict[str, Any]:
-    """`pyarrow.parquet` arguments that apply the choice for each leaf path."""
+    """Return the `pyarrow.parquet` arguments that apply the choice for each leaf path."""
     return {
         **encoding_options(choices),
         "compression": {path: "zstd" if choice.level else "none" for path, choice in choices.items()},
@@ -65,9 +73,12 @@ def writer_options(choices: dict[str, Choice]) -> dict[str, Any]:
 
 
 def _leaves(array: pa.Array, path: str) -> Iterator[tuple[str, pa.Array]]:
+    """Yield the Parquet path and the flat values of each leaf, in the file's order."""
     if types.is_map(array.type):
-        for name, child in zip(("key", "value"), as_list(array).flatten().flatten(), strict=True):
-            yield from _leaves(child, f"{path}.key_value.{name}")
+        entries = as_list(array).flatten()
+        keys, values = entries.flatten()
+        yield from _leaves(keys, f"{path}.key_value.key")
+        yield from _leaves(values, f"{path}.key_value.value")
     elif is_any_list(array.type):
         yield from _leaves(array.flatten(), f"{path}.list.element")
     elif types.is_struct(array.type):
@@ -78,7 +89,7 @@ def _leaves(array: pa.Array, path: str) -> Iterator[tuple[str, pa.Array]]:
 
 
 def _candidates(kind: pa.DataType) -> tuple[str, ...]:
-    """The encodings that datasets, DuckDB, Polars and pandas all read for a type."""
+    """Return the encodings that datasets, DuckDB, Polars and pandas all read for a type."""
     if types.is_null(kind) or types.is_boolean(kind):
         return ("PLAIN",)
     if is_bytes(kind):
@@ -90,39 +101,46 @@ def _candidates(kind: pa.DataType) -> tuple[str, ...]:
     return ("PLAIN", _DICTIONARY)  # float16 is here because DuckDB cannot read it byte-split
 
 
-def _best(leaf: pa.Array, effort: Effort, nested: bool) -> Choice:
+def _best_choice(leaf: pa.Array, effort: Effort, is_nested: bool) -> Choice:
+    """Take the encoding that is smallest at level 1, and then the level that earns its time."""
     if leaf.null_count == len(leaf):
         return Choice()
     sample = pa.table({"v": _sample(leaf)})
-    sizes = {choice: _size(sample, choice) for choice in map(Choice, _candidates(leaf.type))}
-    best = min(sizes, key=sizes.__getitem__)
-    size = sizes[best]
-    bare = replace(best, level=None)
-    if (is_bytes(leaf.type) or not nested) and size > 0.99 * _size(sample, bare):
-        return bare
-    # On a sample's short byte streams a higher level gains up to 2.5%, which it then loses on whole pages.
-    least = 0.04 if best.encoding == "BYTE_STREAM_SPLIT" else 0
+    candidates = [Choice(encoding) for encoding in _candidates(leaf.type)]
+    sizes = {choice: _stored_size(sample, choice) for choice in candidates}
+    best = min(candidates, key=lambda choice: sizes[choice])
+    best_size = sizes[best]
+
+    # Nested numbers are always compressed, for the sake of their repetition levels, which the sample does not have.
+    if is_bytes(leaf.type) or not is_nested:
+        uncompressed = replace(best, level=None)
+        if best_size > _INCOMPRESSIBLE * _stored_size(sample, uncompressed):
+            return uncompressed
+
+    least_saving = _BYTE_STREAM_SAVING if best.encoding == "BYTE_STREAM_SPLIT" else 0
     for level in LEVELS[effort]:
-        higher = replace(best, level=level)
-        if (smaller := _size(sample, higher)) <= size * (1 - max(SAVINGS[level], least)):
-            best, size = higher, smaller
+        candidate = replace(best, level=level)
+        size = _stored_size(sample, candidate)
+        required_saving = max(SAVINGS[level], least_saving)
+        if size <= best_size * (1 - required_saving):
+            best, best_size = candidate, size
     return best
 
 
 def _sample(leaf: pa.Array) -> pa.Array:
-    """Runs of neighbouring values, since deltas and repeats live between neighbours, spread evenly over the leaf."""
+    """Take runs of values, since deltas and repeats live between neighbours, spread evenly over the leaf."""
     size = leaf.nbytes
     if size <= _SAMPLE_BYTES:
         return leaf
-    run = max(1, len(leaf) * _SAMPLE_BYTES // (size * _SAMPLE_RUNS))
-    starts = np.unique(np.linspace(0, len(leaf) - run, _SAMPLE_RUNS).astype(np.int64))
-    sample = pa.concat_arrays([leaf.slice(start, run) for start in starts])
-    if is_bytes(leaf.type):
+    run_length = max(1, len(leaf) * _SAMPLE_BYTES // (size * _SAMPLE_RUNS))
+    starts = np.unique(np.linspace(0, len(leaf) - run_length, _SAMPLE_RUNS).astype(np.int64))
+    sample = pa.concat_arrays([leaf.slice(start, run_length) for start in starts])
+    if is_bytes(leaf.type):  # a single value may be larger than the whole sample should be
         return pc.binary_slice(sample.cast(pa.binary()), 0, _SAMPLE_BYTES // _SAMPLE_RUNS)
     return sample
 
 
-def _size(sample: pa.Table, choice: Choice) -> int:
+def _stored_size(sample: pa.Table, choice: Choice) -> int:
     written: list[pq.FileMetaData] = []
     options = writer_options({"v": choice})
     pq.write_table(

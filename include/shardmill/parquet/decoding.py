@@ -9,59 +9,77 @@ import pyarrow.parquet as pq
 BATCH_BYTES = 64_000_000
 _MAX_BATCH_ROWS = 1 << 20
 _SAMPLE_ROWS = 32
+_BEYOND_ANY_FILE = 1 << 62  # where a column without pages starts
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 
 
 def leaves_of(schema: pa.Schema) -> dict[str, range]:
-    """The Parquet leaf columns of each Arrow column, by position: names that hold dots cannot be told from paths."""
-
-    def count(kind: pa.DataType) -> int:
-        kind = getattr(kind, "storage_type", kind)
-        return sum(count(kind.field(index).type) for index in range(kind.num_fields)) or 1
-
-    found, start = {}, 0
+    """Return the positions of each column's Parquet leaves. Paths would not do, since a name may hold dots."""
+    leaves = {}
+    start = 0
     for field in schema:
-        found[field.name] = range(start, start := start + count(field.type))
-    return found
+        stop = start + _leaf_count(field.type)
+        leaves[field.name] = range(start, stop)
+        start = stop
+    return leaves
+
+
+def _leaf_count(kind: pa.DataType) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    if not kind.num_fields:
+        return 1
+    return sum(_leaf_count(kind.field(index).type) for index in range(kind.num_fields))
 
 
 def column_span(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
-    """Where a column's pages start, and their length."""
-    start = min(offset for offset in (chunk.dictionary_page_offset, chunk.data_page_offset, 1 << 62) if offset)
-    return start, chunk.total_compressed_size
+    """Return where a column's pages start, and their length."""
+    # Writers give 0, or nothing, as the offset of a page that is not there.
+    offsets = [offset for offset in (chunk.dictionary_page_offset, chunk.data_page_offset) if offset]
+    return min([*offsets, _BEYOND_ANY_FILE]), chunk.total_compressed_size
 
 
 def batch_rows(file: pq.ParquetFile, group: int, columns: Sequence[str], batch_bytes: int) -> int:
-    """How many rows of a row group take about `batch_bytes` in memory."""
-    metadata, leaves = file.metadata.row_group(group), leaves_of(file.schema_arrow)
+    """Estimate how many rows of a row group take `batch_bytes` in memory."""
+    metadata = file.metadata.row_group(group)
+    leaves = leaves_of(file.schema_arrow)
     chunks = [metadata.column(leaf) for name in columns for leaf in leaves[name]]
     # The group's `total_byte_size` is wrong in some files, so its columns are summed.
-    sizes = [max(one.total_uncompressed_size, one.num_values * _WIDTHS.get(one.physical_type, 4)) for one in chunks]
-    per_row = sum(sizes) / max(1, metadata.num_rows)
-    if any(one.physical_type not in _WIDTHS and one.has_dictionary_page for one in chunks):
+    row_bytes = sum(map(_decoded_size, chunks)) / max(1, metadata.num_rows)
+    if any(chunk.physical_type not in _WIDTHS and chunk.has_dictionary_page for chunk in chunks):
         # A dictionary hides how long the values are once repeated.
         sample = next(file.iter_batches(_SAMPLE_ROWS, [group], list(columns), use_threads=False), None)
-        per_row = max(per_row, sample.nbytes / len(sample) if sample else 0)
-    return max(1, min(_MAX_BATCH_ROWS, int(batch_bytes / max(1, per_row))))
+        if sample:
+            row_bytes = max(row_bytes, sample.nbytes / len(sample))
+    rows = int(batch_bytes / max(1, row_bytes))
+    return max(1, min(_MAX_BATCH_ROWS, rows))
+
+
+def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:
+    width = _WIDTHS.get(chunk.physical_type, 4)  # for bytes, whose length the footer does not give: an offset
+    return int(max(chunk.total_uncompressed_size, chunk.num_values * width))
 
 
 def decode_group(
     file: pq.ParquetFile, group: int, columns: Sequence[str], batch_bytes: int = BATCH_BYTES, skip: int = 0
 ) -> Iterator[pa.Table]:
-    rows, done = batch_rows(file, group, columns, batch_bytes), skip
-    while True:
-        position = 0
+    """Decode columns of one row group as tables of about `batch_bytes`, leaving out the first `skip` rows."""
+    rows_per_batch = batch_rows(file, group, columns, batch_bytes)
+    rows_done = skip
+    while True:  # after an overflow the group is read again from its start, in smaller batches
+        rows_read = 0
         try:
-            for batch in file.iter_batches(rows, [group], list(columns), use_threads=False):
-                position += len(batch)
-                if position > done:
-                    yield pa.table(batch).select(columns).slice(max(0, len(batch) - (position - done)))
-                    done = position
+            for batch in file.iter_batches(rows_per_batch, [group], list(columns), use_threads=False):
+                batch_start = rows_read
+                rows_read += len(batch)
+                if rows_read > rows_done:
+                    yield pa.table(batch).select(columns).slice(max(0, rows_done - batch_start))
+                    rows_done = rows_read
             break
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
-            if rows == 1 or not re.search("chunked array|offset overflow", str(error)):
+            overflowed = re.search("chunked array|offset overflow", str(error))  # over 2 GB in a nested column
+            if rows_per_batch == 1 or not overflowed:
                 raise
-            rows = max(1, rows * min(batch_bytes, 2**30) // 2**31)  # the batch held over 2 GB in a nested column
+            rows_per_batch = max(1, rows_per_batch * min(batch_bytes, 2**30) // 2**31)
     expected = file.metadata.row_group(group).num_rows
-    if columns and done != expected:  # pyarrow skips a page of unknown type without saying so
-        raise pa.ArrowInvalid(f"expected {expected:,} rows in row group {group}, decoded {done:,}")
+    if columns and rows_done != expected:  # pyarrow skips a page of unknown type without saying so
+        raise pa.ArrowInvalid(f"expected {expected:,} rows in row group {group}, decoded {rows_done:,}")

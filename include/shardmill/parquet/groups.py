@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +12,10 @@ from pyarrow import types
 
 from shardmill.errors import CheckError, DataError
 from shardmill.metadata.manifest import ColumnStats, TokenCount
-from shardmill.parquet.choice import Choice, choose, writer_options
+from shardmill.parquet.choice import WRITE_BATCH_VALUES, TableChoices, choose, writer_options
 from shardmill.parquet.splice import EncodedColumn, EncodedGroup
 from shardmill.parquet.tensor_pages import dense_pages, dense_values
-from shardmill.parquet.tensors import decode_own_group, dense_shape
+from shardmill.parquet.tensors import Shape, decode_own_group, dense_shape
 from shardmill.spec import Settings
 from shardmill.tables.schemas import conformed
 from shardmill.tables.values import Digest, Sizes, as_array, row_sizes, table_row_sizes
@@ -27,29 +28,36 @@ _STEP_BYTES = 2_000_000  # encoded or decoded at a time, which keeps pyarrow's l
 class Cutter:
     """Gathers tables and cuts them into row groups, at the same rows however they were batched."""
 
-    def __init__(self, target: int) -> None:
-        self._target = target
+    def __init__(self, target_bytes: int) -> None:
+        self._target_bytes = target_bytes
         self._tables: list[pa.Table] = []
-        self._sizes: list[Sizes] = []
-        self._total = 0
+        self._row_sizes: list[Sizes] = []
+        self._waiting_bytes = 0
 
     def add(self, table: pa.Table) -> Iterator[pa.Table]:
+        """Take more rows, and yield the row groups that they complete."""
         self._tables.append(table)
-        self._sizes.append(table_row_sizes(table))
-        self._total += int(self._sizes[-1].sum())
-        if self._total < self._target:
+        self._row_sizes.append(table_row_sizes(table))
+        self._waiting_bytes += int(self._row_sizes[-1].sum())
+        if self._waiting_bytes < self._target_bytes:
             return
-        gathered, sizes = self._gathered(table.schema), np.concatenate(self._sizes)
-        ends = np.cumsum(sizes)
-        start = done = 0
-        while self._total - done >= self._target:
-            stop = int(np.searchsorted(ends, done + self._target)) + 1
-            yield gathered.slice(start, stop - start)
-            start, done = stop, int(ends[stop - 1])
-        self._tables, self._sizes, self._total = [gathered.slice(start)], [sizes[start:]], self._total - done
+
+        gathered = self._gathered(table.schema)
+        sizes = np.concatenate(self._row_sizes)
+        row_ends = np.cumsum(sizes)
+        start = cut_bytes = 0
+        while self._waiting_bytes - cut_bytes >= self._target_bytes:
+            last_row = int(np.searchsorted(row_ends, cut_bytes + self._target_bytes))
+            yield gathered.slice(start, last_row + 1 - start)
+            start = last_row + 1
+            cut_bytes = int(row_ends[last_row])
+        self._tables = [gathered.slice(start)]
+        self._row_sizes = [sizes[start:]]
+        self._waiting_bytes -= cut_bytes
 
     def rest(self, schema: pa.Schema) -> Iterator[pa.Table]:
-        if self._total:
+        """Yield the rows that are left, if there are any, as a last row group."""
+        if self._waiting_bytes:
             yield self._gathered(schema)
 
     def _gathered(self, schema: pa.Schema) -> pa.Table:
@@ -58,6 +66,8 @@ class Cutter:
 
 @dataclass(frozen=True)
 class GroupFile:
+    """One row group as a Parquet file in memory, with what the manifest will say about it."""
+
     file: pa.Buffer
     schema: pa.Schema
     columns: dict[str, ColumnStats]
@@ -65,67 +75,90 @@ class GroupFile:
 
 
 def encode_group(table: pa.Table, settings: Settings) -> GroupFile:
+    """Choose encodings for the rows, write them as one row group, and check that it decodes to the same rows."""
     table = table.combine_chunks()
     choices = choose(table, settings.effort)
-    raw = {name: int(row_sizes(table[name]).sum()) for name in table.column_names}
     try:
-        file = _file(table, choices, settings.content_defined_chunking)
+        file = _write_group(table, choices, settings.content_defined_chunking)
     except pa.ArrowException as error:
         raise DataError(f"Parquet cannot hold these rows: {error}") from None
     check_decoded(file, table)
-
-    written = pq.read_metadata(file).row_group(0)
-    stored = (written.column(index).total_compressed_size for index in range(written.num_columns))
-    columns = {
-        name: ColumnStats(
-            raw=raw[name],
-            stored=sum(next(stored) for _ in leaves),
-            encodings=tuple(sorted(set(map(str, leaves.values())))),
-        )
-        for name, leaves in choices.items()
-    }
-    return GroupFile(file, table.schema, columns, estimate_tokens(table, settings.tokens) if settings.tokens else None)
+    columns = _column_stats(file, table, choices)
+    tokens = estimate_tokens(table, settings.tokens) if settings.tokens else None
+    return GroupFile(file, table.schema, columns, tokens)
 
 
-def _file(table: pa.Table, choices: dict[str, dict[str, Choice]], chunking: bool) -> pa.Buffer:
+def _column_stats(file: pa.Buffer, table: pa.Table, choices: TableChoices) -> dict[str, ColumnStats]:
+    metadata = pq.read_metadata(file).row_group(0)
+    leaf_sizes = (metadata.column(index).total_compressed_size for index in range(metadata.num_columns))
+    stats = {}
+    for name, leaves in choices.items():
+        raw = int(row_sizes(table[name]).sum())
+        stored = sum(islice(leaf_sizes, len(leaves)))
+        encodings = {str(choice) for choice in leaves.values()}
+        stats[name] = ColumnStats(raw=raw, stored=stored, encodings=tuple(sorted(encodings)))
+    return stats
+
+
+def _write_group(table: pa.Table, choices: TableChoices, content_defined_chunking: bool) -> pa.Buffer:
     """pyarrow writes the schema and most columns; dense tensors are spliced in between them."""
-    shapes = {field.name: shape for field in table.schema if (shape := dense_shape(field, len(table))) and not chunking}
-    dense = {
-        name: values for name in shapes if (values := dense_values(as_array(table[name]), shapes[name])) is not None
-    }
-    if not dense:
-        return _written(table, choices, chunking)
-    empty, others = EncodedGroup.from_file(_written(table.slice(0, 0), choices)), table.drop_columns(list(dense))
-    written = iter(EncodedGroup.from_file(_written(others, choices)).columns if others.num_columns else ())
+    tensors = {} if content_defined_chunking else _dense_tensors(table)
+    if not tensors:
+        return _write_with_pyarrow(table, choices, content_defined_chunking)
+
+    template = EncodedGroup.from_file(_write_with_pyarrow(table.slice(0, 0), choices))
+    others = table.drop_columns(list(tensors))
+    other_leaves: Iterator[EncodedColumn] = iter(())
+    if others.num_columns:
+        other_leaves = iter(EncodedGroup.from_file(_write_with_pyarrow(others, choices)).columns)
+
     columns: list[EncodedColumn] = []
     for name, leaves in choices.items():
-        for choice in leaves.values():
-            if name in dense:
-                pages = list(dense_pages(dense[name], shapes[name], choice))
-                columns.append(empty.columns[len(columns)].with_pages(pages, math.prod(shapes[name])))
-            else:
-                columns.append(next(written))
-    return EncodedGroup(empty.footer, len(table), columns).to_file()
+        if name in tensors:
+            values, shape = tensors[name]
+            (choice,) = leaves.values()
+            pages = list(dense_pages(values, shape, choice))
+            empty_column = template.columns[len(columns)]
+            columns.append(empty_column.with_pages(pages, values_per_row=math.prod(shape)))
+        else:
+            columns.extend(islice(other_leaves, len(leaves)))
+    return EncodedGroup(template.footer, len(table), columns).to_file()
 
 
-def _written(table: pa.Table, choices: dict[str, dict[str, Choice]], chunking: bool = False) -> pa.Buffer:
-    step = max(1, len(table) * _STEP_BYTES // max(_STEP_BYTES, int(table_row_sizes(table).sum())))
+def _dense_tensors(table: pa.Table) -> dict[str, tuple[pa.Array, Shape]]:
+    """Return the flat values and the shape of each column that can be written as a dense tensor."""
+    tensors = {}
+    for field in table.schema:
+        shape = dense_shape(field, len(table))
+        if shape is None:
+            continue
+        values = dense_values(as_array(table[field.name]), shape)
+        if values is not None:
+            tensors[field.name] = (values, shape)
+    return tensors
+
+
+def _write_with_pyarrow(table: pa.Table, choices: TableChoices, content_defined_chunking: bool = False) -> pa.Buffer:
+    table_bytes = int(table_row_sizes(table).sum())
+    rows_per_step = max(1, len(table) * _STEP_BYTES // max(_STEP_BYTES, table_bytes))
+    choices_by_path = {path: choice for leaves in choices.values() for path, choice in leaves.items()}
     sink = pa.BufferOutputStream()
     pq.write_table(
-        pa.Table.from_batches(table.to_batches(step), table.schema),
+        pa.Table.from_batches(table.to_batches(rows_per_step), table.schema),
         sink,
         row_group_size=max(1, len(table)),
-        **writer_options({path: choice for leaves in choices.values() for path, choice in leaves.items()}),
+        **writer_options(choices_by_path),
         write_statistics=[name for name in table.column_names if _has_true_bounds(table[name])],
-        write_batch_size=16_384,
+        write_batch_size=WRITE_BATCH_VALUES,
         write_page_index=True,
         write_page_checksum=True,
-        use_content_defined_chunking=chunking,
+        use_content_defined_chunking=content_defined_chunking,
     )
     return sink.getvalue()
 
 
 def check_decoded(file: pa.Buffer, source: pa.Table) -> None:
+    """Raise `CheckError` unless a file of one row group decodes to `source`, bit for bit."""
     expected, found = Digest(), Digest()
     expected.update(source)
     parquet = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)

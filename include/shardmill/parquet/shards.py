@@ -24,6 +24,7 @@ from shardmill.threads import ordered_map
 
 _MAX_THREADS = 16  # each holds about four row groups' worth of memory
 _MAX_GROUPS = 1000  # in a shard, so that the footer of very compressible data stays small
+_CRC_STEP = 1 << 18  # google_crc32c takes only bytes, and copies of this size stay in the cache
 
 
 @dataclass(frozen=True)
@@ -44,47 +45,55 @@ def encode_shards(
 ) -> Generator[Encoded, None, None]:
     """Encode (split, table) pairs, whose schema may only grow, into files in `folder`."""
     threads = min(pa.cpu_count(), _MAX_THREADS)
-    cuts = _row_groups(tables, min(GROUP_BYTES, settings.shard_size // 4))
-    groups = ordered_map(lambda cut: (cut[0], encode_group(cut[1], settings)), cuts, threads, ahead=threads)
+    group_bytes = min(GROUP_BYTES, settings.shard_size // 4)
     unfinished: dict[str, _ShardFile] = {}
-    made: dict[str, int] = defaultdict(int)
+    shard_counts: dict[str, int] = defaultdict(int)
+
+    def encode(row_group: tuple[str, pa.Table]) -> tuple[str, GroupFile]:
+        split, table = row_group
+        return split, encode_group(table, settings)
 
     def finish(split: str) -> Encoded:
-        made[split] += 1
+        shard_number = shard_counts[split]
+        shard_counts[split] += 1
         pa.default_memory_pool().release_unused()  # or what the allocator keeps creeps up over a long run
-        if made[split] > MAX_SHARDS:
+        if shard_counts[split] > MAX_SHARDS:
             raise SpecError(f"a partition holds at most {MAX_SHARDS:,} shards. Raise `shard_size`.")
-        return unfinished.pop(split).finish(split, partition, chunk, made[split] - 1)
+        return unfinished.pop(split).finish(split, partition, chunk, shard_number)
 
+    groups = ordered_map(encode, _row_groups(tables, group_bytes), threads, ahead=threads)
     with closing(groups), disk_errors(folder):
-        for number, (split, group) in enumerate(groups):
-            if split in unfinished and not unfinished[split].takes(group, settings.shard_size):
+        for group_number, (split, group) in enumerate(groups):
+            if split in unfinished and not unfinished[split].has_room_for(group, settings.shard_size):
                 yield finish(split)
             if split not in unfinished:
-                unfinished[split] = _ShardFile(folder / f"{chunk}-{number}.shard", group.schema)
+                unfinished[split] = _ShardFile(folder / f"{chunk}-{group_number}.shard", group.schema)
             unfinished[split].add(group)
         for split in list(unfinished):
             yield finish(split)
 
 
-def _row_groups(tables: Iterable[tuple[str, pa.Table]], target: int) -> Iterator[tuple[str, pa.Table]]:
-    cutters: dict[str, Cutter] = defaultdict(lambda: Cutter(target))
-    schema = pa.schema([])
+def _row_groups(tables: Iterable[tuple[str, pa.Table]], group_bytes: int) -> Iterator[tuple[str, pa.Table]]:
+    """Cut the rows of each split into row groups."""
+    cutters: dict[str, Cutter] = defaultdict(lambda: Cutter(group_bytes))
+    latest_schema = pa.schema([])
     for split, table in tables:
-        schema = table.schema
+        latest_schema = table.schema
         yield from ((split, group) for group in cutters[split].add(table))
     for split, cutter in cutters.items():
-        yield from ((split, group) for group in cutter.rest(schema))
+        yield from ((split, group) for group in cutter.rest(latest_schema))
 
 
 @dataclass
 class _ShardFile:
+    """A shard that is being written, with its running checksums and statistics."""
+
     file: Path
     schema: pa.Schema
     splicer: Splicer = field(default_factory=Splicer)
     sha256: "hashlib._Hash" = field(default_factory=hashlib.sha256)
     crc32c: int = 0
-    groups: list[int] = field(default_factory=list)
+    group_rows: list[int] = field(default_factory=list)
     columns: dict[str, ColumnStats] = field(default_factory=dict)
     tokens: list[TokenCount | None] = field(default_factory=list)
 
@@ -92,22 +101,24 @@ class _ShardFile:
         self.file.write_bytes(b"")
         self._append(MAGIC)
 
-    def takes(self, group: GroupFile, target: int) -> bool:
-        """Whether the shard would end nearer to its target with this group than without."""
-        fits = self.splicer.size + len(group.file) // 2 <= target and len(self.groups) < _MAX_GROUPS
-        return fits and bool(group.schema.equals(self.schema, check_metadata=True))
+    def has_room_for(self, group: GroupFile, shard_size: int) -> bool:
+        """Whether the group has this shard's schema, and the shard would end nearer to its size with it."""
+        ends_nearer = self.splicer.size + len(group.file) // 2 <= shard_size
+        same_schema = bool(group.schema.equals(self.schema, check_metadata=True))
+        return ends_nearer and same_schema and len(self.group_rows) < _MAX_GROUPS
 
     def add(self, group: GroupFile) -> None:
-        parts = EncodedGroup.from_file(group.file)
-        for column in parts.columns:
+        encoded = EncodedGroup.from_file(group.file)
+        for column in encoded.columns:
             column.record_digest()
-        for pages in self.splicer.add(parts):
+        for pages in self.splicer.add(encoded):
             self._append(pages)
-        self.groups.append(parts.rows)
+        self.group_rows.append(encoded.rows)
         self.columns = merged_columns([self.columns, group.columns])
         self.tokens.append(group.tokens)
 
     def finish(self, split: str, partition: str, chunk: int, number: int) -> Encoded:
+        """Write the footer, check its row count, and describe the shard."""
         indexes, footer = self.splicer.finish()
         self._append(indexes + footer)
         shard = Shard(
@@ -115,10 +126,11 @@ class _ShardFile:
             size=self.splicer.size + len(indexes) + len(footer),
             sha256=self.sha256.hexdigest(),
             crc32c=f"{self.crc32c:08x}",
-            groups=tuple(self.groups),
+            groups=tuple(self.group_rows),
             footer=(len(footer), xxhash.xxh3_64_hexdigest(footer)),
         )
-        if (found := pq.read_metadata(self.file).num_rows) != shard.rows:
+        found = pq.read_metadata(self.file).num_rows
+        if found != shard.rows:
             raise CheckError(f"{shard.path}: expected {shard.rows:,} rows in its footer, found {found:,}.")
         part = Part(
             content=short_hash(shard.sha256),
@@ -133,5 +145,5 @@ class _ShardFile:
         with self.file.open("ab") as file:
             file.write(data)
         self.sha256.update(data)
-        for start in range(0, len(data), 1 << 18):  # the library takes only bytes; small copies stay in the cache
-            self.crc32c = google_crc32c.extend(self.crc32c, bytes(data[start : start + (1 << 18)]))
+        for start in range(0, len(data), _CRC_STEP):
+            self.crc32c = google_crc32c.extend(self.crc32c, bytes(data[start : start + _CRC_STEP]))

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from shardmill.parquet.choice import Choice, encoding_options
+from shardmill.parquet.choice import WRITE_BATCH_VALUES, Choice, encoding_options
 from shardmill.parquet.splice import Page, joined, view
 from shardmill.parquet.tensors import PAGE_VALUES, Shape, bare_pages, flat_table, levels
 
 
 def dense_values(array: pa.Array, shape: Shape) -> pa.Array | None:
-    """All the values in order, unless something is null."""
+    """Return all the values of a tensor column in order, or None if something is null."""
     for _ in shape:
         if array.null_count:
             return None
@@ -20,18 +20,23 @@ def dense_values(array: pa.Array, shape: Shape) -> pa.Array | None:
 
 
 def dense_pages(values: pa.Array, shape: Shape, choice: Choice) -> Iterator[Page]:
-    width, codec = math.prod(shape), pa.Codec("zstd", choice.level)
-    page_values = width * max(1, PAGE_VALUES // width)
+    """Encode flat values as the compressed pages of a nested column of this shape."""
+    codec = pa.Codec("zstd", choice.level)
     options = encoding_options({"v": choice})
-    step = len(values) if options["use_dictionary"] else page_values  # pages that share nothing are made one by one
+    values_per_row = math.prod(shape)
+    values_per_page = values_per_row * max(1, PAGE_VALUES // values_per_row)
+    # A dictionary that outgrows its limit ends a page after a write batch, so that too must be whole rows.
+    values_per_batch = values_per_row * max(1, WRITE_BATCH_VALUES // values_per_row)
+    # Pages that share no dictionary are made one by one.
+    step = len(values) if options["use_dictionary"] else values_per_page
+
     for start in range(0, len(values), step):
-        table = pa.Table.from_batches(flat_table(values.slice(start, step)).to_batches(page_values))
-        # A dictionary that outgrows its limit ends a page after a write batch, so that too must be whole rows.
-        batch = width * max(1, 16_384 // width)
-        for page in bare_pages(table, **options, max_rows_per_page=page_values, write_batch_size=batch):
-            content = (
-                view(joined([levels(shape, page.num_values // width), page.body]))
-                if not page.is_dictionary
-                else page.body
-            )
+        batches = flat_table(values.slice(start, step)).to_batches(values_per_page)
+        table = pa.Table.from_batches(batches)
+        for page in bare_pages(table, **options, max_rows_per_page=values_per_page, write_batch_size=values_per_batch):
+            if page.is_dictionary:
+                content = page.body
+            else:
+                page_levels = levels(shape, page.num_values // values_per_row)
+                content = view(joined([page_levels, page.body]))
             yield page.with_content(content, codec)
