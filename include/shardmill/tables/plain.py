@@ -13,7 +13,7 @@ from shardmill.tables.values import as_array, list_slots, nested, null_mask
 
 
 def plain(field: pa.Field, column: pa.ChunkedArray, copy: bool) -> pa.Array:
-    """The column as one array of a plain type; tensors in others' extension types become nested lists."""
+    """Return the column as one array of a plain type; tensors in others' extension types become nested lists."""
     kind = plain_type(field.type, field.name)
     if isinstance(field.type, pa.BaseExtensionType):
         column = pa.chunked_array([chunk.storage for chunk in column.chunks], field.type.storage_type)
@@ -31,6 +31,7 @@ def plain(field: pa.Field, column: pa.ChunkedArray, copy: bool) -> pa.Array:
 
 
 def plain_table(table: pa.Table) -> pa.Table:
+    """Return the table with every column in its plain type."""
     return pa.table({field.name: plain(field, table[field.name], copy=False) for field in table.schema})
 
 

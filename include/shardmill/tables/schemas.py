@@ -1,4 +1,4 @@
-"""Arrow schemas as shardmill stores them: their plain form, their union, and their words."""
+"""Arrow schemas as shardmill stores them: their plain form, their union, and how messages describe them."""
 
 import base64
 import json
@@ -15,36 +15,45 @@ FEATURE = b"shardmill.feature"  # field metadata: the column's `datasets` featur
 
 
 def dump(schema: pa.Schema) -> str:
+    """Return a schema as the text that is stored in a dataset's metadata."""
     return base64.b64encode(schema.serialize()).decode()
 
 
 @lru_cache(maxsize=256)
 def load(text: str) -> pa.Schema:
+    """Return the schema that `dump` turned into this text."""
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
 
 
 def is_any_list(kind: pa.DataType) -> bool:
+    """Whether this is a list, a large list or a list of fixed size. A map is not."""
     return bool(types.is_list(kind) or types.is_fixed_size_list(kind) or types.is_large_list(kind))
 
 
 def tensor_type(leaf: pa.DataType, shape: Iterable[int | None]) -> pa.DataType:
-    """Nested lists, which every reader understands. A dimension of None varies from row to row."""
+    """Return a tensor's type as nested lists, which every reader understands. A dimension of None varies by row."""
+    kind = leaf
     for size in reversed(list(shape)):
-        leaf = pa.list_(leaf, -1 if size is None else size)
-    return leaf
+        kind = pa.list_(kind) if size is None else pa.list_(kind, size)
+    return kind
 
 
 def tensor_parts(kind: pa.DataType) -> tuple[pa.DataType, tuple[int | None, ...]]:
-    """The inverse of `tensor_type`. A scalar has the shape ()."""
+    """Return the leaf type and the shape, as the inverse of `tensor_type`. A scalar has the shape ()."""
     shape = []
     while is_any_list(kind):
-        shape.append(kind.list_size if types.is_fixed_size_list(kind) else None)
+        shape.append(_list_size(kind))
         kind = kind.value_type
     return kind, tuple(shape)
 
 
+def _list_size(kind: pa.DataType) -> int | None:
+    """Return the length of a list type, or None if it varies."""
+    return int(kind.list_size) if types.is_fixed_size_list(kind) else None
+
+
 def plain_type(kind: pa.DataType, column: str, depth: int = 0) -> pa.DataType:
-    """The type without what only concerns memory layout: offset widths, views, dictionaries and nullability."""
+    """Return the type without what only concerns memory: offset widths, views, dictionaries and nullability."""
     if depth > MAX_DEPTH:
         raise DataError(f"column {quoted(column)} nests more than {MAX_DEPTH} deep. Flatten it, or store it as text.")
 
@@ -77,41 +86,56 @@ def plain_type(kind: pa.DataType, column: str, depth: int = 0) -> pa.DataType:
 
 
 def unified(schemas: Iterable[pa.Schema], where: str, grow: bool) -> pa.Schema:
-    """One schema that holds the rows of all. Null types give way; only with `grow` may a column come or go."""
-    result = None
+    """Return one schema that holds the rows of all, or raise a `DataError` that starts with `where`.
+
+    A null type gives way to any other. Only with `grow` may a column be in some schemas and not in others.
+    """
+    union = None
     for schema in schemas:
-        if result is None:
-            result = schema
-        elif not schema.equals(result, check_metadata=True):
+        if union is None:
+            union = schema
+        elif not schema.equals(union, check_metadata=True):
             try:
-                result = pa.schema(_unified_fields(list(result), list(schema), grow, ""))
+                union = pa.schema(_unified_fields(list(union), list(schema), grow, prefix=""))
             except DataError as error:
                 raise DataError(f"{where}: {error}") from None
-    return pa.schema([]) if result is None else result
+    return pa.schema([]) if union is None else union
 
 
 def _unified_fields(old: list[pa.Field], new: list[pa.Field], grow: bool, prefix: str) -> list[pa.Field]:
+    """Unify the columns of two schemas, or the fields of two structs. `prefix` goes before a name in a message."""
     fields = {field.name: field for field in old}
-    if not grow and (odd := fields.keys() ^ {field.name for field in new}):
+    unshared_names = fields.keys() ^ {field.name for field in new}
+    if unshared_names and not grow:
+        name = min(unshared_names)
+        change = "missing" if name in fields else "new"
         raise DataError(
-            f"column {quoted(prefix + min(odd))} is {'missing' if min(odd) in fields else 'new'}. "
+            f"column {quoted(prefix + name)} is {change}. "
             "If that is meant, set `allow_new_columns`; rows without a column then read it as null."
         )
     for field in new:
-        known, column = fields.get(field.name, field), prefix + field.name
-        features = {(one.metadata or {}).get(FEATURE) for one in (known, field)} - {None}
-        if len(features) > 1:
-            raise DataError(f"column {quoted(column)} has other class labels or media settings than in earlier rows.")
-        if (kind := _unified_type(known.type, field.type, grow, column)) is None:
-            raise DataError(
-                f"column {quoted(column)} is {describe(field.type)} here but {describe(known.type)} in earlier rows. "
-                "Convert it, or declare its dtype and shape under `columns` (null for a first dimension that varies)."
-            )
-        fields[field.name] = pa.field(field.name, kind, metadata={FEATURE: features.pop()} if features else None)
+        earlier = fields.get(field.name, field)
+        fields[field.name] = _unified_field(earlier, field, grow, column=prefix + field.name)
     return list(fields.values())
 
 
+def _unified_field(old: pa.Field, new: pa.Field, grow: bool, column: str) -> pa.Field:
+    features = {(field.metadata or {}).get(FEATURE) for field in (old, new)}
+    features.discard(None)
+    if len(features) > 1:
+        raise DataError(f"column {quoted(column)} has other class labels or media settings than in earlier rows.")
+    kind = _unified_type(old.type, new.type, grow, column)
+    if kind is None:
+        raise DataError(
+            f"column {quoted(column)} is {describe(new.type)} here but {describe(old.type)} in earlier rows. "
+            "Convert it, or declare its dtype and shape under `columns` (null for a first dimension that varies)."
+        )
+    metadata = {FEATURE: features.pop()} if features else None
+    return pa.field(new.name, kind, metadata=metadata)
+
+
 def _unified_type(old: pa.DataType, new: pa.DataType, grow: bool, column: str) -> pa.DataType | None:
+    """Return the type that holds the values of both, or None if there is none."""
     if old == new or types.is_null(new):
         return old
     if types.is_null(old):
@@ -119,38 +143,44 @@ def _unified_type(old: pa.DataType, new: pa.DataType, grow: bool, column: str) -
     if old.id != new.id:
         return None
     if types.is_struct(old):
-        return pa.struct(_unified_fields(list(old), list(new), grow, f"{column}."))
+        return pa.struct(_unified_fields(list(old), list(new), grow, prefix=f"{column}."))
     if types.is_map(old) and old.key_type == new.key_type:
-        inner = _unified_type(old.item_type, new.item_type, grow, column)
-        return None if inner is None else pa.map_(old.key_type, inner)
-    if is_any_list(old) and (outer := tensor_parts(old)[1][:1]) == tensor_parts(new)[1][:1]:
-        inner = _unified_type(old.value_type, new.value_type, grow, column)
-        return None if inner is None else tensor_type(inner, outer)
+        item_type = _unified_type(old.item_type, new.item_type, grow, column)
+        return None if item_type is None else pa.map_(old.key_type, item_type)
+    if is_any_list(old) and _list_size(old) == _list_size(new):
+        item_type = _unified_type(old.value_type, new.value_type, grow, column)
+        return None if item_type is None else tensor_type(item_type, [_list_size(old)])
     return None
 
 
 def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """The table with exactly the columns of `schema`; those that it lacks are null."""
-    columns, present = [], set(table.column_names)
+    """Return the table with exactly the columns of `schema`; those that it lacks are null."""
+    if len(schema) == 0:
+        return table.select([])  # which keeps the number of rows
+    present = set(table.column_names)
+    columns = []
     for field in schema:
         column = table[field.name] if field.name in present else None
         if column is None or types.is_null(column.type):
-            columns.append(pa.nulls(len(table), field.type))
-        else:
-            columns.append(column if column.type == field.type else column.cast(field.type))
-    return pa.Table.from_arrays(columns, schema=schema) if columns else table.select([])
+            column = pa.nulls(len(table), field.type)
+        elif column.type != field.type:
+            column = column.cast(field.type)
+        columns.append(column)
+    return pa.Table.from_arrays(columns, schema=schema)
 
 
 def describe(kind: pa.DataType) -> str:
-    """A type as a spec would spell it, such as float32[125, 64]."""
+    """Spell a type as a spec would, such as float32[125, 64]."""
     leaf, shape = tensor_parts(kind)
     name = f"float{leaf.bit_width}" if types.is_floating(leaf) else str(leaf)
     return name + describe_shape(shape) if shape else name
 
 
 def describe_shape(shape: Iterable[int | None]) -> str:
+    """Spell a shape as a spec would, such as [null, 64]."""
     return json.dumps(list(shape))
 
 
 def quoted(name: str) -> str:
+    """Put a name or a value in quotes for a message, with control characters escaped."""
     return json.dumps(name, ensure_ascii=False)

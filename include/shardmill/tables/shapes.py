@@ -15,6 +15,7 @@ REFUSALS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
 def arrow_type(dtype: str) -> pa.DataType:
+    """Return the Arrow type that a spec's `dtype` names."""
     if match := re.fullmatch(r"timestamp\[(\w+), ?tz=(.+)\]", dtype):
         return pa.timestamp(*match.groups())
     if match := re.fullmatch(r"decimal\((\d+), ?(\d+)\)", dtype):
@@ -36,6 +37,7 @@ def first_refused(values: Any, convert: Callable[[Any], object]) -> int:
 
 
 def shape_error(row: int, name: str, expected: str, found: Sequence[int | None], declared: bool) -> RowError:
+    """Return the error for a row whose shape is not the declared one, or not that of the rows before it."""
     advice = "change `shape` under `columns`" if declared else "declare its `shape` under `columns`"
     return RowError(
         row,
@@ -45,6 +47,7 @@ def shape_error(row: int, name: str, expected: str, found: Sequence[int | None],
 
 
 def shaped(name: str, array: pa.Array, declared: Column) -> pa.Array:
+    """Return the column in its declared shape, or raise a `RowError` for the first row that does not fit."""
     if declared.shape is None:
         return array
     leaf, found = tensor_parts(array.type)
