@@ -19,7 +19,9 @@ from shardmill.spec.keys import Spec
 
 Model = TypeVar("Model", bound=BaseModel)
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _MAX_VALUES = 100_000  # once aliases are followed
+_MAX_ERRORS = 10  # shown at once
 
 
 class _Loader(yaml.SafeLoader):
@@ -34,7 +36,8 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# As in YAML 1.2, `010`, `no` and `1:30` stay text instead of becoming 8, false and 90; `1e-3` is a number.
+# What an unquoted value must look like to be anything but text. So `010`, `no`, `1:30` and `2026-01-05` stay as typed,
+# and `1e-3` is a number. A YAML 1.2 loader would not do: it reads `010` as 10 and `0x1F` as 31.
 _SCALARS = {
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?(0|[1-9][0-9_]*)",
@@ -83,6 +86,7 @@ def _anchored(location: str, folder: str) -> str:
 
 
 def _parse(path: Path) -> dict[str, Any]:
+    """Read a file's YAML as plain values, within the limits on a spec's size."""
     try:
         if path.stat().st_size > MAX_SPEC_BYTES:
             raise SpecError(f"{path}: a spec is at most {MAX_SPEC_BYTES:,} bytes. Keep data out of `params`.")
@@ -96,13 +100,22 @@ def _parse(path: Path) -> dict[str, Any]:
         raise SpecError(f"{path}: a spec nests at most {MAX_DEPTH} deep.") from None
     if not isinstance(raw, dict):
         raise SpecError(f"{path}: expected keys such as `name`, `source` and `destinations`.")
-    level: list[Any] = [raw]
+    _check_size(raw, path)
+    return raw
+
+
+def _check_size(raw: dict[str, Any], path: Path) -> None:
+    """Refuse a spec that is too deep or too large. Aliases can make a short file either, or even endless."""
+    values: list[Any] = [raw]  # all those at one depth
     for _ in range(MAX_DEPTH):
-        groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
-        if sum(map(len, groups)) > _MAX_VALUES:
+        containers = [value for value in values if isinstance(value, dict | list)]
+        if sum(map(len, containers)) > _MAX_VALUES:
             raise SpecError(f"{path}: a spec holds at most {_MAX_VALUES:,} values.")
-        if not (level := [value for group in groups for value in group]):
-            return raw
+        values = []
+        for container in containers:
+            values.extend(container.values() if isinstance(container, dict) else container)
+        if not values:
+            return
     raise SpecError(f"{path}: a spec nests at most {MAX_DEPTH} deep.")
 
 
@@ -117,44 +130,57 @@ def expand(value: Any, key: str = "") -> Any:
 
     def lookup(match: re.Match[str]) -> str:
         name, default = match.groups()
-        if (found := os.environ.get(name) or default) is None:
+        found = os.environ.get(name) or default
+        if found is None:
             raise SpecError(f"{key}: the variable {name} is not set. Set it, or write ${{{name}:-default}}.")
         return found
 
     text = _VARIABLE.sub(lookup, value)
-    return int(text) if _VARIABLE.fullmatch(value) and re.fullmatch(r"0|-?[1-9][0-9]*", text) else text
+    if _VARIABLE.fullmatch(value) and _PLAIN_INTEGER.fullmatch(text):
+        return int(text)
+    return text
 
 
 def validated(model: type[Model], values: Any, where: str) -> Model:
+    """Build `model` from `values`, or raise a `SpecError` with a line for each mistake, which starts with `where`."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        raise SpecError("\n".join(f"{where}: {_explain(model, found)}" for found in error.errors()[:10])) from None
+        lines = [f"{where}: {_explain(model, mistake)}" for mistake in error.errors()[:_MAX_ERRORS]]
+        raise SpecError("\n".join(lines)) from None
 
 
 def _explain(model: type[BaseModel], error: ErrorDetails) -> str:
+    """Put one of pydantic's errors in the words of a spec."""
     path = [str(part) for part in error["loc"] if part != "[key]"]
     key = ".".join(path)
     if error["type"] == "extra_forbidden":
-        allowed = sorted(_section(model, path[:-1]).model_fields)
-        guess = "".join(f" Did you mean `{name}`?" for name in difflib.get_close_matches(path[-1], allowed, 1))
+        allowed = sorted(_model_at(model, path[:-1]).model_fields)
+        similar = difflib.get_close_matches(path[-1], allowed, n=1)
+        guess = f" Did you mean `{similar[0]}`?" if similar else ""
         return f"{key}: unknown key.{guess} Allowed: {', '.join(allowed)}."
     if error["type"] == "missing":
         return f"{key}: this key is required."
     if error["type"] == "value_error":
-        return f"{key}: {str(error['ctx']['error']).rstrip('.')}."
+        reason = str(error["ctx"]["error"]).rstrip(".")
+        return f"{key}: {reason}."
     if error["type"] == "model_type":
-        return (
-            f"{key}: expected the keys {', '.join(_section(model, path).model_fields)}, found {error['input']!r:.80}."
-        )
-    return f"{key}: {error['msg'].replace('Input should be', 'expected')}, found {error['input']!r:.80}."
+        expectation = f"expected the keys {', '.join(_model_at(model, path).model_fields)}"
+    else:
+        expectation = error["msg"].replace("Input should be", "expected")
+    return f"{key}: {expectation}, found {error['input']!r:.80}."
 
 
-def _section(kind: Any, path: list[str]) -> type[BaseModel]:
-    """The model that describes the keys at `path` under a value of type `kind`."""
+def _model_at(kind: Any, path: list[str]) -> type[BaseModel]:
+    """Return the model that describes the keys at `path` under a value of type `kind`."""
     arguments = typing.get_args(kind)
     if typing.get_origin(kind) is dict:
-        return _section(arguments[1], path[1:])
+        _, value_type = arguments
+        return _model_at(value_type, path[1:])
     if arguments:  # `Model | None`, or an annotated model
-        return _section(arguments[0], path)
-    return _section(kind.model_fields[path[0]].annotation, path[1:]) if path else kind
+        return _model_at(arguments[0], path)
+    model: type[BaseModel] = kind
+    if not path:
+        return model
+    field = model.model_fields[path[0]]
+    return _model_at(field.annotation, path[1:])
