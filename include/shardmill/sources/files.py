@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, BinaryIO, TextIO
@@ -18,7 +17,7 @@ import pyarrow as pa
 from shardmill.errors import DataError
 from shardmill.metadata.layout import Keys, compression_of
 from shardmill.sources.batches import tables_of
-from shardmill.sources.formats import binary_files, csv_files, json_files
+from shardmill.sources.formats import arrow_files, csv_files, json_files, numpy_files, parquet_files, text_files
 from shardmill.spec import Column, ReadOptions
 from shardmill.spec.keys import Format
 from shardmill.tables.schemas import quoted
@@ -71,9 +70,15 @@ class FileReader:
             case "json":
                 return json_files.read(self._text(stream), name, schema, self._columns)
             case "text":
-                return _lines(self._text(stream, newline=None))
-            case binary:
-                return binary_files.READERS[binary](stream)
+                return text_files.read(self._text(stream, newline=None))
+            case "npy":
+                return numpy_files.read_npy(stream)
+            case "npz":
+                return numpy_files.read_npz(stream)
+            case "parquet":
+                return parquet_files.read(stream)
+            case "arrow":
+                return arrow_files.read(stream)
 
     def _relabelled(self, table: pa.Table, file: InputFile) -> pa.Table:
         if absent := self._options.rename.keys() - set(table.column_names):
@@ -112,10 +117,3 @@ class FileReader:
             raise DataError(f"{file.name} cannot be read as {self._kind}: a value nests too deep.") from None
         except (pa.ArrowException, OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, csv.Error) as error:
             raise DataError(f"{file.name} cannot be read as {self._kind}: {error}") from None
-
-
-def _lines(text: TextIO) -> Iterator[dict[str, list[str]]]:
-    while lines := text.readlines(8_000_000):
-        if any("\0" in line for line in islice(lines, 10)):
-            raise UnicodeError("it holds zero bytes")
-        yield {"text": [line.removesuffix("\n") for line in lines]}

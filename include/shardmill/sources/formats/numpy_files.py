@@ -1,20 +1,18 @@
-"""The formats that carry their own types: .npy, .npz, Parquet and Arrow IPC. All are streamed; none is unpickled."""
+"""NumPy's .npy and .npz files. Both are streamed, and nothing is unpickled."""
 
 import math
 import shutil
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from tempfile import TemporaryFile
 from typing import IO, Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from shardmill.parquet.decoding import BATCH_BYTES, decode_group
+from shardmill.parquet.decoding import BATCH_BYTES
 
 
 class _Array:
@@ -56,12 +54,12 @@ class _Array:
             )
 
 
-def _read_npy(stream: IO[bytes]) -> Iterator[NDArray[Any]]:
+def read_npy(stream: IO[bytes]) -> Iterator[NDArray[Any]]:
     array = _Array(stream, "the array")
     return array.blocks(max(1, BATCH_BYTES // max(1, array.row_bytes)))
 
 
-def _read_npz(stream: IO[bytes]) -> Iterator[dict[str, NDArray[Any]]]:
+def read_npz(stream: IO[bytes]) -> Iterator[dict[str, NDArray[Any]]]:
     with zipfile.ZipFile(stream) as archive, ExitStack() as stack:
         arrays = {
             (name := member.removesuffix(".npy")): _Array(stack.enter_context(archive.open(member)), f"array {name}")
@@ -73,26 +71,3 @@ def _read_npz(stream: IO[bytes]) -> Iterator[dict[str, NDArray[Any]]]:
         rows = max(1, BATCH_BYTES // max(1, sum(array.row_bytes for array in arrays.values())))
         for blocks in zip(*(array.blocks(rows) for array in arrays.values()), strict=True):
             yield dict(zip(arrays, blocks, strict=True))
-
-
-def _read_parquet(stream: IO[bytes]) -> Iterator[pa.Table]:
-    file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True)
-    for group in range(file.num_row_groups):
-        yield from decode_group(file, group, file.schema_arrow.names)
-
-
-def _read_arrow(stream: IO[bytes]) -> Iterator[pa.RecordBatch]:
-    is_file = stream.read(6) == b"ARROW1"
-    stream.seek(0)
-    reader = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
-    for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
-        batch.validate(full=True)  # the format has no checksums, and bad offsets would be followed blindly
-        yield batch
-
-
-READERS: dict[str, Callable[[IO[bytes]], Iterator[Any]]] = {
-    "npy": _read_npy,
-    "npz": _read_npz,
-    "parquet": _read_parquet,
-    "arrow": _read_arrow,
-}
