@@ -1,112 +1,98 @@
 """Input files of any format, as batches. Those without types of their own are read twice: to infer, and to convert."""
 
-import csv
-import io
 import shutil
-import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 from shardmill.errors import DataError
 from shardmill.metadata.layout import Keys, compression_of
 from shardmill.sources.batches import tables_of
-from shardmill.sources.formats import arrow_files, csv_files, json_files, numpy_files, parquet_files, text_files
+from shardmill.sources.formats import FORMATS
+from shardmill.sources.formats.base import UntypedFormat
 from shardmill.spec import Column, ReadOptions
 from shardmill.spec.keys import Format
 from shardmill.tables.schemas import quoted
 
-_NEED_SEEKING = ("npy", "npz", "parquet", "arrow")
+_READ_ERRORS = (pa.ArrowException, OSError, ValueError, EOFError)
 
 
 @dataclass(frozen=True)
 class InputFile:
+    """A file to read, wherever it lies."""
+
     name: str
     open: Callable[[], AbstractContextManager[BinaryIO]]
     folder: Path = Path()  # from which the relative paths in an image or audio column start
-    keys: Keys = field(default_factory=dict)
+    keys: Keys = field(default_factory=dict)  # from its key=value folders; they become columns
 
 
 class FileReader:
+    """Reads files of one format as batches, with a spec's options and declared columns."""
+
     def __init__(self, kind: Format, options: ReadOptions, columns: Mapping[str, Column]) -> None:
-        self._kind, self._options = kind, options
-        self.infers = kind in ("csv", "json")
-        original = {new: old for old, new in options.rename.items()}
-        self._columns = {original.get(name, name): column for name, column in columns.items()}
+        self._kind = kind
+        self._options = options
+        # Columns are declared under their new names, but a format sees them before they are renamed.
+        names_in_file = {new: old for old, new in options.rename.items()}
+        self._columns = {names_in_file.get(name, name): column for name, column in columns.items()}
+        self._format = FORMATS[kind](options, self._columns)
+
+    @property
+    def infers(self) -> bool:
+        """Whether `read` needs a schema from `infer`."""
+        return isinstance(self._format, UntypedFormat)
 
     def infer(self, files: Iterable[InputFile]) -> pa.Schema | None:
-        """The types that hold every value of every file, for a format that does not state them."""
-        if not self.infers:
+        """Return the types that hold every value of every file, or None for a format that states its own."""
+        if not isinstance(self._format, UntypedFormat):
             return None
-        inference = (
-            csv_files.Inference(self._options, self._columns)
-            if self._kind == "csv"
-            else json_files.Inference(self._columns)
-        )
+        inference = self._format.inference()
         for file in files:
             with self._opened(file) as stream:
-                inference.add(self._text(stream), file.name)
+                inference.add(stream, file.name)
         return inference.schema()
 
     def read(self, file: InputFile, schema: pa.Schema | None) -> Iterator[Any]:
+        """Yield a file's rows as batches, renamed and with its folder keys. `schema` is what `infer` returned."""
         with self._opened(file) as stream:
-            for batch in self._batches(stream, file.name, schema):
-                if not (self._options.rename or file.keys):
+            for batch in self._format.read(stream, file.name, schema):
+                if self._options.rename or file.keys:
+                    for table in tables_of(batch, self._columns):
+                        yield _with_keys(self._renamed(table, file), file.keys)
+                else:
                     yield batch
-                    continue
-                for table in tables_of(batch, self._columns):
-                    yield self._relabelled(table, file)
 
-    def _batches(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[Any]:
-        match self._kind:
-            case "csv":
-                return csv_files.read(self._text(stream), name, schema, self._options)
-            case "json":
-                return json_files.read(self._text(stream), name, schema, self._columns)
-            case "text":
-                return text_files.read(self._text(stream, newline=None))
-            case "npy":
-                return numpy_files.read_npy(stream)
-            case "npz":
-                return numpy_files.read_npz(stream)
-            case "parquet":
-                return parquet_files.read(stream)
-            case "arrow":
-                return arrow_files.read(stream)
-
-    def _relabelled(self, table: pa.Table, file: InputFile) -> pa.Table:
-        if absent := self._options.rename.keys() - set(table.column_names):
+    def _renamed(self, table: pa.Table, file: InputFile) -> pa.Table:
+        new_names = self._options.rename
+        absent = new_names.keys() - set(table.column_names)
+        if absent:
             raise DataError(
                 f"{file.name}: there is no column {quoted(min(absent))} to rename; "
                 f"it has {', '.join(map(quoted, table.column_names))}."
             )
-        fields = [field.with_name(self._options.rename.get(field.name, field.name)) for field in table.schema]
-        table = pa.Table.from_arrays(table.columns, schema=pa.schema(fields, table.schema.metadata))
-        for key, value in file.keys.items():
-            if key not in table.column_names:
-                table = table.append_column(key, pa.repeat(value, len(table)))
-        return table
-
-    def _text(self, stream: BinaryIO, newline: str | None = "") -> TextIO:
-        plain = self._options.encoding.lower().replace("_", "-") in ("utf-8", "utf8")
-        return io.TextIOWrapper(stream, "utf-8-sig" if plain else self._options.encoding, newline=newline)
+        fields = [field.with_name(new_names.get(field.name, field.name)) for field in table.schema]
+        return pa.Table.from_arrays(table.columns, schema=pa.schema(fields, table.schema.metadata))
 
     @contextmanager
     def _opened(self, file: InputFile) -> Iterator[BinaryIO]:
+        """Open and decompress a file. Whatever shows it to be unreadable, then or later, becomes a `DataError`."""
+        read_errors: tuple[type[Exception], ...] = (*_READ_ERRORS, *self._format.parse_errors)
         try:
             with ExitStack() as stack:
                 stream = stack.enter_context(file.open())
                 if compression := compression_of(file.name):
                     stream = stack.enter_context(pa.CompressedInputStream(stream, compression))
-                    if self._kind in _NEED_SEEKING:
-                        shutil.copyfileobj(stream, stream := stack.enter_context(TemporaryFile()))
-                        stream.seek(0)
+                    if self._format.needs_seeking:
+                        unpacked = stack.enter_context(TemporaryFile())
+                        shutil.copyfileobj(stream, unpacked)
+                        unpacked.seek(0)
+                        stream = unpacked
                 yield stream
         except UnicodeError as error:
             raise DataError(
@@ -115,5 +101,13 @@ class FileReader:
             ) from None
         except RecursionError:
             raise DataError(f"{file.name} cannot be read as {self._kind}: a value nests too deep.") from None
-        except (pa.ArrowException, OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, csv.Error) as error:
+        except read_errors as error:
             raise DataError(f"{file.name} cannot be read as {self._kind}: {error}") from None
+
+
+def _with_keys(table: pa.Table, keys: Keys) -> pa.Table:
+    """Add a constant column for each folder key that the table does not have already."""
+    for key, value in keys.items():
+        if key not in table.column_names:
+            table = table.append_column(key, pa.repeat(value, len(table)))
+    return table

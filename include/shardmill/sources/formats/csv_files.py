@@ -1,14 +1,16 @@
-"""The types of a table's cells. A column is a number only if every cell in every file says so."""
+"""CSV files and the types of their cells. A column is a number only if every cell in every file says so."""
 
+import csv
 import logging
 from collections.abc import Iterator, Mapping
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
 from shardmill.errors import DataError
+from shardmill.sources.formats.base import UntypedFormat, as_text
 from shardmill.sources.formats.csv_rows import CsvRows
 from shardmill.spec import Column, ReadOptions
 from shardmill.tables.schemas import describe, quoted
@@ -21,6 +23,18 @@ _MARKERS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None"
 _NUMBERS = {"int", "float", "comma", "1.234", "1,234"}
 _WHOLE = r"(0|[1-9]\d*)"  # a leading zero makes it a code, not a number
 _EXPONENT = r"([eE][-+]?\d{1,3})?"
+
+
+class CsvFormat(UntypedFormat):
+    """A table of delimited text."""
+
+    parse_errors = (csv.Error,)
+
+    def inference(self) -> "_CsvInference":
+        return _CsvInference(self.options, self.columns)
+
+    def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[pa.Table]:
+        return _tables(as_text(stream, self.options), name, schema, self.options)
 
 
 def _number(mark: str) -> str:
@@ -53,13 +67,14 @@ def _patterns(decimal: str | None) -> dict[str, str]:
     }
 
 
-class Inference:
+class _CsvInference:
     def __init__(self, options: ReadOptions, columns: Mapping[str, Column]) -> None:
         self._options = options
         self._declared = {name: _read_type(column.dtype) for name, column in columns.items() if column.dtype}
         self._kinds: dict[str, set[str]] = {}
 
-    def add(self, text: TextIO, name: str) -> None:
+    def add(self, stream: BinaryIO, name: str) -> None:
+        text = as_text(stream, self._options)
         rows = CsvRows(text, name, self._options)
         seen: dict[str, dict[str, tuple[int, str]]] = {column: {} for column in rows.header}  # an example of each kind
         for lines, columns in rows.blocks():
@@ -140,7 +155,7 @@ def _nulls(options: ReadOptions, kind: pa.DataType) -> pa.Array:
     return pa.array(markers if is_text else ("", *markers), pa.string())
 
 
-def read(text: TextIO, name: str, schema: pa.Schema, options: ReadOptions) -> Iterator[pa.Table]:
+def _tables(text: TextIO, name: str, schema: pa.Schema, options: ReadOptions) -> Iterator[pa.Table]:
     for lines, columns in CsvRows(text, name, options).blocks():
         arrays = []
         for field in schema:

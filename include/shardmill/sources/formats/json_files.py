@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from itertools import chain
 from types import NoneType
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 import pyarrow as pa
 
 from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
+from shardmill.sources.formats.base import UntypedFormat, as_text
 from shardmill.sources.formats.json_rows import Rows, as_json, blocks
-from shardmill.spec import Column
+from shardmill.spec import Column, ReadOptions
 from shardmill.tables.schemas import describe, quoted
 from shardmill.tables.shapes import REFUSALS, first_refused
 
@@ -20,12 +21,24 @@ _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.stri
 _AS_WRITTEN = pa.decimal128(1)  # marks a field that is declared text or decimal and has numbers, which floats may round
 
 
-class Inference:
-    def __init__(self, columns: Mapping[str, Column]) -> None:
+class JsonFormat(UntypedFormat):
+    """A JSON object for each row, one to a line or all in one array."""
+
+    def inference(self) -> "_JsonInference":
+        return _JsonInference(self.options, self.columns)
+
+    def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[dict[str, Any]]:
+        return _batches(as_text(stream, self.options), name, schema, self.columns)
+
+
+class _JsonInference:
+    def __init__(self, options: ReadOptions, columns: Mapping[str, Column]) -> None:
+        self._options = options
         self._declared = {name: column.dtype for name, column in columns.items() if column.dtype}
         self._types: dict[str, pa.DataType] = {}
 
-    def add(self, text: TextIO, name: str) -> None:
+    def add(self, stream: BinaryIO, name: str) -> None:
+        text = as_text(stream, self._options)
         for rows, unit, numbers in blocks(text, name):
             for key in _keys(rows):
                 known, values = self._types.setdefault(key, pa.null()), [row.get(key) for row in rows]
@@ -43,7 +56,7 @@ class Inference:
         return pa.schema(self._types.items())
 
 
-def read(text: TextIO, name: str, schema: pa.Schema, columns: Mapping[str, Column]) -> Iterator[dict[str, Any]]:
+def _batches(text: TextIO, name: str, schema: pa.Schema, columns: Mapping[str, Column]) -> Iterator[dict[str, Any]]:
     exact = _AS_WRITTEN in schema.types
     for rows, unit, numbers in blocks(text, name, Decimal if exact else float):
         batch = {}
