@@ -11,6 +11,8 @@ import pytest
 import shardmill
 from shardmill.sources.splits import split_rows
 from tests.places import Folder
+from tests.projects import ids
+from tests.releases import store_fixture, store_replaced
 
 FIRST = {
     "id": np.array([1, 2, 3], "i4"),
@@ -64,3 +66,38 @@ def test_a_saved_training_state_resumes_in_the_same_order(format_1):
 def test_rows_stay_in_their_splits():
     found = dict(split_rows(pa.table({"id": range(20)}), {"train": 0.75, "test": 0.25}, 7, 0))
     assert found["test"]["id"].to_pylist() == [4, 8, 16]
+
+
+# Saved one batch into an epoch of the snapshot that held a, b and c as they first were.
+EARLY_STATE = {
+    "snapshot": "0d43b4ae939305e8a979",
+    "revision": None,
+    "split": "train",
+    "shuffle": True,
+    "seed": 4,
+    "epoch": 0,
+    "rank": 0,
+    "world_size": 1,
+    "remainder": "drop",
+    "share": [0, 11],
+    "rows": 2,
+}
+REST_OF_EARLY_EPOCH = [[20, 12], [3, 11], [1, 5], [21, 2], [4]]
+
+
+def resumed(place, revision):
+    batches = shardmill.load(place.location).batches(2, shuffle=True)
+    batches.load_state_dict(EARLY_STATE | {"revision": revision})
+    return [batch["id"].tolist() for batch in batches]
+
+
+def test_a_state_saved_before_a_replacement_and_a_drop_resumes(place):
+    revision = store_replaced(place)
+    assert ids(place) == [100, 101, 20, 21]
+    assert resumed(place, revision) == REST_OF_EARLY_EPOCH
+
+
+@pytest.mark.parametrize(("name", "rows"), [("format-1-emptied", 0), ("format-1-pulled", 3)])
+def test_an_emptied_and_a_pulled_dataset_are_sound(cli, folder, name, rows):
+    store_fixture(folder, name)
+    assert cli.json("verify", folder.location, "--deep")["rows"] == shardmill.load(folder.location).num_rows == rows
