@@ -72,6 +72,11 @@ def place(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture(params=["folder", "gcs"])
+def object_store(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture(params=["gcs", "hub"])
 def remote(request):
     return request.getfixturevalue(request.param)

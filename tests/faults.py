@@ -1,7 +1,10 @@
 """A destination that stops answering at a chosen step, as it would seem to a process that died there."""
 
+import re
+
 from shardmill.errors import StoreError
 from shardmill.storage.folder import FolderStorage
+from tests.places import Repo
 
 READS = {
     "list",
@@ -10,11 +13,35 @@ READS = {
     "permissions",
     "info",
     "tree",
+    "history",
     "resolve",
     "paths_info",
     "auth_check",
     "validate_yaml",
 }
+
+
+def before_first_write(place, monkeypatch, path, action, deleting=False):
+    """Let something else happen just before a file whose path matches is written, or else deleted, at a destination."""
+    if place.server:
+        is_repo = isinstance(place, Repo)
+        route = "commit" if is_repo else "delete" if deleting else "upload"
+        place.server.before_next(
+            route, action, matching=f"{place.name}/commit/main" if is_repo else f"{place.prefix}.*{path}"
+        )
+        return
+    waiting = [action]
+
+    def pausing(method):
+        def call(storage, file, *arguments, **options):
+            if waiting and storage.root == place.root and re.search(path, file):
+                waiting.pop()()
+            return method(storage, file, *arguments, **options)
+
+        return call
+
+    for name in ("delete",) if deleting else ("write", "swap", "upload"):
+        monkeypatch.setattr(FolderStorage, name, pausing(getattr(FolderStorage, name)))
 
 
 class Outage:

@@ -1,6 +1,8 @@
 """Destinations as a test sees them: from behind, without going through shardmill."""
 
+import hashlib
 import itertools
+import json
 import os
 import re
 import tempfile
@@ -25,6 +27,18 @@ class Place:
 
     def head(self):
         return self.files().get("_shardmill/head.json")
+
+    def published(self):
+        """The manifest of each partition: what destinations with the same rows share, though each has its own log."""
+        return {name: summary["manifest"] for name, summary in json.loads(self.head()).get("partitions", {}).items()}
+
+    def edit_head(self, edit):
+        """Change the head as another release might have, with a checksum that fits."""
+        head = json.loads(self.head())
+        del head["checksum"]
+        edit(head)
+        body = json.dumps(head).encode()[:-1]
+        self.put("_shardmill/head.json", body + b',"checksum":"%s"}' % hashlib.sha256(body).hexdigest()[:20].encode())
 
     def flip_byte(self, path, position):
         data = bytearray(self.files()[path])

@@ -1,6 +1,8 @@
 """A user's side of things: a spec with its generator, and the command line."""
 
 import json
+import re
+import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -117,6 +119,14 @@ class Cli:
         result = self(*arguments, "--json")
         assert result.code == 0, result.err
         return json.loads(result.out)
+
+    def follow(self, message):
+        """Run every command that a message advises, and return how many there were."""
+        commands = re.findall(r"`shardmill ([^`]+)`", message)
+        for command in commands:
+            result = self(*shlex.split(command))
+            assert result.code == 0, f"{command}: {result.err}"
+        return len(commands)
 
     def error(self, *arguments):
         result = self(*arguments)

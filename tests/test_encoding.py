@@ -99,7 +99,7 @@ def test_the_bytes_do_not_depend_on_threads_or_batches(folder):
             pa.set_cpu_count(count)
             batches = [table.slice(start, batch) for start in range(0, len(table), batch)]
             shardmill.push(batches, (target := folder.another()).location, shard_size="300kB")
-            found.append(target.files())
+            found.append((target.shards(), target.published()))
     finally:
         pa.set_cpu_count(threads)
     assert found[0] == found[1]

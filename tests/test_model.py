@@ -7,9 +7,6 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.upkeep.gc import collect
-from shardmill.upkeep.sync import drop, sync
-from shardmill.upkeep.verify import audit
 from tests.faults import Outage
 from tests.projects import opened
 
@@ -24,7 +21,7 @@ def test_a_dataset_agrees_with_a_simple_model(place, folder, monkeypatch):
         def __init__(self):
             super().__init__()
             self.place, self.model, self.settled = place.another(), {"a": [9]}, True
-            self.store = opened(self.place.location)
+            self.repository = shardmill.Repository(self.place.location)
             shardmill.push({"id": [9]}, self.place.location, "a")
 
         def read(self, location):
@@ -53,21 +50,21 @@ def test_a_dataset_agrees_with_a_simple_model(place, folder, monkeypatch):
         @rule(partition=partitions)
         def drop(self, partition):
             if self.model.pop(partition, None):
-                drop([self.store], partition)
+                self.repository.drop(partition)
             else:
                 with pytest.raises(ShardmillError, match="has no partition"):
-                    drop([self.store], partition)
+                    self.repository.drop(partition)
             self.settled = True
 
         @rule(grace=st.sampled_from([0, 3600]))
         def gc(self, grace):
-            collect(self.store, grace)
+            self.repository.gc(grace)
             self.settled = True
 
         @precondition(lambda self: self.model)
         @rule()
         def sync(self):
-            sync(self.store, opened((copy := folder.another()).location))
+            self.repository.sync((copy := folder.another()).location)
             assert self.read(copy.location) == self.model
 
         @invariant()
@@ -75,6 +72,6 @@ def test_a_dataset_agrees_with_a_simple_model(place, folder, monkeypatch):
             assert self.read(self.place.location) == self.model
             if self.settled:
                 assert self.place.globbed() == [row for name in sorted(self.model) for row in self.model[name]]
-                assert audit(self.store).problems == ()
+                assert self.repository.verify().problems == []
 
     run_state_machine_as_test(Machine, settings=settings(max_examples=6, stateful_step_count=14))

@@ -148,7 +148,7 @@ def test_the_same_values_add_nothing_whatever_their_batches_or_effort(place):
 def test_pushing_again_to_one_more_destination_gives_it_the_same_snapshot(folder, remote):
     shardmill.push({"id": [1, 2]}, folder.location)
     shardmill.push({"id": [1, 2]}, [folder.location, remote.location])
-    assert remote.head() == folder.head()
+    assert remote.published() == folder.published()
 
 
 def test_push_replaces_only_on_request_and_only_its_own_split(place):

@@ -19,7 +19,7 @@ def test_a_second_pull_fetches_only_what_changed(cli, place, local):
         shardmill.push({"id": [day]}, place.location, f"day-{day}")
     assert cli.json("pull", place.location, local.location)["fetched_files"] == 3
     assert cli.json("pull", place.location, local.location)["fetched_files"] == 0
-    assert local.head() == place.head() and b"license: mit" in local.files()["README.md"]
+    assert local.published() == place.published() and b"license: mit" in local.files()["README.md"]
 
     shardmill.push({"id": [10]}, place.location, "day-1", replace=True)
     cli.json("drop", place.location, "--partition", "day-0")

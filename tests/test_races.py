@@ -13,7 +13,6 @@ from shardmill.pipeline.run import begin_shared, resume
 from shardmill.pipeline.verify import verify_stored
 from shardmill.sources.base import Worker
 from shardmill.threads import each
-from shardmill.upkeep.verify import audit_all
 from tests.projects import ids, opened
 
 DAY = "2026-01-05"
@@ -37,7 +36,7 @@ class Tasks:
 
 
 def problems(*places):
-    return [problem for audit in audit_all([opened(place.location) for place in places]) for problem in audit.problems]
+    return shardmill.Repository([place.location for place in places]).verify().problems
 
 
 def test_ten_parallel_tasks_replace_a_partition_in_one_step(project, place):

@@ -1,7 +1,9 @@
 """Crashes and bad servers: no row is lost or doubled, and little is done twice."""
 
+import json
 import logging
 import random
+import re
 import resource
 import subprocess
 import sys
@@ -25,8 +27,11 @@ def run_command(project, *options):
 
 
 def lasting_files(place):
-    """All files, but for the time at which each earlier head was replaced."""
-    return {path: None if "/history/" in path else data for path, data in place.files().items()}
+    """All that a destination holds, but for the times and names of its commits."""
+    files = {
+        re.sub(r"(/log/.*)-.*", r"\1", path): None if "/log/" in path else data for path, data in place.files().items()
+    }
+    return files | {"_shardmill/head.json": json.loads(place.head()) | {"commit": None, "checksum": None}}
 
 
 @pytest.mark.parametrize("kind", ["folder", "gcs"])
@@ -39,7 +44,7 @@ def test_a_run_killed_in_its_fourth_chunk_resumes_there(project, kind, request, 
 
     assert project.upstream().run(DAY).reused_chunks == 3
     assert project.calls() == [3, 4]
-    assert place.files() == clean.files()
+    assert lasting_files(place) == lasting_files(clean)
     assert list((tmp_path / "work").iterdir()) == []
 
 
@@ -128,7 +133,7 @@ def test_a_destination_that_fails_to_commit_is_named_and_the_retry_brings_it_lev
         project.run(DAY)
     hub.server.faults.clear()
     assert project.run(DAY).reused_chunks == 1
-    assert gcs.head() == hub.head() and hub.globbed() == [1, 2]
+    assert gcs.published() == hub.published() and hub.globbed() == [1, 2]
 
 
 @pytest.mark.parametrize("status", [500, DROP, HANG])

@@ -4,6 +4,7 @@ To run it against the real services, set SHARDMILL_TEST_GCS=gs://bucket/prefix a
 Each test uses a new folder under the prefix and a new private repo whose name starts with that one, and removes them.
 """
 
+import time
 from uuid import uuid4
 
 import numpy as np
@@ -13,10 +14,8 @@ import shardmill
 from shardmill.errors import ConflictError, NotFoundError
 from shardmill.metadata import paths
 from shardmill.metadata.paths import Note
-from shardmill.repo.destination import Update
 from shardmill.repo.shards import fault
-from shardmill.upkeep.gc import collect
-from shardmill.upkeep.sync import drop, sync
+from shardmill.storage.base import ObjectStorage, Write
 from shardmill.upkeep.verify import audit
 from tests.conftest import GCS, HUB, REAL
 from tests.projects import opened
@@ -73,13 +72,30 @@ def test_ranges_are_read_exactly(store):
         assert store.storage.read(entry.path, start, length) == whole[start : start + length]
 
 
-def test_a_commit_on_a_stale_head_is_refused(store):
+def test_a_write_on_a_stale_version_is_refused(store):
     shardmill.push({"id": [1]}, str(store.location), "a")
-    stale = store.current()
+    storage = store.storage
+    stale = storage.read_versioned("README.md")[1]
     shardmill.push({"id": [2]}, str(store.location), "b")
     with pytest.raises(ConflictError):
-        store.write(Update(stale, stale.head.changed({"a": None}), {"a": None}), store.staging("_-0"))
-    assert rows_at(store) == [1, 2]
+        if isinstance(storage, ObjectStorage):
+            storage.swap("README.md", b"Late.", stale)
+        else:
+            storage.commit([Write("README.md", b"Late.")], "Late", parent=stale)
+    assert b"2 partitions" in storage.read("README.md")
+
+
+def test_a_file_that_was_written_again_or_moved_is_not_deleted_as_it_was_listed(store):
+    storage = store.storage
+    if not isinstance(storage, ObjectStorage):
+        pytest.skip("a repo's files are never deleted one by one")
+    storage.write("a", b"same")
+    for change in (lambda: storage.write("a", b"same"), lambda: (storage.move("a", "b"), storage.move("b", "a"))):
+        (listed,) = [entry for entry in storage.entries() if entry.path == "a"]
+        time.sleep(1.1 if REAL["gcs"] else 0.02)  # a name takes one write a second, and a disk's clock ticks coarsely
+        change()
+        assert not storage.delete("a", listed.generation)
+    assert storage.delete("a", storage.stat("a").generation) and storage.stat("a") is None
 
 
 def test_notes_reach_other_machines_once_flushed_and_go_when_discarded(store):
@@ -109,9 +125,10 @@ def test_append_replace_drop_gc_and_sync(store, tmp_path):
     for name, rows in {"a": [1], "b": [2], "c": [3]}.items():
         shardmill.push({"id": rows}, str(store.location), name)
     shardmill.push({"id": [20, 21]}, str(store.location), "b", replace=True)
-    drop([store], "a")
-    collect(store, grace=0)
-    sync(store, copy := opened(tmp_path / "copy"))
+    repository, copy = shardmill.Repository(str(store.location)), opened(tmp_path / "copy")
+    repository.drop("a")
+    repository.gc(grace=0)
+    repository.sync(tmp_path / "copy")
     assert rows_at(store) == rows_at(copy) == [20, 21, 3]
     assert audit(store, deep=True).problems == ()
     assert audit(store).snapshot == audit(copy).snapshot

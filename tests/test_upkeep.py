@@ -10,7 +10,7 @@ import pytest
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.metadata.manifest import manifest_name
+from shardmill.metadata.records import name_of_bytes
 from tests.places import Folder, load_dataset, parquet_bytes
 from tests.projects import ids
 
@@ -147,9 +147,9 @@ def test_pending_work_ages_from_its_newest_receipt(cli, project, folder):
 
 
 def test_a_newer_format_is_refused(cli, folder):
-    filled(folder).put(HEAD, json.dumps({"format": 2, "partitions": "who knows"}).encode())
+    filled(folder).put(HEAD, json.dumps({"format": 3, "partitions": "who knows"}).encode())
     for command in (["inspect"], ["verify"], ["gc"], ["sync", filled(folder.another()).location]):
-        assert "is in format 2" in cli.error(*command, folder.location)
+        assert "is in format 3" in cli.error(*command, folder.location)
     with pytest.raises(ShardmillError, match="Upgrade shardmill"):
         shardmill.push({"id": [1]}, folder.location)
 
@@ -158,7 +158,7 @@ def test_a_newer_format_is_refused(cli, folder):
 def test_a_path_in_a_manifest_cannot_lead_outside(folder, path):
     old = manifest_of(filled(folder))
     forged = folder.files()[old].replace(min(folder.shards()).encode(), path.encode())
-    folder.put(old.replace(Path(old).stem, manifest_name(forged)), forged)
-    folder.put(HEAD, folder.head().replace(Path(old).stem.encode(), manifest_name(forged).encode()))
+    folder.put(old.replace(Path(old).stem, name_of_bytes(forged)), forged)
+    folder.edit_head(lambda head: head["partitions"]["a"].update(manifest=name_of_bytes(forged)))
     with pytest.raises(ShardmillError, match=r"is damaged .*is not the path of a shard"):
         ids(folder)

@@ -9,12 +9,19 @@ if TYPE_CHECKING:
     from shardmill.pipeline.local import run
     from shardmill.pipeline.push import push
     from shardmill.reader.dataset import load
+    from shardmill.repository import Repository
     from shardmill.sources.generators import Chunk
 
-__all__ = ["Chunk", "ShardmillError", "load", "push", "run"]
+__all__ = ["Chunk", "Repository", "ShardmillError", "load", "push", "run"]
 
 # Resolved on first use, so that parsing a DAG or printing `--help` does not wait for pyarrow.
-_HOMES = {"Chunk": "sources.generators", "load": "reader.dataset", "push": "pipeline.push", "run": "pipeline.local"}
+_HOMES = {
+    "Chunk": "sources.generators",
+    "Repository": "repository",
+    "load": "reader.dataset",
+    "push": "pipeline.push",
+    "run": "pipeline.local",
+}
 
 
 def __getattr__(name: str) -> Any:

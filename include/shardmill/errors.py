@@ -34,7 +34,11 @@ class RepoMissingError(NotFoundError):
 
 
 class DamagedError(StoreError):
-    """A dataset's head or manifest is not what shardmill wrote."""
+    """A dataset's head, manifest or log is not what shardmill wrote."""
+
+
+class ExpiredError(StoreError):
+    """An earlier snapshot is no longer kept. Nothing is damaged."""
 
 
 class RowError(DataError):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseOperator, BaseSensorOperator, Context
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, AirflowSkipException
 
+import shardmill
 from shardmill.errors import NotFoundError, ShardmillError, TransientError
 from shardmill.spec import Spec, load_spec
 from shardmill_airflow.hooks import credentials
@@ -20,7 +21,6 @@ from shardmill_airflow.runs import changed_params, partition_of, work_folder
 
 if TYPE_CHECKING:
     from shardmill.pipeline.run import Run
-    from shardmill.repo.destination import Destination
     from shardmill.sources.base import Worker
 
 
@@ -101,6 +101,7 @@ class PlanOperator(SpecOperator):
             force=bool(form.get("force")),
             limit=form.get("limit"),
             max_tasks=spec.airflow.tasks,
+            spec_file=self.spec_file,
         )
         ticket = begin_shared(job, self.worker(), owner=f"{self.dag_id}/{context['run_id']}")
         context["ti"].xcom_push("ticket", ticket.model_dump(mode="json"))
@@ -239,35 +240,27 @@ class CleanupOperator(StageOperator):
 
 
 class _UpkeepOperator(SpecOperator):
-    def stores(self) -> "list[Destination]":
-        from shardmill.repo import open_destination
-
-        stores = [open_destination(destination, credentials) for destination in self.spec().destinations.values()]
-        if all(store.is_unused() for store in stores):
+    def repository(self) -> "shardmill.Repository":
+        repository = shardmill.Repository(self.spec_file, _connect=credentials)
+        if repository._is_unused():
             raise AirflowSkipException("Nothing has been published yet.")
-        return stores
+        return repository
 
 
 class AuditOperator(_UpkeepOperator):
     """Check a published dataset at all its destinations, and that they hold the same snapshot."""
 
     def perform(self, context: Context) -> None:
-        from shardmill.upkeep.verify import audit_all, raise_problems
-
-        raise_problems(audits := audit_all(self.stores()))
-        self.log.info(
-            "Sound: %s rows, snapshot %s, at %d destinations.", audits[0].rows, audits[0].snapshot, len(audits)
-        )
+        found = self.repository().verify()
+        found.raise_problems()
+        self.log.info("%s", found)
 
 
 class GcOperator(_UpkeepOperator):
     """Remove replaced shards and abandoned work, once they are a week old."""
 
     def perform(self, context: Context) -> None:
-        from shardmill.upkeep.gc import collect
-
-        for store in self.stores():
-            removed = collect(store)
+        for location, removed in self.repository().gc().items():
             self.log.info(
-                "%s: removed %d files and %d abandoned runs.", store.location, len(removed.files), len(removed.runs)
+                "%s: removed %d files and %d abandoned runs.", location, len(removed.files), len(removed.runs)
             )

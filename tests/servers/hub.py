@@ -6,6 +6,7 @@ import json
 import os
 import re
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 import yaml
@@ -38,15 +39,23 @@ class Repo:
     branches: dict = field(default_factory=dict)
     log: list = field(default_factory=list)  # the branch of each commit
     lfs: dict = field(default_factory=dict)
+    origins: dict = field(default_factory=dict)  # from a commit's id to its parent and its time
 
     def files(self, branch="main"):
         return self.commits[self.branches[branch]]
 
     def add_commit(self, branch, files):
         sha = os.urandom(20).hex()
+        self.origins[sha] = (self.branches.get(branch), datetime.now(UTC))
         self.commits[sha], self.branches[branch] = files, sha
         self.log.append(branch)
         return sha
+
+    def squash(self):
+        """As `super_squash_history` does: main becomes one commit, and its earlier ones cannot be read again."""
+        files = self.commits[self.branches.pop("main")]
+        self.commits = {sha: self.commits[sha] for sha in self.branches.values()}
+        self.add_commit("main", files)
 
 
 def is_lfs(path, size):
@@ -133,6 +142,15 @@ class HubServer(Server):
         branches = self._repo(request, name).branches.items()
         listed = [{"name": branch, "ref": f"refs/heads/{branch}", "targetCommit": sha} for branch, sha in branches]
         return {"branches": listed, "tags": [], "converts": []}
+
+    @route("GET", f"{API}/commits/([^/]+)")
+    def history(self, request, name, revision):
+        sha, found = self._revision(request, name, revision)[0], []
+        while sha:
+            parent, made = self.repos[name].origins[sha]
+            found.append({"id": sha, "title": "", "message": "", "authors": [], "date": f"{made:%FT%T}.000Z"})
+            sha = parent
+        return found
 
     @route("GET", f"{API}/tree/([^/]+)(?:/(.*))?")
     def tree(self, request, name, revision, folder):

@@ -4,7 +4,7 @@ import io
 import json
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from shardmill.pipeline.outcome import Outcome
     from shardmill.stats.inspection import Inspection
     from shardmill.stats.tokens import TokenEstimate
+    from shardmill.upkeep.gc import Collected
 
 
 @contextmanager
@@ -40,11 +41,12 @@ def spinner() -> Iterator[Listener]:
         logger.removeHandler(printer)
 
 
-def show(result: Any, as_json: bool, text: str) -> None:
+def show(result: Any, as_json: bool, text: str | None = None) -> None:
+    """Print a result as JSON, or else as `text`, which by default is what the result says of itself."""
     if as_json:
         print(json.dumps(result, indent=2, default=lambda record: record.model_dump(mode="json")))
     else:
-        print(_printable(text))
+        print(_printable(str(result) if text is None else text))
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int]) -> str:
@@ -70,6 +72,21 @@ def _printable(text: str) -> str:
 def outcome_text(outcome: "Outcome") -> str:
     reused = [f"Reused {outcome.reused_chunks:,} chunks from an earlier attempt."] if outcome.reused_chunks else []
     return "\n".join([str(outcome), *reused, *(f"  {location}" for location in outcome.destinations.values())])
+
+
+def gc_text(results: "Mapping[str, Collected]", dry_run: bool) -> str:
+    from shardmill.units import counted, human_size, listed
+
+    lines = []
+    for location, found in results.items():
+        files = f"{counted(len(found.files), 'file')} ({human_size(found.bytes)})"
+        runs = counted(len(found.runs), "abandoned run")
+        lines.append(f"{location}: {'would remove' if dry_run else 'removed'} {files} and {runs}.")
+        if dry_run:
+            lines += [f"  {name}" for name in (*found.files, *found.runs)]
+        if found.unknown:
+            lines.append(f"  Left alone, since no commit accounts for them: {listed(list(found.unknown))}.")
+    return "\n".join(lines)
 
 
 def inspection_text(facts: "Inspection") -> str:

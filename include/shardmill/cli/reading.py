@@ -5,29 +5,24 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from shardmill.cli.options import Config, Json, Location, LocationOrSpec, Transfers, stores_at
+import shardmill
+from shardmill.cli.options import Config, Json, Location, LocationOrSpec, Transfers
 from shardmill.cli.output import inspection_text, show, spinner, tokens_text
-from shardmill.errors import disk_errors
 
 
 def verify(
     location: LocationOrSpec,
     deep: Annotated[bool, Option("--deep", help="Also download and decode every shard.")] = False,
+    repair: Annotated[bool, Option("--repair", help="First rebuild a damaged head or log. Deletes nothing.")] = False,
+    snapshot: Annotated[str | None, Option(help="With --repair, the snapshot to go on from, if it asks.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Check that manifests, files, checksums, footers and card agree."""
-    from shardmill.upkeep.verify import audit_all, raise_problems
-
+    """Check that head, log, manifests, files, checksums, footers and card agree."""
     with spinner() as progress:
-        audits = audit_all(stores_at(location)[1], deep, progress)
-    sound = [one for one in audits if not one.problems]
-    if as_json or sound:
-        lines = [
-            f"{one.location}: sound. {one.rows:,} rows in {one.shards:,} shards, snapshot {one.snapshot}."
-            for one in sound
-        ]
-        show({"ok": sound == audits, "rows": audits[0].rows, "destinations": audits}, as_json, "\n".join(lines))
-    raise_problems(audits)
+        found = shardmill.Repository(location, progress=progress).verify(deep, repair=repair, snapshot=snapshot)
+    if as_json or str(found):
+        show(found, as_json)
+    found.raise_problems()
 
 
 def pull(
@@ -41,16 +36,13 @@ def pull(
     as_json: Json = False,
 ) -> None:
     """Download a dataset, or bring an earlier download up to date."""
-    from shardmill.units import human_size
     from shardmill.upkeep import pull as pulling
 
     with spinner() as progress:
         pulled = pulling.pull(
             location, folder, pulling.Selection(split or (), first, last, config), transfers, progress
         )
-    size = human_size(pulled.fetched_bytes)
-    text = f"Fetched {pulled.fetched_files:,} of {pulled.files:,} files ({size}) into {pulled.folder}."
-    show(pulled, as_json, text)
+    show(pulled, as_json)
 
 
 def inspect(
@@ -104,13 +96,8 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write a one-page HTML report."""
-    from shardmill.stats.report import render_report
-
     with spinner():
-        page = render_report(*stores_at(location))
-    with disk_errors(output):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(page, encoding="utf-8")
+        shardmill.Repository(location).report(output)
     show({"file": str(output)}, as_json, f"Wrote {output}.")
 
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 import shardmill
-from shardmill.cli.options import Json, LocationOrSpec, Transfers, pairs, stores_at
-from shardmill.cli.output import outcome_text, show, spinner
+from shardmill.cli.options import Json, LocationOrSpec, Transfers, pairs
+from shardmill.cli.output import gc_text, outcome_text, show, spinner
 
 
 def run(
@@ -114,31 +114,23 @@ def _column(text: str) -> dict[str, Any]:
 def sync(
     source: Annotated[str, Argument(metavar="FROM")],
     target: Annotated[str, Argument(metavar="TO")],
+    partition: Annotated[list[str] | None, Option(help="Only this partition; give it again for more.")] = None,
     transfers: Transfers = 8,
     as_json: Json = False,
 ) -> None:
-    """Copy what is missing or damaged from one destination to another."""
-    from shardmill.units import human_size, listed
-    from shardmill.upkeep import sync as upkeep
-
+    """Copy what is missing, older or damaged from one destination to another."""
     with spinner() as progress:
-        synced = upkeep.sync(stores_at(source)[1][0], stores_at(target)[1][0], transfers, progress)
-    size = human_size(synced.copied_bytes)
-    text = f"Copied {synced.copied_shards:,} shards ({size}); {target} is at snapshot {synced.snapshot}."
-    if synced.only_at_target:
-        text += f"\nOnly there, and left for `shardmill drop`: partition {listed(list(synced.only_at_target))}."
-    show(synced, as_json, text)
+        synced = shardmill.Repository(source, progress=progress).sync(target, partition, transfers=transfers)
+    show(synced, as_json)
 
 
 def drop(
     location: LocationOrSpec, partition: Annotated[str, Option(help="The partition to remove.")], as_json: Json = False
 ) -> None:
     """Remove a partition."""
-    from shardmill.upkeep import sync as upkeep
-
-    with spinner():
-        rows = upkeep.drop(stores_at(location)[1], partition)
-    show({"partition": partition, "rows": rows}, as_json, f"Dropped partition {partition}, {rows:,} rows.")
+    with spinner() as progress:
+        dropped = shardmill.Repository(location, progress=progress).drop(partition)
+    show(dropped, as_json)
 
 
 def gc(
@@ -148,19 +140,10 @@ def gc(
     as_json: Json = False,
 ) -> None:
     """Remove replaced shards, and the work of abandoned runs."""
-    from shardmill.units import human_size, parse_duration
-    from shardmill.upkeep.gc import collect
 
-    with spinner():
-        results = {
-            str(store.location): collect(store, parse_duration(grace), dry_run) for store in stores_at(location)[1]
-        }
-    lines = []
-    for where, found in results.items():
-        verb, size = "would remove" if dry_run else "removed", human_size(found.bytes)
-        lines.append(f"{where}: {verb} {len(found.files):,} files ({size}) and {len(found.runs):,} abandoned runs.")
-        lines += [f"  {name}" for name in (*found.files, *found.runs) if dry_run]
-    show({"dry_run": dry_run, "destinations": results}, as_json, "\n".join(lines))
+    with spinner() as progress:
+        results = shardmill.Repository(location, progress=progress).gc(grace, dry_run=dry_run)
+    show({"dry_run": dry_run, "destinations": results}, as_json, gc_text(results, dry_run))
 
 
 def init(folder: Annotated[Path, Argument(help="Where to write the project.")], as_json: Json = False) -> None:

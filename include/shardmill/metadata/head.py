@@ -7,13 +7,13 @@ from typing import Self
 import pyarrow as pa
 from pydantic import model_validator
 
-from shardmill.errors import StoreError
 from shardmill.metadata.manifest import Loss, Manifest, PartitionName, SplitName, TokenCount, summed_tokens
-from shardmill.metadata.records import Name, Natural, Record
+from shardmill.metadata.paths import CommitId
+from shardmill.metadata.records import Name, Natural, Record, StoredRecord
 from shardmill.names import short_hash
 from shardmill.tables import schemas
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Totals(Record):
@@ -58,7 +58,8 @@ class Summary(Record):
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
-        splits, losses = {}, dict[str, Loss]()
+        splits = {}
+        losses: dict[str, Loss] = {}
         for split, part in manifest.splits.items():
             splits[split] = SplitSummary(
                 rows=part.rows,
@@ -83,13 +84,50 @@ def files_name(paths: Iterable[str]) -> str:
     return short_hash(sorted(paths))
 
 
-class _Versioned(Record):
+class Lineage(Record):
+    """Where a partition's state stands among its others. The primary sets it, and replicas copy it."""
+
+    counter: Natural = 0  # higher than in any predecessor; 0 in format 1
+    predecessors: tuple[Name, ...] = ()  # the ids of the states that it replaced
+    spec: str | None = None  # the name of the one that wrote it
+
+
+class PartitionState(Record):
+    """A partition as a head has it. One that was dropped has a lineage and no summary."""
+
+    summary: Summary | None = None
+    lineage: Lineage = Lineage()
+
+    @property
+    def manifest(self) -> str | None:
+        return self.summary.manifest if self.summary else None
+
+    @property
+    def contents(self) -> dict[str, str]:
+        return self.summary.contents if self.summary else {}
+
+    @property
+    def rows(self) -> int:
+        return self.summary.totals.rows if self.summary else 0
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether the head knows nothing of such a partition."""
+        return self.summary is None and self.lineage.counter == 0
+
+    @property
+    def id(self) -> str:
+        return short_hash(self.manifest, self.lineage.counter, self.lineage.predecessors)
+
+
+class Head(StoredRecord):
     format: int
-
-
-class Head(_Versioned):
+    writer: int = FORMAT  # the format that a release must know in order to change the dataset
+    commit: CommitId | None = None  # the one that led here
+    tags: dict[str, Name] = {}  # each with its snapshot
     schemas: dict[Name, str] = {}
     partitions: dict[PartitionName, Summary] = {}
+    lineages: dict[PartitionName, Lineage] = {}  # of dropped partitions too
 
     @model_validator(mode="after")
     def _schemas_are_whole(self) -> Self:
@@ -97,15 +135,6 @@ class Head(_Versioned):
         if any(short_hash(self.schemas.get(name)) != name for name in named):
             raise ValueError("a schema does not match its name")
         return self
-
-    @classmethod
-    def parse(cls, data: bytes, where: str) -> Self:
-        if (found := _Versioned.parse(data, where).format) > FORMAT:
-            raise StoreError(
-                f"{where} is in format {found}, and this release of shardmill reads up to format {FORMAT}. "
-                "Upgrade shardmill."
-            )
-        return super().parse(data, where)
 
     @cached_property
     def snapshot(self) -> str:
@@ -123,6 +152,9 @@ class Head(_Versioned):
         if not names:
             return None
         return schemas.unified((schemas.load(self.schemas[name]) for name in names), "the dataset", grow=True)
+
+    def state_of(self, partition: str) -> PartitionState:
+        return PartitionState(summary=self.partitions.get(partition), lineage=self.lineages.get(partition, Lineage()))
 
     def manifest_of(self, partition: str) -> str | None:
         """Return the name of a partition's manifest, or None if there is no such partition."""
@@ -144,24 +176,44 @@ class Head(_Versioned):
                 found.setdefault(split, []).append(totals)
         return {split: Totals.of(found[split]) for split in sorted(found, key=lambda name: (name != "train", name))}
 
-    def changed(self, changes: Mapping[str, Manifest | None]) -> "Head":
-        """This head with partitions added, replaced or (for None) dropped. The order of changes leaves no trace."""
-        partitions, known = dict(self.partitions), dict(self.schemas)
-        for partition, manifest in changes.items():
-            partitions.pop(partition, None)
-            if manifest:
-                partitions[partition] = Summary.of(manifest)
-                known |= {short_hash(schema): schema for schema in manifest.schemas}
-        partitions = dict(sorted(partitions.items()))
-        used = {name: known[name] for summary in partitions.values() for name in summary.schemas}
-        return Head(format=FORMAT, schemas=used, partitions=partitions)
+    def changed(
+        self,
+        states: Mapping[str, PartitionState],
+        schemas: Mapping[str, str] | None = None,
+        tags: Mapping[str, str | None] | None = None,
+    ) -> "Head":
+        """Return this head with some partitions and tags changed. `schemas` has any that the new states need.
+
+        The order of changes leaves no trace.
+        """
+        summaries = self.partitions | {name: state.summary for name, state in states.items()}
+        lineages = self.lineages | {name: state.lineage for name, state in states.items()}
+        partitions = {name: summary for name, summary in sorted(summaries.items()) if summary}
+        known = {**self.schemas, **(schemas or {})}
+        return Head.model_construct(
+            format=FORMAT,
+            commit=self.commit,
+            tags={name: snapshot for name, snapshot in sorted({**self.tags, **(tags or {})}.items()) if snapshot},
+            schemas={name: known[name] for summary in partitions.values() for name in summary.schemas},
+            partitions=partitions,
+            lineages={name: lineage for name, lineage in sorted(lineages.items()) if lineage.counter},
+        )
+
+    def at_commit(self, commit: CommitId | None) -> "Head":
+        """Return this head in the current format, as the result of a commit."""
+        return Head.model_construct(
+            format=FORMAT,
+            commit=commit,
+            tags=self.tags,
+            schemas=self.schemas,
+            partitions=self.partitions,
+            lineages=self.lineages,
+        )
 
 
 EMPTY = Head(format=FORMAT)
 
 
-class Replaced(Record):
-    """An earlier head, kept so that its readers can go on until `gc` removes it."""
-
-    time: Natural
-    head: Head
+def schemas_of(manifests: Iterable[Manifest]) -> dict[str, str]:
+    """Return the schemas of these manifests, by their names in a head."""
+    return {short_hash(schema): schema for manifest in manifests for schema in manifest.schemas}

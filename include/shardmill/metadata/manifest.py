@@ -1,14 +1,13 @@
 """The shards of one partition, and the receipts from which they are gathered."""
 
-import hashlib
-from collections.abc import Iterable, Sequence
-from functools import cached_property
-from typing import Annotated, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, computed_field, model_validator
 
+from shardmill.errors import StoreError
 from shardmill.metadata import paths
-from shardmill.metadata.records import Name, Natural, Record
+from shardmill.metadata.records import Name, Natural, Record, StoredRecord
 from shardmill.names import check_partition, check_split, short_hash
 
 PartitionName = Annotated[str, AfterValidator(check_partition)]
@@ -51,6 +50,12 @@ class ColumnStats(Record):
     stored: Natural
     encodings: tuple[str, ...]
     loss: Loss | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_ratio(cls, fields: Any) -> Any:
+        """It is stored for people to read, and worked out anew."""
+        return {key: value for key, value in fields.items() if key != "ratio"} if isinstance(fields, dict) else fields
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -136,7 +141,9 @@ class _Splits(Record):
         return list(dict.fromkeys(schema for part in self.splits.values() for schema in part.schemas))
 
 
-class Manifest(_Splits):
+class Manifest(_Splits, StoredRecord):
+    """The shards of one partition."""
+
     partition: PartitionName
 
     @model_validator(mode="after")
@@ -147,13 +154,20 @@ class Manifest(_Splits):
                     raise ValueError(f"{shard.path} is not in split {split} of partition {self.partition}")
         return self
 
-    @cached_property
-    def name(self) -> str:
-        return manifest_name(self.dump())
+    def with_splits(self, splits: Mapping[str, Part]) -> "Manifest":
+        """Return a manifest of the same partition with other splits, some of which may be this one's."""
+        if splits == self.splits:
+            return self
+        self.check_understood()
+        return Manifest(partition=self.partition, splits=dict(sorted(splits.items())))
 
-
-def manifest_name(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:20]
+    def check_understood(self) -> None:
+        """Refuse to take this manifest apart if it says more than this release could keep."""
+        if self.unknown_fields:
+            raise StoreError(
+                f"the manifest of partition {self.partition} has the field {self.unknown_fields[0]!r}, which this "
+                "release of shardmill does not know, and would lose by rewriting it. Upgrade shardmill."
+            )
 
 
 class Receipt(_Splits):

@@ -10,9 +10,11 @@ from shardmill.names import PARTITION, SPLIT, unique_id
 CARD = "README.md"
 DATA = "data"
 META = "_shardmill"
-HEAD = f"{META}/head.json"
 HELD = f"{META}/held"
-HISTORY = f"{META}/history"
+LOG = f"{META}/log"
+PENDING = f"{META}/pending"
+CONDEMNED = f"{META}/condemned"
+HISTORY = f"{META}/history"  # of format 1
 MANIFESTS = f"{META}/manifests"
 RUNS = f"{META}/runs"
 ORIGIN = f"{META}/origin"
@@ -23,6 +25,13 @@ PARTIAL = f"{META}/partial"
 EVERY_PARTITION = "_"  # names the run of a copy, which may hold shards of any partition
 
 _SHARD = re.compile(rf"{DATA}/({SPLIT})/partition=({PARTITION})/[0-9]{{9}}-[0-9a-f]{{16}}\.parquet")
+_COMMITS_A_FOLDER = 500
+_COMMIT = re.compile(rf"(?:{LOG}/[0-9]{{6}}|{PENDING})/([0-9]{{9}})-([0-9a-f]{{20}})\.json")
+
+
+class CommitId(NamedTuple):
+    number: int
+    name: str  # after the record's bytes
 
 
 class Place(NamedTuple):
@@ -38,13 +47,17 @@ def shard_folder(split: str, partition: str) -> str:
     return f"{DATA}/{split}/partition={partition}"
 
 
+def partition_of_folder(folder: str) -> str:
+    return folder.rpartition("/partition=")[2]
+
+
 def covering(folders: Iterable[str]) -> list[str]:
     """Return the listings to make in order to see these shard folders.
 
     That is each of them, or all of `data/` if they are many and belong to several partitions.
     """
     distinct = sorted(set(folders))
-    partitions = {folder.rpartition("/")[2] for folder in distinct}
+    partitions = set(map(partition_of_folder, distinct))
     return [DATA] if len(distinct) > 8 and len(partitions) > 1 else distinct
 
 
@@ -60,11 +73,30 @@ def held(path: str) -> str:
 
 
 def unheld(path: str) -> str:
-    return DATA + re.sub(r"\.held$", ".parquet", path.removeprefix(HELD))
+    """Return the path that a shard has once published, wherever it is now."""
+    return DATA + re.sub(r"\.held$", ".parquet", path.removeprefix(HELD)) if path.startswith(HELD) else path
 
 
 def manifest(partition: str, name: str) -> str:
     return f"{MANIFESTS}/{partition}/{name}.json"
+
+
+def log_folder(number: int) -> str:
+    return f"{LOG}/{number // _COMMITS_A_FOLDER:06d}"
+
+
+def commit(commit_id: CommitId) -> str:
+    return f"{log_folder(commit_id.number)}/{commit_id.number:09d}-{commit_id.name}.json"
+
+
+def pending(commit_id: CommitId) -> str:
+    """Where a commit's record is until the commit has landed and its shards have been moved."""
+    return f"{PENDING}/{commit_id.number:09d}-{commit_id.name}.json"
+
+
+def commit_id_of(path: str) -> CommitId | None:
+    match = _COMMIT.fullmatch(path)
+    return CommitId(int(match[1]), match[2]) if match else None
 
 
 def history(snapshot: str) -> str:

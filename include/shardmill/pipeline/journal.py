@@ -48,13 +48,13 @@ class Journal:
     def open_attempts(self) -> set[str]:
         return {note.attempt for note in self._notes} - self.retired_attempts
 
-    def stale_attempts(self, contents: dict[str, str]) -> set[str]:
-        """Return the open attempts that were planned before the partition came to have these contents.
+    def stale_attempts(self, state: str) -> set[str]:
+        """Return the open attempts that were planned before the partition came to be in this state.
 
         Their work has been published or overtaken, even if their run died before it could say so.
         """
         plans = [note for note in self._notes if note.kind == "plan" and note.attempt in self.open_attempts]
-        return {note.attempt for note in plans if self._base_of(note) != contents}
+        return {note.attempt for note in plans if self._base_of(note) != state}
 
     def is_shared_with_others(self, attempt: str) -> bool:
         """Whether another Airflow run of the same plan has not ended, so that its tasks still read these notes."""
@@ -95,8 +95,8 @@ class Journal:
         except (NotFoundError, DamagedError):  # its chunks are simply made again
             return ()
 
-    def _base_of(self, note: Note) -> dict[str, str] | None:
+    def _base_of(self, note: Note) -> str | None:
         try:
-            return Plan.parse(self._staging.read_note(note), str(note)).primary_base
+            return Plan.parse(self._staging.read_note(note), str(note)).base_state
         except (NotFoundError, DamagedError):
             return None

@@ -43,7 +43,7 @@ def run(
     loaded = load_spec(file)
     worker = Worker(file.resolve().parent)
     partition = loaded.partition(partition, datetime.now(UTC))
-    job = spec_job(loaded, partition, worker, params=params, force=force, limit=limit)
+    job = spec_job(loaded, partition, worker, params=params, force=force, limit=limit, spec_file=str(file.absolute()))
     return complete(begin(job, claim(job.settings, worker.connect), worker, progress))
 
 

@@ -1,6 +1,7 @@
 """What a run or a push did."""
 
 from shardmill.metadata.records import Record
+from shardmill.repo.replacements import Replacement
 from shardmill.units import counted, human_size
 
 
@@ -19,6 +20,7 @@ class Outcome(Record):
     links: dict[str, str] = {}
     reused_chunks: int = 0
     warnings: tuple[str, ...] = ()
+    replaced: tuple[Replacement, ...] = ()
 
     def __str__(self) -> str:
         if self.snapshot is None:
@@ -26,7 +28,8 @@ class Outcome(Record):
         else:
             verb = "Published" if self.changed else "Already published:"
         ratio = "" if self.ratio is None else f", ratio {self.ratio:.3f}"
-        return (
+        summary = (
             f"{verb} partition {self.partition}, {counted(self.rows, 'row')} in {counted(self.shards, 'shard')}, "
             f"{human_size(self.raw_bytes)} raw, {human_size(self.stored_bytes)} stored{ratio}."
         )
+        return "\n".join([summary, *map(str, self.replaced)])

@@ -28,6 +28,7 @@ class Job(Record):
     source: Annotated[GeneratorSource | FileSource | MemorySource, Field(discriminator="kind")]
     policy: WritePolicy
     spec: str | None = None  # its name; a push has none
+    spec_file: str | None = None  # for the commands that messages advise
     force: bool = False  # reuse neither receipts nor published shards
     limit: int | None = None  # makes it a trial of this many chunks
     max_tasks: int = 1
@@ -60,13 +61,10 @@ class Plan(Job):
 
     attempt: str
     run: str
-    bases: dict[str, dict[str, str]]  # by location, the primary's first: the partition's contents by split
+    bases: dict[str, dict[str, str]]  # by location: the partition's contents by split
+    base_state: str  # the id of the partition's state at the primary
     dataset_schemas: dict[str, str]  # by location: the schema of the other partitions, if they hold rows
     retired: tuple[str, ...]  # attempts whose receipts are not to be reused
-
-    @property
-    def primary_base(self) -> dict[str, str]:
-        return next(iter(self.bases.values()))
 
     def dump(self) -> bytes:
         """Defaults are written too: they include the `kind` by which a source and a policy are known again."""
@@ -82,6 +80,7 @@ def spec_job(
     force: bool = False,
     limit: int | None = None,
     max_tasks: int = 1,
+    spec_file: str | None = None,
 ) -> Job:
     """Return the work that a spec describes for one partition."""
     source: GeneratorSource | FileSource
@@ -95,6 +94,7 @@ def spec_job(
         source=source,
         policy=ReplacePartition(),
         spec=spec.name,
+        spec_file=spec_file,
         force=force,
         limit=limit,
         max_tasks=max_tasks,

@@ -1,7 +1,7 @@
 """Write policies: which splits of its partition a publish may change, and when it must refuse."""
 
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Literal
+from collections.abc import Container, Iterable, Mapping
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -9,6 +9,7 @@ from shardmill.errors import SpecError
 from shardmill.metadata.head import Head
 from shardmill.metadata.manifest import Part
 from shardmill.metadata.records import Record
+from shardmill.repo.change import Wanted
 from shardmill.repo.snapshot import Snapshot
 from shardmill.units import listed
 
@@ -18,6 +19,9 @@ Contents = Mapping[str, str]  # by split, a digest of its values
 class ReplacePartition(Record):
     """A run's policy. The partition becomes exactly what was made, whatever it held."""
 
+    operation: ClassVar[str] = "run"
+    contents: ClassVar[Contents] = {}  # not known beforehand
+
     kind: Literal["partition"] = "partition"
 
     def spared(self, present: Iterable[str], made: Contents) -> set[str]:
@@ -26,6 +30,9 @@ class ReplacePartition(Record):
 
     def check(self, snapshot: Snapshot, partition: str, made: Contents) -> None:
         """Refuse to write these contents at a destination that is in this state."""
+
+    def check_copies(self, replica: Snapshot, primary: Snapshot, copies: Wanted) -> None:
+        """Refuse to give a replica these manifests, which may hold more than this write has made."""
 
     def homes(self, head: Head, partition: str) -> list[str]:
         """Return the other partitions that make this write needless, since they hold all its rows."""
@@ -42,12 +49,15 @@ class WriteSplits(Record):
     The methods are as in `ReplacePartition`.
     """
 
+    operation: ClassVar[str] = "push"
+
     kind: Literal["splits"] = "splits"
     replace: bool  # whether other rows in those splits may go
     appends: bool = False  # the partition is named after the rows, so any partition that holds them will do
     may_double: bool = False
     contents: dict[str, str] = {}  # empty for rows that can be read only once
-    files: dict[str, dict[str, str]] = {}  # by split, each file's name and the digest of its values
+    inputs: dict[str, dict[str, tuple[str, ...]]] = {}  # by split and name, all that each input may be known by
+    records_inputs: bool = False  # whether the manifest is to have the first of those, since `contents` will not do
 
     def spared(self, present: Iterable[str], made: Contents) -> set[str]:
         return set(present) - set(made)
@@ -60,45 +70,70 @@ class WriteSplits(Record):
                 f"{snapshot.location}: partition {partition} already holds other rows in split {listed(occupied)}. "
                 "Pass --replace (replace=True) to replace them, or choose another partition."
             )
-        published = self._published_files(snapshot.head, partition)
-        if 0 < len(published) < self._file_count and not self.may_double:
+        published = self._published_inputs(snapshot.head, partition)
+        if 0 < len(published) < self._input_count and not self.may_double:
             named = listed([f"{name} (in partition {home})" for name, home in published.items()], 10)
             raise SpecError(
                 f"{snapshot.location}: some of these files are already published, and would be doubled: {named}. "
                 "Push only the new files, or push them all with --partition and --replace."
             )
 
+    def check_copies(self, replica: Snapshot, primary: Snapshot, copies: Wanted) -> None:
+        if self.may_double:
+            return
+        given = {(split, mark) for split, inputs in self.inputs.items() for marks in inputs.values() for mark in marks}
+        held = _marks(replica.head, excluded=copies)
+        for name, manifest in copies.items():
+            if manifest is None or replica.head.manifest_of(name) == manifest.name:
+                continue
+            self.check(replica, name, {})
+            incoming = {(split, mark) for split, part in manifest.splits.items() for mark in part.inputs} - given
+            homes = {held[mark] for mark in incoming if mark in held}
+            if doubled := sorted(
+                home for home in homes if primary.head.contents_of(home) != replica.head.contents_of(home)
+            ):
+                raise SpecError(
+                    f"{replica.location} would get partition {name} of {primary.location}, some of whose rows it "
+                    f"already holds in partition {listed(doubled)}. Push to it by itself."
+                )
+
     def homes(self, head: Head, partition: str) -> list[str]:
         if not self.appends or self.may_double or partition in head.partitions:
             return []
-        published = self._published_files(head, partition)
-        return sorted(set(published.values())) if len(published) == self._file_count else []
+        published = self._published_inputs(head, partition)
+        return sorted(set(published.values())) if len(published) == self._input_count else []
 
     def labelled(self, split: str, part: Part) -> Part:
         if split not in self.contents:
             return part
-        inputs = tuple(self.files.get(split, {}).values())
+        inputs = tuple(marks[0] for marks in self.inputs[split].values()) if self.records_inputs else ()
         return part.model_copy(update={"content": self.contents[split], "inputs": inputs})
 
     @property
-    def _file_count(self) -> int:
-        return sum(map(len, self.files.values()))
+    def _input_count(self) -> int:
+        return sum(map(len, self.inputs.values()))
 
-    def _published_files(self, head: Head, partition: str) -> dict[str, str]:
-        """Return the pushed files whose rows another partition holds, each with that partition."""
-        homes = {
-            (split, digest): name
-            for name, summary in head.partitions.items()
-            if name != partition
-            for split, totals in summary.splits.items()
-            for digest in totals.inputs
-        }
+    def _published_inputs(self, head: Head, partition: str) -> dict[str, str]:
+        """Return the inputs whose rows another partition holds, each with that partition."""
+        held = _marks(head, excluded={partition})
         return {
-            name: homes[split, digest]
-            for split, files in self.files.items()
-            for name, digest in files.items()
-            if (split, digest) in homes
+            name: held[split, mark]
+            for split, inputs in self.inputs.items()
+            for name, marks in inputs.items()
+            for mark in marks
+            if (split, mark) in held
         }
+
+
+def _marks(head: Head, excluded: Container[str]) -> dict[tuple[str, str], str]:
+    """Return, by split and by each digest that rows there can be known by, the partition that holds them."""
+    return {
+        (split, mark): name
+        for name, summary in head.partitions.items()
+        if name not in excluded
+        for split, totals in summary.splits.items()
+        for mark in (totals.content, *totals.inputs)
+    }
 
 
 WritePolicy = Annotated[ReplacePartition | WriteSplits, Field(discriminator="kind")]

@@ -3,15 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from shardmill.errors import DamagedError, ExpiredError
 from shardmill.locations import PathOrUrl, dataset_locations
 from shardmill.metadata.manifest import Manifest
-from shardmill.names import check_partition, check_split, short_hash
+from shardmill.names import check_partition, check_split
 from shardmill.pipeline.local import complete
 from shardmill.pipeline.outcome import Outcome
 from shardmill.pipeline.plan import Job
 from shardmill.pipeline.policies import WriteSplits
 from shardmill.pipeline.publish import publish
-from shardmill.pipeline.run import Run, begin, claim
+from shardmill.pipeline.run import Claim, Run, begin, claim
 from shardmill.pipeline.surveys import given_rows
 from shardmill.pipeline.verify import Verified
 from shardmill.progress import Listener, log_progress
@@ -74,30 +75,38 @@ def push(
 
     if partition is None and surveyed.may_be_empty:
         settings = settings.model_copy(update={"checks": Checks(min_rows=0)})
-    rounding = {name: column.keep_bits for name, column in settings.columns.items() if column.keep_bits}
-    policy = WriteSplits(
-        replace=replace,
-        appends=partition is None,
-        may_double=force,
-        contents={name: short_hash(digests, rounding) for name, digests in surveyed.digests.items()},
-        files=surveyed.files,
-    )
-    partition = partition or f"push-{short_hash(surveyed.digests)}"
-    policy.check(claimed.primary, partition, policy.contents)
+    policy = surveyed.policy(settings, replace, appends=partition is None, force=force)
+    partition = partition or surveyed.partition_name()
+    for snapshot in claimed.snapshots.values():
+        if not policy.homes(snapshot.head, partition):
+            policy.check(snapshot, partition, policy.contents)
     job = Job(partition=partition, settings=settings, source=surveyed.source, policy=policy, force=force)
-    run = begin(job, claimed, worker, progress)
+    run = begin(job, _without_needless_replicas(claimed, policy, partition), worker, progress)
     stored = None if force else _stored_already(run, policy, claimed.primary)
     if stored is None:
-        return complete(run)
-    outcome = publish(run, Verified(stored))  # finishes a publish that was cut short, and brings the replicas level
-    run.retire()
-    return outcome
+        outcome = complete(run)
+    else:
+        outcome = publish(run, Verified(stored))  # finishes a publish that was cut short, and brings replicas level
+        run.retire()
+    locations = {key: str(destination.location) for key, destination in claimed.destinations.items()}
+    return outcome.model_copy(update={"destinations": locations})
 
 
 def push_settings(to: PathOrUrl | Sequence[PathOrUrl], split: str, private: bool, given: Mapping[str, Any]) -> Settings:
     locations = dataset_locations(to)
     destinations = {f"to{number}": {"url": str(url), "private": private} for number, url in enumerate(locations, 1)}
     return validated(Settings, {**given, "destinations": destinations, "splits": {check_split(split): 1.0}}, "push")
+
+
+def _without_needless_replicas(claimed: Claim, policy: WriteSplits, partition: str) -> Claim:
+    """Leave out the replicas that hold these rows in partitions of their own, so that nothing is sent to them."""
+    homes_at_primary = policy.homes(claimed.primary.head, partition)
+    needed = [
+        key
+        for key, snapshot in claimed.snapshots.items()
+        if policy.homes(snapshot.head, partition) in ([], homes_at_primary)
+    ]
+    return Claim({key: claimed.destinations[key] for key in needed}, {key: claimed.snapshots[key] for key in needed})
 
 
 def _stored_already(run: Run, policy: WriteSplits, primary: Snapshot) -> Manifest | None:
@@ -107,6 +116,9 @@ def _stored_already(run: Run, policy: WriteSplits, primary: Snapshot) -> Manifes
         return Manifest(partition=partition, splits={})
     if not policy.contents or not policy.contents.items() <= primary.head.contents_of(partition).items():
         return None
-    splits = primary.manifest(partition).splits
+    try:
+        splits = primary.manifest(partition).splits
+    except (DamagedError, ExpiredError):
+        return None
     stored = Manifest(partition=partition, splits={split: splits[split] for split in sorted(policy.contents)})
     return None if run.primary_staging.faults(stored.shards) else stored

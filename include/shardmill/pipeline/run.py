@@ -15,8 +15,8 @@ from shardmill.pipeline.journal import Journal, new_attempt, retire_attempts
 from shardmill.pipeline.plan import Job, Plan
 from shardmill.progress import Listener, Progress, log_progress
 from shardmill.repo import open_destination
-from shardmill.repo.copying import copy_shards
 from shardmill.repo.destination import Destination
+from shardmill.repo.replication import Copier
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging
 from shardmill.sources.base import ChunkReader, Worker
@@ -76,13 +76,10 @@ class Run:
     def copy_reused(self, receipts: Iterable[Receipt], target: Staging, folder: Path) -> None:
         """Give a replica the shards of reused chunks. Generating them again might give other rows."""
         primary = self.primary_staging
-        if target is primary:
-            return
-        shards = [shard for receipt in receipts for shard in receipt.shards]
-        faults = target.faults(shards)
-        missing = [shard for shard in shards if shard.path in faults]
-        sources = [primary.view(), primary.storage]
-        copy_shards(missing, sources, target, folder, self.plan.settings.transfers, self.progress)
+        if target is not primary:
+            shards = [shard for receipt in receipts for shard in receipt.shards]
+            copier = Copier(target, folder, self.plan.settings.transfers, self.progress)
+            copier.copy_missing(shards, [*primary.views(), primary.storage])
 
     def retire(self) -> None:
         """Make sure that no later run reuses this work: it must see corrections upstream."""
@@ -145,6 +142,7 @@ def _begin(job: Job, claimed: Claim, worker: Worker, progress: Listener, attempt
         attempt=attempt,
         run=run_name,
         bases={location: head.contents_of(job.partition) for location, head in heads.items()},
+        base_state=claimed.primary.head.state_of(job.partition).id,
         dataset_schemas={location: schemas.dump(schema) for location, schema in others.items() if schema is not None},
         retired=tuple(sorted(journal.retired_attempts | unusable)),
     )
@@ -166,4 +164,4 @@ def _unusable_attempts(job: Job, claimed: Claim, journal: Journal) -> set[str]:
     manifests = {snapshot.head.manifest_of(job.partition) for snapshot in claimed.snapshots.values()}
     if len(manifests) > 1:
         return set()  # a replica lags, and their shards are still needed to catch it up
-    return journal.stale_attempts(claimed.primary.head.contents_of(job.partition))
+    return journal.stale_attempts(claimed.primary.head.state_of(job.partition).id)

@@ -2,10 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
 from shardmill.errors import SpecError
+from shardmill.names import short_hash
+from shardmill.pipeline.generate import chunk_content
+from shardmill.pipeline.policies import WriteSplits
 from shardmill.progress import Listener
 from shardmill.sources.file_source import FileSource, survey_files
 from shardmill.sources.inputs import chunked, list_inputs, with_splits
@@ -18,9 +23,32 @@ class Surveyed:
     """Rows that are ready to be planned."""
 
     source: FileSource | MemorySource
-    digests: dict[str, list[str]]  # by split, of the values in each file or in all the batches; empty if unknown
-    files: dict[str, dict[str, str]] = field(default_factory=dict)  # the same by file name
+    digests: dict[str, dict[str, str]]  # by split and name, of the values in each input; empty if they are unknown
+    schema: pa.Schema | None = None
     may_be_empty: bool = False  # the format is well formed even without rows, so that is no sign of a fault
+
+    def partition_name(self) -> str:
+        return f"push-{short_hash({split: list(inputs.values()) for split, inputs in self.digests.items()})}"
+
+    def policy(self, settings: Settings, replace: bool, appends: bool, force: bool) -> WriteSplits:
+        """Return the policy that knows these rows again, whether they came as a file, as batches or from a run."""
+        rounding = {name: column.keep_bits for name, column in settings.columns.items() if column.keep_bits}
+
+        def marks(digest: str) -> tuple[str, ...]:
+            as_one_chunk = short_hash([chunk_content(digest, self.schema, None)])
+            return digest, short_hash([digest], {}), short_hash([digest], rounding), as_one_chunk
+
+        return WriteSplits(
+            replace=replace,
+            appends=appends,
+            may_double=force,
+            contents={split: short_hash(list(inputs.values()), rounding) for split, inputs in self.digests.items()},
+            inputs={
+                split: {name: marks(digest) for name, digest in inputs.items()}
+                for split, inputs in self.digests.items()
+            },
+            records_inputs=isinstance(self.source, FileSource) or bool(rounding),
+        )
 
 
 class GivenBatches:
@@ -36,7 +64,8 @@ class GivenBatches:
             survey.add(batch)
         digest = survey.digest.name()
         (split,) = self._settings.splits
-        return Surveyed(MemorySource(batches=self._batches, digest=digest, rows=survey.digest.rows), {split: [digest]})
+        source = MemorySource(batches=self._batches, digest=digest, rows=survey.digest.rows)
+        return Surveyed(source, {split: {"the data": digest}} if source.rows else {}, survey.shaper.schema)
 
 
 class GivenFiles:
@@ -58,8 +87,7 @@ class GivenFiles:
             groups=chunked(self._inputs, self._settings.shard_size),
             common_schema=survey.common_schema,
         )
-        digests = {split: list(by_name.values()) for split, by_name in files.items()}
-        return Surveyed(source, digests, files, may_be_empty=self._format in ("parquet", "arrow"))
+        return Surveyed(source, files, survey.shaped_schema, may_be_empty=self._format in ("parquet", "arrow"))
 
 
 def given_rows(

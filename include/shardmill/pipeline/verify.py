@@ -42,7 +42,7 @@ def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
 
     def check_destination(key: str) -> None:
         destination = run.destinations[key]
-        check_fits(destination.current(), {plan.partition: manifest}, plan.settings.allow_new_columns)
+        check_fits(destination.writable(), {plan.partition: manifest}, plan.settings.allow_new_columns)
         if faults := run.stagings[key].faults(manifest.shards):
             raise shard_faults(destination.location, faults)
 

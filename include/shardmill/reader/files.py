@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.errors import CheckError, NotFoundError, StoreError
+from shardmill.metadata import paths
 from shardmill.metadata.layout import Keys
 from shardmill.metadata.manifest import Shard
 from shardmill.parquet.decoding import column_span, decode_group
@@ -96,9 +97,12 @@ class ShardFile(DataFile):
         return self._shard.sha256
 
     def read(self, span: Span) -> pa.Buffer:
-        if self.storage.location.is_local:
-            return self._read_local(places(self.storage, self.path), span)
-        return pa.py_buffer(read_shard(self.storage, self.path, *span))
+        try:
+            if self.storage.location.is_local:
+                return self._read_local(places(self.storage, self.path), span)
+            return pa.py_buffer(read_shard(self.storage, self.path, *span))
+        except NotFoundError as error:
+            raise self._snapshot.expired_or(paths.partition_of_folder(paths.folder_of(self.path)), error) from None
 
     def fetch_footer(self, fetch: Fetch) -> bytes:
         length, digest = self._shard.footer

@@ -16,7 +16,7 @@ def locate(given: PathOrUrl) -> Snapshot | PlainDataset:
     """Return what is at a folder, file or glob."""
     location = Location.parse(given)
     if _could_have_head(location):
-        current = destination_at(location).current()
+        current = destination_at(location).readable()
         if current.exists:
             return current
     return read_plain(location)

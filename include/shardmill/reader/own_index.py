@@ -8,7 +8,9 @@ from shardmill.metadata.manifest import Part
 from shardmill.reader.files import DataFile, ShardFile
 from shardmill.reader.index import Index, MayMatch, View, check_split
 from shardmill.repo import destination_at
-from shardmill.repo.snapshot import Snapshot
+from shardmill.repo.log import Log
+from shardmill.repo.snapshot import Snapshot, read_snapshot
+from shardmill.repo.versions import open_snapshot
 
 _PARTITION = "partition"
 
@@ -51,7 +53,11 @@ class OwnIndex(Index):
         return [ShardFile(self._source, shard, keys[name]) for name in wanted for shard in parts[name].shards]
 
     def at(self, snapshot: str, revision: str | None) -> Index:
-        return OwnIndex(destination_at(self.location).earlier(snapshot, revision), self.view)
+        if revision:  # on the Hub this finds even a snapshot that is older than the log
+            pinned = read_snapshot(self._source.storage.at(revision))
+            if pinned.exists and pinned.head.snapshot == snapshot:
+                return OwnIndex(pinned, self.view)
+        return OwnIndex(open_snapshot(Log(destination_at(self.location).readable()), snapshot), self.view)
 
     def raw_bytes(self, column: str) -> int:
         parts = self._read_parts(self._partitions()).values()

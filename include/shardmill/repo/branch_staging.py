@@ -6,8 +6,9 @@ from pathlib import Path
 from time import monotonic
 
 from shardmill.errors import ConflictError, NotFoundError, RepoMissingError
-from shardmill.metadata.manifest import Receipt, Shard
+from shardmill.metadata.manifest import Manifest, Receipt, Shard
 from shardmill.metadata.paths import Note
+from shardmill.repo.log import Log
 from shardmill.repo.staging import Copies, Staging
 from shardmill.storage.base import BranchingStorage, Edit, Storage, Write
 from shardmill.storage.retries import retried
@@ -32,6 +33,7 @@ class BranchStaging(Staging):
         self._has_branch = False
         self._editing = threading.Lock()  # guards `_uncommitted`
         self._committing = threading.RLock()  # so that no checkpoint overtakes the shards of its receipts
+        self._recalled: list[str] = []  # earlier revisions of the main branch
         self._small: dict[str, bytes] = {}  # not yet uploaded
         self._uncommitted: list[Edit] = []
         self._receipts: dict[str, list[Receipt]] = {}
@@ -73,12 +75,24 @@ class BranchStaging(Staging):
             self.storage.delete_branch(self.branch)
             self._has_branch = False
 
-    def view(self) -> Storage:
-        return self.storage.at(self.branch)
+    def views(self) -> list[Storage]:
+        return [self.storage.at(revision) for revision in (self.branch, *self._recalled)]
+
+    def recall(self, log: Log, manifests: Sequence[Manifest]) -> None:
+        head = log.snapshot.head
+        sought = {manifest.name for manifest in manifests if head.manifest_of(manifest.partition) != manifest.name}
+        self._recalled = []
+        for step in log.steps(skip_damage=True) if sought else ():
+            removed = sought & {transition.before.manifest for transition in step.partitions.values()}
+            if removed and step.revision:
+                self._recalled.append(step.revision)
+                sought -= removed
+            if not sought:
+                break
 
     def copies_in(self, folder: str) -> Copies:
         copies: Copies = {}
-        for storage in (self.view(), self.storage):
+        for storage in (*self.views(), self.storage):
             for entry in storage.entries(folder):
                 copies.setdefault(entry.path, []).append(entry)
         return copies

@@ -2,11 +2,16 @@
 
 from shardmill.metadata import paths
 from shardmill.metadata.card import render_card
-from shardmill.repo import shards as stored_shards
+from shardmill.metadata.commit import Commit
+from shardmill.metadata.paths import CommitId
+from shardmill.repo import heads
 from shardmill.repo.branch_staging import BRANCH_PREFIX, BranchStaging
-from shardmill.repo.destination import Destination, Update
+from shardmill.repo.destination import Destination, MissingShardsError, Update
+from shardmill.repo.shards import fault, list_folders
+from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging
 from shardmill.storage.base import BranchingStorage, Copy, Delete, Edit, Write
+from shardmill.threads import each
 from shardmill.units import listed
 
 
@@ -20,48 +25,54 @@ class BranchingDestination(Destination):
         return [name.removeprefix(BRANCH_PREFIX) for name in self.storage.branches() if name.startswith(BRANCH_PREFIX)]
 
     def write(self, update: Update, staging: Staging) -> None:
-        base = update.base
-        edits = _manifest_edits(update) + _shard_edits(update, BRANCH_PREFIX + staging.run)
-        old_card = base.storage.read_if_there(paths.CARD)
-        new_card = render_card(update.head, old_card, self.location)
-        if new_card != old_card:
-            edits.append(Write(paths.CARD, new_card))
-        if not base.exists or base.head.snapshot != update.head.snapshot:
-            edits.append(Write(paths.HEAD, update.head.dump()))
+        base, commit = update.base, update.commit
+        edits = _shard_edits(update, staging) + _manifest_edits(update)
+        if commit:
+            edits += [Write(paths.commit(commit.id), commit.dump()), Write(heads.PATH, update.sealed_head)]
+        if commit or base.exists:
+            head = heads.parse(update.sealed_head, self.location) if commit else base.head
+            old_card = base.storage.read_if_there(paths.CARD)
+            new_card = render_card(head, old_card, self.location)
+            if new_card != old_card:
+                edits.append(Write(paths.CARD, new_card))
         if edits:
-            verb = "Publish" if any(update.wanted.values()) or not update.wanted else "Drop"
-            self.storage.commit(edits, f"{verb} {listed(list(update.wanted)) or 'the card'}", parent=base.version)
+            self.storage.commit(edits, _message(commit), parent=base.version)
+
+    def write_stand_in(self, base: Snapshot, commit: Commit) -> None:
+        edit = Write(paths.commit(CommitId(commit.number, commit.name)), commit.dump())
+        self.storage.commit([edit], "Mend the log", parent=base.version)
+
+
+def _message(commit: Commit | None) -> str:
+    if commit is None:
+        return "Mend the dataset's files"
+    return f"{commit.operation.capitalize()} {listed([*commit.partitions, *commit.tags]) or 'the dataset'}"
+
+
+def _shard_edits(update: Update, staging: Staging) -> list[Edit]:
+    """Copying from a branch or a revision is the one documented way to commit what this process did not upload."""
+    storage = update.base.storage
+    shards = [shard for manifest in update.manifests for shard in manifest.shards]
+    removed = update.commit.removed if update.commit else ()
+    present = list_folders(storage, map(paths.folder_of, [*removed, *(shard.path for shard in shards)]))
+    edits: list[Edit] = [Delete(path) for path in removed if path in present]
+    lacking = [shard for shard in shards if fault(storage, present.get(shard.path), shard)]
+    for view in staging.views():
+        listing = list_folders(view, (paths.folder_of(shard.path) for shard in lacking))
+        found = {shard.path for shard in lacking if not fault(view, listing.get(shard.path), shard)}
+        edits += [Copy(path, str(view.revision)) for path in sorted(found)]
+        lacking = [shard for shard in lacking if shard.path not in found]
+    if lacking:
+        raise MissingShardsError(staging.faults(lacking) or {shard.path: "it is missing" for shard in lacking})
+    return edits
 
 
 def _manifest_edits(update: Update) -> list[Edit]:
-    storage, edits = update.base.storage, list[Edit]()
-    for partition, manifest in update.wanted.items():
-        summary = update.base.head.partitions.get(partition)
-        old_path = summary and paths.manifest(partition, summary.manifest)
-        new_path = manifest and paths.manifest(partition, manifest.name)
-        stored = storage.read_if_there(old_path) if old_path else None
-        if old_path and old_path != new_path and stored is not None:
-            edits.append(Delete(old_path))
-        if manifest and new_path and stored != manifest.dump():
-            edits.append(Write(new_path, manifest.dump()))
-    return edits
-
-
-def _shard_edits(update: Update, branch: str) -> list[Edit]:
-    storage, before = update.base.storage, update.base.head.partitions
-    shards = {shard.path: shard for manifest in filter(None, update.wanted.values()) for shard in manifest.shards}
-    folders = {paths.folder_of(path) for path in shards}
-    folders |= {
-        paths.shard_folder(split, name) for name in update.wanted if name in before for split in before[name].splits
-    }
-    present = stored_shards.list_folders(storage, folders)
-    edits: list[Edit] = [
-        Delete(path)
-        for path in present
-        if path not in shards and (place := paths.place_of(path)) and place.partition in update.wanted
-    ]
-    # Copying from the staging branch is the one documented way to commit what another machine uploaded.
-    edits += [
-        Copy(path, branch) for path, shard in shards.items() if stored_shards.fault(storage, present.get(path), shard)
-    ]
-    return edits
+    storage, head = update.base.storage, update.base.head
+    new = {paths.manifest(manifest.partition, manifest.name): manifest.dump() for manifest in update.manifests}
+    changed = update.commit.partitions if update.commit else {}
+    concerned = sorted({*changed, *(manifest.partition for manifest in update.manifests)} & head.partitions.keys())
+    old_paths = [paths.manifest(partition, head.partitions[partition].manifest) for partition in concerned]
+    old = dict(zip(old_paths, each(storage.read_if_there, old_paths), strict=True))
+    edits: list[Edit] = [Delete(path) for path, data in old.items() if data is not None and path not in new]
+    return edits + [Write(path, data) for path, data in new.items() if old.get(path) != data]

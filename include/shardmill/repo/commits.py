@@ -1,72 +1,166 @@
 """One commit at one destination: read, decide, check, swap, and read back."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import logging
+import time
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
 
-from shardmill.errors import CheckError, ConflictError
+from shardmill.errors import CheckError, ConflictError, DamagedError, ExpiredError
 from shardmill.metadata import paths
+from shardmill.metadata.commit import Commit, Transition, changed_schemas
+from shardmill.metadata.head import FORMAT, Head, schemas_of
 from shardmill.metadata.manifest import Manifest
-from shardmill.repo import shards as stored_shards
-from shardmill.repo.destination import Destination, Update, Wanted
+from shardmill.repo import format1, heads
+from shardmill.repo.destination import Destination, MissingShardsError, Update
 from shardmill.repo.guards import check_fits, shard_faults
-from shardmill.repo.snapshot import Snapshot
+from shardmill.repo.log import Log
+from shardmill.repo.proposals import Proposal, Result
+from shardmill.repo.shards import fault, list_folders
+from shardmill.repo.snapshot import Snapshot, expired
 from shardmill.repo.staging import Staging
 from shardmill.storage.retries import retried
 from shardmill.units import listed
 
-
-@dataclass(frozen=True)
-class Result:
-    """What a transaction did at one destination."""
-
-    before: Snapshot
-    after: Snapshot
-    wanted: Wanted
-    changed: bool
+log = logging.getLogger(__name__)
 
 
-def commit(
-    destination: Destination, staging: Staging, decide: Callable[[Snapshot], Wanted], allow_new_columns: bool
-) -> Result:
-    """Apply what `decide` wants on top of the current snapshot.
+def commit(destination: Destination, staging: Staging, decide: Callable[[Snapshot], Proposal]) -> Result:
+    """Apply what `decide` proposes on top of the current snapshot.
 
-    After a lost race or an unknown outcome everything is read and decided again, so a commit that landed unseen is
-    found in the head and not made twice.
+    After a lost race or an unknown outcome everything is read again. A commit that landed unseen is then found in the
+    log, and any other is decided anew.
     """
-    tried: list[Update] = []
+    tried: list[tuple[Proposal, Update]] = []
+    warnings: set[str] = set()
 
-    def attempt() -> Update:
-        base = destination.current()
-        wanted = decide(base)
-        check_fits(base, wanted, allow_new_columns)
-        shards = [shard for manifest in filter(None, wanted.values()) for shard in manifest.shards]
-        if faults := staging.faults(shards):
-            if destination.current().version != base.version:
-                raise ConflictError(f"{destination.location}: another writer committed first.")
-            raise shard_faults(destination.location, faults)
-        tried.append(Update(base, base.head.changed(wanted), wanted))
-        destination.write(tried[-1], staging)
-        return tried[-1]
+    def attempt() -> tuple[Proposal, Update]:
+        base = destination.writable()
+        for proposal, update in tried:
+            if update.commit and Log(base).has_landed(update.commit.id):
+                return proposal, update
+        proposal, update = _prepare(base, decide)
+        if update.commit and base.is_format_1:
+            warnings.add(upgrade(destination, base, staging))
+            proposal, update = _prepare(destination.writable(), decide)
+        tried.append((proposal, update))
+        _write(destination, staging, proposal, update)
+        return proposal, update
 
-    update = retried(attempt, conflicts=True)
-    destination.settle()
-    after = destination.current()
-    for manifest in filter(None, update.wanted.values()):
-        _read_back(destination, after, manifest)
-    changed = any(one.base.head.snapshot != one.head.snapshot for one in tried)
-    return Result(tried[0].base, after, update.wanted, changed)
+    proposal, update = retried(attempt, conflicts=True)
+    destination.settle(proposal.manifests)
+    after = _read_back(destination, update.manifests)
+    return Result(proposal, update.base, after, update.commit, tuple(warnings))
 
 
-def _read_back(destination: Destination, snapshot: Snapshot, manifest: Manifest) -> None:
-    storage = snapshot.storage
-    for _ in range(3):
-        listing = stored_shards.list_folders(storage, (paths.folder_of(shard.path) for shard in manifest.shards))
+def upgrade(destination: Destination, base: Snapshot, staging: Staging) -> str:
+    """Turn format 1 into format 2 with one commit that changes no partition. Return the warning that is due."""
+    history = format1.read_history(base.storage)
+    for damage in history.damage:
+        log.warning("%s The upgrade leaves that earlier snapshot out of the log.", str(damage).partition(" `")[0])
+    record = Commit(
+        operation="upgrade",
+        time=now(),
+        snapshot=base.head.snapshot,
+        revision=base.storage.revision,
+        number=1,
+        removed=tuple(sorted(format1.named_in_history(base.storage, format1.surplus_shards(base)))),
+        base=base.head.at_commit(None),
+        earlier=tuple(history.steps(base.head)),
+    )
+    warning = (
+        f"{destination.location} is being upgraded to format {FORMAT}, which older releases of shardmill cannot read."
+    )
+    log.warning("%s", warning)
+    destination.write(Update(base, record, heads.seal(base.head.at_commit(record.id)), []), staging)
+    return warning
+
+
+def now() -> datetime:
+    return datetime.fromtimestamp(time.time(), UTC)
+
+
+def removed_shards(base: Snapshot, partition: str, manifest: Manifest | None) -> list[str]:
+    """Return the shards that a partition loses by getting another manifest, or none."""
+    if partition not in base.head.partitions:
+        return []
+    try:
+        old = [shard.path for shard in base.manifest(partition).shards]
+    except (DamagedError, ExpiredError):  # then all the shards in the partition's folders are taken to be its own
+        folders = {paths.shard_folder(split, partition) for split in base.head.contents_of(partition)}
+        old = [path for path in list_folders(base.storage, folders) if paths.place_of(path)]
+    kept = {shard.path for shard in manifest.shards} if manifest else set()
+    return [path for path in old if path not in kept]
+
+
+def _prepare(base: Snapshot, decide: Callable[[Snapshot], Proposal]) -> tuple[Proposal, Update]:
+    proposal = decide(base)
+    check_fits(base, proposal.manifests, proposal.allow_new_columns)
+    manifests = [manifest for manifest in proposal.manifests.values() if manifest]
+    changes = _transitions(base, proposal)
+    tags = {name: snapshot for name, snapshot in proposal.tags.items() if base.head.tags.get(name) != snapshot}
+    if not changes and not tags and (base.exists or not proposal.creates):
+        return proposal, Update(base, None, b"", manifests)
+
+    head = base.head.changed({name: change.after for name, change in changes.items()}, schemas_of(manifests), tags)
+    replaced = [name for name, change in changes.items() if change.changes_manifest]
+    record = Commit(
+        operation=proposal.operation,
+        time=now(),
+        snapshot=head.snapshot,
+        partitions=changes,
+        schemas=changed_schemas(base.head, head),
+        revision=base.storage.revision,
+        number=_next_number(base.head),
+        parent=base.head.commit,
+        tags=tags,
+        removed=tuple(path for name in replaced for path in removed_shards(base, name, proposal.manifests[name])),
+        restored=proposal.restored,
+    )
+    return proposal, Update(base, record, heads.seal(head.at_commit(record.id)), manifests, proposal.tagged)
+
+
+def _next_number(head: Head) -> int:
+    return head.commit.number + 1 if head.commit else 1
+
+
+def _transitions(base: Snapshot, proposal: Proposal) -> dict[str, Transition]:
+    found = {
+        name: Transition(before=base.head.state_of(name), after=proposal.state_of(name))
+        for name in sorted(proposal.manifests)
+    }
+    if base.head.commit is None:  # a lineage alone is no reason to upgrade a dataset, or to start one
+        return {name: change for name, change in found.items() if change.before.summary != change.after.summary}
+    return {name: change for name, change in found.items() if change.before != change.after}
+
+
+def _write(destination: Destination, staging: Staging, proposal: Proposal, update: Update) -> None:
+    try:
+        destination.write(update, staging)
+    except MissingShardsError as error:
+        if destination.current().version != update.base.version:
+            raise ConflictError(f"{destination.location}: another writer committed first.") from None
+        earlier = proposal.restored or next(iter(proposal.tags.values()), None)
+        if earlier and proposal.source is None:
+            raise expired(destination.location, earlier) from None
+        raise shard_faults(destination.location, error.faults) from None
+
+
+def _read_back(destination: Destination, manifests: Sequence[Manifest]) -> Snapshot:
+    """Check that the shards are in `data/`, unless their partition has been replaced already."""
+    faults: list[str] = []
+    for _ in range(5):
+        snapshot = destination.current()
+        live = [manifest for manifest in manifests if snapshot.head.manifest_of(manifest.partition) == manifest.name]
+        shards = [shard for manifest in live for shard in manifest.shards]
+        listing = list_folders(snapshot.storage, (paths.folder_of(shard.path) for shard in shards))
         faults = [
-            f"{shard.path} ({fault})"
-            for shard in manifest.shards
-            if (fault := stored_shards.fault(storage, listing.get(shard.path), shard))
+            f"{shard.path} ({found})"
+            for shard in shards
+            if (found := fault(snapshot.storage, listing.get(shard.path), shard))
         ]
-        if not faults or destination.current().head.manifest_of(manifest.partition) != manifest.name:
-            return
-        destination.settle()  # a slower writer, acting on an older head, may have moved them aside
-    raise CheckError(f"{storage.location}: after publishing, {listed(faults, 3)}. Run again to send what is missing.")
+        if not faults:
+            return snapshot
+        destination.settle([manifest.partition for manifest in live])  # a slower writer may have moved them aside
+    raise CheckError(
+        f"{destination.location}: after publishing, {listed(faults, 3)}. Run again to send what is missing."
+    )

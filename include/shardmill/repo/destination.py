@@ -1,37 +1,51 @@
-"""One destination's copy of a dataset, and what each back end must do to change it."""
+"""One destination's copy of a dataset: the checks on its head, and what a back end must do to change it."""
 
 import re
+import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from shardmill.errors import NotFoundError, StoreError
+from shardmill.errors import NotFoundError, RepoMissingError, StoreError
 from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.card import parse_card
-from shardmill.metadata.head import Head, Replaced
+from shardmill.metadata.commit import Commit
 from shardmill.metadata.manifest import Manifest
-from shardmill.metadata.records import damaged
+from shardmill.repo import format1, heads
+from shardmill.repo.log import list_commits
 from shardmill.repo.snapshot import Snapshot, read_snapshot
 from shardmill.repo.staging import Staging
 from shardmill.storage.base import Storage
 from shardmill.units import listed
 
-Wanted = Mapping[str, Manifest | None]  # what some partitions are to hold; None drops one
-
 _NOT_DATA = re.compile(rf"{paths.META}/.*|(.*/)?\..*|README\.md|LICEN[CS]E(\.\w+)?|lost\+found/.*")
+_LOOKS = 20  # at a head that is replaced each time that we look
+_HeadCheck = Callable[[Snapshot], str | None]  # says what is wrong, if anything is
 
 
 @dataclass(frozen=True)
 class Update:
-    """All that one commit writes."""
+    """All that one commit writes. Without a `commit` it only mends the files of `manifests`, and the card."""
 
     base: Snapshot
-    head: Head
-    wanted: Wanted
+    commit: Commit | None
+    sealed_head: bytes  # the head afterwards, as it is stored
+    manifests: Sequence[Manifest]  # those of the partitions concerned
+    tagged: Sequence[Manifest] = ()  # earlier ones, which a new tag needs
+
+
+class MissingShardsError(StoreError):
+    """An update names shards that are missing or damaged. `faults` says what is wrong with each."""
+
+    def __init__(self, faults: dict[str, str]) -> None:
+        super().__init__(listed(list(faults)))
+        self.faults = faults
 
 
 class Destination(ABC):
+    """A place that holds a dataset, or is to. Only a `Transaction` calls the methods that change its head."""
+
     def __init__(self, storage: Storage, private: bool) -> None:
         self.storage = storage
         self._private = private
@@ -49,55 +63,124 @@ class Destination(ABC):
 
     @abstractmethod
     def write(self, update: Update, staging: Staging) -> None:
-        """Swap the head in one step, or raise `ConflictError`. After a `TransientError` it may have been swapped."""
+        """Check the shards and swap the head, or raise `ConflictError`. After a `TransientError` it may have landed."""
 
-    def settle(self) -> None:  # noqa: B027
-        """Bring `data/` and the card level with the head, where a commit does not do that by itself."""
+    @abstractmethod
+    def write_stand_in(self, base: Snapshot, commit: Commit) -> None:
+        """Add a record to the log in place of a damaged one."""
+
+    def settle(self, partitions: Collection[str] | None) -> None:  # noqa: B027
+        """Finish what commits have left undone, and check the shards of these partitions; None stands for all."""
+
+    def abandon_commits(self, cutoff: float) -> None:  # noqa: B027
+        """Make sure that commits begun before `cutoff` that have not landed never will, and forget them."""
+
+    def readable(self) -> Snapshot:
+        """Return the current snapshot after the checks that cost a reader little. It may not exist."""
+        return self._checked(_fault_for_readers)
 
     def current(self) -> Snapshot:
-        """Return the current snapshot; an empty one where nothing was ever published."""
-        return read_snapshot(self.storage.latest())
+        """Return the current snapshot, whose head is sound. It does not exist where nothing was ever published."""
+        return self._checked(_fault)
 
-    def published(self) -> Snapshot:
-        """Return the current snapshot of a dataset that must exist."""
+    def writable(self) -> Snapshot:
+        """Return the current snapshot, as the base of a change."""
         snapshot = self.current()
-        if not snapshot.exists:
-            raise NotFoundError(f"{self.location} holds no shardmill dataset: {paths.HEAD} is not there.")
+        heads.check_understood(snapshot.head, self.location)
         return snapshot
 
-    def earlier(self, name: str, revision: str | None) -> Snapshot:
-        snapshot = read_snapshot(self.storage.at(revision))
-        if snapshot.head.snapshot == name:
-            return snapshot
-        try:
-            kept = Replaced.parse(self.storage.read(paths.history(name)), f"{self.location}/{paths.history(name)}")
-        except NotFoundError:
-            raise StoreError(f"{self.location} does not hold snapshot {name}; `gc` may have removed it.") from None
-        return Snapshot(self.storage, kept.head, None, exists=True)
+    def audited(self) -> Snapshot:
+        """Return the current snapshot, having also made sure that no earlier head has been put back in its place."""
+        return self._checked(lambda snapshot: _fault(snapshot) or _overtaken_by_log(snapshot))
 
-    def is_unused(self) -> bool:
-        """Whether nothing was ever published here, as opposed to the head being lost."""
-        try:
-            return not self.current().exists and not self.storage.entries(paths.DATA)
-        except NotFoundError:
-            return True
+    def published(self) -> Snapshot:
+        """Return the audited snapshot of a dataset that must exist."""
+        snapshot = self.audited()
+        if not snapshot.exists:
+            raise self.no_dataset()
+        return snapshot
+
+    def no_dataset(self) -> NotFoundError:
+        return NotFoundError(f"{self.location} holds no shardmill dataset: {heads.PATH} is not there.")
 
     def claim(self) -> Snapshot:
         """Make sure that we can publish here without harming what is there, and return the current snapshot."""
         self.storage.prepare(self._private)
-        snapshot = self.current()
+        snapshot = self.audited()
+        heads.check_understood(snapshot.head, self.location)
         parse_card(snapshot.storage.read_if_there(paths.CARD), self.location)
         if snapshot.exists:
             return snapshot
         foreign = [entry.path for entry in snapshot.storage.entries() if not _NOT_DATA.fullmatch(entry.path)]
-        if not foreign:
-            return snapshot
-        snapshot = self.current()
-        if snapshot.exists:  # a first publish has just landed
-            return snapshot
-        if any(map(paths.place_of, foreign)):
-            raise damaged(f"{self.location}/{paths.HEAD}", "it is missing, though there are shards")
-        raise StoreError(
-            f"{self.location} already holds files that shardmill did not write ({listed(foreign, 3)}), and publishing "
-            f"there would hide them. To import them, run `shardmill push {self.location} --to AN_EMPTY_PLACE`."
-        )
+        if foreign:
+            snapshot = self.writable()  # a first publish may have just landed
+        if foreign and not snapshot.exists:
+            raise StoreError(
+                f"{self.location} already holds files that shardmill did not write ({listed(foreign, 3)}), and "
+                "publishing there would hide them. To import them, run "
+                f"`shardmill push {shlex.quote(str(self.location))} --to AN_EMPTY_PLACE`."
+            )
+        return snapshot
+
+    def is_unused(self) -> bool:
+        """Whether nothing was ever published here, as opposed to the head being lost."""
+        try:
+            storage = self.storage.latest()
+            return storage.read_if_there(heads.PATH) is None and not _signs_of_publishing(storage)
+        except RepoMissingError:
+            return True
+
+    def _checked(self, check: _HeadCheck) -> Snapshot:
+        """A check looks at other files after the head, so a fault counts only if the head has not moved meanwhile."""
+        snapshot = read_snapshot(self.storage.latest())
+        for _ in range(_LOOKS):
+            fault = check(snapshot)
+            if fault is None:
+                return snapshot
+            judged, snapshot = snapshot, read_snapshot(self.storage.latest())
+            if snapshot.version == judged.version:
+                break
+        if not snapshot.exists:
+            raise heads.damaged_head(self.location, f"{heads.PATH} is not there, though {fault}")
+        raise heads.damaged_head(self.location, str(fault))
+
+
+def _fault(snapshot: Snapshot) -> str | None:
+    """Say how a head that parses is at odds with the files around it. A checksum makes that needless."""
+    if not snapshot.exists:
+        return _signs_of_publishing(snapshot.storage)
+    if not snapshot.is_format_1:
+        return None
+    if _has_log(snapshot.storage):
+        return "it is in format 1, but the dataset has a log"
+    return format1.fault(snapshot)
+
+
+def _fault_for_readers(snapshot: Snapshot) -> str | None:
+    if not snapshot.exists:  # shards that were copied without their metadata can be read as plain files
+        return "the dataset has a log" if snapshot.storage.entries(paths.LOG) else None
+    return None if snapshot.head.partitions else _fault(snapshot)
+
+
+def _overtaken_by_log(snapshot: Snapshot) -> str | None:
+    if snapshot.head.commit is None:
+        return None
+    following = snapshot.head.commit.number + 1
+    if any(found.number >= following for found in list_commits(snapshot.storage, paths.log_folder(following))):
+        return "the log has later commits than the one that it names"
+    return None
+
+
+def _signs_of_publishing(storage: Storage) -> str | None:
+    """A first publish that crashed leaves none of these."""
+    if any(paths.place_of(entry.path) for entry in storage.entries(paths.DATA)):
+        return "there are shards"
+    if _has_log(storage) or storage.entries(paths.HISTORY):
+        return "the dataset has a log"
+    return None
+
+
+def _has_log(storage: Storage) -> bool:
+    """Whether a commit has certainly landed: one that is settled, or the parent of one that is not."""
+    has_parent = any(found.number > 1 for found in list_commits(storage, paths.PENDING))
+    return has_parent or bool(list_commits(storage, paths.LOG))

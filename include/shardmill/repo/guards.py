@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from shardmill.errors import CheckError, SpecError
 from shardmill.locations import Location
 from shardmill.names import MAX_PARTITIONS
-from shardmill.repo.destination import Wanted
+from shardmill.repo.change import Wanted
 from shardmill.repo.snapshot import Snapshot
 from shardmill.tables import schemas
 from shardmill.units import listed
@@ -14,7 +14,8 @@ from shardmill.units import listed
 def check_fits(base: Snapshot, wanted: Wanted, allow_new_columns: bool) -> None:
     """Refuse changes that the rest of the dataset could not be read together with."""
     head = base.head
-    if len(head.partitions.keys() | wanted.keys()) > MAX_PARTITIONS:
+    added = {name for name, manifest in wanted.items() if manifest}
+    if len(head.partitions.keys() - wanted.keys() | added) > MAX_PARTITIONS:
         raise SpecError(f"{base.location}: a dataset holds at most {MAX_PARTITIONS:,} partitions.")
     schema = head.schema_without(wanted)
     for partition, manifest in wanted.items():

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shardmill.metadata import paths
-from shardmill.metadata.manifest import Shard
+from shardmill.metadata.manifest import Manifest, Shard
 from shardmill.metadata.paths import Note
+from shardmill.repo.condemned import Condemned, condemned_files, take_back
 from shardmill.repo.staging import Copies, Staging
 from shardmill.storage.base import ObjectStorage, Storage
 from shardmill.threads import each
@@ -17,6 +18,7 @@ class ObjectStaging(Staging):
     def __init__(self, storage: ObjectStorage, run: str) -> None:
         super().__init__(storage, run)
         self._in_data: set[str] = set()
+        self._condemned: Condemned | None = None
 
     def put(self, shard: Shard, file: Path) -> None:
         # A shard that is already in data/ is sent only because it is damaged there, so it is mended in place.
@@ -34,11 +36,24 @@ class ObjectStaging(Staging):
         for kind in ("receipts", "retired", "done", "plan"):  # if this is cut short, no receipt outlives its retirement
             each(self.storage.delete, [f"{self.folder}/{note}" for note in notes if note.kind == kind])
 
-    def view(self) -> Storage:
-        return self.storage
+    def views(self) -> list[Storage]:
+        return [self.storage]
+
+    def take_back(self, manifests: Sequence[Manifest]) -> None:
+        needed = {paths.manifest(manifest.partition, manifest.name) for manifest in manifests}
+        needed |= {paths.held(shard.path) for manifest in manifests for shard in manifest.shards}
+        if needed:
+            take_back(self.storage, needed)
+        self._condemned = set()
 
     def copies_in(self, folder: str) -> Copies:
-        held = {paths.unheld(entry.path): [entry] for entry in self.storage.entries(paths.held(folder))}
+        if self._condemned is None:  # once is enough: a later `gc` sees this run's note
+            self._condemned = condemned_files(self.storage)
+        held = {
+            paths.unheld(entry.path): [entry]
+            for entry in self.storage.entries(paths.held(folder))
+            if (entry.path, entry.generation) not in self._condemned
+        }
         in_data = {entry.path: [entry] for entry in self.storage.entries(folder)}
         self._in_data -= held.keys()
         self._in_data |= in_data.keys()

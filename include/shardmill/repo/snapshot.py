@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from shardmill.errors import NotFoundError
+from shardmill.errors import DamagedError, ExpiredError, ShardmillError
 from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.head import EMPTY, Head
-from shardmill.metadata.manifest import Manifest, manifest_name
+from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import damaged
+from shardmill.repo import heads
 from shardmill.storage.base import Storage
 from shardmill.threads import each
 
@@ -26,28 +27,53 @@ class Snapshot:
     def location(self) -> Location:
         return self.storage.location
 
+    @property
+    def is_format_1(self) -> bool:
+        return self.exists and self.head.format == 1
+
     def manifest(self, partition: str) -> Manifest:
-        return read_manifest(self.storage, partition, self.head.partitions[partition].manifest)
+        name = self.head.partitions[partition].manifest
+        path = paths.manifest(partition, name)
+        where = f"{self.location}/{path}"
+        advice = f"Run or push partition {partition} again, or sync it from another destination."
+        data = self.storage.read_if_there(path)
+        if data is None:
+            raise self.expired_or(partition, damaged(where, "it is missing", advice))
+        manifest = Manifest.parse(data, where, advice)
+        if manifest.name != name or manifest.partition != partition:
+            raise damaged(where, "its content does not match its name", advice)
+        return manifest
 
     def manifests(self, partitions: Iterable[str] | None = None) -> list[Manifest]:
         return each(self.manifest, self.head.partitions if partitions is None else partitions)
 
+    def expired_or(self, partition: str, damage: ShardmillError) -> ShardmillError:
+        """Explain why a partition's file is missing. That is damage only if the dataset still holds the partition."""
+        now = read_snapshot(self.storage.latest())
+        was_replaced = now.exists and now.head.manifest_of(partition) != self.head.manifest_of(partition)
+        was_squashed = now.storage.revision != self.storage.revision and not self.storage.read_if_there(heads.PATH)
+        return expired(self.location, self.head.snapshot) if was_replaced or was_squashed else damage
+
 
 def read_snapshot(storage: Storage) -> Snapshot:
     """Read the head in a storage, as it is pinned. Where there is none, the snapshot is empty."""
-    data, version = storage.read_versioned(paths.HEAD)
-    head = EMPTY if data is None else Head.parse(data, f"{storage.location}/{paths.HEAD}")
+    data, version = storage.read_versioned(heads.PATH)
+    head = EMPTY if data is None else heads.parse(data, storage.location)
     return Snapshot(storage, head, version, exists=data is not None)
 
 
-def read_manifest(storage: Storage, partition: str, name: str) -> Manifest:
-    path = paths.manifest(partition, name)
-    where = f"{storage.location}/{path}"
+def read_manifest(storage: Storage, partition: str, name: str | None) -> Manifest | None:
+    """Return a stored manifest, unless it is missing or damaged."""
+    data = storage.read_if_there(paths.manifest(partition, name)) if name else None
     try:
-        data = storage.read(path)
-    except NotFoundError:
-        raise damaged(where, "it is missing") from None
-    manifest = Manifest.parse(data, where)
-    if manifest_name(data) != name or manifest.partition != partition:
-        raise damaged(where, "its content does not match its name")
-    return manifest
+        manifest = Manifest.parse(data or b"", partition)
+    except DamagedError:
+        return None
+    return manifest if (manifest.partition, manifest.name) == (partition, name) else None
+
+
+def expired(location: Location, snapshot: str) -> ExpiredError:
+    cause = "the repo's history was squashed" if location.scheme.has_revisions else "`gc` has removed some of its files"
+    return ExpiredError(
+        f"snapshot {snapshot} of {location} has expired: {cause}. The dataset as it is now is unharmed."
+    )

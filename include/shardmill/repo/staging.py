@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from shardmill.metadata import paths
-from shardmill.metadata.manifest import Receipt, Receipts, Shard
+from shardmill.metadata.manifest import Manifest, Receipt, Receipts, Shard
 from shardmill.metadata.paths import Note
 from shardmill.repo import shards as stored_shards
+from shardmill.repo.log import Log
 from shardmill.storage.base import Entry, Storage
 
 Copies = dict[str, list[Entry]]  # by the path that a shard has once published, the files that could be it
@@ -38,8 +39,14 @@ class Staging(ABC):
         """Remove the run's notes. If they are given, any that have been written since are spared."""
 
     @abstractmethod
-    def view(self) -> Storage:
-        """Return the storage in which the notes and the staged shards can be read."""
+    def views(self) -> list[Storage]:
+        """Return the storages in which staged shards can be read. The first has the notes."""
+
+    def recall(self, log: Log, manifests: Sequence[Manifest]) -> None:  # noqa: B027
+        """Count as staged whatever the destination still keeps of these manifests, which it may once have had."""
+
+    def take_back(self, manifests: Sequence[Manifest]) -> None:  # noqa: B027
+        """Make sure that no `gc` which is under way deletes these manifests or their shards."""
 
     @abstractmethod
     def copies_in(self, folder: str) -> Copies:
@@ -54,11 +61,11 @@ class Staging(ABC):
         self.write_note(note, Receipts(receipts=tuple(receipts)).dump())
 
     def notes(self) -> list[Note]:
-        names = (entry.path.rpartition("/")[2] for entry in self.view().entries(self.folder))
+        names = (entry.path.rpartition("/")[2] for entry in self.views()[0].entries(self.folder))
         return [note for note in map(Note.parse, names) if note]
 
     def read_note(self, note: Note | str) -> bytes:
-        return self.view().read(f"{self.folder}/{note}")
+        return self.views()[0].read(f"{self.folder}/{note}")
 
     def fault(self, copies: Copies, shard: Shard) -> str | None:
         """Say what is wrong with a shard, unless one of its copies is right."""

@@ -1,39 +1,34 @@
-"""One change to a repository: check, commit at the primary, replicate, read back."""
+"""One change to a repository: check every destination, commit at the primary, replicate, and read back."""
 
 import logging
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from shardmill.errors import ShardmillError, StoreError
+from shardmill.errors import CheckError, RepoMissingError, ShardmillError
 from shardmill.metadata import paths
-from shardmill.metadata.head import EMPTY
-from shardmill.metadata.manifest import Shard
-from shardmill.metadata.paths import Note
-from shardmill.names import short_hash, unique_id
-from shardmill.progress import Listener, log_progress
-from shardmill.repo.commits import Result, commit
-from shardmill.repo.copying import copy_shards
-from shardmill.repo.destination import Destination, Update, Wanted
+from shardmill.metadata.head import EMPTY, Lineage, PartitionState
+from shardmill.metadata.manifest import Manifest
+from shardmill.names import short_hash
+from shardmill.progress import Listener, Progress, log_progress
+from shardmill.repo.change import Change
+from shardmill.repo.commits import commit
+from shardmill.repo.destination import Destination
+from shardmill.repo.guards import check_fits
+from shardmill.repo.log import Log
+from shardmill.repo.order import descends_from, lineage_of_copy, succeeding
+from shardmill.repo.proposals import Committed, Proposal, Result
+from shardmill.repo.repair import CannotRebuildError, copy_head, mend_head, mend_log
+from shardmill.repo.replication import Choose, Copier, replicate
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging
 from shardmill.scratch import scratch
+from shardmill.threads import each
 from shardmill.units import listed
 
 log = logging.getLogger(__name__)
-
-
-class Change(ABC):
-    """What a caller wants changed. It is asked again after a lost race, so it must not change itself."""
-
-    allow_new_columns = True
-
-    @abstractmethod
-    def at_primary(self, primary: Snapshot) -> Wanted:
-        """Return what the partitions concerned are to hold, given what the primary holds now, or refuse."""
 
 
 @dataclass
@@ -46,83 +41,181 @@ class Transaction:
     work: Path | None = None  # for shards on their way from one destination to another
     progress: Listener = log_progress
 
-    def commit(self, change: Change) -> dict[str, Result]:
-        """Make a change at every destination. A replica that fails does not hold up the others."""
-        primary, *replicas = self.destinations
-        with self._staging(primary) as staging:
-            decided = commit(self.destinations[primary], staging, change.at_primary, change.allow_new_columns)
-        results, failures = {primary: decided}, []
-        for key in replicas:
+    @property
+    def primary(self) -> Destination:
+        return next(iter(self.destinations.values()))
+
+    def commit(self, change: Change) -> Committed:
+        """Make a change at every destination. If any of them refuses it, nothing is committed anywhere."""
+        primary_key, *replica_keys = self.destinations
+        replicas = dict(zip(replica_keys, each(self._read_replica, replica_keys), strict=True))
+        staging = self._staging(primary_key)
+        decided = commit(self.primary, staging, partial(_decide, change, replicas, staging))
+        self.progress(Progress(f"Committed at {decided.after.location}."))
+
+        results, copied, failures = {primary_key: [decided]}, [], []
+        only_drops = not any(decided.proposal.manifests.values())
+        for key in replica_keys:  # one that fails does not hold up the others
+            if only_drops and self.destinations[key].is_unused():
+                continue
             try:
-                results[key] = self._replicate(self.destinations[primary], key, list(decided.wanted))
+                if key not in self.stagings and not replicas[key].exists:
+                    self.destinations[key].claim()
+                choose = partial(_follow, change, decided.proposal)
+                done = self._copy_to(key, self.primary.current, decided.proposal.manifests, choose)
             except ShardmillError as error:
-                error.args = (
-                    f"partition {listed(list(decided.wanted))} is published at {decided.after.location} but not at "
-                    f"destination `{key}`: {error} Running again brings it level.",
-                )
-                failures.append(error)
+                failures.append(_lagging(error, change, decided, key))
+            else:
+                results |= done.results
+                copied += done.copied
         for failure in failures[1:]:
             log.error("%s", failure)
         if failures:
             raise failures[0]
-        return results
+        return Committed(results, copied)
 
-    def copy(self, source: Snapshot, wanted: Wanted, folder: Path) -> list[Shard]:
-        """Make the one destination hold these partitions of `source`. Return the shards that had to be copied."""
+    def commit_each(self, decide: Callable[[Snapshot], Proposal]) -> Committed:
+        """Make a change that needs no shards, such as a tag, at each destination by itself. All are asked first."""
+        for key in self.destinations:
+            decide(self._read_replica(key))
+        used = [key for key, destination in self.destinations.items() if not destination.is_unused()]
+        return Committed({key: [commit(self.destinations[key], self._staging(key), decide)] for key in used})
+
+    def copy(
+        self,
+        read_source: Callable[[], Snapshot],
+        partitions: Collection[str],
+        choose: Choose,
+        folder: Path | None = None,
+    ) -> Committed:
+        """Give the one destination what `choose` takes of another's partitions. Downloads in `folder` can resume."""
         (key,) = self.destinations
-        with self._staging(key) as staging:
-            copied = self._copy_missing(source, wanted, staging, folder)
-            commit(self.destinations[key], staging, lambda _: wanted, allow_new_columns=True)
-        return copied
+        return self._copy_to(key, read_source, partitions, choose, folder)
 
-    def replace_head(self, source: Snapshot, folder: Path) -> list[Shard]:
-        """Replace a lost or damaged head with the source's, if no shard here would be disowned by that."""
-        ((key, target),) = self.destinations.items()
-        wanted = {manifest.partition: manifest for manifest in source.manifests()}
-        storage = target.storage.latest()
-        base = Snapshot(storage, EMPTY, storage.read_versioned(paths.HEAD)[1], exists=False)
-        present = {entry.path for entry in storage.entries(paths.DATA) if paths.place_of(entry.path)}
-        if unknown := sorted(present - {shard.path for manifest in wanted.values() for shard in manifest.shards}):
-            raise StoreError(
-                f"{target.location} has lost its head and holds shards that {source.location} does not: "
-                f"{listed(unknown, 3)}. Move those away, then sync again."
-            )
-        with self._staging(key) as staging:
-            copied = self._copy_missing(source, wanted, staging, folder)
-            target.write(Update(base, source.head, wanted), staging)
-        return copied
+    def repair(self, choice: str | None = None) -> dict[str, list[str]]:
+        """Mend each destination's head and log from its own files, and say what was done at each."""
+        done: dict[str, list[str]] = {}
+        for key, destination in self.destinations.items():
+            if destination.is_unused():
+                continue
+            done[key] = list(filter(None, [mend_head(destination, self._staging(key), choice)]))
+            done[key] += mend_log(destination, self._staging(key))
+            destination.settle(None)
+        return done
 
-    def _replicate(self, primary: Destination, key: str, partitions: list[str]) -> Result:
-        def decide(_: Snapshot) -> Wanted:
-            # The primary is read after the replica's head, so a commit that succeeds never carries an older decision.
-            source = primary.current()
-            wanted = {name: source.manifest(name) if name in source.head.partitions else None for name in partitions}
-            self._copy_missing(source, wanted, staging, folder)
-            return wanted
+    def mend_head_from(self, source: Snapshot) -> Committed:
+        """Mend the one destination's head: from its own files if they settle the matter, and else from `source`."""
+        (key,) = self.destinations
+        with self._copier(key) as copier:
+            try:
+                mend_head(self.primary, copier.target)
+            except CannotRebuildError:
+                copy_head(self.primary, source, copier)
+        return Committed({}, copier.copied)
 
-        with scratch(self.work) as folder, self._staging(key) as staging:
-            while True:
-                result = commit(self.destinations[key], staging, decide, allow_new_columns=True)
-                head = primary.current().head
-                if all(head.manifest_of(name) == (new and new.name) for name, new in result.wanted.items()):
-                    return result
-
-    def _copy_missing(self, source: Snapshot, wanted: Wanted, staging: Staging, folder: Path) -> list[Shard]:
-        shards = [shard for manifest in filter(None, wanted.values()) for shard in manifest.shards]
-        faults = staging.faults(shards)
-        missing = [shard for shard in shards if shard.path in faults]
-        if missing and staging not in self.stagings.values():
-            staging.write_note(Note(f"copy-{unique_id()}", "plan", int(time.time())))  # so that `gc` leaves it alone
-        copy_shards(missing, [source.storage], staging, folder, self.transfers, self.progress)
-        return missing
+    def _copy_to(
+        self,
+        key: str,
+        read_source: Callable[[], Snapshot],
+        partitions: Collection[str],
+        choose: Choose,
+        folder: Path | None = None,
+    ) -> Committed:
+        with self._copier(key, folder) as copier:
+            results = replicate(self.destinations[key], read_source, partitions, choose, copier)
+        self.progress(Progress(f"Committed at {self.destinations[key].location}."))
+        return Committed({key: results}, copier.copied)
 
     @contextmanager
-    def _staging(self, key: str) -> Iterator[Staging]:
-        """Give the run's staging, or else one for copies. A copy that was cut short finds its own again."""
+    def _copier(self, key: str, folder: Path | None = None) -> Iterator[Copier]:
+        """Give the means to stage shards at a destination, until they have been committed."""
+        staging = self._staging(key)
+        is_own = key not in self.stagings
+        with scratch(self.work) as temporary:
+            yield Copier(staging, folder or temporary, self.transfers, self.progress, announce=is_own)
+        if is_own and (notes := staging.notes()):
+            staging.discard(notes)
+
+    def _staging(self, key: str) -> Staging:
+        """Return the run's staging, or else the one for copies. A copy that was cut short finds its shards again."""
         if key in self.stagings:
-            yield self.stagings[key]
-            return
+            return self.stagings[key]
         destination = self.destinations[key]
-        staging = destination.staging(paths.run(paths.EVERY_PARTITION, short_hash(destination.location)))
-        yield staging
-        staging.discard()
+        return destination.staging(paths.run(paths.EVERY_PARTITION, short_hash(destination.location)))
+
+    def _read_replica(self, key: str) -> Snapshot:
+        try:
+            return self.destinations[key].writable()
+        except RepoMissingError:  # a spec's new destination, to which nothing has been published yet
+            return Snapshot(self.destinations[key].storage, EMPTY, None, exists=False)
+
+
+def _decide(change: Change, replicas: Mapping[str, Snapshot], staging: Staging, primary: Snapshot) -> Proposal:
+    """Decide at the primary, and try the decision on each replica. Those were read first, so none looks ahead."""
+    wanted = change.at_primary(primary)
+    history = Log(primary)
+    overruled: dict[str, list[PartitionState]] = {name: [] for name in wanted}
+    for replica in replicas.values():
+        lagging = [name for name in wanted if _lags(replica, history, name)]
+        adapted = change.at_replica(replica, primary, wanted, lagging)
+        check_fits(replica, adapted, change.allow_new_columns)
+        for name, manifest in adapted.items():
+            theirs = replica.head.state_of(name)
+            is_known = theirs.id == primary.head.state_of(name).id or descends_from(history, name, theirs)
+            if _name(manifest) == _name(wanted[name]) and not is_known:
+                overruled[name].append(theirs)
+    if change.restored:
+        staging.recall(history, [manifest for manifest in wanted.values() if manifest])
+    lineages = {
+        name: _lineage_at_primary(primary.head.state_of(name), manifest, overruled[name], change.spec_of(name))
+        for name, manifest in wanted.items()
+    }
+    return Proposal(change.operation, wanted, lineages, change.allow_new_columns, restored=change.restored)
+
+
+def _lineage_at_primary(
+    own: PartitionState, manifest: Manifest | None, overruled: list[PartitionState], spec: str | None
+) -> Lineage:
+    """The new state succeeds every state that it replaces anywhere, so each replica can then be seen to lag."""
+    replaced = [state for state in (own, *overruled) if not state.is_blank]
+    if all(state.manifest == _name(manifest) for state in replaced) and (replaced or manifest is None):
+        return (replaced[0] if replaced else own).lineage  # it is so already, here or at a replica
+    return succeeding(replaced, spec)
+
+
+def _follow(change: Change, decided: Proposal, replica: Snapshot, primary: Snapshot) -> Proposal:
+    """Propose to a replica what the primary holds now, which a later transaction may have changed."""
+    history = Log(primary)
+    lagging = [name for name in decided.manifests if _lags(replica, history, name)]
+    wanted = dict(decided.manifests)
+    overtaken = [name for name, manifest in wanted.items() if primary.head.manifest_of(name) != _name(manifest)]
+    for name in overtaken:
+        if name not in lagging:
+            raise CheckError(f"another writer has since changed partition {name} at {primary.location}.")
+        wanted[name] = primary.manifest(name) if name in primary.head.partitions else None
+    adapted = change.at_replica(replica, primary, wanted, lagging)
+    lineages = {
+        name: lineage_of_copy(replica.head.state_of(name), manifest, history, name)
+        for name, manifest in adapted.items()
+    }
+    allow_new_columns = change.allow_new_columns or bool(overtaken)
+    return Proposal(change.operation, adapted, lineages, allow_new_columns, restored=change.restored)
+
+
+def _lags(replica: Snapshot, primary: Log, partition: str) -> bool:
+    """Whether a replica has, of a partition, only what the primary has or once had."""
+    state = replica.head.state_of(partition)
+    return state.manifest == primary.snapshot.head.manifest_of(partition) or descends_from(primary, partition, state)
+
+
+def _name(manifest: Manifest | None) -> str | None:
+    return manifest.name if manifest else None
+
+
+def _lagging(error: ShardmillError, change: Change, decided: Result, key: str) -> ShardmillError:
+    done = {"drop": "dropped", "restore": "restored"}.get(change.operation, "published")
+    error.args = (
+        f"partition {listed(list(decided.proposal.manifests))} is {done} at {decided.after.location} but not at "
+        f"destination `{key}`: {error} Running again brings it level.",
+    )
+    return error

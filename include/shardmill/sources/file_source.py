@@ -68,7 +68,8 @@ class FileSource(Record):
 class FileSurvey:
     """What reading all the files has shown."""
 
-    common_schema: str | None
+    common_schema: str | None  # to read them with
+    shaped_schema: pa.Schema | None  # that they will be stored in
     digests: list[tuple[Input, str]]  # of the values in each file that has rows
 
 
@@ -95,7 +96,7 @@ def survey_files(
             digests.append((planned, digest.name()))
     shaper.finish("the input")
     schema = shaper.schema if inferred is None else inferred
-    return FileSurvey(None if schema is None else schemas.dump(schema), digests)
+    return FileSurvey(None if schema is None else schemas.dump(schema), shaper.schema, digests)
 
 
 def _tables(reader: FileReader, file: InputFile, schema: pa.Schema | None, shaper: Shaper) -> Iterator[pa.Table]:

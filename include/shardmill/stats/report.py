@@ -36,17 +36,17 @@ def missing_days(partitions: Iterable[str]) -> list[tuple[date, date]]:
 
 
 def render_report(title: str, destinations: Sequence[Destination]) -> str:
-    """The figures are those of the first destination."""
+    """The figures are those of the primary."""
     snapshot = destinations[0].published()
 
     def state(destination: Destination) -> dict[str, object]:
         try:
+            destination.published()
             checked = audit(destination)
         except ShardmillError as error:
             return {"location": str(destination.location), "rows": None, "snapshot": None, "problems": [str(error)]}
-        behind = (
-            [] if checked.snapshot == snapshot.head.snapshot else ["holds another snapshot than the first destination"]
-        )
+        is_level = checked.snapshot == snapshot.head.snapshot
+        behind = [] if is_level else ["holds another snapshot than the first destination"]
         return {**dict(checked), "problems": [*behind, *checked.problems]}
 
     return _templates.get_template("report.html").render(

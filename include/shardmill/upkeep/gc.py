@@ -1,86 +1,185 @@
-"""Removing what no reader or run can still need. Ages come from recorded times, never from a file's own."""
+"""Removing what no retained snapshot, tag or running attempt needs. Ages come from recorded times, not files' own."""
 
 import re
-from time import time
+import time
+from collections.abc import Sequence
 
+from shardmill.errors import StoreError
 from shardmill.metadata import paths
-from shardmill.metadata.head import Replaced
+from shardmill.metadata.commit import Commit
+from shardmill.metadata.head import files_name
 from shardmill.metadata.paths import Note
 from shardmill.metadata.records import Record
 from shardmill.names import PARTITION
+from shardmill.repo import format1
+from shardmill.repo.condemned import forget_spent_announcements, sweep
 from shardmill.repo.destination import Destination
+from shardmill.repo.log import Log, pending_commits
+from shardmill.repo.shards import shards_by_partition
 from shardmill.repo.snapshot import Snapshot, read_manifest
 from shardmill.storage.base import Entry, ObjectStorage
 from shardmill.threads import each
+from shardmill.units import listed
 
-GRACE_SECONDS = 7 * 86400
-_NAME = r"[0-9a-f]{20}\.json"
-_PARTIAL = r"\.[0-9a-f]{32}\.partial"
-_OURS = re.compile(  # group 1 or 2 is the partition
-    rf"{paths.HELD}/[^/]+/partition=({PARTITION})/(?:\d{{9}}-[0-9a-f]{{16}}\.held|{_PARTIAL})"
-    rf"|{paths.MANIFESTS}/({PARTITION})/(?:{_NAME}|{_PARTIAL})"
+_ManifestKey = tuple[str, str]  # a partition, and the name of one of its manifests
+
+_OLD_PARTIAL = r"\.[0-9a-f]{32}\.partial"  # format 1 kept these beside their targets
+_OF_A_PARTITION = re.compile(
+    rf"{paths.HELD}/[^/]+/partition=({PARTITION})/(?:\d{{9}}-[0-9a-f]{{16}}\.held|{_OLD_PARTIAL})"
+    rf"|{paths.MANIFESTS}/({PARTITION})/(?:[0-9a-f]{{20}}\.json|{_OLD_PARTIAL})"
+)
+_PARTIAL = re.compile(rf"{paths.PARTIAL}/([0-9]+)-[0-9a-f]+")
+_IN_USE = re.compile(
+    rf"{paths.META}/head\.json|{paths.LOCK}|{paths.ORIGIN}|({paths.DOWNLOADS}|{paths.RUNS}|{paths.CONDEMNED})/.*"
 )
 
 
 class Collected(Record):
+    """What `gc` removed from one destination."""
+
     runs: tuple[str, ...]  # their plans, receipts and staging branches
     files: tuple[str, ...]
     bytes: int
+    unknown: tuple[str, ...] = ()  # files that shardmill does not know to be its own, and so has left
 
 
-def collect(store: Destination, grace: float = GRACE_SECONDS, dry_run: bool = False) -> Collected:
-    # The order of reading matters. Files are listed first, so that whatever wrote one is seen later, either as a live
-    # run or, if it has ended meanwhile, in the head; and the head before the history, which is written ahead of it.
-    if not dry_run:
-        store.settle()
-    storage = store.storage
-    files = storage.entries(paths.HELD) + storage.entries(paths.MANIFESTS) if isinstance(storage, ObjectStorage) else []
-    cutoff = time() - grace
-    runs = [run for run in store.runs() if re.fullmatch(r".+-[0-9a-f]{20}", run)]
-    dead = [run for run in runs if _last_heard(store, run, dry_run) <= cutoff]
-    # Only a first run that never published leaves work without a head. Anywhere else, a lost head must not cost files.
-    snapshot = store.current() if runs and store.is_unused() else store.published()
-    live = {paths.partition_of_run(run) for run in runs if run not in dead}
+def collect(destination: Destination, grace: float, dry_run: bool = False) -> Collected:
+    """Remove what was replaced, or last worked on, more than `grace` seconds ago."""
+    storage = destination.storage
+    cutoff = time.time() - grace
+    has_dataset = not destination.is_unused()
+    if has_dataset:
+        destination.published()
+        destination.writable()
+    if has_dataset and not dry_run:
+        destination.abandon_commits(cutoff)
+        destination.settle(None)
+
+    # Files are listed first, so that whoever wrote one is seen later: as a live run, a pending commit, or in the head.
+    files = storage.entries(paths.META) if isinstance(storage, ObjectStorage) else []
+    runs = _notes_by_run(destination, dry_run)
+    if not has_dataset and not runs and not files:
+        raise destination.no_dataset()
     garbage: list[Entry] = []
     if isinstance(storage, ObjectStorage):
-        garbage = _unneeded(snapshot, files, live, cutoff)
+        garbage = _garbage(destination, files, cutoff)
         if not dry_run:
-            each(storage.delete, [entry.path for entry in garbage])
+            garbage = sweep(storage, garbage, look_again=lambda: _garbage(destination, files, cutoff))
+            forget_spent_announcements(storage)
+    dead = {run: notes for run, notes in runs.items() if not _is_live(notes, cutoff)}
     if not dry_run:
-        each(lambda run: store.staging(run).discard(), dead)
-    return Collected(runs=tuple(dead), files=tuple(entry.path for entry in garbage), bytes=sum(e.size for e in garbage))
+        each(lambda run: destination.staging(run).discard(dead[run]), dead)
+    return Collected(
+        runs=tuple(dead),
+        files=tuple(entry.path for entry in garbage),
+        bytes=sum(entry.size for entry in garbage),
+        unknown=(*_unknown_data(destination.current()), *(entry.path for entry in files if _is_unknown(entry.path))),
+    )
 
 
-def _last_heard(store: Destination, run: str, dry_run: bool) -> float:
-    staging = store.staging(run)
-    if notes := staging.notes():
-        return max(note.time for note in notes)
-    if not dry_run:  # a branch that awaits its first commit ages from now
-        staging.write_note(Note("gc", "plan", int(time())))
-        staging.flush()
-    return float("inf")
+def _notes_by_run(destination: Destination, dry_run: bool) -> dict[str, list[Note]]:
+    found = {}
+    for run in destination.runs():
+        if re.fullmatch(r".+-[0-9a-f]{20}", run):
+            staging = destination.staging(run)
+            found[run] = staging.notes()
+            if not found[run] and not dry_run and not isinstance(destination.storage, ObjectStorage):
+                staging.write_note(Note("gc", "plan", int(time.time())))  # a branch without a commit ages from now
+                staging.flush()
+    return found
 
 
-def _unneeded(current: Snapshot, files: list[Entry], live: set[str], cutoff: float) -> list[Entry]:
-    store = current.storage
-    history = [entry for entry in store.entries(paths.HISTORY) if re.fullmatch(f"{paths.HISTORY}/{_NAME}", entry.path)]
+def _is_live(notes: Sequence[Note], cutoff: float) -> bool:
+    return not notes or max(note.time for note in notes) > cutoff
 
-    def manifests_if_recent(entry: Entry) -> set[tuple[str, str]] | None:
-        replaced = Replaced.parse(store.read(entry.path), f"{store.location}/{entry.path}")
-        partitions = replaced.head.partitions.items()
-        return {(name, summary.manifest) for name, summary in partitions} - needed if replaced.time > cutoff else None
 
-    needed = {(name, summary.manifest) for name, summary in current.head.partitions.items()}
-    recent = each(manifests_if_recent, history)
-    needed = needed.union(*filter(None, recent))
+def _garbage(destination: Destination, files: Sequence[Entry], cutoff: float) -> list[Entry]:
+    """Return those of the listed files that nothing needs. What is read here is read in the order of its life."""
+    runs = _notes_by_run(destination, dry_run=True)
+    in_work = {paths.partition_of_run(run) for run, notes in runs.items() if _is_live(notes, cutoff)}
+    pending = pending_commits(destination.storage)
+    snapshot = destination.writable()
+    log = Log(snapshot)
 
-    candidates = {entry: match[1] or match[2] for entry in files if (match := _OURS.fullmatch(entry.path))}
-    holding = {partition for entry, partition in candidates.items() if entry.path.startswith(paths.HELD)}
-    manifests = each(lambda key: read_manifest(store, *key), [key for key in needed if key[0] in holding])
-    kept = {paths.manifest(*key) for key in needed} | {paths.held(s.path) for m in manifests for s in m.shards}
-    # Expired history goes first, so that a `gc` that is cut short leaves no snapshot with holes in it.
-    return [entry for entry, keys in zip(history, recent, strict=True) if keys is None] + [
-        entry
-        for entry, partition in candidates.items()
-        if entry.path not in kept and not live & {partition, paths.EVERY_PARTITION}
-    ]
+    garbage = [entry for entry in files if (match := _PARTIAL.fullmatch(entry.path)) and int(match[1]) <= cutoff]
+    garbage += _expired_history(snapshot, files, cutoff)
+    if paths.EVERY_PARTITION in in_work or _was_repaired_since(log, cutoff):
+        return garbage
+    owners = {entry: match[1] or match[2] for entry in files if (match := _OF_A_PARTITION.fullmatch(entry.path))}
+    candidates = {entry: partition for entry, partition in owners.items() if partition not in in_work}
+    needed = _needed_manifests(log, pending, cutoff)
+    kept = {paths.manifest(*key) for key in needed}
+
+    with_held_files = {partition for entry, partition in candidates.items() if entry.path.startswith(paths.HELD)}
+    keys = sorted(key for key in needed if key[0] in with_held_files)
+    for (partition, _), manifest in zip(
+        keys, each(lambda key: read_manifest(snapshot.storage, *key), keys), strict=True
+    ):
+        if manifest:
+            kept |= {paths.held(shard.path) for shard in manifest.shards}
+        else:  # it could name any of them
+            kept |= {
+                entry.path
+                for entry in candidates
+                if candidates[entry] == partition and entry.path.startswith(paths.HELD)
+            }
+    return garbage + [entry for entry in candidates if entry.path not in kept]
+
+
+def _needed_manifests(log: Log, pending: Sequence[Commit], cutoff: float) -> set[_ManifestKey]:
+    """Return those of the head, of commits that may yet land, of recent snapshots and of tagged ones."""
+    head = log.snapshot.head
+    undecided = [commit for commit in pending if head.commit is None or commit.number > head.commit.number]
+    needed: set[tuple[str, str | None]] = {(name, summary.manifest) for name, summary in head.partitions.items()}
+    needed |= {(name, change.after.manifest) for commit in undecided for name, change in commit.partitions.items()}
+    tagged = {*head.tags.values(), *(snapshot for commit in undecided for snapshot in commit.tags.values() if snapshot)}
+
+    earlier: dict[str, str | None] = {}  # how the snapshot that the walk has reached differs from the head
+    for step in log.steps():
+        if step.snapshot in tagged:
+            tagged.remove(step.snapshot)
+            needed |= earlier.items()
+        replaced = {name: change.before.manifest for name, change in step.partitions.items()}
+        if step.time and step.time.timestamp() > cutoff:
+            needed |= replaced.items()
+        earlier |= replaced
+    if lost := [name for name, snapshot in head.tags.items() if snapshot in tagged]:
+        raise StoreError(
+            f"{log.snapshot.location}: its log has lost the snapshot of tag {listed(lost)}, so `gc` cannot tell which "
+            "files that needs, and has removed nothing. Delete the tag to go on."
+        )
+    return {(name, manifest) for name, manifest in needed if manifest}
+
+
+def _was_repaired_since(log: Log, cutoff: float) -> bool:
+    """A repair may have had to leave something out, so it starts a grace period for everything."""
+    return any(step.operation == "repair" and step.time and step.time.timestamp() > cutoff for step in log.steps())
+
+
+def _expired_history(snapshot: Snapshot, files: Sequence[Entry], cutoff: float) -> list[Entry]:
+    """Return the records of format 1 that are old, or all of them once the log has taken them over."""
+    records = [entry for entry in files if format1.is_history_file(entry.path)]
+    if not snapshot.is_format_1:
+        return records
+    history = format1.read_history(snapshot.storage).heads
+    old = {paths.history(earlier.head.snapshot) for earlier in history if earlier.replaced.timestamp() <= cutoff}
+    return [entry for entry in records if entry.path in old]
+
+
+def _is_unknown(path: str) -> bool:
+    is_known = any(pattern.fullmatch(path) for pattern in (_OF_A_PARTITION, _PARTIAL, _IN_USE))
+    return not (is_known or format1.is_history_file(path) or paths.commit_id_of(path))
+
+
+def _unknown_data(snapshot: Snapshot) -> list[str]:
+    """Return the files in `data/` that no manifest of the head names."""
+    entries = snapshot.storage.entries(paths.DATA)
+    known: set[str] = set()
+    for partition, present in shards_by_partition(entries).items():
+        summary = snapshot.head.partitions.get(partition)
+        if summary and summary.files == files_name(present):
+            known |= present
+        elif summary:
+            manifest = read_manifest(snapshot.storage, partition, summary.manifest)
+            known |= {shard.path for shard in manifest.shards} if manifest else present
+    return [entry.path for entry in entries if entry.path not in known]

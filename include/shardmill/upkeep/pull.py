@@ -1,8 +1,9 @@
 """Copying a dataset, or some of its splits and partitions, to a local folder that is then a dataset itself."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from filelock import FileLock, Timeout
 
@@ -16,12 +17,16 @@ from shardmill.reader.index import check_split
 from shardmill.reader.opening import locate
 from shardmill.reader.plain import PlainDataset
 from shardmill.repo import destination_at
+from shardmill.repo.log import Log
+from shardmill.repo.order import lineage_of_copy
+from shardmill.repo.proposals import Proposal
+from shardmill.repo.replacements import Replacement, replacements
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.storage.folder import FolderStorage
-from shardmill.units import listed
+from shardmill.units import human_size, listed
 from shardmill.upkeep.pull_plain import chosen_files, download_files
-from shardmill.upkeep.sync import Drop, mirror
+from shardmill.upkeep.sync import batches, unsound
 
 
 class Pulled(Record):
@@ -31,6 +36,12 @@ class Pulled(Record):
     files: int
     fetched_files: int
     fetched_bytes: int
+    replaced: tuple[Replacement, ...] = ()
+
+    def __str__(self) -> str:
+        size = human_size(self.fetched_bytes)
+        summary = f"Fetched {self.fetched_files:,} of {self.files:,} files ({size}) into {self.folder}."
+        return "\n".join([summary, *map(str, self.replaced)])
 
 
 @dataclass(frozen=True)
@@ -94,24 +105,39 @@ def _pull_own(
         )
     destination = destination_at(target.location)
     transaction = Transaction({"folder": destination}, transfers=transfers, progress=progress)
-
-    def wanted(manifest: Manifest) -> Manifest:
-        """Splits that an earlier pull brought stay, and are kept current."""
-        splits = {*selection.splits, *here.contents_of(manifest.partition)}
-        parts = {split: part for split, part in manifest.splits.items() if split in splits or not selection.splits}
-        return Manifest(partition=manifest.partition, splits=parts)
-
     with _reserved(target, source.location):
-        here = destination.current().head
-        if dropped := [name for name in here.partitions if selection.has_partition(name) and name not in names]:
-            transaction.commit(Drop(dropped))
         if target.stat(paths.CARD) is None and (card := source.storage.read_if_there(paths.CARD)):
             target.write(paths.CARD, card)  # for its prose and licence; the commit corrects the rest
-        manifests = [wanted(manifest) for manifest in source.manifests(names)]
-        copied = mirror(transaction, source, manifests, target.local_path(paths.DOWNLOADS))
+        here = destination.writable()
+        wanted = {manifest.partition: _selected(manifest, selection, here) for manifest in source.manifests(names)}
+        same = [name for name, manifest in wanted.items() if here.head.manifest_of(name) == manifest.name]
+        gone = [name for name in here.head.partitions if selection.has_partition(name) and name not in wanted]
+        due = [*gone, *sorted(wanted.keys() - set(same) | set(unsound(here, same)))]
+        commits = [
+            transaction.copy(lambda: source, batch, partial(_choose, batch, wanted), target.local_path(paths.DOWNLOADS))
+            for batch in batches(source.head, due)
+        ]
+    copied = [shard for committed in commits for shard in committed.copied]
     return Pulled(
         folder=str(target.location),
-        files=sum(len(manifest.shards) for manifest in manifests),
+        files=sum(len(manifest.shards) for manifest in wanted.values()),
         fetched_files=len(copied),
         fetched_bytes=sum(shard.size for shard in copied),
+        replaced=tuple(replacements([result for committed in commits for result in committed.all])),
     )
+
+
+def _selected(manifest: Manifest, selection: Selection, here: Snapshot) -> Manifest:
+    """Splits that an earlier pull brought stay, and are kept current."""
+    if not selection.splits:
+        return manifest
+    splits = {*selection.splits, *here.head.contents_of(manifest.partition)}
+    return manifest.with_splits({split: part for split, part in manifest.splits.items() if split in splits})
+
+
+def _choose(partitions: Sequence[str], wanted: Mapping[str, Manifest], here: Snapshot, source: Snapshot) -> Proposal:
+    """A pulled folder follows its source, whichever of the two is newer."""
+    manifests = {name: wanted.get(name) for name in partitions}
+    log = Log(source)
+    lineages = {name: lineage_of_copy(here.head.state_of(name), manifests[name], log, name) for name in partitions}
+    return Proposal("pull", manifests, lineages, creates=True)

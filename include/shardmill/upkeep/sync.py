@@ -1,81 +1,148 @@
-"""Mending a destination from another, and dropping a partition."""
+"""Copying to one destination what it lacks of another."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
-from shardmill.errors import DamagedError, SpecError
-from shardmill.metadata.manifest import Manifest, Shard
+from shardmill.errors import DamagedError, ExpiredError, SpecError
+from shardmill.metadata import paths
+from shardmill.metadata.head import Head
+from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
-from shardmill.progress import Listener, log_progress
-from shardmill.repo.destination import Destination, Wanted
+from shardmill.repo.destination import Destination
+from shardmill.repo.log import Log
+from shardmill.repo.order import Order, lineage_of_copy, order_of
+from shardmill.repo.proposals import Committed, Proposal
+from shardmill.repo.replacements import Replacement, replacements
+from shardmill.repo.shards import fault, list_folders
 from shardmill.repo.snapshot import Snapshot
-from shardmill.repo.transaction import Change, Transaction
-from shardmill.scratch import scratch
-from shardmill.units import listed
+from shardmill.repo.transaction import Transaction
+from shardmill.threads import each
+from shardmill.units import counted, human_size, listed
+
+log = logging.getLogger(__name__)
 
 _SHARDS_A_COMMIT = 2000
+_PASSES = 3  # a later one takes what was published at the source during the one before
 
 
 class Synced(Record):
+    """What a sync did."""
+
+    location: str
     snapshot: str
     copied_shards: int
     copied_bytes: int
     only_at_target: tuple[str, ...]  # partitions, which `sync` never removes
+    newer_at_target: tuple[str, ...]  # and those that it never rolls back
+    replaced: tuple[Replacement, ...]
+
+    def __str__(self) -> str:
+        copied = f"{counted(self.copied_shards, 'shard')} ({human_size(self.copied_bytes)})"
+        lines = [f"Copied {copied}; {self.location} is at snapshot {self.snapshot}.", *map(str, self.replaced)]
+        if self.only_at_target:
+            lines.append(f"Only there, and left as it is: partition {listed(list(self.only_at_target))}.")
+        if self.newer_at_target:
+            lines.append(f"Newer there, and left as it is: partition {listed(list(self.newer_at_target))}.")
+        return "\n".join(lines)
 
 
-def sync(source: Destination, target: Destination, transfers: int = 8, progress: Listener = log_progress) -> Synced:
-    """Give `target` every partition of `source`, copying only what is missing, different or damaged."""
-    snapshot = source.published()
-    manifests = snapshot.manifests()
-    transaction = Transaction({"target": target}, transfers=transfers, progress=progress)
-    copied: list[Shard] = []
-    with scratch() as folder:
-        try:
-            target.claim()
-        except DamagedError:
-            copied += transaction.replace_head(snapshot, folder)
-        copied += mirror(transaction, snapshot, manifests, folder)
-    head = target.published().head
-    return Synced(
-        snapshot=head.snapshot,
-        copied_shards=len(copied),
-        copied_bytes=sum(shard.size for shard in copied),
-        only_at_target=tuple(sorted(head.partitions.keys() - snapshot.head.partitions.keys())),
-    )
+def sync(source: Destination, transaction: Transaction, partitions: Collection[str] | None = None) -> Synced:
+    """Give the transaction's destination the source's partitions, copying only what is missing, older or damaged."""
+    target = transaction.primary
+    source.published()
+    snapshot = source.writable()  # what a newer release has added to the head would not reach the copy
+    if unknown := [name for name in partitions or () if name not in snapshot.head.partitions]:
+        raise SpecError(
+            f"{source.location} has no partition {unknown[0]}. It has {listed(list(snapshot.head.partitions))}."
+        )
+    commits = []
+    try:
+        start = target.claim()
+    except DamagedError:
+        commits.append(transaction.mend_head_from(snapshot))
+        start = target.claim()
+
+    seen = Head(format=snapshot.head.format)
+    for _ in range(_PASSES):
+        head = snapshot.head
+        names = [name for name in partitions or head.partitions if head.manifest_of(name) != seen.manifest_of(name)]
+        if seen.partitions and not names:
+            break
+        for batch in batches(head, _in_need(target.current(), snapshot, names)):
+            commits.append(transaction.copy(source.current, batch, partial(_choose, batch, start.head)))
+        seen, snapshot = head, source.current()
+        if not seen.partitions:
+            break
+    return _synced(snapshot, target.published(), commits)
 
 
-def mirror(transaction: Transaction, source: Snapshot, manifests: Sequence[Manifest], folder: Path) -> list[Shard]:
-    return [shard for batch in _batches(manifests) for shard in transaction.copy(source, batch, folder)]
-
-
-def _batches(manifests: Sequence[Manifest]) -> Iterator[dict[str, Manifest]]:
-    """At least one batch, since even an empty commit mends the card."""
-    batch: dict[str, Manifest] = {}
+def batches(head: Head, partitions: Sequence[str]) -> Iterator[list[str]]:
+    """Divide partitions among commits. There is at least one, since even an empty commit mends the card."""
+    batch: list[str] = []
     shards = 0
-    for manifest in manifests:
-        if batch and shards + len(manifest.shards) > _SHARDS_A_COMMIT:
+    for name in partitions:
+        own = head.partitions[name].totals.shards if name in head.partitions else 0
+        if batch and shards + own > _SHARDS_A_COMMIT:
             yield batch
-            batch, shards = {}, 0
-        batch[manifest.partition] = manifest
-        shards += len(manifest.shards)
+            batch, shards = [], 0
+        batch.append(name)
+        shards += own
     yield batch
 
 
-class Drop(Change):
-    def __init__(self, partitions: Sequence[str]) -> None:
-        self._partitions = partitions
+def unsound(target: Snapshot, partitions: Sequence[str]) -> list[str]:
+    """Return those of a destination's partitions whose manifest or shards are missing or damaged."""
+    folders = [paths.shard_folder(split, name) for name in partitions for split in target.head.contents_of(name)]
+    listing = list_folders(target.storage, folders)
 
-    def at_primary(self, primary: Snapshot) -> Wanted:
-        return dict.fromkeys(self._partitions)
+    def is_sound(partition: str) -> bool:
+        try:
+            shards = target.manifest(partition).shards
+        except (DamagedError, ExpiredError):
+            return False
+        return not any(fault(target.storage, listing.get(shard.path), shard) for shard in shards)
+
+    return [name for name, sound in zip(partitions, each(is_sound, partitions), strict=True) if not sound]
 
 
-def drop(destinations: Sequence[Destination], partition: str) -> int:
-    """Remove a partition from each destination and return how many rows it had. Its files stay until `gc`."""
-    found = [destination.published().head.partitions for destination in destinations]
-    Transaction({str(destination.location): destination for destination in destinations}).commit(Drop([partition]))
-    rows = [known[partition].totals.rows for known in found if partition in known]
-    if not rows:
-        raise SpecError(
-            f"{destinations[0].location} has no partition {partition}. It has {listed(list(found[0])) or 'none'}."
-        )
-    return rows[0]
+def _in_need(target: Snapshot, source: Snapshot, partitions: Sequence[str]) -> list[str]:
+    present = [name for name in partitions if name in source.head.partitions]
+    same = [name for name in present if target.head.manifest_of(name) == source.head.manifest_of(name)]
+    return sorted(set(present) - set(same) | set(unsound(target, same)))
+
+
+def _choose(partitions: Sequence[str], start: Head, target: Snapshot, source: Snapshot) -> Proposal:
+    """`start` is the target's head from when the sync began."""
+    target_log, source_log = Log(target), Log(source)
+    copied, dropped = [], []
+    for name in partitions:
+        order = order_of(target_log, source_log, name)
+        state = target.head.state_of(name)
+        if name not in source.head.partitions:
+            # It was dropped at the source during the sync, which may have just put it here.
+            if order is Order.BEHIND and name not in start.partitions:
+                dropped.append(name)
+        elif order is not Order.AHEAD or (state.summary is None and state == start.state_of(name)):
+            copied.append(name)  # that includes filling in what had been dropped here before the sync
+    manifests: dict[str, Manifest | None] = dict(zip(copied, source.manifests(copied), strict=True))
+    manifests |= dict.fromkeys(dropped)
+    lineages = {
+        name: lineage_of_copy(target.head.state_of(name), manifests[name], source_log, name) for name in manifests
+    }
+    return Proposal("sync", manifests, lineages, creates=True)
+
+
+def _synced(source: Snapshot, target: Snapshot, commits: Sequence[Committed]) -> Synced:
+    target_log, source_log = Log(target), Log(source)
+    shared = [name for name in target.head.partitions if name in source.head.partitions]
+    copied = [shard for committed in commits for shard in committed.copied]
+    return Synced(
+        location=str(target.location),
+        snapshot=target.head.snapshot,
+        copied_shards=len(copied),
+        copied_bytes=sum(shard.size for shard in copied),
+        only_at_target=tuple(name for name in target.head.partitions if name not in source.head.partitions),
+        newer_at_target=tuple(name for name in shared if order_of(target_log, source_log, name) is Order.AHEAD),
+        replaced=tuple(replacements([result for committed in commits for result in committed.all])),
+    )

@@ -1,0 +1,152 @@
+"""Reading the log: the commits that led to a head, each found through the name that the next one gives."""
+
+from collections.abc import Iterator
+
+from shardmill.errors import DamagedError
+from shardmill.metadata import paths
+from shardmill.metadata.commit import Commit, Step
+from shardmill.metadata.head import EMPTY, Head, PartitionState
+from shardmill.metadata.paths import CommitId
+from shardmill.metadata.records import damaged, name_of_bytes
+from shardmill.repo import format1, heads
+from shardmill.repo.snapshot import Snapshot
+from shardmill.storage.base import ObjectStorage, Storage
+from shardmill.threads import each
+
+_READ_SINGLY = 4  # most walks end at once; a longer one reads ahead
+_READ_AHEAD = 64
+
+
+class DamagedLogError(DamagedError):
+    def __init__(self, message: str, commit: CommitId) -> None:
+        super().__init__(message)
+        self.commit = commit
+
+
+class Log:
+    """The history of one snapshot. Records are read as they are needed, and once."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self._storage = snapshot.storage
+        self._commits: dict[CommitId, Commit] = {}
+        self._listings: dict[str, list[CommitId]] = {}
+        self._format_1_history: format1.History | None = None
+
+    def commits(self, start: CommitId | None = None) -> Iterator[Commit]:
+        """Yield the commits newest first, from the head's or from `start`. Format 1 has none."""
+        wanted = start or self.snapshot.head.commit
+        while wanted:
+            if wanted not in self._commits and len(self._commits) >= _READ_SINGLY:
+                self._read_ahead(wanted)
+            if wanted not in self._commits:
+                self._commits[wanted] = self._read(wanted)
+            commit = self._commits[wanted]
+            yield commit
+            wanted = commit.parent
+
+    def steps(self, skip_damage: bool = False) -> Iterator[Step]:
+        """Yield the whole history, newest first, that of format 1 included. `skip_damage` ends it at a bad record."""
+        if self.snapshot.is_format_1:
+            history = self._format_1_history = self._format_1_history or format1.read_history(self._storage)
+            if history.damage and not skip_damage:
+                raise history.damage[0]
+            yield from history.steps(self.snapshot.head)
+        try:
+            for commit in self.commits():
+                yield commit
+                yield from commit.earlier
+        except DamagedLogError:
+            if not skip_damage:
+                raise
+
+    def has_landed(self, wanted: CommitId) -> bool:
+        """Whether a commit is among those that led to the head."""
+        current = self.snapshot.head.commit
+        commits = self.commits()
+        while current and current.number > wanted.number:
+            current = next(commits).parent
+        return current == wanted
+
+    def removed_among(self, shards: set[str]) -> set[str]:
+        """Return those of these shards that some commit has removed from the dataset."""
+        if self.snapshot.is_format_1:
+            return format1.named_in_history(self._storage, shards)
+        unexplained = set(shards)
+        for step in self.steps(skip_damage=True) if shards else ():
+            if isinstance(step, Commit):
+                unexplained.difference_update(step.removed)
+            if not unexplained:
+                break
+        return shards - unexplained
+
+    def replay(self, last: CommitId) -> Head:
+        """Return the head that a commit led to, built up from the start of the log."""
+        commits = list(self.commits(last))[::-1]
+        start = commits[0].base or EMPTY
+        states: dict[str, PartitionState] = {}
+        schemas: dict[str, str] = {}
+        tags: dict[str, str | None] = {}
+        for commit in commits:
+            states |= {name: transition.after for name, transition in commit.partitions.items()}
+            schemas |= commit.schemas
+            tags |= commit.tags
+        return start.changed(states, schemas, tags).at_commit(last)
+
+    def _read(self, wanted: CommitId) -> Commit:
+        path = paths.commit(wanted)
+        places = [path]
+        if isinstance(self._storage, ObjectStorage):
+            places += [paths.pending(wanted), path]  # it may move while we look
+        data = next((found for found in map(self._storage.read_if_there, places) if found is not None), None)
+        commit = parse_commit(data, wanted) or self._stand_in_for(wanted)
+        if commit is None:
+            how = "it is missing" if data is None else "its content does not match its name"
+            error = damaged(f"{self._storage.location}/{path}", how, heads.repair_advice(self._storage.location))
+            raise DamagedLogError(str(error), wanted)
+        return commit
+
+    def _stand_in_for(self, wanted: CommitId) -> Commit | None:
+        for other in self._listed_beside(wanted):
+            commit = self._read_listed(other) if other.number == wanted.number and other != wanted else None
+            if commit and commit.id == wanted:
+                return commit
+        return None
+
+    def _read_ahead(self, wanted: CommitId) -> None:
+        near = [other for other in self._listed_beside(wanted) if 0 <= wanted.number - other.number < _READ_AHEAD]
+        unread = [other for other in near if other not in self._commits]
+        self._commits |= {commit.id: commit for commit in each(self._read_listed, unread) if commit}
+
+    def _read_listed(self, listed: CommitId) -> Commit | None:
+        return parse_commit(self._storage.read_if_there(paths.commit(listed)), listed)
+
+    def _listed_beside(self, wanted: CommitId) -> list[CommitId]:
+        folder = paths.log_folder(wanted.number)
+        if folder not in self._listings:
+            self._listings[folder] = list_commits(self._storage, folder)
+        return self._listings[folder]
+
+
+def list_commits(storage: Storage, folder: str) -> list[CommitId]:
+    """List the records under a folder, oldest first."""
+    return sorted(filter(None, (paths.commit_id_of(entry.path) for entry in storage.entries(folder))))
+
+
+def pending_commits(storage: Storage) -> list[Commit]:
+    """Read the records of commits that are under way, were lost, or have moves left to make. Oldest first."""
+    listed = list_commits(storage, paths.PENDING) if isinstance(storage, ObjectStorage) else []
+    found = each(lambda one: parse_commit(storage.read_if_there(paths.pending(one)), one), listed)
+    return [commit for commit in found if commit]
+
+
+def parse_commit(data: bytes | None, expected: CommitId) -> Commit | None:
+    """Return the record, unless it is absent or is not the one that its name promises."""
+    if data is None or name_of_bytes(data) != expected.name:
+        return None
+    try:
+        commit = Commit.parse(data, str(expected))
+    except DamagedError:
+        return None
+    leads_backwards = commit.parent is None or commit.parent.number < commit.number
+    return commit if commit.number == expected.number and leads_backwards else None

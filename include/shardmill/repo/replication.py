@@ -1,0 +1,105 @@
+"""Copying partitions from one destination to another, without re-encoding."""
+
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from shardmill.errors import ConflictError, ExpiredError, NotFoundError, TransientError
+from shardmill.metadata.manifest import Shard
+from shardmill.metadata.paths import Note
+from shardmill.names import short_hash, unique_id
+from shardmill.progress import Listener, Progress
+from shardmill.repo.commits import commit
+from shardmill.repo.destination import Destination
+from shardmill.repo.log import Log
+from shardmill.repo.proposals import Proposal, Result
+from shardmill.repo.shards import download
+from shardmill.repo.snapshot import Snapshot
+from shardmill.repo.staging import Staging
+from shardmill.storage.base import Storage
+from shardmill.threads import ordered_map
+from shardmill.units import human_size, listed
+
+Choose = Callable[[Snapshot, Snapshot], Proposal]  # from the target's snapshot and the source's
+
+_ROUNDS = 20  # each further one means that the source has changed the very partitions that are being copied
+
+
+@dataclass
+class Copier:
+    """Gives a staging the shards that it lacks, by way of a local folder."""
+
+    target: Staging
+    folder: Path
+    transfers: int
+    progress: Listener
+    announce: bool = False  # leave a note before the first shard, so that `gc` leaves the staging alone
+    copied: list[Shard] = field(default_factory=list)
+
+    def copy_missing(self, shards: Sequence[Shard], sources: Sequence[Storage]) -> None:
+        """Each shard comes from the first source that has it."""
+        faults = self.target.faults(shards)
+        missing = [shard for shard in shards if shard.path in faults]
+        if not missing:
+            return
+        if self.announce:
+            self.target.write_note(Note(f"copy-{unique_id()}", "plan", int(time.time())))
+        done, total = 0, sum(shard.size for shard in missing)
+        for shard in ordered_map(lambda one: self._copy(one, sources), missing, self.transfers, 8 * self.transfers):
+            self.copied.append(shard)
+            done += shard.size
+            message = f"Copied {human_size(done)} of {human_size(total)} to {self.target.storage.location}."
+            self.progress(Progress(message, done, total))
+        self.target.flush()
+
+    def _copy(self, shard: Shard, sources: Sequence[Storage]) -> Shard:
+        file = self.folder / f"{short_hash(shard.path)}.part"
+        for source in sources:
+            try:
+                download(source, shard, file)
+                break
+            except NotFoundError:
+                if source is sources[-1]:
+                    raise
+        self.target.put(shard, file)
+        file.unlink()
+        return shard
+
+
+def replicate(
+    target: Destination,
+    read_source: Callable[[], Snapshot],
+    partitions: Collection[str],
+    choose: Choose,
+    copier: Copier,
+) -> list[Result]:
+    """Commit at `target` what `choose` takes from the source, and again for as long as the source changes meanwhile."""
+
+    def decide(base: Snapshot) -> Proposal:
+        # The source is read after the target's head, so a commit that lands never undoes a later decision.
+        source = read_source()
+        try:
+            proposal = choose(base, source)
+            manifests = [manifest for manifest in proposal.manifests.values() if manifest]
+            if proposal.restored:
+                copier.target.recall(Log(base), manifests)
+            copier.copy_missing([shard for manifest in manifests for shard in manifest.shards], [source.storage])
+        except (NotFoundError, ExpiredError):
+            if _has_changed(source, read_source(), partitions):
+                raise ConflictError(f"{source.location} changed while it was being copied.") from None
+            raise
+        return replace(proposal, source=source)
+
+    results = []
+    for _ in range(_ROUNDS):
+        results.append(commit(target, copier.target, decide))
+        if not _has_changed(results[-1].proposal.source, read_source(), partitions):
+            return results
+    raise TransientError(
+        f"partition {listed(sorted(partitions))} changed each time it was copied to {target.location}."
+    )
+
+
+def _has_changed(before: Snapshot | None, after: Snapshot, partitions: Collection[str]) -> bool:
+    return before is None or any(before.head.state_of(name) != after.head.state_of(name) for name in partitions)

@@ -1,0 +1,112 @@
+"""From format 1 to format 2."""
+
+import json
+
+import pytest
+
+import shardmill
+from shardmill import Repository, ShardmillError
+from tests.faults import READS, Outage
+from tests.projects import ids
+from tests.releases import store_fixture, store_replaced
+from tests.test_compatibility import REST_OF_EARLY_EPOCH, resumed
+
+CENTURY = "36500d"  # the fixtures' own times must stay within the grace period
+
+
+def format_of(place):
+    return json.loads(place.head())["format"]
+
+
+def test_reading_gc_and_a_write_that_changes_nothing_never_upgrade(cli, place, tmp_path):
+    store_replaced(place)
+    head = place.head()
+    cli.json("verify", place.location, "--deep", "--repair")
+    cli.json("pull", place.location, tmp_path / "pulled")
+    cli.json("sync", tmp_path / "pulled", place.location)
+    assert not shardmill.push({"id": [20, 21]}, place.location, "c").changed
+    assert not shardmill.push({"id": [20, 21]}, place.location).changed
+    assert "has no partition b" in cli.error("drop", place.location, "--partition", "b")
+    cli.json("gc", place.location, "--grace", CENTURY)
+    cli.json("gc", place.location, "--grace", "0")
+    assert place.head() == head and ids(place) == [100, 101, 20, 21]
+    assert {path.split("/")[1] for path in place.files() if "/" in path} <= {"head.json", "manifests", "train", "lock"}
+
+
+def test_the_first_change_upgrades_with_a_warning_and_touches_no_shard(place, caplog):
+    revision = store_replaced(place)
+    stamps = place.stamps()
+    (warning,) = shardmill.push({"id": [30]}, place.location, "d").warnings
+    assert "older releases of shardmill cannot read" in warning and caplog.text.count(warning) == 1
+    assert format_of(place) == 2 and stamps.items() < place.stamps().items()
+    assert shardmill.push({"id": [40]}, place.location, "e").warnings == ()
+
+    Repository(place.location).gc(CENTURY)
+    assert not [path for path in place.files() if "/history/" in path]
+    assert resumed(place, revision) == resumed(place, None) == REST_OF_EARLY_EPOCH
+    assert Repository(place.location).verify(deep=True).ok
+
+
+def test_what_format_1_had_replaced_expires_after_the_upgrade_too(object_store):
+    store_replaced(object_store)
+    shardmill.push({"id": [30]}, object_store.location, "d")
+    Repository(object_store.location).gc(0)
+    assert not [path for path in object_store.files() if "/held/" in path]
+    with pytest.raises(ShardmillError, match="has expired"):
+        resumed(object_store, None)
+
+
+@pytest.mark.parametrize("after_applying", [False, True])
+def test_an_upgrade_cut_short_at_any_request_leaves_a_dataset_that_opens_whole(place, after_applying, monkeypatch):
+    outage, formats = Outage(place, monkeypatch), set()
+
+    def drop(target):
+        Repository(target.location).drop("c")
+
+    store_replaced(place)
+    outage.end()
+    drop(place)
+    for step, name in enumerate(outage.steps()):
+        if after_applying and name in READS:
+            continue
+        revision = store_replaced(target := place.another())
+        outage.begin(step, after_applying)
+        with pytest.raises(ShardmillError):
+            drop(target)
+        outage.end()
+        formats.add(format_of(target))
+        assert ids(target) in ([100, 101, 20, 21], [100, 101]), f"after dying at step {step}, {name}"
+        assert resumed(target, revision) == REST_OF_EARLY_EPOCH
+        shardmill.push({"id": [30]}, target.location, "d")
+        assert target.globbed() == ids(target) and Repository(target.location).verify().ok
+    assert formats == {1, 2}
+
+
+@pytest.mark.parametrize("upgrading", [False, True])
+def test_a_format_1_publish_that_was_cut_short_is_finished(object_store, upgrading):
+    store_replaced(object_store)
+    files = object_store.files()
+    for path in [path for path in files if "partition=a" in path]:  # as they were before the shards were moved
+        is_held = path.endswith(".held")
+        other = path.replace("_shardmill/held", "data").replace(".held", ".parquet")
+        other = other if is_held else path.replace("data", "_shardmill/held").replace(".parquet", ".held")
+        object_store.put(path, None)
+        object_store.put(other, files[path])
+    assert ids(object_store) == [100, 101, 20, 21] != object_store.globbed()
+    shardmill.push({"id": [30] if upgrading else [20, 21]}, object_store.location, "d" if upgrading else "c")
+    assert object_store.globbed() == ids(object_store) and format_of(object_store) == 1 + upgrading
+
+
+def test_an_emptied_dataset_takes_new_rows(folder):
+    shardmill.push({"id": [1, 2]}, store_fixture(folder, "format-1-emptied").location, "a")
+    assert ids(folder) == folder.globbed() == [1, 2]
+
+
+def test_a_folder_that_an_earlier_release_pulled_is_kept_current(cli, gcs, folder):
+    store_fixture(folder, "format-1-pulled")
+    for name, rows in {"a": [1, 2], "b": [4], "c": [6]}.items():
+        shardmill.push({"id": rows}, "gs://bucket/origin", name)
+    assert cli.json("pull", "gs://bucket/origin", folder.location, "--last", "b")["fetched_files"] == 0
+    assert format_of(folder) == 1
+    assert cli.json("pull", "gs://bucket/origin", folder.location)["fetched_files"] == 1
+    assert ids(folder) == [1, 2, 4, 6]
