@@ -2,29 +2,45 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 
-from shardmill.errors import RepoMissingError, disk_errors
+from shardmill.errors import RepoMissingError, SpecError, disk_errors
 from shardmill.locations import Connect, Location, PathOrUrl, dataset_locations, is_url
+from shardmill.metadata import paths
 from shardmill.progress import Listener, log_progress
 from shardmill.repo import destination_at, open_destination
 from shardmill.repo.destination import Destination
+from shardmill.repo.log import Log
 from shardmill.repo.transaction import Transaction
-from shardmill.spec import DestinationSettings, load_spec
+from shardmill.repo.versions import Reference, open_snapshot, resolve
+from shardmill.spec import load_spec
+from shardmill.stats.inspection import Inspection, inspect
+from shardmill.stats.report import render_report
+from shardmill.stats.tokens import Limits, TokenEstimate, count_tokens
 from shardmill.storage import default_credentials
-from shardmill.units import parse_duration
+from shardmill.units import parse_duration, parse_size
 from shardmill.upkeep.drop import Dropped, drop
 from shardmill.upkeep.gc import Collected, collect
+from shardmill.upkeep.history import Diff, LogEntry, diff, log_entries
+from shardmill.upkeep.pull import Pulled, Selection, pull
+from shardmill.upkeep.restore import Restored, restore
 from shardmill.upkeep.sync import Synced, sync
-from shardmill.upkeep.verify import Verification, audit_all
+from shardmill.upkeep.tags import Tagged, delete_tag, set_tag
+from shardmill.upkeep.verify import Verification, audit_all, audit_earlier
+
+Names = str | Iterable[str]
 
 
 class Repository:
     """A dataset at one destination or several. The first is the primary, and the others are its replicas.
 
+    A snapshot is named by its id, by a tag, or by a time (a `datetime` or ISO 8601 text, in UTC unless it has a zone),
+    and is looked up at the primary. Each result has the fields that the command of the same name gives with `--json`.
+
     Args:
         location: A folder, `gs://bucket/prefix` or `hf://datasets/owner/name`; a list of those; or the path of a
-            spec, which stands for all its destinations.
+            spec, which stands for all its destinations. `pull`, `inspect` and `tokens` also take plain Parquet.
         progress: Called with each step of a long operation, from any thread. By default the steps are logged.
     """
 
@@ -40,30 +56,65 @@ class Repository:
         self._spec_file = _spec_file(location)
         self._spec = load_spec(Path(self._spec_file)) if self._spec_file else None
         if self._spec:
-            self._settings = self._spec.destinations
+            self._locations = [settings.url for settings in self._spec.destinations.values()]
+        elif isinstance(location, str | os.PathLike):
+            self._locations = [os.fspath(location)]
         else:
-            self._settings = {str(one): DestinationSettings(url=str(one)) for one in dataset_locations(location)}
+            self._locations = list(map(str, dataset_locations(location)))
 
     def __repr__(self) -> str:
-        return f"<shardmill repository {', '.join(settings.url for settings in self._settings.values())}>"
+        return f"<shardmill repository {', '.join(self._locations)}>"
+
+    def log(self, limit: int | None = None) -> list[LogEntry]:
+        """Return the primary's commits, newest first: all of them, or the last `limit`."""
+        return list(islice(log_entries(self._log()), limit))
+
+    def diff(self, a: Reference, b: Reference | None = None) -> Diff:
+        """Return the partitions and columns that changed from snapshot `a` to `b`, by default the current one."""
+        return diff(self._log(), a, b)
+
+    def tag(self, name: str, snapshot: Reference | None = None) -> Tagged:
+        """Name a snapshot, by default the current one, at each destination that has it. `gc` then keeps it."""
+        return set_tag(self._transaction(), name, snapshot)
+
+    def tags(self) -> dict[str, str]:
+        """Return the primary's tags, each with the id of its snapshot."""
+        return dict(self._primary().published().head.tags)
+
+    def delete_tag(self, name: str) -> Tagged:
+        """Remove a tag from every destination."""
+        return delete_tag(self._transaction(), name)
+
+    def restore(self, snapshot: Reference, partitions: Names | None = None) -> Restored:
+        """Make the dataset what it was, by a new commit at every destination. That can itself be undone.
+
+        Args:
+            snapshot: The snapshot to go back to.
+            partitions: Only these; by default all. One that the snapshot did not have is dropped.
+        """
+        return restore(self._transaction(), snapshot, _names(partitions), self._spec_file)
 
     def drop(self, partition: str) -> Dropped:
         """Remove a partition from every destination. Until `gc` removes its files, `restore` brings it back."""
         return drop(self._transaction(), partition, self._spec.name if self._spec else None, self._spec_file)
 
-    def verify(self, deep: bool = False, *, repair: bool = False, snapshot: str | None = None) -> Verification:
+    def verify(self, deep: bool = False, *, repair: bool = False, snapshot: Reference | None = None) -> Verification:
         """Check each destination, and that they agree. The result has `ok`, and `problems` with advice.
 
         Args:
             deep: Also download and decode every shard.
             repair: First rebuild any head or log that is damaged. This deletes nothing.
-            snapshot: With `repair`, the snapshot to go on from, where a message has asked which.
+            snapshot: Check only this snapshot, at the primary. With `repair`, it is instead the snapshot to go on
+                from, where a message has asked which.
         """
-        mended = self._transaction().repair(snapshot) if repair else {}
+        if snapshot is not None and not repair:
+            log = self._log()
+            return Verification.of([audit_earlier(open_snapshot(log, resolve(log, snapshot)), deep, self._progress)])
+        mended = self._transaction().repair(None if snapshot is None else str(snapshot)) if repair else {}
         destinations = self._destinations()
         audits = audit_all(list(destinations.values()), deep, self._progress)
         return Verification.of(
-            [one.with_more(notes=mended.get(key, ())) for key, one in zip(destinations, audits, strict=True)]
+            [audit.with_more(notes=mended.get(key, ())) for key, audit in zip(destinations, audits, strict=True)]
         )
 
     def gc(self, grace: str | int = "7d", *, dry_run: bool = False) -> dict[str, Collected]:
@@ -75,10 +126,10 @@ class Repository:
         """
         seconds = parse_duration(grace)
         destinations = list(self._destinations().values())
-        used = [one for one in destinations if one is destinations[0] or not one.is_unused() or _has_runs(one)]
-        return {str(one.location): collect(one, seconds, dry_run) for one in used}
+        used = [destination for destination in destinations if _has_own_files(destination)]
+        return {str(one.location): collect(one, seconds, dry_run) for one in used or destinations[:1]}
 
-    def sync(self, to: PathOrUrl, partitions: Iterable[str] | str | None = None, *, transfers: int = 8) -> Synced:
+    def sync(self, to: PathOrUrl, partitions: Names | None = None, *, transfers: int = 8) -> Synced:
         """Give another location what it lacks of the primary. This removes no partition, and rolls none back.
 
         Args:
@@ -86,28 +137,113 @@ class Repository:
             partitions: Only these; by default all.
             transfers: How many shards are copied at once.
         """
-        target = Location.of_dataset(to)
-        own = [one for one in self._destinations().values() if one.location == target]  # with the spec's credentials
-        destination = own[0] if own else destination_at(target)
-        transaction = Transaction({str(target): destination}, transfers=transfers, progress=self._progress)
+        location = Location.of_dataset(to)
+        own = [one for one in self._destinations().values() if one.location == location]
+        target = own[0] if own else destination_at(location)  # one of a spec's has its settings
+        transaction = Transaction({str(location): target}, transfers=transfers, progress=self._progress)
         return sync(self._primary(), transaction, _names(partitions))
+
+    def pull(
+        self,
+        folder: PathOrUrl,
+        *,
+        splits: Names = (),
+        first: str | None = None,
+        last: str | None = None,
+        config: str | None = None,
+        snapshot: Reference | None = None,
+        transfers: int = 8,
+    ) -> Pulled:
+        """Download the dataset, or bring an earlier download up to date.
+
+        Args:
+            folder: An empty folder, or the result of an earlier pull.
+            splits: Only these; by default all.
+            first: The first partition wanted.
+            last: The last partition wanted.
+            config: The config, of a plain dataset that has several.
+            snapshot: An earlier snapshot, in place of the current one.
+            transfers: How many files are fetched at once.
+        """
+        selection = Selection(_names(splits) or (), first, last, config, snapshot)
+        return pull(self._locations[0], folder, selection, transfers, self._progress)
+
+    def inspect(
+        self,
+        *,
+        split: str | None = None,
+        config: str | None = None,
+        snapshot: Reference | None = None,
+        exact: bool = False,
+        sample: bool | None = None,
+        server: str | None = None,
+    ) -> Inspection:
+        """Return the dataset's rows, schema and sizes.
+
+        Args:
+            split: Only this split.
+            config: Only this config, of a plain dataset that has several.
+            snapshot: An earlier snapshot, in place of the current one.
+            exact: Do not trust the card or the Hub's dataset server for row counts.
+            sample: Decode a few row groups. By default that is done only for plain Parquet.
+            server: The address of the Hub's dataset server.
+        """
+        return inspect(self._locations[0], config, split, exact, sample, server, snapshot)
+
+    def tokens(
+        self,
+        tokenizer: str,
+        *,
+        column: str = "text",
+        split: str = "train",
+        config: str | None = None,
+        snapshot: Reference | None = None,
+        exact: bool = False,
+        precision: float = 0.01,
+        max_rows: int = 100_000,
+        max_bytes: int | str = "2GB",
+        seed: int = 0,
+    ) -> TokenEstimate:
+        """Estimate the tokens in a text column, with a 95% range.
+
+        Args:
+            tokenizer: A model on the Hub, or the path of a tokenizer.json.
+            column: The text column.
+            split: The split to count.
+            config: The config, of a plain dataset that has several.
+            snapshot: An earlier snapshot, in place of the current one.
+            exact: Count every row, which makes the next four needless.
+            precision: Stop when the range is within this fraction of the estimate.
+            max_rows: Or when this many rows have been tokenized.
+            max_bytes: Or before reading more Parquet than this.
+            seed: Decides which rows are drawn.
+        """
+        if not 0 < precision <= 0.5 or max_rows < 10:
+            raise SpecError("`precision` is a fraction above 0 and up to 0.5, and `max_rows` is at least 10.")
+        limits = None if exact else Limits(precision, max_rows, parse_size(max_bytes))
+        return count_tokens(
+            self._locations[0], tokenizer, column, split, config, limits, seed, self._progress, snapshot
+        )
 
     def report(self, output: PathOrUrl) -> None:
         """Write a one-page HTML report on the dataset and its destinations to the file `output`."""
-        from shardmill.stats.report import render_report
-
-        destinations = list(self._destinations().values())
-        page = render_report(self._spec.name if self._spec else str(destinations[0].location), destinations)
+        title = self._spec.name if self._spec else self._locations[0]
+        page = render_report(title, list(self._destinations().values()))
         with disk_errors(output):
             Path(output).parent.mkdir(parents=True, exist_ok=True)
             Path(output).write_text(page, encoding="utf-8")
 
     def _destinations(self) -> dict[str, Destination]:
         """Each operation opens them anew, so that it trusts nothing that an earlier one has read."""
-        return {key: open_destination(settings, self._connect) for key, settings in self._settings.items()}
+        if self._spec:
+            return {key: open_destination(entry, self._connect) for key, entry in self._spec.destinations.items()}
+        return {str(location): destination_at(location) for location in dataset_locations(self._locations)}
 
     def _primary(self) -> Destination:
-        return open_destination(next(iter(self._settings.values())), self._connect)
+        return next(iter(self._destinations().values()))
+
+    def _log(self) -> Log:
+        return Log(self._primary().published())
 
     def _transaction(self) -> Transaction:
         return Transaction(self._destinations(), progress=self._progress)
@@ -116,9 +252,10 @@ class Repository:
         return all(destination.is_unused() for destination in self._destinations().values())
 
 
-def _has_runs(destination: Destination) -> bool:
+def _has_own_files(destination: Destination) -> bool:
+    """Whether anything was ever published or begun at a destination."""
     try:
-        return bool(destination.runs())
+        return not destination.is_unused() or bool(destination.runs() or destination.storage.entries(paths.META))
     except RepoMissingError:
         return False
 
@@ -131,7 +268,7 @@ def _spec_file(given: PathOrUrl | Sequence[PathOrUrl]) -> str | None:
     return str(path.absolute()) if path.suffix.lower() in (".yaml", ".yml") and not path.is_dir() else None
 
 
-def _names(given: Iterable[str] | str | None) -> list[str] | None:
+def _names(given: Names | None) -> list[str] | None:
     if given is None:
         return None
     return [given] if isinstance(given, str) else list(dict.fromkeys(given))

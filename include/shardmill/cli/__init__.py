@@ -5,7 +5,7 @@ from io import TextIOWrapper
 
 import typer
 
-from shardmill.cli import reading, writing
+from shardmill.cli import reading, versions, writing
 from shardmill.errors import ShardmillError
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (*writing.COMMANDS, *reading.COMMANDS):
+for command in (*writing.COMMANDS, *versions.COMMANDS, *reading.COMMANDS):
     app.command()(command)
 
 

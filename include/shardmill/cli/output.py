@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from shardmill.stats.inspection import Inspection
     from shardmill.stats.tokens import TokenEstimate
     from shardmill.upkeep.gc import Collected
+    from shardmill.upkeep.history import LogEntry
 
 
 @contextmanager
@@ -72,6 +73,18 @@ def _printable(text: str) -> str:
 def outcome_text(outcome: "Outcome") -> str:
     reused = [f"Reused {outcome.reused_chunks:,} chunks from an earlier attempt."] if outcome.reused_chunks else []
     return "\n".join([str(outcome), *reused, *(f"  {location}" for location in outcome.destinations.values())])
+
+
+def log_text(commits: "Sequence[LogEntry]") -> str:
+    from shardmill.units import listed
+
+    rows = []
+    for commit in commits:
+        tags = f"[{', '.join(commit.tags)}]" if commit.tags else ""
+        details = [listed(list(commit.partitions), 3), commit.note and f"({commit.note})", tags]
+        time = f"{commit.time:%Y-%m-%dT%H:%M:%SZ}" if commit.time else "unknown"
+        rows.append([commit.snapshot, time, commit.operation, f"{commit.rows:,}", " ".join(filter(None, details))])
+    return table(["Snapshot", "Time", "Operation", "Rows", "Changed"], rows, right=(3,))
 
 
 def gc_text(results: "Mapping[str, Collected]", dry_run: bool) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import shardmill
-from shardmill.cli.options import Config, Json, Location, LocationOrSpec, Transfers
+from shardmill.cli.options import Config, Json, Location, LocationOrSpec, Snapshot, Transfers
 from shardmill.cli.output import inspection_text, show, spinner, tokens_text
 
 
@@ -14,7 +14,9 @@ def verify(
     location: LocationOrSpec,
     deep: Annotated[bool, Option("--deep", help="Also download and decode every shard.")] = False,
     repair: Annotated[bool, Option("--repair", help="First rebuild a damaged head or log. Deletes nothing.")] = False,
-    snapshot: Annotated[str | None, Option(help="With --repair, the snapshot to go on from, if it asks.")] = None,
+    snapshot: Annotated[
+        str | None, Option(help="Check only this one. With --repair: the one to go on from, if it asks.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Check that head, log, manifests, files, checksums, footers and card agree."""
@@ -32,15 +34,15 @@ def pull(
     first: Annotated[str | None, Option(help="The first partition wanted.")] = None,
     last: Annotated[str | None, Option(help="The last partition wanted.")] = None,
     config: Config = None,
+    snapshot: Snapshot = None,
     transfers: Transfers = 8,
     as_json: Json = False,
 ) -> None:
     """Download a dataset, or bring an earlier download up to date."""
-    from shardmill.upkeep import pull as pulling
 
     with spinner() as progress:
-        pulled = pulling.pull(
-            location, folder, pulling.Selection(split or (), first, last, config), transfers, progress
+        pulled = shardmill.Repository(location, progress=progress).pull(
+            folder, splits=split or (), first=first, last=last, config=config, snapshot=snapshot, transfers=transfers
         )
     show(pulled, as_json)
 
@@ -49,16 +51,17 @@ def inspect(
     location: Location,
     split: Annotated[str | None, Option(help="Only this split.")] = None,
     config: Config = None,
+    snapshot: Snapshot = None,
     exact: Annotated[bool, Option("--exact", help="Do not trust the card or the Hub's dataset server.")] = False,
     sample: Annotated[bool | None, Option(help="Decode a few row groups; by default only without a manifest.")] = None,
     server: Annotated[str | None, Option(help="The address of the Hub's dataset server.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show a dataset's rows, schema and sizes."""
-    from shardmill.stats import inspection
-
     with spinner():
-        facts = inspection.inspect(location, config, split, exact, sample, server)
+        facts = shardmill.Repository(location).inspect(
+            split=split, config=config, snapshot=snapshot, exact=exact, sample=sample, server=server
+        )
     show(facts, as_json, inspection_text(facts))
 
 
@@ -68,6 +71,7 @@ def tokens(
     column: Annotated[str, Option(help="The text column.")] = "text",
     split: str = "train",
     config: Config = None,
+    snapshot: Snapshot = None,
     exact: Annotated[bool, Option("--exact", help="Count every row.")] = False,
     precision: Annotated[
         float, Option(min=1e-6, max=0.5, help="Stop when the 95% range is within this fraction.")
@@ -78,13 +82,23 @@ def tokens(
     as_json: Json = False,
 ) -> None:
     """Estimate the tokens in a text column, with a 95% range."""
-    from shardmill.stats.tokens import Limits, count_tokens, total_of
-    from shardmill.units import parse_size
+    from shardmill.stats.tokens import total_of
 
-    limits = None if exact else Limits(precision, max_rows, parse_size(max_bytes))
     with spinner() as progress:
         estimates = [
-            count_tokens(location, tokenizer, column, split, config, limits, seed, progress) for location in locations
+            shardmill.Repository(location, progress=progress).tokens(
+                tokenizer,
+                column=column,
+                split=split,
+                config=config,
+                snapshot=snapshot,
+                exact=exact,
+                precision=precision,
+                max_rows=max_rows,
+                max_bytes=max_bytes,
+                seed=seed,
+            )
+            for location in locations
         ]
     total = total_of(estimates)
     show({**total, "datasets": estimates}, as_json, tokens_text(estimates, total))

@@ -17,6 +17,7 @@ from shardmill.reader.index import Index, View
 from shardmill.reader.opening import open_index
 from shardmill.reader.order import Order, Remainder
 from shardmill.reader.scan import Scan
+from shardmill.repo.versions import Reference
 from shardmill.units import parse_size
 
 if TYPE_CHECKING:
@@ -28,25 +29,27 @@ if TYPE_CHECKING:
 def load(
     location: str | os.PathLike[str],
     split: str = "train",
+    snapshot: Reference | None = None,
     *,
     config: str | None = None,
     schema: pa.Schema | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str = "10GB",
 ) -> "Dataset":
-    """One split of a dataset as it is now; later publishes do not change it.
+    """One split of a dataset as it is now, or as it once was. Later publishes do not change it.
 
     Args:
         location: A folder, `gs://bucket/prefix` or `hf://datasets/owner/name`, or a glob in any of them. It may be a
             shardmill dataset or plain Parquet files.
         split: The split to read.
+        snapshot: An earlier snapshot of a shardmill dataset: its id, a tag, or a time.
         config: The config, of a plain dataset whose card names several.
         schema: The columns and types to read, in place of the stored ones.
         cache_dir: Where downloaded row groups are kept. Processes may share it.
         cache_size: The most that the cache may hold.
     """
     cache = Cache(Path(cache_dir or default_folder()), parse_size(cache_size))
-    return Dataset(open_index(location, View(split, config, schema, cache)))
+    return Dataset(open_index(location, View(split, config, schema, cache), snapshot))
 
 
 class Dataset:
@@ -57,6 +60,11 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"<shardmill dataset {self._index.location}, split {self._index.view.split}>"
+
+    @property
+    def snapshot(self) -> str:
+        """The id of the snapshot. For plain Parquet it is a digest of the files' names and versions."""
+        return self._index.snapshot
 
     @property
     def num_rows(self) -> int:

@@ -14,6 +14,7 @@ from shardmill.reader.index import check_split
 from shardmill.reader.opening import locate
 from shardmill.reader.plain import PlainDataset
 from shardmill.repo.snapshot import Snapshot
+from shardmill.repo.versions import Reference
 from shardmill.stats.rows import count_rows
 from shardmill.stats.samples import Estimates, estimate
 from shardmill.tables import schemas
@@ -58,9 +59,10 @@ def inspect(
     exact: bool = False,
     sample: bool | None = None,
     server: str | None = None,
+    snapshot: Reference | None = None,
 ) -> Inspection:
     """By default rows are sampled only where no manifest says what they hold."""
-    source = locate(location)
+    source = locate(location, snapshot)
     if isinstance(source, PlainDataset):
         return _inspect_plain(source, location, config, split, exact, sample is not False, server)
     return inspect_snapshot(source, split, bool(sample))

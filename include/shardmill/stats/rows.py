@@ -10,7 +10,6 @@ from shardmill.errors import ShardmillError
 from shardmill.metadata.card import card_entries
 from shardmill.reader.fetching import Fetcher
 from shardmill.reader.plain import PlainDataset
-from shardmill.storage.hub import HubStorage
 from shardmill.threads import each
 
 _SERVER = "https://datasets-server.huggingface.co"
@@ -72,6 +71,8 @@ def _from_card(dataset: PlainDataset, wanted: set[tuple[str, str]]) -> RowCounts
 def _from_server(
     dataset: PlainDataset, config: str | None, wanted: set[tuple[str, str]], server: str | None
 ) -> RowCounts | None:
+    from shardmill.storage.hub import HubStorage  # late, so that other stores do not wait for its client
+
     storage = dataset.found.storage
     if not isinstance(storage, HubStorage) or dataset.location.path or dataset.location.revision:
         return None  # the server knows only whole repos, at their main branch

@@ -23,6 +23,7 @@ from shardmill.reader.cache import Cache
 from shardmill.reader.files import DataFile, footer_cost
 from shardmill.reader.index import Index, RowGroup, View
 from shardmill.reader.opening import open_index
+from shardmill.repo.versions import Reference
 from shardmill.tables.plain import plain_table
 from shardmill.threads import each, ordered_map
 from shardmill.tokenizing import Counter, TokenSample, check_text_column, load_counter
@@ -69,12 +70,13 @@ def count_tokens(
     limits: Limits | None = None,
     seed: int = 0,
     progress: Listener = log_progress,
+    snapshot: Reference | None = None,
 ) -> TokenEstimate:
     """Without `limits`, every row is counted."""
     counter = load_counter(tokenizer)
     with TemporaryDirectory(prefix="shardmill-tokens-") as folder:
         cache = Cache(Path(folder), 2 * limits.max_bytes) if limits else None  # a group is drawn from several times
-        index = open_index(location, View(split, config, cache=cache))
+        index = open_index(location, View(split, config, cache=cache), snapshot)
         population = _Population(index, column, limits.max_bytes if limits else inf, np.random.default_rng(seed))
         if limits:
             count = _Sampling(population, counter, limits, progress).run()

@@ -23,6 +23,7 @@ from shardmill.repo.proposals import Proposal
 from shardmill.repo.replacements import Replacement, replacements
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
+from shardmill.repo.versions import Reference
 from shardmill.storage.folder import FolderStorage
 from shardmill.units import human_size, listed
 from shardmill.upkeep.pull_plain import chosen_files, download_files
@@ -50,6 +51,7 @@ class Selection:
     first: str | None = None
     last: str | None = None
     config: str | None = None
+    snapshot: Reference | None = None
 
     def has_partition(self, name: str) -> bool:
         return (self.first or name) <= name <= (self.last or name)
@@ -58,7 +60,7 @@ class Selection:
 def pull(
     location: PathOrUrl, folder: PathOrUrl, selection: Selection, transfers: int = 8, progress: Listener = log_progress
 ) -> Pulled:
-    source = locate(location)
+    source = locate(location, selection.snapshot)
     target = Location.parse(folder)
     if not target.is_local:
         raise SpecError(f"pull downloads into a local folder, found {target}. To copy a dataset there, use `sync`.")
