@@ -289,3 +289,60 @@ def test_a_format_1_head_that_does_not_account_for_a_shard_is_damaged(cli, folde
     store_fixture(folder, "format-1").put(STRAY, parquet_bytes({"id": [9]}))
     assert f"neither it nor any earlier head names {STRAY}" in cli.error("gc", folder.location, "--grace", "0")
     assert STRAY in folder.files()
+
+
+MISSPELLINGS = {
+    "partition": (b'"c":{"manifest"', b'"g":{"manifest"'),
+    "repeated partition": (b'"c":{"manifest"', b'"a":{"manifest"'),
+    "manifest": (b'"manifest":"ccffe5', b'"manifest":"ccffe7'),
+    "split": (b'"train"', b'"traio"'),
+    "rows": (b'"rows":2', b'"rows":3'),
+}
+
+
+@pytest.mark.parametrize("what", MISSPELLINGS)
+def test_one_wrong_bit_in_a_value_of_a_format_1_head_costs_no_file(cli, place, what):
+    filled(place, 1).put(HEAD, place.head().replace(*MISSPELLINGS[what], 1))
+    files = {path: data for path, data in place.files().items() if "/runs/" not in path}
+    with pytest.raises(ShardmillError, match=r"head\.json is damaged"):
+        shardmill.push({"id": [1]}, place.location, "d")
+    message = cli.error("gc", place.location, "--grace", "0")
+    assert "head.json is damaged" in message and files.items() <= place.files().items()
+    cli.follow(message)
+    assert ids(place) == [100, 101, 20, 21]
+
+
+def test_an_earlier_head_that_is_put_back_during_a_run_refuses_the_publish(cli, project, place):
+    project.spec(place).run("a", [1])
+    earlier = place.head()
+    project.run("b", [2])
+    run = project.upstream("c", [3]).planned("c")
+    place.put(HEAD, earlier)
+    with pytest.raises(ShardmillError, match="the log has later commits") as refusal:
+        complete(run)
+    cli.follow(str(refusal.value))
+    project.run("c")
+    assert ids(place) == [1, 2, 3]
+
+
+def test_a_partition_whose_record_was_lost_with_the_head_is_found_again(cli, place):
+    shardmill.push({"id": [30]}, filled(place, 2).location, "d")
+    for path in (HEAD, paths_in(place, "log")[-1]):
+        place.put(path, None)
+    assert cli.json("verify", place.location, "--repair")["ok"]
+    assert ids(place) == [100, 101, 20, 21, 30]
+
+
+def test_a_stray_shard_in_format_1_is_named_as_the_one_file_to_move(cli, folder):
+    stray = STRAY.replace("=z", "=c")
+    filled(folder, 1).put(stray, parquet_bytes({"id": [9]}))
+    assert f"move {stray}, which no manifest names, out" in cli.error("verify", folder.location, "--repair")
+    folder.put(stray, None)
+    assert cli.json("verify", folder.location)["ok"]
+
+
+def test_verify_names_the_destination_that_can_mend_a_shard(cli, project, gcs, hub):
+    project.spec(gcs, hub).run("a", [1])
+    gcs.put(min(gcs.shards()), None)
+    assert cli.follow(cli.error("verify", project.path)) == 1
+    assert gcs.shards() == hub.shards()

@@ -64,6 +64,15 @@ def test_gc_removes_what_a_killed_upload_left_and_reports_what_is_not_ours(folde
     assert (collected.files, collected.unknown) == ((old,), ("data/mine.txt", "_shardmill/mine.txt"))
 
 
+def test_gc_says_why_it_leaves_the_shards_of_an_unfinished_sync(cli, folder, gcs):
+    for name in "ab":
+        shardmill.push({"id": [1]}, folder.location, name)
+    gcs.server.fail_next("upload", 403, matching="partition=b")
+    cli.error("sync", folder.location, gcs.location)
+    assert "a sync or another copy to this destination has not finished" in cli("gc", gcs.location).out
+    assert cli.json("sync", folder.location, gcs.location)["copied_shards"] == 1
+
+
 def test_a_publish_finishes_the_moves_that_an_earlier_one_left(gcs):
     shardmill.push({"id": [1]}, gcs.location, "a")
     gcs.server.fail_always("move", 403)

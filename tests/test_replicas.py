@@ -64,6 +64,8 @@ def test_a_file_that_a_replica_has_is_not_doubled_there(new, old, tmp_path):
     assert ids(new) == ids(old) == [1] and old.files() == files
 
     shardmill.push(first, locations(old, new))  # each has it, under a name of its own
+    (problem,) = Repository(locations(old, new)).verify().problems
+    assert "would double them" in problem and "`shardmill" not in problem
     assert ids(new) == ids(old) == [1]
 
 
@@ -214,3 +216,41 @@ def test_pushing_the_same_rows_without_their_partition_adds_none(place):
     shardmill.push({"id": [1, 2, 3]}, place.location)
     assert ids(place) == [1, 2, 3]
     assert shardmill.push({"id": [1, 2, 3]}, place.location, force=True).changed
+
+
+@pytest.mark.parametrize("change", ["drop", "replace"])
+def test_a_pushed_split_leaves_the_other_splits_of_a_replica_that_lags(new, old, change):
+    shardmill.push({"id": [1]}, locations(new, old), "p")
+    if change == "drop":
+        Repository(new.location).drop("p")
+    else:
+        shardmill.push({"id": [4]}, new.location, "p", replace=True)
+    shardmill.push({"id": [2]}, locations(new, old), "p", split="test")
+    assert (ids(old), ids(old, "test"), ids(new, "test")) == ([1], [2], [2])
+
+
+def test_batches_that_a_replica_has_do_not_come_along_with_another_split(new, old):
+    shardmill.push({"id": [1]}, new.location, "p")
+    shardmill.push({"id": [1]}, old.location)
+    with pytest.raises(ShardmillError, match="some of whose rows it already holds"):
+        shardmill.push({"id": [2]}, locations(new, old), "p", split="test")
+    assert old.globbed() == new.globbed() == [1]
+
+
+def test_a_partition_that_sync_brings_back_is_newer_than_its_drop(cli, project, new, old):
+    backup = old.another()
+    project.spec(old, new, backup).run("q", [1])
+    Repository(project.spec(old, new).path).drop("q")
+    cli.json("sync", backup.location, old.location)
+    cli.follow(cli.error("verify", project.path))
+    assert ids(old) == ids(new) == [1]
+
+
+def test_sync_overrules_a_newer_partition_that_is_named_and_its_undo_spares_the_rest(cli, new, old):
+    shardmill.push({"id": [1]}, locations(old, new), "p")
+    shardmill.push({"id": [2]}, new.location, "p", replace=True)
+    shardmill.push({"id": [3]}, old.location, "q")
+    said = cli("sync", old.location, new.location, "--partition", "p", "--partition", "q").out
+    assert ids(new) == [1, 3]
+    cli.follow(said)
+    assert ids(new) == [2, 3]

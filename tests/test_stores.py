@@ -16,7 +16,7 @@ from shardmill.metadata import paths
 from shardmill.metadata.paths import Note
 from shardmill.repo.shards import fault
 from shardmill.storage.base import ObjectStorage, Write
-from shardmill.upkeep.verify import audit
+from shardmill.upkeep.audit import audit
 from tests.conftest import GCS, HUB, REAL
 from tests.projects import opened
 

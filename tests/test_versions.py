@@ -49,6 +49,12 @@ def test_the_log_lists_every_change_and_each_snapshot_reads_as_it_was(cli, place
     assert cli("log", place.location, "--limit", "2").out.count("\n") == 3
 
 
+def test_a_time_as_the_log_prints_it_names_that_commit(cli, folder):
+    publish(folder, "a", 1)
+    snapshot, time, *_ = cli("log", folder.location).out.splitlines()[1].split()
+    assert shardmill.load(folder.location, snapshot=time).snapshot == snapshot
+
+
 def test_a_long_log_is_read_across_its_folders(folder, monkeypatch):
     monkeypatch.setattr("shardmill.metadata.paths._COMMITS_A_FOLDER", 8)
     made = [publish(folder, "a", number) for number in range(20)]

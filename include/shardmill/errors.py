@@ -8,6 +8,12 @@ from contextlib import contextmanager
 class ShardmillError(Exception):
     """An expected failure. Unless it is a `TransientError`, trying again will not help."""
 
+    def __init__(self, finding: str = "", advice: str = "") -> None:
+        """`advice` is given apart where a caller that knows more may have better."""
+        super().__init__(f"{finding} {advice}" if advice else finding)
+        self.finding = finding
+        self.advice = advice
+
 
 class SpecError(ShardmillError):
     """A spec, an argument or a name is wrong."""

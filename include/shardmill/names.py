@@ -12,6 +12,7 @@ MAX_DEPTH = 32  # of a spec, and of a column's type
 MAX_SHARDS = 10_000  # in a partition: the Hub's limit on the entries of a folder
 MAX_PARTITIONS = 10_000  # in a dataset, for the same reason
 
+APPENDED = "push-"  # starts the name of a partition that is named after its rows
 PARTITION = r"[A-Za-z0-9][A-Za-z0-9_+-]*(?:\.[A-Za-z0-9_+-]+)*"
 SPLIT = r"\w+(?:\.\w+)*"  # what `datasets` accepts
 

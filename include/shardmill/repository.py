@@ -20,6 +20,7 @@ from shardmill.stats.report import render_report
 from shardmill.stats.tokens import Limits, TokenEstimate, count_tokens
 from shardmill.storage import default_credentials
 from shardmill.units import parse_duration, parse_size
+from shardmill.upkeep.audit import audit_earlier
 from shardmill.upkeep.drop import Dropped, drop
 from shardmill.upkeep.gc import Collected, collect
 from shardmill.upkeep.history import Diff, LogEntry, diff, log_entries
@@ -27,7 +28,7 @@ from shardmill.upkeep.pull import Pulled, Selection, pull
 from shardmill.upkeep.restore import Restored, restore
 from shardmill.upkeep.sync import Synced, sync
 from shardmill.upkeep.tags import Tagged, delete_tag, set_tag
-from shardmill.upkeep.verify import Verification, audit_all, audit_earlier
+from shardmill.upkeep.verify import Verification, audit_all
 
 Names = str | Iterable[str]
 
@@ -67,6 +68,7 @@ class Repository:
 
     def log(self, limit: int | None = None) -> list[LogEntry]:
         """Return the primary's commits, newest first: all of them, or the last `limit`."""
+        _check_count("limit", limit)
         return list(islice(log_entries(self._log()), limit))
 
     def diff(self, a: Reference, b: Reference | None = None) -> Diff:
@@ -130,13 +132,16 @@ class Repository:
         return {str(one.location): collect(one, seconds, dry_run) for one in used or destinations[:1]}
 
     def sync(self, to: PathOrUrl, partitions: Names | None = None, *, transfers: int = 8) -> Synced:
-        """Give another location what it lacks of the primary. This removes no partition, and rolls none back.
+        """Give another location what it lacks of the primary. This removes no partition.
+
+        A partition that is known to be newer there stays, unless it is named. Any other that differs is replaced.
 
         Args:
             to: The location to fill or mend.
             partitions: Only these; by default all.
             transfers: How many shards are copied at once.
         """
+        _check_count("transfers", transfers)
         location = Location.of_dataset(to)
         own = [one for one in self._destinations().values() if one.location == location]
         target = own[0] if own else destination_at(location)  # one of a spec's has its settings
@@ -165,6 +170,7 @@ class Repository:
             snapshot: An earlier snapshot, in place of the current one.
             transfers: How many files are fetched at once.
         """
+        _check_count("transfers", transfers)
         selection = Selection(_names(splits) or (), first, last, config, snapshot)
         return pull(self._locations[0], folder, selection, transfers, self._progress)
 
@@ -266,6 +272,11 @@ def _spec_file(given: PathOrUrl | Sequence[PathOrUrl]) -> str | None:
         return None
     path = Path(given)
     return str(path.absolute()) if path.suffix.lower() in (".yaml", ".yml") and not path.is_dir() else None
+
+
+def _check_count(name: str, count: int | None) -> None:
+    if count is not None and not (isinstance(count, int) and count >= 1):
+        raise SpecError(f"`{name}` must be an integer of at least 1, found {count!r}.")
 
 
 def _names(given: Names | None) -> list[str] | None:

@@ -97,6 +97,8 @@ def gc_text(results: "Mapping[str, Collected]", dry_run: bool) -> str:
         lines.append(f"{location}: {'would remove' if dry_run else 'removed'} {files} and {runs}.")
         if dry_run:
             lines += [f"  {name}" for name in (*found.files, *found.runs)]
+        if found.postponed:
+            lines.append(f"  All shards stay for now, since within the grace period {found.postponed}.")
         if found.unknown:
             lines.append(f"  Left alone, since no commit accounts for them: {listed(list(found.unknown))}.")
     return "\n".join(lines)

@@ -53,6 +53,11 @@ class Summary(Record):
         return {split: summary.content for split, summary in self.splits.items()}
 
     @property
+    def marks(self) -> list[tuple[str, str]]:
+        """Each split with each digest that some or all of its rows can be known by."""
+        return [(name, digest) for name, split in self.splits.items() for digest in (split.content, *split.inputs)]
+
+    @property
     def totals(self) -> Totals:
         return Totals.of(self.splits.values())
 
@@ -152,6 +157,12 @@ class Head(StoredRecord):
         if not names:
             return None
         return schemas.unified((schemas.load(self.schemas[name]) for name in names), "the dataset", grow=True)
+
+    def holders(self, excluded: Container[str] = ()) -> dict[tuple[str, str], str]:
+        """Return the partition that holds some rows, by their split and by each digest that they can be known by."""
+        return {
+            mark: name for name, summary in self.partitions.items() if name not in excluded for mark in summary.marks
+        }
 
     def state_of(self, partition: str) -> PartitionState:
         return PartitionState(summary=self.partitions.get(partition), lineage=self.lineages.get(partition, Lineage()))

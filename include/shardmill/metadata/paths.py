@@ -51,6 +51,10 @@ def partition_of_folder(folder: str) -> str:
     return folder.rpartition("/partition=")[2]
 
 
+def partition_of_shard(path: str) -> str:
+    return partition_of_folder(folder_of(path))
+
+
 def covering(folders: Iterable[str]) -> list[str]:
     """Return the listings to make in order to see these shard folders.
 

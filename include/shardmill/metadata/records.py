@@ -67,7 +67,7 @@ def name_of_bytes(data: bytes) -> str:
 
 
 def damaged(where: str, how: str, advice: str = "") -> DamagedError:
-    return DamagedError(f"{where} is damaged ({how}). {advice}".rstrip())
+    return DamagedError(f"{where} is damaged ({how}).", advice)
 
 
 def _dotted(path: tuple[int | str, ...]) -> str:

@@ -1,13 +1,13 @@
 """Write policies: which splits of its partition a publish may change, and when it must refuse."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from shardmill.errors import SpecError
-from shardmill.metadata.head import Head
-from shardmill.metadata.manifest import Part
+from shardmill.metadata.head import Head, Summary
+from shardmill.metadata.manifest import Manifest, Part
 from shardmill.metadata.records import Record
 from shardmill.repo.change import Wanted
 from shardmill.repo.snapshot import Snapshot
@@ -79,23 +79,25 @@ class WriteSplits(Record):
             )
 
     def check_copies(self, replica: Snapshot, primary: Snapshot, copies: Wanted) -> None:
-        if self.may_double:
-            return
-        given = {(split, mark) for split, inputs in self.inputs.items() for marks in inputs.values() for mark in marks}
-        held = _marks(replica.head, excluded=copies)
         for name, manifest in copies.items():
-            if manifest is None or replica.head.manifest_of(name) == manifest.name:
+            if self.may_double or manifest is None or replica.head.manifest_of(name) == manifest.name:
                 continue
             self.check(replica, name, {})
-            incoming = {(split, mark) for split, part in manifest.splits.items() for mark in part.inputs} - given
-            homes = {held[mark] for mark in incoming if mark in held}
-            if doubled := sorted(
-                home for home in homes if primary.head.contents_of(home) != replica.head.contents_of(home)
-            ):
+            if doubled := self._would_double(replica.head, primary.head, manifest):
                 raise SpecError(
                     f"{replica.location} would get partition {name} of {primary.location}, some of whose rows it "
                     f"already holds in partition {listed(doubled)}. Push to it by itself."
                 )
+
+    def _would_double(self, replica: Head, primary: Head, manifest: Manifest) -> list[str]:
+        """Return the replica's own partitions that hold rows which would come along with the pushed ones."""
+        pushed = {(split, mark) for split, inputs in self.inputs.items() for marks in inputs.values() for mark in marks}
+        pushed |= self.contents.items()
+        before = replica.partitions[manifest.partition].marks if manifest.partition in replica.partitions else []
+        along = set(Summary.of(manifest).marks) - pushed - set(before)
+        holders = replica.holders(excluded={manifest.partition})
+        found = {holders[mark] for mark in along if mark in holders}
+        return sorted(name for name in found if primary.contents_of(name) != replica.contents_of(name))
 
     def homes(self, head: Head, partition: str) -> list[str]:
         if not self.appends or self.may_double or partition in head.partitions:
@@ -115,7 +117,7 @@ class WriteSplits(Record):
 
     def _published_inputs(self, head: Head, partition: str) -> dict[str, str]:
         """Return the inputs whose rows another partition holds, each with that partition."""
-        held = _marks(head, excluded={partition})
+        held = head.holders(excluded={partition})
         return {
             name: held[split, mark]
             for split, inputs in self.inputs.items()
@@ -123,17 +125,6 @@ class WriteSplits(Record):
             for mark in marks
             if (split, mark) in held
         }
-
-
-def _marks(head: Head, excluded: Container[str]) -> dict[tuple[str, str], str]:
-    """Return, by split and by each digest that rows there can be known by, the partition that holds them."""
-    return {
-        (split, mark): name
-        for name, summary in head.partitions.items()
-        if name not in excluded
-        for split, totals in summary.splits.items()
-        for mark in (totals.content, *totals.inputs)
-    }
 
 
 WritePolicy = Annotated[ReplacePartition | WriteSplits, Field(discriminator="kind")]

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.errors import SpecError
-from shardmill.names import short_hash
+from shardmill.names import APPENDED, short_hash
 from shardmill.pipeline.generate import chunk_content
 from shardmill.pipeline.policies import WriteSplits
 from shardmill.progress import Listener
@@ -28,7 +28,7 @@ class Surveyed:
     may_be_empty: bool = False  # the format is well formed even without rows, so that is no sign of a fault
 
     def partition_name(self) -> str:
-        return f"push-{short_hash({split: list(inputs.values()) for split, inputs in self.digests.items()})}"
+        return APPENDED + short_hash({split: list(inputs.values()) for split, inputs in self.digests.items()})
 
     def policy(self, settings: Settings, replace: bool, appends: bool, force: bool) -> WriteSplits:
         """Return the policy that knows these rows again, whether they came as a file, as batches or from a run."""

@@ -14,6 +14,7 @@ from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.run import Run
 from shardmill.progress import Progress
 from shardmill.repo.guards import check_fits, shard_faults
+from shardmill.repo.log import Log
 from shardmill.tables import schemas
 from shardmill.threads import each
 from shardmill.units import counted, human_size, listed
@@ -42,8 +43,9 @@ def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
 
     def check_destination(key: str) -> None:
         destination = run.destinations[key]
-        check_fits(destination.writable(), {plan.partition: manifest}, plan.settings.allow_new_columns)
-        if faults := run.stagings[key].faults(manifest.shards):
+        snapshot = destination.writable()
+        check_fits(snapshot, {plan.partition: manifest}, plan.settings.allow_new_columns)
+        if faults := run.stagings[key].faults(manifest.shards, Log(snapshot)):
             raise shard_faults(destination.location, faults)
 
     each(check_destination, run.destinations)

@@ -102,7 +102,7 @@ class ShardFile(DataFile):
                 return self._read_local(places(self.storage, self.path), span)
             return pa.py_buffer(read_shard(self.storage, self.path, *span))
         except NotFoundError as error:
-            raise self._snapshot.expired_or(paths.partition_of_folder(paths.folder_of(self.path)), error) from None
+            raise self._snapshot.expired_or(paths.partition_of_shard(self.path), error) from None
 
     def fetch_footer(self, fetch: Fetch) -> bytes:
         length, digest = self._shard.footer

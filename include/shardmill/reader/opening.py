@@ -5,6 +5,7 @@ from pathlib import Path
 
 from shardmill.errors import SpecError
 from shardmill.locations import Location, PathOrUrl
+from shardmill.metadata import paths
 from shardmill.reader.index import Index, View
 from shardmill.reader.own_index import OwnIndex
 from shardmill.reader.plain import PlainDataset, read_plain
@@ -18,13 +19,16 @@ from shardmill.repo.versions import Reference, open_snapshot, resolve
 def locate(given: PathOrUrl, snapshot: Reference | None = None) -> Snapshot | PlainDataset:
     """Return what is at a folder, file or glob: as it is now, or in an earlier snapshot."""
     location = Location.parse(given)
-    current = destination_at(location).readable() if _could_have_head(location) else None
-    if current and current.exists:
-        log = Log(current)
-        return current if snapshot is None else open_snapshot(log, resolve(log, snapshot))
-    if snapshot is not None:
+    current = _current_snapshot(location)
+    if current is None and snapshot is not None:
         raise SpecError(f"{location} is not a shardmill dataset, so it has no snapshot {snapshot}.")
-    return read_plain(location)
+    if current is None:
+        plain = read_plain(location)
+        # What was listed may be the first shards of a publish that has landed since we looked for a head.
+        has_metadata = any(plain.found.relative(entry).startswith(f"{paths.META}/") for entry in plain.found.entries)
+        return (_current_snapshot(location) if has_metadata else None) or plain
+    log = Log(current)
+    return current if snapshot is None else open_snapshot(log, resolve(log, snapshot))
 
 
 def open_index(given: PathOrUrl, view: View, snapshot: Reference | None = None) -> Index:
@@ -32,7 +36,10 @@ def open_index(given: PathOrUrl, view: View, snapshot: Reference | None = None) 
     return PlainIndex(source, view) if isinstance(source, PlainDataset) else OwnIndex(source, view)
 
 
-def _could_have_head(location: Location) -> bool:
+def _current_snapshot(location: Location) -> Snapshot | None:
     if location.is_local:
-        return Path(location.path).is_dir()
-    return location.can_hold_dataset and not glob.has_magic(location.path)
+        could_have_head = Path(location.path).is_dir()
+    else:
+        could_have_head = location.can_hold_dataset and not glob.has_magic(location.path)
+    snapshot = destination_at(location).readable() if could_have_head else None
+    return snapshot if snapshot and snapshot.exists else None

@@ -54,6 +54,5 @@ class PlainIndex(Index):
             try:
                 union = schemas.unified([union, plain_table(own.empty_table()).schema], file.path, grow=True)
             except DataError as error:
-                conflict = str(error).partition(" Convert it")[0]
-                raise DataError(f"{conflict} Pass `schema` to say which to read.") from None
+                raise DataError(error.finding, "Pass `schema` to say which to read.") from None
         return union

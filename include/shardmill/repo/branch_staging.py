@@ -1,12 +1,14 @@
 """Unpublished work on the Hub: a branch for each run, written in few commits and few requests."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from time import monotonic
 
 from shardmill.errors import ConflictError, NotFoundError, RepoMissingError
-from shardmill.metadata.manifest import Manifest, Receipt, Shard
+from shardmill.metadata import paths
+from shardmill.metadata.commit import Commit
+from shardmill.metadata.manifest import Receipt, Shard
 from shardmill.metadata.paths import Note
 from shardmill.repo.log import Log
 from shardmill.repo.staging import Copies, Staging
@@ -78,15 +80,16 @@ class BranchStaging(Staging):
     def views(self) -> list[Storage]:
         return [self.storage.at(revision) for revision in (self.branch, *self._recalled)]
 
-    def recall(self, log: Log, manifests: Sequence[Manifest]) -> None:
-        head = log.snapshot.head
-        sought = {manifest.name for manifest in manifests if head.manifest_of(manifest.partition) != manifest.name}
-        self._recalled = []
+    def recall(self, log: Log, shards: Collection[str]) -> None:
+        sought = set(shards)
         for step in log.steps(skip_damage=True) if sought else ():
-            removed = sought & {transition.before.manifest for transition in step.partitions.values()}
-            if removed and step.revision:
-                self._recalled.append(step.revision)
+            if isinstance(step, Commit):
+                removed = sought.intersection(step.removed)
                 sought -= removed
+            else:  # format 1 does not say which shards went
+                removed = {path for path in sought if paths.partition_of_shard(path) in step.partitions}
+            if removed and step.revision and step.revision not in self._recalled:
+                self._recalled.append(step.revision)
             if not sought:
                 break
 

@@ -7,6 +7,7 @@ from shardmill.metadata.paths import CommitId
 from shardmill.repo import heads
 from shardmill.repo.branch_staging import BRANCH_PREFIX, BranchStaging
 from shardmill.repo.destination import Destination, MissingShardsError, Update
+from shardmill.repo.log import Log
 from shardmill.repo.shards import fault, list_folders
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging
@@ -57,13 +58,15 @@ def _shard_edits(update: Update, staging: Staging) -> list[Edit]:
     present = list_folders(storage, map(paths.folder_of, [*removed, *(shard.path for shard in shards)]))
     edits: list[Edit] = [Delete(path) for path in removed if path in present]
     lacking = [shard for shard in shards if fault(storage, present.get(shard.path), shard)]
+    if faults := staging.faults(lacking, Log(update.base)):
+        raise MissingShardsError(faults)
     for view in staging.views():
         listing = list_folders(view, (paths.folder_of(shard.path) for shard in lacking))
         found = {shard.path for shard in lacking if not fault(view, listing.get(shard.path), shard)}
         edits += [Copy(path, str(view.revision)) for path in sorted(found)]
         lacking = [shard for shard in lacking if shard.path not in found]
-    if lacking:
-        raise MissingShardsError(staging.faults(lacking) or {shard.path: "it is missing" for shard in lacking})
+    if lacking:  # they have gone since the check
+        raise MissingShardsError({shard.path: "it is missing" for shard in lacking})
     return edits
 
 

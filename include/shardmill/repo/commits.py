@@ -54,9 +54,10 @@ def commit(destination: Destination, staging: Staging, decide: Callable[[Snapsho
 
 def upgrade(destination: Destination, base: Snapshot, staging: Staging) -> str:
     """Turn format 1 into format 2 with one commit that changes no partition. Return the warning that is due."""
+    destination.published()  # its checksum is about to vouch for this head
     history = format1.read_history(base.storage)
     for damage in history.damage:
-        log.warning("%s The upgrade leaves that earlier snapshot out of the log.", str(damage).partition(" `")[0])
+        log.warning("%s The upgrade leaves that earlier snapshot out of the log.", damage.finding)
     record = Commit(
         operation="upgrade",
         time=now(),

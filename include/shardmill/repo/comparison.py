@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardmill.locations import Location
+from shardmill.metadata.head import Head
+from shardmill.names import APPENDED
 from shardmill.repo.log import Log
 from shardmill.repo.order import Order, order_of
 from shardmill.repo.snapshot import Snapshot
@@ -21,6 +23,8 @@ def compare(primary: Snapshot, replica: Snapshot) -> list[Difference]:
     """Each difference can be mended as it says, in any order."""
     primary_log, replica_log = Log(primary), Log(replica)
     names = sorted({*primary.head.partitions, *replica.head.partitions})
+    twins = _twins(primary.head, replica.head)
+    names = [name for name in names if name not in twins]
     orders = {name: order_of(replica_log, primary_log, name) for name in names}
     replica_lags, primary_lags, diverged = (
         [name for name in names if orders[name] is order] for order in (Order.BEHIND, Order.AHEAD, Order.DIVERGED)
@@ -33,7 +37,7 @@ def compare(primary: Snapshot, replica: Snapshot) -> list[Difference]:
     ]
     primary_lags = [name for name in primary_lags if name not in slips]
 
-    found = _lags(replica, primary, replica_lags) + _lags(primary, replica, primary_lags)
+    found = _advice_for_lag(replica, primary, replica_lags) + _advice_for_lag(primary, replica, primary_lags)
     if slips:
         text = (
             f"it differs from {primary.location} in partition {listed(slips)}, which was dropped here alone; "
@@ -46,10 +50,24 @@ def compare(primary: Snapshot, replica: Snapshot) -> list[Difference]:
             "newer. Look at both, then sync from the one to keep, naming the partition with --partition"
         )
         found.append(Difference(replica.location, text))
+    if twins:
+        text = (
+            f"it holds rows of {primary.location} under other names (partition {listed(twins)}), so a sync of those "
+            "would double them. To make the two alike, drop them from one and then sync"
+        )
+        found.append(Difference(replica.location, text))
     return found
 
 
-def _lags(behind: Snapshot, ahead: Snapshot, partitions: Sequence[str]) -> list[Difference]:
+def _twins(ours: Head, theirs: Head) -> list[str]:
+    """Return the partitions that only one head has, where a push has put the same rows in another at the other."""
+    shared = ours.partitions.keys() & theirs.partitions.keys()
+    our_holders, their_holders = ours.holders(excluded=shared), theirs.holders(excluded=shared)
+    pairs = [(our_holders[mark], their_holders[mark]) for mark in our_holders.keys() & their_holders.keys()]
+    return sorted({name for pair in pairs if any(name.startswith(APPENDED) for name in pair) for name in pair})
+
+
+def _advice_for_lag(behind: Snapshot, ahead: Snapshot, partitions: Sequence[str]) -> list[Difference]:
     published = [name for name in partitions if name in ahead.head.partitions]
     lacking = [name for name in published if name not in behind.head.partitions]
     outdated = [name for name in published if name in behind.head.partitions]

@@ -84,14 +84,14 @@ class Destination(ABC):
         return self._checked(_fault)
 
     def writable(self) -> Snapshot:
-        """Return the current snapshot, as the base of a change."""
-        snapshot = self.current()
+        """Return the current snapshot as the base of a change. No earlier head may have been put back in its place."""
+        snapshot = self._checked(_fault, _overtaken_by_log)
         heads.check_understood(snapshot.head, self.location)
         return snapshot
 
     def audited(self) -> Snapshot:
-        """Return the current snapshot, having also made sure that no earlier head has been put back in its place."""
-        return self._checked(lambda snapshot: _fault(snapshot) or _overtaken_by_log(snapshot))
+        """Return the current snapshot after every check that there is, however many files that reads."""
+        return self._checked(_fault, _overtaken_by_log, format1.fault_against_manifests)
 
     def published(self) -> Snapshot:
         """Return the audited snapshot of a dataset that must exist."""
@@ -106,8 +106,7 @@ class Destination(ABC):
     def claim(self) -> Snapshot:
         """Make sure that we can publish here without harming what is there, and return the current snapshot."""
         self.storage.prepare(self._private)
-        snapshot = self.audited()
-        heads.check_understood(snapshot.head, self.location)
+        snapshot = self.writable()
         parse_card(snapshot.storage.read_if_there(paths.CARD), self.location)
         if snapshot.exists:
             return snapshot
@@ -130,11 +129,11 @@ class Destination(ABC):
         except RepoMissingError:
             return True
 
-    def _checked(self, check: _HeadCheck) -> Snapshot:
+    def _checked(self, *checks: _HeadCheck) -> Snapshot:
         """A check looks at other files after the head, so a fault counts only if the head has not moved meanwhile."""
         snapshot = read_snapshot(self.storage.latest())
         for _ in range(_LOOKS):
-            fault = check(snapshot)
+            fault = next(filter(None, (check(snapshot) for check in checks)), None)
             if fault is None:
                 return snapshot
             judged, snapshot = snapshot, read_snapshot(self.storage.latest())

@@ -5,15 +5,16 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
+from pathlib import PurePosixPath
 
 from shardmill.errors import DamagedError, ExpiredError, NotFoundError
 from shardmill.metadata import paths
 from shardmill.metadata.commit import Step, changed_schemas, transitions
-from shardmill.metadata.head import Head, files_name
+from shardmill.metadata.head import Head, Summary, files_name
 from shardmill.metadata.records import Natural, Record, damaged
 from shardmill.repo import heads
 from shardmill.repo.shards import shards_by_partition
-from shardmill.repo.snapshot import Snapshot, read_snapshot
+from shardmill.repo.snapshot import Snapshot, read_manifest, read_snapshot
 from shardmill.storage.base import BranchingStorage, Revision, Storage
 from shardmill.threads import each
 from shardmill.units import listed
@@ -110,13 +111,48 @@ def fault(snapshot: Snapshot) -> str | None:
         return None
     if unknown := sorted(surplus - named_in_history(snapshot.storage, surplus)):
         return f"neither it nor any earlier head names {listed(unknown, 3)}"
+    dropped = {path for path in surplus if paths.partition_of_shard(path) not in snapshot.head.partitions}
+    if dropped and not _is_last_drop(snapshot, dropped):
+        partitions = sorted(set(map(paths.partition_of_shard, dropped)))
+        return f"it lacks partition {listed(partitions)}, which its last commit cannot have dropped"
+    return None
+
+
+def fault_against_manifests(snapshot: Snapshot) -> str | None:
+    """Say how a head is at odds with the manifests. If one of those is what is damaged, the head is not."""
+    if not snapshot.is_format_1:
+        return None
+    storage, summaries = snapshot.storage, snapshot.head.partitions
+    manifests = each(lambda name: read_manifest(storage, name, summaries[name].manifest), summaries)
+    for (partition, summary), manifest in zip(summaries.items(), manifests, strict=True):
+        if manifest and Summary.of(manifest) != summary:
+            return f"its summary of partition {partition} differs from the manifest"
+        if manifest is None and (meant := _manifest_meant(storage, partition, summary)):
+            return f"it misspells the name of {meant}"
+    return None
+
+
+def _is_last_drop(snapshot: Snapshot, shards: set[str]) -> bool:
+    """Whether the commit that led to this head may have dropped the partition that had these shards."""
     history = read_history(snapshot.storage).heads
-    latest = [earlier.head for earlier in history if earlier.replaced == history[-1].replaced]
-    dropped = min(
-        (sorted(head.partitions.keys() - snapshot.head.partitions.keys()) for head in latest), key=len, default=[]
-    )
-    if len(dropped) > 1 and snapshot.storage.stat(paths.ORIGIN) is None:  # only a pull drops several at once
-        return f"it lacks partition {listed(dropped)}, which no one commit can have dropped"
+    drops_several = snapshot.storage.stat(paths.ORIGIN) is not None  # as only a pull does
+    for earlier in history:
+        dropped = sorted(earlier.head.partitions.keys() - snapshot.head.partitions.keys())
+        if earlier.replaced == history[-1].replaced and (drops_several or len(dropped) == 1):
+            before = Snapshot(snapshot.storage, earlier.head, None, exists=True)
+            if shards <= {path for partition in dropped for path in _shards_of(before, partition)}:
+                return True
+    return False
+
+
+def _manifest_meant(storage: Storage, partition: str, summary: Summary) -> str | None:
+    """Return the path of a manifest that a summary describes, though under another name or partition."""
+    for entry in storage.entries(paths.MANIFESTS):
+        file = PurePosixPath(entry.path)
+        if (file.parent.name == partition) != (file.stem == summary.manifest):
+            manifest = read_manifest(storage, file.parent.name, file.stem)
+            if manifest and Summary.of(manifest).model_copy(update={"manifest": summary.manifest}) == summary:
+                return entry.path
     return None
 
 

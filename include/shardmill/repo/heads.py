@@ -1,5 +1,6 @@
 """The head's file: where it is, its checksum, and the formats that can be read. Only `repo` may import this."""
 
+import json
 import re
 import shlex
 from functools import lru_cache
@@ -37,9 +38,11 @@ def parse(data: bytes, location: Location) -> Head:
         raise damaged_head(location, "it does not match its checksum")
     found = _Format.parse(data, where, advice).format
     if found > FORMAT:
+        doubt = "If no newer release has written there, the head is damaged: move it away, and then repair the dataset."
         raise StoreError(
             f"{where} is in format {found}, and this release of shardmill reads up to format {FORMAT}. "
-            "Upgrade shardmill."
+            "Upgrade shardmill.",
+            "" if sealed else doubt,
         )
     if sealed and found == FORMAT:
         return Head.parse(body + b"}", where, advice)
@@ -50,6 +53,9 @@ def parse(data: bytes, location: Location) -> Head:
     head = Head.parse(data, where, advice)
     if unknown := sorted(head.model_fields_set - _FORMAT_1_KEYS) + head.unknown_fields:
         raise damaged_head(location, f"format 1 has no key {unknown[0]!r}")
+    pairs = dict(json.loads(data, object_pairs_hook=list)).get("partitions", [])
+    if [name for name, _ in pairs] != sorted(head.partitions):
+        raise damaged_head(location, "its partitions are out of order, or one is there twice")
     return head
 
 

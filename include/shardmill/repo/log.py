@@ -18,8 +18,8 @@ _READ_AHEAD = 64
 
 
 class DamagedLogError(DamagedError):
-    def __init__(self, message: str, commit: CommitId) -> None:
-        super().__init__(message)
+    def __init__(self, error: DamagedError, commit: CommitId) -> None:
+        super().__init__(error.finding, error.advice)
         self.commit = commit
 
 
@@ -103,7 +103,7 @@ class Log:
         if commit is None:
             how = "it is missing" if data is None else "its content does not match its name"
             error = damaged(f"{self._storage.location}/{path}", how, heads.repair_advice(self._storage.location))
-            raise DamagedLogError(str(error), wanted)
+            raise DamagedLogError(error, wanted)
         return commit
 
     def _stand_in_for(self, wanted: CommitId) -> Commit | None:

@@ -60,7 +60,8 @@ class ObjectDestination(Destination):
         self.storage.write(paths.commit(CommitId(commit.number, commit.name)), commit.dump())
 
     def settle(self, partitions: Collection[str] | None) -> None:
-        snapshot = self.writable()
+        snapshot = self.current()
+        heads.check_understood(snapshot.head, self.location)
         if not snapshot.exists:
             return
         unsettled = self._unsettled_commits(Log(snapshot))

@@ -61,13 +61,16 @@ def succeeding(states: Iterable[PartitionState], spec: str | None) -> Lineage:
 
 
 def lineage_of_copy(own: PartitionState, manifest: Manifest | None, source: Log, partition: str) -> Lineage:
-    """Return the lineage for a partition that gets this manifest by copying from `source`."""
+    """Return the lineage for a partition that gets this manifest by copying, in whole or in part, from `source`."""
     theirs = source.snapshot.head.state_of(partition)
     name = manifest.name if manifest else None
-    is_exact = name == theirs.manifest
-    if name == own.manifest:
-        return theirs.lineage if is_exact and descends_from(source, partition, own) else own.lineage
-    if is_exact and not theirs.is_blank:
+    lags = descends_from(source, partition, own)
+    if lags and name == theirs.manifest:
         return theirs.lineage
-    has_all_theirs = manifest is not None and theirs.contents.items() <= manifest.contents.items()
-    return succeeding([own, theirs] if has_all_theirs else [own], None)
+    if name == own.manifest:
+        return own.lineage
+    # The copy overrules a state that the source never had. So it is newer than both, unless it keeps something that
+    # the source has replaced or lacks something that the source has.
+    contents = manifest.contents if manifest else {}
+    succeeds_source = not lags and theirs.contents.items() <= contents.items()
+    return succeeding([own, theirs] if succeeds_source else [own], None)

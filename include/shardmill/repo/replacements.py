@@ -9,8 +9,6 @@ from shardmill.metadata.records import Record
 from shardmill.repo.proposals import Result
 from shardmill.units import counted, listed
 
-_MOST_NAMED = 5  # partitions in a command; beyond that it restores the whole snapshot
-
 
 class Replacement(Record):
     """Rows that one commit took out of a dataset."""
@@ -47,9 +45,10 @@ def replacements(results: Sequence[Result], spec_file: str | None = None) -> lis
 
 def _replacement(result: Result, losses: dict[str, Transition], target: str) -> Replacement:
     snapshot = result.before.head.snapshot
+    # A restore is undone as a whole. What another commit has added beside the replacement may stay.
+    partitions = result.transitions if result.proposal.restored else losses
     command = ["shardmill", "restore", target, "--snapshot", snapshot]
-    if len(result.transitions) <= _MOST_NAMED:
-        command += [word for name in result.transitions for word in ("--partition", name)]
+    command += [word for name in partitions for word in ("--partition", name)]
     return Replacement(
         location=str(result.before.location),
         partitions=tuple(losses),

@@ -37,9 +37,9 @@ class Copier:
     announce: bool = False  # leave a note before the first shard, so that `gc` leaves the staging alone
     copied: list[Shard] = field(default_factory=list)
 
-    def copy_missing(self, shards: Sequence[Shard], sources: Sequence[Storage]) -> None:
-        """Each shard comes from the first source that has it."""
-        faults = self.target.faults(shards)
+    def copy_missing(self, shards: Sequence[Shard], sources: Sequence[Storage], log: Log | None = None) -> None:
+        """Each shard comes from the first source that has it. `log` is the target's, if it may once have had them."""
+        faults = self.target.faults(shards, log)
         missing = [shard for shard in shards if shard.path in faults]
         if not missing:
             return
@@ -82,9 +82,8 @@ def replicate(
         try:
             proposal = choose(base, source)
             manifests = [manifest for manifest in proposal.manifests.values() if manifest]
-            if proposal.restored:
-                copier.target.recall(Log(base), manifests)
-            copier.copy_missing([shard for manifest in manifests for shard in manifest.shards], [source.storage])
+            shards = [shard for manifest in manifests for shard in manifest.shards]
+            copier.copy_missing(shards, [source.storage], Log(base) if proposal.restored else None)
         except (NotFoundError, ExpiredError):
             if _has_changed(source, read_source(), partitions):
                 raise ConflictError(f"{source.location} changed while it was being copied.") from None

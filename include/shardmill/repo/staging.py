@@ -42,8 +42,8 @@ class Staging(ABC):
     def views(self) -> list[Storage]:
         """Return the storages in which staged shards can be read. The first has the notes."""
 
-    def recall(self, log: Log, manifests: Sequence[Manifest]) -> None:  # noqa: B027
-        """Count as staged whatever the destination still keeps of these manifests, which it may once have had."""
+    def recall(self, log: Log, shards: Collection[str]) -> None:  # noqa: B027
+        """Count as staged those of these shards that a commit has removed, and that the destination still keeps."""
 
     def take_back(self, manifests: Sequence[Manifest]) -> None:  # noqa: B027
         """Make sure that no `gc` which is under way deletes these manifests or their shards."""
@@ -73,10 +73,15 @@ class Staging(ABC):
         faults = [stored_shards.fault(self.storage, entry, shard) for entry in entries]
         return faults[0] if all(faults) else None
 
-    def faults(self, shards: Collection[Shard]) -> dict[str, str]:
-        """Say, by path, what is wrong with each shard that could not be published from here right now."""
+    def faults(self, shards: Collection[Shard], log: Log | None = None) -> dict[str, str]:
+        """Say, by path, what is wrong with each shard that could not be published from here right now.
+
+        Given the destination's log, this also looks for a shard where it was before a commit removed it.
+        """
         faults: dict[str, str] = {}
         for _ in range(2):  # another writer may move a shard between two listings
+            if log:
+                self.recall(log, faults)
             copies: Copies = {}
             for folder in paths.covering(paths.folder_of(shard.path) for shard in shards):
                 copies |= self.copies_in(folder)

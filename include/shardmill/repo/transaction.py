@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from shardmill.errors import CheckError, RepoMissingError, ShardmillError
+from shardmill.errors import CheckError, RepoMissingError, ShardmillError, SpecError
 from shardmill.metadata import paths
 from shardmill.metadata.head import EMPTY, Lineage, PartitionState
 from shardmill.metadata.manifest import Manifest
@@ -20,7 +20,8 @@ from shardmill.repo.guards import check_fits
 from shardmill.repo.log import Log
 from shardmill.repo.order import descends_from, lineage_of_copy, succeeding
 from shardmill.repo.proposals import Committed, Proposal, Result
-from shardmill.repo.repair import CannotRebuildError, copy_head, mend_head, mend_log
+from shardmill.repo.repair_head import CannotRebuildError, copy_head, mend_head
+from shardmill.repo.repair_log import mend_log
 from shardmill.repo.replication import Choose, Copier, replicate
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging
@@ -49,8 +50,7 @@ class Transaction:
         """Make a change at every destination. If any of them refuses it, nothing is committed anywhere."""
         primary_key, *replica_keys = self.destinations
         replicas = dict(zip(replica_keys, each(self._read_replica, replica_keys), strict=True))
-        staging = self._staging(primary_key)
-        decided = commit(self.primary, staging, partial(_decide, change, replicas, staging))
+        decided = commit(self.primary, self._staging(primary_key), partial(_decide, change, replicas))
         self.progress(Progress(f"Committed at {decided.after.location}."))
 
         results, copied, failures = {primary_key: [decided]}, [], []
@@ -98,9 +98,13 @@ class Transaction:
         for key, destination in self.destinations.items():
             if destination.is_unused():
                 continue
-            done[key] = list(filter(None, [mend_head(destination, self._staging(key), choice)]))
-            done[key] += mend_log(destination, self._staging(key))
+            staging = self._staging(key)
+            done[key] = list(filter(None, [mend_head(destination, staging, choice), mend_log(destination, staging)]))
             destination.settle(None)
+        if choice and not any(done.values()):
+            raise SpecError(
+                "there is nothing to repair, and so no snapshot to choose. To go back to one, use `restore`."
+            )
         return done
 
     def mend_head_from(self, source: Snapshot) -> Committed:
@@ -150,13 +154,13 @@ class Transaction:
             return Snapshot(self.destinations[key].storage, EMPTY, None, exists=False)
 
 
-def _decide(change: Change, replicas: Mapping[str, Snapshot], staging: Staging, primary: Snapshot) -> Proposal:
+def _decide(change: Change, replicas: Mapping[str, Snapshot], primary: Snapshot) -> Proposal:
     """Decide at the primary, and try the decision on each replica. Those were read first, so none looks ahead."""
     wanted = change.at_primary(primary)
     history = Log(primary)
     overruled: dict[str, list[PartitionState]] = {name: [] for name in wanted}
     for replica in replicas.values():
-        lagging = [name for name in wanted if _lags(replica, history, name)]
+        lagging = [name for name in wanted if _has_nothing_of_its_own(replica, history, name)]
         adapted = change.at_replica(replica, primary, wanted, lagging)
         check_fits(replica, adapted, change.allow_new_columns)
         for name, manifest in adapted.items():
@@ -164,8 +168,6 @@ def _decide(change: Change, replicas: Mapping[str, Snapshot], staging: Staging, 
             is_known = theirs.id == primary.head.state_of(name).id or descends_from(history, name, theirs)
             if _name(manifest) == _name(wanted[name]) and not is_known:
                 overruled[name].append(theirs)
-    if change.restored:
-        staging.recall(history, [manifest for manifest in wanted.values() if manifest])
     lineages = {
         name: _lineage_at_primary(primary.head.state_of(name), manifest, overruled[name], change.spec_of(name))
         for name, manifest in wanted.items()
@@ -178,15 +180,16 @@ def _lineage_at_primary(
 ) -> Lineage:
     """The new state succeeds every state that it replaces anywhere, so each replica can then be seen to lag."""
     replaced = [state for state in (own, *overruled) if not state.is_blank]
-    if all(state.manifest == _name(manifest) for state in replaced) and (replaced or manifest is None):
-        return (replaced[0] if replaced else own).lineage  # it is so already, here or at a replica
-    return succeeding(replaced, spec)
+    if not replaced:
+        return own.lineage if manifest is None else succeeding([], spec)
+    is_so_already = all(state.manifest == _name(manifest) for state in replaced)  # here, or else at a replica
+    return replaced[0].lineage if is_so_already else succeeding(replaced, spec)
 
 
 def _follow(change: Change, decided: Proposal, replica: Snapshot, primary: Snapshot) -> Proposal:
     """Propose to a replica what the primary holds now, which a later transaction may have changed."""
     history = Log(primary)
-    lagging = [name for name in decided.manifests if _lags(replica, history, name)]
+    lagging = [name for name in decided.manifests if _has_nothing_of_its_own(replica, history, name)]
     wanted = dict(decided.manifests)
     overtaken = [name for name, manifest in wanted.items() if primary.head.manifest_of(name) != _name(manifest)]
     for name in overtaken:
@@ -202,7 +205,7 @@ def _follow(change: Change, decided: Proposal, replica: Snapshot, primary: Snaps
     return Proposal(change.operation, adapted, lineages, allow_new_columns, restored=change.restored)
 
 
-def _lags(replica: Snapshot, primary: Log, partition: str) -> bool:
+def _has_nothing_of_its_own(replica: Snapshot, primary: Log, partition: str) -> bool:
     """Whether a replica has, of a partition, only what the primary has or once had."""
     state = replica.head.state_of(partition)
     return state.manifest == primary.snapshot.head.manifest_of(partition) or descends_from(primary, partition, state)

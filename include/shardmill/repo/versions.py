@@ -51,8 +51,9 @@ def resolve(log: Log, reference: Reference) -> str:
             f"{reference!r} is not a snapshot of {location}. Give an id of 20 hex digits from `shardmill log`, a time "
             f"such as 2026-01-05T12:00Z, or a tag (it has {listed(list(head.tags), 10) or 'none'})."
         )
+    last = moment if moment.microsecond else moment.replace(microsecond=999_999)  # the log shows whole seconds
     for step in log.steps():
-        if step.time and step.time <= moment:
+        if step.time and step.time <= last:
             return step.snapshot
     raise SpecError(f"the log of {location} has no commit as early as {moment.isoformat()}.")
 

@@ -124,7 +124,7 @@ def _inspect_plain(
             schema = schemas.unified(estimates.schemas, "the files differ", grow=True)
         except DataError as error:
             schema = estimates.schemas[0]
-            notes.append(f"{str(error).partition(' Convert it')[0].capitalize()} The first sample's schema is shown.")
+            notes.append(f"{error.finding.capitalize()} The first sample's schema is shown.")
         raw = sum(stats.raw for stats in estimates.columns.values())
         facts = {
             "columns": _columns(schema, estimates.columns),

@@ -12,7 +12,7 @@ from shardmill.errors import ShardmillError
 from shardmill.repo.destination import Destination
 from shardmill.stats.inspection import inspect_snapshot
 from shardmill.units import human_count, human_size
-from shardmill.upkeep.verify import audit
+from shardmill.upkeep.audit import audit
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("shardmill.stats", "."),

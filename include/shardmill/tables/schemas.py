@@ -98,7 +98,7 @@ def unified(schemas: Iterable[pa.Schema], where: str, grow: bool) -> pa.Schema:
             try:
                 union = pa.schema(_unified_fields(list(union), list(schema), grow, prefix=""))
             except DataError as error:
-                raise DataError(f"{where}: {error}") from None
+                raise DataError(f"{where}: {error.finding}", error.advice) from None
     return pa.schema([]) if union is None else union
 
 
@@ -127,8 +127,8 @@ def _unified_field(old: pa.Field, new: pa.Field, grow: bool, column: str) -> pa.
     kind = _unified_type(old.type, new.type, grow, column)
     if kind is None:
         raise DataError(
-            f"column {quoted(column)} is {describe(new.type)} here but {describe(old.type)} in earlier rows. "
-            "Convert it, or declare its dtype and shape under `columns` (null for a first dimension that varies)."
+            f"column {quoted(column)} is {describe(new.type)} here but {describe(old.type)} in earlier rows.",
+            "Convert it, or declare its dtype and shape under `columns` (null for a first dimension that varies).",
         )
     metadata = {FEATURE: features.pop()} if features else None
     return pa.field(new.name, kind, metadata=metadata)

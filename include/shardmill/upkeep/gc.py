@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from shardmill.errors import StoreError
 from shardmill.metadata import paths
@@ -41,6 +41,7 @@ class Collected(Record):
     files: tuple[str, ...]
     bytes: int
     unknown: tuple[str, ...] = ()  # files that shardmill does not know to be its own, and so has left
+    postponed: str | None = None  # why no shard or manifest was considered
 
 
 def collect(destination: Destination, grace: float, dry_run: bool = False) -> Collected:
@@ -69,11 +70,14 @@ def collect(destination: Destination, grace: float, dry_run: bool = False) -> Co
     dead = {run: notes for run, notes in runs.items() if not _is_live(notes, cutoff)}
     if not dry_run:
         each(lambda run: destination.staging(run).discard(dead[run]), dead)
+    snapshot = destination.current()
+    waits = isinstance(storage, ObjectStorage) and not garbage
     return Collected(
+        postponed=_reason_to_wait(_partitions_in_work(runs, cutoff), Log(snapshot), cutoff) if waits else None,
         runs=tuple(dead),
         files=tuple(entry.path for entry in garbage),
         bytes=sum(entry.size for entry in garbage),
-        unknown=(*_unknown_data(destination.current()), *(entry.path for entry in files if _is_unknown(entry.path))),
+        unknown=(*_unknown_data(snapshot), *(entry.path for entry in files if _is_unknown(entry.path))),
     )
 
 
@@ -93,37 +97,36 @@ def _is_live(notes: Sequence[Note], cutoff: float) -> bool:
     return not notes or max(note.time for note in notes) > cutoff
 
 
+def _partitions_in_work(runs: Mapping[str, Sequence[Note]], cutoff: float) -> set[str]:
+    return {paths.partition_of_run(run) for run, notes in runs.items() if _is_live(notes, cutoff)}
+
+
 def _garbage(destination: Destination, files: Sequence[Entry], cutoff: float) -> list[Entry]:
     """Return those of the listed files that nothing needs. What is read here is read in the order of its life."""
-    runs = _notes_by_run(destination, dry_run=True)
-    in_work = {paths.partition_of_run(run) for run, notes in runs.items() if _is_live(notes, cutoff)}
+    in_work = _partitions_in_work(_notes_by_run(destination, dry_run=True), cutoff)
     pending = pending_commits(destination.storage)
     snapshot = destination.writable()
     log = Log(snapshot)
 
     garbage = [entry for entry in files if (match := _PARTIAL.fullmatch(entry.path)) and int(match[1]) <= cutoff]
     garbage += _expired_history(snapshot, files, cutoff)
-    if paths.EVERY_PARTITION in in_work or _was_repaired_since(log, cutoff):
+    if _reason_to_wait(in_work, log, cutoff):
         return garbage
     owners = {entry: match[1] or match[2] for entry in files if (match := _OF_A_PARTITION.fullmatch(entry.path))}
     candidates = {entry: partition for entry, partition in owners.items() if partition not in in_work}
     needed = _needed_manifests(log, pending, cutoff)
     kept = {paths.manifest(*key) for key in needed}
 
-    with_held_files = {partition for entry, partition in candidates.items() if entry.path.startswith(paths.HELD)}
-    keys = sorted(key for key in needed if key[0] in with_held_files)
-    for (partition, _), manifest in zip(
-        keys, each(lambda key: read_manifest(snapshot.storage, *key), keys), strict=True
-    ):
-        if manifest:
-            kept |= {paths.held(shard.path) for shard in manifest.shards}
-        else:  # it could name any of them
-            kept |= {
-                entry.path
-                for entry in candidates
-                if candidates[entry] == partition and entry.path.startswith(paths.HELD)
-            }
-    return garbage + [entry for entry in candidates if entry.path not in kept]
+    unnamed = {entry: partition for entry, partition in candidates.items() if entry.path not in kept}
+    concerned = set(unnamed.values())
+    keys = sorted(key for key in needed if key[0] in concerned)
+    manifests = each(lambda key: read_manifest(snapshot.storage, *key), keys)
+    kept_shards = {paths.held(shard.path) for manifest in filter(None, manifests) for shard in manifest.shards}
+    # A manifest that cannot be read could name any of its partition's files.
+    in_doubt = {partition for (partition, _), manifest in zip(keys, manifests, strict=True) if manifest is None}
+    return garbage + [
+        entry for entry, partition in unnamed.items() if entry.path not in kept_shards and partition not in in_doubt
+    ]
 
 
 def _needed_manifests(log: Log, pending: Sequence[Commit], cutoff: float) -> set[_ManifestKey]:
@@ -151,9 +154,14 @@ def _needed_manifests(log: Log, pending: Sequence[Commit], cutoff: float) -> set
     return {(name, manifest) for name, manifest in needed if manifest}
 
 
-def _was_repaired_since(log: Log, cutoff: float) -> bool:
-    """A repair may have had to leave something out, so it starts a grace period for everything."""
-    return any(step.operation == "repair" and step.time and step.time.timestamp() > cutoff for step in log.steps())
+def _reason_to_wait(in_work: set[str], log: Log, cutoff: float) -> str | None:
+    """Say what, within the grace period, gives any shard or manifest the benefit of the doubt."""
+    if paths.EVERY_PARTITION in in_work:
+        return "a sync or another copy to this destination has not finished"
+    commits = (commit for commit in log.commits() if commit.time and commit.time.timestamp() > cutoff)
+    if any(commit.operation == "repair" for commit in commits):
+        return "the dataset was repaired, which may have left something out"
+    return None
 
 
 def _expired_history(snapshot: Snapshot, files: Sequence[Entry], cutoff: float) -> list[Entry]:

@@ -17,8 +17,7 @@ from shardmill.reader.index import check_split
 from shardmill.reader.opening import locate
 from shardmill.reader.plain import PlainDataset
 from shardmill.repo import destination_at
-from shardmill.repo.log import Log
-from shardmill.repo.order import lineage_of_copy
+from shardmill.repo.order import succeeding
 from shardmill.repo.proposals import Proposal
 from shardmill.repo.replacements import Replacement, replacements
 from shardmill.repo.snapshot import Snapshot
@@ -140,6 +139,12 @@ def _selected(manifest: Manifest, selection: Selection, here: Snapshot) -> Manif
 def _choose(partitions: Sequence[str], wanted: Mapping[str, Manifest], here: Snapshot, source: Snapshot) -> Proposal:
     """A pulled folder follows its source, whichever of the two is newer."""
     manifests = {name: wanted.get(name) for name in partitions}
-    log = Log(source)
-    lineages = {name: lineage_of_copy(here.head.state_of(name), manifests[name], log, name) for name in partitions}
+    lineages = {}
+    for name, manifest in manifests.items():
+        own, theirs = here.head.state_of(name), source.head.state_of(name)
+        wanted_name = manifest.name if manifest else None
+        if wanted_name == theirs.manifest:
+            lineages[name] = theirs.lineage
+        else:  # only some of its splits
+            lineages[name] = own.lineage if wanted_name == own.manifest else succeeding([own], None)
     return Proposal("pull", manifests, lineages, creates=True)

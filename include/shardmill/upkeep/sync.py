@@ -34,7 +34,7 @@ class Synced(Record):
     copied_shards: int
     copied_bytes: int
     only_at_target: tuple[str, ...]  # partitions, which `sync` never removes
-    newer_at_target: tuple[str, ...]  # and those that it never rolls back
+    newer_at_target: tuple[str, ...]  # and those that it rolls back only if they are named
     replaced: tuple[Replacement, ...]
 
     def __str__(self) -> str:
@@ -43,7 +43,10 @@ class Synced(Record):
         if self.only_at_target:
             lines.append(f"Only there, and left as it is: partition {listed(list(self.only_at_target))}.")
         if self.newer_at_target:
-            lines.append(f"Newer there, and left as it is: partition {listed(list(self.newer_at_target))}.")
+            newer = listed(list(self.newer_at_target))
+            lines.append(
+                f"Newer there, and left as it is: partition {newer}. To overrule one, name it with --partition."
+            )
         return "\n".join(lines)
 
 
@@ -63,18 +66,22 @@ def sync(source: Destination, transaction: Transaction, partitions: Collection[s
         commits.append(transaction.mend_head_from(snapshot))
         start = target.claim()
 
-    seen = Head(format=snapshot.head.format)
-    for _ in range(_PASSES):
+    done: dict[str, str | None] = {}  # by partition, the source's manifest when it was dealt with
+    for number in range(_PASSES):
         head = snapshot.head
-        names = [name for name in partitions or head.partitions if head.manifest_of(name) != seen.manifest_of(name)]
-        if seen.partitions and not names:
+        due = [
+            name
+            for name in (head.partitions if partitions is None else partitions)
+            if head.manifest_of(name) != done.get(name)
+        ]
+        if number > 0 and not due:
             break
-        for batch in batches(head, _in_need(target.current(), snapshot, names)):
-            commits.append(transaction.copy(source.current, batch, partial(_choose, batch, start.head)))
-        seen, snapshot = head, source.current()
-        if not seen.partitions:
-            break
-    return _synced(snapshot, target.published(), commits)
+        for batch in batches(head, _in_need(target.current(), snapshot, due)):
+            choose = partial(_choose, batch, start.head, partitions is not None)
+            commits.append(transaction.copy(source.current, batch, choose))
+        done |= {name: head.manifest_of(name) for name in due}
+        snapshot = source.current()
+    return _synced(snapshot, target.current(), commits)
 
 
 def batches(head: Head, partitions: Sequence[str]) -> Iterator[list[str]]:
@@ -112,8 +119,8 @@ def _in_need(target: Snapshot, source: Snapshot, partitions: Sequence[str]) -> l
     return sorted(set(present) - set(same) | set(unsound(target, same)))
 
 
-def _choose(partitions: Sequence[str], start: Head, target: Snapshot, source: Snapshot) -> Proposal:
-    """`start` is the target's head from when the sync began."""
+def _choose(partitions: Sequence[str], start: Head, are_named: bool, target: Snapshot, source: Snapshot) -> Proposal:
+    """`start` is the target's head from when the sync began. Partitions that the user has named are overruled."""
     target_log, source_log = Log(target), Log(source)
     copied, dropped = [], []
     for name in partitions:
@@ -123,8 +130,11 @@ def _choose(partitions: Sequence[str], start: Head, target: Snapshot, source: Sn
             # It was dropped at the source during the sync, which may have just put it here.
             if order is Order.BEHIND and name not in start.partitions:
                 dropped.append(name)
-        elif order is not Order.AHEAD or (state.summary is None and state == start.state_of(name)):
-            copied.append(name)  # that includes filling in what had been dropped here before the sync
+            continue
+        # A newer state gives way only if it was there before the sync, and is a drop or was named.
+        gives_way = state == start.state_of(name) and (state.summary is None or are_named)
+        if order is not Order.AHEAD or gives_way:
+            copied.append(name)
     manifests: dict[str, Manifest | None] = dict(zip(copied, source.manifests(copied), strict=True))
     manifests |= dict.fromkeys(dropped)
     lineages = {

@@ -1,30 +1,27 @@
-"""Mending a head or a log that is damaged. Nothing here deletes a file."""
+"""Mending a head that is damaged or lost. Nothing here deletes a file."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from shardmill.errors import DamagedError, StoreError
 from shardmill.metadata import paths
 from shardmill.metadata.commit import Commit, changed_schemas, transitions
-from shardmill.metadata.head import EMPTY, Head, PartitionState, Summary, schemas_of
+from shardmill.metadata.head import EMPTY, Head, PartitionState, Summary, files_name, schemas_of
 from shardmill.metadata.manifest import Manifest
-from shardmill.metadata.paths import CommitId
 from shardmill.repo import format1, heads
-from shardmill.repo.commits import now, removed_shards, upgrade
+from shardmill.repo.commits import now
 from shardmill.repo.destination import Destination, MissingShardsError, Update
 from shardmill.repo.guards import shard_faults
 from shardmill.repo.log import DamagedLogError, Log, list_commits, pending_commits
+from shardmill.repo.order import succeeding
 from shardmill.repo.replication import Copier
 from shardmill.repo.shards import shards_by_partition
-from shardmill.repo.snapshot import Snapshot, read_manifest, read_snapshot
+from shardmill.repo.snapshot import Snapshot, read_manifest
 from shardmill.repo.staging import Staging
-from shardmill.storage.base import BranchingStorage
 from shardmill.storage.retries import retried
 from shardmill.threads import each
 from shardmill.units import counted, listed
-
-OPERATION = "repair"
 
 
 class CannotRebuildError(StoreError):
@@ -43,12 +40,17 @@ def mend_head(destination: Destination, staging: Staging, choice: str | None = N
         except DamagedLogError:
             head = None
         if head:
-            _commit_head(destination, staging, wreck, head, [])
-            return f"rebuilt its head from its log, at snapshot {head.snapshot}"
+            found = _unlogged_partitions(wreck, head)
+            _commit_head(destination, staging, wreck, head, found)
+            partitions = head.partitions.keys() | found.keys()
+            return f"rebuilt its head from its log, with {counted(len(partitions), 'partition')}"
         head, left_out = _head_from_files(wreck)
-        _commit_head(destination, staging, wreck, head, [])
-        rest = f"; partition {listed(left_out)} has no shards there, and is taken to be dropped" if left_out else ""
-        return f"rebuilt its head from the shards in data/, with {counted(len(head.partitions), 'partition')}{rest}"
+        _commit_head(destination, staging, wreck, head, {})
+        done = [
+            f"rebuilt its head from the shards in data/, with {counted(len(head.partitions), 'partition')} and no tags"
+        ]
+        done += [f"partition {listed(left_out)} has no shards there, and is taken to be dropped"] if left_out else []
+        return "; ".join(done)
 
     return retried(attempt, conflicts=True)
 
@@ -70,31 +72,9 @@ def copy_head(destination: Destination, source: Snapshot, copier: Copier) -> Non
             )
         copier.copy_missing(shards, [source.storage])
         head = source.head.changed({}, tags=dict.fromkeys(source.head.tags)).at_commit(None)
-        _commit_head(destination, copier.target, wreck, head, manifests)
+        _commit_head(destination, copier.target, wreck, head, {manifest.partition: manifest for manifest in manifests})
 
     retried(attempt, conflicts=True)
-
-
-def mend_log(destination: Destination, staging: Staging) -> list[str]:
-    """Bridge the gap that damaged records leave in the log, and say what was done."""
-
-    def attempt() -> str | None:
-        snapshot = destination.writable()
-        if snapshot.is_format_1:
-            if not format1.read_history(snapshot.storage).damage:
-                return None
-            upgrade(destination, snapshot, staging)
-            return "started a log without the damaged records of earlier snapshots"
-        log = Log(snapshot)
-        later: list[Commit] = []
-        try:
-            later.extend(log.commits())
-        except DamagedLogError as error:
-            destination.write_stand_in(snapshot, _stand_in(log, error.commit, later))
-            return f"worked out commit {error.commit.number} of its log from those before and after it"
-        return None
-
-    return list(filter(None, [retried(attempt, conflicts=True)]))  # one stand-in bridges any number of gaps
 
 
 def _wreck(destination: Destination) -> Snapshot | None:
@@ -157,97 +137,79 @@ def _in_doubt(wreck: Snapshot, certain: Head, candidates: Sequence[Commit]) -> C
     return CannotRebuildError("\n".join(lines))
 
 
+def _unlogged_partitions(wreck: Snapshot, head: Head) -> dict[str, Manifest]:
+    """Return what is in `data/`, whole, though the log knows nothing of it: its last records were lost too."""
+    in_data = shards_by_partition(wreck.storage.entries(paths.DATA))
+    log = Log(Snapshot(wreck.storage, head, None, exists=True))
+    differing = {
+        name: present
+        for name, present in in_data.items()
+        if name not in head.partitions or head.partitions[name].files != files_name(present)
+    }
+    return {
+        manifest.partition: manifest
+        for manifest in _stored_manifests(wreck, differing)
+        if _paths(manifest) == differing[manifest.partition] and log.removed_among(_paths(manifest)) != _paths(manifest)
+    }
+
+
 def _head_from_files(wreck: Snapshot) -> tuple[Head, list[str]]:
     """Return a head with the manifests that match `data/` exactly, and the partitions that have only manifests."""
     in_data = shards_by_partition(wreck.storage.entries(paths.DATA))
-    files = [PurePosixPath(entry.path) for entry in wreck.storage.entries(paths.MANIFESTS)]
-    stored = [
-        found for found in each(lambda file: read_manifest(wreck.storage, file.parent.name, file.stem), files) if found
-    ]
+    stored = _stored_manifests(wreck, None)
     matching = {one.partition: one for one in stored if _paths(one) == in_data.get(one.partition, set())}
     if unmatched := sorted(in_data.keys() - matching.keys()):
+        named = {path for manifest in stored for path in _paths(manifest)}
+        strays = sorted(path for partition in unmatched for path in in_data[partition] - named)
+        what = listed(strays, 3) + ", which no manifest names," if strays else "those partitions' folders"
         raise CannotRebuildError(
             f"{wreck.location} has no log to rebuild its head from, and the shards of partition {listed(unmatched)} "
-            "match none of its manifests. Nothing was changed. Sync it from another destination, or move those "
-            "partitions' folders out of data/, repair again, and run them again."
+            "match none of its manifests. Nothing was changed. Sync it from another destination; or move "
+            f"{what} out of the dataset, without deleting anything, and try again."
         )
     states = {name: PartitionState(summary=Summary.of(manifest)) for name, manifest in matching.items()}
     head = EMPTY.changed(states, schemas_of(matching.values()))
     return head, sorted({manifest.partition for manifest in stored} - matching.keys())
 
 
+def _stored_manifests(wreck: Snapshot, partitions: Collection[str] | None) -> list[Manifest]:
+    """Read every sound manifest of these partitions, or of all."""
+    files = [PurePosixPath(entry.path) for entry in wreck.storage.entries(paths.MANIFESTS)]
+    wanted = [file for file in files if partitions is None or file.parent.name in partitions]
+    return list(filter(None, each(lambda file: read_manifest(wreck.storage, file.parent.name, file.stem), wanted)))
+
+
 def _commit_head(
-    destination: Destination, staging: Staging, wreck: Snapshot, head: Head, manifests: Sequence[Manifest]
+    destination: Destination, staging: Staging, wreck: Snapshot, base: Head, manifests: Mapping[str, Manifest]
 ) -> None:
-    """Put a head in the place of a damaged one. If it names no commit, the log starts anew from it."""
+    """Put `base`, with these partitions, in the place of a damaged head. If it names no commit, a new log starts."""
     storage = wreck.storage
+    states = {
+        name: PartitionState(summary=Summary.of(manifest), lineage=succeeding([base.state_of(name)], None))
+        for name, manifest in manifests.items()
+        if base.manifest_of(name) != manifest.name
+    }
+    head = base.changed(states, schemas_of(manifests.values()))
     used = [found.number for folder in (paths.LOG, paths.PENDING) for found in list_commits(storage, folder)]
     history = None if used else format1.read_history(storage)
     record = Commit(
-        operation=OPERATION,
+        operation="repair",
         time=now(),
         snapshot=head.snapshot,
+        partitions=transitions(base, head),
+        schemas=changed_schemas(base, head),
         revision=storage.revision,
-        number=1 + (head.commit.number if head.commit else max(used, default=0)),
-        parent=head.commit,
-        base=None if head.commit else head,
-        earlier=tuple(history.steps(head)) if history and history.heads else (),
+        number=1 + (base.commit.number if base.commit else max(used, default=0)),
+        parent=base.commit,
+        base=None if base.commit else base,
+        earlier=tuple(history.steps(base)) if history and history.heads else (),
     )
     try:
-        destination.write(Update(wreck, record, heads.seal(head.at_commit(record.id)), manifests), staging)
+        destination.write(
+            Update(wreck, record, heads.seal(head.at_commit(record.id)), list(manifests.values())), staging
+        )
     except MissingShardsError as error:
         raise shard_faults(destination.location, error.faults) from None
-
-
-def _stand_in(log: Log, damaged: CommitId, later: Sequence[Commit]) -> Commit:
-    """Return a commit that leads from the last head that can be replayed to the one that the damaged commit led to."""
-    current = log.snapshot
-    after = current.head
-    for commit in later:
-        after = after.changed({name: change.before for name, change in commit.partitions.items()}, commit.schemas)
-    before = _last_replayable(log, damaged.number)
-    changes = transitions(before, after)
-    base = Snapshot(current.storage, before, None, exists=True)
-    return Commit(
-        operation=OPERATION,
-        time=later[-1].time if later else now(),
-        snapshot=after.snapshot,
-        partitions=changes,
-        schemas=changed_schemas(before, after),
-        revision=_revision_of(current, before),
-        number=damaged.number,
-        parent=before.commit,
-        tags=dict.fromkeys(before.tags) | current.head.tags,  # later commits set or delete theirs again
-        removed=tuple(
-            path
-            for name, change in changes.items()
-            if change.changes_manifest
-            for path in removed_shards(base, name, None)
-        ),
-        replaces=damaged.name,
-    )
-
-
-def _last_replayable(log: Log, below: int) -> Head:
-    for found in reversed(list_commits(log.snapshot.storage, paths.LOG)):
-        if found.number < below:
-            try:
-                return log.replay(next(log.commits(found)).id)
-            except DamagedLogError as error:
-                below = error.commit.number
-    return EMPTY
-
-
-def _revision_of(current: Snapshot, head: Head) -> str | None:
-    """Return the last revision on the Hub that had this head."""
-    storage = current.storage
-    for revision in storage.revisions() if isinstance(storage, BranchingStorage) and head.commit else ():
-        try:
-            if read_snapshot(storage.at(revision.id)).head.commit == head.commit:
-                return revision.id
-        except DamagedError:
-            continue
-    return None
 
 
 def _paths(manifest: Manifest) -> set[str]:
