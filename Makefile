@@ -5,7 +5,7 @@ PORT ?= 8080
 export AIRFLOW_HOME := $(CURDIR)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo up test test-e2e lint bench
+.PHONY: install demo up test test-e2e soak lint bench
 
 install: .venv/installed
 
@@ -31,6 +31,9 @@ test: install
 # Needs PostgreSQL, Redis and Chromium on the machine; see docs/development.md.
 test-e2e: .venv/installed-extra
 	$(BIN)/pytest --quiet -m e2e
+
+soak: install
+	$(BIN)/python -m tests.simulation --schedules 10000
 
 lint: install
 	$(BIN)/ruff check

@@ -1,0 +1,251 @@
+"""The guarantees and rules, checked after every call that changes anything.
+
+The model reads the disks from behind, with json and pyarrow alone. To it a dataset is {partition: {split: rows}}.
+"""
+
+import json
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmill.errors import DamagedError, ExpiredError
+from shardmill.names import short_hash
+from tests.simulation.memory import Memory
+from tests.simulation.operations import Drop, Gc, Push, Read, Restore, Run, Sync, Tag
+
+HEAD = "_shardmill/head.json"
+# What an operation may rightly say when nothing has failed, but others have got in its way or its request is wrong.
+REFUSALS = re.compile(
+    r"was changed by another run|already holds other rows|has no (partition|tag|split|snapshot)"
+    r"|holds no (shardmill )?dataset"
+    r"|already names snapshot|another writer has since changed|has just changed|has other rows in that partition"
+    r"|is not a shardmill dataset|already holds in partition"
+)
+
+
+class Violation(Exception):
+    pass
+
+
+def require(condition, rule, details):
+    if not condition:
+        raise Violation(f"{rule}: {details}")
+
+
+@lru_cache(maxsize=1000)
+def rows_in(shard):
+    return tuple(pq.read_table(pa.BufferReader(shard))["id"].to_pylist())
+
+
+def named(partitions):
+    """Without the appended ones, which a destination takes only if it does not hold their rows at that moment."""
+    return {name: splits for name, splits in partitions.items() if not name.startswith("push-")}
+
+
+def held(path):
+    return "_shardmill/held" + path.removeprefix("data").replace(".parquet", ".held")
+
+
+@dataclass
+class Head:
+    """A head as it was seen, from the call at which it appeared."""
+
+    since: int
+    data: bytes | None = None
+    manifests: dict = field(default_factory=dict)
+    tags: dict = field(default_factory=dict)
+    rows: dict = field(default_factory=dict)
+
+    @property
+    def snapshot(self):
+        return short_hash(self.manifests)
+
+
+class Model:
+    def __init__(self, disks, clock):
+        self._clock = clock
+        self.heads = {disk: [Head(0)] for disk in disks}
+        self.snapshots = {}  # by id, its manifests
+        self._manifests = {}  # by name, each split's shards and rows
+        self._in_data = {disk: set() for disk in disks}
+        self._removed = {disk: set() for disk in disks}  # shards that some commit has removed
+        self._retained = {disk: set() for disk in disks}  # replaced manifests that no gc has had the right to remove
+        self.has_merged = False  # a replica has got a mix of splits that the primary never had
+        self._actors = []
+        self._greedy_gcs = []  # those without a grace period that are running
+        self._last_greedy_gc = -1
+
+    def rows_of(self, snapshot):
+        return {name: self._rows(manifest) for name, manifest in self.snapshots[snapshot].items()}
+
+    def heads_since(self, disk, time):
+        """The heads that a disk has had at any moment from `time` on."""
+        heads = self.heads[disk]
+        return [head for head, later in zip(heads, [*heads[1:], None], strict=True) if not later or later.since > time]
+
+    def adopt(self, disk):
+        """Take note of what a disk holds through no actor's doing."""
+        self._note_head(disk)
+        self._in_data[disk] = {path for path in Memory.disks[disk].files if path.startswith("data/")}
+
+    def started(self, actor):
+        self._actors.append(actor)
+        if isinstance(actor.operation, Gc) and actor.operation.grace == "0":
+            self._greedy_gcs.append(actor)
+            self._retained = {disk: set() for disk in self._retained}
+
+    def changed(self, actor, disk):
+        before = self.heads[disk][-1]
+        if self._note_head(disk):
+            after = self.heads[disk][-1]
+            self._check_commit(actor, disk, before, after)
+            replaced = set(before.manifests.items()) - set(after.manifests.items())
+            self._removed[disk] |= {path for _, manifest in replaced for path in self._shards(manifest)}
+            if not self._met_greedy_gc(actor):
+                self._retained[disk] |= replaced
+        self._check_files(disk)
+
+    def ended(self, actor):
+        if actor in self._greedy_gcs:
+            self._greedy_gcs.remove(actor)
+            self._last_greedy_gc = self._clock()
+        if actor.error is None:
+            self._check_result(actor)
+            return
+        require(not isinstance(actor.error, DamagedError), "nothing sound is called damaged", actor.error)
+        if isinstance(actor.error, ExpiredError) and "has no snapshot" not in str(actor.error):
+            require(self._greedy_gcs or self._last_greedy_gc >= 0, "only gc makes a snapshot expire", actor.error)
+        elif not actor.is_disturbed and not self._met_greedy_gc(actor) and not self._lost_branch_to_twin(actor):
+            require(REFUSALS.search(str(actor.error)), "an operation fails only for a reason", actor.error)
+
+    def idle(self):
+        """Writers that all went to both destinations, and that all got to their end, leave them alike."""
+        writers = [actor for actor in self._actors if isinstance(actor.operation, Run | Push | Drop | Restore | Sync)]
+        reached_both = all(actor.operation.disks == tuple(self.heads) and not actor.is_disturbed for actor in writers)
+        if reached_both and not any("but not at destination" in str(actor.error) for actor in writers):
+            primary, replica = (named(heads[-1].rows) for heads in self.heads.values())
+            require(primary == replica, "destinations agree", (primary, replica))
+
+    def _met_greedy_gc(self, actor):
+        return bool(self._greedy_gcs) or self._last_greedy_gc >= actor.started
+
+    def _lost_branch_to_twin(self, actor):
+        """Two attempts at one plan share a branch on the Hub, and the first to end removes it."""
+        same_rows = [
+            other
+            for other in self._actors
+            if getattr(other.operation, "rows", 0) == getattr(actor.operation, "rows", 1)
+        ]
+        has_twin = any(other is not actor and other.ended > actor.started for other in same_rows)
+        return has_twin and re.search("mem://commits-. does not hold what was sent", str(actor.error))
+
+    def _note_head(self, disk):
+        files = Memory.disks[disk].files
+        data = files[HEAD].data if HEAD in files else None
+        if data == self.heads[disk][-1].data:
+            return False
+        require(data is not None, "a head is never deleted", disk)
+        stored = json.loads(data)
+        manifests = {name: summary["manifest"] for name, summary in stored.get("partitions", {}).items()}
+        for partition, name in manifests.items():
+            if name not in self._manifests:
+                self._require_file(disk, f"_shardmill/manifests/{partition}/{name}.json", "the head is whole")
+                self._manifests[name] = self._read_manifest(files, partition, name)
+        head = Head(self._clock(), data, manifests, stored.get("tags", {}))
+        self.snapshots[head.snapshot] = manifests
+        head.rows = self.rows_of(head.snapshot)
+        self.heads[disk].append(head)
+        return True
+
+    def _read_manifest(self, files, partition, name):
+        found = {}
+        for split, part in json.loads(files[f"_shardmill/manifests/{partition}/{name}.json"].data)["splits"].items():
+            paths = [shard["path"] for shard in part["shards"]]
+            stored = [files.get(path) or files.get(held(path)) for path in paths]
+            require(all(stored), "the head is whole", paths)
+            found[split] = (paths, tuple(row for file in stored for row in rows_in(file.data)))
+        return found
+
+    def _rows(self, manifest):
+        return {split: rows for split, (_, rows) in self._manifests[manifest].items()}
+
+    def _shards(self, manifest):
+        return [path for paths, _ in self._manifests[manifest].values() for path in paths]
+
+    def _require_file(self, disk, path, rule):
+        files = Memory.disks[disk].files
+        require(path in files or (path.startswith("data/") and held(path) in files), rule, f"{disk} has lost {path}")
+
+    def _check_files(self, disk):
+        head = self.heads[disk][-1]
+        kept = {"the head is whole": head.manifests.items()}
+        if disk.startswith("objects"):  # a repo keeps its earlier revisions
+            tagged = [entry for snapshot in head.tags.values() for entry in self.snapshots.get(snapshot, {}).items()]
+            kept |= {"a tagged snapshot is whole": tagged, "gc keeps its grace period": self._retained[disk]}
+        for rule, entries in kept.items():
+            for partition, manifest in entries:
+                for path in (f"_shardmill/manifests/{partition}/{manifest}.json", *self._shards(manifest)):
+                    self._require_file(disk, path, rule)
+
+        in_data = {path for path in Memory.disks[disk].files if path.startswith("data/")}
+        left, came = self._in_data[disk] - in_data, in_data - self._in_data[disk]
+        require(left <= self._removed[disk], "a shard leaves data/ only because a commit removed it", left)
+        published = (
+            {path for one in self.heads[disk] for name in one.manifests.values() for path in self._shards(name)}
+            if came
+            else set()
+        )
+        require(came <= published, "a shard enters data/ only once it is published", came)
+        self._in_data[disk] = in_data
+
+    def _check_commit(self, actor, disk, before, after):
+        operation = actor.operation
+        tags = {name for name in before.tags | after.tags if before.tags.get(name) != after.tags.get(name)}
+        if tags:
+            is_asked = isinstance(operation, Tag) and tags == {operation.name}
+            require(is_asked and after.tags.get(operation.name) == operation.snapshot, "only `tag` changes a tag", tags)
+        if after.rows == before.rows:
+            return
+        require(isinstance(operation, Run | Push | Drop | Restore | Sync), "only a writer changes rows", operation)
+        if disk == operation.disks[0]:
+            expected = operation.partitions_after(before.rows, self)
+            if expected is None:
+                self._check_append(operation, before.rows, after.rows)
+            require(expected in (None, after.rows), "a commit makes exactly its change", f"{expected} != {after.rows}")
+            return
+        # The source is read after the target's head, so a copy is of what the source has held since then.
+        sources = self.heads_since(operation.disks[0], before.since)
+        for name in before.rows | after.rows:
+            old, new = before.rows.get(name), after.rows.get(name)
+            allowed = [old, *(source.rows.get(name) for source in sources)]
+            self.has_merged |= new not in allowed
+            if isinstance(operation, Push) and old:  # it keeps the other splits of the replica's partition
+                kept = {split: rows for split, rows in old.items() if split != operation.split}
+                allowed += [source.rows.get(name, {}) | kept for source in sources]
+            require(new in allowed, "a copy is never stale", f"{disk} has {name} = {new}, which its source has not")
+
+    def _check_append(self, push, before, after):
+        added = [splits for name, splits in after.items() if before.get(name) != splits]
+        require(added == [{push.split: push.rows}] and len(after) == len(before) + 1, "a push appends its rows", after)
+        require(all(one.get(push.split) != push.rows for one in before.values()), "no row is doubled", after)
+
+    def _check_result(self, actor):
+        operation = actor.operation
+        seen = self.heads_since(operation.disks[0], actor.started)
+        if isinstance(operation, Read):
+            snapshot, found = actor.result
+            allowed = [operation.snapshot] if operation.snapshot else [head.snapshot for head in seen]
+            require(snapshot in allowed, "a reader gets the snapshot that it asks for", snapshot)
+            expected = {name: splits["train"] for name, splits in self.rows_of(snapshot).items() if "train" in splits}
+            require(found == expected, "a reader gets one whole snapshot", f"{found} != {expected}")
+        elif isinstance(operation, Push):
+            is_there = any(
+                splits.get(operation.split) == operation.rows for head in seen for splits in head.rows.values()
+            )
+            require(is_there, "what is reported has happened", operation)
+        elif isinstance(operation, Run | Drop | Restore):
+            is_there = any(operation.partitions_after(head.rows, self) == head.rows for head in seen)
+            require(is_there, "what is reported has happened", operation)

@@ -1,0 +1,133 @@
+"""What the actors do, all through the public API. Each says which changes of rows it may commit."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import shardmill
+from shardmill import Repository
+
+GENERATOR = """
+def generate(chunk):
+    yield {"id": chunk.params["rows"][chunk.index :: 2]}
+"""
+
+
+def urls(disks):
+    return [f"mem://{disk}" for disk in disks]
+
+
+@dataclass(frozen=True)
+class Operation:
+    disks: tuple  # the first decides, and the others follow it
+
+    def __str__(self):
+        return f"{type(self).__name__}({', '.join(str(value) for key, value in vars(self).items() if key != 'folder')})"
+
+    def partitions_after(self, before, model):
+        """Return what the first disk's partitions must be after this has changed them."""
+        return before
+
+
+@dataclass(frozen=True)
+class Run(Operation):
+    partition: str
+    rows: tuple
+    folder: Path
+
+    def perform(self):
+        spec = self.folder / f"{'-'.join(self.disks)}.yaml"
+        if not spec.exists():
+            (self.folder / "rows.py").write_text(GENERATOR)
+            destinations = ", ".join(f"{disk}: '{url}'" for disk, url in zip(self.disks, urls(self.disks), strict=True))
+            source = "{python: 'rows.py:generate', chunks: 2}"
+            spec.write_text(f"name: simulated\nsource: {source}\neffort: fast\ndestinations: {{{destinations}}}")
+        return shardmill.run(spec, self.partition, {"rows": self.rows})
+
+    def partitions_after(self, before, model):
+        return before | {self.partition: {"train": self.rows}}
+
+
+@dataclass(frozen=True)
+class Push(Operation):
+    partition: str | None
+    split: str
+    rows: tuple
+    replace: bool
+
+    def perform(self):
+        rows = {"id": list(self.rows)}
+        return shardmill.push(rows, urls(self.disks), self.partition, self.replace, self.split, effort="fast")
+
+    def partitions_after(self, before, model):
+        if self.partition is None:
+            return None  # its name is shardmill's to choose
+        splits = before.get(self.partition, {})
+        if splits.get(self.split, self.rows) != self.rows and not self.replace:
+            return before
+        return before | {self.partition: splits | {self.split: self.rows}}
+
+
+@dataclass(frozen=True)
+class Drop(Operation):
+    partition: str
+
+    def perform(self):
+        return Repository(urls(self.disks)).drop(self.partition)
+
+    def partitions_after(self, before, model):
+        return {name: splits for name, splits in before.items() if name != self.partition}
+
+
+@dataclass(frozen=True)
+class Restore(Operation):
+    snapshot: str
+    partition: str | None
+
+    def perform(self):
+        return Repository(urls(self.disks)).restore(self.snapshot, self.partition)
+
+    def partitions_after(self, before, model):
+        earlier = model.rows_of(self.snapshot)
+        if self.partition is None:
+            return earlier
+        others = {name: splits for name, splits in before.items() if name != self.partition}
+        return others | {name: splits for name, splits in earlier.items() if name == self.partition}
+
+
+@dataclass(frozen=True)
+class Sync(Operation):
+    partitions: tuple | None = None
+
+    def perform(self):
+        source, target = urls(self.disks)
+        return Repository(source).sync(target, self.partitions)
+
+
+@dataclass(frozen=True)
+class Tag(Operation):
+    name: str
+    snapshot: str | None  # None deletes it
+
+    def perform(self):
+        repository = Repository(urls(self.disks))
+        return repository.tag(self.name, self.snapshot) if self.snapshot else repository.delete_tag(self.name)
+
+
+@dataclass(frozen=True)
+class Gc(Operation):
+    grace: str
+
+    def perform(self):
+        return Repository(urls(self.disks)).gc(self.grace)
+
+
+@dataclass(frozen=True)
+class Read(Operation):
+    snapshot: str | None
+
+    def perform(self):
+        dataset = shardmill.load(urls(self.disks)[0], snapshot=self.snapshot, cache_size=0)
+        found = {}
+        for row in dataset.to_table(["partition", "id"]).to_pylist() if dataset.num_rows else ():
+            found[row["partition"]] = (*found.get(row["partition"], ()), row["id"])
+        return dataset.snapshot, found

@@ -1,0 +1,197 @@
+"""One schedule: a seed decides the destinations, the operations, and how they are interleaved and disturbed."""
+
+import itertools
+import logging
+import os
+import random
+import re
+import shlex
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+from shardmill import Repository, locations
+from tests.places import Folder, parquet_bytes
+from tests.releases import FIXTURES
+from tests.simulation import memory
+from tests.simulation.memory import Disk, Memory
+from tests.simulation.model import HEAD, Model, Violation, require
+from tests.simulation.operations import Drop, Gc, Push, Read, Restore, Run, Sync, Tag, urls
+from tests.simulation.scheduler import Hazards, InlineExecutor, Scheduler
+
+START = 4_000_000_000  # long after the fixtures were written
+STRAY = "data/train/partition=a/000000099-0123456789abcdef.parquet"
+STRAY_BYTES = parquet_bytes({"id": [99]})
+KINDS = ("run", "push", "append", "drop", "restore", "sync", "tag", "gc", "read")
+VALUES = [(1,), (2,), (1, 3)]  # few, so that old rows come back; the last shares a shard with the first
+
+
+class Schedule:
+    def __init__(self, seed, folder, kinds=None):
+        self.seed = seed
+        self._folder = folder
+        self._random = draw = random.Random(seed)
+        back_ends = draw.choice(
+            [("objects", "objects"), ("objects", "commits"), ("commits", "objects"), ("commits", "commits")]
+        )
+        self.disks = tuple(f"{kind}-{number}" for number, kind in enumerate(back_ends))
+        # Each schedule dwells on a few kinds of operation and few partitions, which makes them collide.
+        self._kinds = kinds or [draw.choice(["run", "push"]), *draw.sample(KINDS, draw.choice([1, 2, 3, len(KINDS)]))]
+        self._partitions = draw.choice(["a", "a", "ab"])
+        primary, replica = self.disks
+        orderly = [self.disks, self.disks, (primary,)]  # every writer starts at the primary
+        self._routes = draw.choice([[self.disks], orderly, [*orderly, self.disks, (replica,), (replica, primary)]])
+        self._is_orderly = (replica,) not in self._routes
+        self._model = Model(self.disks, lambda: self._scheduler.now)
+        self._scheduler = Scheduler(draw, self._model)
+        self.trace = self._scheduler.trace
+
+    def run(self):
+        draw = self._random
+        with self._world():
+            self._fill_disks()
+            self._scheduler.run(self._operations(draw.randint(0, 3), ["push"]), Hazards(), most_at_once=1)
+            pause, long_pause = draw.choice([(0.05, 0), (0.2, 0), (0.02, 0.3), (0, 0.4), (0, 0.4)])
+            faults = draw.choice([0, 0.015])
+            hazards = Hazards(pause, fail=faults, kill=faults, long_pause=long_pause)
+            self._scheduler.run(self._operations(draw.randint(3, 6), self._kinds), hazards, most_at_once=3)
+            self._check_recovery()
+
+    @contextmanager
+    def _world(self):
+        """Put the simulation in charge of storage, threads, time and chance."""
+        ids, ticks = itertools.count(), itertools.count()
+        environment = {"SHARDMILL_RETRY_WAIT": "0", "SHARDMILL_WORK": str(self._folder / "work")}
+        with ExitStack() as stack:
+            for patcher in (
+                patch.object(locations, "SCHEMES", [*locations.SCHEMES, memory.SCHEME]),
+                patch.object(Memory, "disks", {disk: Disk() for disk in self.disks}),
+                patch.object(Memory, "gate", self._scheduler.gate),
+                patch("shardmill.threads.ThreadPoolExecutor", InlineExecutor),
+                patch("time.time", lambda: START + next(ticks)),
+                patch("secrets.token_hex", lambda size: f"{next(ids):0{2 * size}x}"),
+                patch.dict(os.environ, environment),
+            ):
+                stack.enter_context(patcher)
+            logging.disable(logging.ERROR)
+            stack.callback(logging.disable, logging.NOTSET)
+            yield
+
+    def _fill_disks(self):
+        """Sometimes start from format 1."""
+        for name in self.disks if self._random.random() < 0.2 else ():
+            disk = Memory.disks[name]
+            if name.startswith("objects"):
+                disk.files.update(self._fixture(disk, "format-1-replaced"))
+            else:
+                for number in (1, 2, 3):
+                    disk.add_revision("main", self._fixture(disk, f"format-1-hub/{number}"))
+            self._model.adopt(name)
+
+    def _fixture(self, disk, name):
+        return {path: disk.file(data) for path, data in sorted(Folder(FIXTURES / name).files().items())}
+
+    def _operations(self, count, kinds):
+        for _ in range(count):
+            yield self._operation(self._random.choice(kinds))
+
+    def _operation(self, kind):
+        draw = self._random
+        disks, partition, rows = draw.choice(self._routes), draw.choice(self._partitions), draw.choice(VALUES)
+        snapshots = [head.snapshot for head in self._model.heads[disks[0]][1:]]
+        if kind == "run":
+            return Run(disks, partition, rows, self._folder)
+        if kind == "append":
+            return Push(disks, None, "train", draw.choice(VALUES[:2]), False)
+        if kind == "drop":
+            return Drop(disks, partition)
+        if kind == "sync":
+            return Sync(disks if len(disks) == 2 else self.disks)
+        if kind == "gc":
+            return Gc(disks, draw.choice(["0", "0", "7d"]))
+        if kind == "read":
+            return Read(disks[-1:], draw.choice([None, None, *snapshots[-2:]]))
+        if kind == "restore" and snapshots:
+            return Restore(disks, draw.choice(snapshots), draw.choice([None, partition]))
+        if kind == "tag" and snapshots:
+            return Tag(disks, draw.choice(["v1", "v2"]), draw.choice([None, *snapshots, *snapshots]))
+        return Push(disks, partition, draw.choice(["train", "train", "train", "test"]), rows, draw.random() < 0.8)
+
+    def _current(self):
+        return [self._model.heads[disk][-1] for disk in self.disks]
+
+    def _check_recovery(self):
+        """Whatever has happened, gc and verify's own advice lead to a sound dataset, and lose nothing."""
+        used = [disk for disk in self.disks if self._model.heads[disk][-1].data]
+        if not used:
+            return
+        decided = self._current()[0].rows
+        strays = [disk for disk in used if b'"format":2' in self._model.heads[disk][-1].data]
+        for name in strays:
+            Memory.disks[name].files[STRAY] = Memory.disks[name].file(STRAY_BYTES)
+            self._model.adopt(name)
+        self._calmly(Gc(tuple(used), "0"))
+        for name in strays:
+            del Memory.disks[name].files[STRAY]
+            self._model.adopt(name)
+
+        problems = Repository(urls(self.disks)).verify().problems
+        for command in re.findall(r"`shardmill ([^`]+)`", "\n".join(problems)):
+            self._follow(*shlex.split(command))
+        problems = Repository(urls(self.disks)).verify().problems if problems else []
+        has_one_history = self._is_orderly and not self._model.has_merged
+        if has_one_history and not any("would double them" in problem for problem in problems):
+            require([head.rows for head in self._current()] == [decided] * 2, "advice keeps the newest rows", problems)
+        left_to_the_user = "would double them" if has_one_history else "would double them|neither copy is known"
+        undecidable = [problem for problem in problems if re.search(left_to_the_user, problem)]
+        require(problems == undecidable, "verify's advice works", problems)
+        for disk in used:
+            self._check_log(disk)
+
+    def _follow(self, verb, *arguments):
+        disks = tuple(word.removeprefix("mem://") for word in arguments if word.startswith("mem://"))
+        partitions = [word for before, word in itertools.pairwise(arguments) if before == "--partition"]
+        require(verb in ("sync", "drop"), "gc finishes all that was left undone", (verb, *arguments))
+        self._calmly(Sync(disks, tuple(partitions) or None) if verb == "sync" else Drop(disks, *partitions))
+
+    def _check_log(self, disk):
+        """Every tag can be read, the log has every snapshot in order, and a lost head can be rebuilt from it."""
+        heads = self._model.heads[disk]
+        for snapshot in heads[-1].tags.values():
+            actor = self._scheduler.run([Read((disk,), snapshot)], Hazards(), 1)[0]
+            require(
+                actor.error is None or "has no split" in str(actor.error), "a tagged snapshot is whole", actor.error
+            )
+        if b'"format":2' not in heads[-1].data:
+            return
+        repository = Repository(urls([disk]))
+        logged = [commit.snapshot for commit in repository.log() if commit.operation != "format 1"]
+        seen = [head.snapshot for head in heads[:0:-1] if b'"format":2' in head.data]
+        require(logged == seen, "the log has every commit that landed, and no other", f"{logged} != {seen}")
+        if self._random.random() < 0.3:
+            del Memory.disks[disk].files[HEAD]
+            (audit,) = repository.verify(repair=True).destinations
+            is_same = (audit.snapshot, repository.tags()) == (heads[-1].snapshot, heads[-1].tags)
+            require(is_same and not audit.problems, "a head can be rebuilt", audit)
+
+    def _calmly(self, operation):
+        (actor,) = self._scheduler.run([operation], Hazards(), most_at_once=1)
+        require(actor.error is None, "an operation that nothing disturbs succeeds", actor.error)
+
+
+def failure_of(seed, folder, kinds=None):
+    """Run one schedule, and return what went wrong, if anything did."""
+    try:
+        Schedule(seed, folder, kinds).run()
+    except Violation as violation:
+        return f"seed {seed}: {violation}"
+    except Exception as error:
+        error.add_note(f"in the schedule with seed {seed}")
+        raise
+    return None
+
+
+def failures_of(seeds):
+    with tempfile.TemporaryDirectory() as folder:
+        return [failure for seed in seeds if (failure := failure_of(seed, Path(folder)))]

@@ -1,0 +1,70 @@
+"""A short batch of the simulation, and proof that it can fail. `make soak` runs many more."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from shardmill.repo import commits, replication
+from shardmill.repo.order import Order
+from shardmill.repo.transaction import Transaction
+from shardmill.upkeep import gc, sync
+from tests.projects import ROOT
+from tests.simulation.schedule import failure_of, failures_of
+
+
+@pytest.mark.parametrize("first", [0, 100])
+def test_no_schedule_breaks_a_guarantee_or_a_rule(first):
+    assert failures_of(range(first, first + 100)) == []
+
+
+def test_a_seed_gives_the_same_schedule_in_any_process():
+    command = [sys.executable, "-m", "tests.simulation", "--replay", "7"]
+    first, second = (
+        subprocess.check_output(command, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": salt}) for salt in "12"
+    )
+    assert first == second and first.count(b"\n") > 100
+
+
+def gc_deletes_what_it_first_listed(monkeypatch):
+    def sweep(storage, garbage, look_again):
+        return [entry for entry in garbage if storage.delete(entry.path)]
+
+    monkeypatch.setattr(gc, "sweep", sweep)
+
+
+def sync_copies_what_it_first_read(monkeypatch):
+    copy = Transaction.copy
+
+    def stale_copy(self, read_source, *arguments):
+        source = read_source()
+        return copy(self, lambda: source, *arguments)
+
+    monkeypatch.setattr(Transaction, "copy", stale_copy)
+    monkeypatch.setattr(sync, "order_of", lambda *_: Order.DIVERGED)
+
+
+def a_drop_passes_over_a_replica_that_lacks_the_partition(monkeypatch):
+    transitions = commits._transitions
+
+    def without_lineages(base, proposal):
+        return {name: change for name, change in transitions(base, proposal).items() if change.changes_manifest}
+
+    monkeypatch.setattr(commits, "_transitions", without_lineages)
+    monkeypatch.setattr(replication, "_has_changed", lambda *_: False)
+
+
+@pytest.mark.parametrize(
+    ("remove_guard", "kinds", "broken_rule"),
+    [
+        (gc_deletes_what_it_first_listed, ["push", "gc"], "the head is whole"),
+        (sync_copies_what_it_first_read, ["run", "drop", "sync"], "a copy is never stale"),
+        (a_drop_passes_over_a_replica_that_lacks_the_partition, ["run", "drop"], "destinations agree: ({}, {'a'"),
+    ],
+)
+def test_the_simulation_notices_when_a_guard_is_taken_out(remove_guard, kinds, broken_rule, monkeypatch, tmp_path):
+    remove_guard(monkeypatch)
+    seed = next(seed for seed in range(300) if broken_rule in (failure_of(seed, tmp_path, kinds) or ""))
+    monkeypatch.undo()
+    assert failure_of(seed, tmp_path, kinds) is None
