@@ -1,5 +1,6 @@
 """The back end for the Hub, where one commit changes everything at once."""
 
+from shardmill.errors import ConflictError, NotFoundError, RepoMissingError
 from shardmill.metadata import paths
 from shardmill.metadata.card import render_card
 from shardmill.metadata.commit import Commit
@@ -36,8 +37,13 @@ class BranchingDestination(Destination):
             new_card = render_card(head, old_card, self.location)
             if new_card != old_card:
                 edits.append(Write(paths.CARD, new_card))
-        if edits:
-            self.storage.commit(edits, _message(commit), parent=base.version)
+        try:
+            if edits:
+                self.storage.commit(edits, _message(commit), parent=base.version)
+        except RepoMissingError:
+            raise
+        except NotFoundError:  # the source of a copy; the next look finds the shard elsewhere, or says that it is lost
+            raise ConflictError(f"{self.location}: another attempt at this run removed its branch.") from None
 
     def write_stand_in(self, base: Snapshot, commit: Commit) -> None:
         edit = Write(paths.commit(CommitId(commit.number, commit.name)), commit.dump())
