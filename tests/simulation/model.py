@@ -207,6 +207,10 @@ class Model:
         if tags:
             is_asked = isinstance(operation, Tag) and tags == {operation.name}
             require(is_asked and after.tags.get(operation.name) == operation.snapshot, "only `tag` changes a tag", tags)
+        # The source is read after the target's head, so a copy is of what the source has held since then.
+        sources = self.heads_since(operation.disks[0], before.since)
+        known = {entry for head in (before, *sources) for entry in head.manifests.items()}
+        self.has_merged |= not after.manifests.items() <= known
         if after.rows == before.rows:
             return
         require(isinstance(operation, Run | Push | Drop | Restore | Sync), "only a writer changes rows", operation)
@@ -216,12 +220,9 @@ class Model:
                 self._check_append(operation, before.rows, after.rows)
             require(expected in (None, after.rows), "a commit makes exactly its change", f"{expected} != {after.rows}")
             return
-        # The source is read after the target's head, so a copy is of what the source has held since then.
-        sources = self.heads_since(operation.disks[0], before.since)
         for name in before.rows | after.rows:
             old, new = before.rows.get(name), after.rows.get(name)
             allowed = [old, *(source.rows.get(name) for source in sources)]
-            self.has_merged |= new not in allowed
             if isinstance(operation, Push) and old:  # it keeps the other splits of the replica's partition
                 kept = {split: rows for split, rows in old.items() if split != operation.split}
                 allowed += [source.rows.get(name, {}) | kept for source in sources]
