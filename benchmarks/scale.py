@@ -86,7 +86,24 @@ def many_partitions(name: str, server: Any, location: str) -> list[list[object]]
     return [
         [f"{name}: requests to append the 10th and the 1,000th partition", f"{tenth[0]} and {thousandth[0]}"],
         [f"{name}: their largest writes, kB", f"{tenth[1] / 1e3:.1f} and {thousandth[1] / 1e3:.1f}"],
+        [f"{name}: all history after 1,000 appends, kB", f"{fresh(history_size, location) / 1e3:.0f}"],
     ]
+
+
+def history_size(location: str) -> int:
+    """Return the bytes that a dataset keeps about its past."""
+    from shardmill.locations import Location
+    from shardmill.metadata import paths
+    from shardmill.storage import open_storage
+
+    storage = open_storage(Location.parse(location))
+    return sum(entry.size for folder in (paths.LOG, paths.PENDING, paths.HISTORY) for entry in storage.entries(folder))
+
+
+def history_in_a_folder() -> list[list[object]]:
+    with workspace() as folder:
+        fresh(append, str(folder / "days"), range(1, 1001))
+        return [["Folder: all history after 1,000 appends, kB", f"{history_size(str(folder / 'days')) / 1e3:.0f}"]]
 
 
 def inspect(location: str) -> tuple[int, float]:
@@ -114,7 +131,7 @@ def main() -> None:
     gcs.reset()
     rows += many_partitions("GCS", gcs, f"{BUCKET}-days") + many_partitions("Hub", hub, f"{REPO}-days")
     gcs.reset()
-    print_table("Scale", ["Figure", "Value"], rows + many_shards(gcs))
+    print_table("Scale", ["Figure", "Value"], rows + history_in_a_folder() + many_shards(gcs))
 
 
 if __name__ == "__main__":

@@ -101,3 +101,13 @@ def test_a_state_saved_before_a_replacement_and_a_drop_resumes(place):
 def test_an_emptied_and_a_pulled_dataset_are_sound(cli, folder, name, rows):
     store_fixture(folder, name)
     assert cli.json("verify", folder.location, "--deep")["rows"] == shardmill.load(folder.location).num_rows == rows
+
+
+def test_a_dataset_in_format_2_opens_whole_with_its_log_and_tags(cli, place):
+    store_fixture(place, "format-2")
+    assert cli.json("verify", place.location, "--deep")["ok"] and ids(place) == [100, 101, 20, 21, 30]
+    operations = [commit.operation for commit in shardmill.Repository(place.location).log()]
+    assert operations == ["push", "tag", "upgrade", *["format 1"] * 5]
+    if not place.location.startswith("hf:"):  # a repo has earlier snapshots in its revisions, not in its files
+        assert shardmill.load(place.location, snapshot="early").snapshot == EARLY_STATE["snapshot"]
+        assert resumed(place, None) == REST_OF_EARLY_EPOCH
