@@ -9,6 +9,7 @@ from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.pipeline.run import Run
+from shardmill.sources.corrections import Corrections
 from shardmill.sources.shaper import Shaper
 from shardmill.sources.splits import split_rows
 from shardmill.tables import schemas
@@ -32,7 +33,8 @@ class Generation:
         self._plan = run.plan
         self._index = index
         settings = run.plan.settings
-        self._shaper = Shaper(settings.columns, run.plan.source.columns_may_differ or settings.allow_new_columns)
+        may_differ = run.plan.source.columns_may_differ or settings.allow_new_columns
+        self._shaper = Shaper(settings.columns, may_differ, Corrections(run.plan.primary_schema))
         self._digests: dict[str, Digest] = defaultdict(Digest)
         self._rows = 0
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+import pyarrow as pa
 from pydantic import Field
 
 from shardmill.metadata import paths
@@ -16,6 +17,7 @@ from shardmill.sources.generators import GeneratorSource
 from shardmill.sources.inputs import chunked, input_patterns, list_inputs, with_splits
 from shardmill.sources.memory import MemorySource
 from shardmill.spec import ReadOptions, Settings, Spec
+from shardmill.tables import schemas
 
 _SHAPE_SHARDS = {"columns", "allow_new_columns", "splits", "shard_size", "effort", "content_defined_chunking", "tokens"}
 
@@ -65,6 +67,12 @@ class Plan(Job):
     base_state: str  # the id of the partition's state at the primary
     dataset_schemas: dict[str, str]  # by location: the schema of the other partitions, if they hold rows
     retired: tuple[str, ...]  # attempts whose receipts are not to be reused
+
+    @property
+    def primary_schema(self) -> pa.Schema | None:
+        """The schema of the primary's other partitions, if they hold rows."""
+        stored = self.dataset_schemas.get(next(iter(self.bases)))
+        return None if stored is None else schemas.load(stored)
 
     def dump(self) -> bytes:
         """Defaults are written too: they include the `kind` by which a source and a policy are known again."""

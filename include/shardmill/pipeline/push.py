@@ -18,6 +18,7 @@ from shardmill.pipeline.verify import Verified
 from shardmill.progress import Listener, log_progress
 from shardmill.repo.snapshot import Snapshot
 from shardmill.sources.base import Worker
+from shardmill.sources.corrections import Corrections
 from shardmill.spec import Settings, validated
 from shardmill.spec.keys import Checks, Effort
 
@@ -71,7 +72,7 @@ def push(
     rows = given_rows(data, read_options, settings, split, partition)
     worker = Worker()
     claimed = claim(settings, worker.connect)
-    surveyed = rows.survey(progress)
+    surveyed = rows.survey(Corrections(claimed.primary.head.schema_without({partition})), progress)
 
     if partition is None and surveyed.may_be_empty:
         settings = settings.model_copy(update={"checks": Checks(min_rows=0)})

@@ -12,6 +12,7 @@ from shardmill.names import APPENDED, short_hash
 from shardmill.pipeline.generate import chunk_content
 from shardmill.pipeline.policies import WriteSplits
 from shardmill.progress import Listener
+from shardmill.sources.corrections import Corrections
 from shardmill.sources.file_source import FileSource, survey_files
 from shardmill.sources.inputs import chunked, list_inputs, with_splits
 from shardmill.sources.memory import MemorySource, Survey, batches_of, can_be_read_twice
@@ -56,10 +57,10 @@ class GivenBatches:
         self._batches = batches
         self._settings = settings
 
-    def survey(self, progress: Listener) -> Surveyed:
+    def survey(self, corrections: Corrections, progress: Listener) -> Surveyed:
         if not can_be_read_twice(self._batches):
             return Surveyed(MemorySource(batches=self._batches), {})
-        survey = Survey(self._settings.columns, self._settings.allow_new_columns)
+        survey = Survey(self._settings.columns, self._settings.allow_new_columns, corrections)
         for batch in self._batches:
             survey.add(batch)
         digest = survey.digest.name()
@@ -75,8 +76,10 @@ class GivenFiles:
         self._format, inputs = list_inputs(patterns, options.format, {})
         self._inputs = with_splits(inputs, [split] if split else None)
 
-    def survey(self, progress: Listener) -> Surveyed:
-        survey = survey_files(self._inputs, self._format, self._options, self._settings.columns, {}, progress)
+    def survey(self, corrections: Corrections, progress: Listener) -> Surveyed:
+        survey = survey_files(
+            self._inputs, self._format, self._options, self._settings.columns, {}, corrections, progress
+        )
         (default_split,) = self._settings.splits
         files: dict[str, dict[str, str]] = {}
         for file, digest in survey.digests:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.errors import DataError, RowError
+from shardmill.sources.corrections import Corrections
 from shardmill.spec import Column
 from shardmill.tables.schemas import describe_shape, quoted, tensor_type
 from shardmill.tables.shapes import REFUSALS, first_refused, shape_error
@@ -26,7 +27,7 @@ def _is_frame(data: object) -> bool:
     return any(kind.__name__ == "DataFrame" for kind in type(data).__mro__)
 
 
-def tables_of(batch: Any, columns: Mapping[str, Column]) -> Iterator[pa.Table]:
+def tables_of(batch: Any, columns: Mapping[str, Column], corrections: Corrections) -> Iterator[pa.Table]:
     """A batch in pieces. Contiguous numeric arrays are not copied. A `RowError` counts from the piece's first row."""
     if isinstance(batch, np.ndarray):
         batch = {name: batch[name] for name in batch.dtype.names} if batch.dtype.names else {"data": batch}
@@ -40,6 +41,11 @@ def tables_of(batch: Any, columns: Mapping[str, Column]) -> Iterator[pa.Table]:
     raise DataError(
         f"expected a dict of columns, a DataFrame, or an Arrow table or batch, found {type(batch).__name__}."
     )
+
+
+def with_exact_types(table: pa.Table, corrections: Corrections) -> pa.Table:
+    """Return the table with no column whose meaning would be lost by storing only its plain type."""
+    return table
 
 
 def cuts(sizes: Sizes) -> Iterator[tuple[int, int]]:

@@ -11,6 +11,7 @@ from shardmill.locations import Credentials
 from shardmill.metadata.records import Record
 from shardmill.progress import Listener, Progress
 from shardmill.sources.base import ChunkReader, Tables, Worker
+from shardmill.sources.corrections import Corrections
 from shardmill.sources.files import FileReader, InputFile
 from shardmill.sources.inputs import Input, input_file
 from shardmill.sources.shaper import Shaper, unrounded
@@ -49,7 +50,7 @@ class FileSource(Record):
         credentials = worker.connect(self.connection)
 
         def read(chunk: int, shaper: Shaper) -> Tables:
-            reader = FileReader(self.format, self.options, shaper.columns)
+            reader = FileReader(self.format, self.options, shaper.columns, shaper.corrections)
             files = [input_file(planned, credentials) for planned in self.groups[chunk]]
             if self.common_schema is None:
                 schema = reader.infer(files)
@@ -79,11 +80,12 @@ def survey_files(
     options: ReadOptions,
     columns: Mapping[str, Column],
     credentials: Credentials,
+    corrections: Corrections,
     progress: Listener,
 ) -> FileSurvey:
     """Read everything before anything is sent. That finds a bad row early, and gives all shards one schema."""
-    reader = FileReader(kind, options, columns)
-    shaper = Shaper(unrounded(columns), grow=True)
+    reader = FileReader(kind, options, columns, corrections)
+    shaper = Shaper(unrounded(columns), True, corrections)
     files = [input_file(planned, credentials) for planned in inputs]
     inferred = reader.infer(files)
     digests = []

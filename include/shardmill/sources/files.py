@@ -13,6 +13,7 @@ import pyarrow as pa
 from shardmill.errors import DataError
 from shardmill.metadata.layout import Keys, compression_of
 from shardmill.sources.batches import tables_of
+from shardmill.sources.corrections import Corrections
 from shardmill.sources.formats import FORMATS
 from shardmill.sources.formats.base import UntypedFormat
 from shardmill.spec import Column, ReadOptions
@@ -35,13 +36,16 @@ class InputFile:
 class FileReader:
     """Reads files of one format as batches, with a spec's options and declared columns."""
 
-    def __init__(self, kind: Format, options: ReadOptions, columns: Mapping[str, Column]) -> None:
+    def __init__(
+        self, kind: Format, options: ReadOptions, columns: Mapping[str, Column], corrections: Corrections
+    ) -> None:
         self._kind = kind
         self._options = options
+        self._corrections = corrections
         # Columns are declared under their new names, but a format sees them before they are renamed.
         names_in_file = {new: old for old, new in options.rename.items()}
         self._columns = {names_in_file.get(name, name): column for name, column in columns.items()}
-        self._format = FORMATS[kind](options, self._columns)
+        self._format = FORMATS[kind](options, self._columns, corrections)
 
     @property
     def infers(self) -> bool:
@@ -63,7 +67,7 @@ class FileReader:
         with self._opened(file) as stream:
             for batch in self._format.read(stream, file.name, schema):
                 if self._options.rename or file.keys:
-                    for table in tables_of(batch, self._columns):
+                    for table in tables_of(batch, self._columns, self._corrections):
                         yield _with_keys(self._renamed(table, file), file.keys)
                 else:
                     yield batch

@@ -10,6 +10,7 @@ from shardmill.errors import DataError
 from shardmill.metadata.records import Record
 from shardmill.sources.base import ChunkReader, Tables, Worker
 from shardmill.sources.batches import is_batch
+from shardmill.sources.corrections import Corrections
 from shardmill.sources.shaper import Shaper, unrounded
 from shardmill.spec import Column
 from shardmill.tables.values import Digest
@@ -31,8 +32,8 @@ def can_be_read_twice(batches: Iterable[Any]) -> bool:
 class Survey:
     """A reading of batches that only digests their values, which is how `push` knows rows that it has seen before."""
 
-    def __init__(self, columns: Mapping[str, Column], allow_new_columns: bool) -> None:
-        self.shaper = Shaper(unrounded(columns), allow_new_columns)
+    def __init__(self, columns: Mapping[str, Column], allow_new_columns: bool, corrections: Corrections) -> None:
+        self.shaper = Shaper(unrounded(columns), allow_new_columns, corrections)
         self.digest = Digest()
 
     def add(self, batch: Any) -> None:
@@ -68,7 +69,7 @@ class MemorySource(Record):
 
     def _same_again(self, shaper: Shaper) -> Iterator[Any]:
         """The survey named the rows and this reading is stored; a loader that shuffles would make the name a lie."""
-        survey = Survey(shaper.columns, shaper.grow)
+        survey = Survey(shaper.columns, shaper.grow, shaper.corrections)
         for batch in self.batches:
             survey.add(batch)
             yield batch

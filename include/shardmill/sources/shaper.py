@@ -13,8 +13,9 @@ from shardmill.errors import DataError, RowError
 from shardmill.metadata.features import feature_of, imported_feature, with_feature
 from shardmill.metadata.manifest import Loss
 from shardmill.sources import media
-from shardmill.sources.batches import cuts, tables_of
+from shardmill.sources.batches import cuts, tables_of, with_exact_types
 from shardmill.sources.columns import fits_float32, typed
+from shardmill.sources.corrections import Corrections
 from shardmill.spec import Column
 from shardmill.tables import schemas
 from shardmill.tables.plain import plain
@@ -33,11 +34,12 @@ def unrounded(columns: Mapping[str, Column]) -> dict[str, Column]:
 class Shaper:
     """Applies a spec's `columns` to batches, and remembers their schema and what rounding has cost."""
 
-    def __init__(self, columns: Mapping[str, Column], grow: bool) -> None:
+    def __init__(self, columns: Mapping[str, Column], grow: bool, corrections: Corrections) -> None:
         self.schema: pa.Schema | None = None
         self.losses: dict[str, Loss] = {}
         self.columns = columns
         self.grow = grow
+        self.corrections = corrections
         self._fits_float32: dict[str, bool] = {}
 
     @property
@@ -52,7 +54,7 @@ class Shaper:
         rows = first_row
         for batch in batches:
             try:
-                for piece in tables_of(batch, self.columns):
+                for piece in tables_of(batch, self.columns, self.corrections):
                     for part in self._cut_for_media(piece, folder):
                         yield self._shaped(part, folder, copy)
                         rows += len(part)
@@ -80,6 +82,7 @@ class Shaper:
 
     def _shaped(self, table: pa.Table, folder: Path, copy: bool) -> pa.Table:
         features = _saved_features(table.schema)
+        table = with_exact_types(table, self.corrections)
         fields, arrays = [], []
         for source, column in zip(table.schema, table.columns, strict=True):
             name, array = source.name, plain(source, column, copy)
@@ -93,7 +96,8 @@ class Shaper:
                     self.losses[name] = loss | self.losses.get(name)
             if not declared.dtype and self._fits_float32.get(name, True) and array.null_count < len(array):
                 self._fits_float32[name] = fits_float32(array)
-            fields.append(with_feature(pa.field(name, array.type), feature) if feature else pa.field(name, array.type))
+            field = with_feature(pa.field(name, array.type), feature) if feature else pa.field(name, array.type)
+            fields.append(field if declared.dtype else schemas.with_dtype_of(source, field))
             arrays.append(array)
         known = [] if self.schema is None else [self.schema]
         self.schema = schemas.unified([*known, pa.schema(fields)], "in this batch", self.grow)

@@ -11,6 +11,7 @@ from pyarrow import types
 from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
 
+DTYPE = b"shardmill.dtype"  # field metadata
 FEATURE = b"shardmill.feature"  # field metadata: the column's `datasets` feature, where its type does not say it all
 
 
@@ -83,6 +84,12 @@ def plain_type(kind: pa.DataType, column: str, depth: int = 0) -> pa.DataType:
             f"column {quoted(column)} holds {kind}, which shardmill cannot store in Parquet. Convert it first."
         )
     return kind
+
+
+def with_dtype_of(source: pa.Field, field: pa.Field) -> pa.Field:
+    """Return `field` with the mark, if `source` has one, of a dtype that Parquet lacks and a wider one stands in for."""
+    dtype = (source.metadata or {}).get(DTYPE)
+    return field.with_metadata({**(field.metadata or {}), DTYPE: dtype}) if dtype else field
 
 
 def unified(schemas: Iterable[pa.Schema], where: str, grow: bool) -> pa.Schema:

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, ClassVar, Protocol, TextIO
 
 import pyarrow as pa
 
+from shardmill.sources.corrections import Corrections
 from shardmill.spec import Column, ReadOptions
 
 
@@ -20,10 +21,11 @@ class InputFormat(ABC):
     needs_seeking: ClassVar[bool] = False  # if so, a compressed file is first unpacked to disk
     parse_errors: ClassVar[tuple[type[Exception], ...]] = ()  # what else its parser raises at a malformed file
 
-    def __init__(self, options: ReadOptions, columns: Mapping[str, Column]) -> None:
+    def __init__(self, options: ReadOptions, columns: Mapping[str, Column], corrections: Corrections) -> None:
         """`columns` holds the spec's declarations, under the names that the columns have in the files."""
         self.options = options
         self.columns = columns
+        self.corrections = corrections
 
     @abstractmethod
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[Any]:
