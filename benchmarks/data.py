@@ -82,8 +82,9 @@ DATA: dict[str, Callable[[], Columns]] = {
 
 def as_table(columns: Columns) -> pa.Table:
     from shardmill.sources.batches import tables_of
+    from shardmill.sources.corrections import Corrections
 
-    return pa.concat_tables(tables_of(columns, {}))
+    return pa.concat_tables(tables_of(columns, {}, Corrections()))
 
 
 def saved(name: str) -> Path:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 import shardmill
-from shardmill.cli.options import Json, LocationOrSpec, Transfers, pairs
+from shardmill.cli.options import Config, Json, LocationOrSpec, Transfers, pairs
 from shardmill.cli.output import gc_text, outcome_text, show, spinner
 
 
@@ -55,7 +55,11 @@ def push(
     allow_new_columns: Annotated[
         bool, Option("--allow-new-columns", help="Let the columns differ from the dataset's.")
     ] = False,
-    file_format: Annotated[str | None, Option("--format", help="npy, npz, parquet, arrow, json, csv or text.")] = None,
+    file_format: Annotated[
+        str | None,
+        Option("--format", help="npy, npz, parquet, arrow, json, csv, text, webdataset, imagefolder or audiofolder."),
+    ] = None,
+    config: Config = None,
     encoding: Annotated[str, Option(help="Of text files.")] = "utf-8",
     delimiter: Annotated[str | None, Option(help="Of a table; by default sniffed.")] = None,
     quoted: Annotated[bool, Option(help="Whether double quotes enclose a table's cells.")] = True,
@@ -99,6 +103,7 @@ def push(
             transfers=transfers,
             private=private,
             force=force,
+            config=config,
             read_options=reading,
             progress=progress,
         )

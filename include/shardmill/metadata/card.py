@@ -19,6 +19,10 @@ _BEGIN, _END = "<!-- shardmill: this section is rewritten at each publish -->", 
 _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
 
 
+class DamagedCardError(StoreError):
+    """A README's front matter is not what a card has."""
+
+
 def parse_card(card: bytes | None, where: Location | str) -> tuple[dict[str, Any], str]:
     """A card's YAML keys and its prose."""
     try:
@@ -28,7 +32,9 @@ def parse_card(card: bytes | None, where: Location | str) -> tuple[dict[str, Any
         if not isinstance(keys, dict):
             raise ValueError("its front matter is not a mapping")
     except (ValueError, yaml.YAMLError) as error:
-        raise StoreError(f"{where}/{paths.CARD} cannot be read as a dataset card: {error}. Correct it.") from None
+        raise DamagedCardError(
+            f"{where}/{paths.CARD} cannot be read as a dataset card: {error}.", "Correct it."
+        ) from None
     return keys, text[match.end() :] if match else text
 
 
@@ -92,6 +98,8 @@ def _summary(head: Head) -> str:
             f"Column {as_markdown(tokens.column)} holds {human_count(tokens.count)} tokens {margin} "
             f"by the tokenizer {as_markdown(tokens.tokenizer)}."
         )
+    if head.format > 1 and not head.totals.tokens:  # the card of format 1 had no word of these, and is not stale
+        notes += [as_markdown(note.rstrip(".")) + "." for note in head.partial_token_counts()]
     if len(head.schemas) > 1:
         notes.append(
             "The files differ in their columns. To read them by glob, give the reader the schema above "

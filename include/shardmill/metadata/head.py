@@ -12,6 +12,7 @@ from shardmill.metadata.paths import CommitId
 from shardmill.metadata.records import Name, Natural, Record, StoredRecord
 from shardmill.names import short_hash
 from shardmill.tables import schemas
+from shardmill.units import human_count
 
 FORMAT = 2
 
@@ -157,6 +158,22 @@ class Head(StoredRecord):
         if not names:
             return None
         return schemas.unified((schemas.load(self.schemas[name]) for name in names), "the dataset", grow=True)
+
+    def partial_token_counts(self, split: str | None = None) -> list[str]:
+        """Describe the token counts that some partitions have, for when they make no total."""
+        counted: dict[tuple[str, str], list[tuple[str, TokenCount]]] = {}
+        for partition, summary in self.partitions.items():
+            for name, totals in summary.splits.items():
+                if totals.tokens and split in (None, name):
+                    counted.setdefault((totals.tokens.column, totals.tokens.tokenizer), []).append(
+                        (partition, totals.tokens)
+                    )
+        return [
+            f"Column {column} holds {human_count(sum(tokens.count for _, tokens in found))} tokens by the tokenizer "
+            f"{tokenizer} in the {len({partition for partition, _ in found}):,} of {len(self.partitions):,} partitions "
+            "that were counted so."
+            for (column, tokenizer), found in counted.items()
+        ]
 
     def holders(self, excluded: Container[str] = ()) -> dict[tuple[str, str], str]:
         """Return the partition that holds some rows, by their split and by each digest that they can be known by."""

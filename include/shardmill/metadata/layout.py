@@ -18,6 +18,11 @@ _FORMATS: dict[str, Format] = {
     **{"npy": "npy", "npz": "npz", "txt": "text"},
 }
 _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd"}
+_MEDIA = {
+    **dict.fromkeys(("png", "jpg", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "pbm", "avif"), "image"),
+    **dict.fromkeys(("wav", "flac", "mp3", "ogg", "opus", "m4a", "aif", "aiff"), "audio"),
+}
+MEDIA_FOLDERS: dict[Format, str] = {"imagefolder": "image", "audiofolder": "audio"}
 _METADATA = re.compile(
     r"""(.*/)?(
         (\.|~\$).*                                          # hidden files and folders, and Office's lock files
@@ -40,7 +45,7 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
-EXTENSIONS = ", ".join(f".{extension}" for extension in _FORMATS)
+EXTENSIONS = ", ".join(f".{extension}" for extension in (*_FORMATS, "tar"))
 
 
 def is_metadata(path: str) -> bool:
@@ -58,6 +63,31 @@ def extension_of(path: str) -> str:
 
 def format_of(path: str) -> Format | None:
     return _FORMATS.get(extension_of(path))
+
+
+def media_of(path: str) -> str | None:
+    """Return "image" or "audio" for a file of that kind."""
+    return _MEDIA.get(path.lower().rpartition(".")[2])
+
+
+def collection_of(path: str) -> Format | None:
+    """Return the format of a file that is data only where no table lies beside it, or when that is asked for."""
+    if extension_of(path) == "tar":
+        return "webdataset"
+    return next((kind for kind, media in MEDIA_FOLDERS.items() if media == media_of(path)), None)
+
+
+def is_media_metadata(path: str) -> bool:
+    return path.rpartition("/")[2].lower() in ("metadata.csv", "metadata.jsonl")
+
+
+def split_and_label_of(path: str) -> tuple[str | None, str | None]:
+    """Return what a media file's folders say. Only a whole name counts as a split: test_tube is a label."""
+    folders = path.split("/")[:-1]
+    for position, folder in enumerate(folders[:2]):
+        if split := _SPLIT_WORDS.get(folder.lower()):
+            return split, folders[-1] if position + 1 < len(folders) else None
+    return None, folders[-1] if folders else None
 
 
 def split_of(path: str) -> str | None:

@@ -40,6 +40,16 @@ class Loss(Record):
     relative: float
     bound: float
 
+    def then(self, later: "Loss | None") -> "Loss":
+        """Return the most that this rounding and a later one can have cost together."""
+        if later is None:
+            return self
+        return Loss(
+            absolute=self.absolute + later.absolute,
+            relative=(1 + self.relative) * (1 + later.relative) - 1,
+            bound=(1 + self.bound) * (1 + later.bound) - 1,
+        )
+
     def __or__(self, other: "Loss | None") -> "Loss":
         other = other or self
         return Loss(**{key: max(value, getattr(other, key)) for key, value in self})

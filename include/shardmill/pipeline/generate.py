@@ -58,7 +58,9 @@ class Generation:
             split: chunk_content(digest.name(), shaper.schema, tokens.column if tokens else None)
             for split, digest in self._digests.items()
         }
-        return Tally(rows=self._rows, contents=contents, losses=shaper.losses, fits_float32=shaper.fits_float32)
+        inherited = self._plan.source.inherited_losses
+        losses = shaper.losses | {name: loss.then(shaper.losses.get(name)) for name, loss in inherited.items()}
+        return Tally(rows=self._rows, contents=contents, losses=losses, fits_float32=shaper.fits_float32)
 
     def _check_drift(self, schema: pa.Schema) -> None:
         """Refuse before anything is uploaded. A column that some input files lack is judged once all have been seen."""

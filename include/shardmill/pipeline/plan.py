@@ -8,13 +8,15 @@ import pyarrow as pa
 from pydantic import Field
 
 from shardmill.metadata import paths
+from shardmill.metadata.layout import MEDIA_FOLDERS
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.pipeline.policies import ReplacePartition, WritePolicy
 from shardmill.sources.base import Source, Worker
 from shardmill.sources.file_source import FileSource
 from shardmill.sources.generators import GeneratorSource
-from shardmill.sources.inputs import chunked, input_patterns, list_inputs, with_splits
+from shardmill.sources.inputs import input_patterns, list_inputs, with_splits
+from shardmill.sources.media_source import MediaSource
 from shardmill.sources.memory import MemorySource
 from shardmill.spec import ReadOptions, Settings, Spec
 from shardmill.tables import schemas
@@ -27,7 +29,7 @@ class Job(Record):
 
     partition: str
     settings: Settings
-    source: Annotated[GeneratorSource | FileSource | MemorySource, Field(discriminator="kind")]
+    source: Annotated[GeneratorSource | FileSource | MediaSource | MemorySource, Field(discriminator="kind")]
     policy: WritePolicy
     spec: str | None = None  # its name; a push has none
     spec_file: str | None = None  # for the commands that messages advise
@@ -91,7 +93,7 @@ def spec_job(
     spec_file: str | None = None,
 ) -> Job:
     """Return the work that a spec describes for one partition."""
-    source: GeneratorSource | FileSource
+    source: GeneratorSource | FileSource | MediaSource
     if spec.source.python:
         source = GeneratorSource.of(spec.source.python, spec.source.chunks, spec.source.params, params or {}, worker)
     else:
@@ -109,13 +111,11 @@ def spec_job(
     )
 
 
-def _file_source(spec: Spec, partition: str, worker: Worker) -> FileSource:
-    patterns = input_patterns(spec.source.files, partition)
-    kind, files = list_inputs(patterns, spec.source.format, worker.connect(spec.source.connection))
-    given_splits = list(spec.splits) if "splits" in spec.model_fields_set else None
-    return FileSource(
-        format=kind,
-        options=ReadOptions.model_validate({key: getattr(spec.source, key) for key in ReadOptions.model_fields}),
-        groups=chunked(with_splits(files, given_splits), spec.shard_size),
-        connection=spec.source.connection,
-    )
+def _file_source(spec: Spec, partition: str, worker: Worker) -> FileSource | MediaSource:
+    connection = spec.source.connection
+    options = ReadOptions.model_validate({key: getattr(spec.source, key) for key in ReadOptions.model_fields})
+    kind, files = list_inputs(input_patterns(spec.source.files, partition), options, worker.connect(connection))
+    files = with_splits(files, list(spec.splits) if "splits" in spec.model_fields_set else None)
+    if kind in MEDIA_FOLDERS:
+        return MediaSource.of(MEDIA_FOLDERS[kind], files, spec.shard_size, options, connection)
+    return FileSource.of(kind, files, spec.shard_size, options, worker, connection)

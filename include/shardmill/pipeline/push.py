@@ -18,7 +18,6 @@ from shardmill.pipeline.verify import Verified
 from shardmill.progress import Listener, log_progress
 from shardmill.repo.snapshot import Snapshot
 from shardmill.sources.base import Worker
-from shardmill.sources.corrections import Corrections
 from shardmill.spec import Settings, validated
 from shardmill.spec.keys import Checks, Effort
 
@@ -37,6 +36,7 @@ def push(
     transfers: int = 4,
     private: bool = True,
     force: bool = False,
+    config: str | None = None,
     read_options: Mapping[str, Any] | None = None,
     progress: Listener = log_progress,
 ) -> Outcome:
@@ -56,6 +56,7 @@ def push(
         transfers: How many shards are sent at once.
         private: Whether a Hub repo that has to be created is private.
         force: Discard receipts, and publish rows even though another partition holds them.
+        config: The config to take, of a folder whose card names several.
         read_options: How files are read, with the keys of a spec's `source`, such as `format` or `delimiter`.
         progress: Called with each step, from any thread. By default the steps are logged.
     """
@@ -69,10 +70,11 @@ def push(
     settings = push_settings(to, "train" if split is None else split, private, storing)
     if partition is not None:
         check_partition(partition)
-    rows = given_rows(data, read_options, settings, split, partition)
+    reading = {**(read_options or {}), **({"config": config} if config else {})}
+    rows = given_rows(data, reading, settings, split, partition)
     worker = Worker()
     claimed = claim(settings, worker.connect)
-    surveyed = rows.survey(Corrections(claimed.primary.head.schema_without({partition})), progress)
+    surveyed = rows.survey(list(claimed.snapshots.values()), partition, progress)
 
     if partition is None and surveyed.may_be_empty:
         settings = settings.model_copy(update={"checks": Checks(min_rows=0)})

@@ -1,106 +1,206 @@
 """What `push` was given, and a first reading of it that names its rows."""
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
 
-from shardmill.errors import SpecError
+from shardmill.errors import DataError, SpecError
+from shardmill.metadata.layout import MEDIA_FOLDERS
 from shardmill.names import APPENDED, short_hash
 from shardmill.pipeline.generate import chunk_content
-from shardmill.pipeline.policies import WriteSplits
-from shardmill.progress import Listener
+from shardmill.pipeline.policies import Trace, WriteSplits
+from shardmill.progress import Listener, Progress
+from shardmill.repo.snapshot import Snapshot
+from shardmill.sources.base import Worker
 from shardmill.sources.corrections import Corrections
 from shardmill.sources.file_source import FileSource, survey_files
-from shardmill.sources.inputs import chunked, list_inputs, with_splits
+from shardmill.sources.inputs import Input, list_inputs, with_splits
+from shardmill.sources.media_source import MediaSource
 from shardmill.sources.memory import MemorySource, Survey, batches_of, can_be_read_twice
+from shardmill.sources.shaper import Shaper, unrounded
 from shardmill.spec import ReadOptions, Settings, validated
+from shardmill.spec.keys import Format
+from shardmill.tables.values import Digest
+
+_SAMPLES = 16  # of the media files in a split; a later push that has any of them is refused
 
 
 @dataclass(frozen=True)
 class Surveyed:
     """Rows that are ready to be planned."""
 
-    source: FileSource | MemorySource
+    source: FileSource | MediaSource | MemorySource
     digests: dict[str, dict[str, str]]  # by split and name, of the values in each input; empty if they are unknown
     schema: pa.Schema | None = None
     may_be_empty: bool = False  # the format is well formed even without rows, so that is no sign of a fault
+    samples: dict[str, tuple[str, ...]] = field(default_factory=dict)  # as in `WriteSplits`
+    traces: tuple[Trace, ...] = ()
 
     def partition_name(self) -> str:
         return APPENDED + short_hash({split: list(inputs.values()) for split, inputs in self.digests.items()})
 
-    def policy(self, settings: Settings, replace: bool, appends: bool, force: bool) -> WriteSplits:
+    def marks(self, digest: str, settings: Settings) -> tuple[str, ...]:
+        """Return all that an input with this digest may be known by in a head."""
+        as_one_chunk = short_hash([chunk_content(digest, self.schema, None)])
+        return digest, short_hash([digest], {}), short_hash([digest], _rounding(settings)), as_one_chunk
+
+    def policy(self, settings: Settings, may_replace: bool, appends: bool, force: bool) -> WriteSplits:
         """Return the policy that knows these rows again, whether they came as a file, as batches or from a run."""
-        rounding = {name: column.keep_bits for name, column in settings.columns.items() if column.keep_bits}
-
-        def marks(digest: str) -> tuple[str, ...]:
-            as_one_chunk = short_hash([chunk_content(digest, self.schema, None)])
-            return digest, short_hash([digest], {}), short_hash([digest], rounding), as_one_chunk
-
+        rounding = _rounding(settings)
         return WriteSplits(
-            replace=replace,
+            replace=may_replace,
             appends=appends,
             may_double=force,
             contents={split: short_hash(list(inputs.values()), rounding) for split, inputs in self.digests.items()},
             inputs={
-                split: {name: marks(digest) for name, digest in inputs.items()}
+                split: {name: self.marks(digest, settings) for name, digest in inputs.items()}
                 for split, inputs in self.digests.items()
             },
-            records_inputs=isinstance(self.source, FileSource) or bool(rounding),
+            records_inputs=not isinstance(self.source, MemorySource) or bool(rounding),
+            samples=self.samples,
+            traces=self.traces,
         )
 
 
-class GivenBatches:
-    def __init__(self, batches: Iterable[Any], settings: Settings) -> None:
-        self._batches = batches
-        self._settings = settings
+class Given(ABC):
+    """The rows that `push` was given."""
 
-    def survey(self, corrections: Corrections, progress: Listener) -> Surveyed:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        (self._default_split,) = settings.splits
+
+    @abstractmethod
+    def _read(self, corrections: Corrections, snapshots: Sequence[Snapshot], progress: Listener) -> Surveyed: ...
+
+    def survey(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Surveyed:
+        """Read the rows, and once more as the first release did if that differs and may have been published."""
+        corrections = Corrections(snapshots[0].head.schema_without({partition or ""}))
+        surveyed = self._read(corrections, snapshots, progress)
+        if not corrections.made or not any(snapshot.head.partitions for snapshot in snapshots):
+            return surveyed
+        try:
+            former = self._read(Corrections(corrections.dataset, enabled=False), snapshots, progress)
+        except DataError:  # so that release cannot have published them
+            return surveyed
+        how = "; ".join(sorted(corrections.made))
+        traces = [
+            Trace(
+                split=split,
+                marks=former.marks(digest, self._settings),
+                finding=f"holds {name} as an earlier release misread it (now: {how})",
+            )
+            for split, inputs in former.digests.items()
+            for name, digest in inputs.items()
+            if digest != surveyed.digests.get(split, {}).get(name)
+        ]
+        return replace(surveyed, traces=(*surveyed.traces, *former.traces, *traces))
+
+
+class GivenBatches(Given):
+    def __init__(self, batches: Iterable[Any], settings: Settings) -> None:
+        super().__init__(settings)
+        self._batches = batches
+
+    def _read(self, corrections: Corrections, snapshots: Sequence[Snapshot], progress: Listener) -> Surveyed:
         if not can_be_read_twice(self._batches):
             return Surveyed(MemorySource(batches=self._batches), {})
         survey = Survey(self._settings.columns, self._settings.allow_new_columns, corrections)
         for batch in self._batches:
             survey.add(batch)
         digest = survey.digest.name()
-        (split,) = self._settings.splits
         source = MemorySource(batches=self._batches, digest=digest, rows=survey.digest.rows)
-        return Surveyed(source, {split: {"the data": digest}} if source.rows else {}, survey.shaper.schema)
+        return Surveyed(
+            source, {self._default_split: {"the data": digest}} if source.rows else {}, survey.shaper.schema
+        )
 
 
-class GivenFiles:
-    def __init__(self, patterns: list[str], options: ReadOptions, settings: Settings, split: str | None) -> None:
+class GivenFiles(Given):
+    def __init__(self, kind: Format, inputs: list[Input], options: ReadOptions, settings: Settings) -> None:
+        super().__init__(settings)
+        self._format = kind
+        self._inputs = inputs
         self._options = options
-        self._settings = settings
-        self._format, inputs = list_inputs(patterns, options.format, {})
-        self._inputs = with_splits(inputs, [split] if split else None)
 
-    def survey(self, corrections: Corrections, progress: Listener) -> Surveyed:
-        survey = survey_files(
-            self._inputs, self._format, self._options, self._settings.columns, {}, corrections, progress
-        )
-        (default_split,) = self._settings.splits
-        files: dict[str, dict[str, str]] = {}
+    def _read(self, corrections: Corrections, snapshots: Sequence[Snapshot], progress: Listener) -> Surveyed:
+        kind, inputs, options, settings = self._format, self._inputs, self._options, self._settings
+        survey = survey_files(inputs, kind, options, settings.columns, {}, corrections, progress)
+        digests: dict[str, dict[str, str]] = {}
         for file, digest in survey.digests:
-            files.setdefault(file.split or default_split, {})[file.name] = digest
-        source = FileSource(
-            format=self._format,
-            options=self._options,
-            groups=chunked(self._inputs, self._settings.shard_size),
-            common_schema=survey.common_schema,
+            digests.setdefault(file.split or self._default_split, {})[file.name] = digest
+        moved = tuple(
+            Trace(
+                split=file.former_split,
+                marks=(digest,),
+                finding=f"has {file.name} in split {file.former_split}, as an earlier release ignored the card",
+            )
+            for file, digest in survey.digests
+            if file.former_split and digest not in digests.get(file.former_split, {}).values()
         )
-        return Surveyed(source, files, survey.shaped_schema, may_be_empty=self._format in ("parquet", "arrow"))
+        source = FileSource.of(kind, inputs, settings.shard_size, options, Worker(), None, survey.common_schema)
+        return Surveyed(source, digests, survey.shaped_schema, may_be_empty=kind in ("parquet", "arrow"), traces=moved)
+
+
+class GivenMedia(Given):
+    """Each split counts as one input, since a digest for every file would swell the head. A few are kept as samples."""
+
+    def __init__(self, source: MediaSource, settings: Settings) -> None:
+        super().__init__(settings)
+        self._source = source
+
+    def _read(self, corrections: Corrections, snapshots: Sequence[Snapshot], progress: Listener) -> Surveyed:
+        source = self._source
+        shaper = Shaper(unrounded(self._settings.columns), False, corrections)
+        read = source.open("", Worker())
+        digests: dict[str, Digest] = defaultdict(Digest)
+        files: dict[str, set[str]] = defaultdict(set)  # the digest of each
+        total = sum(map(len, source.groups))
+        for chunk in range(source.chunks):
+            for own_split, table in read(chunk, shaper):
+                split = own_split or self._default_split
+                digests[split].update(table)
+                files[split].update(map(xxhash.xxh3_128_hexdigest, pc.struct_field(table[0], "bytes").to_pylist()))
+                done = sum(digest.rows for digest in digests.values())
+                progress(Progress(f"Reading file {done} of {total}.", done, total))
+        shaper.finish("the input")
+        recorded = {mark for snapshot in snapshots for _, mark in snapshot.head.holders()}
+        return Surveyed(
+            source,
+            {
+                split: {f"the {source.column} files of split {split}": digest.name()}
+                for split, digest in digests.items()
+            },
+            shaper.schema,
+            samples={split: tuple(sorted(found)[:_SAMPLES]) for split, found in files.items()},
+            traces=tuple(
+                Trace(split=split, marks=tuple(sorted(found & recorded)), finding="already holds some of these files")
+                for split, found in files.items()
+            ),
+        )
+
+
+def _rounding(settings: Settings) -> dict[str, int]:
+    return {name: column.keep_bits for name, column in settings.columns.items() if column.keep_bits}
 
 
 def given_rows(
     data: Any, read_options: Mapping[str, Any] | None, settings: Settings, split: str | None, partition: str | None
-) -> GivenBatches | GivenFiles:
+) -> Given:
     """Tell files from batches, and refuse what cannot be pushed before any destination is touched."""
     items = data if isinstance(data, list | tuple) else [data]
     if items and all(isinstance(item, str | os.PathLike) for item in items):
         options = validated(ReadOptions, dict(read_options or {}), "push")
-        return GivenFiles([os.fspath(item) for item in items], options, settings, split)
+        kind, inputs = list_inputs([os.fspath(item) for item in items], options, {})
+        inputs = with_splits(inputs, [split] if split else None)
+        if kind in MEDIA_FOLDERS:
+            return GivenMedia(MediaSource.of(MEDIA_FOLDERS[kind], inputs, settings.shard_size, options), settings)
+        return GivenFiles(kind, inputs, options, settings)
     if read_options:
         raise SpecError("`read_options` are for files, but push was given batches.")
     batches = batches_of(data)

@@ -127,8 +127,11 @@ def _warnings(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt]) -
     ]
     if not manifest.shards:
         warnings.append(f"Partition {plan.partition} has no rows.")
-    if "partition" in fields:
-        warnings.append('Column "partition" is named like the folders; read globs with hive partitioning turned off.')
+    warnings += [
+        f"Column {schemas.quoted(name)} is named like the folders; read globs with hive partitioning turned off."
+        for name in fields
+        if name.lower() == "partition"  # DuckDB ignores case
+    ]
     goes_to_hub = any(destination.kind == "hub" for destination in plan.settings.destinations.values())
     if goes_to_hub and len(manifest.shards) > _MANY_SHARDS:
         warnings.append(

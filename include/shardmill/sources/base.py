@@ -1,6 +1,6 @@
 """What the pipeline asks of any source of rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -8,6 +8,7 @@ from typing import Protocol
 import pyarrow as pa
 
 from shardmill.locations import Connect
+from shardmill.metadata.manifest import Loss
 from shardmill.sources.shaper import Shaper
 from shardmill.storage import default_credentials
 
@@ -32,6 +33,10 @@ class Source(Protocol):
     @property
     def columns_may_differ(self) -> bool:
         """Whether one part of the source may lack a column that another has, as input files may."""
+
+    @property
+    def inherited_losses(self) -> Mapping[str, Loss]:
+        """By column, what rounding had cost before the rows were read."""
 
     def fingerprint(self, chunk: int) -> object | None:
         """Return all that decides a chunk's rows, as JSON values; None if that cannot be known."""

@@ -3,17 +3,19 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import pyarrow as pa
 
 from shardmill.locations import Credentials
+from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.progress import Listener, Progress
 from shardmill.sources.base import ChunkReader, Tables, Worker
 from shardmill.sources.corrections import Corrections
 from shardmill.sources.files import FileReader, InputFile
-from shardmill.sources.inputs import Input, input_file
+from shardmill.sources.inputs import Input, chunked, input_file
+from shardmill.sources.own_inputs import inherited_losses
 from shardmill.sources.shaper import Shaper, unrounded
 from shardmill.spec import Column, ReadOptions
 from shardmill.spec.keys import Format
@@ -34,6 +36,28 @@ class FileSource(Record):
     groups: tuple[tuple[Input, ...], ...]
     connection: str | None = None
     common_schema: str | None = None  # of all the files together, where they were surveyed beforehand
+    inherited_losses: dict[str, Loss] = {}
+
+    @classmethod
+    def of(
+        cls,
+        kind: Format,
+        inputs: Sequence[Input],
+        shard_size: int,
+        options: ReadOptions,
+        worker: Worker,
+        connection: str | None = None,
+        common_schema: str | None = None,
+    ) -> Self:
+        losses = inherited_losses(inputs, worker.connect, connection)
+        return cls(
+            format=kind,
+            options=options,
+            groups=chunked(inputs, shard_size),
+            connection=connection,
+            common_schema=common_schema,
+            inherited_losses={options.rename.get(name, name): loss for name, loss in losses.items()},
+        )
 
     @property
     def chunks(self) -> int:

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any, ClassVar, Literal, Self
 
 from shardmill.errors import GeneratorError, ShardmillError, SpecError
+from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.sources.base import ChunkReader, Tables, Worker
@@ -36,6 +37,7 @@ class GeneratorSource(Record):
     """A user's function, called once for each chunk."""
 
     columns_may_differ: ClassVar[bool] = False
+    inherited_losses: ClassVar[Mapping[str, Loss]] = {}
 
     kind: Literal["generator"] = "generator"
     reference: str  # file.py:function or module:function

@@ -9,11 +9,15 @@ from typing import Any
 from shardmill.errors import DataError, NotFoundError, SpecError
 from shardmill.locations import Credentials, Location
 from shardmill.metadata import layout
+from shardmill.metadata.card import DamagedCardError
+from shardmill.metadata.configs import Configs
 from shardmill.metadata.layout import Keys
 from shardmill.metadata.records import Record
 from shardmill.names import MAX_SHARDS, check_split
+from shardmill.reader.plain import read_card
+from shardmill.reader.table_logs import without_table_logs
 from shardmill.sources.files import InputFile
-from shardmill.spec.keys import Format, SourceSettings
+from shardmill.spec.keys import Format, ReadOptions, SourceSettings
 from shardmill.storage import open_storage
 from shardmill.storage.base import Entry
 from shardmill.storage.listing import Found, find, open_file
@@ -34,6 +38,8 @@ class Input(Record):
     version: str
     split: str | None = None  # where its place in a folder names one
     keys: Keys = {}
+    label: str | None = None  # the sub-folder of an image or a recording
+    former_split: str | None = None  # where the first release, which ignored the card, put it; if that was elsewhere
 
     @property
     def name(self) -> str:
@@ -50,66 +56,105 @@ def awaited_input(source: SourceSettings, partition: str, credentials: Credentia
         (marker,) = input_patterns([source.wait.marker], partition)
         return None if find(Location.parse(marker), credentials).entries else marker
     patterns = input_patterns(source.files, partition)
-    return next(
-        (
-            pattern
-            for pattern in patterns
-            if not data_entries(find(Location.parse(pattern), credentials), source.format)
-        ),
-        None,
-    )
+    for pattern in patterns:
+        found = find(Location.parse(pattern), credentials)
+        if not _data_entries(found, found.entries, source.format):
+            return pattern
+    return None
 
 
-def data_entries(found: Found, kind: Format | None) -> list[Entry]:
-    if found.kind == "file":
-        return found.entries
-    entries = [entry for entry in found.entries if not layout.is_metadata(found.relative(entry))]
-    if found.kind == "glob" or (kind and not any(layout.format_of(entry.path) == kind for entry in entries)):
-        return entries
-    data = [entry for entry in entries if (own := layout.format_of(entry.path)) and kind in (None, own)]
-    if data and len(data) < len(entries):
-        others = sorted({found.relative(entry) for entry in entries} - {found.relative(entry) for entry in data})
-        log.warning("%s: left out what is not %s data: %s.", found.storage.location, kind or "known", listed(others))
-    return data or entries
-
-
-def list_inputs(patterns: Sequence[str], kind: Format | None, credentials: Credentials) -> tuple[Format, list[Input]]:
-    inputs: dict[str, Input] = {}
+def list_inputs(patterns: Sequence[str], options: ReadOptions, credentials: Credentials) -> tuple[Format, list[Input]]:
+    """Return the format and the files of an input. A file that two patterns name, or a link repeats, counts once."""
+    files: list[Input] = []
+    taken: set[str] = set()
     for pattern in patterns:
         try:
             found = find(Location.parse(pattern), credentials)
         except NotFoundError as error:
             raise SpecError(f"{pattern} matches no data files: {error}") from None
-        if not (entries := data_entries(found, kind)):
-            raise SpecError(f"{pattern} matches no data files.")
-        for file in _inputs_of(found, entries):
-            # A file that two patterns name, or that a linked folder repeats, counts once.
+        own: dict[tuple[str, str | None], Input] = {}
+        for file in _inputs_of(found, pattern, options):
             local = found.storage.local_path(file.path)
-            inputs.setdefault(str(local.parent.resolve() / local.name) if local else file.name, file)
-    files = list(inputs.values())
-    return kind or _one_format(files), files
+            own.setdefault((str(local.parent.resolve() / local.name) if local else file.name, file.split), file)
+        if not own:
+            raise SpecError(f"{pattern} matches no data files.")
+        files += [file for (identity, _), file in own.items() if identity not in taken]
+        taken |= {identity for identity, _ in own}
+    return options.format or _one_format(files), files
 
 
-def _inputs_of(found: Found, entries: Sequence[Entry]) -> Iterator[Input]:
-    relative = [found.relative(entry) for entry in entries]
-    for entry, path, folder_keys in zip(entries, relative, layout.folder_keys(relative), strict=True):
-        split = layout.split_of(path) if found.kind == "folder" else None
-        keys = {key: value for key, value in folder_keys.items() if (key, value) != ("split", split)}
-        yield Input(
-            root=str(found.storage.location),
-            revision=found.storage.revision,
-            path=entry.path,
-            size=entry.size,
-            version=entry.version,
-            split=split and check_split(split),
-            keys={} if layout.is_own_shard(entry.path) else keys,
+def _inputs_of(found: Found, pattern: str, options: ReadOptions) -> Iterator[Input]:
+    candidates = without_table_logs(found)
+    entries = {found.relative(entry): entry for entry in _data_entries(found, candidates, options.format)}
+    configs = _configs_of(found, pattern)
+    config = configs.choose(options.config)
+    splits_of: dict[str, list[str | None]] = {}
+    for split, names in configs.splits(config, list(entries)).items():
+        for name in names:
+            splits_of.setdefault(name, []).append(split if found.kind == "folder" else None)
+    if len(configs.entries) == 1 and (unnamed := [name for name in entries if name not in splits_of]):
+        log.warning("%s: left out what its card does not list: %s.", pattern, listed(unnamed))
+
+    is_media = options.format in layout.MEDIA_FOLDERS or (not options.format and all(map(layout.media_of, entries)))
+    is_declared = bool(configs.entries[config].get("data_files"))
+    for (name, entry), folder_keys in zip(entries.items(), layout.folder_keys(list(entries)), strict=True):
+        by_name = layout.split_of(name) if found.kind == "folder" else None
+        folder_split, label = layout.split_and_label_of(name) if is_media else (None, None)
+        for split in splits_of.get(name, ()):
+            if is_media and not is_declared:
+                split = folder_split
+            keys = {key: value for key, value in folder_keys.items() if (key, value) != ("split", by_name)}
+            has_moved = not is_media and (split or "train") != (by_name or "train")
+            yield Input(
+                root=str(found.storage.location),
+                revision=found.storage.revision,
+                path=entry.path,
+                size=entry.size,
+                version=entry.version,
+                split=split and check_split(split),
+                keys={} if layout.is_own_shard(entry.path) else keys,
+                label=label,
+                former_split=(by_name or "train") if has_moved else None,
+            )
+
+
+def _configs_of(found: Found, pattern: str) -> Configs:
+    try:
+        card = read_card(found, pattern)
+    except DamagedCardError as error:  # a folder of files may well have a README that was never meant as a card
+        log.warning("%s Its splits are taken from the files' names.", error.finding)
+        card = {}
+    return Configs.of(card, pattern)
+
+
+def _data_entries(found: Found, entries: list[Entry], kind: Format | None) -> list[Entry]:
+    """Return the files that hold rows. In a folder, tables come before tars, images and audio unless `kind` is one."""
+    if found.kind == "file":
+        return entries
+    entries = [entry for entry in entries if not layout.is_metadata(found.relative(entry))]
+    if found.kind == "glob":
+        return entries
+    tables = [entry for entry in entries if (own := layout.format_of(entry.path)) and kind in (None, own)]
+    collected = [entry for entry in entries if (own := layout.collection_of(entry.path)) and kind in (None, own)]
+    if collected and kind in layout.MEDIA_FOLDERS:
+        collected += [entry for entry in entries if layout.is_media_metadata(entry.path)]
+    data = tables or collected or entries
+    if others := sorted({found.relative(entry) for entry in entries} - {found.relative(entry) for entry in data}):
+        hint = (
+            f" To take those instead, set `format` to {layout.collection_of(collected[0].path)} (--format)."
+            if tables and collected
+            else ""
         )
+        log.warning(
+            "%s: left out what is not %s data: %s.%s", found.storage.location, kind or "known", listed(others), hint
+        )
+    return data
 
 
 def _one_format(files: Sequence[Input]) -> Format:
     names: dict[Format | None, list[str]] = {}
     for file in files:
-        names.setdefault(layout.format_of(file.path), []).append(file.name)
+        names.setdefault(layout.format_of(file.path) or layout.collection_of(file.path), []).append(file.name)
     if None in names:
         raise SpecError(f"{listed(names[None], 3)}: unknown format. Set `format`, or use one of {layout.EXTENSIONS}.")
     if len(names) > 1:
@@ -127,7 +172,7 @@ def with_splits(files: Sequence[Input], given: Sequence[str] | None) -> list[Inp
             "Leave the splits setting out to keep them, or name the files by a glob to mix them."
         )
     if given:
-        return [file.model_copy(update={"split": None}) for file in files]
+        return [file.model_copy(update={"split": None, "former_split": None}) for file in files]
     if named not in ([], ["train"]) and (unnamed := [file.name for file in files if not file.split]):
         raise SpecError(
             f"some files name a split ({', '.join(named)}) but {listed(unnamed, 3)} do not. "

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from shardmill.errors import DataError
+from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.sources.base import ChunkReader, Tables, Worker
 from shardmill.sources.batches import is_batch
@@ -46,6 +47,7 @@ class MemorySource(Record):
 
     chunks: ClassVar[int] = 1
     columns_may_differ: ClassVar[bool] = False
+    inherited_losses: ClassVar[Mapping[str, Loss]] = {}
 
     kind: Literal["memory"] = "memory"
     batches: Any = Field((), exclude=True)

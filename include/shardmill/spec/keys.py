@@ -60,7 +60,7 @@ def _shorthand(key: str) -> BeforeValidator:
 Count = Annotated[StrictInt, Field(ge=1)]
 Identifier = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,99}$")]
 Strings = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-Format = Literal["npy", "npz", "parquet", "arrow", "json", "csv", "text"]
+Format = Literal["npy", "npz", "parquet", "arrow", "json", "csv", "text", "webdataset", "imagefolder", "audiofolder"]
 Effort = Literal["fast", "balanced", "max"]
 Stage = Literal["plan", "generate", "encode", "upload", "build", "verify", "publish", "cleanup"]
 
@@ -101,6 +101,7 @@ class ReadOptions(Section):
     """How input files are read, where the files cannot say so themselves."""
 
     format: Format | None = None
+    config: str | None = None
     encoding: Annotated[str, _known(codecs.lookup, "a text encoding such as utf-8, utf-16 or cp1252")] = "utf-8"
     delimiter: str | None = Field(None, min_length=1, max_length=1)
     quoted: StrictBool = True

@@ -97,6 +97,7 @@ def inspect_snapshot(source: Snapshot, split: str | None = None, sample: bool = 
         ratio=totals.ratio,
         columns=_columns(schema, columns),
         tokens=totals.tokens,
+        notes=() if totals.tokens else tuple(head.partial_token_counts(split)),
         **facts,
     )
 

@@ -11,6 +11,7 @@ from shardmill.sources.formats.json_files import JsonFormat
 from shardmill.sources.formats.numpy_files import NpyFormat, NpzFormat
 from shardmill.sources.formats.parquet_files import ParquetFormat
 from shardmill.sources.formats.text_files import TextFormat
+from shardmill.sources.formats.webdataset_files import WebDatasetFormat
 from shardmill.spec.keys import Format
 
 FORMATS: dict[Format, type[InputFormat]] = {
@@ -21,4 +22,5 @@ FORMATS: dict[Format, type[InputFormat]] = {
     "json": JsonFormat,
     "csv": CsvFormat,
     "text": TextFormat,
+    "webdataset": WebDatasetFormat,
 }
