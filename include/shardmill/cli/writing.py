@@ -49,7 +49,10 @@ def push(
     effort: Annotated[
         Literal["fast", "balanced", "max"], Option(help="The highest zstd level tried: 1, 9 or 19.")
     ] = "balanced",
-    column: Annotated[list[str] | None, Option(help="NAME=DTYPE, or with a shape NAME=float32[125,64].")] = None,
+    column: Annotated[
+        list[str] | None,
+        Option(help="NAME=DTYPE; with a shape, NAME=float32[125,64]; with class names, NAME=label[cat,dog]."),
+    ] = None,
     keep_bits: Annotated[list[str] | None, Option(help="NAME=BITS: round a float column's mantissa.")] = None,
     rename: Annotated[list[str] | None, Option(help="OLD=NEW; an .npy file's column is called data.")] = None,
     allow_new_columns: Annotated[
@@ -111,6 +114,8 @@ def push(
 
 
 def _column(text: str) -> dict[str, Any]:
+    if match := re.fullmatch(r"label\[(.*)\]", text):
+        return {"dtype": "label", "names": [name.strip() for name in match[1].split(",")]}
     if match := re.fullmatch(r"(.*?)(\[(?:\d+|null)(?:, ?\d+)*\])", text):
         return {"dtype": match[1] or None, "shape": _json_or_text(match[2])}
     return {"dtype": text}

@@ -1,29 +1,34 @@
 """A stream of batches brought to one schema that only ever grows."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import DataError, RowError
-from shardmill.metadata.features import feature_of, imported_feature, with_feature
+from shardmill.metadata.features import Feature, for_every_item, leaves, reduced, with_feature
 from shardmill.metadata.manifest import Loss
-from shardmill.sources import media
 from shardmill.sources.batches import cuts, tables_of, with_exact_types
 from shardmill.sources.columns import fits_float32, typed
 from shardmill.sources.corrections import Corrections
+from shardmill.sources.labels import numbered
+from shardmill.sources.media import MediaColumn, has_media
+from shardmill.sources.pictures import with_pictures_encoded
+from shardmill.sources.saved_features import SavedFeatures, check_whole_seconds, feature_to_store, known_feature
 from shardmill.spec import Column
 from shardmill.tables import schemas
 from shardmill.tables.plain import plain
 from shardmill.tables.schemas import quoted
 from shardmill.tables.shapes import shaped
-from shardmill.tables.values import table_row_sizes
+from shardmill.tables.values import as_array, table_row_sizes
+
+MAX_COLUMNS = 50_000
 
 _MEDIA = ("image", "audio")
+_UNDECLARED = Column()
 
 
 def unrounded(columns: Mapping[str, Column]) -> dict[str, Column]:
@@ -41,6 +46,10 @@ class Shaper:
         self.grow = grow
         self.corrections = corrections
         self._fits_float32: dict[str, bool] = {}
+        # Labels come as names or as numbers, so they are read as whatever they are.
+        self._columns_to_read = {
+            name: Column(shape=column.shape) if column.dtype == "label" else column for name, column in columns.items()
+        }
 
     @property
     def fits_float32(self) -> tuple[str, ...]:
@@ -54,9 +63,12 @@ class Shaper:
         rows = first_row
         for batch in batches:
             try:
-                for piece in tables_of(batch, self.columns, self.corrections):
-                    for part in self._cut_for_media(piece, folder):
-                        yield self._shaped(part, folder, copy)
+                _check_width(_width(batch))
+                encoded, pictures = with_pictures_encoded(batch, self.columns)
+                for piece in tables_of(encoded, self._columns_to_read, self.corrections):
+                    table, media = self._converted(piece, pictures, folder, copy)
+                    for part in _embedded(table, media):
+                        yield self._conformed(part)
                         rows += len(part)
             except DataError as error:
                 row = rows + error.row if isinstance(error, RowError) else rows
@@ -69,42 +81,100 @@ class Shaper:
                 f"{', '.join(map(quoted, self.schema.names))}."
             )
 
-    def _is_media(self, name: str) -> bool:
-        return name in self.columns and self.columns[name].dtype in _MEDIA
-
-    def _cut_for_media(self, table: pa.Table, folder: Path) -> Iterator[pa.Table]:
-        for name, count in Counter(table.column_names).items():
-            if count > 1 or not name:
-                raise DataError(f"column {quoted(name)} appears twice." if name else "a column has no name.")
-        extra = [media.file_sizes(name, table[name], folder) for name in table.column_names if self._is_media(name)]
-        spans = cuts(sum(extra, table_row_sizes(table))) if extra else [(0, len(table))]
-        return (table.slice(start, stop - start) for start, stop in spans)
-
-    def _shaped(self, table: pa.Table, folder: Path, copy: bool) -> pa.Table:
-        features = _saved_features(table.schema)
+    def _converted(
+        self, table: pa.Table, pictures: Mapping[str, Feature], folder: Path, copy: bool
+    ) -> tuple[pa.Table, dict[int, MediaColumn]]:
+        """Return the table as it is declared, and by position the columns whose files are yet to be embedded."""
+        _check_width(table.num_columns)
+        _check_names(table.column_names)
+        saved = SavedFeatures(table.schema)
         table = with_exact_types(table, self.corrections)
-        fields, arrays = [], []
-        for source, column in zip(table.schema, table.columns, strict=True):
-            name, array = source.name, plain(source, column, copy)
-            declared = self.columns.get(name, Column())
-            feature = None if declared.dtype else feature_of(source) or imported_feature(features.get(name))
-            if self._is_media(name):
-                array, feature = media.embedded(name, array, folder), {"dtype": declared.dtype}
+        fields, arrays, media = [], [], {}
+        for position, (source, column) in enumerate(zip(table.schema, table.columns, strict=True)):
+            name = source.name
+            declared = self.columns.get(name, _UNDECLARED)
+            array = shaped(name, plain(source, column, copy), self._columns_to_read.get(name, _UNDECLARED))
+            feature: Feature | None
+            if declared.names:
+                array, feature = numbered(name, array, declared.names, saved.of(source, array.type))
+            elif declared.dtype in _MEDIA:
+                feature = for_every_item({"dtype": declared.dtype}, array.type)
+            elif name in pictures:
+                feature = reduced(pictures[name], array.type)
             else:
-                array, loss = typed(name, shaped(name, array, declared), declared)
-                if loss:
-                    self.losses[name] = loss | self.losses.get(name)
-            if not declared.dtype and self._fits_float32.get(name, True) and array.null_count < len(array):
-                self._fits_float32[name] = fits_float32(array)
+                array = self._typed(name, array, declared)
+                feature = None if declared.dtype else self._own_feature(source, array.type, saved)
+                check_whole_seconds(name, array, feature or known_feature(name, self.corrections.dataset, self.schema))
+            if feature and has_media(feature):
+                is_declared = bool(declared.dtype) or name in pictures
+                media[position] = MediaColumn(name, feature, is_declared, folder, self.corrections)
             field = with_feature(pa.field(name, array.type), feature) if feature else pa.field(name, array.type)
             fields.append(field if declared.dtype else schemas.with_dtype_of(source, field))
             arrays.append(array)
+        return pa.Table.from_arrays(arrays, schema=pa.schema(fields)), media
+
+    def _typed(self, name: str, array: pa.Array, declared: Column) -> pa.Array:
+        array, loss = typed(name, array, declared)
+        if loss:
+            self.losses[name] = loss | self.losses.get(name)
+        if not declared.dtype and self._fits_float32.get(name, True) and array.null_count < len(array):
+            self._fits_float32[name] = fits_float32(array)
+        return array
+
+    def _own_feature(self, source: pa.Field, kind: pa.DataType, saved: SavedFeatures) -> Feature | None:
+        """Return the feature to store for a column that has no declared dtype."""
+        feature, released = saved.of(source, kind), saved.as_released(source)
+        if self.columns.get(source.name, _UNDECLARED).shape and not any(leaves(feature)):
+            feature = None  # it speaks only of lists, and the declared shape has the last word on those
+        if feature is None and released is None:
+            return None
+        return feature_to_store(source.with_type(kind), feature, released, self.schema, self.corrections)
+
+    def _conformed(self, table: pa.Table) -> pa.Table:
         known = [] if self.schema is None else [self.schema]
-        self.schema = schemas.unified([*known, pa.schema(fields)], "in this batch", self.grow)
-        return schemas.conformed(pa.Table.from_arrays(arrays, schema=pa.schema(fields)), self.schema)
+        schema = schemas.unified([*known, table.schema], "in this batch", self.grow)
+        _check_width(len(schema))
+        self.schema = schema
+        return table if table.schema.equals(schema, check_metadata=True) else schemas.conformed(table, schema)
 
 
-def _saved_features(schema: pa.Schema) -> dict[str, Any]:
-    with suppress(KeyError, TypeError, ValueError):
-        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
-    return {}
+def _embedded(table: pa.Table, media: Mapping[int, MediaColumn]) -> Iterator[pa.Table]:
+    """Yield the table with its files embedded, in parts of a bounded size."""
+    if not media:
+        yield table
+        return
+    sizes = table_row_sizes(table)
+    for position, column in media.items():
+        sizes += column.file_sizes(as_array(table.column(position)))
+    for start, stop in cuts(sizes):
+        fields = list(table.schema)
+        arrays = table.slice(start, stop - start).columns
+        for position, column in media.items():
+            arrays[position] = column.embedded(as_array(arrays[position]))
+            fields[position] = fields[position].with_type(arrays[position].type)
+        yield pa.Table.from_arrays(arrays, schema=pa.schema(fields))
+
+
+def _width(batch: Any) -> int:
+    """Return how many columns a batch has, where that is known without converting it, and otherwise 0."""
+    if isinstance(batch, Mapping):
+        return len(batch)
+    if isinstance(batch, np.ndarray):
+        return len(batch.dtype.names or ())
+    shape = getattr(batch, "shape", None)  # of a DataFrame, or an Arrow table or batch
+    is_table = hasattr(type(batch), "columns") and isinstance(shape, tuple) and len(shape) == 2
+    return int(batch.shape[1]) if is_table else 0
+
+
+def _check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise DataError(
+            f"there are {columns:,} columns, but a dataset holds at most {MAX_COLUMNS:,}. "
+            "Put the values that belong together in one column, as an array for each row."
+        )
+
+
+def _check_names(names: list[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1 or not name:
+            raise DataError(f"column {quoted(name)} appears twice." if name else "a column has no name.")

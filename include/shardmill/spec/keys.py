@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections import Counter
 from collections.abc import Callable
 from datetime import date, datetime, timedelta
 from typing import Annotated, Any, Literal, Self
@@ -16,6 +17,7 @@ from pydantic import (
     StrictBool,
     StrictInt,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -26,7 +28,7 @@ from shardmill.units import parse_duration, parse_size
 
 MANTISSA_BITS = {"float16": 10, "float32": 23, "float64": 52}
 _DTYPE = (
-    r"bool|u?int(8|16|32|64)|float(16|32|64)|string|binary|date32|image|audio"
+    r"bool|u?int(8|16|32|64)|float(16|32|64)|string|binary|date32|image|audio|label"
     r"|timestamp\[(s|ms|us|ns)(, ?tz=[\w/+:-]+)?\]|duration\[(s|ms|us|ns)\]|decimal\([1-9]\d?, ?\d\d?\)"
 )
 
@@ -73,6 +75,7 @@ class Column(Section):
     dtype: str | None = None
     shape: tuple[Count | None, ...] | None = Field(None, max_length=16)
     keep_bits: Count | None = None
+    names: tuple[Annotated[str, Field(min_length=1)], ...] | None = None  # of a label's classes, in their order
 
     @field_validator("dtype")
     @classmethod
@@ -80,7 +83,8 @@ class Column(Section):
         if dtype is not None and not re.fullmatch(_DTYPE, dtype):
             raise ValueError(
                 f"found {dtype!r}; allowed: bool, int8 to int64, uint8 to uint64, float16, float32, float64, string, "
-                "binary, date32, timestamp[us], timestamp[us, tz=UTC], duration[us], decimal(10, 2), image, audio"
+                "binary, date32, timestamp[us], timestamp[us, tz=UTC], duration[us], decimal(10, 2), image, audio, "
+                "label"
             )
         return dtype
 
@@ -94,7 +98,28 @@ class Column(Section):
             raise ValueError(
                 "`keep_bits` needs a float dtype, and is at most 10 (float16), 23 (float32) or 52 (float64)"
             )
+        if self.dtype == "label" and not self.names:
+            raise ValueError(
+                "a label needs `names`, as in {dtype: label, names: [cat, dog]}, or label[cat,dog] on the command line"
+            )
+        if self.names is not None and self.dtype != "label":
+            raise ValueError("`names` goes only with `dtype: label`")
+        repeated = [name for name, count in Counter(self.names or ()).items() if count > 1]
+        if repeated:
+            raise ValueError(f"`names` has {repeated[0]!r} twice")
         return self
+
+    @field_validator("names", mode="before")
+    @classmethod
+    def _ordered(cls, names: Any) -> Any:
+        if isinstance(names, set | frozenset):
+            raise ValueError("a set has no order, and a label's number is its place; give a list")
+        return names
+
+    @model_serializer(mode="wrap")
+    def _without_absent_names(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """A run is named after its settings, so a key that it does not use must not part it from its receipts."""
+        return {key: value for key, value in serialize(self).items() if key != "names" or value is not None}
 
 
 class ReadOptions(Section):

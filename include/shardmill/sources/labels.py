@@ -1,0 +1,96 @@
+"""Columns that are declared `label`: names or numbers become the numbers of a `ClassLabel`."""
+
+import re
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from shardmill.errors import DataError, RowError
+from shardmill.metadata.features import Feature, for_every_item, kind_and_settings, label_feature, leaves
+from shardmill.sources.leaves import RowNumbers, map_leaves
+from shardmill.tables.schemas import describe, quoted
+from shardmill.units import listed
+
+UNLABELLED = -1  # how `datasets` marks the rows of a test split
+
+
+def numbered(column: str, array: pa.Array, names: Sequence[str], own: Feature | None) -> tuple[pa.Array, Feature]:
+    """Return a column of labels as int64, and its feature. `own` is the feature that the column came with."""
+    labels = _Labels(column, names, _names_in(own))
+    feature = for_every_item(label_feature(list(names)), array.type)
+    return map_leaves(array, feature, lambda values, _, rows: labels.numbers(values, rows)), feature
+
+
+def _names_in(feature: Feature | None) -> list[str]:
+    for _, leaf in leaves(feature):
+        kind, settings = kind_and_settings(leaf)
+        if kind == "class_label":
+            return [str(name) for name in settings["names"]]
+    return []
+
+
+class _Labels:
+    def __init__(self, column: str, names: Sequence[str], own_names: list[str]) -> None:
+        self._column = column
+        self._names = names
+        self._own_names = own_names
+        self._positions = {name: number for number, name in enumerate(names)}
+        # With names such as 1 to 5, the number 2 could be the second label or the third.
+        self._numbers_are_ambiguous = any(
+            re.fullmatch(r"-?[0-9]+", name) and -1 <= int(name) <= len(names) and int(name) != number
+            for name, number in self._positions.items()
+        )
+
+    def numbers(self, values: pa.Array, rows: RowNumbers) -> pa.Array:
+        """Look each value up among those that are allowed, which also checks it."""
+        if values.null_count == len(values):
+            return pa.nulls(len(values), pa.int64())
+        if types.is_string(values.type):
+            allowed = self._by_text()
+            places = pc.index_in(values, pa.array(allowed.keys(), pa.string()))
+            numbers = pa.array(allowed.values(), pa.int64())
+        elif types.is_integer(values.type) or types.is_floating(values.type):
+            by_number = self._by_number()
+            places = pc.index_in(values.cast(pa.float64(), safe=False), pa.array(map(float, by_number), pa.float64()))
+            numbers = pa.array(by_number.values(), pa.int64())
+        else:
+            raise DataError(
+                f"column {quoted(self._column)} is declared label, which takes names or numbers, but it is "
+                f"{describe(values.type)}. Convert it to text or integers."
+            )
+        if places.null_count > values.null_count:
+            first = pc.index(pc.and_(places.is_null(), values.is_valid()), True).as_py()
+            raise RowError(int(rows[first]), self._refusal(values[first].as_py()))
+        return numbers.take(places)
+
+    def _by_text(self) -> dict[str, int | None]:
+        """Numbers come as text from a CSV file, and so does an empty cell."""
+        allowed: dict[str, int | None] = {"": None}
+        if not self._numbers_are_ambiguous:
+            allowed |= {str(number): number for number in range(UNLABELLED, len(self._names))}
+        return allowed | self._positions
+
+    def _by_number(self) -> dict[int, int]:
+        if self._positions.keys() & set(self._own_names):  # the column says what its numbers mean
+            known = {old: self._positions[name] for old, name in enumerate(self._own_names) if name in self._positions}
+            return {UNLABELLED: UNLABELLED, **known}
+        if self._numbers_are_ambiguous:
+            raise DataError(
+                f"column {quoted(self._column)} holds numbers, and so do its label names ({self._listed()}), so a "
+                "value could be a name or a position. Convert the column to text to have it read as names."
+            )
+        return {number: number for number in range(UNLABELLED, len(self._names))}
+
+    def _refusal(self, value: str | float) -> str:
+        if isinstance(value, int) and 0 <= value < len(self._own_names):
+            value = self._own_names[value]
+        found = quoted(value) if isinstance(value, str) else str(value)
+        return (
+            f"column {quoted(self._column)} has {found:.80}, which is not one of its labels ({self._listed()}) or a "
+            f"number from 0 to {len(self._names) - 1}. Correct it, or add it to `names`."
+        )
+
+    def _listed(self) -> str:
+        return listed([quoted(name) for name in self._names], 5)

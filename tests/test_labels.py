@@ -1,0 +1,89 @@
+"""A column that is declared `label` takes names or numbers, and `datasets` sees a `ClassLabel`."""
+
+import datasets
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import shardmill
+from shardmill import ShardmillError
+from tests.places import load_dataset
+
+
+def pushed(folder, data, names=("cat", "dog")):
+    batch = data if isinstance(data, pa.Table) else {"kind": data}
+    shardmill.push(batch, folder.location, columns={"kind": {"dtype": "label", "names": names}})
+    return shardmill.load(folder.location).to_table()["kind"].to_pylist()
+
+
+def labelled(names, numbers):
+    return pa.table({"kind": numbers}, datasets.Features({"kind": datasets.ClassLabel(names=names)}).arrow_schema)
+
+
+@pytest.mark.parametrize(
+    ("values", "numbers"),
+    [
+        (["dog", None, "cat"], [1, None, 0]),
+        (["dog", "0", "", "-1"], [1, 0, None, -1]),
+        (np.array([1, 0], np.uint8), [1, 0]),
+        ([1.0, None, -1.0], [1, None, -1]),
+        (pd.Series(["dog", "cat"], dtype="category"), [1, 0]),
+        ([["dog", "cat"], [], None], [[1, 0], [], None]),
+        (labelled(["dog", "cat"], [0, 1, -1]), [1, 0, -1]),
+        (labelled(["LABEL_0", "LABEL_1"], [0, 1]), [0, 1]),
+    ],
+)
+def test_names_and_numbers_are_stored_as_numbers(folder, values, numbers):
+    assert pushed(folder, values) == numbers
+
+
+def test_names_that_are_numerals_are_never_taken_for_positions(folder):
+    with pytest.raises(ShardmillError, match="could be a name or a position"):
+        pushed(folder, [1, 2], names=[1, 2, 3])
+    with pytest.raises(ShardmillError, match='has "0", which is not one of its labels'):
+        pushed(folder, ["0"], names=[1, 2, 3])
+    assert pushed(folder, ["1", "3"], names=[1, 2, 3]) == [0, 2]
+    assert pushed(folder.another(), [1, 2], names=[0, 1, 2]) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (["cat", "cow"], 'row 1: column "kind" has "cow", which is not one of its labels'),
+        ([["cat", "dog"], [], ["cow"]], 'row 2: column "kind" has "cow"'),
+        ([0, 2], 'row 1: column "kind" has 2, .* from 0 to 1'),
+        ([0.5], 'row 0: column "kind" has 0.5'),
+        ([True], "takes names or numbers, but it is bool"),
+        (labelled(["cat", "cow"], [0, 1]), 'row 1: column "kind" has "cow"'),
+    ],
+)
+def test_a_value_that_is_no_label_is_refused(folder, values, message):
+    with pytest.raises(ShardmillError, match=message):
+        pushed(folder, values)
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        ("label", "needs `names`"),
+        ({"dtype": "int8", "names": ["a"]}, "goes only with"),
+        ({"dtype": "label", "names": ["a", "a"]}, "'a' twice"),
+        ({"dtype": "label", "names": {"a", "b"}}, "a set has no order"),
+    ],
+)
+def test_a_label_is_declared_with_its_names_in_order(folder, column, message):
+    with pytest.raises(ShardmillError, match=message):
+        shardmill.push({"kind": [0]}, folder.location, columns={"kind": column})
+
+
+def test_datasets_sees_a_label_from_the_command_line(cli, tmp_path, folder):
+    (tmp_path / "in.jsonl").write_text('{"kind": "dog", "tags": ["no"]}\n{"kind": 0, "tags": []}\n')
+    columns = ["--column", "kind=label[cat, dog]", "--column", "tags=label[yes,no]"]
+    cli.json("push", tmp_path / "in.jsonl", "--to", folder.location, *columns)
+    loaded = load_dataset(folder, split="train")
+    assert loaded.to_dict() == {"kind": [1, 0], "tags": [[1], []]}
+    assert loaded.features == {
+        "kind": datasets.ClassLabel(names=["cat", "dog"]),
+        "tags": datasets.List(datasets.ClassLabel(names=["yes", "no"])),
+    }
