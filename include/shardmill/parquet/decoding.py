@@ -31,6 +31,11 @@ def _leaf_count(kind: pa.DataType) -> int:
     return sum(_leaf_count(kind.field(index).type) for index in range(kind.num_fields))
 
 
+def without_rows(schema: pa.Schema) -> pa.Table:
+    """Return what `Schema.empty_table` would, which fails at a nested UUID or JSON column."""
+    return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
 def column_span(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
     """Return where a column's pages start, and their length."""
     # Writers give 0, or nothing, as the offset of a page that is not there.

@@ -175,10 +175,20 @@ class EncodedGroup:
 
 def read_footer(file: Bytes) -> FileMetaData:
     """Decode the footer of a whole Parquet file."""
+    footer, _ = thrift.decode(FileMetaData, footer_bytes(file))
+    return footer
+
+
+def footer_bytes(file: Bytes) -> Bytes:
+    """Return the encoded footer of a whole Parquet file."""
     end = len(file) - _LENGTH_BYTES - len(MAGIC)
     length = int.from_bytes(file[end : end + _LENGTH_BYTES], "little")
-    footer, _ = thrift.decode(FileMetaData, file[end - length : end])
-    return footer
+    return file[end - length : end]
+
+
+def file_ending(footer: bytes) -> bytes:
+    """Return an encoded footer with the bytes that end a file."""
+    return footer + len(footer).to_bytes(_LENGTH_BYTES, "little") + MAGIC
 
 
 class Splicer:
@@ -220,7 +230,7 @@ class Splicer:
 
         num_rows = sum(group.num_rows for group in self._groups)
         footer = thrift.encode(replace(self._footer, num_rows=num_rows, row_groups=self._groups))
-        return bytes(indexes), footer + len(footer).to_bytes(_LENGTH_BYTES, "little") + MAGIC
+        return bytes(indexes), file_ending(footer)
 
     def _place(self, column: EncodedColumn) -> ColumnChunk:
         """Move a column's offsets to the end of the file, and return its entry for the footer."""

@@ -9,6 +9,8 @@ from typing import Annotated
 from shardmill.parquet.thrift import BINARY, I32, I64, Field, ListOf, Struct
 
 RLE = 3  # the encoding of repetition and definition levels
+INT96 = 3  # physical types
+FIXED_LEN_BYTE_ARRAY = 7
 
 
 @dataclass(kw_only=True)
@@ -99,3 +101,18 @@ class FileMetaData(Struct):
 
     num_rows: Annotated[int, Field(3, I64)]
     row_groups: Annotated[list[RowGroupMetaData], Field(4, ListOf(RowGroupMetaData))]
+
+
+@dataclass(kw_only=True)
+class SchemaElement(Struct):
+    """A node of the schema. Only a leaf has a physical type."""
+
+    type: Annotated[int | None, Field(1, I32)] = None
+    type_length: Annotated[int | None, Field(2, I32)] = None
+
+
+@dataclass(kw_only=True)
+class TypedFooter(FileMetaData):
+    """The footer with its schema decoded too."""
+
+    schema: Annotated[list[SchemaElement], Field(2, ListOf(SchemaElement))]

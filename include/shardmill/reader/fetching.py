@@ -40,8 +40,18 @@ class Fetcher:
         with _blaming(file):
             return pq.ParquetFile(pa.BufferReader(self.footer_bytes(file)))
 
-    def tables(self, file: DataFile, group: int, columns: Sequence[str], batch_bytes: int) -> Iterator[pa.Table]:
-        """Fetch a row group's columns, and decode them as they are stored. Absent columns are left out."""
+    def tables(
+        self,
+        file: DataFile,
+        group: int,
+        columns: Sequence[str],
+        batch_bytes: int,
+        decode_as: pq.FileMetaData | None = None,
+    ) -> Iterator[pa.Table]:
+        """Fetch a row group's columns, and decode them as they are stored. Absent columns are left out.
+
+        `decode_as` is a footer that gives the same pages other types.
+        """
         footer = self.footer(file)
         metadata = footer.metadata.row_group(group)
         leaves = leaves_of(footer.schema_arrow)
@@ -58,7 +68,10 @@ class Fetcher:
         with _blaming(file):
             source = _Pieces(file.size, cached | fresh)
             parquet = pq.ParquetFile(
-                source, metadata=footer.metadata, pre_buffer=False, page_checksum_verification=not file.has_digests
+                source,
+                metadata=footer.metadata if decode_as is None else decode_as,
+                pre_buffer=False,
+                page_checksum_verification=not file.has_digests,
             )
             yield from file.decode(parquet, source.range, group, present, batch_bytes)
         if cache:

@@ -92,7 +92,8 @@ class Index(ABC):
             return self.schema
         names = [columns] if isinstance(columns, str) else list(columns)
         known = self.full_schema
-        if unknown := [name for name in names if name not in known.names]:
+        known_names = set(known.names)
+        if unknown := [name for name in names if name not in known_names]:
             raise SpecError(
                 f"there is no column {schemas.quoted(unknown[0])}. The columns are {listed(known.names, 50)}."
             )
@@ -103,8 +104,12 @@ class Index(ABC):
         if not schema.names:
             yield rows_without_columns(group.rows)
             return
-        for table in self.fetcher.tables(group.file, group.number, schema.names, batch_bytes):
+        for table in self._stored_tables(group, schema.names, batch_bytes):
             yield _conformed(table, group.file, schema)
+
+    def _stored_tables(self, group: RowGroup, columns: list[str], batch_bytes: int) -> Iterator[pa.Table]:
+        """Decode those of the columns that a row group has, in the file's own types."""
+        return self.fetcher.tables(group.file, group.number, columns, batch_bytes)
 
 
 def check_split(location: object, split: str, known: Iterable[str]) -> None:

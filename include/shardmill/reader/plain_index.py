@@ -1,17 +1,24 @@
 """The index of a Parquet dataset that shardmill did not write, which comes from its files' footers."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 
 import pyarrow as pa
 
 from shardmill.errors import DataError, StoreError
 from shardmill.names import short_hash
+from shardmill.parquet.decoding import BATCH_BYTES, without_rows
+from shardmill.parquet.int96 import Fit, Int96Columns
 from shardmill.reader.files import DataFile
-from shardmill.reader.index import Index, MayMatch, View, check_split
+from shardmill.reader.index import Index, MayMatch, RowGroup, View, check_split
 from shardmill.reader.plain import PlainDataset, read_plain
 from shardmill.tables import schemas
 from shardmill.tables.plain import plain_table
 from shardmill.threads import ordered_map
+
+_KEPT_FOOTERS = 16
 
 
 class PlainIndex(Index):
@@ -20,6 +27,7 @@ class PlainIndex(Index):
         splits = source.splits(view.config)
         check_split(source.location, view.split, splits)
         self._files = splits[view.split]
+        self._int96: dict[DataFile, Int96Columns] = {}
         self.location = source.location
         self.snapshot = short_hash([(file.path, file.size, file.version) for file in self._files])
         self.revision = source.found.storage.revision
@@ -42,17 +50,56 @@ class PlainIndex(Index):
             raise StoreError(f"the files of {self.location} have changed since this state was saved.")
         return earlier
 
+    def _stored_tables(self, group: RowGroup, columns: list[str], batch_bytes: int) -> Iterator[pa.Table]:
+        int96 = self._int96_columns(group.file)
+        wanted = [name for name in int96.names if name in columns]
+        if not wanted:
+            yield from super()._stored_tables(group, columns, batch_bytes)
+            return
+        for table in self.fetcher.tables(group.file, group.number, columns, batch_bytes, int96.raw_metadata):
+            fits = int96.fits([table])
+            for name in wanted:  # any exact unit will do, since the cast to the schema is checked
+                table = int96.converted(table, name, fits[name].unit(group.file.name, name))
+            yield table
+
+    def _int96_columns(self, file: DataFile) -> Int96Columns:
+        """Changing a footer is slow, so the last few are kept for the other row groups of their files."""
+        int96 = self._int96.get(file)
+        if int96 is None:
+            int96 = Int96Columns(self.fetcher.footer(file))
+            if len(self._int96) >= _KEPT_FOOTERS:
+                self._int96 = {}
+            self._int96[file] = int96
+        return int96
+
     def _stored_schema(self) -> pa.Schema:
         """Return the union of the files' schemas."""
+        surveys = list(ordered_map(self._survey, self._files))
+        fits: defaultdict[str, Fit] = defaultdict(Fit)
+        for _, own_fits in surveys:
+            for name, fit in own_fits.items():
+                fits[name] &= fit
+        far_columns = {name for name, fit in fits.items() if fit.unit(self.location, name) == "us"}
+
         union = pa.schema([])
         previous = None
-        own_schemas = ordered_map(lambda file: self.fetcher.footer(file).schema_arrow, self._files)
-        for file, own in zip(self._files, own_schemas, strict=True):
+        for file, (own, own_fits) in zip(self._files, surveys, strict=True):
+            for name in far_columns & own_fits.keys():
+                field = pa.field(name, self._int96_columns(file).type_in(name, "us"))
+                own = own.set(own.get_field_index(name), field)
             if previous is not None and own.equals(previous):
                 continue
             previous = own
             try:
-                union = schemas.unified([union, plain_table(own.empty_table()).schema], file.path, grow=True)
+                union = schemas.unified([union, plain_table(without_rows(own)).schema], file.path, grow=True)
             except DataError as error:
                 raise DataError(error.finding, "Pass `schema` to say which to read.") from None
         return union
+
+    def _survey(self, file: DataFile) -> tuple[pa.Schema, dict[str, Fit]]:
+        """Return a file's schema, and the units that hold its INT96 columns. Those have no statistics, so are read."""
+        footer = self.fetcher.footer(file)
+        int96 = Int96Columns(footer)
+        groups = range(footer.num_row_groups if int96.names else 0)
+        tables = (self.fetcher.tables(file, group, int96.names, BATCH_BYTES, int96.raw_metadata) for group in groups)
+        return footer.schema_arrow, int96.fits(chain.from_iterable(tables))

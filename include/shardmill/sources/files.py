@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, BinaryIO
@@ -55,6 +56,7 @@ class FileReader:
     def infer(self, files: Iterable[InputFile]) -> pa.Schema | None:
         """Return the types that hold every value of every file, or None for a format that states its own."""
         if not isinstance(self._format, UntypedFormat):
+            self._format.all_files = [partial(self._opened, file) for file in files]
             return None
         inference = self._format.inference()
         for file in files:

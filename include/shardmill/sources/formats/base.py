@@ -2,7 +2,8 @@
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, ClassVar, Protocol, TextIO
 
 import pyarrow as pa
@@ -26,12 +27,15 @@ class InputFormat(ABC):
         self.options = options
         self.columns = columns
         self.corrections = corrections
+        # Opens each of the files that are read together, for a format in which one file can affect another's types.
+        self.all_files: Sequence[Callable[[], AbstractContextManager[BinaryIO]]] = ()
 
     @abstractmethod
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[Any]:
         """Yield a file's rows as batches of bounded size, of any kind that a generator may yield.
 
-        `name` is for messages. `schema` is what an `UntypedFormat` inferred, and None for any other format.
+        `name` is for messages. `schema` is what an `UntypedFormat` inferred. For any other format it is None, or the
+        columns that all the files were found to have once renamed and shaped.
         """
 
 
