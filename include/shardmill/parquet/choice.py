@@ -15,7 +15,7 @@ from pyarrow import types
 
 from shardmill.spec.keys import Effort
 from shardmill.tables.schemas import is_any_list
-from shardmill.tables.values import as_array, as_list, is_bytes
+from shardmill.tables.values import as_array, as_list, is_bytes, row_sizes
 
 LEVELS: dict[Effort, tuple[int, ...]] = {"fast": (), "balanced": (3, 9), "max": (3, 9, 19)}  # tried after level 1
 SAVINGS = {3: 0.005, 9: 0.02, 19: 0.03}  # what a level must save over the best lower one: the slower, the more
@@ -26,6 +26,8 @@ _INCOMPRESSIBLE = 0.99  # compressed over uncompressed size
 _SAMPLE_BYTES = 256_000
 _SAMPLE_RUNS = 8
 _DICTIONARY = "DICTIONARY"
+LONG_ROW_BYTES = 1 << 24  # in one column; beyond this, every copy of a row counts
+_COPYING = (_DICTIONARY, "DELTA_BYTE_ARRAY")  # encodings that keep further copies of their values
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ def choose(table: pa.Table, effort: Effort) -> TableChoices:
     choices = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         leaves = _leaves(as_array(column), name)
-        choices[name] = {path: _best_choice(leaf, effort, is_nested=path != name) for path, leaf in leaves}
+        is_long = int(row_sizes(column).max(initial=0)) > LONG_ROW_BYTES
+        choices[name] = {path: _best_choice(leaf, effort, path != name, is_long) for path, leaf in leaves}
     return choices
 
 
@@ -101,12 +104,13 @@ def _candidates(kind: pa.DataType) -> tuple[str, ...]:
     return ("PLAIN", _DICTIONARY)  # float16 is here because DuckDB cannot read it byte-split
 
 
-def _best_choice(leaf: pa.Array, effort: Effort, is_nested: bool) -> Choice:
+def _best_choice(leaf: pa.Array, effort: Effort, is_nested: bool, has_long_row: bool) -> Choice:
     """Take the encoding that is smallest at level 1, and then the level that earns its time."""
     if leaf.null_count == len(leaf):
         return Choice()
     sample = pa.table({"v": _sample(leaf)})
-    candidates = [Choice(encoding) for encoding in _candidates(leaf.type)]
+    left_out = _COPYING if has_long_row else ()
+    candidates = [Choice(encoding) for encoding in _candidates(leaf.type) if encoding not in left_out]
     sizes = {choice: _stored_size(sample, choice) for choice in candidates}
     best = min(candidates, key=lambda choice: sizes[choice])
     best_size = sizes[best]

@@ -9,6 +9,8 @@ import pyarrow.parquet as pq
 BATCH_BYTES = 64_000_000
 _MAX_BATCH_ROWS = 1 << 20
 _SAMPLE_ROWS = 32
+_SAMPLE_BYTES = 512_000_000  # that the sample would take if every row repeated all that the group stores
+_STORED_LENGTH_BYTES = 4  # before each text
 _BEYOND_ANY_FILE = 1 << 62  # where a column without pages starts
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 
@@ -50,13 +52,27 @@ def batch_rows(file: pq.ParquetFile, group: int, columns: Sequence[str], batch_b
     chunks = [metadata.column(leaf) for name in columns for leaf in leaves[name]]
     # The group's `total_byte_size` is wrong in some files, so its columns are summed.
     row_bytes = sum(map(_decoded_size, chunks)) / max(1, metadata.num_rows)
-    if any(chunk.physical_type not in _WIDTHS and chunk.has_dictionary_page for chunk in chunks):
+    with_dictionary = [chunk for chunk in chunks if chunk.physical_type not in _WIDTHS and chunk.has_dictionary_page]
+    if with_dictionary and row_bytes < batch_bytes:
         # A dictionary hides how long the values are once repeated.
-        sample = next(file.iter_batches(_SAMPLE_ROWS, [group], list(columns), use_threads=False), None)
+        stored_bytes = sum(chunk.total_uncompressed_size for chunk in with_dictionary)
+        sample_rows = max(1, min(_SAMPLE_ROWS, int(_SAMPLE_BYTES / max(1, stored_bytes, row_bytes))))
+        sample = next(file.iter_batches(sample_rows, [group], list(columns), use_threads=False), None)
         if sample:
             row_bytes = max(row_bytes, sample.nbytes / len(sample))
     rows = int(batch_bytes / max(1, row_bytes))
     return max(1, min(_MAX_BATCH_ROWS, rows))
+
+
+def least_row_bytes(group: pq.RowGroupMetaData) -> float:
+    """Return a size that the largest row of a group has at least, going by the footer alone."""
+    size = 0
+    for chunk in map(group.column, range(group.num_columns)):
+        if chunk.physical_type in ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY"):
+            size += max(0, chunk.total_uncompressed_size - _STORED_LENGTH_BYTES * chunk.num_values)
+        else:  # INT32 also holds integers of one byte
+            size += chunk.num_values * (1 if chunk.physical_type == "INT32" else _WIDTHS[chunk.physical_type])
+    return float(size / group.num_rows) if group.num_rows else 0
 
 
 def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -12,13 +13,15 @@ from pyarrow import types
 
 from shardmill.errors import CheckError, DataError
 from shardmill.metadata.manifest import ColumnStats, TokenCount
-from shardmill.parquet.choice import WRITE_BATCH_VALUES, TableChoices, choose, writer_options
+from shardmill.names import MAX_ROW_BYTES
+from shardmill.parquet.choice import LONG_ROW_BYTES, WRITE_BATCH_VALUES, TableChoices, choose, writer_options
+from shardmill.parquet.long_rows import Shape, has_long_rows
 from shardmill.parquet.splice import EncodedColumn, EncodedGroup
 from shardmill.parquet.tensor_pages import dense_pages, dense_values
-from shardmill.parquet.tensors import Shape, decode_own_group, dense_shape
+from shardmill.parquet.tensors import decode_own_group, dense_shape
 from shardmill.spec import Settings
-from shardmill.tables.schemas import conformed
-from shardmill.tables.values import Digest, Sizes, as_array, row_sizes, table_row_sizes
+from shardmill.tables.schemas import conformed, is_any_list, quoted
+from shardmill.tables.values import Digest, Sizes, as_array, is_bytes, row_sizes, table_row_sizes
 from shardmill.tokenizing import estimate_tokens
 
 GROUP_BYTES = 32_000_000  # decoded; the Hub's viewer reads at most 300 MB at once
@@ -38,6 +41,8 @@ class Cutter:
         """Take more rows, and yield the row groups that they complete."""
         self._tables.append(table)
         self._row_sizes.append(table_row_sizes(table))
+        if self._row_sizes[-1].max(initial=0) > MAX_ROW_BYTES:
+            _check_row_limit(table)
         self._waiting_bytes += int(self._row_sizes[-1].sum())
         if self._waiting_bytes < self._target_bytes:
             return
@@ -48,6 +53,8 @@ class Cutter:
         start = cut_bytes = 0
         while self._waiting_bytes - cut_bytes >= self._target_bytes:
             last_row = int(np.searchsorted(row_ends, cut_bytes + self._target_bytes))
+            if last_row > start and sizes[last_row] > GROUP_BYTES:  # alone, it can be encoded in far less memory
+                last_row -= 1
             yield gathered.slice(start, last_row + 1 - start)
             start = last_row + 1
             cut_bytes = int(row_ends[last_row])
@@ -62,6 +69,18 @@ class Cutter:
 
     def _gathered(self, schema: pa.Schema) -> pa.Table:
         return pa.concat_tables(conformed(table, schema) for table in self._tables if len(table))
+
+
+def _check_row_limit(table: pa.Table) -> None:
+    """Refuse a row whose values, without the offsets that `table_row_sizes` adds, are past the limit."""
+    sizes = np.stack([row_sizes(column) for column in table.columns])
+    largest_row = sizes[:, sizes.sum(axis=0).argmax()]
+    if largest_row.sum() > MAX_ROW_BYTES:
+        column_name = table.column_names[largest_row.argmax()]
+        raise DataError(
+            f"a row has {largest_row.sum():,} bytes, most in column {quoted(column_name)}, "
+            f"and the limit is {MAX_ROW_BYTES / 1e9:g} GB. Cut it into several rows."
+        )
 
 
 @dataclass(frozen=True)
@@ -102,7 +121,7 @@ def _column_stats(file: pa.Buffer, table: pa.Table, choices: TableChoices) -> di
 
 def _write_group(table: pa.Table, choices: TableChoices, content_defined_chunking: bool) -> pa.Buffer:
     """pyarrow writes the schema and most columns; dense tensors are spliced in between them."""
-    tensors = {} if content_defined_chunking else _dense_tensors(table)
+    tensors = _dense_tensors(table, long_rows_only=content_defined_chunking)
     if not tensors:
         return _write_with_pyarrow(table, choices, content_defined_chunking)
 
@@ -110,7 +129,9 @@ def _write_group(table: pa.Table, choices: TableChoices, content_defined_chunkin
     others = table.drop_columns(list(tensors))
     other_leaves: Iterator[EncodedColumn] = iter(())
     if others.num_columns:
-        other_leaves = iter(EncodedGroup.from_file(_write_with_pyarrow(others, choices)).columns)
+        other_leaves = iter(
+            EncodedGroup.from_file(_write_with_pyarrow(others, choices, content_defined_chunking)).columns
+        )
 
     columns: list[EncodedColumn] = []
     for name, leaves in choices.items():
@@ -125,17 +146,24 @@ def _write_group(table: pa.Table, choices: TableChoices, content_defined_chunkin
     return EncodedGroup(template.footer, len(table), columns).to_file()
 
 
-def _dense_tensors(table: pa.Table) -> dict[str, tuple[pa.Array, Shape]]:
+def _dense_tensors(table: pa.Table, long_rows_only: bool) -> dict[str, tuple[pa.Array, Shape]]:
     """Return the flat values and the shape of each column that can be written as a dense tensor."""
     tensors = {}
     for field in table.schema:
-        shape = dense_shape(field, len(table))
-        if shape is None:
+        shape = dense_shape(field, len(table), partial(_value_count, table[field.name]))
+        if shape is None or (long_rows_only and not has_long_rows(shape)):
             continue
         values = dense_values(as_array(table[field.name]), shape)
         if values is not None:
             tensors[field.name] = (values, shape)
     return tensors
+
+
+def _value_count(column: pa.ChunkedArray) -> int:
+    values = as_array(column)
+    while is_any_list(values.type):
+        values = values.flatten()
+    return len(values)
 
 
 def _write_with_pyarrow(table: pa.Table, choices: TableChoices, content_defined_chunking: bool = False) -> pa.Buffer:
@@ -175,4 +203,6 @@ def _has_true_bounds(column: pa.ChunkedArray) -> bool:
     """Minimum and maximum ignore NaN, so a reader that trusted them would skip rows that match its filter."""
     if types.is_floating(column.type):
         return not np.isnan(np.asarray(column.drop_null())).any()
+    if is_bytes(column.type):  # Parquet keeps no bounds this long, yet pyarrow would copy them several times
+        return bool(row_sizes(column).max(initial=0) <= LONG_ROW_BYTES)
     return not types.is_nested(column.type)

@@ -7,7 +7,6 @@ read as they are, and converted here.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -70,11 +69,14 @@ class Int96Columns:
                 if not positions.isdisjoint(leaves):
                     self._types[name] = plain_type(schema.field(name).type, name)
         self.names = list(self._types)
+        self._raw_metadata: pq.FileMetaData | None = None
 
-    @cached_property
+    @property
     def raw_metadata(self) -> pq.FileMetaData:
         """A footer with which pyarrow reads each timestamp as its twelve bytes. The tables so read are called raw."""
-        return _with_int96_as_bytes(self._metadata)
+        if self._raw_metadata is None:
+            self._raw_metadata = _with_int96_as_bytes(self._metadata)
+        return self._raw_metadata
 
     def fits(self, raw_tables: Iterable[pa.Table]) -> dict[str, Fit]:
         """Return which units hold each of these columns that the raw tables have."""
@@ -93,7 +95,8 @@ class Int96Columns:
 
     def type_in(self, name: str, unit: Unit) -> pa.DataType:
         """Return the type that `converted` gives a column."""
-        no_rows = without_rows(pa.schema([self._raw_schema.field(name)]))
+        raw_field = self.raw_metadata.schema.to_arrow_schema().field(name)
+        no_rows = without_rows(pa.schema([raw_field]))
         return self.converted(no_rows, name, unit).field(name).type
 
     def unit_in(self, name: str, known: pa.DataType | None) -> Unit | None:
@@ -102,10 +105,6 @@ class Int96Columns:
             return None
         joining = [unit for unit in _PER_SECOND if _can_join(self.type_in(name, unit), known)]
         return joining[0] if len(joining) == 1 else None
-
-    @cached_property
-    def _raw_schema(self) -> pa.Schema:
-        return self.raw_metadata.schema.to_arrow_schema()
 
 
 def _can_join(first: pa.DataType, second: pa.DataType) -> bool:

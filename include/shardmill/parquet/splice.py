@@ -118,10 +118,11 @@ class EncodedColumn:
         self.metadata.key_value_metadata = [KeyValue(key=DIGEST_KEY, value=digest.hexdigest().encode())]
 
     def with_pages(self, pages: Sequence[Page], values_per_row: int) -> "EncodedColumn":
-        """Return a column of this one's path, type and codec with other pages, each of whole rows."""
+        """Return a column of this one's path, type and codec with other pages."""
         pieces: list[Bytes] = []
         locations = []
         size = uncompressed_size = num_values = 0
+        has_whole_rows = True  # in every page, as a page index requires
         for page in pages:
             header = thrift.encode(page.header)
             pieces += [header, page.body]
@@ -130,6 +131,7 @@ class EncodedColumn:
                 first_row = num_values // values_per_row
                 locations.append(PageLocation(offset=size, compressed_page_size=page_size, first_row_index=first_row))
                 num_values += page.num_values
+                has_whole_rows &= num_values % values_per_row == 0
             size += page_size
             uncompressed_size += len(header) + page.header.uncompressed_page_size
 
@@ -144,7 +146,7 @@ class EncodedColumn:
             data_page_offset=locations[0].offset,
             dictionary_page_offset=0 if pages[0].is_dictionary else None,
         )
-        offset_index = OffsetIndex(page_locations=locations)
+        offset_index = OffsetIndex(page_locations=locations) if has_whole_rows else None
         return EncodedColumn(metadata, start=0, pieces=pieces, column_index=None, offset_index=offset_index)
 
 

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pyarrow as pa
 
 from shardmill.parquet.choice import WRITE_BATCH_VALUES, Choice, encoding_options
+from shardmill.parquet.long_rows import Shape, has_long_rows, levels_from
 from shardmill.parquet.splice import Page, joined, view
-from shardmill.parquet.tensors import PAGE_VALUES, Shape, bare_pages, flat_table, levels
+from shardmill.parquet.tensors import PAGE_VALUES, bare_pages, flat_table, levels
 
 
 def dense_values(array: pa.Array, shape: Shape) -> pa.Array | None:
@@ -21,6 +23,9 @@ def dense_values(array: pa.Array, shape: Shape) -> pa.Array | None:
 
 def dense_pages(values: pa.Array, shape: Shape, choice: Choice) -> Iterator[Page]:
     """Encode flat values as the compressed pages of a nested column of this shape."""
+    if has_long_rows(shape):
+        yield from _pages_within_rows(values, shape, choice)
+        return
     codec = pa.Codec("zstd", choice.level)
     options = encoding_options({"v": choice})
     values_per_row = math.prod(shape)
@@ -40,3 +45,17 @@ def dense_pages(values: pa.Array, shape: Shape, choice: Choice) -> Iterator[Page
                 page_levels = levels(shape, page.num_values // values_per_row)
                 content = view(joined([page_levels, page.body]))
             yield page.with_content(content, codec)
+
+
+def _pages_within_rows(values: pa.Array, shape: Shape, choice: Choice) -> Iterator[Page]:
+    """Spread each row over pages. They are made one by one, so `choice` must not be a dictionary."""
+    codec = pa.Codec("zstd", choice.level)
+    options = encoding_options({"v": choice})
+    values_per_row = math.prod(shape)
+    for row_start in range(0, len(values), values_per_row):
+        row = values.slice(row_start, values_per_row)
+        for start in range(0, values_per_row, PAGE_VALUES):
+            (page,) = bare_pages(flat_table(row.slice(start, PAGE_VALUES)), **options, max_rows_per_page=PAGE_VALUES)
+            content = joined([levels_from(shape, start, page.num_values), page.body])
+            stored = page.with_content(view(content), codec)
+            yield replace(stored, body=bytes(stored.body))  # its buffer has room for the page uncompressed

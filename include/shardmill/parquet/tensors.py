@@ -16,14 +16,13 @@ import pyarrow.parquet as pq
 from pyarrow import types
 
 from shardmill.parquet.decoding import batch_rows, column_span, decode_group, leaves_of
+from shardmill.parquet.long_rows import Shape, has_long_rows, levels_from
 from shardmill.parquet.splice import EncodedGroup, Page, split_pages, view
 from shardmill.parquet.thrift import ThriftError
 from shardmill.tables.schemas import tensor_parts, tensor_type
 from shardmill.tables.values import as_array, nested
 
-Shape = tuple[int, ...]
 PAGE_VALUES = 1 << 20
-_MAX_ROW_VALUES = 1 << 24  # pyarrow ends a flat row group at 2**26 values, which a group and one more row must fit
 # Levels for many different page lengths, as after content-defined chunking, would cost more than they save.
 _MAX_PAGE_LENGTHS = 3
 
@@ -32,19 +31,26 @@ class NotDenseError(Exception):
     """A column's pages cannot be decoded as flat values, so pyarrow's nested reader has to take over."""
 
 
-def dense_shape(field: pa.Field, rows: int) -> Shape | None:
-    """Return the shape of a column of fixed-shape numbers that is large enough to gain, and None for any other."""
+def dense_shape(field: pa.Field, rows: int, count_values: Callable[[], int]) -> Shape | None:
+    """Return the shape of a column of fixed-shape numbers that is large enough to gain, and None for any other.
+
+    One long row has a fixed shape even if its first dimension could vary. `count_values` is called only for that.
+    """
     leaf, sizes = tensor_parts(field.type)
-    shape = tuple(size for size in sizes if size)
     is_numeric = types.is_integer(leaf) or types.is_floating(leaf) or types.is_boolean(leaf)
-    if not shape or not is_numeric:
+    if not sizes or not is_numeric or not all(sizes[1:]):
         return None
-    # `levels` describes only a column whose dimensions are all fixed, and which could hold a null at every depth.
-    if not field.nullable or field.type != tensor_type(leaf, shape):
+    # `levels` describes only a column which could hold a null at every depth.
+    if not field.nullable or field.type != tensor_type(leaf, sizes):
         return None
-    values_per_row = math.prod(shape)
-    fills_a_page = values_per_row * max(1, rows) > PAGE_VALUES
-    return shape if fills_a_page and values_per_row <= _MAX_ROW_VALUES else None
+    shape = tuple(size for size in sizes if size)
+    if sizes[0]:
+        fills_a_page = math.prod(shape) * max(1, rows) > PAGE_VALUES
+        return shape if fills_a_page else None
+    if rows != 1:
+        return None
+    shape_of_row = (count_values() // math.prod(shape), *shape)
+    return shape_of_row if has_long_rows(shape_of_row) else None
 
 
 @lru_cache(maxsize=128)
@@ -77,18 +83,25 @@ def decode_own_group(
     """Do what `decode_group` does, faster, for a shard of shardmill's. `read` takes a start and a length."""
     metadata = file.metadata.row_group(group)
     schema = file.schema_arrow
-    shapes = {name: shape for name in columns if (shape := dense_shape(schema.field(name), metadata.num_rows))}
+    leaves = leaves_of(schema)
+
+    def shape_of(name: str) -> Shape | None:
+        return dense_shape(schema.field(name), metadata.num_rows, lambda: metadata.column(leaves[name][0]).num_values)
+
+    shapes = {name: shape for name in columns if (shape := shape_of(name))}
     if not shapes:
         return decode_group(file, group, columns, batch_bytes)
 
     def decode_tensor(name: str) -> Iterator[pa.Table]:
-        leaf_type, _ = tensor_parts(schema.field(name).type)
-        (leaf_index,) = leaves_of(schema)[name]
+        leaf_type, sizes = tensor_parts(schema.field(name).type)
+        (leaf_index,) = leaves[name]
         start, length = column_span(metadata.column(leaf_index))
         data = view(read(start, length))
         rows_done = 0
         try:
             for array in decode_dense(data, leaf_type, shapes[name], metadata.num_rows):
+                if sizes[0] is None:  # one row, of a column whose first dimension varies
+                    array = pa.ListArray.from_arrays([0, shapes[name][0]], array.values)
                 yield pa.table({name: array})
                 rows_done += len(array)
         except NotDenseError:
@@ -109,6 +122,9 @@ def decode_dense(data: memoryview, leaf: pa.DataType, shape: Shape, rows: int) -
 
     Raises `NotDenseError` on reaching anything but sound pages of whole rows without nulls, compressed with zstd.
     """
+    if has_long_rows(shape):
+        yield from _decode_long_rows(data, leaf, shape, rows)
+        return
     values_per_row = math.prod(shape)
     dictionaries, data_pages = _regular_pages(data, rows, values_per_row)
     dictionaries = [page.with_content(_content(page)) for page in dictionaries]
@@ -120,6 +136,29 @@ def decode_dense(data: memoryview, leaf: pa.DataType, shape: Shape, rows: int) -
             raise NotDenseError("some values are null")
         flat_page = page.with_content(content[len(dense_levels) :])
         yield nested(_flat_values(template, dictionaries, flat_page), shape)
+
+
+def _decode_long_rows(data: memoryview, leaf: pa.DataType, shape: Shape, rows: int) -> Iterator[pa.Array]:
+    """Decode a column whose rows are spread over pages, a row at a time."""
+    values_per_row = math.prod(shape)
+    dictionaries, data_pages = _regular_pages(data, rows * values_per_row, 1)
+    if dictionaries or any(page.num_values > PAGE_VALUES for page in data_pages):
+        raise NotDenseError("the rows were not spread over pages")
+    template = EncodedGroup.from_file(_empty_file(leaf))
+    pages = iter(data_pages)
+    for _ in range(rows):
+        row = np.empty(values_per_row, leaf.to_pandas_dtype())
+        start = 0
+        while start < values_per_row:
+            page = next(pages)
+            content = _content(page)
+            dense_levels = levels_from(shape, start, page.num_values)
+            stop = start + page.num_values
+            if stop > values_per_row or bytes(content[: len(dense_levels)]) != dense_levels:
+                raise NotDenseError("some values are null")
+            row[start:stop] = np.asarray(_flat_values(template, [], page.with_content(content[len(dense_levels) :])))
+            start = stop
+        yield nested(pa.array(row), shape)
 
 
 def _regular_pages(data: memoryview, rows: int, values_per_row: int) -> tuple[list[Page], list[Page]]:

@@ -26,8 +26,16 @@ class Filter:
             raise SpecError(
                 f"the filter cannot be applied: {error.splitlines()[0]}. The columns are {listed(schema.names, 50)}."
             )
-        # An expression does not tell its columns, but it fails to bind without one of them.
-        self.columns = [name for index, name in enumerate(schema.names) if self._binding_error(schema.remove(index))]
+        self.columns = self._needed(list(schema), 0, len(schema))
+
+    def _needed(self, fields: list[pa.Field], start: int, stop: int) -> list[str]:
+        """Return those of fields[start:stop] that the expression uses. It does not say, but cannot bind without one."""
+        if not self._binding_error(pa.schema(fields[:start] + fields[stop:])):
+            return []
+        if stop - start == 1:
+            return [fields[start].name]
+        middle = (start + stop) // 2
+        return self._needed(fields, start, middle) + self._needed(fields, middle, stop)
 
     def _binding_error(self, schema: pa.Schema) -> str | None:
         try:
