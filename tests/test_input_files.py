@@ -1,8 +1,10 @@
 """Files of every format, and the folders that they come in."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 from decimal import Decimal
 
 import datasets
@@ -38,7 +40,13 @@ FILES = {
     "csv": "id,text\n1,é\n2,007\n".encode(),
     "TSV": "id\ttext\r\n1\té\r\n2\t007".encode(),
 }
-COMPRESSIONS = {"": bytes, ".gz": gzip.compress, ".zst": lambda data: pa.compress(data, "zstd", asbytes=True)}
+COMPRESSIONS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+}
 
 
 @pytest.fixture
@@ -273,3 +281,46 @@ def test_a_spec_reads_each_nights_files_from_a_bucket(project, gcs, folder):
         "price": [1234.5, None, 2],
         "note": [None, None, "x"],
     }
+
+
+@pytest.mark.parametrize("compression", [".bz2", ".xz"])
+def test_compressed_streams_may_be_joined_but_not_cut_short(pushed, cli, source, folder, compression):
+    first, second = (COMPRESSIONS[compression](line) for line in (b"one\n", b"two\n"))
+    assert pushed({f"a.txt{compression}": first + second}) == {"text": ["one", "two"]}
+    source.put(f"a.txt{compression}", first + second[:-9])
+    assert f"a.txt{compression} cannot be read" in cli.error("push", source.location, "--to", folder.location)
+
+
+@pytest.mark.parametrize("kind", AS_JSON)
+@pytest.mark.parametrize(
+    "row", [r'{"t": "ab\ud83e cd"}', r'{"t": "\ud83e\u00e9"}', r'{"o": {"l": ["\udc00"]}}', r'{"\ud83e": 1}']
+)
+def test_half_a_surrogate_pair_is_refused(cli, source, folder, kind, row):
+    source.put(f"rows.{kind}", AS_JSON[kind]([row]).encode())
+    error = cli.error("push", source.location, "--to", folder.location)
+    assert f"rows.{kind}" in error and "half of a surrogate pair" in error and folder.files() == {}
+
+
+@pytest.mark.parametrize("kind", AS_JSON)
+def test_json_values_are_the_same_wherever_a_read_ends(pushed, kind):
+    row = r'{"t": "\ud83e\udd86\\\"]", "x": [-Infinity, 1.5e-3, -0.0], "b": false, "n": null, "i": -12345}'
+    # The first read ends at each character of the row in turn.
+    files = {f"{shift}.{kind}": AS_JSON[kind]([" " * (4096 - shift) + row, row]) for shift in range(len(row) + 2)}
+    assert pa.table(pushed(files)).to_pylist()[:2] == [json.loads(row)] * 2
+
+
+@pytest.mark.parametrize("text", ['[{"a": 1},]', '[{"a": 1} {"a": 2}]', '[{"a": 1}] []', '[{"a": 1}', '[{"a": "x'])
+def test_a_malformed_json_array_is_refused(cli, source, folder, text):
+    source.put("rows.json", text.encode())
+    assert "not a valid JSON array" in cli.error("push", source.location, "--to", folder.location)
+
+
+@pytest.mark.parametrize("kind", AS_JSON)
+def test_a_json_object_that_is_always_empty_is_kept_as_its_text(pushed, kind):
+    rows = ['{"e": {}, "o": {"n": 1, "l": [{}, null]}}', '{"e": null, "o": null}']
+    assert pushed({f"a.{kind}": AS_JSON[kind](rows)}) == {"e": ["{}", None], "o": [{"n": 1, "l": ["{}", None]}, None]}
+
+
+def test_an_empty_json_object_takes_the_fields_that_the_dataset_has(pushed, folder):
+    shardmill.push({"e": [{"n": 1}]}, folder.location)
+    assert sorted(pushed({"a.jsonl": '{"e": {}}'})["e"], key=str) == [{"n": 1}, {"n": None}]

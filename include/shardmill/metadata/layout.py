@@ -17,7 +17,7 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys(("csv", "tsv"), "csv"),
     **{"npy": "npy", "npz": "npz", "txt": "text"},
 }
-_COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd"}
+_COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
 _MEDIA = {
     **dict.fromkeys(("png", "jpg", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "pbm", "avif"), "image"),
     **dict.fromkeys(("wav", "flac", "mp3", "ogg", "opus", "m4a", "aif", "aiff"), "audio"),

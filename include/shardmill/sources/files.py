@@ -1,5 +1,7 @@
 """Input files of any format, as batches. Those without types of their own are read twice: to infer, and to convert."""
 
+import lzma
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -7,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import pyarrow as pa
 
@@ -17,11 +19,13 @@ from shardmill.sources.batches import tables_of
 from shardmill.sources.corrections import Corrections
 from shardmill.sources.formats import FORMATS
 from shardmill.sources.formats.base import UntypedFormat
+from shardmill.sources.formats.limits import ROW_LIMIT, TOO_DEEP, LimitError, check_rows
 from shardmill.spec import Column, ReadOptions
 from shardmill.spec.keys import Format
 from shardmill.tables.schemas import quoted
 
-_READ_ERRORS = (pa.ArrowException, OSError, ValueError, EOFError)
+_READ_ERRORS = (pa.ArrowException, OSError, ValueError, EOFError, lzma.LZMAError)
+_ARROWS_DEPTH_LIMITS = re.compile("too deeply nested|recursion depth", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,8 @@ class FileReader:
         """Yield a file's rows as batches, renamed and with its folder keys. `schema` is what `infer` returned."""
         with self._opened(file) as stream:
             for batch in self._format.read(stream, file.name, schema):
+                if isinstance(batch, pa.Table):
+                    check_rows(batch)
                 if self._options.rename or file.keys:
                     for table in tables_of(batch, self._columns, self._corrections):
                         yield _with_keys(self._renamed(table, file), file.keys)
@@ -93,7 +99,7 @@ class FileReader:
             with ExitStack() as stack:
                 stream = stack.enter_context(file.open())
                 if compression := compression_of(file.name):
-                    stream = stack.enter_context(pa.CompressedInputStream(stream, compression))
+                    stream = stack.enter_context(_decompressed(stream, compression))
                     if self._format.needs_seeking:
                         unpacked = stack.enter_context(TemporaryFile())
                         shutil.copyfileobj(stream, unpacked)
@@ -105,10 +111,25 @@ class FileReader:
                 f"{file.name} is not {self._options.encoding} text ({getattr(error, 'reason', error)}). "
                 "Set `encoding` to the one that it was saved in, such as cp1252 or utf-16."
             ) from None
+        except LimitError as error:
+            raise DataError(f"{file.name}: {error}") from None
         except RecursionError:
-            raise DataError(f"{file.name} cannot be read as {self._kind}: a value nests too deep.") from None
+            raise DataError(f"{file.name}: {TOO_DEEP}") from None
+        except MemoryError:
+            raise DataError(
+                f"{file.name}: there is not enough memory for one of its rows, which may be past the limit of "
+                f"{ROW_LIMIT}. Cut it into several rows, or allow more memory."
+            ) from None
         except read_errors as error:
+            if _ARROWS_DEPTH_LIMITS.search(str(error)):
+                raise DataError(f"{file.name}: {TOO_DEEP}") from None
             raise DataError(f"{file.name} cannot be read as {self._kind}: {error}") from None
+
+
+def _decompressed(stream: BinaryIO, compression: str) -> BinaryIO:
+    if compression == "xz":  # which Arrow lacks
+        return cast(BinaryIO, lzma.LZMAFile(stream))
+    return cast(BinaryIO, pa.CompressedInputStream(stream, compression))
 
 
 def _with_keys(table: pa.Table, keys: Keys) -> pa.Table:

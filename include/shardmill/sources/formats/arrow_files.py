@@ -6,6 +6,7 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from shardmill.sources.formats.base import InputFormat
+from shardmill.sources.formats.limits import check_columns
 from shardmill.sources.formats.pandas_index import with_index_as_in_frame
 
 _FILE_MAGIC = b"ARROW1"  # a stream has none
@@ -18,6 +19,7 @@ class ArrowFormat(InputFormat):
 
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[pa.Table]:
         own_schema, _ = _open(stream)
+        check_columns(len(own_schema))
         return with_index_as_in_frame(_tables(stream), own_schema, lambda: sum(map(len, _tables(stream))), self)
 
 

@@ -9,7 +9,10 @@ from typing import Any, BinaryIO, ClassVar, Protocol, TextIO
 import pyarrow as pa
 
 from shardmill.sources.corrections import Corrections
+from shardmill.sources.formats.limits import LineLimit
 from shardmill.spec import Column, ReadOptions
+
+_READ_BYTES = 1 << 18
 
 
 class InputFormat(ABC):
@@ -57,8 +60,12 @@ class UntypedFormat(InputFormat):
         """Start an inference that has seen no file yet."""
 
 
-def as_text(stream: BinaryIO, options: ReadOptions, newline: str | None = "") -> TextIO:
-    """Decode a file in the spec's `encoding`, without UTF-8's byte order mark. `newline` is as in `open`."""
+def as_text(stream: BinaryIO | LineLimit, options: ReadOptions, newline: str | None = "") -> TextIO:
+    """Decode a file in the spec's `encoding`, without UTF-8's byte order mark. `newline` is as in `open`.
+
+    Reading raises a `LimitError` at a line that is too long.
+    """
+    limited = stream if isinstance(stream, LineLimit) else LineLimit(stream)
     is_utf8 = options.encoding.lower().replace("_", "-") in ("utf-8", "utf8")
     encoding = "utf-8-sig" if is_utf8 else options.encoding
-    return io.TextIOWrapper(stream, encoding, newline=newline)
+    return io.TextIOWrapper(io.BufferedReader(limited, _READ_BYTES), encoding, newline=newline)

@@ -1,7 +1,6 @@
 """The header and rows of a table as people save it."""
 
 import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -12,6 +11,8 @@ from typing import Literal, TextIO
 
 from shardmill.errors import DataError
 from shardmill.metadata.layout import extension_of
+from shardmill.names import MAX_COLUMNS
+from shardmill.sources.formats.limits import check_columns, check_row_bytes
 from shardmill.spec import ReadOptions
 from shardmill.tables.schemas import quoted
 
@@ -19,6 +20,11 @@ Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 _SAMPLE = 64_000
 _BLOCK = 4_000_000
 _MAX_TITLE_ROWS = 10
+_MAX_SNIFFED_LINE = 2_000_000  # DuckDB gives up at a longer one
+_MAX_SNIFFED_COLUMNS = 5_000  # it takes memory for each
+_DELIMITERS = "\t,;|"
+_LINE = re.compile(r"[^\r\n]+(?:\r\n?|\n)?|\r\n?|\n")
+_QUOTED = re.compile(r'"(?<!\w")[^"]*"?')  # the quote in 5" opens nothing
 _sniffed: dict[str, str] = {}  # by first line: ten thousand files with one header are sniffed once
 
 
@@ -27,16 +33,19 @@ class CsvRows:
         self._name, self._options = name, options
         self.header: list[str] = []
         self.notes: list[str] = []  # what was left out, for the user to see
+        self._row_length = 0  # of the lines so far of the row that is being parsed
         for _ in range(options.skip_rows or 0):
             text.readline()
         sample = text.read(_SAMPLE) + text.readline()
         if "\0" in sample:
             raise UnicodeError("it holds zero bytes")
-        self.delimiter = options.delimiter or _sniff(sample) or ("\t" if extension_of(name) == "tsv" else ",")
-        _, *later_cells = sample.lstrip().partition("\n")[0].split(self.delimiter)
+        lines = _LINE.findall(sample)
+        self.delimiter = options.delimiter or _sniff(lines, options) or ("\t" if extension_of(name) == "tsv" else ",")
+        _, *later_cells = sample.lstrip().partition("\n")[0].split(self.delimiter, MAX_COLUMNS)
         self._padded = bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)  # typed as "a, b, c"
-        self._rows = self._parsed(chain(io.StringIO(sample, newline=""), text))
+        self._rows = self._parsed(chain(lines, text))
         self.header = list(options.names or self._header())
+        check_columns(len(self.header))
 
     def blocks(self) -> Iterator[tuple[list[int], dict[str, tuple[str, ...]]]]:
         """Line numbers and columns of cells, a block at a time."""
@@ -63,12 +72,17 @@ class CsvRows:
         csv.field_size_limit(1 << 30)
         quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self._options.quoted else csv.QUOTE_NONE
         reader = csv.reader(
-            lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self._padded, strict=True
+            self._within_limits(lines),
+            delimiter=self.delimiter,
+            quoting=quoting,
+            skipinitialspace=self._padded,
+            strict=True,
         )
         skipped = self._options.skip_rows or 0
         line, blank = skipped + 1, 0
         try:
             for cells in reader:
+                self._row_length = 0
                 if cells == [""] or "".join(cells).strip():  # a quoted "" alone on a line is a value
                     yield line, cells
                 elif len(cells) > 1 or len(self.header) == 1:  # in one column, a blank line may be a missing value
@@ -81,6 +95,17 @@ class CsvRows:
             ) from None
         if blank:
             self.notes.append(f"left out {blank:,} rows whose cells are all empty")
+
+    def _within_limits(self, lines: Iterator[str]) -> Iterator[str]:
+        """The parser would build a row of any width, and join any number of lines between quotes."""
+        for line in lines:
+            starts_row = not self._row_length
+            self._row_length += len(line)
+            if self._row_length >= MAX_COLUMNS:
+                check_row_bytes(self._row_length - len("\r\n"))
+                if starts_row and line.count(self.delimiter) >= MAX_COLUMNS:
+                    check_columns(_outside_quotes(line, self._options).count(self.delimiter) + 1)
+            yield line
 
     def _header(self) -> list[str]:
         top = list(islice(self._rows, _MAX_TITLE_ROWS + 2))
@@ -129,10 +154,31 @@ class CsvRows:
         return None
 
 
-def _sniff(sample: str) -> str | None:
+def _outside_quotes(line: str, options: ReadOptions) -> str:
+    return _QUOTED.sub("", line) if options.quoted else line
+
+
+def _delimiter_of_wide_table(lines: list[str], options: ReadOptions) -> str | None:
+    """Return the mark that the header has thousands of, if there is one. Titles above it have none."""
+    if options.names and len(options.names) < _MAX_SNIFFED_COLUMNS:
+        return None
+    bare_lines = [_outside_quotes(line, options) for line in lines[: _MAX_TITLE_ROWS + 2]]
+    header = next((line for line in bare_lines if any(mark in line for mark in _DELIMITERS)), "")
+    frequent = [mark for mark in _DELIMITERS if header.count(mark) >= _MAX_SNIFFED_COLUMNS]
+    if not frequent:
+        return None
+    expected = len(options.names) - 1 if options.names else None
+    regular = [mark for mark in frequent if header.count(mark) == (expected or bare_lines[-1].count(mark))]
+    return (regular or frequent)[0]
+
+
+def _sniff(sample: list[str], options: ReadOptions) -> str | None:
     import duckdb
 
-    lines = [line for line in io.StringIO(sample, newline=None) if line.strip()]
+    beginnings = [line[:_MAX_SNIFFED_LINE] for line in sample if not line.isspace()]
+    if wide_delimiter := _delimiter_of_wide_table(beginnings, options):
+        return wide_delimiter
+    lines = [re.sub(r"\r\n?", "\n", line) for line in beginnings if len(line) < _MAX_SNIFFED_LINE]
     if not lines or lines[0] in _sniffed:
         return _sniffed.get(lines[0]) if lines else None
     with TemporaryDirectory() as folder, duckdb.connect() as database:

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from itertools import chain
 from types import NoneType
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
-from shardmill.sources.formats.base import UntypedFormat, as_text
+from shardmill.sources.formats.base import UntypedFormat
 from shardmill.sources.formats.json_rows import Rows, as_json, blocks
+from shardmill.sources.formats.limits import check_columns
 from shardmill.spec import Column, ReadOptions
 from shardmill.tables.schemas import describe, quoted
 from shardmill.tables.shapes import REFUSALS, first_refused
@@ -28,7 +29,7 @@ class JsonFormat(UntypedFormat):
         return _JsonInference(self.options, self.columns)
 
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[dict[str, Any]]:
-        return _batches(as_text(stream, self.options), name, schema, self.columns)
+        return _batches(stream, name, schema, self)
 
 
 class _JsonInference:
@@ -38,9 +39,10 @@ class _JsonInference:
         self._types: dict[str, pa.DataType] = {}
 
     def add(self, stream: BinaryIO, name: str) -> None:
-        text = as_text(stream, self._options)
-        for rows, unit, numbers in blocks(text, name):
-            for key in _keys(rows):
+        for rows, unit, numbers in blocks(stream, name, self._options):
+            keys = _keys(rows)
+            check_columns(len(self._types.keys() | keys))
+            for key in keys:
                 known, values = self._types.setdefault(key, pa.null()), [row.get(key) for row in rows]
                 if dtype := self._declared.get(key):
                     if dtype.startswith(("string", "decimal")) and set(map(type, values)) - {str, NoneType}:
@@ -56,29 +58,68 @@ class _JsonInference:
         return pa.schema(self._types.items())
 
 
-def _batches(text: TextIO, name: str, schema: pa.Schema, columns: Mapping[str, Column]) -> Iterator[dict[str, Any]]:
+def _batches(stream: BinaryIO, name: str, schema: pa.Schema, reader: JsonFormat) -> Iterator[dict[str, Any]]:
     exact = _AS_WRITTEN in schema.types
-    for rows, unit, numbers in blocks(text, name, Decimal if exact else float):
+    stored_types = {}
+    for field in schema:
+        known = reader.corrections.dataset_type(reader.options.rename.get(field.name, field.name))
+        stored_types[field.name] = _storable(field.type, known)
+    for rows, unit, numbers in blocks(stream, name, reader.options, Decimal if exact else float, len(schema)):
         batch = {}
         for field in schema:
             values, as_written = [row.get(field.name) for row in rows], field.type == _AS_WRITTEN
             if exact and not as_written:
                 values = _each_leaf(values, lambda leaf: float(leaf) if isinstance(leaf, Decimal) else leaf)
-            if (declared := columns.get(field.name)) and declared.dtype:
+            if (declared := reader.columns.get(field.name)) and declared.dtype:
                 batch[field.name] = _for_declared(values, declared, as_written)
                 continue
+            stored_type = stored_types[field.name]
+            if stored_type != field.type:
+                values = [_with_empty_objects_as_text(value, stored_type) for value in values]
             try:
-                batch[field.name] = pa.array(values, field.type)
+                batch[field.name] = pa.array(values, stored_type)
             except REFUSALS as error:
-                row = first_refused(values, lambda some, kind=field.type: pa.array(some, kind))  # type: ignore[misc]
+                row = first_refused(values, lambda some, kind=stored_type: pa.array(some, kind))  # type: ignore[misc]
                 raise _refusal(f"{name}, {unit} {numbers[row]}", field.name, values[row], error) from None
         yield batch
 
 
+def _storable(kind: pa.DataType, known: pa.DataType | None) -> pa.DataType:
+    """Parquet has no object without fields. Where all are `{}`, they take the dataset's fields, or else are text."""
+    if pa.types.is_list(kind):
+        known_item = known.value_type if isinstance(known, pa.ListType) else None
+        return pa.list_(_storable(kind.value_type, known_item))
+    if not pa.types.is_struct(kind):
+        return kind
+    known_fields = {field.name: field.type for field in known} if isinstance(known, pa.StructType) else {}
+    if not kind.num_fields:
+        return known if known_fields else pa.string()
+    return pa.struct((field.name, _storable(field.type, known_fields.get(field.name))) for field in kind)
+
+
+def _with_empty_objects_as_text(value: Any, kind: pa.DataType) -> Any:
+    if isinstance(value, list):
+        return [_with_empty_objects_as_text(item, kind.value_type) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if kind == pa.string():
+        return "{}"
+    return {key: _with_empty_objects_as_text(item, kind.field(key).type) for key, item in value.items()}
+
+
 def _refusal(where: str, key: str, value: Any, error: Exception) -> DataError:
+    if isinstance(error, UnicodeEncodeError):
+        return DataError(f"{where}: field {quoted(key)} {_half_a_pair(error)}")
     return DataError(
         f"{where}: field {quoted(key)} is {as_json(value):.80}: {error}. Correct it, or declare the field's dtype "
         "under `columns`; as `string` it takes any value."
+    )
+
+
+def _half_a_pair(error: UnicodeEncodeError) -> str:
+    return (
+        f"holds \\u{ord(error.object[error.start]):04x}, half of a surrogate pair, which UTF-8 cannot store. "
+        "Remove it, or restore the other half."
     )
 
 
@@ -103,7 +144,12 @@ def _each_leaf(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def _keys(objects: Rows) -> list[str]:
-    return list(dict.fromkeys(chain.from_iterable(objects)))
+    keys = list(dict.fromkeys(chain.from_iterable(objects)))
+    try:
+        "".join(keys).encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"a key {_half_a_pair(error)}") from None
+    return keys
 
 
 def _widened(known: pa.DataType, values: list[Any], depth: int = 0) -> pa.DataType:

@@ -16,12 +16,11 @@ from numpy.typing import NDArray
 
 from shardmill.parquet.decoding import BATCH_BYTES
 from shardmill.sources.formats.base import InputFormat
+from shardmill.sources.formats.limits import check_columns, check_row_bytes
 
 
 class NpyFormat(InputFormat):
     """One array, whose first axis is the rows."""
-
-    needs_seeking = True
 
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[NDArray[Any]]:
         array = _Array(stream, "the array")
@@ -36,6 +35,7 @@ class NpzFormat(InputFormat):
 
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[dict[str, NDArray[Any]]]:
         with zipfile.ZipFile(stream) as archive, ExitStack() as stack:
+            check_columns(len(archive.namelist()))
             arrays = {}
             for member in archive.namelist():
                 column = member.removesuffix(".npy")
@@ -54,6 +54,7 @@ class NpzFormat(InputFormat):
 
 
 def _rows_per_batch(row_bytes: int) -> int:
+    check_row_bytes(row_bytes)
     return max(1, BATCH_BYTES // max(1, row_bytes))
 
 

@@ -8,9 +8,10 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.parquet.decoding import decode_group
+from shardmill.parquet.decoding import decode_group, least_row_bytes
 from shardmill.parquet.int96 import Fit, Int96Columns, Unit
 from shardmill.sources.formats.base import InputFormat
+from shardmill.sources.formats.limits import check_columns, check_row_bytes
 from shardmill.sources.formats.pandas_index import with_index_as_in_frame
 from shardmill.tables.schemas import quoted
 
@@ -22,6 +23,9 @@ class ParquetFormat(InputFormat):
 
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[pa.Table]:
         file = _open(stream)
+        check_columns(len(file.schema_arrow))
+        for group in range(file.num_row_groups):
+            check_row_bytes(least_row_bytes(file.metadata.row_group(group)))
         tables = self._tables(stream, file, name, schema)
         return with_index_as_in_frame(tables, file.schema_arrow, lambda: int(file.metadata.num_rows), self)
 
