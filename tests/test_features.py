@@ -224,3 +224,11 @@ def test_a_path_that_cannot_be_embedded_stops_only_a_new_column(tmp_path, folder
     shardmill.push(table[1:], folder.location, "tuesday")
     assert shardmill.load(folder.location).to_table()["crops"][1].as_py() == [named]
     assert "only its path is stored" in caplog.text
+
+
+def test_renamed_columns_keep_their_own_features(cli, tmp_path, folder):
+    sizes = ClassLabel(names=["small", "large"])
+    pq.write_table(table_of({"a": PETS, "b": sizes, "c": Json()}, a=[0], b=[1], c=["{}"]), tmp_path / "in.parquet")
+    renames = ["--rename", "a=b", "--rename", "b=a", "--rename", "c=args"]
+    cli.json("push", tmp_path / "in.parquet", "--to", folder.location, *renames)
+    assert load_dataset(folder, split="train").features == {"b": PETS, "a": sizes, "args": Json()}

@@ -87,3 +87,9 @@ def test_datasets_sees_a_label_from_the_command_line(cli, tmp_path, folder):
         "kind": datasets.ClassLabel(names=["cat", "dog"]),
         "tags": datasets.List(datasets.ClassLabel(names=["yes", "no"])),
     }
+
+
+def test_a_csv_file_gives_names_or_numbers(cli, tmp_path, folder):
+    (tmp_path / "in.csv").write_text("id,kind\n1,dog\n2,0\n3,\n")
+    cli.json("push", tmp_path / "in.csv", "--to", folder.location, "--column", "kind=label[cat,dog]")
+    assert shardmill.load(folder.location).to_table()["kind"].to_pylist() == [1, 0, None]

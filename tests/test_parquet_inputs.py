@@ -92,11 +92,11 @@ def test_a_dataset_in_microseconds_takes_int96_that_would_fit_nanoseconds(inputs
     assert sorted(push(_write_int96(inputs / "b.parquet", {"at": [NEAR]}))["at"].to_pylist()) == sorted([*FAR, NEAR])
 
 
-def test_a_dataset_in_nanoseconds_keeps_taking_far_int96_with_a_warning(inputs, push, cli, folder):
+def test_a_dataset_in_nanoseconds_refuses_far_int96_and_takes_any_other(inputs, push, cli, folder):
     push(_write_int96(inputs / "a.parquet", {"at": [NEAR]}))
-    result = cli("push", _write_int96(inputs / "b.parquet", {"at": FAR}), "--to", folder.location)
-    assert result.code == 0 and "stored as wrong dates" in result.err
-    assert shardmill.load(folder.location).num_rows == 3
+    far = _write_int96(inputs / "b.parquet", {"at": FAR})
+    assert "which the dataset cannot hold" in cli.error("push", far, "--to", folder.location)
+    assert len(push(_write_int96(inputs / "c.parquet", {"at": [NEAR, NEAR]}))) == 3
 
 
 def test_int96_that_fits_no_unit_is_refused(inputs, cli, folder):

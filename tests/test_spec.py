@@ -23,7 +23,10 @@ def load(tmp_path):
     ("text", "message"),
     [
         (BASE + "shardsize: 1MB", r"shardsize: unknown key\. Did you mean `shard_size`\? Allowed: airflow, .*splits"),
-        (BASE + "columns: {x: {dtyp: int8}}", r"columns\.x\.dtyp: unknown key.*Allowed: dtype, keep_bits, shape"),
+        (
+            BASE + "columns: {x: {dtyp: int8}}",
+            r"columns\.x\.dtyp: unknown key.*Allowed: dtype, keep_bits, names, shape",
+        ),
         (BASE + "airflow: {stages: {build: {pol: p}}}", r"airflow\.stages\.build\.pol: .*Allowed: pool, queue"),
         (BASE + "tokens: {tokeniser: gpt2}", r"tokens\.tokeniser: unknown key"),
         (BASE + "mode: fast", "mode: expected 'staged' or 'streaming', found 'fast'"),

@@ -34,7 +34,8 @@ class Generation:
         self._index = index
         settings = run.plan.settings
         may_differ = run.plan.source.columns_may_differ or settings.allow_new_columns
-        self._shaper = Shaper(settings.columns, may_differ, Corrections(run.plan.primary_schema))
+        was_surveyed = bool(run.plan.policy.contents)
+        self._shaper = Shaper(settings.columns, may_differ, Corrections(run.plan.primary_schema, quiet=was_surveyed))
         self._digests: dict[str, Digest] = defaultdict(Digest)
         self._rows = 0
 

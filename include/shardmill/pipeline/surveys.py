@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from shardmill.errors import DataError, SpecError
+from shardmill.metadata.head import Head
 from shardmill.metadata.layout import MEDIA_FOLDERS
 from shardmill.names import APPENDED, short_hash
 from shardmill.pipeline.generate import chunk_content
@@ -79,10 +80,13 @@ class Given(ABC):
     @abstractmethod
     def _read(self, corrections: Corrections, snapshots: Sequence[Snapshot], progress: Listener) -> Surveyed: ...
 
-    def survey(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Surveyed:
+    def survey(self, snapshots: Sequence[Snapshot], partition: str | None, force: bool, progress: Listener) -> Surveyed:
         """Read the rows, and once more as the first release did if that differs and may have been published."""
         corrections = Corrections(snapshots[0].head.schema_without({partition or ""}))
         surveyed = self._read(corrections, snapshots, progress)
+        if corrections.forgone and not force and self._is_whole_dataset(surveyed, snapshots[0].head):
+            corrections = Corrections()  # the columns that were to be fitted are only the old reading of this input
+            surveyed = self._read(corrections, snapshots, progress)
         if not corrections.made or not any(snapshot.head.partitions for snapshot in snapshots):
             return surveyed
         try:
@@ -101,6 +105,17 @@ class Given(ABC):
             if digest != surveyed.digests.get(split, {}).get(name)
         ]
         return replace(surveyed, traces=(*surveyed.traces, *former.traces, *traces))
+
+    def _is_whole_dataset(self, surveyed: Surveyed, head: Head) -> bool:
+        """Whether a dataset is one partition, which the first release made of these rows."""
+        holders = head.holders()
+        is_held = any(
+            (split, mark) in holders
+            for split, inputs in surveyed.digests.items()
+            for digest in inputs.values()
+            for mark in surveyed.marks(digest, self._settings)
+        )
+        return is_held and len(head.partitions) == 1 and not head.lineages.keys() & head.partitions.keys()
 
 
 class GivenBatches(Given):

@@ -15,11 +15,12 @@ log = logging.getLogger(__name__)
 class Corrections:
     """Decides, for one reading of some input, whether each correction is made, and remembers those that were."""
 
-    def __init__(self, dataset: pa.Schema | None = None, enabled: bool = True) -> None:
+    def __init__(self, dataset: pa.Schema | None = None, enabled: bool = True, quiet: bool = False) -> None:
         self.dataset = dataset  # the columns of the other partitions, if there are any
         self.enabled = enabled  # False converts as the first release did, to learn what it would have published
         self.made: set[str] = set()
-        self._warned: set[str] = set()
+        self.forgone: set[str] = set()
+        self._quiet = quiet  # an earlier reading of the same input has given the warnings
 
     def make(self, what: str) -> bool:
         """Return whether to correct. Ask only where the values would really differ; `what` says how, for a message."""
@@ -35,6 +36,6 @@ class Corrections:
 
     def forgo(self, warning: str) -> None:
         """Say, once, that a correction is left out so that the rows fit the columns that the dataset already has."""
-        if self.enabled and warning not in self._warned:
-            self._warned.add(warning)
+        if self.enabled and not self._quiet and warning not in self.forgone:
             log.warning("%s", warning)
+        self.forgone.add(warning)

@@ -20,6 +20,7 @@ from shardmill.sources.corrections import Corrections
 from shardmill.sources.formats import FORMATS
 from shardmill.sources.formats.base import UntypedFormat
 from shardmill.sources.formats.limits import ROW_LIMIT, TOO_DEEP, LimitError, check_rows
+from shardmill.sources.saved_features import with_columns_renamed
 from shardmill.spec import Column, ReadOptions
 from shardmill.spec.keys import Format
 from shardmill.tables.schemas import quoted
@@ -88,8 +89,7 @@ class FileReader:
                 f"{file.name}: there is no column {quoted(min(absent))} to rename; "
                 f"it has {', '.join(map(quoted, table.column_names))}."
             )
-        fields = [field.with_name(new_names.get(field.name, field.name)) for field in table.schema]
-        return pa.Table.from_arrays(table.columns, schema=pa.schema(fields, table.schema.metadata))
+        return pa.Table.from_arrays(table.columns, schema=with_columns_renamed(table.schema, new_names))
 
     @contextmanager
     def _opened(self, file: InputFile) -> Iterator[BinaryIO]:

@@ -10,12 +10,12 @@ from pyarrow import types
 
 from shardmill.errors import RowError
 from shardmill.metadata.features import MEDIA, MEDIA_KINDS, Feature, kind_and_settings, leaves
+from shardmill.names import MAX_ROW_BYTES
 from shardmill.sources.corrections import Corrections
 from shardmill.sources.leaves import RowNumbers, map_leaves
 from shardmill.tables.schemas import describe, quoted
 from shardmill.tables.values import Sizes, null_mask
 
-_MAX_FILE_BYTES = 10**9  # the limit on a row
 _FOLDERS = r"(?s)^.*[/\\]"
 _SUFFIXES = frozenset(
     """
@@ -57,7 +57,7 @@ class MediaColumn:
             return values
 
         map_leaves(array, self._feature, measure)
-        if sizes.max(initial=0) > _MAX_FILE_BYTES:
+        if sizes.max(initial=0) > MAX_ROW_BYTES:
             raise RowError(
                 int(sizes.argmax()),
                 f"column {quoted(self._name)} names {sizes.max():,} bytes of files, but a row holds at most 1 GB. "

@@ -16,6 +16,7 @@ from shardmill.metadata import layout
 from shardmill.metadata.features import MEDIA, with_feature
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
+from shardmill.names import MAX_ROW_BYTES
 from shardmill.sources.base import ChunkReader, Tables, Worker
 from shardmill.sources.batches import tables_of
 from shardmill.sources.corrections import Corrections
@@ -30,7 +31,6 @@ _FILE_NAME = "file_name"  # the column of a metadata file that names each row's 
 _LABEL = "label"
 _BATCH_BYTES = 32_000_000
 _BATCH_FILES = 4096
-_MAX_FILE_BYTES = 1_000_000_000
 
 
 class MediaSource(Record):
@@ -53,7 +53,7 @@ class MediaSource(Record):
     ) -> Self:
         metadata = [file for file in inputs if layout.is_media_metadata(file.path)]
         files = [file for file in inputs if not layout.is_media_metadata(file.path)]
-        if too_large := [file.name for file in files if file.size > _MAX_FILE_BYTES]:
+        if too_large := [file.name for file in files if file.size > MAX_ROW_BYTES]:
             raise DataError(f"{listed(too_large, 3)}: more than 1 GB, which is the limit for a row.")
         labels = set() if metadata else {file.label for file in files}
         if None in labels and len(labels) > 1:

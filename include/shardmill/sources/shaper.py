@@ -11,6 +11,7 @@ import pyarrow as pa
 from shardmill.errors import DataError, RowError
 from shardmill.metadata.features import Feature, for_every_item, leaves, reduced, with_feature
 from shardmill.metadata.manifest import Loss
+from shardmill.names import MAX_COLUMNS
 from shardmill.sources.batches import cuts, tables_of, with_exact_types
 from shardmill.sources.columns import fits_float32, typed
 from shardmill.sources.corrections import Corrections
@@ -24,8 +25,6 @@ from shardmill.tables.plain import plain
 from shardmill.tables.schemas import quoted
 from shardmill.tables.shapes import shaped
 from shardmill.tables.values import as_array, table_row_sizes
-
-MAX_COLUMNS = 50_000
 
 _MEDIA = ("image", "audio")
 _UNDECLARED = Column()

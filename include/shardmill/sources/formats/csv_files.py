@@ -141,10 +141,10 @@ def _type_of(kinds: set[str]) -> pa.DataType:
 
 
 def _read_type(dtype: str) -> pa.DataType:
-    """Floats are narrowed later, where the error is measured; paths of media are text until then."""
-    return (
-        pa.float64() if dtype.startswith("float") else pa.string() if dtype in ("image", "audio") else arrow_type(dtype)
-    )
+    """Floats are narrowed later, where the error is measured; labels and paths of media are text until then."""
+    if dtype in ("image", "audio", "label"):
+        return pa.string()
+    return pa.float64() if dtype.startswith("float") else arrow_type(dtype)
 
 
 def _nulls(options: ReadOptions, kind: pa.DataType) -> pa.Array:

@@ -8,6 +8,7 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardmill.errors import DataError
 from shardmill.parquet.decoding import decode_group, least_row_bytes
 from shardmill.parquet.int96 import Fit, Int96Columns, Unit
 from shardmill.sources.formats.base import InputFormat
@@ -56,10 +57,12 @@ class ParquetFormat(InputFormat):
         if known_unit == "us" and fit.microseconds and fit.nanoseconds:
             return "us"
         if known_unit == "ns" and not self._declares(column):
-            if not fit.nanoseconds:
-                self.corrections.forgo(
-                    f"Column {quoted(new_name)} has times outside the years 1677 to 2262, which are stored as wrong "
-                    "dates, since the dataset has it in nanoseconds. To keep them, push all the files to a new dataset."
+            if not fit.nanoseconds and self.corrections.enabled:
+                raise DataError(
+                    f"{file}: column {quoted(new_name)} has times outside the years 1677 to 2262, which the dataset "
+                    "cannot hold, since it has that column in nanoseconds. An earlier release stored such times as "
+                    "wrong dates. Push all the files to a new dataset or, if it has only one partition, replace that "
+                    "with --partition and --replace."
                 )
             return "ns"
         if not self._declares(column):

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from shardmill.metadata import layout
 from shardmill.metadata.features import MEDIA, with_feature
+from shardmill.names import MAX_ROW_BYTES
 from shardmill.sources.batches import tables_of
 from shardmill.sources.formats.base import InputFormat
 
@@ -18,7 +19,6 @@ Sample = dict[str, bytes]  # by what follows the first dot in each file's name
 _KEY = "__key__"
 _BATCH_BYTES = 32_000_000
 _BATCH_ROWS = 8192
-_MAX_ROW_BYTES = 1_000_000_000
 _INTEGERS = ("cls", "cls2", "index", "inx", "id")
 _TEXTS = ("txt", "text", "transcript", "json")
 
@@ -90,7 +90,7 @@ def _samples(stream: BinaryIO) -> Iterator[tuple[str, Sample]]:
                 raise ValueError(
                     f"the files of {key} are repeated, or not next to each other. Make the tar again with --sort=name."
                 )
-            if member.size + sum(map(len, sample.values())) > _MAX_ROW_BYTES:
+            if member.size + sum(map(len, sample.values())) > MAX_ROW_BYTES:
                 raise ValueError(f"the files of {key} take more than 1 GB, which is the limit for a row.")
             current, sample[column] = key, content.read()
     if sample:
