@@ -29,11 +29,50 @@ def test_two_ranks_get_five_rows_each_with_any_number_of_workers(gcs, workers):
     assert shares[0][0]["x"].dtype == torch.float32
 
 
-def test_tensors_are_columns_and_bfloat16_is_refused(folder):
-    with pytest.raises(shardmill.ShardmillError, match='"x" is bfloat16.*Convert it to float32'):
-        shardmill.push({"x": torch.ones(2, 3, dtype=torch.bfloat16)}, folder.location)
-    shardmill.push({"x": torch.ones(2, 3, dtype=torch.float16)}, folder.location)
-    assert next(shardmill.load(folder.location).batches(2))["x"].dtype == "float16"
+def test_tensors_are_columns_and_scalar_tensors_are_values(folder):
+    weights = torch.tensor([0.5, 1.5], requires_grad=True)
+    data = {
+        "x": torch.ones(2, 3, dtype=torch.float16),
+        "label": list(torch.tensor([8, 2], dtype=torch.int16)),
+        "boxes": [{"score": weight, "corners": torch.ones(1, 2)} for weight in weights],
+    }
+    shardmill.push(data, folder.location)
+    batch = next(shardmill.load(folder.location).batches(2))
+    assert (batch["x"].dtype, batch["label"].dtype, batch["label"].tolist()) == ("float16", "int16", [8, 2])
+    assert batch["boxes"].tolist() == [{"score": score, "corners": [[1, 1]]} for score in (0.5, 1.5)]
+
+
+@pytest.mark.parametrize("form", [lambda rows: rows, list, lambda rows: [list(row) for row in rows]])
+def test_every_bfloat16_is_stored_as_float32_and_comes_back_bit_for_bit(folder, form):
+    bits = torch.arange(-(2**15), 2**15).to(torch.int16).reshape(4, -1)
+    bits = bits if form is list else bits[:, 1::61].contiguous()
+    shardmill.push({"x": form(bits.view(torch.bfloat16))}, folder.location)
+    dataset = shardmill.load(folder.location)
+    assert next(dataset.batches(4))["x"][0].dtype == "float32"
+    (batch,) = loader(dataset.to_torch(4), 0)
+    rows = torch.stack(list(batch["x"]))
+    assert rows.dtype == torch.bfloat16 and torch.equal(rows.view(torch.int16), bits)
+
+
+def test_bfloat16_of_ml_dtypes_comes_back_as_bfloat16(folder):
+    values = np.array([1.5, -3e38], pytest.importorskip("ml_dtypes").bfloat16)
+    shardmill.push({"array": values, "scalars": list(values)}, folder.location)
+    for column in next(iter(shardmill.load(folder.location).to_torch(2))).values():
+        assert column.dtype == torch.bfloat16 and column.tolist() == values.astype("f4").tolist()
+
+
+def test_a_column_is_bfloat16_only_while_all_its_values_are(folder):
+    def dtype(place):
+        return next(iter(loader(shardmill.load(place.location).to_torch(1), 0)))["x"].dtype
+
+    narrow, wide = {"x": torch.ones(1, dtype=torch.bfloat16)}, {"x": torch.tensor([0.1])}
+    shardmill.push([narrow, {"x": [None]}], folder.location, "a")
+    assert dtype(folder) == torch.bfloat16
+    shardmill.push(wide, folder.location, "b")
+    assert dtype(folder) == torch.float32
+    other = folder.another()
+    shardmill.push([narrow, wide, narrow], other.location)
+    assert dtype(other) == torch.float32
 
 
 def test_set_epoch_reaches_persistent_spawned_workers(hub):

@@ -12,6 +12,7 @@ from shardmill.metadata.records import Record
 from shardmill.sources.base import ChunkReader, Tables, Worker
 from shardmill.sources.batches import is_batch
 from shardmill.sources.corrections import Corrections
+from shardmill.sources.hf_datasets import dataset_batches, is_dataset, is_streamed
 from shardmill.sources.shaper import Shaper, unrounded
 from shardmill.spec import Column
 from shardmill.tables.values import Digest
@@ -62,7 +63,7 @@ class MemorySource(Record):
 
     def open(self, partition: str, worker: Worker) -> ChunkReader:
         def read(chunk: int, shaper: Shaper) -> Tables:
-            is_fixed = isinstance(self.batches, Sequence)
+            is_fixed = isinstance(self.batches, Sequence) and not any(map(is_streamed, self.batches))
             batches = self.batches if is_fixed or self.digest is None else self._same_again(shaper)
             for table in shaper.shape(batches, f"chunk {chunk}", Path(), copy=not is_fixed):
                 yield None, table
@@ -72,11 +73,13 @@ class MemorySource(Record):
     def _same_again(self, shaper: Shaper) -> Iterator[Any]:
         """The survey named the rows and this reading is stored; a loader that shuffles would make the name a lie."""
         survey = Survey(shaper.columns, shaper.grow, shaper.corrections)
-        for batch in self.batches:
-            survey.add(batch)
-            yield batch
+        for given in self.batches:
+            for batch in dataset_batches(given, shaper.corrections) if is_dataset(given) else [given]:
+                survey.add(batch)
+                yield batch
         if survey.digest.name() != self.digest:
+            once = "iter([data])" if isinstance(self.batches, Sequence) else "iter(data)"
             raise DataError(
                 f"the data gave other rows when it was read again ({self.rows:,}, then {survey.digest.rows:,}). "
-                "Nothing was published. To have it read once, push `iter(data)` with a `partition`."
+                f"Nothing was published. To have it read once, push `{once}` with a `partition`."
             )

@@ -11,7 +11,8 @@ from pyarrow import types
 from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
 
-DTYPE = b"shardmill.dtype"  # field metadata
+DTYPE = b"shardmill.dtype"  # field metadata: a dtype that Parquet lacks, which every value of the column came in
+BFLOAT16 = b"bfloat16"  # such a dtype, stored as float32
 FEATURE = b"shardmill.feature"  # field metadata: the column's `datasets` feature, where its type does not say it all
 
 
@@ -29,6 +30,11 @@ def load(text: str) -> pa.Schema:
 def is_any_list(kind: pa.DataType) -> bool:
     """Whether this is a list, a large list or a list of fixed size. A map is not."""
     return bool(types.is_list(kind) or types.is_fixed_size_list(kind) or types.is_large_list(kind))
+
+
+def is_list_view(kind: pa.DataType) -> bool:
+    """Whether this is a list whose rows may lie in any order, and overlap."""
+    return bool(types.is_list_view(kind) or types.is_large_list_view(kind))
 
 
 def tensor_type(leaf: pa.DataType, shape: Iterable[int | None]) -> pa.DataType:
@@ -54,7 +60,7 @@ def _list_size(kind: pa.DataType) -> int | None:
 
 
 def plain_type(kind: pa.DataType, column: str, depth: int = 0) -> pa.DataType:
-    """Return the type without what only concerns memory: offset widths, views, dictionaries and nullability."""
+    """Return the type without what only concerns memory: offset widths, views, encodings and nullability."""
     if depth > MAX_DEPTH:
         raise DataError(f"column {quoted(column)} nests more than {MAX_DEPTH} deep. Flatten it, or store it as text.")
 
@@ -63,31 +69,50 @@ def plain_type(kind: pa.DataType, column: str, depth: int = 0) -> pa.DataType:
 
     if isinstance(kind, pa.BaseExtensionType):
         return plain(kind.storage_type)
-    if types.is_dictionary(kind):
+    if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
         return plain(kind.value_type)
     if types.is_large_string(kind) or types.is_string_view(kind):
         return pa.string()
     if types.is_large_binary(kind) or types.is_binary_view(kind):
         return pa.binary()
-    if types.is_decimal(kind) and kind.precision <= 38:
-        return pa.decimal128(kind.precision, kind.scale)
+    if types.is_decimal(kind):
+        return _plain_decimal(kind, column)
     if types.is_map(kind):
         return pa.map_(plain(kind.key_type), plain(kind.item_type))
     if types.is_struct(kind) and kind.num_fields:
+        if len({field.name for field in kind}) < kind.num_fields:
+            raise DataError(f"column {quoted(column)} holds {kind}, in which a name appears twice. Rename one.")
         return pa.struct([(field.name, plain(field.type)) for field in kind])
     if types.is_fixed_size_list(kind) and kind.list_size:
         return pa.list_(plain(kind.value_type), kind.list_size)
-    if types.is_list(kind) or types.is_large_list(kind):
+    if types.is_list(kind) or types.is_large_list(kind) or is_list_view(kind):
         return pa.list_(plain(kind.value_type))
-    if types.is_nested(kind) or types.is_interval(kind) or types.is_run_end_encoded(kind):
+    if types.is_nested(kind) or types.is_interval(kind):
         raise DataError(
-            f"column {quoted(column)} holds {kind}, which shardmill cannot store in Parquet. Convert it first."
+            f"column {quoted(column)} holds {kind}, which shardmill cannot store in Parquet. {_advice_for(kind)}"
         )
     return kind
 
 
+def _plain_decimal(kind: pa.DataType, column: str) -> pa.DataType:
+    """Parquet wants a scale between zero and the precision."""
+    scale = max(kind.scale, 0)
+    precision = max(kind.precision - kind.scale, 0) + scale
+    if precision > 76:
+        raise DataError(f"column {quoted(column)} holds {kind}, which needs over 76 digits. Convert it to text.")
+    return pa.decimal128(precision, scale) if precision <= 38 else pa.decimal256(precision, scale)
+
+
+def _advice_for(kind: pa.DataType) -> str:
+    if types.is_union(kind):
+        return "Convert it to a struct with a field for each member."
+    if types.is_interval(kind):
+        return "Convert it to a duration, or to a struct of months, days and nanoseconds."
+    return "It holds no values: drop it, or convert it to text."
+
+
 def with_dtype_of(source: pa.Field, field: pa.Field) -> pa.Field:
-    """Return `field` with the mark, if `source` has one, of a dtype that Parquet lacks and a wider one stands in for."""
+    """Return `field` with the mark, if `source` has one, of a dtype that Parquet lacks and another stands in for."""
     dtype = (source.metadata or {}).get(DTYPE)
     return field.with_metadata({**(field.metadata or {}), DTYPE: dtype}) if dtype else field
 
@@ -137,8 +162,17 @@ def _unified_field(old: pa.Field, new: pa.Field, grow: bool, column: str) -> pa.
             f"column {quoted(column)} is {describe(new.type)} here but {describe(old.type)} in earlier rows.",
             "Convert it, or declare its dtype and shape under `columns` (null for a first dimension that varies).",
         )
-    metadata = {FEATURE: features.pop()} if features else None
-    return pa.field(new.name, kind, metadata=metadata)
+    metadata = {FEATURE: features.pop()} if features else {}
+    if dtype := _shared_dtype(old, new):
+        metadata[DTYPE] = dtype
+    return pa.field(new.name, kind, metadata=metadata or None)
+
+
+def _shared_dtype(old: pa.Field, new: pa.Field) -> bytes | None:
+    """Return the `DTYPE` mark that is true of the values of both. A field of nothing but nulls has no say."""
+    with_values = [field for field in (old, new) if not types.is_null(tensor_parts(field.type)[0])]
+    dtypes: set[bytes | None] = {(field.metadata or {}).get(DTYPE) for field in with_values}
+    return dtypes.pop() if len(dtypes) == 1 else None
 
 
 def _unified_type(old: pa.DataType, new: pa.DataType, grow: bool, column: str) -> pa.DataType | None:

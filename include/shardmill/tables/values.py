@@ -37,15 +37,29 @@ def list_slots(array: pa.FixedSizeListArray) -> pa.Array:
     return array.values.slice(array.offset * size, len(array) * size)
 
 
+def list_items(array: pa.Array) -> pa.Array:
+    """Return the items of all rows that are not null. Arrow's `flatten` fails on no items of an extension type."""
+    return array.flatten() if lengths(array).any() else array.values[:0]
+
+
 def null_mask(array: pa.Array) -> pa.Array | None:
     """Return which rows are null, or None if none is, as pyarrow's `mask` arguments expect."""
     return array.is_null() if array.null_count else None
 
 
+def run_indices(array: pa.RunEndEncodedArray) -> Sizes:
+    """Return, for each row, the place of its value in `array.values`."""
+    rows = np.arange(array.offset, array.offset + len(array))
+    return np.searchsorted(np.asarray(array.run_ends), rows, side="right")
+
+
 def as_list(array: pa.Array) -> pa.Array:
     """Return a map as the list of entries that it is, and any other array unchanged."""
     if types.is_map(array.type):
-        return array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
+        kind = pa.list_(array.values.type)
+        return pa.Array.from_buffers(
+            kind, len(array), array.buffers()[:2], offset=array.offset, children=[array.values]
+        )
     return array
 
 
@@ -92,12 +106,23 @@ def row_sizes(array: pa.Array | pa.ChunkedArray) -> Sizes:
     if types.is_dictionary(array.type):
         entry_sizes = pa.array(row_sizes(array.dictionary))
         return np.asarray(entry_sizes.take(array.indices).fill_null(0))
+    if types.is_run_end_encoded(array.type):
+        return row_sizes(array.values)[run_indices(array)]
+    if types.is_union(array.type) or not len(array):  # a union is refused later, by its column's name
+        return np.zeros(len(array), np.int64)
     if is_bytes(array.type):
         return lengths(array)
     if types.is_struct(array.type):
-        field_sizes = (row_sizes(child) for child in array.flatten())
-        return sum(field_sizes, start=np.zeros(len(array), np.int64))
+        return sum(map(row_sizes, _struct_children(array)), start=np.zeros(len(array), np.int64))
     return _list_row_sizes(as_list(array))
+
+
+def _struct_children(array: pa.StructArray) -> list[pa.Array]:
+    """Return the fields, null where the struct is, unless one of them has no place for a null of its own."""
+    kinds = [getattr(field.type, "storage_type", field.type) for field in array.type]
+    if any(types.is_union(kind) or types.is_run_end_encoded(kind) for kind in kinds):
+        return [array.field(index) for index in range(len(kinds))]
+    return list(array.flatten())
 
 
 def _list_row_sizes(array: pa.Array) -> Sizes:
@@ -105,7 +130,7 @@ def _list_row_sizes(array: pa.Array) -> Sizes:
     item_size = _fixed_size(array.type.value_type)
     if item_size is not None:
         return item_counts * item_size
-    bytes_before_item = np.concatenate([[0], np.cumsum(row_sizes(array.flatten()))])
+    bytes_before_item = np.concatenate([[0], np.cumsum(row_sizes(list_items(array)))])
     row_ends = bytes_before_item[np.cumsum(item_counts)]
     return np.diff(row_ends, prepend=0)
 
