@@ -75,7 +75,8 @@ def _holds_the_same(inferred: pa.Array, exact: pa.Array) -> bool:
     if inferred.equals(exact):
         return True
     try:
-        return _digest(inferred.cast(exact.type)) == _digest(exact)  # unlike `equals`, this takes NaN for NaN
+        digest = _digest(exact)  # unlike `equals`, it takes NaN for NaN, and ignores the type of what holds no values
+        return _digest(inferred) == digest or _digest(inferred.cast(exact.type)) == digest
     except REFUSALS:
         return False
 

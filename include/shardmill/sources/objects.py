@@ -17,7 +17,8 @@ from shardmill.sources.scalars import family_of, integers, scalar_array
 from shardmill.tables.schemas import quoted
 
 _NONE = type(None)
-_SIMPLE_KINDS = (set(), {bool}, {float}, {int, float}, {str}, {bytes})  # pyarrow is exact on these, or refuses
+# pyarrow is exact on these, or refuses.
+_SIMPLE_KINDS: tuple[set[type], ...] = (set(), {bool}, {float}, {int, float}, {str}, {bytes})
 
 
 class ObjectConverter:
@@ -33,6 +34,8 @@ class ObjectConverter:
                 f"column {quoted(self.name)} nests more than {MAX_DEPTH} deep. Flatten it, or store it as text."
             )
         kinds = set(map(type, values)) - {_NONE}
+        if len(kinds) == 1 and all(issubclass(kind, pa.Scalar) for kind in kinds):
+            return pa.array(values)  # they have a type already
         if any(map(_is_wrapper, kinds)):
             self.is_simple = False
             values = [self._unwrapped(value) for value in values]
@@ -76,7 +79,7 @@ class ObjectConverter:
         return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), items, mask=_missing(values))
 
     def _structs(self, values: list[Any], depth: int) -> pa.Array:
-        rows = [{} if value is None else value for value in values]
+        rows: list[dict[Any, Any]] = [{} if value is None else value for value in values]
         keys = list(dict.fromkeys(chain.from_iterable(rows)))
         if not all(isinstance(key, str) for key in keys) and not all(isinstance(key, bytes) for key in keys):
             raise TypeError("the keys of a dict must be text. Convert them, or the dict to a list of entries")

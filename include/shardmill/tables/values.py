@@ -139,7 +139,10 @@ def table_row_sizes(table: pa.Table) -> Sizes:
     """Estimate what each row takes in memory: its raw bytes, and an offset for each column that has them."""
     sizes = np.ones(len(table), np.int64)
     for column in table.columns:
-        sizes += row_sizes(column) + (0 if is_fixed_size(column.type) else _OFFSET_BYTES)
+        try:
+            sizes += row_sizes(column) + (0 if is_fixed_size(column.type) else _OFFSET_BYTES)
+        except pa.ArrowNotImplementedError:  # Arrow cannot flatten every nesting of runs and extension types
+            sizes += column.get_total_buffer_size() // len(table)
     return sizes
 
 
