@@ -12,7 +12,7 @@ from shardmill.names import MAX_DEPTH
 from shardmill.sources import frames
 from shardmill.sources.corrections import Corrections
 from shardmill.sources.exact_types import with_exact_types
-from shardmill.sources.hf_datasets import dataset_batches, is_dataset
+from shardmill.sources.hf_datasets import is_dataset
 from shardmill.sources.lists import from_array, from_list
 from shardmill.sources.ndarrays import as_numpy, is_bfloat16
 from shardmill.spec import Column
@@ -36,9 +36,6 @@ def is_batch(data: object) -> bool:
 
 def tables_of(batch: Any, columns: Mapping[str, Column], corrections: Corrections) -> Iterator[pa.Table]:
     """A batch in pieces. Contiguous numeric arrays are not copied. A `RowError` counts from the piece's first row."""
-    if is_dataset(batch):
-        parts = dataset_batches(batch, corrections)
-        return (table for part in parts for table in tables_of(part, columns, corrections))
     if isinstance(batch, np.ndarray):
         batch = {name: batch[name] for name in batch.dtype.names} if batch.dtype.names else {"data": batch}
     elif frames.is_frame(batch) and frames.is_pandas(batch):

@@ -15,6 +15,7 @@ from shardmill.names import MAX_COLUMNS
 from shardmill.sources.batches import cuts, tables_of, with_exact_types
 from shardmill.sources.columns import fits_float32, typed
 from shardmill.sources.corrections import Corrections
+from shardmill.sources.hf_datasets import dataset_batches, is_dataset
 from shardmill.sources.labels import numbered
 from shardmill.sources.media import MediaColumn, has_media
 from shardmill.sources.pictures import with_pictures_encoded
@@ -62,9 +63,7 @@ class Shaper:
         rows = first_row
         for batch in batches:
             try:
-                _check_width(_width(batch))
-                encoded, pictures = with_pictures_encoded(batch, self.columns)
-                for piece in tables_of(encoded, self._columns_to_read, self.corrections):
+                for piece, pictures in self._pieces(batch):
                     table, media = self._converted(piece, pictures, folder, copy)
                     for part in _embedded(table, media):
                         yield self._conformed(part)
@@ -79,6 +78,14 @@ class Shaper:
                 f"{where}: column {quoted(min(absent))} is declared under `columns`, but the rows have only "
                 f"{', '.join(map(quoted, self.schema.names))}."
             )
+
+    def _pieces(self, batch: Any) -> Iterator[tuple[pa.Table, Mapping[str, Feature]]]:
+        """Yield a batch as tables, each with the features of the columns that held PIL images."""
+        for part in dataset_batches(batch, self.corrections) if is_dataset(batch) else [batch]:
+            _check_width(_width(part))
+            encoded, pictures = with_pictures_encoded(part, self.columns)
+            for piece in tables_of(encoded, self._columns_to_read, self.corrections):
+                yield piece, pictures
 
     def _converted(
         self, table: pa.Table, pictures: Mapping[str, Feature], folder: Path, copy: bool
