@@ -1,6 +1,7 @@
 """What released versions have stored or promised. None of the expected values here may change."""
 
 import datetime as dt
+import json
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 
 import shardmill
 from shardmill.sources.splits import split_rows
+from tests.misread_inputs import MISREAD
 from tests.places import Folder
 from tests.projects import ids
 from tests.releases import store_fixture, store_replaced
@@ -111,3 +113,18 @@ def test_a_dataset_in_format_2_opens_whole_with_its_log_and_tags(cli, place):
     if not place.location.startswith("hf:"):  # a repo has earlier snapshots in its revisions, not in its files
         assert shardmill.load(place.location, snapshot="early").snapshot == EARLY_STATE["snapshot"]
         assert resumed(place, None) == REST_OF_EARLY_EPOCH
+
+
+@pytest.mark.parametrize("name", MISREAD)
+def test_an_input_that_a_release_misread_is_replaced_and_never_doubled(folder, tmp_path, monkeypatch, name):
+    store_fixture(folder, f"format-1-misread/{name}")
+    monkeypatch.chdir(tmp_path)
+    data, right_rows = MISREAD[name]()
+    head = folder.head()
+    with pytest.raises(shardmill.ShardmillError, match="earlier release.*--replace"):
+        shardmill.push(data, folder.location)
+    assert folder.head() == head
+
+    (partition,) = json.loads(head)["partitions"]
+    shardmill.push(data, folder.location, partition, replace=True)
+    assert shardmill.load(folder.location).to_table().to_pylist() == right_rows
