@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -55,7 +56,7 @@ def test_every_bfloat16_is_stored_as_float32_and_comes_back_bit_for_bit(folder, 
 
 
 def test_bfloat16_of_ml_dtypes_comes_back_as_bfloat16(folder):
-    values = np.array([1.5, -3e38], pytest.importorskip("ml_dtypes").bfloat16)
+    values = np.array([1.5, -3e38], ml_dtypes.bfloat16)
     shardmill.push({"array": values, "scalars": list(values)}, folder.location)
     for column in next(iter(shardmill.load(folder.location).to_torch(2))).values():
         assert column.dtype == torch.bfloat16 and column.tolist() == values.astype("f4").tolist()
