@@ -18,8 +18,9 @@ from polars.testing import parametric
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.sources.batches import tables_of, with_exact_types
+from shardmill.sources.batches import tables_of
 from shardmill.sources.corrections import Corrections
+from shardmill.sources.exact_types import with_exact_types
 from tests.places import Folder
 from tests.random_layouts import disguised
 from tests.random_tables import bits, random_table, schemas

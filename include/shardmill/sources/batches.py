@@ -11,15 +11,12 @@ from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
 from shardmill.sources import frames
 from shardmill.sources.corrections import Corrections
-from shardmill.sources.exact_types import with_exact_types
 from shardmill.sources.hf_datasets import is_dataset
 from shardmill.sources.lists import from_array, from_list
 from shardmill.sources.ndarrays import as_numpy, is_bfloat16
 from shardmill.spec import Column
 from shardmill.tables.schemas import BFLOAT16, DTYPE, quoted, tensor_parts
 from shardmill.tables.values import Sizes, table_row_sizes
-
-__all__ = ["PIECE_BYTES", "cuts", "is_batch", "tables_of", "with_exact_types"]
 
 PIECE_BYTES = 128_000_000  # far below the 2 GB that Arrow's 32-bit offsets allow
 _HOW_TO_PASS_ROWS = (

@@ -1,5 +1,6 @@
 """Users' Python generators: finding them, fingerprinting their code, and calling them."""
 
+import copy
 import hashlib
 import importlib
 import importlib.util
@@ -75,7 +76,8 @@ class GeneratorSource(Record):
         function = load_generator(self.reference, worker.folder)
 
         def read(index: int, shaper: Shaper) -> Tables:
-            chunk = Chunk(index, partition, chunk_seed(partition, index), _expanded(self.params, self.overrides))
+            own_params = copy.deepcopy(params)  # a generator may change them
+            chunk = Chunk(index, partition, chunk_seed(partition, index), own_params)
             for table in shaper.shape(generated(function, chunk), f"chunk {index}", Path(), copy=True):
                 yield None, table
 

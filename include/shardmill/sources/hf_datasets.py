@@ -1,7 +1,7 @@
 """The rows of a `datasets.Dataset` or `IterableDataset`. That library is never imported unless the user has."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -28,7 +28,12 @@ def is_streamed(data: object) -> bool:
     return isinstance(data, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
 
 
-def dataset_batches(dataset: Any, corrections: Corrections) -> Iterator[Any]:
+def batches_in(data: Any, corrections: Corrections) -> Iterable[Any]:
+    """Return a dataset's rows as batches, and anything else as the one batch that it is."""
+    return _dataset_batches(data, corrections) if is_dataset(data) else [data]
+
+
+def _dataset_batches(dataset: Any, corrections: Corrections) -> Iterator[Any]:
     """Yield the stored rows in the dataset's order, whatever its output format. Tables carry its features."""
     batches = _python_batches(dataset) if dataset.features is None else _arrow_batches(dataset)
     first = next(batches, None)

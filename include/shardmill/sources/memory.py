@@ -12,7 +12,7 @@ from shardmill.metadata.records import Record
 from shardmill.sources.base import ChunkReader, Tables, Worker
 from shardmill.sources.batches import is_batch
 from shardmill.sources.corrections import Corrections
-from shardmill.sources.hf_datasets import dataset_batches, is_dataset, is_streamed
+from shardmill.sources.hf_datasets import batches_in, is_streamed
 from shardmill.sources.shaper import Shaper, unrounded
 from shardmill.spec import Column
 from shardmill.tables.values import Digest
@@ -74,7 +74,7 @@ class MemorySource(Record):
         """The survey named the rows and this reading is stored; a loader that shuffles would make the name a lie."""
         survey = Survey(shaper.columns, shaper.grow, shaper.corrections)
         for given in self.batches:
-            for batch in dataset_batches(given, shaper.corrections) if is_dataset(given) else [given]:
+            for batch in batches_in(given, shaper.corrections):
                 survey.add(batch)
                 yield batch
         if survey.digest.name() != self.digest:

@@ -12,10 +12,11 @@ from shardmill.errors import DataError, RowError
 from shardmill.metadata.features import Feature, for_every_item, leaves, reduced, with_feature
 from shardmill.metadata.manifest import Loss
 from shardmill.names import MAX_COLUMNS
-from shardmill.sources.batches import cuts, tables_of, with_exact_types
+from shardmill.sources.batches import cuts, tables_of
 from shardmill.sources.columns import fits_float32, typed
 from shardmill.sources.corrections import Corrections
-from shardmill.sources.hf_datasets import dataset_batches, is_dataset
+from shardmill.sources.exact_types import with_exact_types
+from shardmill.sources.hf_datasets import batches_in
 from shardmill.sources.labels import numbered
 from shardmill.sources.media import MediaColumn, has_media
 from shardmill.sources.pictures import with_pictures_encoded
@@ -81,7 +82,7 @@ class Shaper:
 
     def _pieces(self, batch: Any) -> Iterator[tuple[pa.Table, Mapping[str, Feature]]]:
         """Yield a batch as tables, each with the features of the columns that held PIL images."""
-        for part in dataset_batches(batch, self.corrections) if is_dataset(batch) else [batch]:
+        for part in batches_in(batch, self.corrections):
             _check_width(_width(part))
             encoded, pictures = with_pictures_encoded(part, self.columns)
             for piece in tables_of(encoded, self._columns_to_read, self.corrections):
