@@ -46,7 +46,7 @@ def refusal(cli, tmp_path, folder):
 @pytest.fixture
 def small_rows(monkeypatch):
     """Lower the limit on a row to 1 MB, so that each format can be tried cheaply."""
-    for module in ("sources.formats.limits", "sources.formats.json_rows", "parquet.groups"):
+    for module in ("sources.formats.limits", "sources.formats.lines", "parquet.groups"):
         monkeypatch.setattr(f"shardmill.{module}.MAX_ROW_BYTES", 1_000_000)
 
 

@@ -14,10 +14,14 @@ from shardmill.errors import disk_errors
 _PREFIX = "shardmill-scratch-"
 
 
+def work_folder() -> Path:
+    return Path(os.environ.get("SHARDMILL_WORK") or gettempdir())
+
+
 @contextmanager
 def scratch(parent: Path | None = None) -> Iterator[Path]:
     """A folder that goes when the block ends, or else when a later run finds that its process has died."""
-    parent = parent or Path(os.environ.get("SHARDMILL_WORK") or gettempdir())
+    parent = parent or work_folder()
     with disk_errors(parent):
         parent.mkdir(parents=True, exist_ok=True)
         for marker in parent.glob(f"{_PREFIX}*/in-use"):

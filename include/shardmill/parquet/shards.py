@@ -20,9 +20,8 @@ from shardmill.parquet.groups import GROUP_BYTES, Cutter, GroupFile, encode_grou
 from shardmill.parquet.splice import MAGIC, EncodedGroup, Splicer
 from shardmill.spec import Settings
 from shardmill.tables import schemas
-from shardmill.threads import ordered_map
+from shardmill.threads import map_on_cores
 
-_MAX_THREADS = 16  # each holds about four row groups' worth of memory
 _MAX_GROUPS = 1000  # in a shard, so that the footer of very compressible data stays small
 _CRC_STEP = 1 << 18  # google_crc32c takes only bytes, and copies of this size stay in the cache
 
@@ -44,7 +43,6 @@ def encode_shards(
     tables: Iterable[tuple[str, pa.Table]], settings: Settings, partition: str, chunk: int, folder: Path
 ) -> Generator[Encoded, None, None]:
     """Encode (split, table) pairs, whose schema may only grow, into files in `folder`."""
-    threads = min(pa.cpu_count(), _MAX_THREADS)
     group_bytes = min(GROUP_BYTES, settings.shard_size // 4)
     unfinished: dict[str, _ShardFile] = {}
     shard_counts: dict[str, int] = defaultdict(int)
@@ -61,7 +59,7 @@ def encode_shards(
             raise SpecError(f"a partition holds at most {MAX_SHARDS:,} shards. Raise `shard_size`.")
         return unfinished.pop(split).finish(split, partition, chunk, shard_number)
 
-    groups = ordered_map(encode, _row_groups(tables, group_bytes), threads, ahead=threads)
+    groups = map_on_cores(encode, _row_groups(tables, group_bytes))
     with closing(groups), disk_errors(folder):
         for group_number, (split, group) in enumerate(groups):
             if split in unfinished and not unfinished[split].has_room_for(group, settings.shard_size):

@@ -145,7 +145,7 @@ class GivenFiles(Given):
 
     def _read(self, corrections: Corrections, snapshots: Sequence[Snapshot], progress: Listener) -> Surveyed:
         kind, inputs, options, settings = self._format, self._inputs, self._options, self._settings
-        survey = survey_files(inputs, kind, options, settings.columns, {}, corrections, progress)
+        survey = survey_files(inputs, kind, options, settings, corrections, progress)
         digests: dict[str, dict[str, str]] = {}
         for file, digest in survey.digests:
             digests.setdefault(file.split or self._default_split, {})[file.name] = digest
@@ -158,7 +158,7 @@ class GivenFiles(Given):
             for file, digest in survey.digests
             if file.former_split and digest not in digests.get(file.former_split, {}).values()
         )
-        source = FileSource.of(kind, inputs, settings.shard_size, options, Worker(), None, survey.common_schema)
+        source = FileSource.of(kind, inputs, settings.shard_size, options, Worker(), None, survey)
         return Surveyed(source, digests, survey.shaped_schema, may_be_empty=kind in ("parquet", "arrow"), traces=moved)
 
 

@@ -1,13 +1,13 @@
 """Rows from input files."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import pyarrow as pa
+from pydantic import Field
 
-from shardmill.locations import Credentials
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.progress import Listener, Progress
@@ -17,7 +17,8 @@ from shardmill.sources.files import FileReader, InputFile
 from shardmill.sources.inputs import Input, chunked, input_file
 from shardmill.sources.own_inputs import inherited_losses
 from shardmill.sources.shaper import Shaper, unrounded
-from shardmill.spec import Column, ReadOptions
+from shardmill.sources.spool import Spool, spool_size
+from shardmill.spec import ReadOptions, Settings
 from shardmill.spec.keys import Format
 from shardmill.tables import schemas
 from shardmill.tables.values import Digest
@@ -37,6 +38,8 @@ class FileSource(Record):
     connection: str | None = None
     common_schema: str | None = None  # of all the files together, where they were surveyed beforehand
     inherited_losses: dict[str, Loss] = {}
+    spool_size: int = 0
+    spool: Any = Field(None, exclude=True)  # that a survey has filled, which only the planning process has
 
     @classmethod
     def of(
@@ -47,7 +50,7 @@ class FileSource(Record):
         options: ReadOptions,
         worker: Worker,
         connection: str | None = None,
-        common_schema: str | None = None,
+        survey: "FileSurvey | None" = None,
     ) -> Self:
         losses = inherited_losses(inputs, worker.connect, connection)
         return cls(
@@ -55,7 +58,9 @@ class FileSource(Record):
             options=options,
             groups=chunked(inputs, shard_size),
             connection=connection,
-            common_schema=common_schema,
+            common_schema=survey.common_schema if survey else None,
+            spool_size=spool_size(shard_size),
+            spool=survey.spool if survey else None,
             inherited_losses={options.rename.get(name, name): loss for name, loss in losses.items()},
         )
 
@@ -74,7 +79,8 @@ class FileSource(Record):
         credentials = worker.connect(self.connection)
 
         def read(chunk: int, shaper: Shaper) -> Tables:
-            reader = FileReader(self.format, self.options, shaper.columns, shaper.corrections)
+            spool = self.spool or Spool(self.spool_size)
+            reader = FileReader(self.format, self.options, shaper.columns, shaper.corrections, spool)
             files = [input_file(planned, credentials) for planned in self.groups[chunk]]
             if self.common_schema is None:
                 schema = reader.infer(files)
@@ -96,21 +102,22 @@ class FileSurvey:
     common_schema: str | None  # to read them with
     shaped_schema: pa.Schema | None  # that they will be stored in
     digests: list[tuple[Input, str]]  # of the values in each file that has rows
+    spool: Spool
 
 
 def survey_files(
     inputs: Sequence[Input],
     kind: Format,
     options: ReadOptions,
-    columns: Mapping[str, Column],
-    credentials: Credentials,
+    settings: Settings,
     corrections: Corrections,
     progress: Listener,
 ) -> FileSurvey:
     """Read everything before anything is sent. That finds a bad row early, and gives all shards one schema."""
-    reader = FileReader(kind, options, columns, corrections)
-    shaper = Shaper(unrounded(columns), True, corrections)
-    files = [input_file(planned, credentials) for planned in inputs]
+    spool = Spool(spool_size(settings.shard_size))
+    reader = FileReader(kind, options, settings.columns, corrections, spool)
+    shaper = Shaper(unrounded(settings.columns), True, corrections)
+    files = [input_file(planned, {}) for planned in inputs]
     inferred = reader.infer(files)
     digests = []
     for number, (planned, file) in enumerate(zip(inputs, files, strict=True), 1):
@@ -122,7 +129,7 @@ def survey_files(
             digests.append((planned, digest.name()))
     shaper.finish("the input")
     schema = shaper.schema if inferred is None else inferred
-    return FileSurvey(None if schema is None else schemas.dump(schema), shaper.schema, digests)
+    return FileSurvey(None if schema is None else schemas.dump(schema), shaper.schema, digests, spool)
 
 
 def _tables(reader: FileReader, file: InputFile, schema: pa.Schema | None, shaper: Shaper) -> Iterator[pa.Table]:

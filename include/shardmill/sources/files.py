@@ -1,4 +1,4 @@
-"""Input files of any format, as batches. Those without types of their own are read twice: to infer, and to convert."""
+"""Input files of any format, as batches."""
 
 import lzma
 import re
@@ -19,11 +19,14 @@ from shardmill.sources.batches import tables_of
 from shardmill.sources.corrections import Corrections
 from shardmill.sources.formats import FORMATS
 from shardmill.sources.formats.base import UntypedFormat
-from shardmill.sources.formats.limits import ROW_LIMIT, TOO_DEEP, LimitError, check_rows
+from shardmill.sources.formats.limits import ROW_LIMIT, TOO_DEEP, LimitError, check_rows, rows_per_table
 from shardmill.sources.saved_features import with_columns_renamed
+from shardmill.sources.spool import Spool
 from shardmill.spec import Column, ReadOptions
 from shardmill.spec.keys import Format
 from shardmill.tables.schemas import quoted
+from shardmill.tables.shapes import REFUSALS
+from shardmill.threads import map_on_cores
 
 _READ_ERRORS = (pa.ArrowException, OSError, ValueError, EOFError, lzma.LZMAError)
 _ARROWS_DEPTH_LIMITS = re.compile("too deeply nested|recursion depth", re.IGNORECASE)
@@ -40,11 +43,15 @@ class InputFile:
 
 
 class FileReader:
-    """Reads files of one format as batches, with a spec's options and declared columns."""
+    """Reads files of one format as batches, with a spec's options and declared columns.
+
+    Files without types of their own are parsed by `infer`. `read` parses again only those that the spool did not keep.
+    """
 
     def __init__(
-        self, kind: Format, options: ReadOptions, columns: Mapping[str, Column], corrections: Corrections
+        self, kind: Format, options: ReadOptions, columns: Mapping[str, Column], corrections: Corrections, spool: Spool
     ) -> None:
+        self._spool = spool
         self._kind = kind
         self._options = options
         self._corrections = corrections
@@ -66,13 +73,13 @@ class FileReader:
         inference = self._format.inference()
         for file in files:
             with self._opened(file) as stream:
-                inference.add(stream, file.name)
+                self._spool.keep(file.name, inference.add(stream, file.name))
         return inference.schema()
 
     def read(self, file: InputFile, schema: pa.Schema | None) -> Iterator[Any]:
         """Yield a file's rows as batches, renamed and with its folder keys. `schema` is what `infer` returned."""
-        with self._opened(file) as stream:
-            for batch in self._format.read(stream, file.name, schema):
+        with self._explained(file):
+            for batch in self._batches(file, schema):
                 if isinstance(batch, pa.Table):
                     check_rows(batch)
                 if self._options.rename or file.keys:
@@ -80,6 +87,24 @@ class FileReader:
                         yield _with_keys(self._renamed(table, file), file.keys)
                 else:
                     yield batch
+
+    def _batches(self, file: InputFile, schema: pa.Schema | None) -> Iterator[Any]:
+        parsed = self._spool.tables(file.name)
+        if parsed is None or not isinstance(self._format, UntypedFormat) or not self._format.can_convert(schema):
+            yield from self._parsed_anew(file, schema)
+            return
+        rows = rows_per_table(schema)
+        pieces = (table.slice(start, rows) for table in parsed for start in range(0, len(table), rows))
+        try:
+            yield from map_on_cores(partial(self._format.convert, schema=schema), pieces)
+        except REFUSALS:
+            for _ in self._parsed_anew(file, schema):  # only the text knows the line, and so raises a better error
+                pass
+            raise
+
+    def _parsed_anew(self, file: InputFile, schema: pa.Schema | None) -> Iterator[Any]:
+        with self._opened(file) as stream:
+            yield from self._format.read(stream, file.name, schema)
 
     def _renamed(self, table: pa.Table, file: InputFile) -> pa.Table:
         new_names = self._options.rename
@@ -93,19 +118,24 @@ class FileReader:
 
     @contextmanager
     def _opened(self, file: InputFile) -> Iterator[BinaryIO]:
-        """Open and decompress a file. Whatever shows it to be unreadable, then or later, becomes a `DataError`."""
+        """Open and decompress a file."""
+        with self._explained(file), ExitStack() as stack:
+            stream = stack.enter_context(file.open())
+            if compression := compression_of(file.name):
+                stream = stack.enter_context(_decompressed(stream, compression))
+                if self._format.needs_seeking:
+                    unpacked = stack.enter_context(TemporaryFile())
+                    shutil.copyfileobj(stream, unpacked)
+                    unpacked.seek(0)
+                    stream = unpacked
+            yield stream
+
+    @contextmanager
+    def _explained(self, file: InputFile) -> Iterator[None]:
+        """Turn whatever shows a file to be unreadable into a `DataError`."""
         read_errors: tuple[type[Exception], ...] = (*_READ_ERRORS, *self._format.parse_errors)
         try:
-            with ExitStack() as stack:
-                stream = stack.enter_context(file.open())
-                if compression := compression_of(file.name):
-                    stream = stack.enter_context(_decompressed(stream, compression))
-                    if self._format.needs_seeking:
-                        unpacked = stack.enter_context(TemporaryFile())
-                        shutil.copyfileobj(stream, unpacked)
-                        unpacked.seek(0)
-                        stream = unpacked
-                yield stream
+            yield
         except UnicodeError as error:
             raise DataError(
                 f"{file.name} is not {self._options.encoding} text ({getattr(error, 'reason', error)}). "

@@ -23,6 +23,7 @@ from shardmill.sources.corrections import Corrections
 from shardmill.sources.files import FileReader
 from shardmill.sources.inputs import Input, chunked, input_file
 from shardmill.sources.shaper import Shaper
+from shardmill.sources.spool import Spool
 from shardmill.spec import Column, ReadOptions
 from shardmill.threads import each
 from shardmill.units import listed
@@ -133,7 +134,9 @@ class _Metadata:
         old_names = {new: old for old, new in source.options.rename.items()}
         declared = {old_names.get(name, name): column for name, column in columns.items()}
         declared[_FILE_NAME] = Column(dtype="string")
-        reader = FileReader(formats.pop(), source.options.model_copy(update={"rename": {}}), declared, Corrections())
+        reader = FileReader(
+            formats.pop(), source.options.model_copy(update={"rename": {}}), declared, Corrections(), Spool(0)
+        )
         files = [input_file(planned.model_copy(update={"keys": {}}), credentials) for planned in source.metadata]
         schema = reader.infer(files)
 

@@ -1,18 +1,14 @@
 """What an input format has to provide."""
 
-import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, BinaryIO, ClassVar, Protocol, TextIO
+from typing import Any, BinaryIO, ClassVar, Protocol
 
 import pyarrow as pa
 
 from shardmill.sources.corrections import Corrections
-from shardmill.sources.formats.limits import LineLimit
 from shardmill.spec import Column, ReadOptions
-
-_READ_BYTES = 1 << 18
 
 
 class InputFormat(ABC):
@@ -45,27 +41,24 @@ class InputFormat(ABC):
 class Inference(Protocol):
     """Works out the types that hold every value of all the files that it is shown."""
 
-    def add(self, stream: BinaryIO, name: str) -> None:
-        """Look at every value of one more file."""
+    def add(self, stream: BinaryIO, name: str) -> Iterator[pa.Table | None]:
+        """Look at every value of one more file, and yield its rows as parsed; None for rows that no table holds."""
 
     def schema(self) -> pa.Schema:
         """Return the columns and types of the files so far."""
 
 
 class UntypedFormat(InputFormat):
-    """A format whose files do not state their types, and so are read twice: to infer, and to convert."""
+    """A format whose files do not state their types, so that all their rows must be seen before any is converted."""
 
     @abstractmethod
     def inference(self) -> Inference:
         """Start an inference that has seen no file yet."""
 
+    def can_convert(self, schema: pa.Schema) -> bool:
+        """Whether what an inference has parsed is enough for this schema. If not, the files are `read` again."""
+        return True
 
-def as_text(stream: BinaryIO | LineLimit, options: ReadOptions, newline: str | None = "") -> TextIO:
-    """Decode a file in the spec's `encoding`, without UTF-8's byte order mark. `newline` is as in `open`.
-
-    Reading raises a `LimitError` at a line that is too long.
-    """
-    limited = stream if isinstance(stream, LineLimit) else LineLimit(stream)
-    is_utf8 = options.encoding.lower().replace("_", "-") in ("utf-8", "utf8")
-    encoding = "utf-8-sig" if is_utf8 else options.encoding
-    return io.TextIOWrapper(io.BufferedReader(limited, _READ_BYTES), encoding, newline=newline)
+    @abstractmethod
+    def convert(self, parsed: pa.Table, schema: pa.Schema) -> pa.Table:
+        """Return what `read` gives for rows that an inference has yielded, or raise one of `REFUSALS`."""

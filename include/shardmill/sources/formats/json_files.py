@@ -1,7 +1,8 @@
-"""JSON Lines and JSON arrays. Text stays text and integers stay exact, which Arrow's own reader does not promise."""
+"""JSON Lines and JSON arrays. Text stays text and integers stay exact, which Arrow's own inference does not promise."""
 
 from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
+from functools import partial
 from itertools import chain
 from types import NoneType
 from typing import Any, BinaryIO
@@ -11,15 +12,21 @@ import pyarrow as pa
 from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
 from shardmill.sources.formats.base import UntypedFormat
-from shardmill.sources.formats.json_rows import Rows, as_json, blocks
-from shardmill.sources.formats.limits import check_columns
+from shardmill.sources.formats.json_rows import JsonFile, Rows, as_json, table_sized
+from shardmill.sources.formats.limits import check_columns, rows_per_table
+from shardmill.sources.formats.lines import Block
 from shardmill.spec import Column, ReadOptions
-from shardmill.tables.schemas import describe, quoted
+from shardmill.tables.schemas import conformed, describe, quoted, tensor_parts
 from shardmill.tables.shapes import REFUSALS, first_refused
+from shardmill.threads import map_on_cores
 
 _MAX_FIELDS = 10_000
+_LEARNED_BYTES = 128_000  # parsed by Python at a time, where Arrow has met something new
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
-_AS_WRITTEN = pa.decimal128(1)  # marks a field that is declared text or decimal and has numbers, which floats may round
+# In place of a type, these mark a declared field whose values must reach their dtype as Python objects.
+_AS_WRITTEN = pa.decimal128(1)  # it is declared text or decimal and has numbers, which floats may round
+_AS_OBJECTS = pa.decimal128(2)  # it has objects, or values that no one type holds
+_MARKS = {_AS_WRITTEN, _AS_OBJECTS}
 
 
 class JsonFormat(UntypedFormat):
@@ -28,60 +35,132 @@ class JsonFormat(UntypedFormat):
     def inference(self) -> "_JsonInference":
         return _JsonInference(self.options, self.columns)
 
-    def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[dict[str, Any]]:
-        return _batches(stream, name, schema, self)
+    def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[pa.Table | dict[str, Any]]:
+        file = JsonFile(stream, name, self.options)
+        blocks = (piece for block in file.blocks() for piece in table_sized(block, schema))
+        if not self.can_convert(schema):
+            yield from map(partial(self._by_python, file, schema), blocks)
+            return
+        for block, table in map_on_cores(lambda block: (block, file.table(block, schema)), blocks):
+            yield self._by_python(file, schema, block) if table is None else table
 
+    def can_convert(self, schema: pa.Schema) -> bool:
+        return _has_only_types(schema) and all(self._stored_type(field) == field.type for field in schema)
 
-class _JsonInference:
-    def __init__(self, options: ReadOptions, columns: Mapping[str, Column]) -> None:
-        self._options = options
-        self._declared = {name: column.dtype for name, column in columns.items() if column.dtype}
-        self._types: dict[str, pa.DataType] = {}
+    def convert(self, parsed: pa.Table, schema: pa.Schema) -> pa.Table:
+        # A declared field goes to its dtype from the type that it was parsed in.
+        typed_fields = (field for field in parsed.schema if field.type != pa.null())
+        own_types = {field.name: field.type for field in typed_fields if self._declared(field.name)}
+        return conformed(parsed, pa.schema((field.name, own_types.get(field.name, field.type)) for field in schema))
 
-    def add(self, stream: BinaryIO, name: str) -> None:
-        for rows, unit, numbers in blocks(stream, name, self._options):
-            keys = _keys(rows)
-            check_columns(len(self._types.keys() | keys))
-            for key in keys:
-                known, values = self._types.setdefault(key, pa.null()), [row.get(key) for row in rows]
-                if dtype := self._declared.get(key):
-                    if dtype.startswith(("string", "decimal")) and set(map(type, values)) - {str, NoneType}:
-                        self._types[key] = _AS_WRITTEN
-                    continue
-                try:
-                    self._types[key] = _widened(known, values)
-                except REFUSALS as error:
-                    row = first_refused(values, lambda some, known=known: _widened(known, some))  # type: ignore[misc]
-                    raise _refusal(f"{name}, {unit} {numbers[row]}", key, values[row], error) from None
+    def _declared(self, name: str) -> Column | None:
+        column = self.columns.get(name)
+        return column if column and column.dtype else None
 
-    def schema(self) -> pa.Schema:
-        return pa.schema(self._types.items())
+    def _stored_type(self, field: pa.Field) -> pa.DataType:
+        known = self.corrections.dataset_type(self.options.rename.get(field.name, field.name))
+        return _storable(field.type, known)
 
-
-def _batches(stream: BinaryIO, name: str, schema: pa.Schema, reader: JsonFormat) -> Iterator[dict[str, Any]]:
-    exact = _AS_WRITTEN in schema.types
-    stored_types = {}
-    for field in schema:
-        known = reader.corrections.dataset_type(reader.options.rename.get(field.name, field.name))
-        stored_types[field.name] = _storable(field.type, known)
-    for rows, unit, numbers in blocks(stream, name, reader.options, Decimal if exact else float, len(schema)):
+    def _by_python(self, file: JsonFile, schema: pa.Schema, block: Block) -> dict[str, Any]:
+        is_exact = _AS_WRITTEN in schema.types
+        rows, numbers = file.rows(block, Decimal if is_exact else float)
         batch = {}
         for field in schema:
-            values, as_written = [row.get(field.name) for row in rows], field.type == _AS_WRITTEN
-            if exact and not as_written:
+            values = [row.get(field.name) for row in rows]
+            if field.type not in _MARKS and values.count(None) == len(values):
+                batch[field.name] = pa.nulls(len(values), self._stored_type(field))
+                continue
+            as_written = field.type == _AS_WRITTEN
+            if is_exact and not as_written:
                 values = _each_leaf(values, lambda leaf: float(leaf) if isinstance(leaf, Decimal) else leaf)
-            if (declared := reader.columns.get(field.name)) and declared.dtype:
+            if declared := self._declared(field.name):
                 batch[field.name] = _for_declared(values, declared, as_written)
                 continue
-            stored_type = stored_types[field.name]
+            stored_type = self._stored_type(field)
             if stored_type != field.type:
                 values = [_with_empty_objects_as_text(value, stored_type) for value in values]
             try:
                 batch[field.name] = pa.array(values, stored_type)
             except REFUSALS as error:
-                row = first_refused(values, lambda some, kind=stored_type: pa.array(some, kind))  # type: ignore[misc]
-                raise _refusal(f"{name}, {unit} {numbers[row]}", field.name, values[row], error) from None
-        yield batch
+                row = first_refused(values, partial(pa.array, type=stored_type))
+                raise _refusal(file.where(numbers[row]), field.name, values[row], error) from None
+        return batch
+
+
+class _JsonInference:
+    """Arrow parses with the types known so far, and refuses anything new. Python then learns from that."""
+
+    def __init__(self, options: ReadOptions, columns: Mapping[str, Column]) -> None:
+        self._options = options
+        self._declared = {name: column.dtype for name, column in columns.items() if column.dtype}
+        self._schema = pa.schema([])
+
+    def add(self, stream: BinaryIO, name: str) -> Iterator[pa.Table | None]:
+        file = JsonFile(stream, name, self._options)
+        blocks = ((piece, self._schema) for block in file.blocks() for piece in table_sized(block, self._schema))
+        for block, table in map_on_cores(lambda pair: (pair[0], _by_arrow(file, *pair)), blocks):
+            if table is None:
+                for piece in block.pieces(_LEARNED_BYTES):
+                    yield from self._learned(file, piece)
+            else:
+                yield table
+
+    def schema(self) -> pa.Schema:
+        return self._schema
+
+    def _learned(self, file: JsonFile, whole: Block) -> Iterator[pa.Table | None]:
+        for block in table_sized(whole, self._schema):
+            table = _by_arrow(file, block, self._schema)
+            yield self._table_of(self._learn(file, block)) if table is None else table
+
+    def _learn(self, file: JsonFile, block: Block) -> Rows:
+        """Widen the types to hold a block's rows, and return those."""
+        rows, numbers = file.rows(block)
+        kinds = dict(zip(self._schema.names, self._schema.types, strict=True))
+        keys = _keys(rows)
+        check_columns(len(kinds.keys() | keys))
+        for key in keys:
+            known = kinds.get(key, pa.null())
+            values = [row.get(key) for row in rows]
+            if key in self._declared:
+                kinds[key] = _declared_type(known, values, self._declared[key])
+                continue
+            try:
+                kinds[key] = _widened(known, values)
+            except REFUSALS as error:
+                row = first_refused(values, partial(_widened, known))
+                raise _refusal(file.where(numbers[row]), key, values[row], error) from None
+        self._schema = pa.schema(kinds.items())
+        return rows
+
+    def _table_of(self, rows: Rows) -> pa.Table | None:
+        if len(rows) > rows_per_table(self._schema) or not _has_only_types(self._schema):
+            return None
+        try:
+            return pa.Table.from_pylist(rows, self._schema)
+        except REFUSALS:  # `read` will say where
+            return None
+
+
+def _has_only_types(schema: pa.Schema) -> bool:
+    return len(schema) > 0 and _MARKS.isdisjoint(schema.types)
+
+
+def _by_arrow(file: JsonFile, block: Block, schema: pa.Schema) -> pa.Table | None:
+    return file.table(block, schema) if _has_only_types(schema) else None
+
+
+def _declared_type(known: pa.DataType, values: list[Any], dtype: str) -> pa.DataType:
+    """Return the type in which a declared field can be parsed, or one of `_MARKS`."""
+    if dtype.startswith(("string", "decimal")) and set(map(type, values)) - {str, NoneType}:
+        return _AS_WRITTEN
+    if known in _MARKS:
+        return known
+    try:
+        kind = _widened(known, values)
+    except REFUSALS:
+        return _AS_OBJECTS
+    return _AS_OBJECTS if pa.types.is_struct(tensor_parts(kind)[0]) else kind
 
 
 def _storable(kind: pa.DataType, known: pa.DataType | None) -> pa.DataType:
@@ -176,5 +255,6 @@ def _widened(known: pa.DataType, values: list[Any], depth: int = 0) -> pa.DataTy
         return pa.float64()
     if len(found) > 1 or None in found:
         before = _SCALARS.get(type(present[0])) if unknown else known
-        raise TypeError(f"earlier rows have {describe(before) if before else 'a ' + type(present[0]).__name__} there")
+        described = f"a {type(present[0]).__name__}" if before is None else describe(before)
+        raise TypeError(f"earlier rows have {described} there")
     return found.pop()

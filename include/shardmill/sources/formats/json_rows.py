@@ -1,53 +1,131 @@
-"""The objects of a JSON Lines file or a JSON array, a block at a time."""
+"""The objects of a JSON Lines file or a JSON array: a block at a time by Arrow, or one at a time by Python."""
 
+import codecs
 import json
 import re
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import chain
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
 
 from shardmill.errors import DataError
-from shardmill.names import MAX_ROW_BYTES
-from shardmill.sources.formats.base import as_text
-from shardmill.sources.formats.limits import ROW_TOO_LARGE, TOO_DEEP, LineLimit
+from shardmill.sources.formats.json_arrays import BrokenArrayError, items_as_lines
+from shardmill.sources.formats.limits import ROW_TOO_LARGE, TOO_DEEP, rows_per_table
+from shardmill.sources.formats.lines import Block, line_blocks, utf8_chunks
+from shardmill.sources.formats.patterns import contains
 from shardmill.spec import ReadOptions
 from shardmill.tables.schemas import quoted
 
 Rows = list[dict[str, Any]]
 Fraction = type[float] | type[Decimal]
-_Parsed = Iterator[tuple[int, Any, int]]  # a value's number, the value, and the length of its text
-_BLOCK = 4_000_000  # characters parsed at a time; as Python objects they take ten times that
-_READ_AHEAD = 1 << 20  # characters of an array
-_LONGEST_TOKEN = 16  # but for text and digits: an error this near the end may only mean that more has to be read
-_NOT_SPACE = re.compile(r"[^ \t\r\n]")
+_EXACT_INTEGERS = 2**53  # a float holds all up to here
+_DOUBTFUL_INTEGER = r"[:,\[]\s*(-0|-?\d{16,})\s*[,\]}]"
 _scalar = json.JSONEncoder(ensure_ascii=False).encode
 
 
-def blocks(
-    stream: BinaryIO, name: str, options: ReadOptions, fraction: Fraction = float, columns: int = 0
-) -> Iterator[tuple[Rows, str, list[int]]]:
-    """Objects, with the word and the numbers that say where each is. Each will be widened to so many `columns`."""
-    limited = LineLimit(stream)
-    text = as_text(limited, options)
-    start = text.read(4096)
-    while start.isspace() and len(start) < _BLOCK and (more := text.read(len(start))):
-        start += more
-    unit = "item" if start.lstrip().startswith("[") else "line"
-    limited.applies = unit == "line"  # an array of any size may be on one line
-    rows: Rows = []
-    numbers: list[int] = []
-    size = 0
-    for number, value, length in (_items if unit == "item" else _lines)(start, text, name, fraction):
-        if not isinstance(value, dict):
-            raise DataError(f"{name}, {unit} {number}: expected an object, found {as_json(value):.80}.")
-        rows.append(value)
-        numbers.append(number)
-        if (size := size + max(length, columns)) >= _BLOCK:
-            yield rows, unit, numbers
-            rows, numbers, size = [], [], 0
-    if rows:
-        yield rows, unit, numbers
+class JsonFile:
+    """One file, as blocks in which each line is an object."""
+
+    def __init__(self, stream: BinaryIO, name: str, options: ReadOptions) -> None:
+        self._name = name
+        chunks = utf8_chunks(stream, options.encoding)
+        first = next(chunks)
+        self._is_array = bool(re.match(rb"[ \t\r\n]*\[", first))
+        self._chunks = chain([first], chunks)
+
+    def where(self, number: int) -> str:
+        """Return the place of an object, for a message."""
+        return f"{self._name}, {'item' if self._is_array else 'line'} {number}"
+
+    def blocks(self) -> Iterator[Block]:
+        if not self._is_array:
+            yield from line_blocks(self._chunks)
+            return
+        items = 0
+        try:
+            for block in line_blocks(items_as_lines(self._chunks), too_long=ROW_TOO_LARGE):
+                items += block.line_count
+                yield block
+        except BrokenArrayError as error:
+            raise self._invalid(items + 1, str(error)) from None
+
+    def table(self, block: Block, schema: pa.Schema) -> pa.Table | None:
+        """Parse a block by Arrow. Return None if it does not fit the schema, or Python might read it otherwise."""
+        if block.data.startswith(codecs.BOM_UTF8):  # which Arrow would skip
+            return None
+        try:
+            table = pa.json.read_json(
+                pa.BufferReader(block.data),
+                pa.json.ReadOptions(use_threads=False, block_size=len(block.data) + 1),
+                pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+            )
+        except pa.ArrowInvalid:
+            return None
+        # Arrow also takes two objects on a line, and one object on several.
+        if len(table) != block.line_count and (self._is_array or len(table) != _filled_lines(block.data)):
+            return None
+        arrays = (array for column in table.columns for array in column.chunks)
+        if any(map(_may_hold_changed_integer, arrays)) and contains(block.data, _DOUBTFUL_INTEGER):
+            return None
+        return table
+
+    def rows(self, block: Block, fraction: Fraction = float) -> tuple[Rows, list[int]]:
+        """Parse a block by Python, and return the objects with their numbers."""
+        decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=fraction)
+        rows: Rows = []
+        numbers: list[int] = []
+        for number, line in enumerate(block.lines(), block.first_line):
+            if line.isspace() and not self._is_array:
+                continue
+            try:
+                value = decoder.decode(line.rstrip("\r\n"))
+            except DataError as error:
+                raise DataError(f"{self.where(number)}: {error}") from None
+            except RecursionError:
+                raise DataError(f"{self.where(number)}: {TOO_DEEP}") from None
+            except json.JSONDecodeError as error:
+                raise self._invalid(number, error.msg) from None
+            if not isinstance(value, dict):
+                raise DataError(f"{self.where(number)}: expected an object, found {as_json(value):.80}.")
+            rows.append(value)
+            numbers.append(number)
+        return rows, numbers
+
+    def _invalid(self, number: int, cause: str) -> DataError:
+        if self._is_array:
+            return DataError(f"{self._name}, after item {number - 1}: not a valid JSON array ({cause}).")
+        return DataError(
+            f"{self.where(number)}: not valid JSON ({cause}). "
+            "A file holds one object on each line, or one array of objects."
+        )
+
+
+def table_sized(block: Block, schema: pa.Schema) -> Iterator[Block]:
+    """Cut a block into as many as it takes for each to make a table of bounded size."""
+    return block.pieces(1 + len(block.data) * rows_per_table(schema) // block.line_count)
+
+
+def _filled_lines(data: bytes) -> int:
+    """Count the lines that are long enough for an object."""
+    line_ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+    lengths = np.diff(line_ends, prepend=-1, append=len(data)) - 1
+    return int(np.count_nonzero(lengths >= len("{}")))
+
+
+def _may_hold_changed_integer(array: pa.Array) -> bool:
+    """Among floats, Arrow rounds a long integer, and takes the integer -0 for -0.0."""
+    if pa.types.is_struct(array.type):
+        return any(map(_may_hold_changed_integer, array.flatten()))
+    if pa.types.is_list(array.type):
+        return _may_hold_changed_integer(array.values)
+    if not pa.types.is_floating(array.type):
+        return False
+    values = np.asarray(array)
+    return bool(((np.abs(values) >= _EXACT_INTEGERS) | ((values == 0) & np.signbit(values))).any())
 
 
 def as_json(value: Any) -> str:
@@ -66,99 +144,3 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             if as_json(value) != as_json(found[key]):
                 raise DataError(f"an object has {quoted(key)} twice, with different values. Remove one.")
     return found
-
-
-def _lines(start: str, text: TextIO, name: str, fraction: Fraction) -> _Parsed:
-    if "\0" in start:
-        raise UnicodeError("it holds zero bytes")
-    first = (start + text.readline()).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
-    decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=fraction)
-    for number, line in enumerate(chain(first, text), 1):
-        if line and not line.isspace():
-            try:
-                yield number, decoder.decode(line), len(line)
-            except DataError as error:
-                raise DataError(f"{name}, line {number}: {error}") from None
-            except RecursionError:
-                raise DataError(f"{name}, line {number}: {TOO_DEEP}") from None
-            except json.JSONDecodeError as error:
-                raise DataError(
-                    f"{name}, line {number}: not valid JSON ({error.msg}). "
-                    "A file holds one object on each line, or one array of objects."
-                ) from None
-
-
-def _items(start: str, text: TextIO, name: str, fraction: Fraction) -> _Parsed:
-    """Parse an array with the decoder that parses lines, so that the two cannot disagree about a value."""
-    decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=fraction)
-    window = _Window(start, text)
-    number = 0
-    try:
-        window.take("[")
-        has_more = not window.take("]")
-        while has_more:
-            value, length = window.value(decoder)
-            number += 1
-            yield number, value, length
-            has_more = window.take(",")
-            if not has_more and not window.take("]"):
-                raise json.JSONDecodeError("Expecting ',' or ']'", "", 0)
-        if window.peek():
-            raise json.JSONDecodeError("More follows the array", "", 0)
-    except DataError as error:
-        raise DataError(f"{name}, item {number + 1}: {error}") from None
-    except RecursionError:
-        raise DataError(f"{name}, item {number + 1}: {TOO_DEEP}") from None
-    except json.JSONDecodeError as error:
-        raise DataError(f"{name}, after item {number}: not a valid JSON array ({error.msg}).") from None
-
-
-class _Window:
-    """The part of a JSON text that is being parsed, which grows until it holds a whole value."""
-
-    def __init__(self, start: str, text: TextIO) -> None:
-        self._text = text
-        self._held = start
-        self._position = 0
-
-    def peek(self) -> str:
-        """Skip white space and return the next character, or "" at the end."""
-        while True:
-            found = _NOT_SPACE.search(self._held, self._position)
-            if found:
-                self._position = found.start()
-                return found[0]
-            self._held, self._position = self._text.read(_READ_AHEAD), 0
-            if not self._held:
-                return ""
-
-    def take(self, character: str) -> bool:
-        """Move past the next character if it is this one."""
-        is_next = self.peek() == character
-        if is_next:
-            self._position += 1
-        return is_next
-
-    def value(self, decoder: json.JSONDecoder) -> tuple[Any, int]:
-        """Parse the next value, and return it with the length of its text."""
-        self.peek()
-        while True:
-            try:
-                value, end = decoder.raw_decode(self._held, self._position)
-            except json.JSONDecodeError as error:
-                is_cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._held) - _LONGEST_TOKEN
-                if not is_cut_off or not self._grow():
-                    raise
-            else:
-                length = end - self._position
-                self._position = end
-                return value, length
-
-    def _grow(self) -> bool:
-        """Double what is held of an unfinished value. Return False at the end of the text."""
-        unfinished = self._held[self._position :]
-        if len(unfinished) >= MAX_ROW_BYTES:
-            raise DataError(ROW_TOO_LARGE)
-        more = self._text.read(min(max(_READ_AHEAD, len(unfinished)), MAX_ROW_BYTES - len(unfinished)))
-        self._held, self._position = unfinished + more, 0
-        return bool(more)

@@ -4,19 +4,23 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from shardmill.sources.formats.base import InputFormat, as_text
-
-_BATCH_CHARACTERS = 8_000_000
-_CHECKED_LINES = 10  # of each batch, for the zero bytes that give away UTF-16 or a binary file
+from shardmill.sources.formats.base import InputFormat
+from shardmill.sources.formats.lines import Block, line_blocks, utf8_chunks
+from shardmill.threads import map_on_cores
 
 
 class TextFormat(InputFormat):
     """Lines of text, without their line ends, as the column `text`."""
 
-    def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[dict[str, list[str]]]:
-        text = as_text(stream, self.options, newline=None)
-        while lines := text.readlines(_BATCH_CHARACTERS):
-            if any("\0" in line for line in lines[:_CHECKED_LINES]):
-                raise UnicodeError("it holds zero bytes")
-            yield {"text": [line.removesuffix("\n") for line in lines]}
+    def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[pa.Table]:
+        return map_on_cores(_table, line_blocks(utf8_chunks(stream, self.options.encoding)))
+
+
+def _table(block: Block) -> pa.Table:
+    text = block.data.decode()
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    lines = pc.split_pattern(pa.array([text]), "\n").values
+    return pa.table({"text": lines[: block.line_count]})
