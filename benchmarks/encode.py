@@ -9,7 +9,7 @@ from benchmarks.writers import PEERS, WRITERS
 from shardmill.parquet.choice import choose
 from shardmill.parquet.groups import GROUP_BYTES, Cutter
 from shardmill.stats.inspection import inspect
-from shardmill.tables.values import row_sizes
+from shardmill.tables.sizes import row_sizes
 
 Figures = dict[str, dict[str, list[float]]]  # by data set and tool: stored / raw, MB/s, added memory
 

@@ -15,7 +15,8 @@ from pyarrow import types
 
 from shardmill.spec.keys import Effort
 from shardmill.tables.schemas import is_any_list
-from shardmill.tables.values import as_array, as_list, is_bytes, row_sizes
+from shardmill.tables.sizes import row_sizes
+from shardmill.tables.values import as_array, as_list, is_bytes
 
 LEVELS: dict[Effort, tuple[int, ...]] = {"fast": (), "balanced": (3, 9), "max": (3, 9, 19)}  # tried after level 1
 SAVINGS = {3: 0.005, 9: 0.02, 19: 0.03}  # what a level must save over the best lower one: the slower, the more

@@ -20,8 +20,10 @@ from shardmill.parquet.splice import EncodedColumn, EncodedGroup
 from shardmill.parquet.tensor_pages import dense_pages, dense_values
 from shardmill.parquet.tensors import decode_own_group, dense_shape
 from shardmill.spec import Settings
+from shardmill.tables.digests import Digest
 from shardmill.tables.schemas import conformed, is_any_list, quoted
-from shardmill.tables.values import Digest, Sizes, as_array, is_bytes, row_sizes, table_row_sizes
+from shardmill.tables.sizes import row_sizes, table_row_sizes
+from shardmill.tables.values import Sizes, as_array, is_bytes
 from shardmill.tokenizing import estimate_tokens
 
 GROUP_BYTES = 32_000_000  # decoded; the Hub's viewer reads at most 300 MB at once

@@ -13,7 +13,7 @@ from shardmill.sources.corrections import Corrections
 from shardmill.sources.shaper import Shaper
 from shardmill.sources.splits import split_rows
 from shardmill.tables import schemas
-from shardmill.tables.values import Digest
+from shardmill.tables.digests import Digest
 
 
 class Tally(Record):

@@ -28,7 +28,7 @@ from shardmill.sources.memory import MemorySource, Survey, batches_of, can_be_re
 from shardmill.sources.shaper import Shaper, unrounded
 from shardmill.spec import ReadOptions, Settings, validated
 from shardmill.spec.keys import Format
-from shardmill.tables.values import Digest
+from shardmill.tables.digests import Digest
 
 _SAMPLES = 16  # of the media files in a split; a later push that has any of them is refused
 

@@ -16,7 +16,8 @@ from shardmill.sources.lists import from_array, from_list
 from shardmill.sources.ndarrays import as_numpy, is_bfloat16
 from shardmill.spec import Column
 from shardmill.tables.schemas import BFLOAT16, DTYPE, quoted, tensor_parts
-from shardmill.tables.values import Sizes, table_row_sizes
+from shardmill.tables.sizes import table_row_sizes
+from shardmill.tables.values import Sizes
 
 PIECE_BYTES = 128_000_000  # far below the 2 GB that Arrow's 32-bit offsets allow
 _HOW_TO_PASS_ROWS = (

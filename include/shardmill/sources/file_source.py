@@ -21,7 +21,7 @@ from shardmill.sources.spool import Spool, spool_size
 from shardmill.spec import ReadOptions, Settings
 from shardmill.spec.keys import Format
 from shardmill.tables import schemas
-from shardmill.tables.values import Digest
+from shardmill.tables.digests import Digest
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,11 @@ from shardmill.sources.exact_types import may_correct
 from shardmill.sources.ndarrays import as_numpy, flat_array, joined
 from shardmill.sources.objects import ObjectConverter
 from shardmill.spec import Column
+from shardmill.tables.digests import Digest
 from shardmill.tables.plain import plain_table
 from shardmill.tables.schemas import describe_shape, quoted, tensor_type
 from shardmill.tables.shapes import REFUSALS, first_refused, shape_error
-from shardmill.tables.values import Digest, nested
+from shardmill.tables.values import nested
 
 
 def from_list(name: str, rows: list[Any], declared: Column, corrections: Corrections) -> pa.Array:

@@ -15,7 +15,7 @@ from shardmill.sources.corrections import Corrections
 from shardmill.sources.hf_datasets import batches_in, is_streamed
 from shardmill.sources.shaper import Shaper, unrounded
 from shardmill.spec import Column
-from shardmill.tables.values import Digest
+from shardmill.tables.digests import Digest
 
 
 def batches_of(data: Any) -> Iterable[Any]:

@@ -26,7 +26,8 @@ from shardmill.tables import schemas
 from shardmill.tables.plain import plain
 from shardmill.tables.schemas import quoted
 from shardmill.tables.shapes import shaped
-from shardmill.tables.values import as_array, table_row_sizes
+from shardmill.tables.sizes import table_row_sizes
+from shardmill.tables.values import as_array
 
 _MEDIA = ("image", "audio")
 _UNDECLARED = Column()

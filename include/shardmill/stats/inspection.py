@@ -18,7 +18,7 @@ from shardmill.repo.versions import Reference
 from shardmill.stats.rows import count_rows
 from shardmill.stats.samples import Estimates, estimate
 from shardmill.tables import schemas
-from shardmill.tables.values import is_fixed_size
+from shardmill.tables.sizes import is_fixed_size
 from shardmill.units import human_size
 
 

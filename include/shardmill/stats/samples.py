@@ -17,7 +17,8 @@ from shardmill.sources.columns import fits_float32
 from shardmill.spec import DestinationSettings, Settings
 from shardmill.tables.plain import plain_table
 from shardmill.tables.schemas import quoted
-from shardmill.tables.values import as_array, row_sizes
+from shardmill.tables.sizes import row_sizes
+from shardmill.tables.values import as_array
 from shardmill.threads import each
 from shardmill.units import human_size
 

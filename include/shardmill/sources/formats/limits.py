@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from shardmill.names import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_BYTES
 from shardmill.parquet.decoding import leaves_of
-from shardmill.tables.values import row_sizes
+from shardmill.tables.sizes import row_sizes
 
 ROW_LIMIT = f"{MAX_ROW_BYTES / 1e9:g} GB"
 ROW_TOO_LARGE = f"a row is larger than the limit of {ROW_LIMIT}. Cut it into several rows."
