@@ -19,6 +19,11 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --requirement requirements-extra.txt --constraint requirements.txt
 	touch $@
 
+.venv/old-readers/installed: .venv/installed requirements-old-readers.txt
+	$(PYTHON) -m venv .venv/old-readers
+	.venv/old-readers/bin/pip install --quiet --requirement requirements-old-readers.txt
+	touch $@
+
 demo: install
 	@$(BIN)/python -m scripts.demo
 
@@ -29,7 +34,7 @@ test: install
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup
 
 # Needs PostgreSQL, Redis and Chromium on the machine; see docs/development.md.
-test-e2e: .venv/installed-extra
+test-e2e: .venv/installed-extra .venv/old-readers/installed
 	$(BIN)/pytest --quiet -m e2e
 
 soak: install

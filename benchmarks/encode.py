@@ -1,13 +1,10 @@
 """Stored size, speed and memory beside the tools that people use."""
 
-import time
 from functools import partial
 
 from benchmarks import data, writers
 from benchmarks.harness import ROUNDS, STATE, fresh, in_turn, measuring, print_table, size_of, touch_memory, workspace
 from benchmarks.writers import PEERS, WRITERS
-from shardmill.parquet.choice import choose
-from shardmill.parquet.groups import GROUP_BYTES, Cutter
 from shardmill.stats.inspection import inspect
 from shardmill.tables.sizes import row_sizes
 
@@ -26,19 +23,6 @@ def write(name: str, tool: str) -> tuple[float, float, float]:
         with measuring() as measured:
             call()
         return size_of(folder / "out") / raw, raw / 1e6 / measured.seconds, measured.added_memory
-
-
-def choosing_share() -> float:
-    """The processor time of choosing encodings, over that of the whole push."""
-    columns = data.load("noise")
-    with workspace() as folder:
-        call, start = writers.push(columns, folder / "out"), time.process_time()
-        call()
-        whole = time.process_time() - start
-    groups, start = list(Cutter(GROUP_BYTES).add(data.as_table(columns).combine_chunks())), time.process_time()
-    for group in [*groups, groups[0]]:  # one more, for the rows left over
-        choose(group, "balanced")
-    return (time.process_time() - start) / whole
 
 
 def memory_estimates(name: str) -> list[float]:
@@ -112,7 +96,6 @@ def main() -> None:
     more = {
         "Documents, size / datasets' file": f"{documents:.3f}",
         "Log-mel with `keep_bits: 10`, stored / raw": f"{fresh(write, 'speech log-mel', 'keep_bits')[0]:.3f}",
-        "Choosing encodings, share of processor time": f"{fresh(choosing_share):.1%}",
         "`inspect`'s size in memory / true size": f"{min(estimates):.2f} to {max(estimates):.2f}",
     }
     print_table("More", ["Figure", "Value"], list(more.items()))

@@ -23,8 +23,10 @@ from shardmill.parquet.splice import read_footer
 from shardmill.parquet.structs import OffsetIndex
 from shardmill.sources.loss import rounded
 from shardmill.sources.splits import split_rows
+from shardmill.tables.comparing import same_bits
 from tests.places import load_dataset, parquet_bytes
 from tests.projects import ids
+from tests.random_tables import bits, random_table, schemas
 
 
 def column_stats(folder):
@@ -67,6 +69,25 @@ def test_each_column_gets_the_encoding_that_suits_it_and_all_readers_agree(folde
     assert duckdb.read_parquet(str(file), hive_partitioning=False).to_arrow_table().to_pydict() == expected
     assert pl.read_parquet(file).to_dict(as_series=False) == load_dataset(folder, split="train").to_dict() == expected
     assert pd.read_parquet(file)["url"].tolist() == data["url"]
+
+
+@pytest.mark.parametrize("compatibility", ["standard", "portable"])
+def test_no_encoding_is_used_that_a_promised_reader_lacks(cli, folder, tmp_path, compatibility):
+    random = np.random.default_rng(0)
+    rows = 20_000
+    columns = {
+        "samples": random.normal(0, 3000, (rows, 64)).astype("i2"),
+        "count": random.integers(2**24, size=rows),
+        "at": random.integers(2**24, size=rows).astype("M8[ms]"),
+        "keys": sorted(b"a shared prefix" + random.bytes(2000) for _ in range(rows // 10)) * 10,
+    }
+    shardmill.push(mixed_columns() | columns, tmp_path / "input")
+    cli.json("push", tmp_path / "input", "--to", folder.location, "--compatibility", compatibility)
+    group = pq.read_metadata(next(folder.root.rglob("*.parquet"))).row_group(0)
+    for leaf in map(group.column, range(group.num_columns)):
+        assert "BYTE_STREAM_SPLIT" not in leaf.encodings or leaf.physical_type in ("FLOAT", "DOUBLE")
+        assert "DELTA_BYTE_ARRAY" not in leaf.encodings or leaf.compression == "ZSTD"
+        assert compatibility == "standard" or set(leaf.encodings) <= {"PLAIN", "RLE", "RLE_DICTIONARY"}
 
 
 def test_the_choice_follows_the_data_even_within_a_shard(folder):
@@ -147,6 +168,15 @@ def test_the_check_after_encoding_sees_one_changed_bit():
     check_decoded(file, pa.table({"x": [0.0, 1.0]}))
     with pytest.raises(ShardmillError, match="does not decode to what was encoded"):
         check_decoded(file, pa.table({"x": [-0.0, 1.0]}))
+
+
+@given(schema=schemas, seed=st.integers(0, 99), start=st.integers(0, 8))
+def test_arrays_have_the_same_bits_exactly_if_their_values_do(schema, seed, start):
+    table = random_table(schema, 12, seed).select([0])
+    for size in (1, 3):
+        first = table.slice(start, size)
+        for second in (table.take(np.arange(start, start + size)), table.slice(start + 1, size)):
+            assert same_bits(first[0].chunk(0), second[0].chunk(0)) == (bits(first) == bits(second))
 
 
 def test_a_float_column_with_nan_has_no_statistics_to_mislead_other_readers(folder):

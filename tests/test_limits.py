@@ -46,7 +46,7 @@ def refusal(cli, tmp_path, folder):
 @pytest.fixture
 def small_rows(monkeypatch):
     """Lower the limit on a row to 1 MB, so that each format can be tried cheaply."""
-    for module in ("sources.formats.limits", "sources.formats.lines", "parquet.groups"):
+    for module in ("sources.formats.limits", "sources.formats.lines", "parquet.cutting"):
         monkeypatch.setattr(f"shardmill.{module}.MAX_ROW_BYTES", 1_000_000)
 
 
@@ -175,12 +175,11 @@ shardmill.push({{"v": [values]}}, sys.argv[1], effort="fast")
 )
 def test_rows_that_are_spread_over_pages_are_ordinary_parquet(folder, monkeypatch, dtype, shape, ragged):
     monkeypatch.setattr("shardmill.parquet.long_rows._MAX_ROW_VALUES", 2000)
-    for module in ("tensors", "tensor_pages"):
+    for module in ("long_rows", "list_columns"):
         monkeypatch.setattr(f"shardmill.parquet.{module}.PAGE_VALUES", 1001)
-    monkeypatch.setattr("shardmill.parquet.choice.LONG_ROW_BYTES", 2000)
     rows = np.random.default_rng(0).integers(0, 2, (3, *shape)).astype(dtype)
     if ragged:
-        monkeypatch.setattr("shardmill.parquet.groups.GROUP_BYTES", 2000)
+        monkeypatch.setattr("shardmill.parquet.cutting.GROUP_BYTES", 2000)
         monkeypatch.setattr("shardmill.parquet.shards.GROUP_BYTES", 2000)
         rows = [rows[0, :5], rows[1], rows[2, :2100]]
     shardmill.push({"v": rows, "n": [1, 2, 3]}, folder.location)
@@ -193,3 +192,15 @@ def test_rows_that_are_spread_over_pages_are_ordinary_parquet(folder, monkeypatc
     assert [row for (row,) in duckdb.execute(f"select v from '{folder.root / path}'").fetchall()] == expected
     polars = pytest.importorskip("polars")
     assert polars.read_parquet(folder.root / path)["v"].to_list() == expected
+
+
+@on_linux
+def test_millions_of_tiny_rows_in_one_batch_take_little_memory(folder):
+    code = """
+import numpy as np, pyarrow, shardmill
+pyarrow.set_cpu_count(2)
+shardmill.push({"v": np.random.default_rng(0).integers(0, 256, 80_000_000, np.uint8)}, sys.argv[1], effort="fast")
+"""
+    result = _run_capped(code + PEAK, folder.location)
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) < 0.7e9 and shardmill.load(folder.location).num_rows == 80_000_000

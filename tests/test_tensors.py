@@ -1,4 +1,4 @@
-"""Large dense tensors bypass pyarrow's nested writer and reader, and come out as the same standard Parquet."""
+"""Large lists of numbers bypass pyarrow's nested writer and reader, and come out as the same standard Parquet."""
 
 import math
 
@@ -8,15 +8,19 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import shardmill
 from shardmill import ShardmillError
 from shardmill.parquet import thrift
 from shardmill.parquet.decoding import column_span
+from shardmill.parquet.list_columns import ListColumn
 from shardmill.parquet.splice import read_footer, split_pages, view
 from shardmill.parquet.structs import OffsetIndex, PageHeader
-from shardmill.parquet.tensors import decode_dense
-from tests.places import load_dataset
+from shardmill.tables.values import nested
+from tests.places import Folder, load_dataset
+from tests.random_tables import bits
 
 VALUES = 2_400_000  # two whole pages and part of a third
 ENCODINGS = {0: "PLAIN", 5: "DELTA_BINARY_PACKED", 8: "RLE_DICTIONARY", 9: "BYTE_STREAM_SPLIT"}
@@ -25,7 +29,7 @@ KINDS = {
     "few": lambda random: random.random(50)[random.integers(50, size=VALUES)] * 100,
     "ramp": lambda random: np.cumsum(random.integers(1, 9, VALUES)),
     "coin": lambda random: random.integers(2, size=VALUES),
-    # A sample sees few values, so a dictionary is chosen, which then outgrows its limit.
+    # A sample sees few enough values for a dictionary, but the whole has too many.
     "burst": lambda random: np.where(
         np.arange(VALUES) % 342_000 // 20_000 % 17 == 0, KINDS["few"](random), random.random(VALUES)
     ),
@@ -51,10 +55,10 @@ def leaves(column):
         ("noise", "f8", (1_100_000,), {"BYTE_STREAM_SPLIT"}),
         ("noise", "f2", (7, 1), {"PLAIN"}),
         ("few", "f4", (33, 33, 3), {"RLE_DICTIONARY"}),
-        ("few", "u1", (2, 3, 5, 7, 11), {"BYTE_STREAM_SPLIT"}),
+        ("few", "u1", (2, 3, 5, 7, 11), {"RLE_DICTIONARY"}),
         ("ramp", "u8", (768,), {"DELTA_BINARY_PACKED"}),
         ("coin", "?", (9, 13), {"PLAIN"}),
-        ("burst", "f4", (10, 30), {"RLE_DICTIONARY", "PLAIN"}),
+        ("burst", "f4", (10, 30), {"PLAIN"}),
     ],
 )
 def test_every_reader_gets_the_values_back(folder, kind, dtype, shape, encodings):
@@ -76,7 +80,8 @@ def test_every_reader_gets_the_values_back(folder, kind, dtype, shape, encodings
     start, length = column_span(chunk)
     pages = view(pa.py_buffer(file.read_bytes()[start:][:length]))
     assert {ENCODINGS[page.encoding] for page in split_pages(pages) if not page.is_dictionary} == encodings
-    assert pa.chunked_array(decode_dense(pages, pa.from_numpy_dtype(dtype), shape, rows)).equals(table["x"])
+    column = ListColumn.of(table.field("x"), rows, values.size)
+    assert pa.chunked_array(column.decode(split_pages(pages))).equals(table["x"])
 
 
 def test_datasets_reads_two_tensor_columns_and_the_page_index_is_true(folder):
@@ -123,3 +128,69 @@ def test_damage_is_found_when_only_the_tensor_is_read(folder, position):
     folder.flip_byte(path, 4 + position)
     with pytest.raises(ShardmillError, match=f"{path} is damaged"):
         next(shardmill.load(folder.location).batches(len(values), columns=["x"]))
+
+
+@settings(max_examples=40)
+@given(
+    dtype=st.sampled_from(["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]),
+    distinct=st.sampled_from([1, 2, 7, 200, 600, 5000]),
+    item_shape=st.sampled_from([(), (), (3,), (2, 1, 3)]),
+    lengths=st.lists(st.sampled_from([None, 0, 0, 1, 9, 130, 2500]), max_size=12),
+    seed=st.integers(0, 99),
+)
+def test_ragged_rows_come_back_from_flat_pages(tmp_path_factory, dtype, distinct, item_shape, lengths, seed):
+    random = np.random.default_rng(seed)
+    lengths = [*lengths[:6], 1500, *lengths[6:]]
+    offsets = np.cumsum([0, *(length or 0 for length in lengths)], dtype=np.int32)
+    pool = (
+        np.frombuffer(random.bytes(8 * distinct), "u1") % 2 == 0
+        if dtype == "?"
+        else np.frombuffer(random.bytes(8 * distinct), dtype)
+    )
+    items = nested(pa.array(pool[random.integers(distinct, size=offsets[-1] * math.prod(item_shape))]), item_shape)
+    table = pa.table({"x": pa.ListArray.from_arrays(offsets, items, mask=pa.array([n is None for n in lengths]))})
+    folder = Folder(tmp_path_factory.mktemp("ragged"))
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("ragged", "list_columns"):
+            patch.setattr(f"shardmill.parquet.{module}.PAGE_VALUES", 1001)
+        shardmill.push(table, folder.location)
+        assert bits(shardmill.load(folder.location).to_table()) == bits(table)
+
+        (file,) = folder.root.rglob("*.parquet")
+        chunk = pq.read_metadata(file).row_group(0).column(0)
+        start, length = column_span(chunk)
+        column = ListColumn.of(table.field("x"), len(table), chunk.num_values)
+        flat_decoded = column.decode(split_pages(memoryview(file.read_bytes()[start:][:length])))
+        assert bits(pa.table({"x": pa.chunked_array(flat_decoded)})) == bits(table)
+    assert bits(pq.ParquetFile(file, page_checksum_verification=True).read()) == bits(table)
+
+
+def test_token_ids_are_small_and_open_everywhere_with_a_true_page_index(folder):
+    random = np.random.default_rng(0)
+    phrases = random.integers(20_000, size=(3000, 9), dtype="i4")
+    rows = [phrases[random.integers(3000, size=count)].ravel() for count in random.integers(0, 300, 2000)]
+    outcome = shardmill.push({"ids": [*rows, None]}, folder.location)
+    expected = [*(row.tolist() for row in rows), None]
+    (file,) = folder.root.rglob("*.parquet")
+    assert pl.read_parquet(file)["ids"].to_list() == load_dataset(folder, split="train")["ids"][:] == expected
+    assert [row for (row,) in duckdb.execute(f"select ids from '{file}'").fetchall()] == expected
+
+    pq.write_table(
+        pa.table({"ids": [*rows, None]}), peer := pa.MockOutputStream(), compression="zstd", compression_level=9
+    )
+    assert outcome.stored_bytes < 0.7 * peer.size()  # since indices of whole bytes let zstd find the phrases
+
+    data = file.read_bytes()
+    (chunk,) = read_footer(data).row_groups[0].columns
+    index, _ = thrift.decode(OffsetIndex, data[chunk.offset_index_offset :][: chunk.offset_index_length])
+    levels_before = np.cumsum([0, *(max(1, len(row)) for row in rows)])
+    counts = [next(split_pages(data[page.offset :])).num_values for page in index.page_locations]
+    assert len(counts) > 1
+    assert [levels_before[page.first_row_index] for page in index.page_locations] == [0, *np.cumsum(counts[:-1])]
+
+
+def test_a_fault_in_encoding_flat_pages_stops_the_push(folder, monkeypatch):
+    monkeypatch.setattr("shardmill.parquet.flat_encoding._plain", lambda values: values[::-1].copy().view("u1"))
+    with pytest.raises(ShardmillError, match='column "x" does not decode to what was encoded'):
+        shardmill.push({"x": tensor("few", "f4", (100,))}, folder.location)
+    assert not folder.shards()

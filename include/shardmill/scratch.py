@@ -36,3 +36,13 @@ def scratch(parent: Path | None = None) -> Iterator[Path]:
     finally:
         lock.release()
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def sync_to_disk(path: Path) -> None:
+    """Wait until a file's content, or a folder's entries, would survive a loss of power."""
+    with suppress(FileNotFoundError):  # already moved on by another writer
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

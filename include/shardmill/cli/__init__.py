@@ -1,5 +1,6 @@
 """The `shardmill` command. Commands import the library when they run, which keeps `--help` quick."""
 
+import gc
 import sys
 from io import TextIOWrapper
 
@@ -27,3 +28,5 @@ def main() -> None:
     except ShardmillError as error:
         print("shardmill:", error, *getattr(error, "__notes__", ()), file=sys.stderr)
         sys.exit(1)
+    finally:
+        gc.freeze()  # or Python, on its way out, looks for cycles among all that pyarrow and pandas have imported

@@ -49,6 +49,9 @@ def push(
     effort: Annotated[
         Literal["fast", "balanced", "max"], Option(help="The highest zstd level tried: 1, 9 or 19.")
     ] = "balanced",
+    compatibility: Annotated[
+        Literal["standard", "portable"], Option(help="Portable files are larger, and open in Spark and fastparquet.")
+    ] = "standard",
     column: Annotated[
         list[str] | None,
         Option(help="NAME=DTYPE; with a shape, NAME=float32[125,64]; with class names, NAME=label[cat,dog]."),
@@ -102,6 +105,7 @@ def push(
             columns=columns,
             shard_size=shard_size,
             effort=effort,
+            compatibility=compatibility,
             allow_new_columns=allow_new_columns,
             transfers=transfers,
             private=private,

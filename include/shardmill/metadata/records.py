@@ -14,7 +14,7 @@ Name = Annotated[str, Field(pattern=r"^[0-9a-f]{8,64}$")]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
     def dump(self) -> bytes:
         """Equal records give equal bytes."""

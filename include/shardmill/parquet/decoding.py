@@ -81,10 +81,16 @@ def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:
 
 
 def decode_group(
-    file: pq.ParquetFile, group: int, columns: Sequence[str], batch_bytes: int = BATCH_BYTES, skip: int = 0
+    file: pq.ParquetFile, group: int, columns: Sequence[str], batch_bytes: int = BATCH_BYTES
 ) -> Iterator[pa.Table]:
-    """Decode columns of one row group as tables of about `batch_bytes`, leaving out the first `skip` rows."""
-    rows_per_batch = batch_rows(file, group, columns, batch_bytes)
+    """Decode columns of one row group as tables of about `batch_bytes`."""
+    yield from decode_rows(file, group, columns, batch_rows(file, group, columns, batch_bytes))
+
+
+def decode_rows(
+    file: pq.ParquetFile, group: int, columns: Sequence[str], rows_per_batch: int, skip: int = 0
+) -> Iterator[pa.Table]:
+    """Decode columns of one row group as tables of at most so many rows, leaving out the first `skip` rows."""
     rows_done = skip
     while True:  # after an overflow the group is read again from its start, in smaller batches
         rows_read = 0
@@ -100,7 +106,7 @@ def decode_group(
             overflowed = re.search("chunked array|offset overflow", str(error))  # over 2 GB in a nested column
             if rows_per_batch == 1 or not overflowed:
                 raise
-            rows_per_batch = max(1, rows_per_batch * min(batch_bytes, 2**30) // 2**31)
+            rows_per_batch = max(1, rows_per_batch * BATCH_BYTES // 2**31)
     expected = file.metadata.row_group(group).num_rows
     if columns and rows_done != expected:  # pyarrow skips a page of unknown type without saying so
         raise pa.ArrowInvalid(f"expected {expected:,} rows in row group {group}, decoded {rows_done:,}")

@@ -6,13 +6,18 @@ length, whose levels are worked out here.
 """
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
 
-Shape = tuple[int, ...]
-_MAX_ROW_VALUES = 1 << 24  # pyarrow ends a flat row group at 2**26 values, which a group and one more row must fit
-_GROUP = 8  # bit-packed levels come in groups of so many
+from shardmill.parquet.bit_packing import packed_run, repeated_run, with_lengths
+from shardmill.parquet.flat_encoding import PAGE_VALUES, PagePlan
+from shardmill.parquet.flat_pages import FlatDecoder, NotFlatError
+from shardmill.parquet.tensors import Shape
+from shardmill.tables.values import nested
+
+_MAX_ROW_VALUES = 1 << 24
 
 
 def has_long_rows(shape: Shape) -> bool:
@@ -20,30 +25,41 @@ def has_long_rows(shape: Shape) -> bool:
     return math.prod(shape) > _MAX_ROW_VALUES
 
 
-def levels_from(shape: Shape, start: int, count: int) -> bytes:
-    """Return the levels of a page with `count` values from position `start` of a column, each kind after its length."""
+def pages_within_rows(shape: Shape, rows: int) -> Iterator[PagePlan]:
+    """Spread each row over pages."""
+    values_per_row = math.prod(shape)
+    for row in range(rows):
+        for offset in range(0, values_per_row, PAGE_VALUES):
+            start, count = row * values_per_row + offset, min(PAGE_VALUES, values_per_row - offset)
+            yield PagePlan(_levels(shape, offset, count), count, slice(start, start + count), first_row=None)
+
+
+def decode_long_rows(decoder: FlatDecoder, leaf: pa.DataType, shape: Shape, rows: int) -> Iterator[pa.Array]:
+    """Decode a row at a time. Raises `NotFlatError` on reaching anything that `pages_within_rows` does not make."""
+    values_per_row = math.prod(shape)
+    if sum(decoder.level_counts) != rows * values_per_row or max(decoder.level_counts) > PAGE_VALUES:
+        raise NotFlatError("the rows were not spread over pages")
+    pages = iter(decoder.pages)
+    for _ in range(rows):
+        row = np.empty(values_per_row, leaf.to_pandas_dtype())
+        start = 0
+        while start < values_per_row:
+            page = next(pages)
+            count = page.num_values
+            if start + count > values_per_row:
+                raise NotFlatError("a page has values of two rows")
+            values = decoder.values_after(_levels(shape, start, count), page, decoder.content(page), count)
+            row[start : start + count] = np.asarray(values)
+            start += count
+        yield nested(pa.array(row), shape)
+
+
+def _levels(shape: Shape, start: int, count: int) -> bytes:
+    """Return the levels of a page with `count` values from position `start` of a row."""
     depth = len(shape)
     repetition = np.full(count, depth, np.uint8)
     for level in reversed(range(depth)):  # a value that starts an item of an outer list has that list's level
         item_values = math.prod(shape[level:])
         repetition[-start % item_values :: item_values] = level
     fully_defined = 2 * depth + 1  # each list could be null or empty, and the value null
-    kinds = [_bit_packed(repetition, depth.bit_length()), _varint(count << 1) + bytes([fully_defined])]
-    return b"".join(len(encoded).to_bytes(4, "little") + encoded for encoded in kinds)
-
-
-def _bit_packed(levels: NDArray[np.uint8], width: int) -> bytes:
-    """Encode levels as one bit-packed run, and leave their regularity to the page's compression."""
-    groups = math.ceil(len(levels) / _GROUP)
-    bits = np.zeros((groups * _GROUP, width), np.uint8)
-    for bit in range(width):
-        bits[: len(levels), bit] = (levels >> bit) & 1
-    return _varint(groups << 1 | 1) + np.packbits(bits, bitorder="little").tobytes()
-
-
-def _varint(number: int) -> bytes:
-    encoded = bytearray()
-    while number >= 0x80:
-        encoded.append(number & 0x7F | 0x80)
-        number >>= 7
-    return bytes([*encoded, number])
+    return with_lengths(packed_run(repetition, depth.bit_length()), repeated_run(fully_defined, count))

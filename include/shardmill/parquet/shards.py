@@ -16,13 +16,16 @@ from shardmill.errors import CheckError, SpecError, disk_errors
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import ColumnStats, Part, Shard, TokenCount, merged_columns, summed_tokens
 from shardmill.names import MAX_SHARDS, short_hash
-from shardmill.parquet.groups import GROUP_BYTES, Cutter, GroupFile, encode_group
-from shardmill.parquet.splice import MAGIC, EncodedGroup, Splicer
+from shardmill.parquet.cutting import GROUP_BYTES, Cutter
+from shardmill.parquet.groups import CheckedGroup, encode_group
+from shardmill.parquet.splice import MAGIC, Bytes, Splicer
+from shardmill.scratch import sync_to_disk
 from shardmill.spec import Settings
 from shardmill.tables import schemas
-from shardmill.threads import map_on_cores
+from shardmill.threads import map_on_cores, thread_pool
 
 _MAX_GROUPS = 1000  # in a shard, so that the footer of very compressible data stays small
+_EARLY_SYNC_BYTES = 16_000_000
 _CRC_STEP = 1 << 18  # google_crc32c takes only bytes, and copies of this size stay in the cache
 
 
@@ -44,10 +47,11 @@ def encode_shards(
 ) -> Generator[Encoded, None, None]:
     """Encode (split, table) pairs, whose schema may only grow, into files in `folder`."""
     group_bytes = min(GROUP_BYTES, settings.shard_size // 4)
+    goes_to_folder = any(destination.location.is_local for destination in settings.destinations.values())
     unfinished: dict[str, _ShardFile] = {}
     shard_counts: dict[str, int] = defaultdict(int)
 
-    def encode(row_group: tuple[str, pa.Table]) -> tuple[str, GroupFile]:
+    def encode(row_group: tuple[str, pa.Table]) -> tuple[str, CheckedGroup]:
         split, table = row_group
         return split, encode_group(table, settings)
 
@@ -57,16 +61,22 @@ def encode_shards(
         pa.default_memory_pool().release_unused()  # or what the allocator keeps creeps up over a long run
         if shard_counts[split] > MAX_SHARDS:
             raise SpecError(f"a partition holds at most {MAX_SHARDS:,} shards. Raise `shard_size`.")
+        syncing.result()  # a failure to write is reported only once, so it must not be missed
         return unfinished.pop(split).finish(split, partition, chunk, shard_number)
 
     groups = map_on_cores(encode, _row_groups(tables, group_bytes))
-    with closing(groups), disk_errors(folder):
+    with closing(groups), disk_errors(folder), thread_pool(1, "sync") as syncer:
+        syncing = syncer.submit(lambda: None)
         for group_number, (split, group) in enumerate(groups):
             if split in unfinished and not unfinished[split].has_room_for(group, settings.shard_size):
                 yield finish(split)
             if split not in unfinished:
                 unfinished[split] = _ShardFile(folder / f"{chunk}-{group_number}.shard", group.schema)
             unfinished[split].add(group)
+            # A folder takes the file itself, and waits until it is on disk. Most of that wait can pass while encoding.
+            if goes_to_folder and syncing.done() and unfinished[split].splicer.size > _EARLY_SYNC_BYTES:
+                syncing.result()
+                syncing = syncer.submit(sync_to_disk, unfinished[split].file)
         for split in list(unfinished):
             yield finish(split)
 
@@ -97,28 +107,24 @@ class _ShardFile:
 
     def __post_init__(self) -> None:
         self.file.write_bytes(b"")
-        self._append(MAGIC)
+        self._append([MAGIC])
 
-    def has_room_for(self, group: GroupFile, shard_size: int) -> bool:
+    def has_room_for(self, group: CheckedGroup, shard_size: int) -> bool:
         """Whether the group has this shard's schema, and the shard would end nearer to its size with it."""
-        ends_nearer = self.splicer.size + len(group.file) // 2 <= shard_size
+        ends_nearer = self.splicer.size + group.size // 2 <= shard_size
         same_schema = bool(group.schema.equals(self.schema, check_metadata=True))
         return ends_nearer and same_schema and len(self.group_rows) < _MAX_GROUPS
 
-    def add(self, group: GroupFile) -> None:
-        encoded = EncodedGroup.from_file(group.file)
-        for column in encoded.columns:
-            column.record_digest()
-        for pages in self.splicer.add(encoded):
-            self._append(pages)
-        self.group_rows.append(encoded.rows)
+    def add(self, group: CheckedGroup) -> None:
+        self._append(self.splicer.add(group.encoded))
+        self.group_rows.append(group.encoded.rows)
         self.columns = merged_columns([self.columns, group.columns])
         self.tokens.append(group.tokens)
 
     def finish(self, split: str, partition: str, chunk: int, number: int) -> Encoded:
         """Write the footer, check its row count, and describe the shard."""
         indexes, footer = self.splicer.finish()
-        self._append(indexes + footer)
+        self._append([indexes, footer])
         shard = Shard(
             path=paths.shard(split, partition, chunk, number, self.sha256.hexdigest()),
             size=self.splicer.size + len(indexes) + len(footer),
@@ -139,9 +145,10 @@ class _ShardFile:
         )
         return Encoded(split, part, self.file)
 
-    def _append(self, data: bytes | memoryview) -> None:
+    def _append(self, pieces: Iterable[Bytes]) -> None:
         with self.file.open("ab") as file:
-            file.write(data)
-        self.sha256.update(data)
-        for start in range(0, len(data), _CRC_STEP):
-            self.crc32c = google_crc32c.extend(self.crc32c, bytes(data[start : start + _CRC_STEP]))
+            for piece in pieces:
+                file.write(piece)
+                self.sha256.update(piece)
+                for offset in range(0, len(piece), _CRC_STEP):
+                    self.crc32c = google_crc32c.extend(self.crc32c, bytes(piece[offset : offset + _CRC_STEP]))

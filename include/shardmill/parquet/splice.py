@@ -14,9 +14,13 @@ from zlib_ng import zlib_ng
 
 from shardmill.parquet import thrift
 from shardmill.parquet.structs import (
+    DATA_PAGE,
+    DICTIONARY_PAGE,
+    ENCODINGS,
     RLE,
     ColumnChunk,
     ColumnMetaData,
+    DataPageHeader,
     FileMetaData,
     KeyValue,
     OffsetIndex,
@@ -40,6 +44,18 @@ class Page:
     header: PageHeader
     body: Bytes
 
+    @classmethod
+    def of_data(cls, num_values: int, encoding: int, content_size: int, compressed: bytes) -> Self:
+        header = _page_header(DATA_PAGE, content_size, compressed)
+        header.data_page_header = DataPageHeader(num_values=num_values, encoding=encoding)
+        return cls(header, compressed)
+
+    @classmethod
+    def of_dictionary(cls, entries: int, content_size: int, compressed: bytes) -> Self:
+        header = _page_header(DICTIONARY_PAGE, content_size, compressed)
+        header.dictionary_page_header = ValuesHeader(num_values=entries, encoding=ENCODINGS["PLAIN"])
+        return cls(header, compressed)
+
     @property
     def is_dictionary(self) -> bool:
         return self.header.dictionary_page_header is not None
@@ -60,16 +76,16 @@ class Page:
             raise thrift.ThriftError("a page is neither a dictionary nor a version 1 data page")
         return values_header
 
-    def decompressed(self, codec: pa.Codec) -> memoryview:
-        """Return the page's content."""
-        return view(codec.decompress(self.body, self.header.uncompressed_page_size))
+    def uncompressed(self, content: Bytes, num_values: int) -> "Page":
+        """Return a page of this one's type and encoding with other content, to be decoded at once."""
+        header = replace(self.header, uncompressed_page_size=len(content), compressed_page_size=len(content), crc=None)
+        if header.data_page_header:
+            header.data_page_header = replace(header.data_page_header, num_values=num_values)
+        return Page(header, content)
 
-    def with_content(self, content: Bytes, codec: pa.Codec | None = None) -> "Page":
-        """Return a page like this one with other content. Only a compressed one is to be stored, so gets a checksum."""
-        body = view(codec.compress(content)) if codec else content
-        crc = _crc(body) if codec else None
-        header = replace(self.header, uncompressed_page_size=len(content), compressed_page_size=len(body), crc=crc)
-        return Page(header, body)
+
+def _page_header(kind: int, content_size: int, body: bytes) -> PageHeader:
+    return PageHeader(type=kind, uncompressed_page_size=content_size, compressed_page_size=len(body), crc=_crc(body))
 
 
 def split_pages(data: Bytes) -> Iterator[Page]:
@@ -117,21 +133,22 @@ class EncodedColumn:
             digest.update(piece)
         self.metadata.key_value_metadata = [KeyValue(key=DIGEST_KEY, value=digest.hexdigest().encode())]
 
-    def with_pages(self, pages: Sequence[Page], values_per_row: int) -> "EncodedColumn":
-        """Return a column of this one's path, type and codec with other pages."""
+    def with_pages(self, pages: Sequence[Page], first_rows: Sequence[int] | None) -> "EncodedColumn":
+        """Return a column of this one's path, type and codec with other pages.
+
+        It has a page index if `first_rows` says with which row each data page starts.
+        """
         pieces: list[Bytes] = []
-        locations = []
+        locations: list[PageLocation] = []
         size = uncompressed_size = num_values = 0
-        has_whole_rows = True  # in every page, as a page index requires
         for page in pages:
             header = thrift.encode(page.header)
             pieces += [header, page.body]
             page_size = len(header) + len(page.body)
             if not page.is_dictionary:
-                first_row = num_values // values_per_row
+                first_row = first_rows[len(locations)] if first_rows else 0
                 locations.append(PageLocation(offset=size, compressed_page_size=page_size, first_row_index=first_row))
                 num_values += page.num_values
-                has_whole_rows &= num_values % values_per_row == 0
             size += page_size
             uncompressed_size += len(header) + page.header.uncompressed_page_size
 
@@ -146,7 +163,7 @@ class EncodedColumn:
             data_page_offset=locations[0].offset,
             dictionary_page_offset=0 if pages[0].is_dictionary else None,
         )
-        offset_index = OffsetIndex(page_locations=locations) if has_whole_rows else None
+        offset_index = OffsetIndex(page_locations=locations) if first_rows else None
         return EncodedColumn(metadata, start=0, pieces=pieces, column_index=None, offset_index=offset_index)
 
 

@@ -9,6 +9,9 @@ from typing import Annotated
 from shardmill.parquet.thrift import BINARY, I32, I64, Field, ListOf, Struct
 
 RLE = 3  # the encoding of repetition and definition levels
+ENCODINGS = {"PLAIN": 0, "DELTA_BINARY_PACKED": 5, "RLE_DICTIONARY": 8, "BYTE_STREAM_SPLIT": 9}
+DATA_PAGE = 0  # types of page
+DICTIONARY_PAGE = 2
 INT96 = 3  # physical types
 FIXED_LEN_BYTE_ARRAY = 7
 
@@ -22,13 +25,22 @@ class ValuesHeader(Struct):
 
 
 @dataclass(kw_only=True)
+class DataPageHeader(ValuesHeader):
+    """That of a version 1 data page."""
+
+    definition_level_encoding: Annotated[int, Field(3, I32)] = RLE
+    repetition_level_encoding: Annotated[int, Field(4, I32)] = RLE
+
+
+@dataclass(kw_only=True)
 class PageHeader(Struct):
     """What stands before each page. The sizes leave out the header itself."""
 
+    type: Annotated[int, Field(1, I32)]
     uncompressed_page_size: Annotated[int, Field(2, I32)]
     compressed_page_size: Annotated[int, Field(3, I32)]
     crc: Annotated[int | None, Field(4, I32)] = None
-    data_page_header: Annotated[ValuesHeader | None, Field(5, ValuesHeader)] = None
+    data_page_header: Annotated[DataPageHeader | None, Field(5, DataPageHeader)] = None
     dictionary_page_header: Annotated[ValuesHeader | None, Field(7, ValuesHeader)] = None
 
 

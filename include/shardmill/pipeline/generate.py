@@ -14,6 +14,7 @@ from shardmill.sources.shaper import Shaper
 from shardmill.sources.splits import split_rows
 from shardmill.tables import schemas
 from shardmill.tables.digests import Digest
+from shardmill.threads import thread_pool
 
 
 class Tally(Record):
@@ -40,6 +41,18 @@ class Generation:
         self._rows = 0
 
     def __iter__(self) -> Iterator[tuple[str, pa.Table]]:
+        with thread_pool(1, "digest") as pool:
+            digesting = pool.submit(lambda: None)
+            for split, rows in self._split_rows():
+                digest = self._digests[split]
+                if split not in self._plan.policy.contents:  # or else a survey has digested these rows
+                    digesting.result()
+                    digesting = pool.submit(digest.update, rows)
+                yield split, rows
+            digesting.result()
+        self._shaper.finish(f"chunk {self._index}")
+
+    def _split_rows(self) -> Iterator[tuple[str, pa.Table]]:
         seed = int(short_hash("splits", self._plan.partition, self._index), 16)
         checked_schema = None
         for own_split, table in self._run.read_chunk(self._index, self._shaper):
@@ -47,16 +60,14 @@ class Generation:
                 self._check_drift(table.schema)
                 checked_schema = table.schema
             fractions = {own_split: 1.0} if own_split else self._plan.settings.splits
-            for split, rows in split_rows(table, fractions, seed, self._rows):
-                self._digests[split].update(rows)
-                yield split, rows
+            yield from split_rows(table, fractions, seed, self._rows)
             self._rows += len(table)
-        self._shaper.finish(f"chunk {self._index}")
 
     def tally(self) -> Tally:
         shaper, tokens = self._shaper, self._plan.settings.tokens
+        surveyed = self._plan.policy.contents
         contents = {
-            split: chunk_content(digest.name(), shaper.schema, tokens.column if tokens else None)
+            split: chunk_content(surveyed.get(split) or digest.name(), shaper.schema, tokens.column if tokens else None)
             for split, digest in self._digests.items()
         }
         inherited = self._plan.source.inherited_losses

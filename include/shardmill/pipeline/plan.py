@@ -21,7 +21,16 @@ from shardmill.sources.memory import MemorySource
 from shardmill.spec import ReadOptions, Settings, Spec
 from shardmill.tables import schemas
 
-_SHAPE_SHARDS = {"columns", "allow_new_columns", "splits", "shard_size", "effort", "content_defined_chunking", "tokens"}
+_SHAPE_SHARDS = {
+    "columns",
+    "allow_new_columns",
+    "splits",
+    "shard_size",
+    "effort",
+    "compatibility",
+    "content_defined_chunking",
+    "tokens",
+}
 
 
 class Job(Record):

@@ -19,7 +19,7 @@ from shardmill.progress import Listener, log_progress
 from shardmill.repo.snapshot import Snapshot
 from shardmill.sources.base import Worker
 from shardmill.spec import Settings, validated
-from shardmill.spec.keys import Checks, Effort
+from shardmill.spec.keys import Checks, Compatibility, Effort
 
 
 def push(
@@ -32,6 +32,7 @@ def push(
     columns: Mapping[str, str | Mapping[str, Any]] | None = None,
     shard_size: int | str = "500MB",
     effort: Effort = "balanced",
+    compatibility: Compatibility = "standard",
     allow_new_columns: bool = False,
     transfers: int = 4,
     private: bool = True,
@@ -52,6 +53,7 @@ def push(
         columns: The dtype, shape and `keep_bits` of any columns, as in a spec.
         shard_size: The size of file to aim for.
         effort: "fast", "balanced" or "max": the highest zstd level tried is 1, 9 or 19.
+        compatibility: "standard", or "portable" for larger files that Spark and fastparquet read too.
         allow_new_columns: Let the columns differ from those of the dataset's other partitions.
         transfers: How many shards are sent at once.
         private: Whether a Hub repo that has to be created is private.
@@ -64,6 +66,7 @@ def push(
         "columns": columns or {},
         "shard_size": shard_size,
         "effort": effort,
+        "compatibility": compatibility,
         "allow_new_columns": allow_new_columns,
         "transfers": transfers,
     }

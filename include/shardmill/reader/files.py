@@ -12,9 +12,9 @@ from shardmill.errors import CheckError, NotFoundError, StoreError
 from shardmill.metadata import paths
 from shardmill.metadata.layout import Keys
 from shardmill.metadata.manifest import Shard
-from shardmill.parquet.decoding import column_span, decode_group
+from shardmill.parquet.decoding import batch_rows, column_span, decode_group
+from shardmill.parquet.list_columns import decode_own_group
 from shardmill.parquet.splice import DIGEST_KEY
-from shardmill.parquet.tensors import decode_own_group
 from shardmill.repo.shards import places, read_shard
 from shardmill.repo.snapshot import Snapshot
 from shardmill.storage.base import Entry, Storage
@@ -116,7 +116,7 @@ class ShardFile(DataFile):
     def decode(
         self, parquet: pq.ParquetFile, read: Callable[[int, int], pa.Buffer], group: int, columns: list[str], most: int
     ) -> Iterator[pa.Table]:
-        return decode_own_group(parquet, read, group, columns, most)
+        return decode_own_group(parquet, read, group, columns, batch_rows(parquet, group, columns, most))
 
     def plain(self, table: pa.Table) -> pa.Table:
         return table

@@ -16,10 +16,11 @@ from shardmill.sources.lists import from_array, from_list
 from shardmill.sources.ndarrays import as_numpy, is_bfloat16
 from shardmill.spec import Column
 from shardmill.tables.schemas import BFLOAT16, DTYPE, quoted, tensor_parts
-from shardmill.tables.sizes import table_row_sizes
+from shardmill.tables.sizes import is_simple, table_row_sizes, table_size
 from shardmill.tables.values import Sizes
 
 PIECE_BYTES = 128_000_000  # far below the 2 GB that Arrow's 32-bit offsets allow
+_PIECE_ROWS = 1 << 20  # since a size or a split for each row may take more memory than the rows
 _HOW_TO_PASS_ROWS = (
     "A dict is a batch, which maps each name to an array or a list with one value for each row. If this is one row, "
     "pass rows as `{name: [row[name] for row in rows] for name in rows[0]}`, or as a `datasets.Dataset`."
@@ -44,15 +45,32 @@ def tables_of(batch: Any, columns: Mapping[str, Column], corrections: Correction
         return _from_columns(batch, columns, corrections)
     if hasattr(batch, "__arrow_c_stream__"):
         table = _arrow_table(batch)
-        return (table.slice(start, stop - start) for start, stop in cuts(table_row_sizes(table)))
+        return (piece for rows in _few_rows(table) for piece in _pieces(rows))
     raise DataError(
         f"expected a dict of columns, a DataFrame, or an Arrow table or batch, found {type(batch).__name__}."
     )
 
 
 def cuts(sizes: Sizes) -> Iterator[tuple[int, int]]:
+    """Return the start and stop of pieces of rows with these sizes."""
+    if len(sizes) and sizes.sum() <= PIECE_BYTES:
+        return iter([(0, len(sizes))])
     starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // PIECE_BYTES, prepend=-1))
     return pairwise([*starts.tolist(), len(sizes)])
+
+
+def _few_rows(table: pa.Table) -> Iterator[pa.Table]:
+    return (table.slice(start, _PIECE_ROWS) for start in range(0, len(table), _PIECE_ROWS))
+
+
+def _pieces(table: pa.Table) -> Iterator[pa.Table]:
+    if _is_plainly_one_piece(table):
+        return iter([table])
+    return (table.slice(start, stop - start) for start, stop in cuts(table_row_sizes(table)))
+
+
+def _is_plainly_one_piece(table: pa.Table) -> bool:
+    return all(map(is_simple, table.schema.types)) and table_size(table) <= PIECE_BYTES
 
 
 def _arrow_table(batch: Any) -> pa.Table:
@@ -71,8 +89,7 @@ def _from_columns(
     if len(counts := {len(rows) for rows in values.values()}) > 1:
         found = ", ".join(f"{quoted(name)} has {len(rows):,}" for name, rows in values.items())
         raise DataError(f"the columns of a batch must have the same number of rows, but {found}. {_HOW_TO_PASS_ROWS}")
-    sizes = np.ones(max(counts, default=0), np.int64) + sum(map(_sizes, values.values()))
-    for start, stop in cuts(sizes):
+    for start, stop in _cuts_of_columns(list(values.values()), max(counts, default=0)):
         fields, arrays = [], []
         for name, rows in values.items():
             piece = rows[start:stop]
@@ -81,6 +98,21 @@ def _from_columns(
             fields.append(pa.field(name, array.type, metadata=_field_metadata(given, array.type)))
             arrays.append(array)
         yield pa.Table.from_arrays(arrays, schema=pa.schema(fields))
+
+
+def _cuts_of_columns(columns: list[Any], count: int) -> Iterator[tuple[int, int]]:
+    # The type of Python's values is inferred for each piece, so those are not cut sooner than their size asks.
+    has_objects = any(isinstance(rows, list) or getattr(rows, "dtype", None) == np.dtype(object) for rows in columns)
+    step = max(1, count) if has_objects else _PIECE_ROWS
+    for first in range(0, count, step):
+        some_rows = columns if has_objects else [rows[first : first + step] for rows in columns]
+        if all(isinstance(rows, pa.Array | pa.ChunkedArray) for rows in some_rows) and _is_plainly_one_piece(
+            pa.table(some_rows, [""] * len(columns))
+        ):
+            yield first, min(count, first + step)
+            continue
+        sizes = np.ones(min(step, count - first), np.int64) + sum(map(_sizes, some_rows))
+        yield from ((first + start, first + stop) for start, stop in cuts(sizes))
 
 
 def _field_metadata(given: Any, kind: pa.DataType) -> dict[bytes, bytes] | None:

@@ -45,8 +45,12 @@ class Spool:
         """Return the tables of a file, or None if they were not kept."""
         if name not in self._spans:
             return None
-        pieces = (os.pread(self._file.fileno(), length, start) for start, length in self._spans[name])
-        return (pa.ipc.open_stream(piece).read_all() for piece in pieces)
+        return (self._read(start, length) for start, length in self._spans[name])
+
+    def _read(self, start: int, length: int) -> pa.Table:
+        buffer = pa.allocate_buffer(length)  # Arrow's pool saves the page faults of fresh memory
+        filled = os.preadv(self._file.fileno(), [buffer], start)
+        return pa.ipc.open_stream(buffer[:filled]).read_all()
 
     def _append(self, table: pa.Table) -> tuple[int, int] | None:
         start = self._used

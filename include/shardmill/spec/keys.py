@@ -64,6 +64,7 @@ Identifier = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,99}$")]
 Strings = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Format = Literal["npy", "npz", "parquet", "arrow", "json", "csv", "text", "webdataset", "imagefolder", "audiofolder"]
 Effort = Literal["fast", "balanced", "max"]
+Compatibility = Literal["standard", "portable"]
 Stage = Literal["plan", "generate", "encode", "upload", "build", "verify", "publish", "cleanup"]
 
 
@@ -207,6 +208,7 @@ class Settings(Section):
     splits: dict[Annotated[str, _checked(check_split)], Annotated[float, Field(gt=0, strict=True)]] = {"train": 1.0}
     shard_size: Annotated[int, _checked(parse_size), Field(ge=1000, le=50 * 10**9)] = 500_000_000
     effort: Effort = "balanced"
+    compatibility: Compatibility = "standard"
     content_defined_chunking: StrictBool = False
     transfers: Annotated[Count, Field(le=64)] = 4
     checks: Checks = Checks()

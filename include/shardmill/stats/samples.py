@@ -9,15 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.metadata.manifest import ColumnStats, merged_columns
+from shardmill.parquet.cutting import GROUP_BYTES
 from shardmill.parquet.decoding import leaves_of
-from shardmill.parquet.groups import GROUP_BYTES, encode_group
+from shardmill.parquet.groups import encode_group
 from shardmill.reader.fetching import Fetcher
 from shardmill.reader.files import DataFile
 from shardmill.sources.columns import fits_float32
 from shardmill.spec import DestinationSettings, Settings
 from shardmill.tables.plain import plain_table
 from shardmill.tables.schemas import quoted
-from shardmill.tables.sizes import row_sizes
+from shardmill.tables.sizes import raw_size
 from shardmill.tables.values import as_array
 from shardmill.threads import each
 from shardmill.units import human_size
@@ -104,7 +105,7 @@ def _sample(fetcher: Fetcher, file: DataFile, index: int) -> _Sample:
     for table in map(plain_table, fetcher.tables(file, index, list(leaves), GROUP_BYTES)):
         first = table if first is None else first
         memory += table.nbytes
-        raw.update({name: int(row_sizes(table[name]).sum()) for name in leaves})
+        raw.update({name: raw_size(table[name]) for name in leaves})
     assert first is not None
     columns = {}
     for name, positions in leaves.items():

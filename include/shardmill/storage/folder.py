@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from shardmill.errors import ConflictError, NotFoundError, StoreError, TransientError, disk_errors
 from shardmill.locations import Credentials, Location
 from shardmill.metadata import paths
+from shardmill.scratch import sync_to_disk
 from shardmill.storage.base import Entry, ObjectStorage, crc32c
 from shardmill.storage.retries import timeout
 
@@ -126,7 +127,7 @@ class FolderStorage(ObjectStorage):
             try:
                 partial.parent.mkdir(parents=True, exist_ok=True)
                 fill(partial)
-                _sync(partial)
+                sync_to_disk(partial)
                 yield partial
             finally:
                 partial.unlink(missing_ok=True)
@@ -139,7 +140,7 @@ class FolderStorage(ObjectStorage):
             target.parent.mkdir(parents=True, exist_ok=True)
             source.replace(target)
             self._prune(source.parent)
-        _sync(target.parent)
+        sync_to_disk(target.parent)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -155,12 +156,3 @@ class FolderStorage(ObjectStorage):
             while folder not in (self.root, self.root / paths.PARTIAL):
                 folder.rmdir()
                 folder = folder.parent
-
-
-def _sync(path: Path) -> None:
-    with suppress(FileNotFoundError):  # already moved on by another writer
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

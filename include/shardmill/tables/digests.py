@@ -10,9 +10,8 @@ from pyarrow import types
 
 from shardmill.names import short_hash
 from shardmill.tables.schemas import is_any_list
-from shardmill.tables.values import as_list, is_bytes, lengths
+from shardmill.tables.values import as_list, byte_offsets, is_bytes, lengths
 
-_OFFSET_BYTES = 4
 _FieldPath = tuple[str, ...]  # a column's name, then a name for each struct field and "[]" for each list within it
 
 
@@ -76,8 +75,7 @@ class Digest:
 
     def _add_leaf(self, array: pa.Array, path: _FieldPath) -> None:
         if is_bytes(array.type):
-            offset_buffer, data = array.buffers()[1:3]
-            offsets = np.frombuffer(offset_buffer, np.int32, count=len(array) + 1, offset=_OFFSET_BYTES * array.offset)
+            offsets, data = byte_offsets(array), array.buffers()[2]
             self._feed(path, "lengths", np.diff(offsets))
             self._feed(path, "values", memoryview(data or b"")[offsets[0] : offsets[-1]])
         elif types.is_boolean(array.type):

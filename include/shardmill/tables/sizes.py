@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import types
 
 from shardmill.tables.values import Sizes, as_list, is_bytes, lengths, list_items, run_indices
@@ -68,12 +69,52 @@ def _list_row_sizes(array: pa.Array) -> Sizes:
     return np.diff(row_ends, prepend=0)
 
 
+def raw_size(array: pa.Array | pa.ChunkedArray) -> int:
+    """Return the sum of `row_sizes`, where possible without looking at each row."""
+    fixed_size = _fixed_size(array.type)
+    if fixed_size is not None:
+        return len(array) * fixed_size
+    if isinstance(array, pa.ChunkedArray):
+        return sum(map(raw_size, array.chunks))
+    if array.type in (pa.string(), pa.binary()):
+        return int(pc.sum(pc.binary_length(array)).as_py() or 0)
+    return int(row_sizes(array).sum())
+
+
+def largest_row(array: pa.Array) -> int:
+    """Return the largest of `row_sizes`."""
+    fixed_size = _fixed_size(array.type)
+    if fixed_size is not None:
+        return fixed_size
+    if is_bytes(array.type):
+        return int(pc.max(pc.binary_length(array)).as_py() or 0)
+    return int(row_sizes(array).max(initial=0))
+
+
+def is_simple(kind: pa.DataType) -> bool:
+    """Whether `raw_size` is quick for this type."""
+    return is_fixed_size(kind) or kind in (pa.string(), pa.binary())
+
+
+def table_size(table: pa.Table) -> int:
+    """Return the sum of `table_row_sizes`, for a table of plain types."""
+    offset_columns = sum(not is_fixed_size(kind) for kind in table.schema.types)
+    return sum(map(raw_size, table.columns)) + len(table) * (1 + _OFFSET_BYTES * offset_columns)
+
+
+def rows_within(table: pa.Table, size: int) -> int:
+    """Return how many of a table's rows take about `size` on average; at least one."""
+    return max(1, len(table) * size // max(size, table_size(table)))
+
+
 def table_row_sizes(table: pa.Table) -> Sizes:
     """Estimate what each row takes in memory: its raw bytes, and an offset for each column that has them."""
-    sizes = np.ones(len(table), np.int64)
-    for column in table.columns:
+    fixed_sizes = [_fixed_size(kind) for kind in table.schema.types]
+    sizes = np.full(len(table), 1 + sum(filter(None, fixed_sizes)), np.int64)
+    for column, fixed_size in zip(table.columns, fixed_sizes, strict=True):
         try:
-            sizes += row_sizes(column) + (0 if is_fixed_size(column.type) else _OFFSET_BYTES)
+            if fixed_size is None:
+                sizes += row_sizes(column) + _OFFSET_BYTES
         except pa.ArrowNotImplementedError:  # Arrow cannot flatten every nesting of runs and extension types
             sizes += column.get_total_buffer_size() // len(table)
     return sizes

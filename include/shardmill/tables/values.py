@@ -60,6 +60,11 @@ def is_bytes(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary(), pa.string_view(), pa.binary_view())
 
 
+def byte_offsets(array: pa.Array) -> NDArray[np.int32]:
+    """Return where in its data each value of a plain string or binary array starts, and where the last ends."""
+    return np.frombuffer(array.buffers()[1], np.int32, count=array.offset + len(array) + 1)[array.offset :]
+
+
 def lengths(array: pa.Array) -> Sizes:
     """Return the bytes of each text, or the items of each list; 0 for null."""
     if array.type in (pa.string_view(), pa.binary_view()):

@@ -139,12 +139,19 @@ def converted(cells: pa.Array, kind: pa.DataType, options: ReadOptions) -> pa.Ar
     """Return the values that cells spell, or raise one of `REFUSALS`."""
     if types.is_null(kind):
         return pa.nulls(len(cells))
-    is_bare = kind in _TEXT_TYPES or _is_bare(cells, options)
-    if not is_bare:
+    if kind in _TEXT_TYPES:
+        return _with_nulls(cells, _markers(options, kind)).cast(kind)
+    # The range of all the cells' bytes shows which steps no cell needs.
+    characters = np.frombuffer(cells.buffers()[2] or b"", np.uint8)
+    lowest, highest = chr(characters.min(initial=0x7F)), chr(characters.max(initial=0))
+    last_separator = "." if options.decimal == "," else ","  # a space comes before both
+    is_bare = lowest > last_separator and highest.isascii()
+    markers = _markers(options, kind)
+    if is_bare:
+        markers = tuple(marker for marker in markers if all(lowest <= character <= highest for character in marker))
+    else:
         cells = pc.utf8_trim_whitespace(cells)
-    is_missing = _is_in(cells, _markers(options, kind))
-    if is_missing.true_count:
-        cells = pc.if_else(is_missing, None, cells)
+    cells = _with_nulls(cells, markers)
     if is_number(kind) and not is_bare:
         cells = _with_decimal_point(cells, options.decimal)
     values = cells.cast(kind)
@@ -155,11 +162,9 @@ def converted(cells: pa.Array, kind: pa.DataType, options: ReadOptions) -> pa.Ar
     return values
 
 
-def _is_bare(cells: pa.Array, options: ReadOptions) -> bool:
-    """Whether no cell can have a space, a comma or a separator of thousands, going by the bytes of them all."""
-    characters = np.frombuffer(cells.buffers()[2] or b"", np.int8)  # signed, so that all beyond ASCII is negative
-    highest_mark = "." if options.decimal == "," else ","  # spaces come before both
-    return bool(characters.min(initial=127) > ord(highest_mark))
+def _with_nulls(cells: pa.Array, markers: tuple[str, ...]) -> pa.Array:
+    is_missing = pc.equal(pc.binary_length(cells), 0) if markers == ("",) else _is_in(cells, markers)
+    return pc.if_else(is_missing, None, cells) if is_missing.true_count else cells
 
 
 def _with_decimal_point(cells: pa.Array, mark: str | None) -> pa.Array:
