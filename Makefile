@@ -5,7 +5,7 @@ PORT ?= 8080
 export AIRFLOW_HOME := $(CURDIR)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo up test test-e2e soak lint bench
+.PHONY: install demo up test test-e2e soak lint bench bench-quick
 
 install: .venv/installed
 
@@ -49,3 +49,6 @@ lint: install
 # PARTS="encode read" runs only those.
 bench: .venv/installed-extra
 	$(BIN)/python -m benchmarks $(PARTS)
+
+bench-quick: .venv/installed-extra
+	ROUNDS=1 $(BIN)/python -m benchmarks encode files

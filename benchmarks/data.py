@@ -64,8 +64,28 @@ def kernel_documents() -> list[str]:
     return [gzip.decompress(file.read_bytes()).decode(errors="replace") for file in files if not file.is_symlink()]
 
 
+def token_ids() -> Columns:
+    """Those documents by GPT-2's tokenizer, as a list of int32 for each."""
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download("openai-community/gpt2", "tokenizer.json")).compile()
+    ids = [encoding.ids for encoding in tokenizer.encode_batch(kernel_documents())]
+    return {"ids": pa.array(ids, pa.list_(pa.int32()))}
+
+
 def flights() -> Columns:
     table = example("flights")["year"]().combine_chunks()
+    return dict(zip(table.column_names, table.columns, strict=True))
+
+
+def lines_of_code() -> Columns:
+    """A table with a row for each of 1.5 million lines of the kernel's source."""
+    from pyarrow import csv
+
+    from benchmarks import input_files
+
+    table = csv.read_csv(input_files.saved("CSV")).combine_chunks()
     return dict(zip(table.column_names, table.columns, strict=True))
 
 
@@ -75,8 +95,11 @@ DATA: dict[str, Callable[[], Columns]] = {
     "images, uint8": images,
     "images, float32": lambda: {"x": images()["x"] / np.float32(255)},
     "embeddings": embeddings,
+    "embeddings, float16": lambda: {"x": embeddings()["x"].astype(np.float16)},
+    "token ids": token_ids,
     "documents": lambda: {"text": pa.array(kernel_documents())},
     "flights": flights,
+    "lines of code": lines_of_code,
 }
 
 

@@ -6,7 +6,7 @@ from benchmarks import data, writers
 from benchmarks.harness import ROUNDS, STATE, fresh, in_turn, measuring, print_table, size_of, touch_memory, workspace
 from benchmarks.writers import PEERS, WRITERS
 from shardmill.stats.inspection import inspect
-from shardmill.tables.sizes import row_sizes
+from shardmill.tables.sizes import raw_size
 
 Figures = dict[str, dict[str, list[float]]]  # by data set and tool: stored / raw, MB/s, added memory
 
@@ -14,7 +14,7 @@ Figures = dict[str, dict[str, list[float]]]  # by data set and tool: stored / ra
 def write(name: str, tool: str) -> tuple[float, float, float]:
     columns = data.load(name)
     table = data.as_table(columns)
-    raw = sum(int(row_sizes(column).sum()) for column in table.columns)
+    raw = sum(raw_size(column) for column in table.columns)
     with workspace() as folder:
         prepare = partial(writers.push, keep_bits=10) if tool == "keep_bits" else WRITERS[tool]
         prepare({key: rows[:10] for key, rows in columns.items()}, folder / "warm-up")()  # lazy imports, thread pools
@@ -47,13 +47,19 @@ def draw(figures: Figures) -> None:
         "DuckDB": "#30638e",
         "pyarrow": "#9aa4b2",
     }
-    chart, axes = plt.subplots(1, 2, figsize=(10, 5), sharey=True, layout="constrained")
+    chart, axes = plt.subplots(1, 2, figsize=(10, 6.5), sharey=True, layout="constrained")
     for figure, (axis, title) in enumerate(
         zip(axes, ["Stored / raw (less is better)", "MB/s (more is better)"], strict=True)
     ):
         for place, (tool, colour) in enumerate(tools.items()):
             rows = [row + (place - 2) * 0.16 for row in range(len(figures))]
-            axis.barh(rows, [found[tool][figure] for found in figures.values()], 0.15, label=tool, color=colour)
+            axis.barh(
+                rows,
+                [found[tool][figure] if tool in found else 0 for found in figures.values()],
+                0.15,
+                label=tool,
+                color=colour,
+            )
         axis.set_title(title, loc="left")
         axis.spines[["top", "right"]].set_visible(False)
     axes[0].set_yticks(range(len(figures)), list(figures))
@@ -62,23 +68,34 @@ def draw(figures: Figures) -> None:
     chart.savefig(STATE / "encode.png", dpi=100, metadata={"Software": None})
 
 
+def tools_for(name: str) -> list[str]:
+    if name == "noise":
+        return list(WRITERS)
+    peers = [tool for tool in PEERS if tool != "DuckDB" or "float16" not in name]  # it has no such type
+    return ["shardmill push", "shardmill push, fast", *peers]
+
+
+def print_sizes_and_speeds(figures: Figures) -> None:
+    tools = ("shardmill push", "shardmill push, fast", *PEERS)
+    rows = []
+    for name, found in figures.items():
+        cells = [f"{found[tool][0]:.3f} at {found[tool][1]:.0f}" if tool in found else "" for tool in tools]
+        smallest_peer = min(found[tool][0] for tool in PEERS if tool in found)
+        size = found["shardmill push"][0] / smallest_peer
+        speed = found["shardmill push, fast"][1] / found["Polars"][1]
+        rows.append([name, *cells, f"{size:.3f}", f"{speed:.2f}", f"{found['shardmill push'][2] / 1e6:.0f}"])
+    header = ["Data", *tools, "Size / smallest peer", "Fast / Polars' speed", "Added memory, MB"]
+    print_table("Stored / raw, at MB/s", header, rows)
+
+
 def main() -> None:
     figures: Figures = {}
     for name in data.DATA:
         fresh(data.saved, name)
-        tools = list(WRITERS) if name == "noise" else ["shardmill push", *PEERS]
-        runs = {tool: partial(fresh, write, name, tool) for tool in tools}
+        runs = {tool: partial(fresh, write, name, tool) for tool in tools_for(name)}
         figures[name] = in_turn(runs, ROUNDS if name == "noise" else min(ROUNDS, 3))
 
-    rows = [
-        [
-            name,
-            *(f"{found[tool][0]:.3f} at {found[tool][1]:.0f}" for tool in ("shardmill push", *PEERS)),
-            f"{found['shardmill push'][0] / min(found[tool][0] for tool in PEERS):.4f}",
-        ]
-        for name, found in figures.items()
-    ]
-    print_table("Stored / raw, at MB/s", ["Data", "shardmill push", *PEERS, "Size / smallest peer"], rows)
+    print_sizes_and_speeds(figures)
     noise = figures["noise"]
     rows = [
         [

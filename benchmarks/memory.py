@@ -23,6 +23,17 @@ def push_noise(rows: int, out: Path) -> tuple[float, int]:
     return measured.seconds, peak_memory()
 
 
+def push_tiny_rows(out: Path) -> tuple[float, int]:
+    import numpy as np
+
+    import shardmill
+
+    values = np.random.default_rng(0).integers(0, 256, 80_000_000, np.uint8)
+    with measuring() as measured:
+        shardmill.push({"x": values}, out)
+    return measured.seconds, peak_memory() - values.nbytes
+
+
 def push_files(source: Path, out: Path) -> tuple[float, int]:
     from shardmill.cli import app
 
@@ -56,6 +67,8 @@ def main() -> None:
             record(
                 f"{times * CHUNK_ROWS:,} rows of noise", folder, *fresh(push_noise, times * CHUNK_ROWS, folder / "out")
             )
+    with workspace() as folder:
+        record("80 million one-byte rows, besides those", folder, *fresh(push_tiny_rows, folder / "out"))
     for what, files, size in [
         ("One 2 GB JSON Lines file", 1, 2 * 10**9),
         ("10,000 small JSON Lines files", 10_000, 10**8),

@@ -1,6 +1,7 @@
 """The tools that are compared. Each prepares its input, and returns the call that is timed."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,31 +9,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.data import Columns, as_table
+from shardmill.spec.keys import Effort
 
 Write = Callable[[], object]
 
 
-def push(data: Columns, out: Path, keep_bits: int | None = None) -> Write:
+def push(data: Columns, out: Path, keep_bits: int | None = None, effort: Effort = "balanced") -> Write:
     """Digest, choose, encode, decode and compare, hash, sync to disk, check, commit, and write the card."""
     from shardmill import push
     from shardmill.storage import folder  # noqa: F401 (imported here, as the peers' modules are, and not while timed)
 
-    return lambda: push(data, out, columns={"x": {"keep_bits": keep_bits}} if keep_bits else None)
-
-
-def encoder(data: Columns, out: Path) -> Write:
-    """Choosing, encoding, splicing and hashing, without the decoding check, which users cannot turn off."""
-    from shardmill.parquet import groups
-    from shardmill.parquet.shards import encode_shards
-    from shardmill.pipeline.push import push_settings
-
-    table, settings = as_table(data), push_settings(out, "train", True, {})
-    out.mkdir()
-    groups.check_decoded = lambda file, source: None
-    return lambda: [
-        new.file.rename(new.file.with_suffix(".parquet"))
-        for new in encode_shards([("train", table)], settings, "p", 0, out)
-    ]
+    return lambda: push(data, out, columns={"x": {"keep_bits": keep_bits}} if keep_bits else None, effort=effort)
 
 
 def datasets(data: Columns, out: Path) -> Write:
@@ -80,7 +67,7 @@ def ceiling(data: Columns, out: Path) -> Write:
 
 WRITERS: dict[str, Callable[[Columns, Path], Write]] = {
     "shardmill push": push,
-    "shardmill encoder": encoder,
+    "shardmill push, fast": partial(push, effort="fast"),
     "datasets": datasets,
     "Polars": polars,
     "DuckDB": duckdb,

@@ -9,6 +9,8 @@ import typer
 from shardmill.cli import reading, versions, writing
 from shardmill.errors import ShardmillError
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at Python's 700, collecting takes a sixth of the time that imports do
+
 app = typer.Typer(
     help="Small, verified Parquet shards for generated ML datasets, on GCS, the Hugging Face Hub or in a folder.",
     no_args_is_help=True,
@@ -23,6 +25,7 @@ for command in (*writing.COMMANDS, *versions.COMMANDS, *reading.COMMANDS):
 def main() -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a column's name must not crash an ASCII terminal
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         app(prog_name="shardmill")
     except ShardmillError as error:

@@ -16,7 +16,8 @@ from shardmill.tables.schemas import is_any_list
 from shardmill.tables.sizes import largest_row, rows_within
 from shardmill.tables.values import as_array, as_list, is_bytes
 
-STEP_BYTES = 2_000_000  # encoded or decoded at a time, which keeps pyarrow's level arrays small and in the cache
+_STEP_BYTES = 2_000_000
+_STEP_BYTES_A_COLUMN = 32_000
 _LONG_ROW_BYTES = 1 << 24  # in one column; beyond this, every copy of a row counts
 _COPYING = (DICTIONARY, "DELTA_BYTE_ARRAY")  # encodings that keep further copies of their values
 _INCOMPRESSIBLE = 0.99  # compressed over uncompressed size
@@ -31,11 +32,19 @@ def choose_for_leaves(name: str, column: pa.Array, settings: Settings) -> dict[s
     return {path: _choose(leaf, settings, path != name, left_out) for path, leaf in leaves(column, name)}
 
 
+def step_rows(table: pa.Table) -> int:
+    """Return how many rows to encode or decode at a time.
+
+    A small step keeps pyarrow's level arrays in the cache, but each step costs a call for every column.
+    """
+    return rows_within(table, max(_STEP_BYTES, _STEP_BYTES_A_COLUMN * table.num_columns))
+
+
 def write_columns(table: pa.Table, choices: Mapping[str, Choice], settings: Settings) -> pa.Buffer:
     """Write a Parquet file of one row group."""
     sink = pa.BufferOutputStream()
     pq.write_table(
-        pa.Table.from_batches(table.to_batches(rows_within(table, STEP_BYTES)), table.schema),
+        pa.Table.from_batches(table.to_batches(step_rows(table)), table.schema),
         sink,
         row_group_size=max(1, len(table)),
         **_writer_options(choices),

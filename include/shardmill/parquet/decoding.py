@@ -81,21 +81,21 @@ def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:
 
 
 def decode_group(
-    file: pq.ParquetFile, group: int, columns: Sequence[str], batch_bytes: int = BATCH_BYTES
+    file: pq.ParquetFile, group: int, columns: Sequence[str], batch_bytes: int = BATCH_BYTES, threads: bool = False
 ) -> Iterator[pa.Table]:
-    """Decode columns of one row group as tables of about `batch_bytes`."""
-    yield from decode_rows(file, group, columns, batch_rows(file, group, columns, batch_bytes))
+    """Decode columns of one row group as tables of about `batch_bytes`; with `threads`, side by side."""
+    yield from decode_rows(file, group, columns, batch_rows(file, group, columns, batch_bytes), threads=threads)
 
 
 def decode_rows(
-    file: pq.ParquetFile, group: int, columns: Sequence[str], rows_per_batch: int, skip: int = 0
+    file: pq.ParquetFile, group: int, columns: Sequence[str], rows_per_batch: int, skip: int = 0, threads: bool = False
 ) -> Iterator[pa.Table]:
     """Decode columns of one row group as tables of at most so many rows, leaving out the first `skip` rows."""
     rows_done = skip
     while True:  # after an overflow the group is read again from its start, in smaller batches
         rows_read = 0
         try:
-            for batch in file.iter_batches(rows_per_batch, [group], list(columns), use_threads=False):
+            for batch in file.iter_batches(rows_per_batch, [group], list(columns), use_threads=threads):
                 batch_start = rows_read
                 rows_read += len(batch)
                 if rows_read > rows_done:

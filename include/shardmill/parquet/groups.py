@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from shardmill.errors import CheckError, DataError
 from shardmill.metadata.manifest import ColumnStats, TokenCount
-from shardmill.parquet.arrow_columns import STEP_BYTES, choose_for_leaves, leaves, write_columns
+from shardmill.parquet.arrow_columns import choose_for_leaves, leaves, step_rows, write_columns
 from shardmill.parquet.choice import Choice, allowed_encodings, at_best_level, smallest
 from shardmill.parquet.decoding import decode_rows
 from shardmill.parquet.flat_encoding import FlatValues
@@ -19,7 +19,7 @@ from shardmill.parquet.splice import EncodedColumn, EncodedGroup, Page
 from shardmill.spec import Settings
 from shardmill.tables.comparing import same_bits
 from shardmill.tables.schemas import conformed, quoted
-from shardmill.tables.sizes import raw_size, rows_within
+from shardmill.tables.sizes import raw_size
 from shardmill.tables.values import as_array
 from shardmill.tokenizing import estimate_tokens
 
@@ -128,7 +128,7 @@ def check_decoded(file: pa.Buffer, source: pa.Table) -> None:
     """Raise `CheckError` unless a file of one row group decodes to `source`, bit for bit."""
     parquet = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
     rows = 0
-    for decoded in decode_rows(parquet, 0, source.column_names, rows_within(source, STEP_BYTES)):
+    for decoded in decode_rows(parquet, 0, source.column_names, step_rows(source)):
         found = conformed(decoded, source.schema)
         expected = source.slice(rows, len(found))
         for name, column, found_column in zip(source.column_names, expected.columns, found.columns, strict=True):

@@ -5,26 +5,29 @@ explains what is wrong with them.
 """
 
 import codecs
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import BinaryIO, TypeVar
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from shardmill.errors import DataError
+from shardmill.sources.formats.csv_cells import is_empty
 from shardmill.sources.formats.csv_header import read_header
+from shardmill.sources.formats.csv_quotes import end_of_sound_rows
 from shardmill.sources.formats.csv_rows import Row, parse_rows
 from shardmill.sources.formats.lines import Block, LineReader, line_blocks, utf8_chunks
-from shardmill.sources.formats.patterns import matches_whole
 from shardmill.spec import ReadOptions
 from shardmill.tables.values import as_array
 from shardmill.threads import map_on_cores
 
 T = TypeVar("T")
+# Every step of every block costs a call for each column, so a wide table is taken in larger blocks.
+_MANY_COLUMNS = 100
+_WIDE_BLOCK_BYTES = 15_000_000
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Cells:
     """The rows of one block."""
 
     table: pa.Table
-    lines: Callable[[], list[int]]  # on which the rows start. It may parse the block again, so it is for messages
+    lines: Callable[[], Sequence[int]]  # on which the rows start. It may parse the block again, so it is for messages
     blank_rows: int = 0  # that were left out
 
 
@@ -51,27 +54,15 @@ class CsvTable:
 
     def _parse_steps(self) -> Iterator[Callable[[], Cells]]:
         """Find where each block's last row ends, which must be done in order, and yield the rest of the work."""
-        while block := self._lines.take_block():
-            end = self._end_of_sound_rows(block.data)
+        least_bytes = _WIDE_BLOCK_BYTES if len(self.header.names) > _MANY_COLUMNS else 0
+        while block := self._lines.take_block(least_bytes):
+            end = end_of_sound_rows(block.data, self._dialect)
             self._lines.put_back(block.data[end:])
             if end:
                 whole_rows = Block(block.data[:end], block.first_line, self._lines.next_line - block.first_line)
                 yield partial(self._by_arrow, whole_rows)
             else:
                 yield partial(self._from_rows, list(self._rows_until(block.next_line)))
-
-    def _end_of_sound_rows(self, data: bytes) -> int:
-        """Return the end of a late row up to which every quote is in its place, or 0. Arrow forgives any quote."""
-        if not self._dialect.quoted or b'"' not in data:
-            return len(data)
-        if self._dialect.padded or not self._dialect.delimiter.isascii():
-            return 0
-        delimiter = f"\\x{ord(self._dialect.delimiter):02x}"
-        cell = rf'(?:"(?:[^"]|"")*"|[^"{delimiter}\r\n][^{delimiter}\r\n]*|)'
-        for end in dict.fromkeys([_end_outside_quotes(data), len(data)]):  # the first is misled by a quote such as 5"
-            if end and matches_whole(memoryview(data)[:end], rf"{cell}(?:[{delimiter}\r\n]{cell})*"):
-                return end
-        return 0
 
     def _rows_until(self, line: int) -> Iterator[Row]:
         for row in parse_rows(self._lines, self._lines.next_line, self._dialect, self._name):
@@ -86,6 +77,8 @@ class CsvTable:
         table = self._regular_table(block.data)
         if table is None:
             return self._from_rows(rows())
+        if len(table) == block.line_count:
+            return Cells(table, lambda: range(block.first_line, block.next_line))
         return Cells(table, cache(lambda: [row.line for row in rows() if not row.is_blank]))
 
     def _regular_table(self, data: bytes) -> pa.Table | None:
@@ -147,19 +140,8 @@ class CsvTable:
             )
 
 
-def _end_outside_quotes(data: bytes) -> int:
-    """Return the end of the last line before which the number of quotes is even, or 0."""
-    characters = np.frombuffer(data, np.uint8)
-    is_quote = characters == ord('"')
-    if np.count_nonzero(is_quote) % 2 == 0:
-        return len(data)
-    line_ends = np.flatnonzero(characters == ord("\n")) + 1
-    quotes_before = np.searchsorted(np.flatnonzero(is_quote), line_ends)
-    return int(line_ends[quotes_before % 2 == 0].max(initial=0))
-
-
 def _is_blank(cells: pa.Array) -> pa.BooleanArray:
-    return pc.or_(pc.equal(cells, ""), pc.utf8_is_space(cells))
+    return pc.or_(is_empty(cells), pc.utf8_is_space(cells))
 
 
 def _has_blank_row(columns: list[pa.Array]) -> bool:

@@ -162,8 +162,12 @@ def converted(cells: pa.Array, kind: pa.DataType, options: ReadOptions) -> pa.Ar
     return values
 
 
+def is_empty(cells: pa.Array) -> pa.BooleanArray:
+    return pc.invert(pc.binary_length(cells).cast(pa.bool_()))
+
+
 def _with_nulls(cells: pa.Array, markers: tuple[str, ...]) -> pa.Array:
-    is_missing = pc.equal(pc.binary_length(cells), 0) if markers == ("",) else _is_in(cells, markers)
+    is_missing = is_empty(cells) if markers == ("",) else _is_in(cells, markers)
     return pc.if_else(is_missing, None, cells) if is_missing.true_count else cells
 
 

@@ -101,16 +101,21 @@ class LineReader(Iterator[str]):
         self.next_line += 1
         return self._waiting.popleft().decode()
 
-    def take_block(self) -> Block | None:
-        """Return the lines that are waiting and those of the next block, or None at the end."""
-        block = next(self._blocks, None)
-        if self._waiting:
-            data = b"".join([*self._waiting, block.data if block else b""])
-            block = Block(data, self.next_line, len(self._waiting) + (block.line_count if block else 0))
-            self._waiting.clear()
-        if block:
-            self.next_line = block.next_line
-        return block
+    def take_block(self, least_bytes: int = 0) -> Block | None:
+        """Return the lines that are waiting and those of the next blocks, at least one, or None at the end."""
+        pieces = list(self._waiting)
+        line_count = len(pieces)
+        self._waiting.clear()
+        for block in self._blocks:
+            pieces.append(block.data)
+            line_count += block.line_count
+            least_bytes -= len(block.data)
+            if least_bytes <= 0:
+                break
+        if not pieces:
+            return None
+        self.next_line += line_count
+        return Block(b"".join(pieces), self.next_line - line_count, line_count)
 
     def put_back(self, data: bytes) -> None:
         """Undo the taking of these lines, which must be the last that were taken."""

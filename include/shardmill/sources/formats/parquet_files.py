@@ -16,6 +16,8 @@ from shardmill.sources.formats.limits import check_columns, check_row_bytes
 from shardmill.sources.formats.pandas_index import with_index_as_in_frame
 from shardmill.tables.schemas import quoted
 
+_BATCH_BYTES = 16_000_000
+
 
 class ParquetFormat(InputFormat):
     """Any Parquet file. Page checksums are verified where it has them."""
@@ -93,7 +95,7 @@ def _open(stream: BinaryIO, metadata: pq.FileMetaData | None = None) -> pq.Parqu
 
 def _decoded(file: pq.ParquetFile, columns: list[str]) -> Iterator[pa.Table]:
     for group in range(file.num_row_groups):
-        yield from decode_group(file, group, columns)
+        yield from decode_group(file, group, columns, _BATCH_BYTES, threads=True)
 
 
 def _fits(stream: BinaryIO, int96: Int96Columns) -> dict[str, Fit]:
