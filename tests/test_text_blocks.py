@@ -159,6 +159,10 @@ def test_lines_of_text_come_back_whatever_their_ends(lines, block_bytes):
         assert read("text", line_end.join(lines) + line_end, block_bytes)["text"].to_pylist() == lines
 
 
+def test_a_zero_byte_is_a_character_below_the_first_lines():
+    assert read("text", "a\n" * 10 + "b\0c\n", 1000)["text"][-1].as_py() == "b\0c"
+
+
 def test_a_file_that_fits_the_spool_is_fetched_once_and_a_larger_one_gives_the_same(gcs, folder):
     csv.writer(text := io.StringIO()).writerows([["id", "text"], *([number, "a, b"] for number in range(2000))])
     gcs.put("in.csv", text.getvalue().encode())

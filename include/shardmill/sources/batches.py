@@ -16,7 +16,7 @@ from shardmill.sources.lists import from_array, from_list
 from shardmill.sources.ndarrays import as_numpy, is_bfloat16
 from shardmill.spec import Column
 from shardmill.tables.schemas import BFLOAT16, DTYPE, quoted, tensor_parts
-from shardmill.tables.sizes import is_simple, table_row_sizes, table_size
+from shardmill.tables.sizes import is_fixed_size, is_simple, table_row_sizes, table_size
 from shardmill.tables.values import Sizes
 
 PIECE_BYTES = 128_000_000  # far below the 2 GB that Arrow's 32-bit offsets allow
@@ -44,8 +44,7 @@ def tables_of(batch: Any, columns: Mapping[str, Column], corrections: Correction
     if isinstance(batch, Mapping):
         return _from_columns(batch, columns, corrections)
     if hasattr(batch, "__arrow_c_stream__"):
-        table = _arrow_table(batch)
-        return (piece for rows in _few_rows(table) for piece in _pieces(rows))
+        return _pieces(_arrow_table(batch))
     raise DataError(
         f"expected a dict of columns, a DataFrame, or an Arrow table or batch, found {type(batch).__name__}."
     )
@@ -59,18 +58,13 @@ def cuts(sizes: Sizes) -> Iterator[tuple[int, int]]:
     return pairwise([*starts.tolist(), len(sizes)])
 
 
-def _few_rows(table: pa.Table) -> Iterator[pa.Table]:
-    return (table.slice(start, _PIECE_ROWS) for start in range(0, len(table), _PIECE_ROWS))
-
-
 def _pieces(table: pa.Table) -> Iterator[pa.Table]:
-    if _is_plainly_one_piece(table):
-        return iter([table])
-    return (table.slice(start, stop - start) for start, stop in cuts(table_row_sizes(table)))
-
-
-def _is_plainly_one_piece(table: pa.Table) -> bool:
-    return all(map(is_simple, table.schema.types)) and table_size(table) <= PIECE_BYTES
+    for first in range(0, len(table), _PIECE_ROWS):
+        rows = table.slice(first, _PIECE_ROWS)
+        if all(map(is_simple, rows.schema.types)) and table_size(rows) <= PIECE_BYTES:
+            yield rows
+        else:
+            yield from (rows.slice(start, stop - start) for start, stop in cuts(table_row_sizes(rows)))
 
 
 def _arrow_table(batch: Any) -> pa.Table:
@@ -106,11 +100,6 @@ def _cuts_of_columns(columns: list[Any], count: int) -> Iterator[tuple[int, int]
     step = max(1, count) if has_objects else _PIECE_ROWS
     for first in range(0, count, step):
         some_rows = columns if has_objects else [rows[first : first + step] for rows in columns]
-        if all(isinstance(rows, pa.Array | pa.ChunkedArray) for rows in some_rows) and _is_plainly_one_piece(
-            pa.table(some_rows, [""] * len(columns))
-        ):
-            yield first, min(count, first + step)
-            continue
         sizes = np.ones(min(step, count - first), np.int64) + sum(map(_sizes, some_rows))
         yield from ((first + start, first + stop) for start, stop in cuts(sizes))
 
@@ -149,7 +138,8 @@ def _sizes(rows: Any) -> Sizes | int:
     if isinstance(rows, np.ndarray):
         return rows.nbytes // max(1, len(rows))
     if not isinstance(rows, list):
-        return table_row_sizes(pa.table({"": rows}))
+        column = pa.table({"": rows})
+        return table_size(column[:1]) if is_fixed_size(rows.type) else table_row_sizes(column)
     return 8 if rows and isinstance(rows[0], int | float) else np.fromiter(map(_weight, rows), np.int64, len(rows))
 
 

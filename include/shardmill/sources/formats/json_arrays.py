@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 # Outside text, a tab is white space as a line end is. Within text it is as invalid.
 _WITHOUT_LINE_ENDS = bytes.maketrans(b"\r\n", b"\t\t")
 _IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
 _DEPTH_CHANGES = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
-_SPACE = b" \t"
 
 
 class BrokenArrayError(Exception):
@@ -18,13 +18,13 @@ class BrokenArrayError(Exception):
 def items_as_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Yield chunks of a text that starts with "[", without that, and with a line end after each item."""
     scanner = _Scanner()
-    is_empty = True  # so far: the one blank line that it would make is no missing item
+    has_begun = False
     for chunk in chunks:
         lines, after_array = scanner.rewritten(chunk.translate(_WITHOUT_LINE_ENDS))
-        is_empty = is_empty and not lines.strip(_SPACE + (b"\n" if scanner.is_closed and not scanner.commas else b""))
-        if not is_empty:
+        has_begun = has_begun or scanner.commas > 0 or bool(lines.strip(b" \t\n"))
+        if has_begun:  # an empty array gives no line, since a blank one stands for a missing item
             yield lines
-        if after_array.strip(_SPACE):
+        if after_array.strip(b" \t"):
             raise BrokenArrayError("More follows the array")
     if not scanner.is_closed:
         raise BrokenArrayError("The array is not closed")
@@ -63,7 +63,7 @@ class _Scanner:
         self.is_closed = True
         return lines[:end].tobytes() + b"\n", chunk[end + 1 :]
 
-    def _marks_outside_text(self, chunk: bytes) -> tuple[np.ndarray, np.ndarray]:
+    def _marks_outside_text(self, chunk: bytes) -> tuple[NDArray[np.intp], NDArray[np.uint8]]:
         """Return the positions of the brackets and commas that are not between quotes, and those characters."""
         escaped = self._open_escape + chunk
         unescaped = escaped.replace(b"\\\\", b"__").replace(b'\\"', b"__")[len(self._open_escape) :]

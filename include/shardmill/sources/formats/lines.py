@@ -13,7 +13,9 @@ from shardmill.names import MAX_ROW_BYTES
 from shardmill.sources.formats.limits import LINE_TOO_LONG, LimitError
 
 BLOCK_BYTES = 4_000_000
-_CHECKED_BYTES = 64_000  # at the start of a file, for the zero bytes that give away UTF-16 or a binary file
+# The start of a file is checked for the zero bytes that give away UTF-16 or a binary file.
+_CHECKED_LINES = 10
+_CHECKED_BYTES = 64_000
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def utf8_chunks(stream: BinaryIO, encoding: str) -> Iterator[bytes]:
     utf8 = pa.transcoding_input_stream(pa.input_stream(stream, compression=None), encoding, "utf-8")
     size = min(BLOCK_BYTES, MAX_ROW_BYTES)
     chunk = utf8.read(size)
-    if b"\0" in chunk[:_CHECKED_BYTES]:
+    if any(b"\0" in line for line in chunk[:_CHECKED_BYTES].splitlines()[:_CHECKED_LINES]):
         raise UnicodeError("it holds zero bytes")
     yield chunk.removeprefix(codecs.BOM_UTF8)
     while chunk := utf8.read(size):
