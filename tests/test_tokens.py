@@ -82,7 +82,13 @@ def test_the_byte_budget_holds_however_many_files_there_are(cli, gcs, tokenizer,
         "tokens", gcs.location, "--tokenizer", tokenizer, "--max-bytes", "400kB", "--precision", "0.0001"
     )["datasets"]
     assert sum(r.sent for r in gcs.server.requests if r.route == "download" and ".parquet" in r.target) <= 400_000
-    assert found["stopped_by"] == "max_bytes" and found["low"] < words(TEXTS) < found["high"]
+    assert found["stopped_by"] == "max_bytes"
+    if own:  # one range in twenty misses, and which one changes with every byte of the shards
+        limits = Limits(0.0001, max_bytes=400_000)
+        estimates = [count_tokens(gcs.location, tokenizer, limits=limits, seed=seed) for seed in range(1, 6)]
+        assert sum(one.low < words(TEXTS) < one.high for one in estimates) >= 4
+    else:
+        assert found["low"] < words(TEXTS) < found["high"]
 
 
 def test_several_datasets_get_a_summary_table(cli, folder, hub, tokenizer):

@@ -104,8 +104,8 @@ def test_an_emptied_dataset_takes_new_rows(folder):
 
 def test_a_folder_that_an_earlier_release_pulled_is_kept_current(cli, gcs, folder):
     store_fixture(folder, "format-1-pulled")
-    for name, rows in {"a": [1, 2], "b": [4], "c": [6]}.items():
-        shardmill.push({"id": rows}, "gs://bucket/origin", name)
+    shardmill.Repository(folder.location).sync("gs://bucket/origin")  # which so has that release's shards of a and b
+    shardmill.push({"id": [6]}, "gs://bucket/origin", "c")
     assert cli.json("pull", "gs://bucket/origin", folder.location, "--last", "b")["fetched_files"] == 0
     assert format_of(folder) == 1
     assert cli.json("pull", "gs://bucket/origin", folder.location)["fetched_files"] == 1
