@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import shardmill
-from shardmill.sources.splits import split_rows
+from shardmill.sources.splits import split_by_key, split_rows
 from tests.misread_inputs import MISREAD
 from tests.places import Folder
 from tests.projects import ids
@@ -68,6 +68,11 @@ def test_a_saved_training_state_resumes_in_the_same_order(format_1):
 def test_rows_stay_in_their_splits():
     found = dict(split_rows(pa.table({"id": range(20)}), {"train": 0.75, "test": 0.25}, 7, 0))
     assert found["test"]["id"].to_pylist() == [4, 8, 16]
+
+
+def test_keys_stay_in_their_splits():
+    found = dict(split_by_key(pa.table({"id": range(20)}), {"train": 0.75, "test": 0.25}, "id"))
+    assert found["test"]["id"].to_pylist() == [0, 7, 9, 11, 14]
 
 
 # Saved one batch into an epoch of the snapshot that held a, b and c as they first were.

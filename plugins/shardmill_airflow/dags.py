@@ -115,10 +115,11 @@ def spec_dag(spec: Spec, file: Path) -> DAG:
 
 def _documentation(spec: Spec) -> str:
     source = spec.source
+    fractions = ", ".join(f"{name} {fraction:.4g}" for name, fraction in spec.splits.items())
     facts = {
         "Source": f"{source.python}, {source.chunks} chunks" if source.python else ", ".join(source.files),
         "Partition": f"the run's day in {spec.timezone}" + (f", {spec.day_offset:+} days" if spec.day_offset else ""),
-        "Splits": ", ".join(f"{name} {fraction:.4g}" for name, fraction in spec.splits.items()),
+        "Splits": fractions + (f", by {spec.split_by}" if spec.split_by else ""),
         "Shards": f"about {human_size(spec.shard_size)}, effort {spec.effort}, {spec.mode} mode",
         **{f"Destination {key}": destination.url for key, destination in spec.destinations.items()},
     }

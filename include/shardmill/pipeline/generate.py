@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
+from shardmill.errors import DataError, RowError
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.pipeline.run import Run
 from shardmill.sources.corrections import Corrections
 from shardmill.sources.shaper import Shaper
-from shardmill.sources.splits import split_rows
+from shardmill.sources.splits import Splits, split_by_key, split_rows
 from shardmill.tables import schemas
 from shardmill.tables.digests import Digest
 from shardmill.threads import thread_pool
@@ -53,15 +54,24 @@ class Generation:
         self._shaper.finish(f"chunk {self._index}")
 
     def _split_rows(self) -> Iterator[tuple[str, pa.Table]]:
-        seed = int(short_hash("splits", self._plan.partition, self._index), 16)
         checked_schema = None
         for own_split, table in self._run.read_chunk(self._index, self._shaper):
             if table.schema != checked_schema:
                 self._check_drift(table.schema)
                 checked_schema = table.schema
-            fractions = {own_split: 1.0} if own_split else self._plan.settings.splits
-            yield from split_rows(table, fractions, seed, self._rows)
+            yield from [(own_split, table)] if own_split else self._split(table)
             self._rows += len(table)
+
+    def _split(self, table: pa.Table) -> Splits:
+        settings = self._plan.settings
+        if settings.split_by is None:
+            seed = int(short_hash("splits", self._plan.partition, self._index), 16)
+            return split_rows(table, settings.splits, seed, self._rows)
+        try:
+            return split_by_key(table, settings.splits, settings.split_by)
+        except DataError as error:
+            row = self._rows + (error.row if isinstance(error, RowError) else 0)
+            raise DataError(f"chunk {self._index}, row {row}: {error}") from None
 
     def tally(self) -> Tally:
         shaper, tokens = self._shaper, self._plan.settings.tokens

@@ -25,6 +25,7 @@ _SHAPE_SHARDS = {
     "columns",
     "allow_new_columns",
     "splits",
+    "split_by",
     "shard_size",
     "effort",
     "compatibility",

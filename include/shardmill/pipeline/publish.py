@@ -56,6 +56,11 @@ def _warnings(plan: Plan, committed: Committed, primary: Destination) -> list[st
                 f"Partition {plan.partition} at {replacement.location} was written by another spec, {other}, and this "
                 f"run has replaced its rows. If the two should not share it, `{replacement.undo}` brings them back."
             )
+    if len(plan.settings.splits) > 1 and plan.settings.split_by is None and replacements([committed.primary]):
+        warnings.append(
+            f"The splits of partition {plan.partition} go by position, so a row that was in one split before this run "
+            "may now be in another. Set `split_by` to a column that identifies a row, and it will stay on its side."
+        )
     _, *replicas = (results[-1].after for results in committed.results.values())
     differing = [replica for replica in replicas if replica.head.snapshot != committed.primary.snapshot]
     differences = [found for replica in differing for found in compare(primary.current(), replica)]

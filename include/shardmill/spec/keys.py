@@ -16,6 +16,7 @@ from pydantic import (
     Field,
     StrictBool,
     StrictInt,
+    ValidationInfo,
     field_validator,
     model_serializer,
     model_validator,
@@ -206,6 +207,7 @@ class Settings(Section):
     columns: dict[str, Annotated[Column, _shorthand("dtype")]] = {}
     allow_new_columns: StrictBool = False
     splits: dict[Annotated[str, _checked(check_split)], Annotated[float, Field(gt=0, strict=True)]] = {"train": 1.0}
+    split_by: Annotated[str, Field(min_length=1)] | None = None
     shard_size: Annotated[int, _checked(parse_size), Field(ge=1000, le=50 * 10**9)] = 500_000_000
     effort: Effort = "balanced"
     compatibility: Compatibility = "standard"
@@ -220,6 +222,13 @@ class Settings(Section):
         if abs(sum(splits.values()) - 1) > 1e-6:
             raise ValueError(f"the fractions must add up to 1, found {sum(splits.values()):g}")
         return splits
+
+    @field_validator("split_by")
+    @classmethod
+    def _has_splits(cls, column: str | None, info: ValidationInfo) -> str | None:
+        if column and len(info.data.get("splits", ())) == 1:
+            raise ValueError("there is only one split. Give fractions too, as in `splits: {train: 0.98, test: 0.02}`")
+        return column
 
 
 class TaskSettings(Section):
