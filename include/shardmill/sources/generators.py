@@ -1,17 +1,10 @@
-"""Users' Python generators: finding them, fingerprinting their code, and calling them."""
+"""Users' Python generators: what they are given, and calling them."""
 
 import copy
-import hashlib
-import importlib
-import importlib.util
 import json
-import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from modulefinder import ModuleFinder
 from pathlib import Path
-from types import ModuleType
 from typing import Any, ClassVar, Literal, Self
 
 from shardmill.errors import GeneratorError, ShardmillError, SpecError
@@ -20,6 +13,7 @@ from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.sources.base import ChunkReader, Tables, Worker
 from shardmill.sources.batches import is_batch
+from shardmill.sources.code import code_digest, described, load_generator
 from shardmill.sources.shaper import Shaper
 from shardmill.spec import expand
 
@@ -93,60 +87,6 @@ def chunk_seed(partition: str, index: int) -> int:
     return (int(short_hash(partition)[:8], 16) + index * 0x9E3779B1) % 2**32
 
 
-class _Finder(ModuleFinder):
-    def find_module(self, name: str, path: Any, parent: Any = None) -> Any:
-        try:
-            return super().find_module(name, path, parent)
-        except AttributeError:  # it trips over a plain folder that is named like an imported package
-            raise ImportError(name) from None
-
-
-def code_digest(reference: str, folder: Path) -> str:
-    """A digest of a generator's file and the modules beside it that it imports, or of its whole package."""
-    target = reference.rpartition(":")[0]
-    try:
-        if target.endswith(".py"):
-            finder = _Finder(path=[str((folder / target).parent)])
-            finder.run_script(str(folder / target))
-            files = [Path(file) for module in finder.modules.values() if (file := module.__file__)]  # type: ignore[attr-defined]
-        else:
-            found = importlib.util.find_spec(target.partition(".")[0])
-            if found is None:
-                raise ImportError("no such module")
-            places = found.submodule_search_locations
-            files = (
-                [file for place in places for file in Path(place).rglob("*.py")]
-                if places
-                else [Path(found.origin or "")]
-            )
-        return short_hash(sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files))
-    except (OSError, ImportError, SyntaxError, ValueError) as error:
-        raise SpecError(f"source.python: {reference} cannot be loaded: {error}") from None
-
-
-def load_generator(reference: str, folder: Path) -> Callable[[Chunk], Any]:
-    target, _, name = reference.rpartition(":")
-    try:
-        module = _run_file(folder / target) if target.endswith(".py") else importlib.import_module(target)
-    except Exception as error:
-        raise SpecError(f"source.python: importing {target} raised {_described(error)}") from error
-    function: Callable[[Chunk], Any] | None = getattr(module, name, None)
-    if not callable(function):
-        raise SpecError(f"source.python: {target} has no function named {name}.")
-    return function
-
-
-def _run_file(file: Path) -> ModuleType:
-    """Under a private name, and from source: bytecode caches miss an edit made within the same second."""
-    if str(file.parent) not in sys.path:
-        sys.path.append(str(file.parent))  # last, so that a sibling never hides an installed package
-    module = ModuleType(f"_shardmill_generator_{short_hash(file)}")
-    module.__file__ = str(file)
-    sys.modules[module.__name__] = module
-    exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
-    return module
-
-
 def generated(function: Callable[[Chunk], Any], chunk: Chunk) -> Iterator[Any]:
     try:
         result = function(chunk)
@@ -156,10 +96,4 @@ def generated(function: Callable[[Chunk], Any], chunk: Chunk) -> Iterator[Any]:
     except ShardmillError:
         raise
     except Exception as error:
-        raise GeneratorError(f"chunk {chunk.index}: the generator raised {_described(error)}") from error
-
-
-def _described(error: Exception) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-    where = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{where}"
+        raise GeneratorError(f"chunk {chunk.index}: the generator raised {described(error)}") from error
