@@ -14,6 +14,7 @@ import pytest
 import shardmill
 from shardmill import ShardmillError
 from shardmill.errors import StoreError, TransientError
+from shardmill.names import short_hash
 from tests.faults import READS, Outage
 from tests.projects import GENERATOR, ids
 from tests.servers.base import DROP, HANG
@@ -266,3 +267,24 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(project, folder):
     assert full.returncode == 1 and "the disk is full" in full.stderr and "Traceback" not in full.stderr
     assert folder.globbed() == [1]
     assert project.run(DAY).rows == 50_000
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from LIB import HELPER as helper",
+        "import LIB.HELPER as helper",
+        "from LIB.inner import HELPER as helper",
+        "import sys; sys.path.insert(0, str(HERE / 'LIB')); import HELPER as helper",
+    ],
+)
+def test_p29_an_edited_helper_in_a_plain_folder_is_seen(project, folder, statement):
+    library, helper = (f"{kind}_{short_hash(statement)}" for kind in ("lib", "helper"))  # new to this process
+    file = project.folder / library / ("inner" if "inner" in statement else "") / f"{helper}.py"
+    file.parent.mkdir(parents=True)
+    file.write_text("SCALE = 1\n")
+    code = GENERATOR.replace('{"id": rows}', '{"id": [helper.SCALE * row for row in rows]}')
+    failed_at_chunk_three(project, folder, code=code + statement.replace("LIB", library).replace("HELPER", helper))
+    file.write_text("SCALE = 100\n")
+    project.run(DAY)
+    assert ids(folder) == list(range(0, 1500, 100))

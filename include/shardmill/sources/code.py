@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -14,36 +15,66 @@ from typing import Any
 from shardmill.errors import SpecError
 from shardmill.names import short_hash
 
+_imported: dict[Path, str] = {}  # the digest that each file had when a generator that uses it was last loaded
+
 
 class _Finder(ModuleFinder):
-    def find_module(self, name: str, path: Any, parent: Any = None) -> Any:
+    def import_module(self, name: str, full_name: str, parent: Any) -> Any:
         try:
-            return super().find_module(name, path, parent)
-        except AttributeError:  # it trips over a plain folder that is named like an imported package
-            raise ImportError(name) from None
+            return super().import_module(name, full_name, parent)
+        except AttributeError:  # it trips over a folder without __init__.py, which Python takes as a package
+            package: Any = self.add_module(full_name)
+            package.__path__ = [str(Path(place, name)) for place in (parent.__path__ if parent else self.path)]
+            return package
 
 
 def code_digest(reference: str, folder: Path) -> str:
-    """A digest of a generator's file and the modules beside it that it imports, or of its whole package."""
+    """Return a digest of a generator's file and the modules near it that it imports, or of its whole package."""
     target = reference.rpartition(":")[0]
     try:
-        if target.endswith(".py"):
-            finder = _Finder(path=[str((folder / target).parent)])
-            finder.run_script(str(folder / target))
-            files = [Path(file) for module in finder.modules.values() if (file := module.__file__)]  # type: ignore[attr-defined]
-        else:
-            found = importlib.util.find_spec(target.partition(".")[0])
-            if found is None:
-                raise ImportError("no such module")
-            places = found.submodule_search_locations
-            files = (
-                [file for place in places for file in Path(place).rglob("*.py")]
-                if places
-                else [Path(found.origin or "")]
-            )
-        return short_hash(sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files))
+        files = _own_modules(folder / target).values() if target.endswith(".py") else _package_files(target)
+        return short_hash(sorted(_file_digest(file) for file in files if file))
     except (OSError, ImportError, SyntaxError, ValueError) as error:
         raise SpecError(f"source.python: {reference} cannot be loaded: {error}") from None
+
+
+def _file_digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def _own_modules(script: Path) -> dict[str, Path | None]:
+    """Return the file of each module that a script imports from its folder; None for a folder without __init__.py."""
+    places = [script.parent]
+    source = script.read_bytes()
+    if b"sys.path" in source:  # it may add any sub-folder that it names
+        places += sorted(path for path in script.parent.iterdir() if path.is_dir() and os.fsencode(path.name) in source)
+    finder = _Finder(path=list(map(str, places)))
+    finder.run_script(str(script))
+    files = {name: getattr(module, "__file__", None) for name, module in finder.modules.items()}
+    return {name: Path(file) if file else None for name, file in files.items()}
+
+
+def _package_files(module: str) -> list[Path]:
+    found = importlib.util.find_spec(module.partition(".")[0])
+    if found is None:
+        raise ImportError("no such module")
+    if not found.submodule_search_locations:
+        return [Path(found.origin or "")]
+    return [file for place in found.submodule_search_locations for file in Path(place).rglob("*.py")]
+
+
+def _forget_edited_modules(script: Path) -> None:
+    """Have a script's helpers imported anew if one has been edited, or new receipts would vouch for the old code."""
+    files = {name: file for name, file in _own_modules(script).items() if file and file != script}
+    digests = {file: _file_digest(file) for file in files.values()}
+    if any(_imported.get(file, digest) != digest for file, digest in digests.items()):
+        for name, file in files.items():
+            if getattr(sys.modules.get(name), "__file__", None) == str(file):
+                del sys.modules[name]
+                package, _, own_name = name.rpartition(".")
+                if package in sys.modules:
+                    vars(sys.modules[package]).pop(own_name, None)
+    _imported.update(digests)
 
 
 def load_generator(reference: str, folder: Path) -> Callable[[Any], Any]:
@@ -60,6 +91,7 @@ def load_generator(reference: str, folder: Path) -> Callable[[Any], Any]:
 
 def _run_file(file: Path) -> ModuleType:
     """Under a private name, and from source: bytecode caches miss an edit made within the same second."""
+    _forget_edited_modules(file)
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # last, so that a sibling never hides an installed package
     module = ModuleType(f"_shardmill_generator_{short_hash(file)}")
