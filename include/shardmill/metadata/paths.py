@@ -129,7 +129,8 @@ class Note(NamedTuple):
     """The name of a file in a run's folder. It carries what is needed to choose the files worth reading."""
 
     attempt: str
-    kind: str  # plan; receipts; retired (its receipts are not to be reused); done (it needs the folder no more)
+    # plan; receipts; refused (by the checks in it); retired (not to be reused); done (it needs the folder no more)
+    kind: str
     time: int  # by the writer's clock: copying a dataset changes its files' times but not this
     first: int = 0  # the chunks that a file of receipts covers
     last: int = 0
@@ -139,5 +140,5 @@ class Note(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> "Note | None":
-        match = re.fullmatch(r"([\w-]+)\.(plan|receipts|retired|done)\.([0-9]+)\.([0-9]+)-([0-9]+)\.json", name)
+        match = re.fullmatch(r"([\w-]+)\.(plan|receipts|refused|retired|done)\.([0-9]+)\.([0-9]+)-([0-9]+)\.json", name)
         return cls(match[1], match[2], int(match[3]), int(match[4]), int(match[5])) if match else None

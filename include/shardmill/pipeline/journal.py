@@ -9,6 +9,7 @@ from shardmill.metadata.paths import Note
 from shardmill.names import short_hash, unique_id
 from shardmill.pipeline.plan import Plan
 from shardmill.repo.staging import Staging
+from shardmill.spec.keys import Checks
 from shardmill.threads import each
 
 _SHARED = "shared-"
@@ -28,6 +29,12 @@ def retire_attempts(staging: Staging, attempts: Iterable[str]) -> None:
     """Keep attempts that are planned from now on from reusing the receipts of these."""
     for attempt in sorted(attempts):
         staging.write_note(Note(attempt, "retired", int(time.time())))
+
+
+def record_refusal(staging: Staging, plan: Plan) -> None:
+    """Note that the rows have failed the plan's checks, so that the next attempt looks for better ones."""
+    staging.write_note(Note(plan.attempt, "refused", int(time.time())), plan.settings.checks.model_dump_json().encode())
+    staging.flush()
 
 
 class Journal:
@@ -55,6 +62,11 @@ class Journal:
         """
         plans = [note for note in self._notes if note.kind == "plan" and note.attempt in self.open_attempts]
         return {note.attempt for note in plans if self._base_of(note) != state}
+
+    def has_failed(self, checks: Checks) -> bool:
+        """Whether the rows of an open attempt were refused by these very checks."""
+        refusals = [note for note in self._notes if note.kind == "refused" and note.attempt in self.open_attempts]
+        return any(self._read_if_there(note) == checks.model_dump_json().encode() for note in refusals)
 
     def is_shared_with_others(self, attempt: str) -> bool:
         """Whether another Airflow run of the same plan has not ended, so that its tasks still read these notes."""
@@ -88,6 +100,12 @@ class Journal:
             has_fault = any(shard.path in faults for shard in receipt.shards)
             (faulty if has_fault else sound).setdefault(receipt.chunk, receipt)
         return sound, faulty
+
+    def _read_if_there(self, note: Note) -> bytes | None:
+        try:
+            return self._staging.read_note(note)
+        except NotFoundError:
+            return None
 
     def _read_receipts(self, note: Note) -> tuple[Receipt, ...]:
         try:

@@ -1,5 +1,6 @@
 """A run: one attempt at a plan, from recording it at the destinations to retiring its receipts."""
 
+import logging
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from shardmill.tables import schemas
 from shardmill.threads import each
 from shardmill.tokenizing import load_counter
 from shardmill.units import counted
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -160,6 +163,9 @@ def _begin(job: Job, claimed: Claim, worker: Worker, progress: Listener, attempt
 
 def _unusable_attempts(job: Job, claimed: Claim, journal: Journal) -> set[str]:
     if job.force:
+        return journal.open_attempts
+    if journal.has_failed(job.settings.checks):
+        log.warning("The rows of partition %s failed these same checks, so every chunk is made again.", job.partition)
         return journal.open_attempts
     manifests = {snapshot.head.manifest_of(job.partition) for snapshot in claimed.snapshots.values()}
     if len(manifests) > 1:

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from pyarrow import types
 
 from shardmill.errors import CheckError, SpecError
+from shardmill.metadata.head import Head
 from shardmill.metadata.manifest import Manifest, Part, Receipt, merged_columns
 from shardmill.names import MAX_SHARDS
-from shardmill.parquet.decoding import leaves_of
+from shardmill.pipeline.checks import apply_checks
+from shardmill.pipeline.journal import record_refusal
 from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.run import Run
 from shardmill.progress import Progress
+from shardmill.repo.destination import Destination
 from shardmill.repo.guards import check_fits, shard_faults
 from shardmill.repo.log import Log
 from shardmill.tables import schemas
@@ -21,7 +24,6 @@ from shardmill.units import counted, human_size, listed
 
 log = logging.getLogger(__name__)
 
-_PAGE_ALLOWANCE = 64  # bytes of headers that a leaf column takes in a row group, however few its values
 _MANY_SHARDS = 1000
 
 
@@ -39,11 +41,11 @@ def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
     rows = _check_counts(plan, manifest, receipts)
     may_differ = plan.settings.allow_new_columns or plan.source.columns_may_differ
     schemas.unified(map(schemas.load, manifest.schemas), f"partition {plan.partition}, between its chunks", may_differ)
-    _check_ratio(plan, manifest)
+    snapshots = dict(zip(run.destinations, each(Destination.writable, run.destinations.values()), strict=True))
+    _apply_checks(run, manifest, next(iter(snapshots.values())).head)
 
     def check_destination(key: str) -> None:
-        destination = run.destinations[key]
-        snapshot = destination.writable()
+        destination, snapshot = run.destinations[key], snapshots[key]
         check_fits(snapshot, {plan.partition: manifest}, plan.settings.allow_new_columns)
         if faults := run.stagings[key].faults(manifest.shards, Log(snapshot)):
             raise shard_faults(destination.location, faults)
@@ -60,6 +62,17 @@ def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
 def verify_stored(run: Run) -> Verified:
     """Verify a run whose chunks were made by other processes."""
     return verify(run, run.journal().receipts(run.plan, range(run.plan.chunks)))
+
+
+def _apply_checks(run: Run, manifest: Manifest, primary: Head) -> None:
+    try:
+        apply_checks(run.plan, manifest, primary)
+    except CheckError as error:
+        record_refusal(run.primary_staging, run.plan)
+        advice = "A new run makes the rows again, but keeps these if only `checks` has been changed."
+        raise CheckError(
+            f"{error} Nothing was published.", advice if run.plan.spec and not run.plan.is_trial else ""
+        ) from None
 
 
 def _gather(plan: Plan, receipts: Mapping[int, Receipt]) -> Manifest:
@@ -80,35 +93,11 @@ def _check_counts(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt
     stored = sum(shard.rows for shard in manifest.shards)
     if generated != stored:
         raise CheckError(f"{where}: expected the {generated:,} rows generated, found {stored:,} in its shards.")
-    if stored < plan.settings.checks.min_rows and not plan.is_trial:
-        raise CheckError(
-            f"{where}: expected at least {plan.settings.checks.min_rows:,} rows (`min_rows`), found {stored:,}. "
-            "Nothing was published."
-        )
     if len(manifest.shards) > MAX_SHARDS:
         raise SpecError(
             f"{where} has {len(manifest.shards):,} shards; the limit is {MAX_SHARDS:,}. Raise `shard_size`."
         )
     return stored
-
-
-def _check_ratio(plan: Plan, manifest: Manifest) -> None:
-    """On the pages alone: a tiny partition is mostly footer, and is none the worse for it."""
-    limit = plan.settings.checks.max_size_ratio
-    columns = merged_columns(part.columns for part in manifest.splits.values())
-    raw = sum(stats.raw for stats in columns.values())
-    pages = sum(stats.stored for stats in columns.values())
-    if not limit or not raw:
-        return
-    leaves = max(sum(map(len, leaves_of(schemas.load(schema)).values())) for schema in manifest.schemas)
-    headers = _PAGE_ALLOWANCE * leaves * sum(len(shard.groups) for shard in manifest.shards)
-    if pages - headers > limit * raw:
-        name, worst = max(columns.items(), key=lambda item: item[1].stored - limit * item[1].raw)
-        raise CheckError(
-            f"partition {plan.partition}: expected a size ratio of at most {limit:g} (`max_size_ratio`), found "
-            f"{pages / raw:.3f}: {human_size(pages)} stored for {human_size(raw)} raw, of which column "
-            f"{schemas.quoted(name)} is {human_size(worst.stored)} for {human_size(worst.raw)}. Nothing was published."
-        )
 
 
 def _warnings(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt]) -> list[str]:

@@ -33,7 +33,8 @@ class ObjectStaging(Staging):
 
     def discard(self, notes: Sequence[Note] | None = None) -> None:
         notes = self.notes() if notes is None else notes
-        for kind in ("receipts", "retired", "done", "plan"):  # if this is cut short, no receipt outlives its retirement
+        # If this is cut short, no receipt outlives its refusal or its retirement.
+        for kind in ("receipts", "refused", "retired", "done", "plan"):
             each(self.storage.delete, [f"{self.folder}/{note}" for note in notes if note.kind == kind])
 
     def views(self) -> list[Storage]:

@@ -193,6 +193,8 @@ class DestinationSettings(Section):
 class Checks(Section):
     min_rows: Annotated[StrictInt, Field(ge=0)] = 1
     max_size_ratio: Annotated[float, Field(gt=0, strict=True)] | None = None
+    max_rows_factor: Annotated[float, Field(ge=1, strict=True)] | None = None
+    max_ratio_factor: Annotated[float, Field(ge=1, strict=True)] | None = None
 
 
 class Tokens(Section):
