@@ -1,8 +1,10 @@
 """Users' Python generators: what they are given, and calling them."""
 
 import copy
+import difflib
 import json
-from collections.abc import Callable, Iterator, Mapping
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -16,6 +18,8 @@ from shardmill.sources.batches import is_batch
 from shardmill.sources.code import code_digest, described, load_generator
 from shardmill.sources.shaper import Shaper
 from shardmill.spec import expand
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class GeneratorSource(Record):
             json.dumps(dict(overrides))
         except (TypeError, ValueError) as error:
             raise SpecError(f"`params` are stored in the plan, so they must be JSON values: {error}.") from None
+        _warn_of_undeclared(overrides, params)
         code = short_hash(code_digest(reference, worker.folder), _expanded(params, overrides))
         load_generator(reference, worker.folder)
         return cls(reference=reference, chunks=chunks, params=dict(params), overrides=dict(overrides), code=code)
@@ -76,6 +81,14 @@ class GeneratorSource(Record):
                 yield None, table
 
         return read
+
+
+def _warn_of_undeclared(overrides: Iterable[str], declared: Collection[str]) -> None:
+    """The generator gets such a param all the same, but it is more often a mistyped name."""
+    for name in sorted(set(overrides) - set(declared)):
+        nearest = difflib.get_close_matches(name, list(declared), n=1, cutoff=0)
+        guess = f" Did you mean `{nearest[0]}`?" if nearest else ""
+        log.warning("The spec does not declare the param `%s` under `source.params`.%s", name, guess)
 
 
 def _expanded(params: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
