@@ -34,7 +34,7 @@ def test_a_terminal_shows_progress_and_a_pipe_only_the_result(project, folder):
     shown = subprocess.run(
         command, stdout=subprocess.PIPE, stderr=theirs, text=True, env={**os.environ, "TERM": "xterm"}
     )
-    assert shown.stdout.startswith("Published partition p, 2 rows") and b"Chunk 1 of 2" in os.read(ours, 100_000)
+    assert shown.stdout.startswith("Published partition p, 2 rows") and b"1 of 2 chunks done" in os.read(ours, 100_000)
     assert subprocess.run(command, capture_output=True).stderr == b""
 
 

@@ -15,6 +15,7 @@ import shardmill
 from shardmill import ShardmillError
 from shardmill.errors import StoreError, TransientError
 from shardmill.names import short_hash
+from shardmill.pipeline.pace import Pace
 from tests.faults import READS, Outage
 from tests.projects import GENERATOR, ids
 from tests.servers.base import DROP, HANG
@@ -288,3 +289,18 @@ def test_p29_an_edited_helper_in_a_plain_folder_is_seen(project, folder, stateme
     file.write_text("SCALE = 100\n")
     project.run(DAY)
     assert ids(folder) == list(range(0, 1500, 100))
+
+
+def test_progress_counts_reused_chunks_as_done_but_not_toward_the_speed(project, folder):
+    failed_at_chunk_three(project, folder)
+    events = []
+    project.run(DAY, progress=events.append)
+    steps = [(event.done, event.total, event.message) for event in events if "chunks done" in event.message]
+    assert [step[:2] for step in steps] == [(4, 5), (5, 5)]
+    assert "Made 3 rows" in steps[0][2] and " left." in steps[0][2] and "Made 6 rows" in steps[1][2]
+
+
+def test_the_time_left_follows_the_size_of_the_chunks_to_come():
+    pace = Pace({0: 7, 1: 1, 2: 50}, reused={0}, clock=iter([0, 3600]).__next__)
+    expected = "2 of 3 chunks done. Made 7,200,000 rows in 1h 0m, 2K a second; about 2d 2h left."
+    assert pace.finished(1, 7_200_000).message == expected

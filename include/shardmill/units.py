@@ -38,6 +38,18 @@ def human_count(count: float) -> str:
     return _scaled(count, ["", "K", "M", "B", "T"])
 
 
+def human_duration(seconds: float) -> str:
+    """Return a duration in its two largest units, such as "2d 3h"."""
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    if days:
+        return f"{days}d {hour}h"
+    if hours:
+        return f"{hours}h {minute}m"
+    return f"{minutes}m {second}s" if minutes else f"{second}s"
+
+
 def _scaled(value: float, units: list[str]) -> str:
     while abs(value) >= 999.5 and len(units) > 1:
         value, units = value / 1000, units[1:]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from shardmill.progress import Listener
+from shardmill.progress import Listener, Progress
 
 if TYPE_CHECKING:
     from shardmill.pipeline.outcome import Outcome
@@ -37,7 +37,16 @@ def spinner() -> Iterator[Listener]:
     logger.addHandler(printer)
     try:
         with console.status("Working") as status:
-            yield lambda event: status.update(Text(event.message, no_wrap=True, overflow="ellipsis"))
+            overall = ""  # the latest event that counts, which stays in view while smaller steps come and go
+
+            def show_step(event: Progress) -> None:
+                nonlocal overall
+                if event.total is not None:
+                    overall = event.message
+                lines = dict.fromkeys(filter(None, [overall, event.message]))
+                status.update(Text("\n".join(lines), no_wrap=True, overflow="ellipsis"))
+
+            yield show_step
     finally:
         logger.removeHandler(printer)
 

@@ -39,9 +39,11 @@ def build(run: Run, chunks: range, work: Path | None = None) -> Built:
     ):
         for staging in stagings:
             run.copy_reused(receipts.values(), staging, folder)
+        pace = run.pace(chunks, receipts)
         for index in chunks:
             if index not in receipts:
                 rows = Generation(run, index)
                 receipts[index] = encode(run, index, rows, rows.tally, folder, send)
                 uploader.finish(receipts[index])
+                run.progress(pace.finished(index, receipts[index].rows))
     return Built(receipts, reused)

@@ -37,7 +37,6 @@ def encode(
     found = sum(shard.rows for shard in receipt.shards)
     if found != receipt.rows:
         raise CheckError(f"chunk {index}: expected the {receipt.rows:,} rows generated, found {found:,} in its shards.")
-    run.progress(Progress(f"Chunk {index + 1} of {plan.chunks}: {receipt.rows:,} rows.", index + 1, plan.chunks))
     return receipt
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from shardmill.metadata.manifest import Receipt
 from shardmill.metadata.paths import Note
 from shardmill.metadata.records import Record
 from shardmill.pipeline.journal import Journal, new_attempt, retire_attempts
+from shardmill.pipeline.pace import Pace
 from shardmill.pipeline.plan import Job, Plan
 from shardmill.progress import Listener, Progress, log_progress
 from shardmill.repo import open_destination
@@ -75,6 +76,9 @@ class Run:
 
     def journal(self) -> Journal:
         return Journal(self.primary_staging)
+
+    def pace(self, chunks: range, reused: Collection[int]) -> Pace:
+        return Pace({chunk: self.plan.source.weight(chunk) for chunk in chunks}, reused)
 
     def copy_reused(self, receipts: Iterable[Receipt], target: Staging, folder: Path) -> None:
         """Give a replica the shards of reused chunks. Generating them again might give other rows."""

@@ -35,9 +35,11 @@ def _chunk_folder(run: Run, work: Path, index: int) -> Path:
 
 def generate_chunks(run: Run, chunks: range, work: Path) -> None:
     finished = run.journal().sound_receipts(run.plan, chunks)
+    reused = {index for index in chunks if index in finished or (_chunk_folder(run, work, index) / _TALLY).exists()}
+    pace = run.pace(chunks, reused)
     for index in chunks:
         folder = _chunk_folder(run, work, index)
-        if index in finished or (folder / _TALLY).exists():
+        if index in reused:
             continue
         with disk_errors(work):
             _fresh(folder / _TABLES)
@@ -51,7 +53,7 @@ def generate_chunks(run: Run, chunks: range, work: Path) -> None:
                         writer.write_batch(batch, custom_metadata={"split": split})
             tally = rows.tally()
             _save(folder / _TALLY, tally)
-        _report(run, index, f"generated {tally.rows:,} rows")
+        run.progress(pace.finished(index, tally.rows))
 
 
 def _check_room(run: Run, work: Path, index: int, chunk_bytes: int, next_bytes: int) -> None:
@@ -104,7 +106,7 @@ def upload_chunks(run: Run, chunks: range, work: Path, destination: str) -> None
             for shard in receipt.shards:
                 uploader.send(shard, folder / _SHARDS / shard.sha256)
             uploader.finish(receipt)
-            _report(run, receipt.chunk, f"sending to {staging.storage.location}")
+            run.progress(Progress(f"Chunk {receipt.chunk}: sending to {staging.storage.location}."))
     if len(local) < len(chunks):
         reused = [
             receipt for index, receipt in run.journal().sound_receipts(run.plan, chunks).items() if index not in local
@@ -130,10 +132,6 @@ def _generated(run: Run, chunks: range, work: Path) -> dict[int, Path]:
             "point SHARDMILL_WORK at a shared folder, or set `mode: streaming`."
         )
     return local
-
-
-def _report(run: Run, index: int, step: str) -> None:
-    run.progress(Progress(f"Chunk {index + 1} of {run.plan.chunks}: {step}.", index + 1, run.plan.chunks))
 
 
 def _fresh(folder: Path) -> Path:
