@@ -19,12 +19,13 @@ def run(
     ] = None,
     force: Annotated[bool, Option("--force", help="Discard the receipts of earlier attempts.")] = False,
     limit: Annotated[int | None, Option(min=1, help="A trial of this many chunks, which publishes nothing.")] = None,
+    processes: Annotated[int, Option(min=1, help="Make chunks in this many processes, such as one for each GPU.")] = 1,
     as_json: Json = False,
 ) -> None:
     """Run a spec's whole pipeline, without Airflow."""
     params = {name: _json_or_text(value) for name, value in pairs(param, "--param").items()}
     with spinner() as progress:
-        outcome = shardmill.run(spec, partition, params, force, limit=limit, progress=progress)
+        outcome = shardmill.run(spec, partition, params, force, limit=limit, processes=processes, progress=progress)
     show(outcome, as_json, outcome_text(outcome))
 
 

@@ -1,12 +1,14 @@
-"""Streaming mode: generate, encode and upload one chunk after another, overlapped, deleting as it goes."""
+"""Streaming mode: generate, encode and upload chunks, overlapped, deleting as it goes."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from shardmill.metadata.manifest import Receipt
 from shardmill.parquet.shards import Encoded
 from shardmill.pipeline.encode import encode
 from shardmill.pipeline.generate import Generation
+from shardmill.pipeline.processes import Processes
 from shardmill.pipeline.run import Run
 from shardmill.pipeline.upload import Uploader
 from shardmill.progress import Progress
@@ -19,7 +21,7 @@ class Built:
     reused: int  # how many of them an earlier attempt had left
 
 
-def build(run: Run, chunks: range, work: Path | None = None) -> Built:
+def build(run: Run, chunks: range, work: Path | None = None, processes: int = 1) -> Built:
     """Make those of the chunks that no earlier attempt has finished, and send them to every destination."""
     plan = run.plan
     stagings = list(run.stagings.values())
@@ -30,8 +32,13 @@ def build(run: Run, chunks: range, work: Path | None = None) -> Built:
             Progress(f"Reusing {reused} of {len(chunks)} chunks from an earlier attempt.", reused, len(chunks))
         )
 
-    def send(encoded: Encoded) -> None:
-        uploader.send(encoded.shard, encoded.file)
+    def send(chunk: int, encoded: Encoded) -> None:
+        uploader.send(chunk, encoded.shard, encoded.file)
+
+    def finish(receipt: Receipt) -> None:
+        receipts[receipt.chunk] = receipt
+        uploader.finish(receipt)
+        run.progress(pace.finished(receipt.chunk, receipt.rows))
 
     with (
         scratch(work) as folder,
@@ -40,10 +47,11 @@ def build(run: Run, chunks: range, work: Path | None = None) -> Built:
         for staging in stagings:
             run.copy_reused(receipts.values(), staging, folder)
         pace = run.pace(chunks, receipts)
-        for index in chunks:
-            if index not in receipts:
+        missing = [index for index in chunks if index not in receipts]
+        if processes > 1:
+            Processes(run, folder, send, finish).make(missing, processes)
+        else:
+            for index in missing:
                 rows = Generation(run, index)
-                receipts[index] = encode(run, index, rows, rows.tally, folder, send)
-                uploader.finish(receipts[index])
-                run.progress(pace.finished(index, receipts[index].rows))
+                finish(encode(run, index, rows, rows.tally, folder, partial(send, index)))
     return Built(receipts, reused)

@@ -1,4 +1,4 @@
-"""All the stages of a run, in this process."""
+"""All the stages of a run, on this machine."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -17,6 +17,8 @@ from shardmill.progress import Listener, log_progress
 from shardmill.sources.base import Worker
 from shardmill.spec import load_spec
 
+_MAX_PROCESSES = 256
+
 
 def run(
     spec: PathOrUrl,
@@ -25,6 +27,7 @@ def run(
     force: bool = False,
     *,
     limit: int | None = None,
+    processes: int = 1,
     progress: Listener = log_progress,
 ) -> Outcome:
     """Generate, encode, upload, verify and publish one partition of a spec, without Airflow.
@@ -35,20 +38,23 @@ def run(
         params: Values for the generator, which override those in the spec.
         force: Discard the receipts of earlier attempts, and store the rows anew even if they are the same.
         limit: Make it a trial of this many chunks, which publishes nothing.
+        processes: Make the chunks in so many new processes, each with its own `chunk.worker`; 1 uses this one.
         progress: Called with each step, from any thread. By default the steps are logged.
     """
     if limit is not None and limit < 1:
         raise SpecError(f"`limit` is a number of chunks, at least 1, found {limit!r}.")
+    if not 1 <= processes <= _MAX_PROCESSES:
+        raise SpecError(f"`processes` is a number from 1 to {_MAX_PROCESSES}, found {processes!r}.")
     file = Path(spec)
     loaded = load_spec(file)
     worker = Worker(file.resolve().parent)
     partition = loaded.partition(partition, datetime.now(UTC))
     job = spec_job(loaded, partition, worker, params=params, force=force, limit=limit, spec_file=str(file.absolute()))
-    return complete(begin(job, claim(job.settings, worker.connect), worker, progress))
+    return complete(begin(job, claim(job.settings, worker.connect), worker, progress), processes)
 
 
-def complete(run: Run) -> Outcome:
-    built = build(run, range(run.plan.chunks))
+def complete(run: Run, processes: int = 1) -> Outcome:
+    built = build(run, range(run.plan.chunks), processes=processes)
     outcome = publish(run, verify(run, built.receipts), reused_chunks=built.reused)
     run.retire()
     return outcome

@@ -104,7 +104,7 @@ def upload_chunks(run: Run, chunks: range, work: Path, destination: str) -> None
             with disk_errors(work):
                 receipt = Receipt.parse((folder / _RECEIPT).read_bytes(), str(folder / _RECEIPT))
             for shard in receipt.shards:
-                uploader.send(shard, folder / _SHARDS / shard.sha256)
+                uploader.send(receipt.chunk, shard, folder / _SHARDS / shard.sha256)
             uploader.finish(receipt)
             run.progress(Progress(f"Chunk {receipt.chunk}: sending to {staging.storage.location}."))
     if len(local) < len(chunks):

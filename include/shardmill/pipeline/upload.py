@@ -21,7 +21,7 @@ class _Lane:
         self.staging = staging
         self.shards = thread_pool(transfers, "upload")
         self.receipts = thread_pool(transfers, "receipt")
-        self.unreceipted: list[Future[None]] = []
+        self.unreceipted: dict[int, list[Future[None]]] = {}  # by chunk
         self._copies: dict[str, Copies] = {}  # by folder, as they were before anything was sent there
         self._listing = threading.Lock()
 
@@ -52,9 +52,12 @@ class Uploader:
     def __enter__(self) -> Self:
         return self
 
-    def send(self, shard: Shard, file: Path) -> None:
+    def send(self, chunk: int, shard: Shard, file: Path) -> None:
+        """Start sending a shard. Several threads may call this, each with chunks of its own."""
         self._slots.acquire()
-        self._raise_any_error()
+        if self._error:
+            self._slots.release()  # for the next thread that waits
+            raise self._error
         waiting = len(self._lanes)
 
         def sent(future: Future[None]) -> None:
@@ -70,13 +73,13 @@ class Uploader:
 
         for lane in self._lanes:
             future = lane.shards.submit(lane.send, shard, file)
-            lane.unreceipted.append(future)
+            lane.unreceipted.setdefault(chunk, []).append(future)
             future.add_done_callback(sent)
 
     def finish(self, receipt: Receipt) -> None:
-        """Write the receipt at each destination once the shards sent since the last one have arrived there."""
+        """Write the receipt at each destination once its chunk's shards have arrived there."""
         for lane in self._lanes:
-            after, lane.unreceipted = lane.unreceipted, []
+            after = lane.unreceipted.pop(receipt.chunk, [])
             lane.receipts.submit(lane.write_receipt, self._attempt, receipt, after).add_done_callback(self._note_error)
         self._raise_any_error()
 

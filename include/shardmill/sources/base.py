@@ -22,6 +22,7 @@ class Worker:
 
     folder: Path = Path()  # of the spec
     connect: Connect = default_credentials
+    number: int = 0  # among the processes of one run on this machine
 
 
 class Source(Protocol):

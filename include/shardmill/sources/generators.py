@@ -24,12 +24,13 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Chunk:
-    """What a generator is asked to make. Its rows should depend on nothing else."""
+    """What a generator is asked to make. Its rows should depend on nothing else, and not on `worker`."""
 
     index: int
     partition: str
     seed: int  # 32 bits, from the partition and the index
     params: Mapping[str, Any]
+    worker: int = 0  # which of the run's processes this is, to pick a device by
 
 
 class GeneratorSource(Record):
@@ -76,7 +77,7 @@ class GeneratorSource(Record):
 
         def read(index: int, shaper: Shaper) -> Tables:
             own_params = copy.deepcopy(params)  # a generator may change them
-            chunk = Chunk(index, partition, chunk_seed(partition, index), own_params)
+            chunk = Chunk(index, partition, chunk_seed(partition, index), own_params, worker.number)
             for table in shaper.shape(generated(function, chunk), f"chunk {index}", Path(), copy=True):
                 yield None, table
 
