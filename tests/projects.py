@@ -39,6 +39,21 @@ def generate(chunk):
         os.kill(os.getpid(), signal.SIGKILL)
 """
 
+# Each item is a file that holds one id.
+ITEMS_GENERATOR = """
+import json, pathlib
+
+HERE = pathlib.Path(__file__).parent
+
+def generate(chunk):
+    with open(HERE / "calls", "a") as calls:
+        print(chunk.index, file=calls)
+    yield {"id": [int(item.read_bytes()) for item in chunk.items], "item": chunk.items}
+    failing = json.loads((HERE / "upstream.json").read_text()).get("fail_at_item")
+    if failing in [pathlib.Path(item).stem for item in chunk.items]:
+        raise RuntimeError("the upstream service is down")
+"""
+
 
 class Project:
     def __init__(self, folder):
@@ -53,6 +68,19 @@ class Project:
         source = {"python": "rows.py:generate", "chunks": chunks}
         destinations = {f"to{number}": place.location for number, place in enumerate(places)}
         self.path.write_text(yaml.safe_dump({"name": "test", "source": source, "destinations": destinations, **keys}))
+        return self
+
+    def items(self, *places, per_chunk=1, **keys):
+        """A spec whose items are those of `files`."""
+        source = {"python": "rows.py:generate", "items": "in/*.txt", "items_per_chunk": per_chunk}
+        return self.spec(*places, code=ITEMS_GENERATOR, source=source, **keys)
+
+    def files(self, **ids):
+        """Write a file for each name, or remove it if its id is None."""
+        (self.folder / "in").mkdir(exist_ok=True)
+        for name, value in ids.items():
+            file = self.folder / "in" / f"{name}.txt"
+            file.unlink(missing_ok=True) if value is None else file.write_text(str(value))
         return self
 
     def upstream(self, partition=None, *chunks, **switches):

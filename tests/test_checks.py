@@ -11,7 +11,7 @@ def test_p30_rows_that_arrive_after_a_refusal_are_generated(project, place, capl
     with pytest.raises(ShardmillError, match="found 0. Nothing was published. A new run makes the rows again"):
         project.spec(place, chunks=2).run("p", [], [])
     project.run("p", [1], [2])
-    assert ids(place) == [1, 2] and "failed these same checks, so every chunk is made again" in caplog.text
+    assert ids(place) == [1, 2] and "because their rows failed these same checks" in caplog.text
 
 
 def test_p30_finished_chunks_are_kept_if_only_the_check_was_changed(project, place):

@@ -132,6 +132,23 @@ def test_spectrograms_come_up_in_datasets_as_array2d(home, airflow, gcs, hub):
     assert (event["partition"], event["rows"]) == ("v1", 40)
 
 
+@pytest.mark.parametrize("mode", ["staged", "streaming"])
+def test_an_incremental_dag_makes_only_new_items_and_takes_the_users_word_for_new_code(home, airflow, gcs, hub, mode):
+    def run(words, comment="", **form):
+        code = f"import uuid  # {comment}\ndef generate(chunk): yield {{'id': chunk.items, 'call': [uuid.uuid4().hex]}}"
+        (home.specs / "words.py").write_text(code)
+        source = {"python": "words.py:generate", "items": words}
+        keys = {"mode": mode, "incremental": True, "airflow": {"tasks": 2}}
+        name = home.spec(name=f"words_{mode}", source=source, destinations=both(gcs, hub), **keys)
+        assert airflow.run(name, partition="v1", **form)["state"] == "success", airflow.log[-5000:]
+        assert gcs.shards() == hub.shards()
+        return dict(zip(ids(gcs), ids(gcs, column="call"), strict=True))
+
+    first = run(["b", "c", "d"])
+    second = run(["a", "b", "d", "e"], "mended", keep_finished=True)
+    assert list(second) == ["b", "d", "a", "e"] and len(first.items() & second.items()) == 2
+
+
 def test_schedule_backfill_and_trigger_give_the_same_partition_for_the_same_day(home, airflow, folder):
     schedule = {"schedule": "30 22 * * *", "timezone": "America/New_York", "day_offset": -1, "start_date": "2026-01-01"}
     name = home.example("flights", folder, name="routes", mode="streaming", **schedule)

@@ -23,8 +23,8 @@ class Tasks:
 
     def __init__(self, project, run_id, **options):
         job = project.job(DAY, **options)
-        ticket = begin_shared(job, Worker(project.folder), owner=run_id)
-        self.ranges = job.ranges()
+        plan, ticket = begin_shared(job, Worker(project.folder), owner=run_id)
+        self.ranges = plan.ranges()
         self.worker = lambda: resume(ticket, Worker(project.folder))
 
     def build(self):

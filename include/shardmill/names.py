@@ -11,6 +11,7 @@ MAX_SPEC_BYTES = 1_000_000
 MAX_DEPTH = 32  # of a spec, and of a column's type
 MAX_ROW_BYTES = 1_000_000_000  # of a line of text, and of a row's values
 MAX_COLUMNS = 50_000
+MAX_ITEMS = 10_000_000  # in a partition
 MAX_SHARDS = 10_000  # in a partition: the Hub's limit on the entries of a folder
 MAX_PARTITIONS = 10_000  # in a dataset, for the same reason
 

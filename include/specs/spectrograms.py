@@ -4,7 +4,7 @@ import wave
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ def generate(chunk: Chunk) -> Iterator[dict[str, Any]]:
 
 
 def recordings(chunk: Chunk) -> Iterator[tuple[str, NDArray[Any], int]]:
+    """For a folder that is complete. One in which files may still arrive needs items, as in recordings.yaml."""
     folder = Path(str(chunk.params["wav_folder"]).replace("{partition}", chunk.partition))
     if not (files := sorted(file for file in folder.rglob("[!.]*") if file.suffix.lower() == ".wav")):
         raise ShardmillError(f"{folder} holds no WAV files.")
@@ -30,14 +31,19 @@ def recordings(chunk: Chunk) -> Iterator[tuple[str, NDArray[Any], int]]:
 
 
 def read_wav(file: Path) -> tuple[NDArray[Any], int]:
+    with file.open("rb") as stream:
+        return samples_of(stream, str(file))
+
+
+def samples_of(stream: BinaryIO, name: str) -> tuple[NDArray[Any], int]:
     try:
-        with wave.open(str(file)) as sound:
+        with wave.open(stream) as sound:
             if sound.getsampwidth() != 2:
                 raise wave.Error(f"it has {8 * sound.getsampwidth()} bits a sample")
             samples = np.frombuffer(sound.readframes(sound.getnframes()), "<i2").reshape(-1, sound.getnchannels())
             return samples.mean(axis=1) / 32768, sound.getframerate()
     except (wave.Error, EOFError) as error:
-        raise ShardmillError(f"{file} is not 16-bit PCM ({error}). Convert it first.") from None
+        raise ShardmillError(f"{name} is not 16-bit PCM ({error}). Convert it first.") from None
 
 
 def tones(chunk: Chunk) -> Iterator[tuple[str, NDArray[Any], int]]:

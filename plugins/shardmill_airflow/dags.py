@@ -11,8 +11,8 @@ from croniter import croniter
 from shardmill.errors import SpecError
 from shardmill.names import as_markdown
 from shardmill.spec import Spec, load_spec
-from shardmill.spec.keys import Stage, TaskSettings
-from shardmill.units import human_size
+from shardmill.spec.keys import SourceSettings, Stage, TaskSettings
+from shardmill.units import counted, human_size
 from shardmill_airflow import operators
 from shardmill_airflow.runs import form
 
@@ -114,10 +114,9 @@ def spec_dag(spec: Spec, file: Path) -> DAG:
 
 
 def _documentation(spec: Spec) -> str:
-    source = spec.source
     fractions = ", ".join(f"{name} {fraction:.4g}" for name, fraction in spec.splits.items())
     facts = {
-        "Source": f"{source.python}, {source.chunks} chunks" if source.python else ", ".join(source.files),
+        "Source": _source_text(spec.source),
         "Partition": f"the run's day in {spec.timezone}" + (f", {spec.day_offset:+} days" if spec.day_offset else ""),
         "Splits": fractions + (f", by {spec.split_by}" if spec.split_by else ""),
         "Shards": f"about {human_size(spec.shard_size)}, effort {spec.effort}, {spec.mode} mode",
@@ -125,6 +124,15 @@ def _documentation(spec: Spec) -> str:
     }
     rows = [f"- **{as_markdown(label)}**: {as_markdown(value)}" for label, value in facts.items()]
     return "\n".join([f"### {as_markdown(spec.name)}", "", as_markdown(spec.description.strip()), "", *rows, ""])
+
+
+def _source_text(source: SourceSettings) -> str:
+    if source.files:
+        return ", ".join(source.files)
+    if source.items is None:
+        return f"{source.python}, {counted(source.chunks, 'chunk')}"
+    items = source.items if isinstance(source.items, str) else counted(len(source.items), "item")
+    return f"{source.python}, for {items}"
 
 
 def audit_dag(specs: dict[Path, Spec]) -> DAG:

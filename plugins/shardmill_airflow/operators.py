@@ -99,13 +99,14 @@ class PlanOperator(SpecOperator):
             self.worker(),
             params=changed_params(spec, form),
             force=bool(form.get("force")),
+            keep_finished=bool(form.get("keep_finished")),
             limit=form.get("limit"),
             max_tasks=spec.airflow.tasks,
             spec_file=self.spec_file,
         )
-        ticket = begin_shared(job, self.worker(), owner=f"{self.dag_id}/{context['run_id']}")
+        plan, ticket = begin_shared(job, self.worker(), owner=f"{self.dag_id}/{context['run_id']}")
         context["ti"].xcom_push("ticket", ticket.model_dump(mode="json"))
-        return [[chunks[0], chunks[-1]] for chunks in job.ranges()]
+        return [[chunks[0], chunks[-1]] for chunks in plan.ranges()]
 
 
 class StageOperator(SpecOperator):
@@ -125,9 +126,10 @@ class RangeOperator(StageOperator):
         super().__init__(**kwargs)
         self.chunks = chunks  # the first and the last
 
-    @property
-    def indexes(self) -> range:
-        return range(self.chunks[0], self.chunks[1] + 1)
+    def share(self, run: "Run") -> list[int]:
+        """Return the numbers of this task's chunks."""
+        first, last = self.chunks
+        return [chunk for chunk in run.plan.chunks if first <= chunk <= last]
 
 
 class GenerateChunksOperator(RangeOperator):
@@ -136,7 +138,8 @@ class GenerateChunksOperator(RangeOperator):
     def perform(self, context: Context) -> None:
         from shardmill.pipeline.staged import generate_chunks
 
-        generate_chunks(self.planned(context), self.indexes, work_folder())
+        run = self.planned(context)
+        generate_chunks(run, self.share(run), work_folder())
 
 
 class EncodeShardsOperator(RangeOperator):
@@ -145,7 +148,8 @@ class EncodeShardsOperator(RangeOperator):
     def perform(self, context: Context) -> None:
         from shardmill.pipeline.staged import encode_chunks
 
-        encode_chunks(self.planned(context), self.indexes, work_folder())
+        run = self.planned(context)
+        encode_chunks(run, self.share(run), work_folder())
 
 
 class UploadOperator(RangeOperator):
@@ -158,7 +162,7 @@ class UploadOperator(RangeOperator):
 
         run = self.planned(context)
         self.links = {self.destination: run.destinations[self.destination].storage.link() or ""}
-        upload_chunks(run, self.indexes, work_folder(), self.destination)
+        upload_chunks(run, self.share(run), work_folder(), self.destination)
 
 
 class UploadToFolderOperator(UploadOperator):
@@ -183,7 +187,8 @@ class BuildOperator(RangeOperator):
     def perform(self, context: Context) -> None:
         from shardmill.pipeline.build import build
 
-        build(self.planned(context), self.indexes, work_folder())
+        run = self.planned(context)
+        build(run, self.share(run), work_folder())
 
 
 class VerifyOperator(StageOperator):

@@ -35,7 +35,13 @@ def form(spec: Spec) -> dict[str, Param]:
             title="Partition",
             description="A day such as 2026-01-05 or a name such as v1. If empty, the run's own day.",
         ),
-        "force": Param(False, type="boolean", title="Force", description="Discard the receipts of earlier attempts."),
+        "force": Param(False, type="boolean", title="Force", description="Make every chunk again, finished or not."),
+        "keep_finished": Param(
+            False,
+            type="boolean",
+            title="Keep finished chunks",
+            description="Reuse finished chunks although the generator's code has changed.",
+        ),
         "limit": Param(
             None,
             type=["null", "integer"],

@@ -80,7 +80,9 @@ def _printable(text: str) -> str:
 
 
 def outcome_text(outcome: "Outcome") -> str:
-    reused = [f"Reused {outcome.reused_chunks:,} chunks from an earlier attempt."] if outcome.reused_chunks else []
+    from shardmill.units import counted
+
+    reused = [f"Reused {counted(outcome.reused_chunks, 'finished chunk')}."] if outcome.reused_chunks else []
     return "\n".join([str(outcome), *reused, *(f"  {location}" for location in outcome.destinations.values())])
 
 

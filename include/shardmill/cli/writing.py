@@ -17,7 +17,10 @@ def run(
     param: Annotated[
         list[str] | None, Option(help="NAME=VALUE for the generator; VALUE is JSON, or else text.")
     ] = None,
-    force: Annotated[bool, Option("--force", help="Discard the receipts of earlier attempts.")] = False,
+    force: Annotated[bool, Option("--force", help="Make every chunk again, finished or not.")] = False,
+    keep_finished: Annotated[
+        bool, Option("--keep-finished", help="Reuse finished chunks although the generator's code has changed.")
+    ] = False,
     limit: Annotated[int | None, Option(min=1, help="A trial of this many chunks, which publishes nothing.")] = None,
     processes: Annotated[int, Option(min=1, help="Make chunks in this many processes, such as one for each GPU.")] = 1,
     as_json: Json = False,
@@ -25,7 +28,16 @@ def run(
     """Run a spec's whole pipeline, without Airflow."""
     params = {name: _json_or_text(value) for name, value in pairs(param, "--param").items()}
     with spinner() as progress:
-        outcome = shardmill.run(spec, partition, params, force, limit=limit, processes=processes, progress=progress)
+        outcome = shardmill.run(
+            spec,
+            partition,
+            params,
+            force,
+            keep_finished=keep_finished,
+            limit=limit,
+            processes=processes,
+            progress=progress,
+        )
     show(outcome, as_json, outcome_text(outcome))
 
 

@@ -151,10 +151,27 @@ class _Splits(Record):
         return list(dict.fromkeys(schema for part in self.splits.values() for schema in part.schemas))
 
 
+class Recipe(Record):
+    """What a chunk is made from. One that is finished stands in for a planned one of the same number and recipe."""
+
+    basis: dict[str, Name] = {}  # a digest of each thing that all the chunks depend on, such as "code" or "columns"
+    inputs: str = ""  # the keys of its own items or files
+
+
+class Receipt(_Splits):
+    """What one attempt at one chunk made."""
+
+    chunk: Natural
+    rows: Natural  # as counted at the source
+    fits_float32: tuple[str, ...] = ()  # undeclared float64 columns that would lose nothing as float32
+    made_from: Recipe = Recipe()
+
+
 class Manifest(_Splits, StoredRecord):
     """The shards of one partition."""
 
     partition: PartitionName
+    chunks: tuple[Receipt, ...] = ()  # only from an incremental spec; see `published_chunks`
 
     @model_validator(mode="after")
     def _own_shards_only(self) -> Self:
@@ -178,14 +195,6 @@ class Manifest(_Splits, StoredRecord):
                 f"the manifest of partition {self.partition} has the field {self.unknown_fields[0]!r}, which this "
                 "release of shardmill does not know, and would lose by rewriting it. Upgrade shardmill."
             )
-
-
-class Receipt(_Splits):
-    """What one attempt at one chunk made."""
-
-    chunk: Natural
-    rows: Natural  # as counted at the source
-    fits_float32: tuple[str, ...] = ()  # undeclared float64 columns that would lose nothing as float32
 
 
 class Receipts(Record):

@@ -43,6 +43,10 @@ def shard(split: str, partition: str, chunk: int, number: int, sha256: str) -> s
     return f"{shard_folder(split, partition)}/{chunk:05d}{number:04d}-{sha256[:16]}.parquet"
 
 
+def chunk_of_shard(path: str) -> int:
+    return int(path.rpartition("/")[2][:5])
+
+
 def shard_folder(split: str, partition: str) -> str:
     return f"{DATA}/{split}/partition={partition}"
 

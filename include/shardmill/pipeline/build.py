@@ -1,5 +1,6 @@
 """Streaming mode: generate, encode and upload chunks, overlapped, deleting as it goes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,19 +19,17 @@ from shardmill.scratch import scratch
 @dataclass(frozen=True)
 class Built:
     receipts: dict[int, Receipt]  # by chunk
-    reused: int  # how many of them an earlier attempt had left
+    reused: int  # how many of them were finished already
 
 
-def build(run: Run, chunks: range, work: Path | None = None, processes: int = 1) -> Built:
-    """Make those of the chunks that no earlier attempt has finished, and send them to every destination."""
+def build(run: Run, chunks: Sequence[int], work: Path | None = None, processes: int = 1) -> Built:
+    """Make those of the chunks that are not finished already, and send them to every destination."""
     plan = run.plan
     stagings = list(run.stagings.values())
     receipts = run.journal().sound_receipts(plan, chunks)
     reused = len(receipts)
     if reused:
-        run.progress(
-            Progress(f"Reusing {reused} of {len(chunks)} chunks from an earlier attempt.", reused, len(chunks))
-        )
+        run.progress(Progress(f"Reusing {reused} of {len(chunks)} chunks, which are finished.", reused, len(chunks)))
 
     def send(chunk: int, encoded: Encoded) -> None:
         uploader.send(chunk, encoded.shard, encoded.file)

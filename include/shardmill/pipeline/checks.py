@@ -1,20 +1,42 @@
-"""The checks that a spec asks for. A failed one says what it expected and what it found."""
+"""The checks that a spec asks for, and the limit on its shards. Each says what it expected and what it found."""
 
+import logging
 import statistics
 from bisect import bisect
 from collections.abc import Sequence
 
-from shardmill.errors import CheckError
+from shardmill.errors import CheckError, SpecError
 from shardmill.metadata.head import Head, Summary, Totals
 from shardmill.metadata.manifest import Manifest, merged_columns
+from shardmill.names import MAX_SHARDS
 from shardmill.parquet.decoding import leaves_of
 from shardmill.pipeline.plan import Plan
+from shardmill.sources.generators import GeneratorSource
 from shardmill.tables import schemas
 from shardmill.units import human_size
+
+log = logging.getLogger(__name__)
 
 _PAGE_ALLOWANCE = 64  # bytes of headers that a leaf column takes in a row group, however few its values
 _RECENT_PARTITIONS = 7
 _LEAST_HISTORY = 3  # fewer partitions say too little about what is usual
+
+
+def check_shard_limit(plan: Plan) -> None:
+    """Speak up before the work, and not after it, if a shard for each split of each new chunk would be too many."""
+    kept = {receipt.chunk: len(receipt.shards) for receipt in plan.kept}
+    shards = sum(kept.get(chunk, len(plan.settings.splits)) for chunk in plan.chunks)
+    if shards <= MAX_SHARDS and len(plan.chunks) <= MAX_SHARDS:
+        return
+    finding = (
+        f"partition {plan.partition} has {len(plan.chunks):,} chunks, which may well make {shards:,} shards; the limit "
+        f"is {MAX_SHARDS:,} of each."
+    )
+    if plan.kept and plan.incremental:
+        raise SpecError(finding, "Use larger chunks, and run with --force to group all the inputs anew.")
+    if isinstance(plan.source, GeneratorSource) and plan.source.items:
+        raise SpecError(finding, "Raise `items_per_chunk`.")
+    log.warning("The %s Use fewer chunks, unless most of them have rows for only one split.", finding)
 
 
 def apply_checks(plan: Plan, manifest: Manifest, primary: Head) -> None:

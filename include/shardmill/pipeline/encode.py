@@ -33,7 +33,13 @@ def encode(
             deliver(encoded)
     generated = tally()
     splits = {split: _tallied(Part.join(parts[split]), split, generated) for split in sorted(parts)}
-    receipt = Receipt(chunk=index, rows=generated.rows, splits=splits, fits_float32=generated.fits_float32)
+    receipt = Receipt(
+        chunk=index,
+        rows=generated.rows,
+        splits=splits,
+        fits_float32=generated.fits_float32,
+        made_from=plan.recipe(index),
+    )
     found = sum(shard.rows for shard in receipt.shards)
     if found != receipt.rows:
         raise CheckError(f"chunk {index}: expected the {receipt.rows:,} rows generated, found {found:,} in its shards.")

@@ -1,11 +1,12 @@
 """The journal: the notes that attempts at one plan leave at the primary, and which receipts among them still count."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from shardmill.errors import DamagedError, NotFoundError
 from shardmill.metadata.manifest import Receipt, Receipts
 from shardmill.metadata.paths import Note
+from shardmill.metadata.records import Record
 from shardmill.names import short_hash, unique_id
 from shardmill.pipeline.plan import Plan
 from shardmill.repo.staging import Staging
@@ -37,6 +38,14 @@ def record_refusal(staging: Staging, plan: Plan) -> None:
     staging.flush()
 
 
+class _Outline(Record):
+    """The few fields of a stored plan that a later attempt needs."""
+
+    base_state: str | None = None
+    spec: str | None = None
+    limit: int | None = None
+
+
 class Journal:
     """The notes as they were when this was made.
 
@@ -44,6 +53,7 @@ class Journal:
     """
 
     def __init__(self, staging: Staging) -> None:
+        self.run = staging.run
         self._staging = staging
         self._notes = staging.notes()
 
@@ -60,8 +70,12 @@ class Journal:
 
         Their work has been published or overtaken, even if their run died before it could say so.
         """
-        plans = [note for note in self._notes if note.kind == "plan" and note.attempt in self.open_attempts]
-        return {note.attempt for note in plans if self._base_of(note) != state}
+        return {attempt for attempt, plan in self._open_plans().items() if plan.base_state != state}
+
+    def unfinished_spec_runs(self, state: str) -> set[str]:
+        """Return the open attempts that are neither stale, nor pushes, nor trials."""
+        plans = self._open_plans().items()
+        return {attempt for attempt, plan in plans if plan.base_state == state and plan.spec and plan.limit is None}
 
     def has_failed(self, checks: Checks) -> bool:
         """Whether the rows of an open attempt were refused by these very checks."""
@@ -73,26 +87,30 @@ class Journal:
         ended = {owner_of(note.attempt) for note in self._notes if note.kind == "done"} | {owner_of(attempt)}
         return any(note.attempt.startswith(_SHARED) and owner_of(note.attempt) not in ended for note in self._notes)
 
-    def receipts(self, plan: Plan, chunks: range) -> dict[int, Receipt]:
-        """Return the best receipt of each chunk: a sound one of this attempt, or else the oldest sound one.
+    def receipts_of(self, attempts: Collection[str]) -> list[Receipt]:
+        """Return all the receipts that these attempts have left, oldest first."""
+        return self._receipts_in([note for note in self._notes if note.kind == "receipts" and note.attempt in attempts])
+
+    def receipts(self, plan: Plan, chunks: Sequence[int]) -> dict[int, Receipt]:
+        """Return the best sound receipt of each chunk: of this attempt, or else kept by its plan, or else the oldest.
 
         One whose shards have a fault is given only if there is no better, so that `verify` can name what is wrong.
         """
         sound, faulty = self._sorted_receipts(plan, chunks)
         return faulty | sound
 
-    def sound_receipts(self, plan: Plan, chunks: range) -> dict[int, Receipt]:
+    def sound_receipts(self, plan: Plan, chunks: Sequence[int]) -> dict[int, Receipt]:
         """Return the best receipt of each chunk that need not be made again."""
         return self._sorted_receipts(plan, chunks)[0]
 
-    def _sorted_receipts(self, plan: Plan, chunks: range) -> tuple[dict[int, Receipt], dict[int, Receipt]]:
-        def counts(note: Note) -> bool:
-            overlaps = note.first < chunks.stop and note.last >= chunks.start
-            is_reusable = not plan.force and note.attempt not in plan.retired
-            return note.kind == "receipts" and overlaps and (note.attempt == plan.attempt or is_reusable)
-
-        notes = sorted(filter(counts, self._notes), key=lambda n: (n.attempt != plan.attempt, n.time, n.attempt))
-        receipts = [one for found in each(self._read_receipts, notes) for one in found if one.chunk in chunks]
+    def _sorted_receipts(self, plan: Plan, chunks: Sequence[int]) -> tuple[dict[int, Receipt], dict[int, Receipt]]:
+        recipes = {chunk: plan.recipe(chunk) for chunk in chunks}
+        first, last = min(chunks, default=0), max(chunks, default=0)
+        notes = [note for note in self._notes if note.kind == "receipts" and note.first <= last and note.last >= first]
+        own = [note for note in notes if note.attempt == plan.attempt]
+        others = [] if plan.force else [note for note in notes if note.attempt not in (plan.attempt, *plan.retired)]
+        candidates = [*self._receipts_in(own), *plan.kept, *self._receipts_in(others)]
+        receipts = [receipt for receipt in candidates if receipt.made_from == recipes.get(receipt.chunk)]
         faults = self._staging.faults([shard for receipt in receipts for shard in receipt.shards])
         sound: dict[int, Receipt] = {}
         faulty: dict[int, Receipt] = {}
@@ -107,14 +125,23 @@ class Journal:
         except NotFoundError:
             return None
 
+    def _receipts_in(self, notes: Iterable[Note]) -> list[Receipt]:
+        oldest_first = sorted(notes, key=lambda note: (note.time, note.attempt))
+        return [receipt for found in each(self._read_receipts, oldest_first) for receipt in found]
+
     def _read_receipts(self, note: Note) -> tuple[Receipt, ...]:
         try:
             return Receipts.parse(self._staging.read_note(note), str(note)).receipts
         except (NotFoundError, DamagedError):  # its chunks are simply made again
             return ()
 
-    def _base_of(self, note: Note) -> str | None:
+    def _open_plans(self) -> dict[str, _Outline]:
+        open_attempts = self.open_attempts
+        notes = [note for note in self._notes if note.kind == "plan" and note.attempt in open_attempts]
+        return {note.attempt: self._read_outline(note) for note in notes}
+
+    def _read_outline(self, note: Note) -> _Outline:
         try:
-            return Plan.parse(self._staging.read_note(note), str(note)).base_state
+            return _Outline.parse(self._staging.read_note(note), str(note))
         except (NotFoundError, DamagedError):
-            return None
+            return _Outline()

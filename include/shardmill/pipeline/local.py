@@ -26,6 +26,7 @@ def run(
     params: Mapping[str, Any] | None = None,
     force: bool = False,
     *,
+    keep_finished: bool = False,
     limit: int | None = None,
     processes: int = 1,
     progress: Listener = log_progress,
@@ -36,7 +37,8 @@ def run(
         spec: The path of the spec's YAML file.
         partition: The partition to publish or replace. By default it is today's.
         params: Values for the generator, which override those in the spec.
-        force: Discard the receipts of earlier attempts, and store the rows anew even if they are the same.
+        force: Make every chunk again, and store the rows anew even if they are the same.
+        keep_finished: Reuse finished chunks although the code has changed, since that does not affect their rows.
         limit: Make it a trial of this many chunks, which publishes nothing.
         processes: Make the chunks in so many new processes, each with its own `chunk.worker`; 1 uses this one.
         progress: Called with each step, from any thread. By default the steps are logged.
@@ -49,12 +51,21 @@ def run(
     loaded = load_spec(file)
     worker = Worker(file.resolve().parent)
     partition = loaded.partition(partition, datetime.now(UTC))
-    job = spec_job(loaded, partition, worker, params=params, force=force, limit=limit, spec_file=str(file.absolute()))
+    job = spec_job(
+        loaded,
+        partition,
+        worker,
+        params=params,
+        force=force,
+        keep_finished=keep_finished,
+        limit=limit,
+        spec_file=str(file.absolute()),
+    )
     return complete(begin(job, claim(job.settings, worker.connect), worker, progress), processes)
 
 
 def complete(run: Run, processes: int = 1) -> Outcome:
-    built = build(run, range(run.plan.chunks), processes=processes)
+    built = build(run, run.plan.chunks, processes=processes)
     outcome = publish(run, verify(run, built.receipts), reused_chunks=built.reused)
     run.retire()
     return outcome

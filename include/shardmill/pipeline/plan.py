@@ -1,18 +1,21 @@
 """The plan: the work of one run, frozen so that every worker and every retry does the same."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Annotated, Any
 
 import pyarrow as pa
 from pydantic import Field
 
+from shardmill.errors import SpecError
 from shardmill.metadata import paths
 from shardmill.metadata.layout import MEDIA_FOLDERS
+from shardmill.metadata.manifest import Receipt, Recipe
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.pipeline.policies import ReplacePartition, WritePolicy
-from shardmill.sources.base import Source, Worker
+from shardmill.sources.base import Worker
 from shardmill.sources.file_source import FileSource
 from shardmill.sources.generators import GeneratorSource
 from shardmill.sources.inputs import input_patterns, list_inputs, with_splits
@@ -21,6 +24,7 @@ from shardmill.sources.memory import MemorySource
 from shardmill.spec import ReadOptions, Settings, Spec
 from shardmill.tables import schemas
 
+CODE_KEYS = {"code", "version"}  # the part of a basis that a user can vouch for
 _SHAPE_SHARDS = {
     "columns",
     "allow_new_columns",
@@ -44,6 +48,8 @@ class Job(Record):
     spec: str | None = None  # its name; a push has none
     spec_file: str | None = None  # for the commands that messages advise
     force: bool = False  # reuse neither receipts nor published shards
+    incremental: bool = False  # keep the published chunks whose recipes are unchanged
+    keep_finished: bool = False  # the user vouches that other code has made the same rows
     limit: int | None = None  # makes it a trial of this many chunks
     max_tasks: int = 1
 
@@ -52,22 +58,29 @@ class Job(Record):
         return self.limit is not None
 
     @property
-    def chunks(self) -> int:
-        return min(self.source.chunks, self.limit or self.source.chunks)
+    def chunks(self) -> Sequence[int]:
+        """The numbers of the chunks, in order."""
+        return self.source.chunks[: self.limit]
 
-    def ranges(self) -> list[range]:
-        """Divide the chunks among tasks."""
-        tasks = min(self.max_tasks, self.chunks)
-        return [range(self.chunks * task // tasks, self.chunks * (task + 1) // tasks) for task in range(tasks)]
+    @property
+    def basis(self) -> dict[str, str]:
+        """A digest of each thing that all the chunks depend on. A new setting's default does not disturb it."""
+        settings = self.settings.model_dump(include=_SHAPE_SHARDS, exclude_defaults=True)
+        return {**(self.source.basis or {}), **{key: short_hash(value) for key, value in settings.items()}}
+
+    def recipe(self, chunk: int) -> Recipe:
+        return Recipe(basis=self.basis, inputs=self.source.inputs(chunk))
 
     def run_name(self, attempt: str) -> str:
         """Return the name under which attempts share their work. Work that cannot be repeated gets one of its own."""
-        source: Source = self.source
-        chunks = [source.fingerprint(chunk) for chunk in range(self.chunks)]
-        is_repeatable = not self.is_trial and None not in chunks
-        settings = self.settings.model_dump(include=_SHAPE_SHARDS)
-        fingerprint = short_hash(self.partition, settings, chunks, None if is_repeatable else attempt)
-        return paths.run(self.partition, fingerprint)
+        shared: object
+        if self.is_trial or self.source.basis is None:
+            shared = attempt
+        elif self.spec is None:  # pushes of other files to one partition may go on side by side
+            shared = [self.basis, list(map(self.source.inputs, self.chunks))]
+        else:  # whatever the code and the inputs: each receipt says what its own were
+            shared = {key: digest for key, digest in self.basis.items() if key not in CODE_KEYS}
+        return paths.run(self.partition, short_hash(self.partition, shared))
 
 
 class Plan(Job):
@@ -79,6 +92,17 @@ class Plan(Job):
     base_state: str  # the id of the partition's state at the primary
     dataset_schemas: dict[str, str]  # by location: the schema of the other partitions, if they hold rows
     retired: tuple[str, ...]  # attempts whose receipts are not to be reused
+    kept: tuple[Receipt, ...] = ()  # published chunks, and those that the user has vouched for
+    warnings: tuple[str, ...] = ()  # of finished work that is not reused
+
+    def ranges(self) -> list[Sequence[int]]:
+        """Divide the chunks among tasks, so that each has as many to make."""
+        chunks = self.chunks
+        kept = {receipt.chunk for receipt in self.kept}
+        to_make = [position for position, chunk in enumerate(chunks) if chunk not in kept]
+        tasks = min(self.max_tasks, len(to_make))
+        cuts = [to_make[len(to_make) * task // tasks] for task in range(1, tasks)]
+        return [chunks[start:stop] for start, stop in pairwise([0, *cuts, len(chunks)])]
 
     @property
     def primary_schema(self) -> pa.Schema | None:
@@ -98,14 +122,17 @@ def spec_job(
     *,
     params: Mapping[str, Any] | None = None,
     force: bool = False,
+    keep_finished: bool = False,
     limit: int | None = None,
     max_tasks: int = 1,
     spec_file: str | None = None,
 ) -> Job:
     """Return the work that a spec describes for one partition."""
+    if force and keep_finished:
+        raise SpecError("a run cannot both be forced, which makes every chunk again, and keep its finished chunks.")
     source: GeneratorSource | FileSource | MediaSource
     if spec.source.python:
-        source = GeneratorSource.of(spec.source.python, spec.source.chunks, spec.source.params, params or {}, worker)
+        source = GeneratorSource.of(spec.source, partition, params or {}, worker)
     else:
         source = _file_source(spec, partition, worker)
     return Job(
@@ -116,6 +143,8 @@ def spec_job(
         spec=spec.name,
         spec_file=spec_file,
         force=force,
+        incremental=spec.incremental and limit is None,
+        keep_finished=keep_finished,
         limit=limit,
         max_tasks=max_tasks,
     )

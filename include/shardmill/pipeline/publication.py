@@ -87,7 +87,7 @@ class Publication(Change):
     def _sound_already(self, primary: Snapshot) -> set[str]:
         """Return the splits that hold the same rows in undamaged shards. Other bytes are no reason to rewrite those."""
         same = dict(primary.head.contents_of(self._partition).items() & self._made.contents.items())
-        if not same or self._plan.force:
+        if not same or self._plan.force or self._made.chunks:  # receipts hold only with their own shards
             return set()
         try:
             stored = primary.manifest(self._partition).splits

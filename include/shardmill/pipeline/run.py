@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +12,11 @@ from shardmill.locations import Connect
 from shardmill.metadata.manifest import Receipt
 from shardmill.metadata.paths import Note
 from shardmill.metadata.records import Record
+from shardmill.pipeline.checks import check_shard_limit
 from shardmill.pipeline.journal import Journal, new_attempt, retire_attempts
 from shardmill.pipeline.pace import Pace
 from shardmill.pipeline.plan import Job, Plan
+from shardmill.pipeline.reuse import find_reuse
 from shardmill.progress import Listener, Progress, log_progress
 from shardmill.repo import open_destination
 from shardmill.repo.destination import Destination
@@ -77,7 +79,7 @@ class Run:
     def journal(self) -> Journal:
         return Journal(self.primary_staging)
 
-    def pace(self, chunks: range, reused: Collection[int]) -> Pace:
+    def pace(self, chunks: Sequence[int], reused: Collection[int]) -> Pace:
         return Pace({chunk: self.plan.source.weight(chunk) for chunk in chunks}, reused)
 
     def copy_reused(self, receipts: Iterable[Receipt], target: Staging, folder: Path) -> None:
@@ -112,11 +114,12 @@ def begin(job: Job, claimed: Claim, worker: Worker, progress: Listener = log_pro
     return _begin(job, claimed, worker, progress, new_attempt(None))[0]
 
 
-def begin_shared(job: Job, worker: Worker, owner: str) -> Ticket:
+def begin_shared(job: Job, worker: Worker, owner: str) -> tuple[Plan, Ticket]:
     """Plan a job for other processes, which `resume` it. `owner` names their Airflow run."""
     run, note = _begin(job, claim(job.settings, worker.connect), worker, log_progress, new_attempt(owner))
     run.primary_staging.flush()
-    return Ticket(destination=next(iter(job.settings.destinations.values())), run=run.plan.run, note=str(note))
+    primary = next(iter(job.settings.destinations.values()))
+    return run.plan, Ticket(destination=primary, run=run.plan.run, note=str(note))
 
 
 def resume(ticket: Ticket, worker: Worker) -> Run:
@@ -140,38 +143,35 @@ def _begin(job: Job, claimed: Claim, worker: Worker, progress: Listener, attempt
     if job.settings.tokens:
         load_counter(job.settings.tokens.tokenizer)  # fails now if it cannot be had
     run_name = job.run_name(attempt)
-    journal = Journal(next(iter(claimed.destinations.values())).staging(run_name))
-    unusable = _unusable_attempts(job, claimed, journal)
+    destination = next(iter(claimed.destinations.values()))
+    journal = Journal(destination.staging(run_name))
+    reuse = find_reuse(job, destination, list(claimed.snapshots.values()), journal)
     heads = {str(snapshot.location): snapshot.head for snapshot in claimed.snapshots.values()}
     others = {location: head.schema_without({job.partition}) for location, head in heads.items()}
     plan = Plan(
-        **dict(job),
+        **dict(reuse.job),
         attempt=attempt,
         run=run_name,
         bases={location: head.contents_of(job.partition) for location, head in heads.items()},
         base_state=claimed.primary.head.state_of(job.partition).id,
         dataset_schemas={location: schemas.dump(schema) for location, schema in others.items() if schema is not None},
-        retired=tuple(sorted(journal.retired_attempts | unusable)),
+        retired=tuple(sorted(journal.retired_attempts | reuse.unusable)),
+        kept=(*reuse.published, *reuse.vouched),
+        warnings=tuple(reuse.warnings),
     )
+    check_shard_limit(plan)
+    for warning in plan.warnings:
+        log.warning("%s", warning)
 
     run = Run(plan, claimed.destinations, worker, progress)
     primary, *replicas = run.stagings.values()
-    retire_attempts(primary, unusable)
+    retire_attempts(primary, reuse.unusable)
     note = Note(attempt, "plan", int(time.time()))
     primary.write_note(note, plan.dump())
+    if reuse.vouched:  # so that the user's word still holds after a crash
+        primary.write_receipts(attempt, reuse.vouched)
     for staging in replicas:
         staging.write_note(note)  # only tells `gc` that the run is alive
-    progress(Progress(f"Planned {counted(plan.chunks, 'chunk')} of partition {plan.partition}.", 0, plan.chunks))
+    total = len(plan.chunks)
+    progress(Progress(f"Planned {counted(total, 'chunk')} of partition {plan.partition}.", 0, total))
     return run, note
-
-
-def _unusable_attempts(job: Job, claimed: Claim, journal: Journal) -> set[str]:
-    if job.force:
-        return journal.open_attempts
-    if journal.has_failed(job.settings.checks):
-        log.warning("The rows of partition %s failed these same checks, so every chunk is made again.", job.partition)
-        return journal.open_attempts
-    manifests = {snapshot.head.manifest_of(job.partition) for snapshot in claimed.snapshots.values()}
-    if len(manifests) > 1:
-        return set()  # a replica lags, and their shards are still needed to catch it up
-    return journal.stale_attempts(claimed.primary.head.state_of(job.partition).id)

@@ -1,7 +1,7 @@
 """Staged mode: the same stages as separate steps, which hand a chunk on through a work folder that all workers see."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,7 +33,7 @@ def _chunk_folder(run: Run, work: Path, index: int) -> Path:
     return work_folder(run, work) / run.plan.attempt / str(index)
 
 
-def generate_chunks(run: Run, chunks: range, work: Path) -> None:
+def generate_chunks(run: Run, chunks: Sequence[int], work: Path) -> None:
     finished = run.journal().sound_receipts(run.plan, chunks)
     reused = {index for index in chunks if index in finished or (_chunk_folder(run, work, index) / _TALLY).exists()}
     pace = run.pace(chunks, reused)
@@ -60,7 +60,8 @@ def _check_room(run: Run, work: Path, index: int, chunk_bytes: int, next_bytes: 
     """Judge the whole partition by this chunk, so as to stop in the first minute and not when the disk is full."""
     free = shutil.disk_usage(work).free
     source = run.plan.source
-    needed = chunk_bytes * sum(map(source.weight, range(run.plan.chunks))) // max(1, source.weight(index))
+    to_make = set(run.plan.chunks) - {receipt.chunk for receipt in run.plan.kept}
+    needed = chunk_bytes * sum(map(source.weight, to_make)) // max(1, source.weight(index))
     if needed < free:
         return
     own = 0
@@ -74,7 +75,7 @@ def _check_room(run: Run, work: Path, index: int, chunk_bytes: int, next_bytes: 
         )
 
 
-def encode_chunks(run: Run, chunks: range, work: Path) -> None:
+def encode_chunks(run: Run, chunks: Sequence[int], work: Path) -> None:
     for index, folder in _generated(run, chunks, work).items():
         with disk_errors(work):
             if not (folder / _RECEIPT).exists():
@@ -97,7 +98,7 @@ def _encode_chunk(run: Run, index: int, folder: Path) -> None:
     _save(folder / _RECEIPT, receipt)
 
 
-def upload_chunks(run: Run, chunks: range, work: Path, destination: str) -> None:
+def upload_chunks(run: Run, chunks: Sequence[int], work: Path, destination: str) -> None:
     staging, local = run.stagings[destination], _generated(run, chunks, work)
     with Uploader([staging], run.plan.attempt, run.plan.settings.transfers, delete_sent=False) as uploader:
         for folder in local.values():
@@ -120,7 +121,7 @@ def clean_up(run: Run, work: Path) -> None:
     run.retire()
 
 
-def _generated(run: Run, chunks: range, work: Path) -> dict[int, Path]:
+def _generated(run: Run, chunks: Sequence[int], work: Path) -> dict[int, Path]:
     """The chunks that are in the work folder. Any other must have been finished by an earlier attempt."""
     folders = {index: _chunk_folder(run, work, index) for index in chunks}
     local = {index: folder for index, folder in folders.items() if (folder / _TALLY).exists()}

@@ -175,8 +175,8 @@ class GivenMedia(Given):
         read = source.open("", Worker())
         digests: dict[str, Digest] = defaultdict(Digest)
         files: dict[str, set[str]] = defaultdict(set)  # the digest of each
-        total = sum(map(len, source.groups))
-        for chunk in range(source.chunks):
+        total = len(source.files)
+        for chunk in source.chunks:
             for own_split, table in read(chunk, shaper):
                 split = own_split or self._default_split
                 digests[split].update(table)

@@ -9,6 +9,7 @@ from pyarrow import types
 from shardmill.errors import CheckError, SpecError
 from shardmill.metadata.head import Head
 from shardmill.metadata.manifest import Manifest, Part, Receipt, merged_columns
+from shardmill.metadata.published_chunks import with_receipts
 from shardmill.names import MAX_SHARDS
 from shardmill.pipeline.checks import apply_checks
 from shardmill.pipeline.journal import record_refusal
@@ -56,12 +57,12 @@ def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
         log.warning("%s", warning)
     shards, destinations = counted(len(manifest.shards), "shard"), counted(len(run.destinations), "destination")
     run.progress(Progress(f"Verified {counted(rows, 'row')} in {shards} at {destinations}."))
-    return Verified(manifest, tuple(warnings))
+    return Verified(manifest, (*plan.warnings, *warnings))
 
 
 def verify_stored(run: Run) -> Verified:
     """Verify a run whose chunks were made by other processes."""
-    return verify(run, run.journal().receipts(run.plan, range(run.plan.chunks)))
+    return verify(run, run.journal().receipts(run.plan, run.plan.chunks))
 
 
 def _apply_checks(run: Run, manifest: Manifest, primary: Head) -> None:
@@ -76,14 +77,15 @@ def _apply_checks(run: Run, manifest: Manifest, primary: Head) -> None:
 
 
 def _gather(plan: Plan, receipts: Mapping[int, Receipt]) -> Manifest:
-    if absent := [str(index) for index in range(plan.chunks) if index not in receipts]:
-        raise CheckError(f"expected receipts for {plan.chunks:,} chunks, found none for chunk {listed(absent)}.")
+    if absent := [str(index) for index in plan.chunks if index not in receipts]:
+        raise CheckError(f"expected receipts for {len(plan.chunks):,} chunks, found none for chunk {listed(absent)}.")
     parts: dict[str, list[Part]] = {}
-    for index in range(plan.chunks):
+    for index in plan.chunks:
         for split, part in receipts[index].splits.items():
             parts.setdefault(split, []).append(part)
     splits = {split: plan.policy.labelled(split, Part.join(parts[split])) for split in sorted(parts)}
-    return Manifest(partition=plan.partition, splits=splits)
+    manifest = Manifest(partition=plan.partition, splits=splits)
+    return with_receipts(manifest, (receipts[index] for index in plan.chunks)) if plan.incremental else manifest
 
 
 def _check_counts(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt]) -> int:

@@ -64,7 +64,7 @@ class BranchStaging(Staging):
         with self._committing:
             self._upload_small()
             while self._receipts:
-                self._write_receipts(*self._receipts.popitem())
+                self.write_receipts(*self._receipts.popitem())
             edits = self._uncommitted[:]
             if edits:
                 retried(lambda: self._commit(edits), conflicts=True)

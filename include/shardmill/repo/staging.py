@@ -53,9 +53,9 @@ class Staging(ABC):
         """List the published and the staged shards of a folder of `data/`."""
 
     def write_receipt(self, attempt: str, receipt: Receipt) -> None:
-        self._write_receipts(attempt, [receipt])
+        self.write_receipts(attempt, [receipt])
 
-    def _write_receipts(self, attempt: str, receipts: Sequence[Receipt]) -> None:
+    def write_receipts(self, attempt: str, receipts: Sequence[Receipt]) -> None:
         chunks = [receipt.chunk for receipt in receipts]
         note = Note(attempt, "receipts", int(time.time()), min(chunks), max(chunks))
         self.write_note(note, Receipts(receipts=tuple(receipts)).dump())

@@ -1,14 +1,15 @@
 """What the pipeline asks of any source of rows."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 import pyarrow as pa
 
 from shardmill.locations import Connect
 from shardmill.metadata.manifest import Loss
+from shardmill.sources.grouping import Finished
 from shardmill.sources.shaper import Shaper
 from shardmill.storage import default_credentials
 
@@ -29,7 +30,8 @@ class Source(Protocol):
     """Rows in numbered chunks. A source is a record, frozen when the run is planned and stored in its plan."""
 
     @property
-    def chunks(self) -> int: ...
+    def chunks(self) -> Sequence[int]:
+        """The numbers of its chunks, in order. There are gaps where inputs have been regrouped."""
 
     @property
     def columns_may_differ(self) -> bool:
@@ -39,8 +41,15 @@ class Source(Protocol):
     def inherited_losses(self) -> Mapping[str, Loss]:
         """By column, what rounding had cost before the rows were read."""
 
-    def fingerprint(self, chunk: int) -> object | None:
-        """Return all that decides a chunk's rows, as JSON values; None if that cannot be known."""
+    @property
+    def basis(self) -> Mapping[str, str] | None:
+        """By name, a digest of each thing that decides the rows of every chunk; None if that cannot be known."""
+
+    def inputs(self, chunk: int) -> str:
+        """Return the packed keys of the chunk's own items or files, if it has any."""
+
+    def regrouped(self, finished: Finished) -> Self:
+        """Return the same inputs in chunks of which as many as possible are finished already."""
 
     def weight(self, chunk: int) -> int:
         """Return a number in proportion to the chunk's expected size."""

@@ -77,15 +77,16 @@ def _forget_edited_modules(script: Path) -> None:
     _imported.update(digests)
 
 
-def load_generator(reference: str, folder: Path) -> Callable[[Any], Any]:
+def load_function(reference: str, folder: Path, key: str) -> Callable[..., Any]:
+    """Return the function that a spec names under `key`."""
     target, _, name = reference.rpartition(":")
     try:
         module = _run_file(folder / target) if target.endswith(".py") else importlib.import_module(target)
     except Exception as error:
-        raise SpecError(f"source.python: importing {target} raised {described(error)}") from error
-    function: Callable[[Any], Any] | None = getattr(module, name, None)
+        raise SpecError(f"{key}: importing {target} raised {described(error)}") from error
+    function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
-        raise SpecError(f"source.python: {target} has no function named {name}.")
+        raise SpecError(f"{key}: {target} has no function named {name}.")
     return function
 
 

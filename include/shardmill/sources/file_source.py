@@ -1,7 +1,7 @@
 """Rows from input files."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
@@ -9,12 +9,13 @@ import pyarrow as pa
 from pydantic import Field
 
 from shardmill.metadata.manifest import Loss
-from shardmill.metadata.records import Record
+from shardmill.names import short_hash
 from shardmill.progress import Listener, Progress
 from shardmill.sources.base import ChunkReader, Tables, Worker
 from shardmill.sources.corrections import Corrections
+from shardmill.sources.file_groups import FileGroups, grouped
 from shardmill.sources.files import FileReader, InputFile
-from shardmill.sources.inputs import Input, chunked, input_file
+from shardmill.sources.inputs import Input, input_file
 from shardmill.sources.own_inputs import inherited_losses
 from shardmill.sources.shaper import Shaper, unrounded
 from shardmill.sources.spool import Spool, spool_size
@@ -26,19 +27,17 @@ from shardmill.tables.digests import Digest
 log = logging.getLogger(__name__)
 
 
-class FileSource(Record):
-    """Files as they were listed, in groups that each make a chunk."""
+class FileSource(FileGroups):
+    """Files of one format, whose rows are stored as they are."""
 
     columns_may_differ: ClassVar[bool] = True
 
     kind: Literal["files"] = "files"
     format: Format
     options: ReadOptions
-    groups: tuple[tuple[Input, ...], ...]
     connection: str | None = None
     common_schema: str | None = None  # of all the files together, where they were surveyed beforehand
     inherited_losses: dict[str, Loss] = {}
-    spool_size: int = 0
     spool: Any = Field(None, exclude=True)  # that a survey has filled, which only the planning process has
 
     @classmethod
@@ -56,30 +55,25 @@ class FileSource(Record):
         return cls(
             format=kind,
             options=options,
-            groups=chunked(inputs, shard_size),
+            groups=grouped(inputs, shard_size),
+            shard_size=shard_size,
             connection=connection,
             common_schema=survey.common_schema if survey else None,
-            spool_size=spool_size(shard_size),
             spool=survey.spool if survey else None,
             inherited_losses={options.rename.get(name, name): loss for name, loss in losses.items()},
         )
 
     @property
-    def chunks(self) -> int:
-        return len(self.groups)
-
-    def fingerprint(self, chunk: int) -> object | None:
-        files = [file.model_dump() for file in self.groups[chunk]]
-        return [self.format, self.options.model_dump(), self.common_schema, files]
-
-    def weight(self, chunk: int) -> int:
-        return sum(file.size for file in self.groups[chunk])
+    def basis(self) -> Mapping[str, str] | None:
+        options = self.options.model_dump(exclude_defaults=True)
+        losses = {name: loss.model_dump() for name, loss in self.inherited_losses.items()}
+        return {"reading": short_hash(self.format, options, self.common_schema, losses)}
 
     def open(self, partition: str, worker: Worker) -> ChunkReader:
         credentials = worker.connect(self.connection)
 
         def read(chunk: int, shaper: Shaper) -> Tables:
-            spool = self.spool or Spool(self.spool_size)
+            spool = self.spool or Spool(spool_size(self.shard_size))
             reader = FileReader(self.format, self.options, shaper.columns, shaper.corrections, spool)
             files = [input_file(planned, credentials) for planned in self.groups[chunk]]
             if self.common_schema is None:

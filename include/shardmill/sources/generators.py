@@ -4,7 +4,7 @@ import copy
 import difflib
 import json
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -15,9 +15,13 @@ from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.sources.base import ChunkReader, Tables, Worker
 from shardmill.sources.batches import is_batch
-from shardmill.sources.code import code_digest, described, load_generator
+from shardmill.sources.code import code_digest, described, load_function
+from shardmill.sources.grouping import Finished
+from shardmill.sources.item_listing import list_items
+from shardmill.sources.items import Items
 from shardmill.sources.shaper import Shaper
 from shardmill.spec import expand
+from shardmill.spec.keys import SourceSettings
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +35,7 @@ class Chunk:
     seed: int  # 32 bits, from the partition and the index
     params: Mapping[str, Any]
     worker: int = 0  # which of the run's processes this is, to pick a device by
+    items: Sequence[Any] = ()  # its share of `source.items`; one that names a file has `open()` and `read_bytes()`
 
 
 class GeneratorSource(Record):
@@ -41,47 +46,75 @@ class GeneratorSource(Record):
 
     kind: Literal["generator"] = "generator"
     reference: str  # file.py:function or module:function
-    chunks: int
+    version: str | None  # stands for the code, if the spec gives one
     params: dict[str, Any]  # the spec's, with their variables unexpanded, since a plan is stored
     overrides: dict[str, Any]  # given for this run
-    code: str  # a digest of the generator's files and of its params, with variables expanded
+    basis: dict[str, str]
+    chunk_count: int  # where there are no items
+    items: Items | None
 
     @classmethod
-    def of(
-        cls, reference: str, chunks: int, params: Mapping[str, Any], overrides: Mapping[str, Any], worker: Worker
-    ) -> Self:
-        """Freeze a generator as it is now, and fail if it cannot be loaded."""
+    def of(cls, source: SourceSettings, partition: str, overrides: Mapping[str, Any], worker: Worker) -> Self:
+        """Freeze a generator and its items as they are now, and fail if it cannot be loaded."""
         try:
             json.dumps(dict(overrides))
         except (TypeError, ValueError) as error:
             raise SpecError(f"`params` are stored in the plan, so they must be JSON values: {error}.") from None
-        _warn_of_undeclared(overrides, params)
-        code = short_hash(code_digest(reference, worker.folder), _expanded(params, overrides))
-        load_generator(reference, worker.folder)
-        return cls(reference=reference, chunks=chunks, params=dict(params), overrides=dict(overrides), code=code)
+        _warn_of_undeclared(overrides, source.params)
+        reference, params = str(source.python), _expanded(source.params, overrides)
+        basis = _basis(reference, source.version, params, worker)
+        load_function(reference, worker.folder, "source.python")
+        items = None
+        if source.items is not None:
+            found = list_items(source, partition, copy.deepcopy(params), worker)
+            items = Items.of(found, source.items_per_chunk, source.connection)
+        return cls(
+            reference=reference,
+            version=source.version,
+            params=source.params,
+            overrides=dict(overrides),
+            basis=basis,
+            chunk_count=source.chunks,
+            items=items,
+        )
 
-    def fingerprint(self, chunk: int) -> object | None:
-        return [self.reference, self.code]
+    @property
+    def chunks(self) -> Sequence[int]:
+        return list(self.items.groups) if self.items else range(self.chunk_count)
+
+    def inputs(self, chunk: int) -> str:
+        return self.items.groups[chunk].keys if self.items else ""
+
+    def regrouped(self, finished: Finished) -> Self:
+        return self.model_copy(update={"items": self.items.regrouped(finished)}) if self.items else self
 
     def weight(self, chunk: int) -> int:
-        return 1
+        return self.items.groups[chunk].count if self.items else 1
 
     def open(self, partition: str, worker: Worker) -> ChunkReader:
         params = _expanded(self.params, self.overrides)
-        if short_hash(code_digest(self.reference, worker.folder), params) != self.code:
+        if _basis(self.reference, self.version, params, worker) != self.basis:
             raise SpecError(
                 f"{self.reference}, or a variable in its params, is not here what it was when the run was "
                 "planned. Make the workers alike, and start a new run."
             )
-        function = load_generator(self.reference, worker.folder)
+        function = load_function(self.reference, worker.folder, "source.python")
+        credentials = worker.connect(self.items.connection) if self.items else {}
 
         def read(index: int, shaper: Shaper) -> Tables:
             own_params = copy.deepcopy(params)  # a generator may change them
-            chunk = Chunk(index, partition, chunk_seed(partition, index), own_params, worker.number)
+            items = self.items.of_chunk(index, credentials) if self.items else []
+            chunk = Chunk(index, partition, chunk_seed(partition, index), own_params, worker.number, items)
             for table in shaper.shape(generated(function, chunk), f"chunk {index}", Path(), copy=True):
                 yield None, table
 
         return read
+
+
+def _basis(reference: str, version: str | None, params: Mapping[str, Any], worker: Worker) -> dict[str, str]:
+    if version is None:
+        return {"code": short_hash(reference, code_digest(reference, worker.folder)), "params": short_hash(params)}
+    return {"version": short_hash(version), "params": short_hash(params)}
 
 
 def _warn_of_undeclared(overrides: Iterable[str], declared: Collection[str]) -> None:

@@ -13,7 +13,7 @@ from shardmill.metadata.card import DamagedCardError
 from shardmill.metadata.configs import Configs
 from shardmill.metadata.layout import Keys
 from shardmill.metadata.records import Record
-from shardmill.names import MAX_SHARDS, check_split
+from shardmill.names import check_split
 from shardmill.reader.plain import read_card
 from shardmill.reader.table_logs import without_table_logs
 from shardmill.sources.files import InputFile
@@ -24,8 +24,6 @@ from shardmill.storage.listing import Found, find, open_file
 from shardmill.units import listed
 
 log = logging.getLogger(__name__)
-
-_SHARDS_A_CHUNK = 8  # in input bytes; every chunk ends in one shard that is not full
 
 
 class Input(Record):
@@ -55,7 +53,7 @@ def awaited_input(source: SourceSettings, partition: str, credentials: Credentia
     if source.wait and source.wait.marker:
         (marker,) = input_patterns([source.wait.marker], partition)
         return None if find(Location.parse(marker), credentials).entries else marker
-    patterns = input_patterns(source.files, partition)
+    patterns = input_patterns([source.items_glob] if source.items_glob else source.files, partition)
     for pattern in patterns:
         found = find(Location.parse(pattern), credentials)
         if not _data_entries(found, found.entries, source.format):
@@ -179,19 +177,6 @@ def with_splits(files: Sequence[Input], given: Sequence[str] | None) -> list[Inp
             "Move those into a split's folder, or name the files by a glob to put all in one split."
         )
     return list(files)
-
-
-def chunked(files: Sequence[Input], shard_size: int) -> tuple[tuple[Input, ...], ...]:
-    target = max(_SHARDS_A_CHUNK * shard_size, 2 * sum(file.size for file in files) // MAX_SHARDS)
-    chunks: list[list[Input]] = []
-    size = target
-    for file in files:
-        if size >= target:
-            chunks.append([])
-            size = 0
-        chunks[-1].append(file)
-        size += file.size
-    return tuple(map(tuple, chunks))
 
 
 def input_file(planned: Input, credentials: Credentials) -> InputFile:

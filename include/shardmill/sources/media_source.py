@@ -15,13 +15,13 @@ from shardmill.locations import Credentials, is_url
 from shardmill.metadata import layout
 from shardmill.metadata.features import MEDIA, with_feature
 from shardmill.metadata.manifest import Loss
-from shardmill.metadata.records import Record
-from shardmill.names import MAX_ROW_BYTES
+from shardmill.names import MAX_ROW_BYTES, short_hash
 from shardmill.sources.base import ChunkReader, Tables, Worker
 from shardmill.sources.batches import tables_of
 from shardmill.sources.corrections import Corrections
+from shardmill.sources.file_groups import FileGroups, file_key, grouped
 from shardmill.sources.files import FileReader
-from shardmill.sources.inputs import Input, chunked, input_file
+from shardmill.sources.inputs import Input, input_file
 from shardmill.sources.shaper import Shaper
 from shardmill.sources.spool import Spool
 from shardmill.spec import Column, ReadOptions
@@ -34,15 +34,14 @@ _BATCH_BYTES = 32_000_000
 _BATCH_FILES = 4096
 
 
-class MediaSource(Record):
-    """The files as they were listed, in groups that each make a chunk."""
+class MediaSource(FileGroups):
+    """Images or recordings, each of which makes a row."""
 
     columns_may_differ: ClassVar[bool] = False
     inherited_losses: ClassVar[Mapping[str, Loss]] = {}
 
     kind: Literal["media"] = "media"
     column: str  # image or audio
-    groups: tuple[tuple[Input, ...], ...]
     metadata: tuple[Input, ...]  # the tables that describe the files
     labels: tuple[str, ...]  # the names of the sub-folders, if there is no metadata
     options: ReadOptions
@@ -62,7 +61,8 @@ class MediaSource(Record):
             raise DataError(f"most files are labelled by a sub-folder, but {loose} lie in none. Move them into one.")
         return cls(
             column=column,
-            groups=chunked(files, shard_size),
+            groups=grouped(files, shard_size),
+            shard_size=shard_size,
             metadata=tuple(metadata),
             labels=tuple(sorted(filter(None, labels))),
             options=options,
@@ -70,15 +70,12 @@ class MediaSource(Record):
         )
 
     @property
-    def chunks(self) -> int:
-        return len(self.groups)
-
-    def fingerprint(self, chunk: int) -> object | None:
-        files = [file.model_dump() for file in (*self.groups[chunk], *self.metadata)]
-        return [self.column, self.labels, self.options.model_dump(), files]
-
-    def weight(self, chunk: int) -> int:
-        return sum(file.size for file in self.groups[chunk])
+    def basis(self) -> Mapping[str, str] | None:
+        return {
+            "reading": short_hash(self.column, self.options.model_dump(exclude_defaults=True)),
+            "labels": short_hash(self.labels),
+            "metadata": short_hash(list(map(file_key, self.metadata))),
+        }
 
     def open(self, partition: str, worker: Worker) -> ChunkReader:
         credentials = worker.connect(self.connection)
@@ -152,7 +149,7 @@ class _Metadata:
                     named += [_normal(f"{folder}/{name}") for name in table[_FILE_NAME].to_pylist()]
                     tables.append(table.drop_columns(_FILE_NAME))
         self._rows = {name: row for row, name in enumerate(named)}
-        self._check(named, {_normal(file.name) for group in source.groups for file in group})
+        self._check(named, {_normal(file.name) for file in source.files})
         self._table = pa.concat_tables(tables, promote_options="default")
 
     def joined(self, table: pa.Table, files: Sequence[Input]) -> pa.Table:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -12,6 +12,7 @@ from shardmill.metadata.records import Record
 from shardmill.sources.base import ChunkReader, Tables, Worker
 from shardmill.sources.batches import is_batch
 from shardmill.sources.corrections import Corrections
+from shardmill.sources.grouping import Finished
 from shardmill.sources.hf_datasets import batches_in, is_streamed
 from shardmill.sources.shaper import Shaper, unrounded
 from shardmill.spec import Column
@@ -46,7 +47,7 @@ class Survey:
 class MemorySource(Record):
     """One chunk, which only the planning process can read."""
 
-    chunks: ClassVar[int] = 1
+    chunks: ClassVar[Sequence[int]] = (0,)
     columns_may_differ: ClassVar[bool] = False
     inherited_losses: ClassVar[Mapping[str, Loss]] = {}
 
@@ -55,8 +56,15 @@ class MemorySource(Record):
     digest: str | None = None  # of the values, by a survey; None if they can be read only once
     rows: int = 0  # by that survey
 
-    def fingerprint(self, chunk: int) -> object | None:
-        return self.digest
+    @property
+    def basis(self) -> Mapping[str, str] | None:
+        return None if self.digest is None else {"rows": self.digest}
+
+    def inputs(self, chunk: int) -> str:
+        return ""
+
+    def regrouped(self, finished: Finished) -> Self:
+        return self
 
     def weight(self, chunk: int) -> int:
         return 1

@@ -18,12 +18,11 @@ from pydantic import (
     StrictInt,
     ValidationInfo,
     field_validator,
-    model_serializer,
     model_validator,
 )
 
 from shardmill.errors import SpecError
-from shardmill.locations import Location, allowed_locations
+from shardmill.locations import Location, allowed_locations, is_url
 from shardmill.names import MAX_SHARDS, check_partition, check_split
 from shardmill.units import parse_duration, parse_size
 
@@ -118,11 +117,6 @@ class Column(Section):
             raise ValueError("a set has no order, and a label's number is its place; give a list")
         return names
 
-    @model_serializer(mode="wrap")
-    def _without_absent_names(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        """A run is named after its settings, so a key that it does not use must not part it from its receipts."""
-        return {key: value for key, value in serialize(self).items() if key != "names" or value is not None}
-
 
 class ReadOptions(Section):
     """How input files are read, where the files cannot say so themselves."""
@@ -149,21 +143,49 @@ class SourceSettings(ReadOptions):
     python: str | None = Field(None, pattern=r"^.+:\w+$")
     chunks: Annotated[Count, Field(le=MAX_SHARDS)] = 1
     params: dict[str, Any] = {}
+    items: str | tuple[Any, ...] | None = None
+    items_per_chunk: Count | None = None
+    version: str | None = None
     files: Strings = ()
     connection: str | None = None
     wait: Wait | None = None
+
+    @property
+    def items_glob(self) -> str | None:
+        """`items`, unless that is a list or names a function."""
+        if not isinstance(self.items, str):
+            return None
+        is_function = not is_url(self.items) and re.fullmatch(r"(.+\.py|[\w.]+):\w+", self.items)
+        return None if is_function else self.items
+
+    @field_validator("items", mode="before")
+    @classmethod
+    def _text_or_list(cls, items: Any) -> Any:
+        if not isinstance(items, str | list | tuple) or not items:
+            raise ValueError(f"expected a glob, a list or file.py:function, found {items!r:.80}")
+        return items
+
+    @field_validator("version", mode="before")
+    @classmethod
+    def _not_a_fraction(cls, version: Any) -> Any:
+        if isinstance(version, float):
+            raise ValueError("put it in quotes, or 1.1 and 1.10 would be the same version")
+        return version
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if bool(self.python) == bool(self.files):
             raise ValueError("give either `python: file.py:function` or `files: a glob`")
-        kind, allowed = (
-            ("python", {"chunks", "params"})
-            if self.python
-            else ("files", {"connection", "wait", *ReadOptions.model_fields})
-        )
+        if self.files:
+            kind, allowed = "files", {"connection", "wait", *ReadOptions.model_fields}
+        elif self.items is None:
+            kind, allowed = "python", {"chunks", "items", "params", "version"}
+        else:
+            kind, allowed = "items", {"python", "items_per_chunk", "params", "version", "connection", "wait"}
         if stray := self.model_fields_set - allowed - {kind}:
             raise ValueError(f"`{min(stray)}` does not go with `{kind}`; allowed: {', '.join(sorted(allowed))}")
+        if self.wait and self.items and not (self.items_glob or self.wait.marker):
+            raise ValueError("`wait` needs a `marker`, unless `items` is a glob")
         return self
 
 
@@ -254,7 +276,20 @@ class Spec(Settings):
     timezone: Annotated[str, _known(ZoneInfo, "a time zone such as UTC or Europe/Paris")] = "UTC"
     day_offset: Annotated[StrictInt, Field(ge=-3660, le=3660)] = 0
     mode: Literal["staged", "streaming"] = "staged"
+    incremental: StrictBool = False
     airflow: Airflow = Airflow()
+
+    @field_validator("source", "incremental")
+    @classmethod
+    def _splits_survive_new_inputs(cls, value: SourceSettings | bool, info: ValidationInfo) -> SourceSettings | bool:
+        inputs_move = value.items is not None if isinstance(value, SourceSettings) else value
+        goes_by_position = len(info.data.get("splits", ())) > 1 and info.data.get("split_by", "") is None
+        if inputs_move and goes_by_position:
+            raise ValueError(
+                "with `items` or `incremental`, several splits need `split_by`, since a row's position changes with "
+                "the inputs. Set it to a column that identifies a row or its group, such as the item's name"
+            )
+        return value
 
     def partition(self, named: str | None, day: date | datetime) -> str:
         """The partition of a run: the one that was named, or else the run's day in our time zone plus the offset."""

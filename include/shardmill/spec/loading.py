@@ -72,6 +72,8 @@ def load_spec(path: Path) -> Spec:
     source, pattern_folder = spec.source, glob.escape(str(folder))
     if source.files:
         source = source.model_copy(update={"files": tuple(_anchored(files, pattern_folder) for files in source.files)})
+    if source.items_glob:
+        source = source.model_copy(update={"items": _anchored(source.items_glob, pattern_folder)})
     if source.wait and source.wait.marker:
         wait = source.wait.model_copy(update={"marker": _anchored(source.wait.marker, pattern_folder)})
         source = source.model_copy(update={"wait": wait})
