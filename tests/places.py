@@ -11,6 +11,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+import shardmill
+
 _numbers = itertools.count()
 
 
@@ -133,6 +135,28 @@ def load_dataset(place, **options):
 def _cache_root():
     (root := Path(os.environ["HF_HOME"], "empty")).mkdir(parents=True, exist_ok=True)
     return root
+
+
+def store_partitions(folder, tables):
+    """Store a dataset of many partitions in one step, which is far quicker than a push for each."""
+    from shardmill.metadata import paths
+    from shardmill.metadata.head import Summary
+    from shardmill.metadata.manifest import Manifest
+    from shardmill.parquet.shards import encode_shards
+    from shardmill.pipeline.push import push_settings
+
+    shardmill.push(tables[0], folder.location, "0000")
+    settings = push_settings(folder.location, "train", True, {"effort": "fast"})
+    summaries = {}
+    for number, columns in enumerate(tables[1:], 1):
+        name = f"{number:04d}"
+        (encoded,) = encode_shards([("train", pa.table(columns))], settings, name, 0, folder.root)
+        folder.put(encoded.shard.path, encoded.file.read_bytes())
+        encoded.file.unlink()
+        manifest = Manifest(partition=name, splits={"train": encoded.part})
+        folder.put(paths.manifest(name, manifest.name), manifest.dump())
+        summaries[name] = json.loads(Summary.of(manifest).dump())
+    folder.edit_head(lambda head: head["partitions"].update(summaries))
 
 
 def parquet_bytes(data, **options):

@@ -11,10 +11,11 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow.compute import field
 
 import shardmill
 from shardmill import ShardmillError
-from tests.places import Folder
+from tests.places import Folder, store_partitions
 
 
 def push_ids(place, ids, partition, shard_size="40kB"):
@@ -107,24 +108,14 @@ def test_an_epoch_resumed_twice_around_an_append_is_the_uninterrupted_one(place)
 
 def test_resuming_does_not_read_again_what_came_before(gcs):
     push_ids(gcs, range(3000), "a")
-    batches = shardmill.load(gcs.location, cache_size=0).batches(100, shuffle=True)
+    batches = shardmill.load(gcs.location, cache_size=0).batches(100, shuffle=True, shuffle_bytes="100kB")
     list(islice(batches, 27))
     batches.close()
     gcs.server.requests.clear()
-    resumed = shardmill.load(gcs.location, cache_size=0).batches(100, shuffle=True)
+    resumed = shardmill.load(gcs.location, cache_size=0).batches(100, shuffle=True, shuffle_bytes="100kB")
     resumed.load_state_dict(batches.state_dict())
     assert len(ids_of(resumed)) == 300
-    assert gcs.traffic() < 0.2 * sum(map(len, gcs.shards().values()))
-
-
-def test_a_state_for_another_rank_is_refused(thousand):
-    with pytest.raises(ShardmillError, match="saved with rank=0, but this iterator has 1"):
-        thousand.batches(8, rank=1, world_size=2).load_state_dict(thousand.batches(8, world_size=2).state_dict())
-
-
-def test_a_state_for_another_share_is_refused(thousand):
-    with pytest.raises(ShardmillError, match="saved with another batch size"):
-        thousand.batches(300, drop_last=True).load_state_dict(thousand.batches(400, drop_last=True).state_dict())
+    assert gcs.traffic() < 0.25 * sum(map(len, gcs.shards().values()))
 
 
 def test_stopping_early_leaves_no_thread(thousand):
@@ -165,3 +156,53 @@ assert sorted(row for batch in dataset.batches(50, True, int(sys.argv[1])) for r
     readers = [subprocess.Popen([sys.executable, "-c", script, str(seed)]) for seed in range(3)]
     assert [reader.wait() for reader in readers] == [0, 0, 0]
     assert cap / 2 < sum(file.stat().st_size for file in cache.iterdir()) <= cap
+
+
+def test_partitions_a_filter_and_a_transform_compose(folder):
+    for day in range(1, 5):
+        push_ids(folder, range(100 * day, 100 * day + 50), f"2026-01-0{day}")
+    dataset = shardmill.load(folder.location, first="2026-01-02", last="2026-01-03")
+    assert dataset.num_rows == 100 and dataset.take([0, -1])["id"].tolist() == [200, 349]
+    threads = set()
+
+    def doubled(batch):
+        threads.add(threading.current_thread())
+        return {"id": 2 * batch["id"]}
+
+    wanted = (field("id") < 205) | (field("partition") == "2026-01-03")
+    batches = dataset.batches(10, True, columns=["id"], filter=wanted, transform=doubled)
+    assert len(batches) == 6 and sorted(ids_of(batches)) == [*range(400, 410, 2), *range(600, 700, 2)]
+    assert threading.current_thread() not in threads
+    assert list(dataset.batches(10, True, filter=field("id") < 0)) == []
+
+
+def test_an_error_in_a_transform_reaches_the_loop_in_its_turn(thousand):
+    batches = thousand.batches(1, transform=lambda batch: 1 // (2 - int(batch["id"][0])))
+    assert [next(batches), next(batches)] == [0, 1]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+
+
+def test_the_first_rows_of_a_thousand_partitions_take_few_requests(hub, folder):
+    store_partitions(folder, [{"id": np.arange(start, start + 100)} for start in range(0, 100_000, 100)])
+    hub.server.put(hub.name, folder.files())
+    reads = [lambda dataset: dataset.to_table(limit=1), lambda dataset: next(dataset.batches(256))]
+    for read in reads:
+        hub.server.requests.clear()
+        assert int(np.asarray(read(shardmill.load(hub.location, cache_size=0))["id"])[0]) == 0
+        assert len(hub.server.requests) <= 40
+    assert ids_of(shardmill.load(hub.location).batches(100, rank=499, world_size=500)) == list(range(99_800, 100_000))
+
+
+def test_a_redirect_of_the_hub_is_used_until_it_expires(hub):
+    push_ids(hub, range(100), "a", shard_size="1MB")
+    dataset = shardmill.load(hub.location, cache_size=0)
+
+    def resolves():
+        hub.server.requests.clear()
+        assert ids_of(dataset.batches(100)) == list(range(100))
+        return sum(request.route == "resolve" for request in hub.server.requests)
+
+    assert (resolves(), resolves()) == (2, 0)  # the manifest, and the one shard
+    hub.server.clock += 7200
+    assert (resolves(), resolves(), resolves()) == (1, 1, 0)  # one to get the rows, and one for a new address

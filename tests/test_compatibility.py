@@ -65,6 +65,24 @@ def test_a_saved_training_state_resumes_in_the_same_order(format_1):
     assert [batch["id"].item() for batch in batches] == [4, 1, 3]
 
 
+def test_a_seed_gives_the_same_order_and_a_state_the_same_rest(folder):
+    def order(batches):
+        return " ".join(str(row) for batch in batches for row in batch["id"])
+
+    for number in range(3):
+        shardmill.push({"id": range(10 * number, 10 * number + 10)}, folder.location, "abc"[number])
+    dataset = shardmill.load(folder.location)
+    full, sliding = (dataset.batches(4, True, 1, epoch=2, shuffle_bytes=memory) for memory in ("1GB", "900B"))
+    assert order(full) == "13 26 21 12 29 6 23 17 9 0 22 15 20 19 16 11 25 3 18 28 24 10 5 2 1 7 27 14 8 4"
+    assert order(sliding) == "8 7 1 9 3 0 20 6 4 26 2 29 28 24 5 23 27 25 22 21 14 12 10 17 16 19 18 15 13 11"
+
+    layout = {"world_size": 2, "workers": 1, "batch_size": 4, "drop_last": False, "remainder": "drop"}
+    state = {"snapshot": dataset.snapshot, "revision": None, "split": "train", "shuffle": True, "seed": 1, "epoch": 2}
+    resumed = dataset.batches(30, True)
+    resumed.load_state_dict(state | {"rows": 4, "stages": [layout | {"shuffle_rows": 10, "done": 4}]})
+    assert order(resumed) == "6 18 17 10 19 16 11 29 20 9 27 1 15 2 23 8 5 28 24 13 12 26"
+
+
 def test_rows_stay_in_their_splits():
     found = dict(split_rows(pa.table({"id": range(20)}), {"train": 0.75, "test": 0.25}, 7, 0))
     assert found["test"]["id"].to_pylist() == [4, 8, 16]

@@ -35,7 +35,8 @@ def test_the_examples_run_in_the_order_of_the_manual(cli, gcs, tmp_path, monkeyp
         result = cli(*shlex.split(line)[1:])
         assert result.code == 0, f"{line}: {result.err}"
 
-    code = [block for block in blocks("python") if "torch" not in block or importlib.util.find_spec("torch")]
+    absent = [package for package in ("torch", "torchdata") if not importlib.util.find_spec(package)]
+    code = [block for block in blocks("python") if not any(package in block for package in absent)]
     script = "\n".join(["import datasets; datasets.config.USE_PARQUET_EXPORT = False", *code])
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0 and len(code) >= 6, result.stderr[-3000:]

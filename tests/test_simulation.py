@@ -56,15 +56,18 @@ def a_drop_passes_over_a_replica_that_lacks_the_partition(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("remove_guard", "kinds", "broken_rule"),
+    ("remove_guard", "kinds", "broken_rule", "first_seed"),
     [
-        (gc_deletes_what_it_first_listed, ["push", "gc"], "the head is whole"),
-        (sync_copies_what_it_first_read, ["run", "drop", "sync"], "a copy is never stale"),
-        (a_drop_passes_over_a_replica_that_lacks_the_partition, ["run", "drop"], "destinations agree: ({}, {'a'"),
+        (gc_deletes_what_it_first_listed, ["push", "gc"], "the head is whole", 0),
+        (sync_copies_what_it_first_read, ["run", "drop", "sync"], "a copy is never stale", 0),
+        (a_drop_passes_over_a_replica_that_lacks_the_partition, ["run", "drop"], "destinations agree: ({}, {'a'", 390),
     ],
 )
-def test_the_simulation_notices_when_a_guard_is_taken_out(remove_guard, kinds, broken_rule, monkeypatch, tmp_path):
+def test_the_simulation_notices_when_a_guard_is_taken_out(
+    remove_guard, kinds, broken_rule, first_seed, monkeypatch, tmp_path
+):
     remove_guard(monkeypatch)
-    seed = next(seed for seed in range(300) if broken_rule in (failure_of(seed, tmp_path, kinds) or ""))
+    seeds = range(first_seed, first_seed + 2000)  # some races take one schedule in several hundred
+    seed = next(seed for seed in seeds if broken_rule in (failure_of(seed, tmp_path, kinds) or ""))
     monkeypatch.undo()
     assert failure_of(seed, tmp_path, kinds) is None

@@ -54,8 +54,13 @@ class Repo:
     def squash(self):
         """As `super_squash_history` does: main becomes one commit, and its earlier ones cannot be read again."""
         files = self.commits[self.branches.pop("main")]
+        before = self._objects()
         self.commits = {sha: self.commits[sha] for sha in self.branches.values()}
         self.add_commit("main", files)
+        self.lfs = {oid: file for oid, file in self.lfs.items() if oid not in before - self._objects()}
+
+    def _objects(self):
+        return {file.sha256 for files in self.commits.values() for file in files.values()}
 
 
 def is_lfs(path, size):
@@ -66,6 +71,7 @@ class HubServer(Server):
     WRITE_TOKEN, READ_TOKEN = "hf_writeTokenOfTheTestServer", "hf_readTokenOfTheTestServer"
 
     def reset(self):
+        self.clock = 0  # seconds, by which signed addresses expire
         super().reset()
         self.repos, self.sizes = {}, {}
 
@@ -263,6 +269,7 @@ class HubServer(Server):
             return ranged(request, file.data, headers)
         # An LFS file is served by another host, to which clients do not send their token.
         location = f"{self.url.replace('127.0.0.1', 'localhost')}/storage/{name}/{file.sha256}?{SIGNATURE}"
+        location += f"&Expires={self.clock + 3600}"
         self.repos[name].lfs.setdefault(file.sha256, file)
         return Reply(
             302,
@@ -272,6 +279,10 @@ class HubServer(Server):
 
     @route("GET HEAD", f"/storage/{REPO}/([0-9a-f]+)")
     def download(self, request, name, oid):
+        if int(request.query["Expires"]) <= self.clock or "Authorization" in request.headers:
+            raise Refusal(403, "Access denied")
+        if oid not in self.repos[name].lfs:
+            raise Refusal(404, "No such key")
         return ranged(request, self.repos[name].lfs[oid].data, {"ETag": f'"{oid}"'})
 
     @route("GET", "/size")

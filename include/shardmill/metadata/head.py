@@ -1,12 +1,12 @@
 """The head: the one file that says which manifests make up the dataset now."""
 
 from collections.abc import Container, Iterable, Mapping
-from functools import cached_property
 from typing import Self
 
 import pyarrow as pa
 from pydantic import model_validator
 
+from shardmill.caching import cached_property
 from shardmill.metadata.manifest import Loss, Manifest, PartitionName, SplitName, TokenCount, summed_tokens
 from shardmill.metadata.paths import CommitId
 from shardmill.metadata.records import Name, Natural, Record, StoredRecord
@@ -38,6 +38,7 @@ class Totals(Record):
 class SplitSummary(Totals):
     content: Name
     inputs: tuple[Name, ...] = ()
+    nulls: tuple[str, ...] = ()  # the columns that have some
 
 
 class Summary(Record):
@@ -75,6 +76,7 @@ class Summary(Record):
                 tokens=part.tokens,
                 content=part.content,
                 inputs=part.inputs,
+                nulls=tuple(name for name, stats in part.columns.items() if stats.has_nulls),
             )
             losses |= {name: stats.loss | losses.get(name) for name, stats in part.columns.items() if stats.loss}
         return cls(

@@ -21,11 +21,14 @@ class Shard(Record):
     crc32c: Name
     groups: tuple[Natural, ...]  # the rows of each row group
     footer: tuple[Natural, Name]  # the length of the file's metadata and trailer, and their XXH3-64
+    pieces: tuple[tuple[Natural, ...], ...] = ()  # the rows of each piece of each group, if any group has several
 
     @model_validator(mode="after")
-    def _inside_the_dataset(self) -> Self:
+    def _is_sound(self) -> Self:
         if paths.place_of(self.path) is None:
             raise ValueError(f"{self.path!r} is not the path of a shard")
+        if self.pieces and tuple(map(sum, self.pieces)) != self.groups:
+            raise ValueError(f"the pieces of {self.path} do not add up to its row groups")
         return self
 
     @property
@@ -60,6 +63,7 @@ class ColumnStats(Record):
     stored: Natural
     encodings: tuple[str, ...]
     loss: Loss | None = None
+    has_nulls: bool = False  # as whole values, or within a tensor; format 1 does not say
 
     @model_validator(mode="before")
     @classmethod
@@ -78,6 +82,7 @@ class ColumnStats(Record):
             stored=self.stored + other.stored,
             encodings=tuple(sorted({*self.encodings, *other.encodings})),
             loss=self.loss | other.loss if self.loss else other.loss,
+            has_nulls=self.has_nulls or other.has_nulls,
         )
 
 

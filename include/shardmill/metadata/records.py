@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from functools import cached_property
 from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
+from shardmill.caching import cached_property
 from shardmill.errors import DamagedError, ShardmillError
 
 Natural = Annotated[int, Field(ge=0)]

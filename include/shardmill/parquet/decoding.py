@@ -51,17 +51,27 @@ def batch_rows(file: pq.ParquetFile, group: int, columns: Sequence[str], batch_b
     leaves = leaves_of(file.schema_arrow)
     chunks = [metadata.column(leaf) for name in columns for leaf in leaves[name]]
     # The group's `total_byte_size` is wrong in some files, so its columns are summed.
-    row_bytes = sum(map(_decoded_size, chunks)) / max(1, metadata.num_rows)
+    row_bytes = sum(map(decoded_size, chunks)) / max(1, metadata.num_rows)
     with_dictionary = [chunk for chunk in chunks if chunk.physical_type not in _WIDTHS and chunk.has_dictionary_page]
     if with_dictionary and row_bytes < batch_bytes:
         # A dictionary hides how long the values are once repeated.
         stored_bytes = sum(chunk.total_uncompressed_size for chunk in with_dictionary)
         sample_rows = max(1, min(_SAMPLE_ROWS, int(_SAMPLE_BYTES / max(1, stored_bytes, row_bytes))))
-        sample = next(file.iter_batches(sample_rows, [group], list(columns), use_threads=False), None)
+        sample = next(_batches(file, group, columns, sample_rows, threads=False), None)
         if sample:
             row_bytes = max(row_bytes, sample.nbytes / len(sample))
     rows = int(batch_bytes / max(1, row_bytes))
     return max(1, min(_MAX_BATCH_ROWS, rows))
+
+
+def _batches(
+    file: pq.ParquetFile, group: int, columns: Sequence[str], rows: int, threads: bool
+) -> Iterator[pa.RecordBatch]:
+    """`file.iter_batches` would take the name `box.w` to mean the field `w` of a struct `box` as well."""
+    leaves = leaves_of(file.schema_arrow)
+    indices = [leaf for name in columns for leaf in leaves[name]]
+    batches: Iterator[pa.RecordBatch] = file.reader.iter_batches(rows, [group], indices, use_threads=threads)
+    return batches
 
 
 def least_row_bytes(group: pq.RowGroupMetaData) -> float:
@@ -75,7 +85,7 @@ def least_row_bytes(group: pq.RowGroupMetaData) -> float:
     return float(size / group.num_rows) if group.num_rows else 0
 
 
-def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:
+def decoded_size(chunk: pq.ColumnChunkMetaData) -> int:
     width = _WIDTHS.get(chunk.physical_type, 4)  # for bytes, whose length the footer does not give: an offset
     return int(max(chunk.total_uncompressed_size, chunk.num_values * width))
 
@@ -95,7 +105,7 @@ def decode_rows(
     while True:  # after an overflow the group is read again from its start, in smaller batches
         rows_read = 0
         try:
-            for batch in file.iter_batches(rows_per_batch, [group], list(columns), use_threads=threads):
+            for batch in _batches(file, group, columns, rows_per_batch, threads):
                 batch_start = rows_read
                 rows_read += len(batch)
                 if rows_read > rows_done:

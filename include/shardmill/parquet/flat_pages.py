@@ -43,7 +43,7 @@ class FlatDecoder:
         self._dictionaries = [
             page.uncompressed(self.content(page), page.num_values) for page in pages if page.is_dictionary
         ]
-        self._template = EncodedGroup.from_file(_empty_file(leaf))
+        self._template = _template(leaf)
 
     @staticmethod
     def content(page: Page) -> memoryview:
@@ -72,8 +72,8 @@ class FlatDecoder:
 
 
 @lru_cache
-def _empty_file(leaf: pa.DataType) -> pa.Buffer:
-    return _bare_file(flat_table(pa.array([], leaf)))
+def _template(leaf: pa.DataType) -> EncodedGroup:
+    return EncodedGroup.from_file(_bare_file(flat_table(pa.array([], leaf))))
 
 
 def _bare_file(table: pa.Table, **options: Any) -> pa.Buffer:

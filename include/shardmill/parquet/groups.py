@@ -6,6 +6,7 @@ from itertools import islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyarrow import types
 
 from shardmill.errors import CheckError, DataError
 from shardmill.metadata.manifest import ColumnStats, TokenCount
@@ -15,6 +16,7 @@ from shardmill.parquet.decoding import decode_rows
 from shardmill.parquet.flat_encoding import FlatValues
 from shardmill.parquet.flat_pages import NotFlatError
 from shardmill.parquet.list_columns import ListColumn, flat_values
+from shardmill.parquet.pieces import counts_its_rows, piece_rows
 from shardmill.parquet.splice import EncodedColumn, EncodedGroup, Page
 from shardmill.spec import Settings
 from shardmill.tables.comparing import same_bits
@@ -32,6 +34,7 @@ class CheckedGroup:
     schema: pa.Schema
     columns: dict[str, ColumnStats]
     tokens: TokenCount | None
+    pieces: tuple[int, ...]
 
     @property
     def size(self) -> int:
@@ -58,7 +61,11 @@ def encode_group(table: pa.Table, settings: Settings) -> CheckedGroup:
     for column in encoded.columns:
         column.record_digest()
     tokens = estimate_tokens(table, settings.tokens) if settings.tokens else None
-    return CheckedGroup(encoded, table.schema, _column_stats(encoded, table, plans), tokens)
+    by_pages = [
+        bool(plan.pages) or counts_its_rows(table[name].type) for name, plan in plans.items() for _ in plan.choices
+    ]
+    stats = _column_stats(encoded, table, plans)
+    return CheckedGroup(encoded, table.schema, stats, tokens, piece_rows(encoded, by_pages))
 
 
 def _plan(field: pa.Field, column: pa.Array, settings: Settings) -> _ColumnPlan:
@@ -120,7 +127,11 @@ def _column_stats(encoded: EncodedGroup, table: pa.Table, plans: dict[str, _Colu
     for name, plan in plans.items():
         stored = sum(islice(leaf_sizes, len(plan.choices)))
         encodings = {str(choice) for choice in plan.choices.values()}
-        stats[name] = ColumnStats(raw=raw_size(table[name]), stored=stored, encodings=tuple(sorted(encodings)))
+        column = as_array(table[name])
+        has_nulls = column.null_count > 0 or (types.is_fixed_size_list(column.type) and flat_values(column) is None)
+        stats[name] = ColumnStats(
+            raw=raw_size(column), stored=stored, encodings=tuple(sorted(encodings)), has_nulls=has_nulls
+        )
     return stats
 
 

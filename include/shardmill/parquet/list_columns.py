@@ -58,14 +58,18 @@ class ListColumn:
 
     def decode(self, pages: Iterable[Page]) -> Iterator[pa.Array]:
         """Decode the column. Raises `NotFlatError` at a page that `page_plans` would not give."""
-        decoder = FlatDecoder(pages, self.leaf)
         if shape := self.long_row_shape:
-            for row in decode_long_rows(decoder, self.leaf, shape, self.rows):
+            for row in decode_long_rows(FlatDecoder(pages, self.leaf), self.leaf, shape, self.rows):
                 yield row if self.length else pa.ListArray.from_arrays([0, shape[0]], row.values)
-        elif self.length is None:
-            yield from decode_ragged(decoder, self.item_shape, self.rows)
         else:
-            yield from decode_dense(decoder, (self.length, *self.item_shape), self.rows)
+            yield from self.decode_rows(pages, self.rows)
+
+    def decode_rows(self, pages: Iterable[Page], rows: int) -> Iterator[pa.Array]:
+        """Decode some of the column's pages, which hold so many whole rows."""
+        decoder = FlatDecoder(pages, self.leaf)
+        if self.length is None:
+            return decode_ragged(decoder, self.item_shape, rows)
+        return decode_dense(decoder, (self.length, *self.item_shape), rows)
 
 
 def flat_values(column: pa.Array) -> pa.Array | None:

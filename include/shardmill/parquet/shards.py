@@ -102,6 +102,7 @@ class _ShardFile:
     sha256: "hashlib._Hash" = field(default_factory=hashlib.sha256)
     crc32c: int = 0
     group_rows: list[int] = field(default_factory=list)
+    pieces: list[tuple[int, ...]] = field(default_factory=list)
     columns: dict[str, ColumnStats] = field(default_factory=dict)
     tokens: list[TokenCount | None] = field(default_factory=list)
 
@@ -118,6 +119,7 @@ class _ShardFile:
     def add(self, group: CheckedGroup) -> None:
         self._append(self.splicer.add(group.encoded))
         self.group_rows.append(group.encoded.rows)
+        self.pieces.append(group.pieces)
         self.columns = merged_columns([self.columns, group.columns])
         self.tokens.append(group.tokens)
 
@@ -131,6 +133,7 @@ class _ShardFile:
             sha256=self.sha256.hexdigest(),
             crc32c=f"{self.crc32c:08x}",
             groups=tuple(self.group_rows),
+            pieces=tuple(self.pieces) if any(len(rows) > 1 for rows in self.pieces) else (),
             footer=(len(footer), xxhash.xxh3_64_hexdigest(footer)),
         )
         found = pq.read_metadata(self.file).num_rows

@@ -61,6 +61,10 @@ class Page:
         return self.header.dictionary_page_header is not None
 
     @property
+    def fits_checksum(self) -> bool:
+        return self.header.crc == _crc(self.body)
+
+    @property
     def num_values(self) -> int:
         """The number of a data page's values, nulls included, or of a dictionary's entries."""
         return self._values_header.num_values

@@ -1,5 +1,6 @@
 """Arrow columns as numpy arrays of the stored dtype and shape."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from pyarrow import types
 from shardmill.tables.values import lengths
 
 Array = NDArray[Any]
+Batch = dict[str, Array]
 
 
 def to_numpy(array: pa.Array) -> tuple[Array, Array | None]:
@@ -25,8 +27,9 @@ def to_numpy(array: pa.Array) -> tuple[Array, Array | None]:
             mask[np.asarray(array.is_null())] = True
         return values, mask
     if types.is_list(kind):
-        flat = masked(*to_numpy(array.flatten()))
-        rows = _objects(np.split(flat.copy(), np.cumsum(lengths(array))[:-1]), len(array))
+        flat = masked(*to_numpy(array.flatten())).copy()
+        ends = np.cumsum(lengths(array)).tolist()
+        rows = _objects(map(flat.__getitem__, map(slice, [0, *ends], ends)), len(array))
         rows[np.asarray(array.is_null())] = None
         return rows, None
     if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
@@ -50,15 +53,5 @@ def masked(values: Array, mask: Array | None) -> Array:
     return values if mask is None or not mask.any() else np.ma.MaskedArray(values, mask)
 
 
-def joined(parts: list[Array]) -> Array:
-    if len(parts) == 1:
-        return parts[0]
-    return (
-        np.ma.concatenate(parts)
-        if any(isinstance(part, np.ma.MaskedArray) for part in parts)
-        else np.concatenate(parts)
-    )
-
-
-def _objects(items: list[Any], count: int) -> Array:
+def _objects(items: Iterable[Any], count: int) -> Array:
     return np.fromiter(items, dtype=object, count=count)

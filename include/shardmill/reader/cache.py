@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 _DIGEST = 8  # bytes, at the end of each file
 _SUFFIX = ".piece"
+_FILL_AFTER_EVICTING = 0.95
 
 
 def default_folder() -> Path:
@@ -59,15 +60,28 @@ class Cache:
             self._warned = True
 
     def _make_room(self, size: int) -> None:
+        """A file keeps the total, so that the folder is listed only when it is full. Room is then made for many."""
+        total_file = self._folder / "total"
+        try:
+            total = int(total_file.read_bytes()) + size
+        except (FileNotFoundError, ValueError):
+            total = self._cap + 1
+        if total > self._cap:
+            total = self._evict(down_to=int(_FILL_AFTER_EVICTING * self._cap) - size) + size
+        total_file.write_text(str(total))
+
+    def _evict(self, down_to: int) -> int:
+        """Return the size of what is left, with that of the total's own file."""
         pieces = []
         with os.scandir(self._folder) as entries:
             for entry in entries:
                 if entry.name.endswith(_SUFFIX):
                     with suppress(FileNotFoundError):
                         pieces.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
-        excess = size + sum(length for _, length, _ in pieces) - self._cap
+        total = len(str(self._cap)) + sum(length for _, length, _ in pieces)
         for _, length, name in sorted(pieces):
-            if excess <= 0:
+            if total <= down_to:
                 break
             (self._folder / name).unlink(missing_ok=True)
-            excess -= length
+            total -= length
+        return total

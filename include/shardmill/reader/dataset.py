@@ -1,7 +1,7 @@
 """`shardmill.load` and the dataset that it returns."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -9,14 +9,19 @@ from typing import TYPE_CHECKING, Any, get_args
 import pyarrow as pa
 
 from shardmill.errors import SpecError
+from shardmill.names import check_partition
 from shardmill.parquet.decoding import BATCH_BYTES
+from shardmill.reader.arrays import Batch
 from shardmill.reader.batches import Batches
 from shardmill.reader.cache import Cache, default_folder
 from shardmill.reader.filters import Filter
 from shardmill.reader.index import Index, View
+from shardmill.reader.layouts import Layout, Remainder
 from shardmill.reader.opening import open_index
-from shardmill.reader.order import Order, Remainder
+from shardmill.reader.order import BY_ROW_GROUPS, Order, Shuffle
+from shardmill.reader.reading import Reading, Rows
 from shardmill.reader.scan import Scan
+from shardmill.reader.taking import take
 from shardmill.repo.versions import Reference
 from shardmill.units import parse_size
 
@@ -26,10 +31,15 @@ if TYPE_CHECKING:
     from shardmill.reader.torch import TorchDataset
 
 
+_SHUFFLE_BYTES = "1GB"
+
+
 def load(
     location: str | os.PathLike[str],
     split: str = "train",
     snapshot: Reference | None = None,
+    first: str | None = None,
+    last: str | None = None,
     *,
     config: str | None = None,
     schema: pa.Schema | None = None,
@@ -43,13 +53,16 @@ def load(
             shardmill dataset or plain Parquet files.
         split: The split to read.
         snapshot: An earlier snapshot of a shardmill dataset: its id, a tag, or a time.
+        first: The first partition to read, in the order of their names.
+        last: The last partition to read.
         config: The config, of a plain dataset whose card names several.
         schema: The columns and types to read, in place of the stored ones.
         cache_dir: Where downloaded row groups are kept. Processes may share it.
         cache_size: The most that the cache may hold.
     """
     cache = Cache(Path(cache_dir or default_folder()), parse_size(cache_size))
-    return Dataset(open_index(location, View(split, config, schema, cache), snapshot))
+    first, last = (None if name is None else check_partition(name) for name in (first, last))
+    return Dataset(open_index(location, View(split, config, schema, cache, first, last), snapshot))
 
 
 class Dataset:
@@ -109,10 +122,17 @@ class Dataset:
                 frame[name] = column.to_pandas(types_mapper=pd.ArrowDtype)
         return frame
 
+    def take(self, indices: Sequence[int], columns: Sequence[str] | None = None) -> Batch:
+        """The rows with these numbers, in this order, as one batch. Only the pages that hold them are fetched.
+
+        Rows count from 0 in the order of `scan`, and negative numbers from the end.
+        """
+        return take(self._index, self._columns(columns), indices)
+
     def batches(
         self,
         batch_size: int,
-        shuffle: bool = False,
+        shuffle: Shuffle = False,
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
@@ -122,19 +142,35 @@ class Dataset:
         remainder: Remainder = "drop",
         drop_last: bool = False,
         prefetch: int = 4,
+        shuffle_bytes: int | str = _SHUFFLE_BYTES,
+        filter: "pa.compute.Expression | None" = None,
+        transform: Callable[[Batch], Any] | None = None,
     ) -> Batches:
         """One epoch of this rank's share, as dicts of numpy arrays.
 
-        Rows that do not divide among the ranks are left out (`drop`), made up by repeating a few (`repeat`), or make
-        some shares one row longer (`uneven`). `prefetch` is the number of row groups read ahead, side by side.
+        Args:
+            batch_size: The rows in a batch.
+            shuffle: Whether to mix the rows. "row-groups" gives the weaker order of the first release.
+            seed: With `epoch`, it decides the order.
+            rank: This process's number, from 0.
+            world_size: The number of ranks that share the epoch.
+            epoch: Each has another order.
+            columns: The columns to fetch; by default all.
+            remainder: Rows that do not divide among the ranks are left out ("drop"), made up by repeating a few
+                ("repeat"), or make some shares one row longer ("uneven").
+            drop_last: Leave out a short last batch.
+            prefetch: How many row groups or pieces are read side by side, and how many batches are transformed.
+            shuffle_bytes: About the memory that a rank takes to mix rows. A share that fits is shuffled fully.
+            filter: A pyarrow expression. Its columns are read once now, to find and count the rows that match.
+            transform: A function that is given each batch in a background thread. Its result is yielded instead.
         """
-        order = _order(shuffle, seed, epoch, rank, world_size, remainder)
-        return Batches(self._index, order, *_batching(batch_size, columns, drop_last, prefetch))
+        layout = self._layout(batch_size, shuffle, rank, world_size, remainder, drop_last, shuffle_bytes)
+        return Batches(self._reading(_order(shuffle, seed, epoch), layout, rank, columns, prefetch, filter, transform))
 
     def to_torch(
         self,
         batch_size: int,
-        shuffle: bool = False,
+        shuffle: Shuffle = False,
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
@@ -143,34 +179,67 @@ class Dataset:
         remainder: Remainder = "drop",
         drop_last: bool = False,
         prefetch: int = 4,
+        shuffle_bytes: int | str = _SHUFFLE_BYTES,
+        filter: "pa.compute.Expression | None" = None,
+        transform: Callable[[Batch], Any] | None = None,
     ) -> "TorchDataset":
         """`batches` as an `IterableDataset` with `set_epoch`. The rank is by default that of `torch.distributed`."""
         try:
             from shardmill.reader.torch import TorchDataset, distributed_rank
         except ImportError:
             raise SpecError("`to_torch` needs PyTorch: install shardmill's `torch` extra.") from None
-        own, size = distributed_rank()
-        order = _order(
-            shuffle, seed, 0, own if rank is None else rank, size if world_size is None else world_size, remainder
-        )
-        return TorchDataset(self._index, order, *_batching(batch_size, columns, drop_last, prefetch))
+        own_rank, own_world_size = distributed_rank()
+        rank = own_rank if rank is None else rank
+        world_size = own_world_size if world_size is None else world_size
+        layout = self._layout(batch_size, shuffle, rank, world_size, remainder, drop_last, shuffle_bytes)
+        return TorchDataset(self._reading(_order(shuffle, seed, 0), layout, rank, columns, prefetch, filter, transform))
+
+    def _layout(
+        self,
+        batch_size: int,
+        shuffle: Shuffle,
+        rank: int,
+        world_size: int,
+        remainder: Remainder,
+        drop_last: bool,
+        shuffle_bytes: int | str,
+    ) -> Layout:
+        _check_counts(0, rank=rank)
+        _check_counts(rank + 1, world_size=world_size)
+        _check_counts(1, batch_size=batch_size)
+        if remainder not in get_args(Remainder):
+            raise SpecError(f"`remainder` is one of {', '.join(get_args(Remainder))}, found {remainder!r}.")
+        shuffle_rows = max(1, int(parse_size(shuffle_bytes) / self._index.row_bytes)) if shuffle else 0
+        return Layout(int(world_size), 1, int(batch_size), bool(drop_last), remainder, shuffle_rows)
+
+    def _reading(
+        self,
+        order: Order,
+        layout: Layout,
+        rank: int,
+        columns: Sequence[str] | None,
+        prefetch: int,
+        filter: "pa.compute.Expression | None",
+        transform: Callable[[Batch], Any] | None,
+    ) -> Reading:
+        _check_counts(1, prefetch=prefetch)
+        self._columns(columns)
+        if transform is not None and not callable(transform):
+            raise SpecError(f"`transform` is a function of a batch, found {transform!r:.80}.")
+        if order.shuffle == BY_ROW_GROUPS and filter is not None:
+            raise SpecError(f"the order {BY_ROW_GROUPS!r} takes no filter. Use shuffle=True.")
+        rows = Rows.of(self._index, None if filter is None else Filter(filter, self._index.full_schema))
+        return Reading(rows, order, layout, int(rank), columns, int(prefetch), transform)
+
+    def _columns(self, names: Sequence[str] | None) -> pa.Schema:
+        if names is not None and not len(names):
+            raise SpecError("batches need at least one column.")
+        return self._index.select(names)
 
 
-def _order(shuffle: bool, seed: int, epoch: int, rank: int, world_size: int, remainder: Remainder) -> Order:
-    _check_counts(0, seed=seed, epoch=epoch, rank=rank)
-    _check_counts(rank + 1, world_size=world_size)
-    if remainder not in get_args(Remainder):
-        raise SpecError(f"`remainder` is one of {', '.join(get_args(Remainder))}, found {remainder!r}.")
-    return Order(bool(shuffle), int(seed), int(epoch), int(rank), int(world_size), remainder)
-
-
-def _batching(
-    batch_size: int, columns: Sequence[str] | None, drop_last: bool, prefetch: int
-) -> tuple[int, Sequence[str] | None, bool, int]:
-    _check_counts(1, batch_size=batch_size, prefetch=prefetch)
-    if columns is not None and not len(columns):
-        raise SpecError("batches need at least one column.")
-    return int(batch_size), columns, drop_last, int(prefetch)
+def _order(shuffle: Shuffle, seed: int, epoch: int) -> Order:
+    _check_counts(0, seed=seed, epoch=epoch)
+    return Order(shuffle if shuffle == BY_ROW_GROUPS else bool(shuffle), int(seed), int(epoch))
 
 
 def _check_counts(least: int, **counts: object) -> None:

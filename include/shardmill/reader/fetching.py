@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import pyarrow as pa
@@ -11,10 +11,13 @@ import xxhash
 
 from shardmill.names import short_hash
 from shardmill.parquet.decoding import column_span, leaves_of
+from shardmill.parquet.page_ranges import NotByPagesError, PageRange, Span, decode_column
 from shardmill.reader.cache import Cache
-from shardmill.reader.files import DataFile, Digests, Span
+from shardmill.reader.files import DataFile, Digests
+from shardmill.reader.page_index import PageIndex
 
 _GAP = 8192  # between two wanted columns, cheaper to fetch than to skip with another request
+_KEPT_PAGE_INDEXES = 1024
 _FOOTER_MEMORY = 400_000_000
 
 
@@ -25,6 +28,7 @@ class Fetcher:
         self._cache = cache
         self._footers: dict[str, bytes] = {}
         self._remembered = 0
+        self._page_indexes: dict[str, PageIndex] = {}
 
     def footer_bytes(self, file: DataFile) -> bytes:
         """Return the end of the file from its metadata on, as what pyarrow takes for a file without pages."""
@@ -78,9 +82,44 @@ class Fetcher:
             for span, data in fresh.items():  # only what has decoded is worth keeping
                 cache.put(short_hash(file.identity, span), data)
 
+    def by_pages(self, file: DataFile, group: int, columns: Sequence[str], rows: range) -> dict[str, pa.Array]:
+        """Return some rows of those of a shard's columns that are large, and can be read from just their pages."""
+        index = self._page_index(file)
+        found = {}
+        for name in filter(index.fields.__contains__, columns):
+            with suppress(NotByPagesError):  # the caller reads it whole
+                found[name] = self._decode_pages(file, index.fields[name], index.pages(group, name, rows), rows)
+        return found
+
+    def _decode_pages(self, file: DataFile, field: pa.Field, leaves: Sequence[PageRange], rows: range) -> pa.Array:
+        cache = None if file.storage.location.is_local else self._cache
+        fresh: dict[Span, pa.Buffer] = {}
+
+        def read(span: Span) -> pa.Buffer:
+            # Pages have keys of their own, since a whole column in the cache counts as checked by its digest.
+            data = cache.get(short_hash(file.identity, "pages", span)) if cache else None
+            if data is None:
+                data = fresh[span] = _fetch(file, span, {})
+            return data
+
+        column = decode_column(field, leaves, read, rows)
+        if cache:
+            for span, data in fresh.items():
+                cache.put(short_hash(file.identity, "pages", span), data)
+        return column
+
+    def _page_index(self, file: DataFile) -> PageIndex:
+        index = self._page_indexes.get(file.path)
+        if index is None:
+            index = PageIndex(self.footer_bytes(file), partial(_fetch, file, digests={}))
+            if len(self._page_indexes) >= _KEPT_PAGE_INDEXES:
+                self._page_indexes = {}
+            self._page_indexes[file.path] = index
+        return index
+
 
 def rows_without_columns(rows: int) -> pa.Table:
-    return pa.table({"": pa.nulls(rows)}).select([])
+    return pa.Table.from_arrays([pa.nulls(rows)], [""]).select([])
 
 
 def _column_spans(group: pq.RowGroupMetaData, leaves: Sequence[int]) -> list[Span]:

@@ -14,13 +14,14 @@ from shardmill.metadata.layout import Keys
 from shardmill.metadata.manifest import Shard
 from shardmill.parquet.decoding import batch_rows, column_span, decode_group
 from shardmill.parquet.list_columns import decode_own_group
+from shardmill.parquet.page_ranges import Span
+from shardmill.parquet.pieces import dense_piece_rows
 from shardmill.parquet.splice import DIGEST_KEY
 from shardmill.repo.shards import places, read_shard
 from shardmill.repo.snapshot import Snapshot
 from shardmill.storage.base import Entry, Storage
 from shardmill.tables.plain import plain_table
 
-Span = tuple[int, int]  # start and length
 Digests = Mapping[Span, str]  # the XXH3-64 of some spans
 Fetch = Callable[[Span, Digests], pa.Buffer]
 
@@ -33,6 +34,7 @@ class DataFile(ABC):
     has_digests: bool  # of its columns, which make Parquet's own page checksums needless
     group_rows: Sequence[int] | None = None  # the rows of each row group, if they are known without the footer
     footer_length: int | None = None  # likewise
+    piece_rows: Sequence[Sequence[int]] = ()  # of each piece of each group; without them a group is one piece
 
     def __init__(self, storage: Storage, path: str, size: int, keys: Keys) -> None:
         self.storage = storage
@@ -85,12 +87,16 @@ class DataFile(ABC):
 class ShardFile(DataFile):
     has_digests = True
 
-    def __init__(self, snapshot: Snapshot, shard: Shard, keys: Keys) -> None:
+    def __init__(self, snapshot: Snapshot, shard: Shard, keys: Keys, main_type: pa.DataType | None = None) -> None:
+        """`main_type` is that of a column with nearly all the bytes, for a manifest that does not record pieces."""
         super().__init__(snapshot.storage, shard.path, shard.size, keys)
         self._snapshot = snapshot
         self._shard = shard
         self.group_rows = shard.groups
         self.footer_length = shard.footer[0]
+        self.piece_rows = shard.pieces
+        if main_type is not None and not shard.pieces:
+            self.piece_rows = [dense_piece_rows(main_type, rows) for rows in shard.groups]
 
     @property
     def identity(self) -> object:

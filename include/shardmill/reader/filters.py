@@ -11,6 +11,8 @@ from pyarrow import types
 
 from shardmill.errors import SpecError
 from shardmill.metadata.layout import Keys
+from shardmill.reader.files import DataFile
+from shardmill.reader.index import Index, RowGroup
 from shardmill.units import listed
 
 _MAX_FLOATS = 4  # each doubles the cases to try
@@ -49,8 +51,14 @@ class Filter:
         fragment = _FORMAT.make_fragment(pa.py_buffer(b""), partition_expression=self._known(keys))
         return any(True for _ in ds.FileSystemDataset([fragment], self._schema, _FORMAT).get_fragments(self.expression))
 
-    def groups(self, footer: bytes, stored: pa.Schema, keys: Keys, count: int) -> list[int]:
-        """The row groups that the file's statistics and its folder's keys do not rule out."""
+    def groups_of(self, file: DataFile, index: Index) -> list[RowGroup]:
+        """Return the row groups that a file's statistics and its folder's keys do not rule out."""
+        groups = index.groups(file)
+        stored = index.fetcher.footer(file).schema_arrow
+        numbers = self._group_numbers(index.fetcher.footer_bytes(file), stored, file.keys, len(groups))
+        return [groups[number] for number in numbers]
+
+    def _group_numbers(self, footer: bytes, stored: pa.Schema, keys: Keys, count: int) -> list[int]:
         keys = {key: value for key, value in keys.items() if key not in stored.names}  # the file's own column wins
         if not self.may_match(keys):
             return []

@@ -1,11 +1,13 @@
 """The index: the row groups of one split of one snapshot, and their schema, whoever wrote them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import pyarrow as pa
+from pyarrow import types
 
 from shardmill.errors import DataError, SpecError
 from shardmill.locations import Location
@@ -13,11 +15,14 @@ from shardmill.metadata.layout import Keys
 from shardmill.reader.cache import Cache
 from shardmill.reader.fetching import Fetcher, rows_without_columns
 from shardmill.reader.files import DataFile
+from shardmill.reader.nulls import columns_with_nulls, lacking_columns
 from shardmill.tables import schemas
 from shardmill.threads import each
 from shardmill.units import listed
 
 MayMatch = Callable[[Keys], bool]
+_ROW_OVERHEAD = 32  # bytes of the indices by which a row is moved to its place
+_OBJECT_OVERHEAD = 100  # of a value that becomes a Python object
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,12 @@ class RowGroup:
     number: int  # in its file
     first_row: int  # likewise
     rows: int
+
+    @property
+    def pieces(self) -> list[range]:
+        """The runs of its rows that can each be read alone."""
+        counts = self.file.piece_rows[self.number] if self.file.piece_rows else [self.rows]
+        return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,8 @@ class View:
     config: str | None = None
     schema: pa.Schema | None = None  # in place of the stored one
     cache: Cache | None = None
+    first: str | None = None  # of the partitions
+    last: str | None = None
 
 
 class Index(ABC):
@@ -48,6 +61,7 @@ class Index(ABC):
     def __init__(self, view: View) -> None:
         self.view = view
         self.fetcher = Fetcher(view.cache)
+        self._all_groups: list[RowGroup] | None = None
 
     @property
     @abstractmethod
@@ -62,6 +76,40 @@ class Index(ABC):
     @property
     def num_rows(self) -> int:
         return sum(group.rows for group in self.all_groups())
+
+    @property
+    def row_bytes(self) -> float:
+        """About what a row takes in a batch, with all its columns."""
+        leaves = (schemas.tensor_parts(field.type) for field in self.schema)
+        objects = sum(None in shape or not types.is_primitive(leaf) for leaf, shape in leaves)
+        return self._raw_row_bytes() + _ROW_OVERHEAD + objects * _OBJECT_OVERHEAD
+
+    @abstractmethod
+    def _raw_row_bytes(self) -> float: ...
+
+    @property
+    def mean_piece_rows(self) -> float:
+        return self.num_rows / sum(len(group.pieces) for group in self.all_groups())
+
+    @abstractmethod
+    def group_at(self, row: int) -> tuple[RowGroup, int]:
+        """Return the group that holds a row of the dataset, and the number of the group's first row."""
+
+    def nullable_columns(self) -> set[str]:
+        """Return the columns that are known to have a null somewhere."""
+        return self._nulls_by_footers(self.files())
+
+    def _nulls_by_footers(self, files: Iterable[DataFile]) -> set[str]:
+        def of_file(file: DataFile) -> set[str]:
+            footer = self.fetcher.footer(file)
+            known_keys = [key for key, value in file.keys.items() if value is not None]
+            return columns_with_nulls(footer) | lacking_columns(self.schema, footer.schema_arrow, known_keys)
+
+        return set().union(*each(of_file, files))
+
+    def iter_files(self, may_match: MayMatch | None = None) -> Iterator[DataFile]:
+        """Do what `files` does, but only as far as it is iterated."""
+        return iter(self.files(may_match))
 
     @abstractmethod
     def files(self, may_match: MayMatch | None = None) -> list[DataFile]:
@@ -85,7 +133,9 @@ class Index(ABC):
 
     def all_groups(self) -> list[RowGroup]:
         """List, in order, every row group that has rows."""
-        return [group for groups in each(self.groups, self.files()) for group in groups if group.rows]
+        if self._all_groups is None:
+            self._all_groups = [group for groups in each(self.groups, self.files()) for group in groups if group.rows]
+        return self._all_groups
 
     def select(self, columns: Iterable[str] | None) -> pa.Schema:
         if columns is None:
@@ -99,17 +149,52 @@ class Index(ABC):
             )
         return pa.schema([known.field(name) for name in dict.fromkeys(names)])
 
-    def tables(self, group: RowGroup, schema: pa.Schema, batch_bytes: int) -> Iterator[pa.Table]:
-        """Fetch a row group's columns, and decode them in the dataset's types, about `batch_bytes` at a time."""
-        if not schema.names:
-            yield rows_without_columns(group.rows)
-            return
-        for table in self._stored_tables(group, schema.names, batch_bytes):
-            yield _conformed(table, group.file, schema)
+    def tables(
+        self, group: RowGroup, schema: pa.Schema, batch_bytes: int, rows: range | None = None
+    ) -> Iterator[pa.Table]:
+        """Fetch a row group's columns, and decode them in the dataset's types, about `batch_bytes` at a time.
+
+        Given `rows`, it yields only those, and fetches only their pages where it can.
+        """
+        if rows is None:
+            rows = range(group.rows)
+        paged = {}
+        if len(rows) < group.rows and group.file.piece_rows:
+            paged = self.fetcher.by_pages(group.file, group.number, schema.names, rows)
+        others = [name for name in schema.names if name not in paged]
+        stored = self._stored_tables(group, others, batch_bytes) if others else [rows_without_columns(group.rows)]
+        start = 0
+        for table in _only_rows(stored, rows):
+            for name, column in paged.items():
+                table = table.append_column(name, column.slice(start, len(table)))
+            start += len(table)
+            yield _conformed(table, group.file, schema) if schema.names else table
 
     def _stored_tables(self, group: RowGroup, columns: list[str], batch_bytes: int) -> Iterator[pa.Table]:
         """Decode those of the columns that a row group has, in the file's own types."""
         return self.fetcher.tables(group.file, group.number, columns, batch_bytes)
+
+
+class GroupFinder:
+    """Finds the row group of a row among some that follow one another."""
+
+    def __init__(self, groups: Sequence[RowGroup], first_row: int) -> None:
+        self._groups = groups
+        self._starts = list(accumulate((group.rows for group in groups), initial=first_row))
+
+    def group_at(self, row: int) -> tuple[RowGroup, int]:
+        number = bisect_right(self._starts, row) - 1
+        return self._groups[number], self._starts[number]
+
+
+def _only_rows(tables: Iterable[pa.Table], rows: range) -> Iterator[pa.Table]:
+    """All the tables are read, since only what has decoded to its end is checked and cached."""
+    start = 0
+    for table in tables:
+        inside = range(max(start, rows.start), min(start + len(table), rows.stop))
+        if inside:
+            yield table.slice(inside.start - start, len(inside))
+        start += len(table)
 
 
 def check_split(location: object, split: str, known: Iterable[str]) -> None:

@@ -1,70 +1,44 @@
-"""The order of an epoch, and one reader's share of it. It is arithmetic on row counts: no data is read."""
+"""What decides the order of an epoch, and the random numbers that it is made of. Saved states depend on all of this."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.reader.index import RowGroup
+from shardmill.reader.positions import Indices
 
-Remainder = Literal["drop", "repeat", "uneven"]
-Indices = NDArray[np.intp]
-SHUFFLED_TOGETHER = 4  # row groups, drawn from anywhere in the dataset, whose rows are mixed
+BY_ROW_GROUPS: Literal["row-groups"] = "row-groups"
+Shuffle = bool | Literal["row-groups"]
+
+
+class Stream(IntEnum):
+    """Each use of random numbers has a stream of its own."""
+
+    GROUPS = 0
+    ROWS_OF_A_SHARED_GROUP = 1
+    WINDOW = 2
+    PIECES_OF_A_GROUP = 3
+    PIECES_OF_A_ROUND = 4
+    ROWS_OF_A_PIECE = 5
+    BLOCK = 6
 
 
 @dataclass(frozen=True)
 class Order:
-    shuffle: bool
+    shuffle: Shuffle
     seed: int
     epoch: int
-    rank: int
-    world_size: int
-    remainder: Remainder
 
-    def permutation(self, count: int, *purpose: int) -> Indices:
-        if not self.shuffle:
-            return np.arange(count)
-        # numpy promises to keep a bit generator's raw stream, but not its shuffles; saved states depend on this order.
-        return np.argsort(np.random.PCG64([self.seed, self.epoch, *purpose]).random_raw(count), kind="stable")
+    def draws(self, count: int, stream: Stream, *which: int) -> NDArray[np.uint64]:
+        """numpy promises to keep a bit generator's raw numbers, but not its shuffles."""
+        draws: NDArray[np.uint64] = np.random.PCG64([self.seed, self.epoch, stream, *which]).random_raw(count)
+        return draws
 
-    def share(self, total: int) -> range:
-        """Positions in the epoch. With `repeat` they may run past the end, and wrap around."""
-        if self.remainder == "uneven":
-            return range(total * self.rank // self.world_size, total * (self.rank + 1) // self.world_size)
-        each = total // self.world_size if self.remainder == "drop" else -(-total // self.world_size)
-        return range(each * self.rank, each * (self.rank + 1))
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """Consecutive positions of the epoch that fall in one row group."""
-
-    group: RowGroup
-    position: int
-    within: range
-
-
-def windows(groups: Sequence[RowGroup], order: Order, share: range) -> Iterator[list[Stretch]]:
-    """The share in pieces, each of which is read as a whole and has its rows permuted."""
-    groups = [groups[number] for number in order.permutation(len(groups), 0)]
-    ends = np.cumsum([group.rows for group in groups])
-    window: list[Stretch] = []
-    position = share.start
-    while position < share.stop:
-        number = int(np.searchsorted(ends, position % ends[-1], side="right"))
-        first = int(position % ends[-1] - ends[number]) + groups[number].rows
-        rows = min(groups[number].rows - first, share.stop - position)
-        window.append(Stretch(groups[number], position, range(first, first + rows)))
-        position += rows
-        if len(window) == (SHUFFLED_TOGETHER if order.shuffle else 1) or position == share.stop:
-            yield window
-            window = []
-
-
-def chosen_rows(stretch: Stretch, order: Order) -> Indices:
-    """Which rows of its group a stretch takes. Readers that share a group take different random parts of it."""
-    if len(stretch.within) == stretch.group.rows:
-        return np.arange(stretch.group.rows)
-    return order.permutation(stretch.group.rows, 1)[stretch.within.start : stretch.within.stop]
+    def permutation(self, count: int, stream: Stream, *which: int) -> Indices:
+        """Sort draws that have their own place in their low bits, which is several times faster than `argsort`."""
+        low_bits = np.uint64((1 << count.bit_length()) - 1)
+        keys = self.draws(count, stream, *which) & ~low_bits | np.arange(count, dtype=np.uint64)
+        keys.sort()
+        return (keys & low_bits).view(np.intp)

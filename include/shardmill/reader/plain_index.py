@@ -2,28 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import chain
 
 import pyarrow as pa
 
-from shardmill.errors import DataError, StoreError
+from shardmill.caching import cached_property
+from shardmill.errors import DataError, SpecError, StoreError
 from shardmill.names import short_hash
-from shardmill.parquet.decoding import BATCH_BYTES, without_rows
+from shardmill.parquet.decoding import BATCH_BYTES, decoded_size, without_rows
 from shardmill.parquet.int96 import Fit, Int96Columns
 from shardmill.reader.files import DataFile
-from shardmill.reader.index import Index, MayMatch, RowGroup, View, check_split
+from shardmill.reader.index import GroupFinder, Index, MayMatch, RowGroup, View, check_split
 from shardmill.reader.plain import PlainDataset, read_plain
 from shardmill.tables import schemas
 from shardmill.tables.plain import plain_table
 from shardmill.threads import ordered_map
 
 _KEPT_FOOTERS = 16
+_SAMPLED_GROUPS = 32
 
 
 class PlainIndex(Index):
     def __init__(self, source: PlainDataset, view: View) -> None:
         super().__init__(view)
+        if view.first or view.last:
+            raise SpecError(f"{source.location} is not a shardmill dataset, so it has no partitions. Use a filter.")
         splits = source.splits(view.config)
         check_split(source.location, view.split, splits)
         self._files = splits[view.split]
@@ -43,6 +46,23 @@ class PlainIndex(Index):
 
     def files(self, may_match: MayMatch | None = None) -> list[DataFile]:
         return list(self._files)  # a file may have a column named like its folder, so each is judged by its footer
+
+    def group_at(self, row: int) -> tuple[RowGroup, int]:
+        return self._finder.group_at(row)
+
+    @cached_property
+    def _finder(self) -> GroupFinder:
+        return GroupFinder(self.all_groups(), 0)
+
+    def _raw_row_bytes(self) -> float:
+        """Judge by a few groups, from all over the dataset."""
+        groups = self.all_groups()
+        sample = groups[:: max(1, len(groups) // _SAMPLED_GROUPS)]
+        size = 0
+        for group in sample:
+            metadata = self.fetcher.footer(group.file).metadata.row_group(group.number)
+            size += sum(decoded_size(metadata.column(leaf)) for leaf in range(metadata.num_columns))
+        return size / max(1, sum(group.rows for group in sample))
 
     def at(self, snapshot: str, revision: str | None) -> Index:
         earlier = PlainIndex(read_plain(self.location.at(revision)), self.view)

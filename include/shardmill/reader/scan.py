@@ -48,7 +48,7 @@ class Scan:
                         return
 
     def _groups(self) -> Generator[RowGroup, None, None]:
-        files = self.index.files(self.filter.may_match if self.filter else None)
+        files = self.index.iter_files(self.filter.may_match if self.filter else None)
         certain_rows = 0  # with a filter, no row is certain before it is read
         with closing(ordered_map(self._matching_groups, files, 8, 8)) as found:
             for group in chain.from_iterable(found):
@@ -59,13 +59,7 @@ class Scan:
                     yield group
 
     def _matching_groups(self, file: DataFile) -> list[RowGroup]:
-        groups = self.index.groups(file)
-        if not self.filter:
-            return groups
-        fetcher = self.index.fetcher
-        stored = fetcher.footer(file).schema_arrow
-        numbers = self.filter.groups(fetcher.footer_bytes(file), stored, file.keys, len(groups))
-        return [groups[number] for number in numbers]
+        return self.filter.groups_of(file, self.index) if self.filter else self.index.groups(file)
 
     def _read(self, group: RowGroup) -> Iterable[pa.Table]:
         """Decode the start of a row group on this thread, and leave the rest to whoever iterates the result."""

@@ -1,11 +1,12 @@
 """Files in a dataset repo on the Hugging Face Hub."""
 
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, cast
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import (
     CommitOperation,
@@ -23,12 +24,16 @@ from shardmill.locations import Credentials, Location
 from shardmill.storage.base import BranchingStorage, Copy, Delete, Edit, Entry, Revision, Uploaded, Write
 from shardmill.storage.hub_client import HubClient
 
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_EXPIRED = (400, 401, 403, 404, 410)  # what a storage host may answer to an old signature
+
 
 class HubStorage(BranchingStorage):
     def __init__(self, location: Location, credentials: Credentials) -> None:
         self.location = location
         self.client = HubClient(location, credentials)
         self._branch = unquote(location.revision or "main")
+        self._direct_urls: dict[str, str | None] = {}  # by the Hub's own address, which has the revision
 
     def latest(self) -> Self:
         api, name = self.client.api, self.location.container
@@ -64,20 +69,40 @@ class HubStorage(BranchingStorage):
         return next((_entry(file) for file in found if isinstance(file, RepoFile)), None)
 
     def read(self, path: str, start: int = 0, length: int | None = None) -> bytes:
-        api = self.client.api
+        return self.client.call(path, lambda: self._read(path, start, length))
 
-        def request() -> bytes:
-            headers = build_hf_headers(token=api.token)
-            if length is not None:
-                headers |= {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
-            url = hf_hub_url(**self._where, filename=path, endpoint=api.endpoint)
-            response = get_session().get(url, headers=headers)
+    def _read(self, path: str, start: int, length: int | None) -> bytes:
+        api = self.client.api
+        url = hf_hub_url(**self._where, filename=path, endpoint=api.endpoint)
+        authorized = build_hf_headers(token=api.token)
+        if length is None:
+            response = get_session().get(url, headers=authorized)
             hf_raise_for_status(response)
-            if length is not None and response.status_code == 200:  # a server may ignore a range
-                return response.content[start : start + length]
             return response.content
 
-        return self.client.call(path, request)
+        ranged = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
+        direct = self._direct_url(url, authorized)
+        response = get_session().get(direct or url, headers=ranged if direct else authorized | ranged)
+        if direct and response.status_code in _EXPIRED:
+            self._direct_urls.pop(url, None)
+            response = get_session().get(url, headers=authorized | ranged)
+        hf_raise_for_status(response)
+        if response.status_code == 200:  # a server may ignore a range
+            return response.content[start : start + length]
+        return response.content
+
+    def _direct_url(self, url: str, headers: Mapping[str, str]) -> str | None:
+        """Return the signed address to which the Hub redirects for a large file. It takes no token, and no quota."""
+        if not _COMMIT.fullmatch(self.revision or ""):
+            return None  # on a branch the file may change
+        if url not in self._direct_urls:
+            response = get_session().head(url, headers=headers, follow_redirects=False)
+            if not response.is_redirect:
+                hf_raise_for_status(response)
+            target = response.headers.get("Location", "")
+            is_elsewhere = urlsplit(target).netloc not in ("", urlsplit(url).netloc)
+            self._direct_urls[url] = target if is_elsewhere else None
+        return self._direct_urls.get(url)
 
     def read_versioned(self, path: str) -> tuple[bytes | None, str | None]:
         pinned = self if self.revision else self.latest()
