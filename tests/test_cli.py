@@ -124,3 +124,22 @@ def test_a_param_that_the_spec_does_not_declare_draws_a_warning_with_the_nearest
     result = cli("run", project.path, "--partition", "p", "--param", "temprature=1", "--param", "scale=2")
     assert result.code == 0 and result.err.count("warning") == 1
     assert "does not declare the param `temprature` under `source.params`. Did you mean `temperature`?" in result.err
+
+
+def test_show_prints_rows_with_tensors_and_media_summarised(cli, folder):
+    rows = {
+        "id": [1, 2, 3],
+        "x": np.arange(3 * 40, dtype="f4").reshape(3, 5, 8),
+        "image": [{"bytes": b"x" * 2000, "path": "a.png"}] * 3,
+        "text": ["\x1b[2J" + "é" * 300, None, ""],
+        "at": np.array(["2026-01-05T01:02:03.000000004"] * 3, "M8[ns]"),
+        "score": [float("nan"), 0.5, 1.0],
+        "tags": [list("abcdefghij"), [], None],
+    }
+    shardmill.push(rows, folder.location)
+    first, second = cli.json("show", folder.location, "--rows", 2)["rows"]
+    assert (first["x"], first["image"]) == ("<float32[5, 8] from 0 to 39>", {"bytes": "<2 kB>", "path": "a.png"})
+    assert (first["at"], first["score"], first["tags"][-1]) == ("2026-01-05 01:02:03.000000004", "nan", "… (10 items)")
+    assert (second["text"], second["score"], second["tags"]) == (None, 0.5, [])
+    printed = cli("show", folder.location).out
+    assert "Row 2" in printed and "(304 characters)" in printed and "\x1b" not in printed

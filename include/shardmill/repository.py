@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from shardmill.errors import RepoMissingError, SpecError, disk_errors
 from shardmill.locations import Connect, Location, PathOrUrl, dataset_locations, is_url
@@ -16,6 +17,7 @@ from shardmill.repo.transaction import Transaction
 from shardmill.repo.versions import Reference, open_snapshot, resolve
 from shardmill.spec import load_spec
 from shardmill.stats.inspection import Inspection, inspect
+from shardmill.stats.preview import summarised_rows
 from shardmill.stats.report import render_report
 from shardmill.stats.tokens import Limits, TokenEstimate, count_tokens
 from shardmill.storage import default_credentials
@@ -41,7 +43,7 @@ class Repository:
 
     Args:
         location: A folder, `gs://bucket/prefix` or `hf://datasets/owner/name`; a list of those; or the path of a
-            spec, which stands for all its destinations. `pull`, `inspect` and `tokens` also take plain Parquet.
+            spec, which stands for all its destinations. Those that only read rows take plain Parquet too.
         progress: Called with each step of a long operation, from any thread. By default the steps are logged.
     """
 
@@ -173,6 +175,15 @@ class Repository:
         _check_count("transfers", transfers)
         selection = Selection(_names(splits) or (), first, last, config, snapshot)
         return pull(self._locations[0], folder, selection, transfers, self._progress)
+
+    def show(
+        self, rows: int = 5, *, split: str = "train", config: str | None = None, snapshot: Reference | None = None
+    ) -> list[dict[str, Any]]:
+        """Return the first rows as JSON values, with tensors, media and long texts summarised."""
+        from shardmill.reader.dataset import load  # it brings pandas along, which other commands need not wait for
+
+        _check_count("rows", rows)
+        return summarised_rows(load(self._locations[0], split, snapshot, config=config).to_table(limit=rows))
 
     def inspect(
         self,

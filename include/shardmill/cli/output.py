@@ -86,6 +86,15 @@ def outcome_text(outcome: "Outcome") -> str:
     return "\n".join([str(outcome), *reused, *(f"  {location}" for location in outcome.destinations.values())])
 
 
+def rows_text(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Return each row as a block with a line for each column."""
+    blocks = []
+    for number, row in enumerate(rows):
+        cells = [[name, json.dumps(value, ensure_ascii=False)] for name, value in row.items()]
+        blocks.append(table([f"Row {number}", ""], cells, right=[]))
+    return "\n\n".join(blocks) or "There are no rows."
+
+
 def log_text(commits: "Sequence[LogEntry]") -> str:
     from shardmill.units import listed
 

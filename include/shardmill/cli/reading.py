@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 import shardmill
 from shardmill.cli.options import Config, Json, Location, LocationOrSpec, Snapshot, Transfers
-from shardmill.cli.output import inspection_text, show, spinner, tokens_text
+from shardmill.cli.output import inspection_text, rows_text, spinner, tokens_text
+from shardmill.cli.output import show as print_result
 
 
 def verify(
@@ -23,7 +24,7 @@ def verify(
     with spinner() as progress:
         found = shardmill.Repository(location, progress=progress).verify(deep, repair=repair, snapshot=snapshot)
     if as_json or str(found):
-        show(found, as_json)
+        print_result(found, as_json)
     found.raise_problems()
 
 
@@ -44,7 +45,21 @@ def pull(
         pulled = shardmill.Repository(location, progress=progress).pull(
             folder, splits=split or (), first=first, last=last, config=config, snapshot=snapshot, transfers=transfers
         )
-    show(pulled, as_json)
+    print_result(pulled, as_json)
+
+
+def show(
+    location: Location,
+    rows: Annotated[int, Option(min=1, max=10_000, help="How many rows to print.")] = 5,
+    split: str = "train",
+    config: Config = None,
+    snapshot: Snapshot = None,
+    as_json: Json = False,
+) -> None:
+    """Print the first few rows, with tensors and media summarised."""
+    with spinner():
+        found = shardmill.Repository(location).show(rows, split=split, config=config, snapshot=snapshot)
+    print_result({"rows": found}, as_json, rows_text(found))
 
 
 def inspect(
@@ -62,7 +77,7 @@ def inspect(
         facts = shardmill.Repository(location).inspect(
             split=split, config=config, snapshot=snapshot, exact=exact, sample=sample, server=server
         )
-    show(facts, as_json, inspection_text(facts))
+    print_result(facts, as_json, inspection_text(facts))
 
 
 def tokens(
@@ -101,7 +116,7 @@ def tokens(
             for location in locations
         ]
     total = total_of(estimates)
-    show({**total, "datasets": estimates}, as_json, tokens_text(estimates, total))
+    print_result({**total, "datasets": estimates}, as_json, tokens_text(estimates, total))
 
 
 def report(
@@ -112,7 +127,7 @@ def report(
     """Write a one-page HTML report."""
     with spinner():
         shardmill.Repository(location).report(output)
-    show({"file": str(output)}, as_json, f"Wrote {output}.")
+    print_result({"file": str(output)}, as_json, f"Wrote {output}.")
 
 
-COMMANDS = (verify, pull, inspect, tokens, report)
+COMMANDS = (verify, pull, show, inspect, tokens, report)
