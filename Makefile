@@ -19,6 +19,10 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --requirement requirements-extra.txt --constraint requirements.txt
 	touch $@
 
+.venv/installed-peers: .venv/installed-extra requirements-peers.txt
+	$(BIN)/pip install --quiet --requirement requirements-peers.txt --constraint requirements.txt
+	touch $@
+
 .venv/old-readers/installed: .venv/installed requirements-old-readers.txt
 	$(PYTHON) -m venv .venv/old-readers
 	.venv/old-readers/bin/pip install --quiet --requirement requirements-old-readers.txt
@@ -47,7 +51,7 @@ lint: install
 	$(BIN)/lint-imports
 
 # PARTS="encode read" runs only those.
-bench: .venv/installed-extra
+bench: .venv/installed-peers
 	$(BIN)/python -m benchmarks $(PARTS)
 
 bench-quick: .venv/installed-extra

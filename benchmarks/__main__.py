@@ -1,7 +1,19 @@
 import subprocess
 import sys
 
-PARTS = ("encode", "files", "choice", "memory", "transfer", "scale", "read", "tokens", "overhead", "processes")
+PARTS = (
+    "encode",
+    "files",
+    "choice",
+    "memory",
+    "transfer",
+    "scale",
+    "read",
+    "shuffle",
+    "tokens",
+    "overhead",
+    "processes",
+)
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"There is no part {min(unknown)}. The parts are {', '.join(PARTS)}.")

@@ -1,13 +1,19 @@
-"""Training batches: speed beside `datasets`, time spent waiting for a slow link, and the cache's cap."""
+"""Training batches: speed beside other readers, time spent waiting for a slow link, and the cache's cap."""
 
+import io
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from benchmarks import data
+import numpy as np
+import pyarrow as pa
+
+from benchmarks import data, readers
 from benchmarks.harness import (
     fresh,
     in_turn,
@@ -23,27 +29,62 @@ ROWS, ROW_BYTES, BATCH = 40_000, 125 * 64 * 4, 256
 LINK = 60e6  # bytes a second
 
 
-def push(locations: list[str]) -> int:
+def push(location: str) -> int:
     import shardmill
 
-    return shardmill.push((data.noise(1000, seed) for seed in range(ROWS // 1000)), locations, "p").stored_bytes
+    return shardmill.push((data.noise(1000, seed) for seed in range(ROWS // 1000)), location, "p").stored_bytes
 
 
-def epoch(folder: Path, tool: str) -> list[float]:
-    if tool == "datasets":
-        import datasets
+def png_images() -> data.Columns:
+    from PIL import Image
 
-        stream = datasets.load_dataset(str(folder), split="train", streaming=True, cache_dir=str(folder.parent / "hf"))
-        batches = partial(stream.with_format("numpy").iter, BATCH)
-    else:
-        import shardmill
+    def encoded(pixels: Any) -> bytes:
+        Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
 
-        batches = partial(shardmill.load(folder).batches, BATCH, shuffle=tool == "shuffled")
+    return {"x": pa.array(list(map(encoded, data.load("images, uint8")["x"])))}
+
+
+def photo_sized_bytes() -> data.Columns:
+    """These stand for JPEG files, which no tool here looks into, and which compress as little."""
+    random = np.random.default_rng(0)
+    return {"x": pa.array([random.bytes(size) for size in random.integers(50_000, 150_000, 10_000)])}
+
+
+DATA: dict[str, Callable[[], data.Columns]] = {
+    "125x64 float32": partial(data.noise, ROWS),
+    "Token ids": lambda: {"x": data.load("token ids")["ids"]},
+    "Fashion-MNIST as PNG": png_images,
+    "Random bytes, 100 kB a row": photo_sized_bytes,
+}
+
+
+def store(name: str, folder: Path) -> tuple[int, int]:
+    """Return the rows and their size in memory."""
+    table = data.as_table(DATA[name]())
+    readers.store(table, folder)
+    return len(table), table.nbytes
+
+
+def epoch(folder: Path, tool: str, rows: int) -> list[float]:
+    batches = readers.READERS[tool](folder)
     for _ in range(2):  # the second epoch counts: the first also pays for lazy imports and for fresh memory
         touch_memory()
         with measuring() as measured:
-            assert sum(batch["x"].nbytes for batch in batches()) == ROWS * ROW_BYTES
-    return [ROWS * ROW_BYTES / 1e6 / measured.seconds]
+            assert sum(map(len, batches())) == rows
+    return [measured.seconds]
+
+
+def local_speeds(name: str) -> list[str]:
+    with workspace() as folder:
+        rows, size = fresh(store, name, folder)
+        seconds = in_turn({tool: partial(fresh, epoch, folder, tool, rows) for tool in readers.READERS})
+    own, *peers, ceiling = (size / 1e6 / seconds[tool][0] for tool in readers.READERS)
+    return [
+        f"{name}, {size / 1e6:,.0f} MB",
+        *(f"{speed:,.0f}" for speed in (own, *peers, ceiling)),
+        f"{own / max(peers):.2f}",
+    ]
 
 
 def train(location: str, cache: Path, stored: int) -> tuple[float, float, int]:
@@ -71,24 +112,12 @@ def train(location: str, cache: Path, stored: int) -> tuple[float, float, int]:
 
 
 def main() -> None:
+    fresh(data.saved, "token ids")  # before the Hub's client is pointed at a test server
+    header = ["Data", *readers.READERS, "/ fastest peer"]
+    print_table("Shuffled local batches, MB/s", header, list(map(local_speeds, DATA)))
     gcs, _ = start_servers()
     with workspace() as folder:
-        stored = fresh(push, [str(folder / "local"), "gs://bucket/read"])
-        tools = {
-            "datasets": "`load_dataset(streaming=True)`, numpy",
-            "plain": "`batches()`",
-            "shuffled": "`batches(shuffle=True)`",
-        }
-        speeds = in_turn({tool: partial(fresh, epoch, folder / "local", tool) for tool in tools})
-        rows = [
-            [
-                name,
-                f"{speeds[tool][0]:.0f}",
-                *(f"{speeds[tool][0] / speeds[other][0]:.2f}" for other in ("datasets", "plain")),
-            ]
-            for tool, name in tools.items()
-        ]
-        print_table("Local batches", ["Reader", "MB/s", "/ datasets", "/ unshuffled"], rows)
+        stored = fresh(push, "gs://bucket/read")
         gcs.latency, gcs.link, gcs.bandwidth = 0.05, LINK, LINK / 3
         waiting, filled, peak = fresh(train, "gs://bucket/read", folder / "cache", stored)
     figures = {
