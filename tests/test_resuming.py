@@ -157,6 +157,18 @@ def test_a_refused_state_leaves_the_iterator_as_it_was(folder, options, message)
     assert batches.state_dict() == untouched.state_dict() and ids_of(batches) == ids_of(untouched)
 
 
+@pytest.mark.parametrize("shuffle", [True, "row-groups"])
+def test_the_order_stays_exact_after_an_append_of_rows_of_another_size(folder, shuffle):
+    def start():
+        return shardmill.load(folder.location).batches(4, shuffle, shuffle_bytes="8kB")
+
+    shardmill.push({"id": range(200), "text": ["a"] * 200}, folder.location, "a")
+    next(first := start())
+    shardmill.push({"id": [999], "text": ["a" * 50_000]}, folder.location, "b")
+    (second := start()).load_state_dict(first.state_dict())
+    assert ids_of(second) == ids_of(first)
+
+
 def test_a_filter_is_applied_anew_to_the_snapshot_of_a_state(folder):
     def start(**partitions):
         return shardmill.load(folder.location, **partitions).batches(4, True, filter=field("id") >= 5)

@@ -164,8 +164,9 @@ class Dataset:
             filter: A pyarrow expression. Its columns are read once now, to find and count the rows that match.
             transform: A function that is given each batch in a background thread. Its result is yielded instead.
         """
-        layout = self._layout(batch_size, shuffle, rank, world_size, remainder, drop_last, shuffle_bytes)
-        return Batches(self._reading(_order(shuffle, seed, epoch), layout, rank, columns, prefetch, filter, transform))
+        layout = _layout(batch_size, rank, world_size, remainder, drop_last)
+        order = _order(shuffle, seed, epoch)
+        return Batches(self._reading(order, layout, rank, shuffle_bytes, columns, prefetch, filter, transform))
 
     def to_torch(
         self,
@@ -191,32 +192,16 @@ class Dataset:
         own_rank, own_world_size = distributed_rank()
         rank = own_rank if rank is None else rank
         world_size = own_world_size if world_size is None else world_size
-        layout = self._layout(batch_size, shuffle, rank, world_size, remainder, drop_last, shuffle_bytes)
-        return TorchDataset(self._reading(_order(shuffle, seed, 0), layout, rank, columns, prefetch, filter, transform))
-
-    def _layout(
-        self,
-        batch_size: int,
-        shuffle: Shuffle,
-        rank: int,
-        world_size: int,
-        remainder: Remainder,
-        drop_last: bool,
-        shuffle_bytes: int | str,
-    ) -> Layout:
-        _check_counts(0, rank=rank)
-        _check_counts(rank + 1, world_size=world_size)
-        _check_counts(1, batch_size=batch_size)
-        if remainder not in get_args(Remainder):
-            raise SpecError(f"`remainder` is one of {', '.join(get_args(Remainder))}, found {remainder!r}.")
-        shuffle_rows = max(1, int(parse_size(shuffle_bytes) / self._index.row_bytes)) if shuffle else 0
-        return Layout(int(world_size), 1, int(batch_size), bool(drop_last), remainder, shuffle_rows)
+        layout = _layout(batch_size, rank, world_size, remainder, drop_last)
+        order = _order(shuffle, seed, epoch=0)
+        return TorchDataset(self._reading(order, layout, rank, shuffle_bytes, columns, prefetch, filter, transform))
 
     def _reading(
         self,
         order: Order,
         layout: Layout,
         rank: int,
+        shuffle_bytes: int | str,
         columns: Sequence[str] | None,
         prefetch: int,
         filter: "pa.compute.Expression | None",
@@ -229,12 +214,24 @@ class Dataset:
         if order.shuffle == BY_ROW_GROUPS and filter is not None:
             raise SpecError(f"the order {BY_ROW_GROUPS!r} takes no filter. Use shuffle=True.")
         rows = Rows.of(self._index, None if filter is None else Filter(filter, self._index.full_schema))
-        return Reading(rows, order, layout, int(rank), columns, int(prefetch), transform)
+        reading = Reading(rows, order, layout, int(rank), parse_size(shuffle_bytes), columns, int(prefetch), transform)
+        return reading.of_rows(rows, order)
 
     def _columns(self, names: Sequence[str] | None) -> pa.Schema:
         if names is not None and not len(names):
             raise SpecError("batches need at least one column.")
         return self._index.select(names)
+
+
+def _layout(batch_size: int, rank: int, world_size: int, remainder: Remainder, drop_last: bool) -> Layout:
+    _check_counts(0, rank=rank)
+    _check_counts(rank + 1, world_size=world_size)
+    _check_counts(1, batch_size=batch_size)
+    if remainder not in get_args(Remainder):
+        raise SpecError(f"`remainder` is one of {', '.join(get_args(Remainder))}, found {remainder!r}.")
+    return Layout(
+        int(world_size), workers=1, batch_size=int(batch_size), drop_last=bool(drop_last), remainder=remainder
+    )
 
 
 def _order(shuffle: Shuffle, seed: int, epoch: int) -> Order:

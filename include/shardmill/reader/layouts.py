@@ -41,7 +41,7 @@ class Layout:
     batch_size: int
     drop_last: bool
     remainder: Remainder
-    shuffle_rows: int  # that a rank may hold in order to mix them
+    shuffle_rows: int = 0  # that a rank may hold in order to mix them
 
     def reads_like(self, other: "Layout") -> bool:
         """Whether the two give the same rows in the same order."""

@@ -38,6 +38,7 @@ class Reading:
     order: Order
     layout: Layout
     rank: int
+    shuffle_bytes: int
     columns: Sequence[str] | None
     prefetch: int
     transform: Callable[[Batch], Any] | None
@@ -47,6 +48,11 @@ class Reading:
     @property
     def stages(self) -> tuple[Stage, ...]:
         return (*self.earlier, Stage(self.layout, self.done))
+
+    def of_rows(self, rows: Rows, order: Order) -> Self:
+        """Return this reading of some rows in some order, which decide how many of them `shuffle_bytes` holds."""
+        shuffle_rows = max(1, int(self.shuffle_bytes / rows.index.row_bytes)) if order.shuffle is True else 0
+        return replace(self, rows=rows, order=order, layout=replace(self.layout, shuffle_rows=shuffle_rows))
 
     def after(self, stages: Sequence[Stage]) -> Self:
         """Return this reading as it goes on from these stages: within the last, if that has the same layout."""

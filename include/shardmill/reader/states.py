@@ -1,7 +1,7 @@
 """Saved states: where an epoch stands, as plain JSON values."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from shardmill.errors import SpecError
@@ -37,7 +37,7 @@ def rows_and_order(state: State, reading: Reading) -> Reading:
     if state.get("filter") != _filter_digest(rows):
         raise SpecError("the state was saved with another filter: the rows that match are not the same.")
     shuffle = state["shuffle"] if "stages" in state else state["shuffle"] and BY_ROW_GROUPS
-    return replace(reading, rows=rows, order=Order(shuffle, state["seed"], state["epoch"]))
+    return reading.of_rows(rows, Order(shuffle, state["seed"], state["epoch"]))
 
 
 def stages_in(state: State) -> list[Stage]:
