@@ -1,6 +1,5 @@
 """The columns of pandas and Polars DataFrames. Neither library is imported unless the user has."""
 
-import sys
 from collections import Counter
 from typing import Any
 
@@ -10,6 +9,7 @@ import pyarrow as pa
 from shardmill.errors import DataError, RowError
 from shardmill.sources.corrections import Corrections
 from shardmill.sources.exact_types import may_correct
+from shardmill.sources.imported import if_imported
 from shardmill.sources.lists import from_array, from_list
 from shardmill.spec import Column
 from shardmill.tables.schemas import quoted
@@ -22,13 +22,13 @@ def is_frame(data: object) -> bool:
 
 def is_pandas(data: object) -> bool:
     """Whether this is a frame or a series with pandas' interface, or one of pandas' own arrays or indexes."""
-    pandas = sys.modules.get("pandas")
+    pandas = if_imported("pandas")
     arrays = (pandas.Index, pandas.api.extensions.ExtensionArray) if pandas else ()
     return hasattr(data, "iloc") or isinstance(data, arrays)
 
 
 def is_polars(data: object) -> bool:
-    polars = sys.modules.get("polars")
+    polars = if_imported("polars")
     return polars is not None and isinstance(data, polars.DataFrame | polars.Series)
 
 

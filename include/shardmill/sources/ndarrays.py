@@ -1,6 +1,5 @@
 """numpy arrays, and the tensors of torch and JAX, as Arrow arrays."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
+from shardmill.sources.imported import if_imported
 from shardmill.tables.schemas import quoted
 from shardmill.tables.values import nested
 
@@ -25,7 +25,7 @@ def is_bfloat16(value: Any, depth: int = 0) -> bool:
 
 def as_numpy(name: str, value: Any) -> NDArray[Any]:
     """Return any library's array as numpy's, with bfloat16 widened to float32."""
-    torch = sys.modules.get("torch")
+    torch = if_imported("torch")
     try:
         if torch and isinstance(value, torch.Tensor):
             value = value.detach().cpu()

@@ -3,7 +3,6 @@
 pyarrow would infer a type from the first values and bend the rest to it: a datetime after a date loses its time.
 """
 
-import sys
 from itertools import chain
 from typing import Any
 
@@ -12,6 +11,7 @@ import pyarrow as pa
 
 from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
+from shardmill.sources.imported import if_imported
 from shardmill.sources.ndarrays import as_numpy, flat_array, joined
 from shardmill.sources.scalars import family_of, integers, scalar_array
 from shardmill.tables.schemas import quoted
@@ -102,7 +102,7 @@ def _missing(values: list[Any]) -> pa.Array | None:
 
 
 def _missing_kinds() -> tuple[type, ...]:
-    pandas = sys.modules.get("pandas")
+    pandas = if_imported("pandas")
     return (type(pandas.NA), type(pandas.NaT)) if pandas else ()
 
 

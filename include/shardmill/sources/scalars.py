@@ -2,7 +2,6 @@
 
 import datetime as dt
 import os
-import sys
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
@@ -10,6 +9,7 @@ from uuid import UUID
 import numpy as np
 import pyarrow as pa
 
+from shardmill.sources.imported import if_imported
 from shardmill.sources.ndarrays import flat_array, joined
 
 # Values are joined only within one family. The first that fits counts: a bool is an int, and a timedelta64 an integer.
@@ -51,7 +51,7 @@ def scalar_array(values: list[Any], kinds: set[type]) -> pa.Array:
         return pa.array([None if value is None else os.fspath(value) for value in values])
     if family == "time of day" and any(value is not None and value.tzinfo for value in values):
         raise TypeError("Parquet has no time of day with a zone. Convert it to a datetime, or to text")
-    pandas = sys.modules.get("pandas")
+    pandas = if_imported("pandas")
     if pandas and kinds <= {pandas.Period, pandas.Interval}:
         dtype = "interval" if pandas.Interval in kinds else None
         return _pandas_scalars(pandas.array(values, dtype), values)
