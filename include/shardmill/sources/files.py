@@ -29,7 +29,7 @@ from shardmill.tables.shapes import REFUSALS
 from shardmill.threads import map_on_cores
 
 _READ_ERRORS = (pa.ArrowException, OSError, ValueError, EOFError, lzma.LZMAError)
-_ARROWS_DEPTH_LIMITS = re.compile("too deeply nested|recursion depth", re.IGNORECASE)
+_ARROWS_DEPTH_LIMITS = re.compile("too deeply nested|recursion (depth|level)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """CSV files. A column is a number only if every cell in every file says so."""
 
-import csv
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
@@ -12,6 +11,7 @@ from shardmill.errors import DataError
 from shardmill.sources.formats.base import UntypedFormat
 from shardmill.sources.formats.csv_blocks import Cells, CsvTable
 from shardmill.sources.formats.csv_cells import converted, is_number, new_kinds, type_of
+from shardmill.sources.formats.csv_rows import CsvError
 from shardmill.spec import Column, ReadOptions
 from shardmill.tables.schemas import describe, quoted
 from shardmill.tables.shapes import REFUSALS, arrow_type, first_refused
@@ -33,7 +33,7 @@ _Examples = dict[str, _Example]  # for each kind of cell in a column, the first
 class CsvFormat(UntypedFormat):
     """A table of delimited text."""
 
-    parse_errors = (csv.Error,)
+    parse_errors = (CsvError,)
 
     def inference(self) -> "_CsvInference":
         return _CsvInference(self.options, self.columns)

@@ -2,9 +2,11 @@
 
 import _csv
 import csv
+import importlib.util
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import NamedTuple
 
 from shardmill.errors import DataError
@@ -12,6 +14,20 @@ from shardmill.names import MAX_COLUMNS
 from shardmill.sources.formats.limits import check_columns, check_row_bytes
 
 _QUOTED = re.compile(r'"(?<!\w")[^"]*"?')  # the quote in 5" opens nothing
+
+
+def _own_parser() -> ModuleType:
+    """Return a second instance of the module behind `csv`, whose limit on a cell's length is not the host's."""
+    spec = _csv.__spec__
+    assert spec and spec.loader
+    parser = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(parser)
+    parser.field_size_limit(1 << 30)
+    return parser
+
+
+_parser = _own_parser()
+CsvError: type[Exception] = _parser.Error
 
 
 @dataclass(frozen=True)
@@ -60,7 +76,7 @@ def parse_rows(lines: Iterable[str], first_line: int, dialect: Dialect, file: st
             row_length = 0
             yield Row(line, cells)
             line = first_line + reader.line_num
-    except csv.Error as error:
+    except CsvError as error:
         raise DataError(
             f"{file}, line {line}: its quotes do not pair up ({error}). Correct the row, or set "
             "`quoted: false` if quotes are ordinary characters in this file."
@@ -68,8 +84,7 @@ def parse_rows(lines: Iterable[str], first_line: int, dialect: Dialect, file: st
 
 
 def csv_reader(lines: Iterable[str], dialect: Dialect, strict: bool) -> "_csv.Reader":
-    csv.field_size_limit(1 << 30)
-    return csv.reader(
+    return _parser.reader(  # type: ignore[no-any-return]
         lines,
         delimiter=dialect.delimiter,
         quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,

@@ -1,6 +1,5 @@
 """The objects of a JSON Lines file or a JSON array: a block at a time by Arrow, or one at a time by Python."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -55,7 +54,7 @@ class JsonFile:
 
     def table(self, block: Block, schema: pa.Schema) -> pa.Table | None:
         """Parse a block by Arrow. Return None if it does not fit the schema, or Python might read it otherwise."""
-        if block.data.startswith(codecs.BOM_UTF8):  # which Arrow would skip
+        if not re.match(rb"\s*\{", block.data):  # Arrow would skip a byte order mark, for one
             return None
         try:
             table = pa.json.read_json(
@@ -68,6 +67,8 @@ class JsonFile:
         # Arrow also takes two objects on a line, and one object on several.
         if len(table) != block.line_count and (self._is_array or len(table) != _filled_lines(block.data)):
             return None
+        if all(column.null_count for column in table.columns) and contains(block.data, r"(?m)^[ \t\r]*null"):
+            return None  # pyarrow 25 takes a bare null for a row
         arrays = (array for column in table.columns for array in column.chunks)
         if any(map(_may_hold_changed_integer, arrays)) and contains(block.data, _DOUBTFUL_INTEGER):
             return None

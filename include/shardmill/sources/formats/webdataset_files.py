@@ -101,10 +101,10 @@ class _StrictHeader(tarfile.TarInfo):
     """Left to itself, `tarfile` takes a header that is cut short or damaged for the end of the archive."""
 
     @classmethod
-    def frombuf(cls, buf: Any, encoding: str, errors: str) -> Any:
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
         try:
-            return super().frombuf(buf, encoding, errors)
+            return super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]  # the true end
+            raise
         except tarfile.HeaderError as error:
-            if buf == bytes(tarfile.BLOCKSIZE):  # the true end
-                raise
             raise ValueError(f"it is cut short or damaged ({error}).") from None
