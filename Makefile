@@ -1,11 +1,12 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 PORT ?= 8080
 
 export AIRFLOW_HOME := $(CURDIR)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo up test test-e2e soak lint bench bench-quick
+.PHONY: install demo up test test-lowest test-e2e soak lint bench bench-quick
 
 install: .venv/installed
 
@@ -28,6 +29,12 @@ install: .venv/installed
 	.venv/old-readers/bin/pip install --quiet --requirement requirements-old-readers.txt
 	touch $@
 
+.venv/lowest/installed: requirements-lowest.txt pyproject.toml
+	$(NEWEST_PYTHON) -m venv .venv/lowest
+	.venv/lowest/bin/pip install --quiet --requirement requirements-lowest.txt
+	.venv/lowest/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
 demo: install
 	@$(BIN)/python -m scripts.demo
 
@@ -36,6 +43,9 @@ up: install
 
 test: install
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup
+
+test-lowest: .venv/lowest/installed
+	.venv/lowest/bin/pytest --quiet --numprocesses 2 --dist loadgroup
 
 # Needs PostgreSQL, Redis and Chromium on the machine; see docs/development.md.
 test-e2e: .venv/installed-extra .venv/old-readers/installed

@@ -8,6 +8,7 @@ PARTS = (
     "memory",
     "transfer",
     "scale",
+    "quotas",
     "read",
     "shuffle",
     "tokens",

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from shardmill import ShardmillError
 from tests.servers import QUIET_CLIENTS, GcsServer, HubServer, client_environment
 
 # The clients read their settings when they are imported, so the servers start before any test module loads.
@@ -38,6 +39,17 @@ def pytest_collection_modifyitems(items):
         items[:] = [item for item in items if item.path.name == "test_stores.py"]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """The oldest pyarrow that shardmill takes has one fault, which shardmill names."""
+    try:
+        return (yield)
+    except ShardmillError as error:
+        if "Upgrade pyarrow to 26" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
 @pytest.fixture(autouse=True)
 def _clean_slate(tmp_path, monkeypatch):
     GCS.reset()
@@ -61,10 +73,36 @@ def gcs():
 
 
 @pytest.fixture
+def no_emulator(monkeypatch):
+    """GCS's client then looks for credentials, as it does for the real service, but still talks to the test server."""
+    from shardmill.storage.gcs_client import _connect
+
+    monkeypatch.setenv("API_ENDPOINT_OVERRIDE", GCS.url)
+    monkeypatch.delenv("STORAGE_EMULATOR_HOST")
+    _connect.cache_clear()
+    yield
+    _connect.cache_clear()
+
+
+@pytest.fixture
 def hub():
     from tests.places import Repo
 
     return Repo(HUB)
+
+
+@pytest.fixture
+def xet(monkeypatch):
+    """Uploads to the Hub go through hf_xet, as they do by default outside the tests."""
+    monkeypatch.setenv("HF_HUB_DISABLE_XET", "0")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
+
+
+@pytest.fixture(params=["lfs", "xet"])
+def each_transfer(request):
+    if request.param == "xet":
+        request.getfixturevalue("xet")
+    return request.param
 
 
 @pytest.fixture(params=["folder", "gcs", "hub"])

@@ -33,6 +33,8 @@ def random_table(schema, rows, seed):
 
 def _random_array(kind, rows, random):
     nulls = random.random(rows) < random.choice([0, 0, 0.2, 1])
+    if pa.cpp_version_info.major < 26 and "fixed_size_list" in str(kind):  # which cannot read a null one
+        nulls[:] = False
     mask = pa.array(nulls)
     if pa.types.is_null(kind):
         return pa.nulls(rows)

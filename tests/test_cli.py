@@ -43,13 +43,13 @@ def test_a_terminal_shows_progress_and_a_pipe_only_the_result(project, folder):
     [
         (lambda gcs, hub, patch: gcs.server.buckets.clear(), "the bucket bucket does not exist"),
         (lambda gcs, hub, patch: setattr(gcs.server, "read_only", True), "403 Caller does not have"),
-        (lambda gcs, hub, patch: patch.delenv("STORAGE_EMULATOR_HOST"), "no usable Google credentials"),
+        (lambda gcs, hub, patch: setattr(gcs.server, "anonymous", None), "no usable Google credentials"),
         (lambda gcs, hub, patch: patch.delenv("HF_TOKEN"), "Set HF_TOKEN"),
         (lambda gcs, hub, patch: patch.setenv("HF_TOKEN", "hf_wrongToken"), "401 Invalid credentials"),
         (lambda gcs, hub, patch: patch.setenv("HF_TOKEN", hub.server.READ_TOKEN), "403"),
     ],
 )
-def test_missing_access_is_found_before_any_work(cli, project, gcs, hub, monkeypatch, setup, message):
+def test_missing_access_is_found_before_any_work(cli, project, gcs, hub, no_emulator, monkeypatch, setup, message):
     project.spec(gcs, hub).upstream("p", [1])
     setup(gcs, hub, monkeypatch)
     error = cli.error("run", project.path, "--partition", "p")

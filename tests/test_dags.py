@@ -20,6 +20,7 @@ from tests.conftest import GCS, HUB
 from tests.flights import flights_of, sorted_rows
 from tests.places import load_dataset
 from tests.projects import ids
+from tests.servers.hub_limits import Limits
 
 KEY = rsa.generate_private_key(65537, 2048).private_bytes(
     serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
@@ -47,6 +48,8 @@ pytestmark = pytest.mark.xdist_group("airflow")
 def _airflow(tmp_path_factory):
     connections = {name: json.dumps(value) for name, value in CONNECTIONS.items()}
     home = Home(tmp_path_factory.mktemp("airflow"), HF_TOKEN=HUB.READ_TOKEN, SECRET="s3cr3t-value", **connections)
+    home.environment["HF_HUB_DISABLE_XET"] = "0"
+    del home.environment["HF_HUB_DISABLE_PROGRESS_BARS"]
     (home.specs / "counter.py").write_text(COUNTER)
     yield home, (driver := Driver(home))
     driver.close()
@@ -61,6 +64,7 @@ def home(_airflow):
 
 @pytest.fixture
 def airflow(_airflow):
+    HUB.limits = Limits.documented()
     return _airflow[1]
 
 
@@ -89,7 +93,8 @@ def test_flights_reach_both_destinations_and_every_reader(home, airflow, gcs, hu
         -5000:
     ]
     assert {label for task, *_, label in run["tasks"] if task == stages[-1]} == {"chunks 0-0", "chunks 1-2"}
-    assert "Published partition 2026-01-05, 720 rows" in airflow.log and "Signature" not in airflow.log
+    assert "Published partition 2026-01-05, 720 rows" in airflow.log and "HTTP Request" not in airflow.log
+    assert "xet_files" in {request.route for request in hub.server.requests} and "%|" not in airflow.log  # no bars
     assert gcs.shards() == hub.shards() and list(hub.repo.branches) == ["main"]
     assert not [path for path in (home.folder / ".state" / "work").rglob("*") if path.is_file()]
 
@@ -216,6 +221,24 @@ def test_a_transient_error_is_retried_and_a_spec_variable_stays_out_of_the_plan(
     assert ["build", "success", 2, "chunks 0-0"] in airflow.run(name, partition="a")["tasks"]
     assert ids(gcs, column="word") == ["s3cr3t-value"]
     assert b"${SECRET}" in plans[0] and b"s3cr3t" not in plans[0]
+
+
+def test_sigterm_ends_a_task_with_a_checkpoint_from_which_its_next_try_goes_on(home, airflow, gcs, hub):
+    (home.specs / "evicted.py").write_text("""
+import os, pathlib, signal, time
+def generate(chunk):
+    if chunk.index == 2 and not (mark := pathlib.Path(__file__).with_name("evicted")).exists():
+        mark.touch()
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(600)
+    yield {"id": [chunk.index]}
+""")
+    hub.server.limits = Limits()
+    keys = {"mode": "streaming", "airflow": {"tasks": 1, "retry_delay": "0s"}}
+    source = {"python": "evicted.py:generate", "chunks": 3}
+    name = home.spec(name="evicted", source=source, destinations={"hub": both(gcs, hub)["hub"]}, **keys)
+    assert ["build", "success", 2, "chunks 0-2"] in airflow.run(name, partition="a")["tasks"]
+    assert "Reusing 2 of 3 chunks" in airflow.log and ids(hub) == [0, 1, 2]
 
 
 def test_staged_mode_stops_early_when_the_partition_will_not_fit(home, airflow, folder):

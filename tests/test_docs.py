@@ -6,9 +6,12 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import yaml
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from shardmill.cli import app
 from shardmill.spec import keys, load_spec
@@ -54,6 +57,14 @@ def test_every_key_and_command_is_described():
     names = {name for section in sections for name in section.model_fields}
     names |= {command.callback.__name__ for command in app.registered_commands}
     assert [name for name in names if not re.search(rf"`(source\.)?{name}[` ]", manual)] == []
+
+
+def test_the_lowest_versions_that_are_declared_are_those_that_are_tested():
+    pins = [line.split("==") for line in (ROOT / "requirements-lowest.txt").read_text().splitlines()[1:]]
+    tested = {name: Version(version) for name, version in pins}
+    for declared in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
+        name, floor = re.match(r"([\w-]+)>=([\d.]+)", declared).groups()
+        assert tested[canonicalize_name(name)] == Version(floor), name
 
 
 @pytest.mark.parametrize("name", PAGES)

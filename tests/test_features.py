@@ -31,9 +31,11 @@ VALUES = {
     **dict.fromkeys(["date32", "date64"], MOMENT.date()),
     **dict.fromkeys(["duration[s]", "duration[ns]"], datetime.timedelta(seconds=3)),
     **dict.fromkeys(["decimal128(5, 2)", "decimal256(5, 2)", "decimal256(50, 2)"], decimal.Decimal("1.25")),
-    **dict.fromkeys(["binary", "large_binary", "binary_view", "fixed_size_binary[2]"], b"\x00\xff"),
+    **dict.fromkeys(["binary", "large_binary", "binary_view"], b"\x00\xff"),
+    **({} if datasets.__version__.startswith("5.0.") else {"fixed_size_binary[2]": b"\x00\xff"}),
     **dict.fromkeys(["string", "large_string", "string_view"], "é"),
 }
+NEWER = {"Mesh": {}, "BioSequence": {"format": "fastq"}, "BioStructure": {"format": "mmcif"}}  # than the oldest tested
 # Each feature that holds no other, with a value in the form that Arrow stores.
 LEAVES = [
     *((Value(dtype), value) for dtype, value in VALUES.items()),
@@ -58,9 +60,7 @@ LEAVES = [
     (datasets.Video(stream_index=0, dimension_order="NHWC", num_ffmpeg_threads=2, device=None), FILE),
     (datasets.Pdf(), FILE),
     (datasets.Nifti(decode=False), FILE),
-    (datasets.Mesh(), FILE),
-    (datasets.BioSequence(format="fastq"), FILE),
-    (datasets.BioStructure(format="mmcif"), FILE),
+    *((getattr(datasets, name)(**options), FILE) for name, options in NEWER.items() if hasattr(datasets, name)),
 ]
 NESTABLE = [leaf for leaf in LEAVES if leaf[1] is not None]  # pyarrow's cast breaks a list of structs with a null type
 

@@ -158,12 +158,19 @@ def test_a_429_is_waited_out_and_logged(hub, header, caplog):
     assert "429" in caplog.text and "as the server asked" in caplog.text
 
 
-def test_no_token_or_signed_address_is_logged(hub, caplog):
+def test_no_token_or_signed_address_is_logged(hub, xet, caplog):
     caplog.set_level(logging.INFO)
-    hub.server.fail_next("upload", 503)
     shardmill.push({"id": [1]}, hub.location)
-    assert ids(hub) == [1] and "/storage/" in caplog.text
+    hub.server.fail_next("download", 503)
+    assert ids(hub) == [1] and "/resolve/" in caplog.text and "503" in caplog.text
     assert "Signature" not in caplog.text and hub.server.WRITE_TOKEN not in caplog.text
+
+
+def test_a_command_prints_no_signed_address_of_an_lfs_upload(hub, project):
+    project.spec(hub).upstream(DAY, [1])
+    hub.server.fail_next("upload", 503)
+    result = subprocess.run(run_command(project), capture_output=True, text=True, check=True)
+    assert ids(hub) == [1] and "Signature" not in result.stderr
 
 
 def test_a_429_in_the_middle_of_a_200_day_backfill_loses_no_day(hub, caplog):

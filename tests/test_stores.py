@@ -19,11 +19,17 @@ from shardmill.storage.base import ObjectStorage, Write
 from shardmill.upkeep.audit import audit
 from tests.conftest import GCS, HUB, REAL
 from tests.projects import opened
+from tests.servers.hub_limits import Limits
 
 
-@pytest.fixture(params=["folder", "gcs", "hub"])
+@pytest.fixture(params=["folder", "gcs", "hub", "hub with Xet and limits"])
 def store(request):
-    kind = request.param
+    kind, _, as_in_production = request.param.partition(" ")
+    if as_in_production and any(REAL.values()):
+        pytest.skip("the real Hub has them")
+    if as_in_production:
+        request.getfixturevalue("xet")
+        HUB.limits = Limits.documented()
     if kind == "folder" or not any(REAL.values()):
         GCS.page_size = HUB.page_size = 3
         yield opened(request.getfixturevalue(kind).location)

@@ -67,6 +67,14 @@ class ConflictError(TransientError):
     """A conditional write lost to another writer."""
 
 
+class BusyError(ConflictError):
+    """A destination that takes one commit at a time is in the middle of another."""
+
+
+class TimedOutError(TransientError):
+    """A request took too long. A smaller one might not."""
+
+
 class GeneratorError(TransientError):
     """The user's generator raised. Only its author knows whether that will pass, so Airflow tries again."""
 

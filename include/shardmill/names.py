@@ -51,6 +51,13 @@ def unique_id() -> str:
     return secrets.token_hex(6)
 
 
+def as_paragraphs(text: str) -> str:
+    """Users' prose as Markdown that only shows it. Unlike `as_markdown`, this leaves punctuation readable."""
+    paragraphs = [" ".join(paragraph.split()) for paragraph in re.split(r"\n\s*\n", text.strip())]
+    markup = r"[<>&\[\]*`~|$\\]|(?<![^\W_])_|_(?![^\W_])|^[-+=#]|(?<=\d)[.)](?= )"
+    return "\n\n".join(re.sub(markup, lambda match: f"&#{ord(match[0])};", paragraph) for paragraph in paragraphs)
+
+
 def as_markdown(text: str) -> str:
     """Users' text as Markdown that shows it and does nothing else."""
     return re.sub(r"[^\w ,=()\[\]-]|(?<=\])[(\[]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)

@@ -1,17 +1,46 @@
 """Ordered, bounded work on threads."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from shardmill.stopping import is_stop, stoppable
 
 T = TypeVar("T")
 R = TypeVar("R")
 _MAX_THREADS = 16  # when encoding, each holds about four row groups' worth of memory
 
 
-def thread_pool(workers: int, purpose: str = "work") -> Executor:
-    return ThreadPoolExecutor(workers, thread_name_prefix=f"shardmill-{purpose}")
+class ThreadPool:
+    """Threads whose work is awaited at the end of a `with` block, unless a signal ends that. Then they are stopped."""
+
+    def __init__(self, workers: int, purpose: str = "work") -> None:
+        self._threads = ThreadPoolExecutor(workers, thread_name_prefix=f"shardmill-{purpose}")
+        self._stop = threading.Event()
+
+    def submit(self, function: Callable[..., R], *arguments: Any) -> Future[R]:
+        return self._threads.submit(stoppable(partial(function, *arguments), self._stop))
+
+    def join(self) -> None:
+        self._threads.shutdown()
+
+    def stop(self) -> None:
+        """From now on, whatever the threads wait for raises `Stopped`."""
+        self._stop.set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, GeneratorExit):  # nobody wants the results
+            self.stop()
+        try:
+            self._threads.shutdown(wait=not is_stop(error), cancel_futures=error is not None)
+        finally:
+            self.stop()
 
 
 def ordered_map(
@@ -22,19 +51,16 @@ def ordered_map(
     An error comes in its turn: one from `items` only after the results of the items before it.
     """
     pending: deque[Future[R]] = deque()
-    pool = thread_pool(workers)
-    try:
+    with ThreadPool(workers) as pool:
         for future in _submitted(pool, function, items):
             pending.append(future)
             if len(pending) > (2 * workers if ahead is None else ahead):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
-def _submitted(pool: Executor, function: Callable[[T], R], items: Iterable[T]) -> Iterator[Future[R]]:
+def _submitted(pool: ThreadPool, function: Callable[[T], R], items: Iterable[T]) -> Iterator[Future[R]]:
     try:
         for item in items:
             yield pool.submit(function, item)

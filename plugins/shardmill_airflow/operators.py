@@ -3,7 +3,6 @@
 The library is imported inside `perform`, which keeps pyarrow and the clients out of DAG parsing.
 """
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +14,7 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, A
 import shardmill
 from shardmill.errors import NotFoundError, ShardmillError, TransientError
 from shardmill.spec import Spec, load_spec
+from shardmill.stopping import Stopped
 from shardmill_airflow.hooks import credentials
 from shardmill_airflow.links import BucketLink, DestinationLink, RepoLink
 from shardmill_airflow.runs import changed_params, partition_of, work_folder
@@ -35,15 +35,30 @@ def _without_useless_retries() -> Iterator[None]:
 
 
 class SpecOperator(BaseOperator):
+    _is_running = False
+
     def __init__(self, *, spec_file: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.spec_file = spec_file
         self.links: dict[str, str] = {}
 
     def execute(self, context: Context) -> Any:
-        logging.getLogger("httpx2").setLevel(logging.WARNING)  # a line for each Hub request would bury our own
-        with _without_useless_retries():
-            return self.perform(context)
+        from shardmill.storage.hub_logs import quiet_hub_client
+
+        try:
+            self._is_running = True
+            with quiet_hub_client(), _without_useless_retries():
+                return self.perform(context)
+        except Stopped:
+            raise TransientError("The task was stopped. Its next try goes on from the finished chunks.") from None
+        finally:
+            self._is_running = False
+
+    def on_kill(self) -> None:
+        """Airflow calls this in its handler of SIGTERM, and does nothing else. So an exception here ends the work."""
+        if self._is_running:
+            self._is_running = False
+            raise Stopped
 
     def perform(self, context: Context) -> Any:
         raise NotImplementedError

@@ -4,7 +4,7 @@ import json
 import re
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -89,7 +89,13 @@ def ranged(request, data, headers):
 class Server:
     def __init__(self):
         self._lock = threading.RLock()
-        self._routes = [getattr(self, name) for name, member in vars(type(self)).items() if hasattr(member, "route")]
+        self._was_reset = threading.Event()
+        self._routes = [
+            getattr(self, name)
+            for kind in type(self).__mro__
+            for name, member in vars(kind).items()
+            if hasattr(member, "route")
+        ]
         self.reset()
         handler = type("Handler", (_Handler,), {"owner": self})
         self._http = type("Http", (ThreadingHTTPServer,), {"request_queue_size": 256})(("127.0.0.1", 0), handler)
@@ -101,6 +107,9 @@ class Server:
         self.latency, self.bandwidth = 0, None  # seconds for each request; bytes a second on each connection
         self.link, self._link_free = None, 0  # bytes a second over all connections together
         self.page_size = 1000
+        self.hang_seconds = 3
+        self._was_reset.set()
+        self._was_reset = threading.Event()
         self.truncating = None  # a pattern: matching uploads are acknowledged, but only half is kept
 
     def fail_next(self, route=".*", status=500, after_applying=False, times=1, skip=0, matching="", headers=None):
@@ -115,6 +124,10 @@ class Server:
 
     def refusal(self, error):
         raise NotImplementedError
+
+    def admitted(self, request):
+        """A context in which a request is served, and which may refuse it."""
+        return nullcontext()
 
     def serve(self, request):
         path, handler, match = urlsplit(request.target).path, None, None
@@ -132,13 +145,13 @@ class Server:
             try:
                 if not match:
                     raise Refusal(404, f"no route for {request.method} {path}")
-                with self._lock:
+                with self.admitted(request), self._lock:
                     reply = handler(request, *(unquote(group or "") for group in match.groups()))
             except Refusal as error:
                 reply = self.refusal(error)
         request.received, request.body = len(request.body), b""
         if fault and fault.status in (DROP, HANG):
-            time.sleep(3 if fault.status == HANG else 0)
+            self._was_reset.wait(self.hang_seconds if fault.status == HANG else 0)
             return None
         if fault:
             reply = self.refusal(Refusal(fault.status, "injected fault"))

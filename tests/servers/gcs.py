@@ -1,6 +1,7 @@
 """Google Cloud Storage's JSON API: generations, preconditions, checksums, paging and moves."""
 
 import base64
+import gzip
 import itertools
 import json
 import re
@@ -20,6 +21,7 @@ class Stored:
     generation: int
     crc32c: str
     written: float
+    encoding: str | None = None
 
 
 def checksum(data):
@@ -32,14 +34,29 @@ class GcsServer(Server):
         self.buckets = {"bucket": {}}
         self.read_only = False
         self.write_interval = 0  # the real service allows one write a second to a name
-        self._uploads = {}
+        self.anonymous = "write"  # what a request without a token may do: "write", as in an emulator, "read" or None
+        self.requester_pays = False
+        self._uploads, self._finished = {}, {}
         self._counter = itertools.count(time.time_ns() // 1000)
 
     def refusal(self, error):
         return Reply(error.status, {"error": {"code": error.status, "message": error.message}}, error.headers)
 
-    def put(self, bucket, name, data):
-        self.buckets[bucket][name] = Stored(data, next(self._counter), checksum(data), time.monotonic())
+    def put(self, bucket, name, data, encoding=None):
+        self.buckets[bucket][name] = Stored(data, next(self._counter), checksum(data), time.monotonic(), encoding)
+
+    def admitted(self, request):
+        if request.route not in ("token", "upload_piece"):  # the address of an upload is its credential
+            allowed = ("read", "write") if request.method == "GET" else ("write",)
+            if self._is_anonymous(request) and self.anonymous not in allowed:
+                raise Refusal(401, "Anonymous caller does not have access to the Google Cloud Storage object.")
+            if self.requester_pays and "userProject" not in request.query:
+                raise Refusal(400, "Bucket is a requester pays bucket but no user project provided.")
+        return super().admitted(request)
+
+    @staticmethod
+    def _is_anonymous(request):
+        return "Authorization" not in request.headers
 
     def _bucket(self, name, writing=False):
         if name not in self.buckets:
@@ -68,6 +85,7 @@ class GcsServer(Server):
     def _resource(self, bucket, name):
         found = self.buckets[bucket][name]
         facts = {"size": str(len(found.data)), "generation": str(found.generation), "crc32c": found.crc32c}
+        facts |= {"contentEncoding": found.encoding} if found.encoding else {}
         return {"kind": "storage#object", "bucket": bucket, "name": name, "metageneration": "1", **facts}
 
     def _create(self, bucket, metadata, query, data):
@@ -86,7 +104,8 @@ class GcsServer(Server):
     def permissions(self, request, bucket):
         self._bucket(bucket)
         asked = re.findall(r"permissions=([\w.]+)", request.target)
-        return {"permissions": [name for name in asked if not self.read_only or name.endswith(("get", "list"))]}
+        may_write = not self.read_only and (self.anonymous == "write" or not self._is_anonymous(request))
+        return {"permissions": [name for name in asked if may_write or name.endswith(("get", "list"))]}
 
     @route("GET", f"{BUCKET}/o")
     def list(self, request, bucket):
@@ -104,7 +123,13 @@ class GcsServer(Server):
     def download(self, request, bucket, name):
         found = self._object(bucket, name, request.query)
         headers = {"X-Goog-Generation": found.generation, "X-Goog-Hash": f"crc32c={found.crc32c}"}
-        return ranged(request, found.data, {**headers, "X-Goog-Stored-Content-Length": len(found.data)})
+        headers |= {"X-Goog-Stored-Content-Length": len(found.data)}
+        if found.encoding:
+            headers |= {"X-Goog-Stored-Content-Encoding": found.encoding}
+            if "gzip" not in request.headers.get("Accept-Encoding", ""):  # unpacked on the way, and never in part
+                return Reply(200, gzip.decompress(found.data), headers)
+            headers |= {"Content-Encoding": found.encoding}
+        return ranged(request, found.data, headers)
 
     @route("POST", f"/upload{BUCKET}/o")
     def upload(self, request, bucket):
@@ -120,13 +145,19 @@ class GcsServer(Server):
 
     @route("PUT", f"/upload{BUCKET}/o")
     def upload_piece(self, request, bucket):
-        metadata, query, data = self._uploads[request.query["upload_id"]]
+        key = request.query["upload_id"]
+        if key in self._finished:
+            return self._finished[key]
+        if key not in self._uploads:
+            raise Refusal(410, "The upload has expired.")
+        metadata, query, data = self._uploads[key]
         first, total = re.fullmatch(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)", request.headers["Content-Range"]).groups()
         data[int(first or len(data)) :] = request.body
         if str(len(data)) != total:
             return Reply(308, headers={"Range": f"bytes=0-{len(data) - 1}"})
-        del self._uploads[request.query["upload_id"]]
-        return self._create(bucket, metadata, query, bytes(data))
+        del self._uploads[key]
+        self._finished[key] = self._create(bucket, metadata, query, bytes(data))
+        return self._finished[key]
 
     @route("POST", f"{BUCKET}/o/([^/]+)/moveTo/o/([^/]+)")
     def move(self, request, bucket, source, target):

@@ -1,10 +1,11 @@
-"""The Hugging Face Hub: repos with branches and commits, LFS, tokens, paging, and the dataset server's /size."""
+"""The Hugging Face Hub: repos with branches, LFS and Xet, tokens, paging, and the dataset server's /size."""
 
 import base64
 import hashlib
 import json
 import os
 import re
+import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from urllib.parse import parse_qs, urlencode, urlsplit
@@ -12,10 +13,13 @@ from urllib.parse import parse_qs, urlencode, urlsplit
 import yaml
 
 from tests.servers.base import Refusal, Reply, Server, ranged, route
+from tests.servers.hub_limits import Limits
+from tests.servers.xet import XetRoutes
 
 REPO = "([^/]+/[^/]+)"
 API = f"/api/datasets/{REPO}"
 SIGNATURE = "Signature=signed-secret"
+LICENSES = ("apache-2.0", "mit", "cc0-1.0", "cc-by-4.0", "cc-by-sa-4.0", "other")  # the real list is longer
 
 
 @dataclass(frozen=True)
@@ -67,13 +71,26 @@ def is_lfs(path, size):
     return path.endswith((".parquet", ".npy", ".arrow", ".gz")) or size > 10_000_000
 
 
-class HubServer(Server):
+class HubServer(Server, XetRoutes):
     WRITE_TOKEN, READ_TOKEN = "hf_writeTokenOfTheTestServer", "hf_readTokenOfTheTestServer"
 
     def reset(self):
         self.clock = 0  # seconds, by which signed addresses expire
         super().reset()
         self.repos, self.sizes = {}, {}
+        self.limits = Limits()
+        self.storage_is_full = self.egress_is_spent = False
+
+    def admitted(self, request):
+        return self.limits.applied(request)
+
+    def keep_file(self, repo_name, data):
+        file = File.of(data, lfs=True)
+        self.repos[repo_name].lfs[file.sha256] = file
+
+    def _check_storage(self):
+        if self.storage_is_full:
+            raise Refusal(403, "Private repository storage limit reached, please upgrade your plan.")
 
     def refusal(self, error):
         return Reply(error.status, {"error": error.message}, {"X-Error-Message": error.message, **error.headers})
@@ -182,6 +199,8 @@ class HubServer(Server):
     @route("POST", f"{API}/paths-info/([^/]+)")
     def paths_info(self, request, name, revision):
         files, wanted = self._revision(request, name, revision)[1], parse_qs(request.body.decode()).get("paths", [])
+        if len(wanted) > 1000:
+            raise Refusal(413, "Too many paths")
         found = [path for path in wanted if path in files or any(other.startswith(f"{path}/") for other in files)]
         return [self._describe(path, files.get(path)) for path in found]
 
@@ -203,10 +222,21 @@ class HubServer(Server):
     @route("POST", rf"/datasets/{REPO}\.git/info/lfs/objects/batch")
     def lfs_batch(self, request, name):
         repo, objects = self._repo(request, name, writing=True), request.json()["objects"]
+        self._check_storage()
         for item in objects:
             if item["oid"] not in repo.lfs:
                 item["actions"] = {"upload": {"href": f"{self.url}/storage/{name}/{item['oid']}?{SIGNATURE}"}}
         return {"transfer": "basic", "objects": objects}
+
+    @route("GET", f"{API}/xet-write-token/([^/]+)")
+    def xet_token(self, request, name, revision):
+        self._revision(request, name, revision, writing=True)
+        self._check_storage()
+        token = {"casUrl": f"{self.url}/cas", "accessToken": f"xet-{name}", "exp": int(time.time()) + 900}
+        headers = dict(
+            zip(("X-Xet-Cas-Url", "X-Xet-Access-Token", "X-Xet-Token-Expiration"), token.values(), strict=True)
+        )
+        return Reply(200, token, headers)
 
     @route("PUT", f"/storage/{REPO}/([0-9a-f]+)")
     def upload(self, request, name, oid):
@@ -219,7 +249,9 @@ class HubServer(Server):
     def validate_yaml(self, request):
         try:
             match = re.match(r"\s*---\r?\n(.*?)\r?\n---\r?\n", request.json()["content"], re.DOTALL)
-            for config in (yaml.safe_load(match[1]) if match else {}).get("configs", []):
+            keys = yaml.safe_load(match[1]) if match else {}
+            assert keys.get("license", "other") in LICENSES, f'"license" must be one of [{", ".join(LICENSES)}]'
+            for config in keys.get("configs", []):
                 assert all(re.fullmatch(r"\w+(\.\w+)*", entry["split"]) for entry in config["data_files"])
         except (yaml.YAMLError, AssertionError, TypeError) as error:
             return Reply(400, {"errors": [{"message": repr(error)}], "warnings": []})
@@ -267,6 +299,8 @@ class HubServer(Server):
         headers = {"ETag": f'"{file.oid}"', "X-Repo-Commit": sha}
         if not file.sha256:
             return ranged(request, file.data, headers)
+        if self.egress_is_spent:
+            raise Refusal(402, "This account has reached its limit.", X_Error_Code="EgressLimitReached")
         # An LFS file is served by another host, to which clients do not send their token.
         location = f"{self.url.replace('127.0.0.1', 'localhost')}/storage/{name}/{file.sha256}?{SIGNATURE}"
         location += f"&Expires={self.clock + 3600}"

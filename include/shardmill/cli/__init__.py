@@ -7,6 +7,7 @@ from io import TextIOWrapper
 import typer
 
 from shardmill.cli import reading, versions, writing
+from shardmill.cli.signals import ended_by_signals
 from shardmill.errors import ShardmillError
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at Python's 700, collecting takes a sixth of the time that imports do
@@ -27,7 +28,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a column's name must not crash an ASCII terminal
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
-        app(prog_name="shardmill")
+        with ended_by_signals():
+            app(prog_name="shardmill")
     except ShardmillError as error:
         print("shardmill:", error, *getattr(error, "__notes__", ()), file=sys.stderr)
         sys.exit(1)

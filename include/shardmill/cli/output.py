@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 @contextmanager
 def spinner() -> Iterator[Listener]:
     """Print the library's warnings, and give a listener that on a terminal shows the latest step beside a spinner."""
-    from huggingface_hub.utils import disable_progress_bars
     from rich.console import Console
     from rich.text import Text
 
-    disable_progress_bars()
+    from shardmill.storage.hub_logs import quiet_hub_client
+
     console = Console(stderr=True, force_terminal=sys.stderr.isatty(), soft_wrap=True)
 
     class WarningPrinter(logging.Handler):
@@ -36,7 +36,7 @@ def spinner() -> Iterator[Listener]:
     printer = WarningPrinter(logging.WARNING)
     logger.addHandler(printer)
     try:
-        with console.status("Working") as status:
+        with quiet_hub_client(), console.status("Working") as status:
             overall = ""  # the latest event that counts, which stays in view while smaller steps come and go
 
             def show_step(event: Progress) -> None:

@@ -8,6 +8,7 @@ import yaml
 from shardmill.errors import StoreError
 from shardmill.locations import Location
 from shardmill.metadata import paths
+from shardmill.metadata.about import About, with_about
 from shardmill.metadata.features import card_features
 from shardmill.metadata.head import Head
 from shardmill.metadata.manifest import Loss
@@ -44,9 +45,11 @@ def card_entries(keys: dict[str, Any], key: str) -> list[dict[str, Any]]:
     return [entry for entry in (value if isinstance(value, list) else [value]) if isinstance(entry, dict)]
 
 
-def render_card(head: Head, card: bytes | None, where: Location | str) -> bytes:
-    """`card` brought up to date with `head`. Rendering the result again changes nothing."""
+def render_card(head: Head, card: bytes | None, where: Location | str, about: About | None = None) -> bytes:
+    """`card` brought up to date with `head`, and with a spec. Rendering the result again changes nothing."""
     keys, prose = parse_card(card, where)
+    if about:
+        keys, prose = with_about(keys, prose, about)
     files = [{"split": split, "path": f"{paths.DATA}/{split}/partition=*/*.parquet"} for split in head.splits]
     # Row counts stay out of the YAML: `datasets` refuses to load a subset of the files, or a folder in mid-publish,
     # when they differ.

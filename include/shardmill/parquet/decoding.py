@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardmill.errors import DataError
+
 BATCH_BYTES = 64_000_000
 _MAX_BATCH_ROWS = 1 << 20
 _SAMPLE_ROWS = 32
@@ -74,6 +76,15 @@ def _batches(
     return batches
 
 
+def refuse_if_null_tensor(error: Exception) -> None:
+    """Name the cause if this is how pyarrow 25 fails at a sound file."""
+    if pa.cpp_version_info.major < 26 and re.search(r"lists to be of size=\d+ but index \d+ had size=0", str(error)):
+        raise DataError(
+            f"a row of a fixed-shape column is null, which pyarrow {pa.__version__} cannot read from Parquet.",
+            "Upgrade pyarrow to 26 or later.",
+        ) from None
+
+
 def least_row_bytes(group: pq.RowGroupMetaData) -> float:
     """Return a size that the largest row of a group has at least, going by the footer alone."""
     size = 0
@@ -113,6 +124,7 @@ def decode_rows(
                     rows_done = rows_read
             break
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
+            refuse_if_null_tensor(error)
             overflowed = re.search("chunked array|offset overflow", str(error))  # over 2 GB in a nested column
             if rows_per_batch == 1 or not overflowed:
                 raise

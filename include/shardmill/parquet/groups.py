@@ -12,7 +12,7 @@ from shardmill.errors import CheckError, DataError
 from shardmill.metadata.manifest import ColumnStats, TokenCount
 from shardmill.parquet.arrow_columns import choose_for_leaves, leaves, step_rows, write_columns
 from shardmill.parquet.choice import Choice, allowed_encodings, at_best_level, smallest
-from shardmill.parquet.decoding import decode_rows
+from shardmill.parquet.decoding import decode_rows, refuse_if_null_tensor
 from shardmill.parquet.flat_encoding import FlatValues
 from shardmill.parquet.flat_pages import NotFlatError
 from shardmill.parquet.list_columns import ListColumn, flat_values
@@ -57,6 +57,7 @@ def encode_group(table: pa.Table, settings: Settings) -> CheckedGroup:
         plans = {field.name: _plan(field, as_array(table[field.name]), settings) for field in table.schema}
         encoded = _assembled(table, plans, settings)
     except pa.ArrowException as error:
+        refuse_if_null_tensor(error)
         raise DataError(f"Parquet cannot hold these rows: {error}") from None
     for column in encoded.columns:
         column.record_digest()

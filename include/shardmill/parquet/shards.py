@@ -22,7 +22,7 @@ from shardmill.parquet.splice import MAGIC, Bytes, Splicer
 from shardmill.scratch import sync_to_disk
 from shardmill.spec import Settings
 from shardmill.tables import schemas
-from shardmill.threads import map_on_cores, thread_pool
+from shardmill.threads import ThreadPool, map_on_cores
 
 _MAX_GROUPS = 1000  # in a shard, so that the footer of very compressible data stays small
 _EARLY_SYNC_BYTES = 16_000_000
@@ -65,7 +65,7 @@ def encode_shards(
         return unfinished.pop(split).finish(split, partition, chunk, shard_number)
 
     groups = map_on_cores(encode, _row_groups(tables, group_bytes))
-    with closing(groups), disk_errors(folder), thread_pool(1, "sync") as syncer:
+    with closing(groups), disk_errors(folder), ThreadPool(1, "sync") as syncer:
         syncing = syncer.submit(lambda: None)
         for group_number, (split, group) in enumerate(groups):
             if split in unfinished and not unfinished[split].has_room_for(group, settings.shard_size):

@@ -25,6 +25,7 @@ class Built:
 def build(run: Run, chunks: Sequence[int], work: Path | None = None, processes: int = 1) -> Built:
     """Make those of the chunks that are not finished already, and send them to every destination."""
     plan = run.plan
+    run.take_turns(chunks)
     stagings = list(run.stagings.values())
     receipts = run.journal().sound_receipts(plan, chunks)
     reused = len(receipts)
@@ -35,6 +36,8 @@ def build(run: Run, chunks: Sequence[int], work: Path | None = None, processes: 
         uploader.send(chunk, encoded.shard, encoded.file)
 
     def finish(receipt: Receipt) -> None:
+        if len(receipts) == reused and len(plan.source.chunks) > 1:
+            run.warn_of_size(receipt)
         receipts[receipt.chunk] = receipt
         uploader.finish(receipt)
         run.progress(pace.finished(receipt.chunk, receipt.rows))

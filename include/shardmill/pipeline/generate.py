@@ -15,7 +15,7 @@ from shardmill.sources.shaper import Shaper
 from shardmill.sources.splits import Splits, split_by_key, split_rows
 from shardmill.tables import schemas
 from shardmill.tables.digests import Digest
-from shardmill.threads import thread_pool
+from shardmill.threads import ThreadPool
 
 
 class Tally(Record):
@@ -42,7 +42,7 @@ class Generation:
         self._rows = 0
 
     def __iter__(self) -> Iterator[tuple[str, pa.Table]]:
-        with thread_pool(1, "digest") as pool:
+        with ThreadPool(1, "digest") as pool:
             digesting = pool.submit(lambda: None)
             for split, rows in self._split_rows():
                 digest = self._digests[split]

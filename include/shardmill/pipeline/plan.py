@@ -10,6 +10,7 @@ from pydantic import Field
 
 from shardmill.errors import SpecError
 from shardmill.metadata import paths
+from shardmill.metadata.about import About
 from shardmill.metadata.layout import MEDIA_FOLDERS
 from shardmill.metadata.manifest import Receipt, Recipe
 from shardmill.metadata.records import Record
@@ -47,6 +48,7 @@ class Job(Record):
     policy: WritePolicy
     spec: str | None = None  # its name; a push has none
     spec_file: str | None = None  # for the commands that messages advise
+    about: About | None = None  # for the card
     force: bool = False  # reuse neither receipts nor published shards
     incremental: bool = False  # keep the published chunks whose recipes are unchanged
     keep_finished: bool = False  # the user vouches that other code has made the same rows
@@ -135,6 +137,7 @@ def spec_job(
         source = GeneratorSource.of(spec.source, partition, params or {}, worker)
     else:
         source = _file_source(spec, partition, worker)
+    about = About(**dict(spec.card), description=spec.description)
     return Job(
         partition=partition,
         settings=Settings.model_validate({key: getattr(spec, key) for key in Settings.model_fields}),
@@ -142,6 +145,7 @@ def spec_job(
         policy=ReplacePartition(),
         spec=spec.name,
         spec_file=spec_file,
+        about=None if about == About() else about,
         force=force,
         incremental=spec.incremental and limit is None,
         keep_finished=keep_finished,

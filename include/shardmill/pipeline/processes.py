@@ -17,7 +17,7 @@ from shardmill.metadata.manifest import Receipt
 from shardmill.parquet.shards import Encoded
 from shardmill.pipeline.chunk_process import ChunkProcess, ProcessDiedError
 from shardmill.pipeline.run import Run
-from shardmill.threads import thread_pool
+from shardmill.threads import ThreadPool
 from shardmill.units import listed
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Processes:
         if not count:
             return
         threads = max(1, pa.cpu_count() // count)
-        with thread_pool(count, "process") as pool:
+        with ThreadPool(count, "process") as pool:
             workers = [pool.submit(self._work, number, threads) for number in range(count)]
             try:
                 wait(workers)

@@ -26,6 +26,7 @@ class Publication(Change):
         self._made = made
         self.operation = run.plan.policy.operation
         self.allow_new_columns = run.plan.settings.allow_new_columns
+        self.about = run.plan.about
 
     def spec_of(self, partition: str) -> str | None:
         return self._plan.spec

@@ -9,10 +9,13 @@ from pathlib import Path
 
 from shardmill.errors import DamagedError, NotFoundError
 from shardmill.locations import Connect
+from shardmill.metadata.card import render_card
+from shardmill.metadata.head import EMPTY
 from shardmill.metadata.manifest import Receipt
 from shardmill.metadata.paths import Note
 from shardmill.metadata.records import Record
 from shardmill.pipeline.checks import check_shard_limit
+from shardmill.pipeline.commit_size import commit_size_warning
 from shardmill.pipeline.journal import Journal, new_attempt, retire_attempts
 from shardmill.pipeline.pace import Pace
 from shardmill.pipeline.plan import Job, Plan
@@ -23,6 +26,7 @@ from shardmill.repo.destination import Destination
 from shardmill.repo.replication import Copier
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging
+from shardmill.repo.turns import Turn
 from shardmill.sources.base import ChunkReader, Worker
 from shardmill.spec import DestinationSettings, Settings
 from shardmill.tables import schemas
@@ -81,6 +85,19 @@ class Run:
 
     def pace(self, chunks: Sequence[int], reused: Collection[int]) -> Pace:
         return Pace({chunk: self.plan.source.weight(chunk) for chunk in chunks}, reused)
+
+    def take_turns(self, chunks: Sequence[int]) -> None:
+        """Commit only in the turn of the task that has these chunks, if the run has several tasks."""
+        ranges = self.plan.ranges()
+        task = sum(bool(chunks) and others[0] < chunks[0] for others in ranges if others)
+        for staging in self.stagings.values():
+            staging.turn = Turn(task, len(ranges))
+
+    def warn_of_size(self, first: Receipt) -> None:
+        """Speak up after the first chunk if the partition looks too large, unless the plan has done so."""
+        warning = commit_size_warning(self.plan, [first])
+        if warning and not commit_size_warning(self.plan, []):
+            log.warning("%s", warning)
 
     def copy_reused(self, receipts: Iterable[Receipt], target: Staging, folder: Path) -> None:
         """Give a replica the shards of reused chunks. Generating them again might give other rows."""
@@ -142,6 +159,9 @@ def _open_destinations(settings: Settings, connect: Connect) -> dict[str, Destin
 def _begin(job: Job, claimed: Claim, worker: Worker, progress: Listener, attempt: str) -> tuple[Run, Note]:
     if job.settings.tokens:
         load_counter(job.settings.tokens.tokenizer)  # fails now if it cannot be had
+    if job.about:
+        for location, destination in claimed.destinations.items():
+            destination.storage.check_card(render_card(EMPTY, None, location, job.about))
     run_name = job.run_name(attempt)
     destination = next(iter(claimed.destinations.values()))
     journal = Journal(destination.staging(run_name))
@@ -160,7 +180,7 @@ def _begin(job: Job, claimed: Claim, worker: Worker, progress: Listener, attempt
         warnings=tuple(reuse.warnings),
     )
     check_shard_limit(plan)
-    for warning in plan.warnings:
+    for warning in filter(None, [*plan.warnings, commit_size_warning(plan, [])]):
         log.warning("%s", warning)
 
     run = Run(plan, claimed.destinations, worker, progress)

@@ -79,11 +79,13 @@ def encode_chunks(run: Run, chunks: Sequence[int], work: Path) -> None:
     for index, folder in _generated(run, chunks, work).items():
         with disk_errors(work):
             if not (folder / _RECEIPT).exists():
-                _encode_chunk(run, index, folder)
+                receipt = _encode_chunk(run, index, folder)
+                if index == chunks[0]:
+                    run.warn_of_size(receipt)
             shutil.rmtree(folder / _TABLES, ignore_errors=True)
 
 
-def _encode_chunk(run: Run, index: int, folder: Path) -> None:
+def _encode_chunk(run: Run, index: int, folder: Path) -> Receipt:
     def tables() -> Iterator[tuple[str, pa.Table]]:
         for file in sorted((folder / _TABLES).iterdir()):
             with pa.OSFile(str(file)) as source:
@@ -96,9 +98,11 @@ def _encode_chunk(run: Run, index: int, folder: Path) -> None:
         run, index, tables(), lambda: tally, shards, lambda new: new.file.replace(shards / new.shard.sha256)
     )
     _save(folder / _RECEIPT, receipt)
+    return receipt
 
 
 def upload_chunks(run: Run, chunks: Sequence[int], work: Path, destination: str) -> None:
+    run.take_turns(chunks)
     staging, local = run.stagings[destination], _generated(run, chunks, work)
     with Uploader([staging], run.plan.attempt, run.plan.settings.transfers, delete_sent=False) as uploader:
         for folder in local.values():

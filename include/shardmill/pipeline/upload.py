@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -11,7 +11,12 @@ from shardmill.errors import ShardmillError
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Receipt, Shard
 from shardmill.repo.staging import Copies, Staging
-from shardmill.threads import each, thread_pool
+from shardmill.repo.turns import Turn
+from shardmill.stopping import is_stop
+from shardmill.threads import ThreadPool, each
+
+_SECONDS_FOR_RECEIPTS = 1
+_SECONDS_FOR_CHECKPOINT = 3
 
 
 class _Lane:
@@ -19,8 +24,8 @@ class _Lane:
 
     def __init__(self, staging: Staging, transfers: int) -> None:
         self.staging = staging
-        self.shards = thread_pool(transfers, "upload")
-        self.receipts = thread_pool(transfers, "receipt")
+        self.shards = ThreadPool(transfers, "upload")
+        self.receipts = ThreadPool(transfers, "receipt")
         self.unreceipted: dict[int, list[Future[None]]] = {}  # by chunk
         self._copies: dict[str, Copies] = {}  # by folder, as they were before anything was sent there
         self._listing = threading.Lock()
@@ -48,6 +53,7 @@ class Uploader:
         self._slots = threading.Semaphore(transfers)
         self._lock = threading.Lock()
         self._error: BaseException | None = None
+        self._receipts_under_way: set[Future[None]] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -80,17 +86,43 @@ class Uploader:
         """Write the receipt at each destination once its chunk's shards have arrived there."""
         for lane in self._lanes:
             after = lane.unreceipted.pop(receipt.chunk, [])
-            lane.receipts.submit(lane.write_receipt, self._attempt, receipt, after).add_done_callback(self._note_error)
+            future = lane.receipts.submit(lane.write_receipt, self._attempt, receipt, after)
+            self._receipts_under_way.add(future)
+            future.add_done_callback(self._note_error)
+            future.add_done_callback(self._receipts_under_way.discard)
         self._raise_any_error()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        # Even after a failure, what is under way is finished and saved: the next attempt starts from there.
-        for lane in self._lanes:
-            lane.shards.shutdown()
-            lane.receipts.shutdown()
-        each(self._flush, self._lanes)
+        if is_stop(error):
+            self._save_in_haste()
+            return
+        try:
+            # Even after a failure, what is under way is finished and saved: the next attempt starts from there.
+            self._join()
+            each(self._flush, self._lanes)
+        except BaseException as late_error:
+            if is_stop(late_error):
+                self._save_in_haste()
+            raise
         if error is None:
             self._raise_any_error()
+
+    def _join(self) -> None:
+        for lane in self._lanes:
+            lane.shards.join()
+            lane.receipts.join()
+
+    def _save_in_haste(self) -> None:
+        """Save the finished chunks if that can be done in a few seconds. Airflow allows five before it kills a task."""
+        wait(self._receipts_under_way.copy(), _SECONDS_FOR_RECEIPTS)
+        for lane in self._lanes:
+            lane.shards.stop()
+            lane.receipts.stop()
+            lane.staging.turn = Turn()
+        self._join()
+        with ThreadPool(len(self._lanes)) as pool:
+            wait([pool.submit(self._flush, lane) for lane in self._lanes], _SECONDS_FOR_CHECKPOINT)
+            pool.stop()
 
     def _flush(self, lane: _Lane) -> None:
         try:

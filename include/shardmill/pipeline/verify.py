@@ -12,6 +12,7 @@ from shardmill.metadata.manifest import Manifest, Part, Receipt, merged_columns
 from shardmill.metadata.published_chunks import with_receipts
 from shardmill.names import MAX_SHARDS
 from shardmill.pipeline.checks import apply_checks
+from shardmill.pipeline.commit_size import commit_size_warning
 from shardmill.pipeline.journal import record_refusal
 from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.run import Run
@@ -24,8 +25,6 @@ from shardmill.threads import each
 from shardmill.units import counted, human_size, listed
 
 log = logging.getLogger(__name__)
-
-_MANY_SHARDS = 1000
 
 
 @dataclass(frozen=True)
@@ -123,9 +122,5 @@ def _warnings(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt]) -
         for name in fields
         if name.lower() == "partition"  # DuckDB ignores case
     ]
-    goes_to_hub = any(destination.kind == "hub" for destination in plan.settings.destinations.values())
-    if goes_to_hub and len(manifest.shards) > _MANY_SHARDS:
-        warnings.append(
-            f"{len(manifest.shards):,} shards are many for one Hub commit. Use larger shards or more partitions."
-        )
-    return warnings
+    too_large = commit_size_warning(plan, receipts.values())
+    return [*warnings, too_large] if too_large else warnings

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from shardmill.names import short_hash
-from shardmill.parquet.decoding import column_span, leaves_of
+from shardmill.parquet.decoding import column_span, leaves_of, refuse_if_null_tensor
 from shardmill.parquet.page_ranges import NotByPagesError, PageRange, Span, decode_column
 from shardmill.reader.cache import Cache
 from shardmill.reader.files import DataFile, Digests
@@ -154,6 +154,7 @@ def _blaming(file: DataFile) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError) as error:
+        refuse_if_null_tensor(error)
         raise file.damaged(str(error).rstrip(".\n")) from None
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from shardmill.errors import NotFoundError, SpecError
+from shardmill.errors import NotFoundError, SpecError, StoreError
 from shardmill.locations import Location
 from shardmill.metadata import layout, paths
 from shardmill.metadata.card import parse_card
@@ -39,6 +39,11 @@ def read_plain(location: Location) -> PlainDataset:
     names = [name for name in entries if found.kind == "file" or _is_data(name)]
     if not names:
         raise NotFoundError(f"{location} holds no dataset: there are no Parquet files.")
+    if packed := [name for name in names if entries[name].is_gzipped]:
+        raise StoreError(
+            f"{location}: {listed(packed, 3)} has `Content-Encoding: gzip`, so no part of it can be read alone.",
+            "Upload it without that, or `push` it to a new place and read it there.",
+        )
     keys = layout.folder_keys(names)
     files = {name: PlainFile(found.storage, entries[name], own) for name, own in zip(names, keys, strict=True)}
     card = read_card(found, str(location))

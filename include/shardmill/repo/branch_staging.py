@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from time import monotonic
 
@@ -34,7 +35,8 @@ class BranchStaging(Staging):
         self._last_checkpoint = monotonic()
         self._has_branch = False
         self._editing = threading.Lock()  # guards `_uncommitted`
-        self._committing = threading.RLock()  # so that no checkpoint overtakes the shards of its receipts
+        self._batching = threading.Lock()  # so that no receipt overtakes its small shards
+        self._committing = threading.Lock()
         self._recalled: list[str] = []  # earlier revisions of the main branch
         self._small: dict[str, bytes] = {}  # not yet uploaded
         self._uncommitted: list[Edit] = []
@@ -45,7 +47,7 @@ class BranchStaging(Staging):
             self._upload({shard.path: file})
             return
         data = file.read_bytes()
-        with self._committing:
+        with self._batching:
             self._small[shard.path] = data
             if len(self._small) >= _BATCH_FILES or sum(map(len, self._small.values())) >= _BATCH_BYTES:
                 self._upload_small()
@@ -55,21 +57,23 @@ class BranchStaging(Staging):
             self._uncommitted.append(Write(f"{self.folder}/{note}", data))
 
     def write_receipt(self, attempt: str, receipt: Receipt) -> None:
-        with self._committing:
+        with self._batching:
             self._receipts.setdefault(attempt, []).append(receipt)
-            if monotonic() - self._last_checkpoint >= self._interval:
-                self.flush()
+            if monotonic() - self._last_checkpoint < self._interval:
+                return
+            self._last_checkpoint = monotonic()
+        self.flush()
 
     def flush(self) -> None:
-        with self._committing:
+        with self._batching:
             self._upload_small()
             while self._receipts:
                 self.write_receipts(*self._receipts.popitem())
-            edits = self._uncommitted[:]
-            if edits:
-                retried(lambda: self._commit(edits), conflicts=True)
-                with self._editing:
-                    del self._uncommitted[: len(edits)]
+        with self._committing:
+            # In their order, so that shards are committed no later than the receipts that name them.
+            left = len(self._uncommitted)
+            while left:
+                left -= retried(partial(self._commit_next, left), conflicts=True)
             self._last_checkpoint = monotonic()
 
     def discard(self, notes: Sequence[Note] | None = None) -> None:
@@ -110,8 +114,13 @@ class BranchStaging(Staging):
         with self._editing:
             self._uncommitted += uploaded
 
-    def _commit(self, edits: Sequence[Edit]) -> None:
-        """This is safe to repeat after an unknown outcome: every path is named after its content or its attempt."""
+    def _commit_next(self, most: int) -> int:
+        """Commit as many edits as the storage takes at once, and return their number.
+
+        This is safe to repeat after an unknown outcome: every path is named after its content or its attempt.
+        """
+        edits = self._uncommitted[: min(most, self.storage.files_a_commit)]
+        self.turn.wait()
         try:
             if not self._has_branch:
                 self.storage.create_branch(self.branch)
@@ -122,3 +131,6 @@ class BranchStaging(Staging):
         except NotFoundError:
             self._has_branch = False
             raise ConflictError(f"{self.storage.location}: another attempt at this run removed its branch.") from None
+        with self._editing:
+            del self._uncommitted[: len(edits)]
+        return len(edits)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 
+from shardmill.metadata.about import About
 from shardmill.metadata.manifest import Manifest
 from shardmill.repo.snapshot import Snapshot
 
@@ -15,6 +16,7 @@ class Change(ABC):
     operation: str  # as the log will call it
     allow_new_columns = True
     restored: str | None = None  # the earlier snapshot that its manifests come from
+    about: About | None = None  # for the card
 
     @abstractmethod
     def at_primary(self, primary: Snapshot) -> Wanted:

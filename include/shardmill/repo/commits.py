@@ -47,7 +47,7 @@ def commit(destination: Destination, staging: Staging, decide: Callable[[Snapsho
         return proposal, update
 
     proposal, update = retried(attempt, conflicts=True)
-    destination.settle(proposal.manifests)
+    destination.settle(proposal.manifests, proposal.about)
     after = _read_back(destination, update.manifests)
     return Result(proposal, update.base, after, update.commit, tuple(warnings))
 
@@ -100,7 +100,7 @@ def _prepare(base: Snapshot, decide: Callable[[Snapshot], Proposal]) -> tuple[Pr
     changes = _transitions(base, proposal)
     tags = {name: snapshot for name, snapshot in proposal.tags.items() if base.head.tags.get(name) != snapshot}
     if not changes and not tags and (base.exists or not proposal.creates):
-        return proposal, Update(base, None, b"", manifests)
+        return proposal, Update(base, None, b"", manifests, about=proposal.about)
 
     head = base.head.changed({name: change.after for name, change in changes.items()}, schemas_of(manifests), tags)
     replaced = [name for name, change in changes.items() if change.changes_manifest]
@@ -117,7 +117,9 @@ def _prepare(base: Snapshot, decide: Callable[[Snapshot], Proposal]) -> tuple[Pr
         removed=tuple(path for name in replaced for path in removed_shards(base, name, proposal.manifests[name])),
         restored=proposal.restored,
     )
-    return proposal, Update(base, record, heads.seal(head.at_commit(record.id)), manifests, proposal.tagged)
+    return proposal, Update(
+        base, record, heads.seal(head.at_commit(record.id)), manifests, proposal.tagged, proposal.about
+    )
 
 
 def _next_number(head: Head) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from shardmill.errors import NotFoundError, RepoMissingError, StoreError
 from shardmill.locations import Location
 from shardmill.metadata import paths
+from shardmill.metadata.about import About
 from shardmill.metadata.card import parse_card
 from shardmill.metadata.commit import Commit
 from shardmill.metadata.manifest import Manifest
@@ -33,6 +34,7 @@ class Update:
     sealed_head: bytes  # the head afterwards, as it is stored
     manifests: Sequence[Manifest]  # those of the partitions concerned
     tagged: Sequence[Manifest] = ()  # earlier ones, which a new tag needs
+    about: About | None = None  # for the card
 
 
 class MissingShardsError(StoreError):
@@ -69,7 +71,7 @@ class Destination(ABC):
     def write_stand_in(self, base: Snapshot, commit: Commit) -> None:
         """Add a record to the log in place of a damaged one."""
 
-    def settle(self, partitions: Collection[str] | None) -> None:  # noqa: B027
+    def settle(self, partitions: Collection[str] | None, about: About | None = None) -> None:  # noqa: B027
         """Finish what commits have left undone, and check the shards of these partitions; None stands for all."""
 
     def abandon_commits(self, cutoff: float) -> None:  # noqa: B027

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from shardmill.errors import DamagedError, ExpiredError, NotFoundError, TransientError
 from shardmill.metadata import paths
+from shardmill.metadata.about import About
 from shardmill.metadata.card import render_card
 from shardmill.metadata.commit import Commit
 from shardmill.metadata.head import Head, files_name
@@ -59,7 +60,7 @@ class ObjectDestination(Destination):
     def write_stand_in(self, base: Snapshot, commit: Commit) -> None:
         self.storage.write(paths.commit(CommitId(commit.number, commit.name)), commit.dump())
 
-    def settle(self, partitions: Collection[str] | None) -> None:
+    def settle(self, partitions: Collection[str] | None, about: About | None = None) -> None:
         snapshot = self.current()
         heads.check_understood(snapshot.head, self.location)
         if not snapshot.exists:
@@ -69,7 +70,7 @@ class ObjectDestination(Destination):
         # A writer that acts on a stale head does harm only until it looks at the head again, which it always does.
         for _ in range(_ROUNDS):
             self._move_shards(snapshot, folders)
-            self._write_card(snapshot.head)
+            self._write_card(snapshot.head, about)
             acted_on, snapshot = snapshot, read_snapshot(self.storage)
             if snapshot.version == acted_on.version or not snapshot.exists:
                 break
@@ -140,10 +141,10 @@ class ObjectDestination(Destination):
         with suppress(NotFoundError):  # another writer has moved it
             self.storage.move(source, target)
 
-    def _write_card(self, head: Head) -> None:
+    def _write_card(self, head: Head, about: About | None) -> None:
         def attempt() -> None:
             old, version = self.storage.read_versioned(paths.CARD)
-            new = render_card(head, old, self.location)
+            new = render_card(head, old, self.location, about)
             if new != old:
                 self.storage.swap(paths.CARD, new, version)
 

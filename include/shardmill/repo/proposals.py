@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from shardmill.metadata.about import About
 from shardmill.metadata.commit import Commit, Transition
 from shardmill.metadata.head import Lineage, PartitionState, Summary
 from shardmill.metadata.manifest import Manifest, Shard
@@ -22,6 +23,7 @@ class Proposal:
     restored: str | None = None
     source: Snapshot | None = None  # what it was copied from
     creates: bool = False  # make a dataset even if it is empty
+    about: About | None = None  # for the card
 
     def state_of(self, partition: str) -> PartitionState:
         manifest = self.manifests[partition]

@@ -10,6 +10,7 @@ from shardmill.metadata.manifest import Manifest, Receipt, Receipts, Shard
 from shardmill.metadata.paths import Note
 from shardmill.repo import shards as stored_shards
 from shardmill.repo.log import Log
+from shardmill.repo.turns import Turn
 from shardmill.storage.base import Entry, Storage
 
 Copies = dict[str, list[Entry]]  # by the path that a shard has once published, the files that could be it
@@ -22,6 +23,7 @@ class Staging(ABC):
         self.storage = storage
         self.run = run
         self.folder = f"{paths.RUNS}/{run}"
+        self.turn = Turn()  # among the tasks that share it
 
     @abstractmethod
     def put(self, shard: Shard, file: Path) -> None:

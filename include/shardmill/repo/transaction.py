@@ -172,7 +172,9 @@ def _decide(change: Change, replicas: Mapping[str, Snapshot], primary: Snapshot)
         name: _lineage_at_primary(primary.head.state_of(name), manifest, overruled[name], change.spec_of(name))
         for name, manifest in wanted.items()
     }
-    return Proposal(change.operation, wanted, lineages, change.allow_new_columns, restored=change.restored)
+    return Proposal(
+        change.operation, wanted, lineages, change.allow_new_columns, restored=change.restored, about=change.about
+    )
 
 
 def _lineage_at_primary(
@@ -202,7 +204,9 @@ def _follow(change: Change, decided: Proposal, replica: Snapshot, primary: Snaps
         for name, manifest in adapted.items()
     }
     allow_new_columns = change.allow_new_columns or bool(overtaken)
-    return Proposal(change.operation, adapted, lineages, allow_new_columns, restored=change.restored)
+    return Proposal(
+        change.operation, adapted, lineages, allow_new_columns, restored=change.restored, about=change.about
+    )
 
 
 def _has_nothing_of_its_own(replica: Snapshot, primary: Log, partition: str) -> bool:

@@ -20,7 +20,7 @@ from shardmill.sources.files import InputFile
 from shardmill.spec.keys import Format, ReadOptions, SourceSettings
 from shardmill.storage import open_storage
 from shardmill.storage.base import Entry
-from shardmill.storage.listing import Found, find, open_file
+from shardmill.storage.listing import Found, find, open_content
 from shardmill.units import listed
 
 log = logging.getLogger(__name__)
@@ -182,16 +182,19 @@ def with_splits(files: Sequence[Input], given: Sequence[str] | None) -> list[Inp
 def input_file(planned: Input, credentials: Credentials) -> InputFile:
     storage = open_storage(Location.parse(planned.root), credentials).at(planned.revision)
 
-    def check() -> None:
-        if not planned.revision and getattr(storage.stat(planned.path), "version", None) != planned.version:
+    def unchanged() -> Entry:
+        if planned.revision:
+            return Entry(planned.path, planned.size, planned.version)
+        entry = storage.stat(planned.path)
+        if entry is None or entry.version != planned.version:
             raise DataError(f"{planned.name} has changed or gone since the run was planned. Start a new run.")
+        return entry
 
     @contextmanager
     def opened() -> Iterator[Any]:
-        check()
-        with open_file(storage, planned.path, planned.size) as stream:
+        with open_content(storage, unchanged()) as stream:
             yield stream
-        check()
+        unchanged()
 
     local = storage.local_path(planned.path)
     return InputFile(planned.name, opened, local.parent if local else Path(), planned.keys)

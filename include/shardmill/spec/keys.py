@@ -193,6 +193,7 @@ class DestinationSettings(Section):
     url: str = Field(min_length=1)
     connection: str | None = None
     private: StrictBool = True
+    billing_project: str | None = None
 
     @field_validator("url")
     @classmethod
@@ -267,9 +268,16 @@ class Airflow(TaskSettings):
     stages: dict[Stage, TaskSettings] = {}
 
 
+class Card(Section):
+    license: str | None = None
+    pretty_name: str | None = None
+    tags: Strings = ()
+
+
 class Spec(Settings):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
     description: str = ""
+    card: Card = Card()
     source: SourceSettings
     schedule: str | None = None
     start_date: date | None = None

@@ -23,6 +23,7 @@ class Entry:
     sha256: str | None = None
     crc32c: str | None = None
     generation: str = ""  # in an object storage: changes whenever the file is written or moved, and never recurs
+    is_gzipped: bool = False  # by the store, as `Content-Encoding` says; size and checksum are of the packed bytes
 
 
 class Storage(ABC):
@@ -30,6 +31,7 @@ class Storage(ABC):
 
     location: Location
     revision: str | None = None  # set on a storage that is pinned to one moment
+    files_a_commit = 4000  # how many to change at once, where a change can be divided
 
     @abstractmethod
     def entries(self, folder: str = "") -> list[Entry]:
@@ -48,6 +50,9 @@ class Storage(ABC):
     @abstractmethod
     def prepare(self, private: bool) -> None:
         """Create the location if that is ours to do, and fail now if we may not write there."""
+
+    def check_card(self, card: bytes) -> None:  # noqa: B027
+        """Fail now if the storage would refuse this dataset card."""
 
     def read_if_there(self, path: str) -> bytes | None:
         try:
@@ -136,6 +141,8 @@ class Revision:
 
 class BranchingStorage(Storage):
     """A storage like a git repo, in which one commit changes any number of files and earlier revisions are kept."""
+
+    files_a_commit = 100  # as the Hub advises
 
     @abstractmethod
     def upload(self, files: Mapping[str, Path | bytes]) -> list[Uploaded]:

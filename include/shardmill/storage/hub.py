@@ -1,12 +1,14 @@
 """Files in a dataset repo on the Hugging Face Hub."""
 
 import copy
+import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self, cast
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from huggingface_hub import (
     CommitOperation,
@@ -14,18 +16,25 @@ from huggingface_hub import (
     CommitOperationCopy,
     CommitOperationDelete,
     RepoFile,
-    get_session,
     hf_hub_url,
 )
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.errors import BadRequestError
 
-from shardmill.errors import NotFoundError, RepoMissingError, SpecError
+from shardmill.errors import NotFoundError, RepoMissingError, SpecError, StoreError, TimedOutError
 from shardmill.locations import Credentials, Location
 from shardmill.storage.base import BranchingStorage, Copy, Delete, Edit, Entry, Revision, Uploaded, Write
 from shardmill.storage.hub_client import HubClient
+from shardmill.storage.hub_downloads import Downloads
+from shardmill.storage.hub_errors import XetRefusalError
+from shardmill.storage.retries import retried
+from shardmill.units import counted
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_EXPIRED = (400, 401, 403, 404, 410)  # what a storage host may answer to an old signature
+_PAGE = 1000  # entries of a listing
+_FEWEST_FILES_A_COMMIT = 10
+# In a listing or an upload the client sits out a 429 by itself, for up to five minutes, so those get more time-outs.
+_PATIENCE = 5
+_BYTES_A_TIME_OUT = 10_000_000  # an upload that is slower than this has stalled
 
 
 class HubStorage(BranchingStorage):
@@ -33,7 +42,7 @@ class HubStorage(BranchingStorage):
         self.location = location
         self.client = HubClient(location, credentials)
         self._branch = unquote(location.revision or "main")
-        self._direct_urls: dict[str, str | None] = {}  # by the Hub's own address, which has the revision
+        self._downloads = Downloads(self.client)
 
     def latest(self) -> Self:
         api, name = self.client.api, self.location.container
@@ -52,12 +61,15 @@ class HubStorage(BranchingStorage):
         return f"{page}/commit/{self.revision}" if self.revision else page
 
     def entries(self, folder: str = "") -> list[Entry]:
-        def request() -> list[Entry]:
-            found = self.client.api.list_repo_tree(**self._where, path_in_repo=folder or None, recursive=True)
-            return sorted((_entry(file) for file in found if isinstance(file, RepoFile)), key=lambda entry: entry.path)
+        def attempt() -> list[Entry]:
+            tree = iter(self.client.api.list_repo_tree(**self._where, path_in_repo=folder or None, recursive=True))
+            files: list[RepoFile] = []
+            while page := self.client.call_once(f"listing {folder}/", lambda: list(islice(tree, _PAGE)), _PATIENCE):
+                files += [file for file in page if isinstance(file, RepoFile)]
+            return sorted(map(_entry, files), key=lambda entry: entry.path)
 
         try:
-            return self.client.call(f"listing {folder}/", request)
+            return retried(attempt)
         except RepoMissingError:
             raise
         except NotFoundError:
@@ -69,40 +81,12 @@ class HubStorage(BranchingStorage):
         return next((_entry(file) for file in found if isinstance(file, RepoFile)), None)
 
     def read(self, path: str, start: int = 0, length: int | None = None) -> bytes:
-        return self.client.call(path, lambda: self._read(path, start, length))
+        def request() -> bytes:
+            url = hf_hub_url(**self._where, filename=path, endpoint=self.client.api.endpoint)
+            is_pinned = bool(_COMMIT.fullmatch(self.revision or ""))
+            return self._downloads.read(url, None if length is None else (start, length), is_pinned)
 
-    def _read(self, path: str, start: int, length: int | None) -> bytes:
-        api = self.client.api
-        url = hf_hub_url(**self._where, filename=path, endpoint=api.endpoint)
-        authorized = build_hf_headers(token=api.token)
-        if length is None:
-            response = get_session().get(url, headers=authorized)
-            hf_raise_for_status(response)
-            return response.content
-
-        ranged = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
-        direct = self._direct_url(url, authorized)
-        response = get_session().get(direct or url, headers=ranged if direct else authorized | ranged)
-        if direct and response.status_code in _EXPIRED:
-            self._direct_urls.pop(url, None)
-            response = get_session().get(url, headers=authorized | ranged)
-        hf_raise_for_status(response)
-        if response.status_code == 200:  # a server may ignore a range
-            return response.content[start : start + length]
-        return response.content
-
-    def _direct_url(self, url: str, headers: Mapping[str, str]) -> str | None:
-        """Return the signed address to which the Hub redirects for a large file. It takes no token, and no quota."""
-        if not _COMMIT.fullmatch(self.revision or ""):
-            return None  # on a branch the file may change
-        if url not in self._direct_urls:
-            response = get_session().head(url, headers=headers, follow_redirects=False)
-            if not response.is_redirect:
-                hf_raise_for_status(response)
-            target = response.headers.get("Location", "")
-            is_elsewhere = urlsplit(target).netloc not in ("", urlsplit(url).netloc)
-            self._direct_urls[url] = target if is_elsewhere else None
-        return self._direct_urls.get(url)
+        return self.client.call(path, request, patience=math.inf)  # it times out by itself, once it stalls
 
     def read_versioned(self, path: str) -> tuple[bytes | None, str | None]:
         pinned = self if self.revision else self.latest()
@@ -117,23 +101,55 @@ class HubStorage(BranchingStorage):
             self.client.call("creating the repo", lambda: api.create_repo(**repo, private=private, exist_ok=True))
             self.client.call("checking access", lambda: api.auth_check(**repo, write=True))
 
+    def check_card(self, card: bytes) -> None:
+        def request() -> None:
+            asked = {"content": card.decode(), "repoType": "dataset"}
+            try:
+                self.client.send("POST", f"{self.client.api.endpoint}/api/validate-yaml", json=asked)
+            except BadRequestError as error:
+                reasons = " ".join(found["message"] for found in error.response.json().get("errors", ()))
+                raise SpecError(f"{self.location} would refuse the spec's `card`: {reasons}") from None
+
+        self.client.call("checking the card", request)
+
     def upload(self, files: Mapping[str, Path | bytes]) -> list[Uploaded]:
         api, repo = self.client.api, self.client.repo
-        additions = [CommitOperationAdd(path, content) for path, content in files.items()]
-        what = f"uploading {additions[-1].path_in_repo}"
-        self.client.call(what, lambda: api.preupload_lfs_files(**repo, additions=additions, num_threads=8))
-        return [Uploaded(addition.path_in_repo, addition) for addition in additions]
+
+        def request() -> list[Uploaded]:
+            additions = [CommitOperationAdd(path, content) for path, content in files.items()]
+            api.preupload_lfs_files(**repo, additions=additions, num_threads=8)
+            return [Uploaded(addition.path_in_repo, addition) for addition in additions]
+
+        size = sum(len(file) if isinstance(file, bytes) else file.stat().st_size for file in files.values())
+        what = f"uploading {max(files)}"
+        try:
+            return self.client.call(what, request, _PATIENCE + size / _BYTES_A_TIME_OUT)
+        except XetRefusalError as error:
+            # If the refusal was the Hub's, asking it for Xet's token once more brings the reason.
+            token_url = f"{api.endpoint}/api/datasets/{self.location.container}/xet-write-token/main"
+            self.client.call(what, lambda: self.client.send("GET", token_url))
+            raise StoreError(
+                f"{error} The token may write to the repo, but the Hub's storage refused the upload.",
+                "See whether the account's storage quota is full.",
+            ) from None
 
     def commit(self, edits: Sequence[Edit], message: str, parent: str | None = None, branch: str | None = None) -> None:
         self._refuse_other_branch()
-        with self.client.translated("saving a checkpoint" if branch else "committing"):
-            self.client.api.create_commit(
-                **self.client.repo,
-                operations=[_operation(edit) for edit in edits],
-                revision=branch,
-                parent_commit=parent,
-                commit_message=message,
+        api, where = self.client.api, {**self.client.repo, "revision": branch}
+        operations = [_operation(edit) for edit in edits]
+        additions = [operation for operation in operations if isinstance(operation, CommitOperationAdd)]
+        what = f"{'saving a checkpoint of' if branch else 'committing'} {counted(len(edits), 'file')}"
+        self.client.call_once(what, lambda: api.preupload_lfs_files(**where, additions=additions), _PATIENCE)
+        try:
+            self.client.call_once(
+                what,
+                lambda: api.create_commit(**where, operations=operations, parent_commit=parent, commit_message=message),
             )
+        except TimedOutError as error:
+            self.files_a_commit = max(_FEWEST_FILES_A_COMMIT, min(self.files_a_commit, len(edits)) // 2)
+            if len(edits) > BranchingStorage.files_a_commit:  # only a partition cannot be divided
+                raise TimedOutError(f"{error} If so many are too many, raise `shard_size`.") from None
+            raise
 
     def revisions(self) -> list[Revision]:
         commits = self.client.call("listing commits", lambda: self.client.api.list_repo_commits(**self._where))
@@ -166,7 +182,7 @@ def _operation(edit: Edit) -> CommitOperation:
         case Write(path, data):
             return CommitOperationAdd(path, data)
         case Uploaded(_, addition):
-            return cast(CommitOperationAdd, addition)
+            return copy.copy(cast(CommitOperationAdd, addition))  # the client marks it as spent
         case Copy(path, revision):
             return CommitOperationCopy(path, path, src_revision=revision)
         case Delete(path):

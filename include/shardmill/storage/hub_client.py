@@ -1,44 +1,17 @@
-"""Calls to one dataset repo through `huggingface_hub`, with time-outs and with its errors sorted into ours."""
+"""Calls to one dataset repo through `huggingface_hub`: bounded in time, and with its errors sorted into ours."""
 
-import logging
-import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from json import JSONDecodeError
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from huggingface_hub import HfApi, errors, get_session
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
+from huggingface_hub import HfApi, get_session
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-from shardmill.errors import (
-    ConflictError,
-    NotFoundError,
-    RepoMissingError,
-    ShardmillError,
-    SpecError,
-    StoreError,
-    TransientError,
-)
 from shardmill.locations import Credentials, Location
-from shardmill.storage.retries import is_transient, retried, server_wait, timeout
+from shardmill.stopping import awaited
+from shardmill.storage.hub_errors import translated
+from shardmill.storage.retries import retried, timeout
 
 T = TypeVar("T")
-
-
-def _unsigned(record: logging.LogRecord) -> bool:
-    """The address of an upload or a download is signed, and so is a credential of sorts."""
-    record.msg, record.args = re.sub(r"(https?://[^\s?]+)\?\S*[Ss]ignature\S*", r"\1", record.getMessage()), ()
-    return True
-
-
-for _logger in (httpx.__name__, "huggingface_hub.utils._http"):
-    logging.getLogger(_logger).addFilter(_unsigned)
-
-
-def _limit_time(request: httpx.Request) -> None:
-    """Most of the client's calls take no time-out and wait for ever. Those that set one keep it."""
-    limits = request.extensions.get("timeout", {})
-    request.extensions["timeout"] = {key: limits.get(key) or timeout() for key in ("connect", "read", "write", "pool")}
 
 
 class HubClient:
@@ -51,63 +24,23 @@ class HubClient:
     def api(self) -> HfApi:
         return HfApi(endpoint=self._credentials.get("endpoint"), token=self._credentials.get("token"))
 
-    def call(self, what: str, request: Callable[[], T]) -> T:
-        def attempt() -> T:
-            with self.translated(what):
-                return request()
+    def call(self, what: str, request: Callable[[], T], patience: float = 1) -> T:
+        """As `call_once`, but transient errors are retried."""
+        return retried(lambda: self.call_once(what, request, patience))
 
-        return retried(attempt)
+    def call_once(self, what: str, request: Callable[[], T], patience: float = 1) -> T:
+        """Give a request `patience` times the time-out. Most of the client's calls would wait for ever."""
+        with translated(f"{self.location}: {what}"):
+            return awaited(request, patience * timeout())
 
-    def get_json(self, url: str, query: Mapping[str, str]) -> Any:
-        """Ask one of the Hub's side services, once: its callers have other ways to the answer."""
-        with self.translated(url):
-            response = get_session().get(url, params=query, headers=build_hf_headers(token=self.api.token))
+    def send(self, method: str, url: str, headers: dict[str, str] | None = None, **options: Any) -> Any:
+        """Make a request for which the client has no method, through its session and with its token."""
+        headers = build_hf_headers(token=self.api.token, headers=headers)
+        response = get_session().request(method, url, headers=headers, timeout=timeout(), **options)
+        if not response.is_redirect:
             hf_raise_for_status(response)
-            return response.json()
+        return response
 
-    @contextmanager
-    def translated(self, what: str) -> Iterator[None]:
-        if _limit_time not in (hooks := get_session().event_hooks["request"]):
-            hooks.append(_limit_time)
-        try:
-            yield
-        except ShardmillError:
-            raise
-        except Exception as error:
-            # The client wraps a failed upload in a RuntimeError that names the file.
-            wrapped = isinstance(error, RuntimeError) and error.__cause__
-            where = f"{self.location}: {error}".rstrip(".") if wrapped else f"{self.location}: {what}"
-            if (ours := _translation(wrapped or error, where)) is None:
-                raise
-            raise ours from None
-
-
-def _translation(error: BaseException, where: str) -> ShardmillError | None:
-    # Messages leave the client's own text out: it quotes URLs, and those of uploads and downloads are signed.
-    if isinstance(error, errors.HfHubHTTPError):
-        response = error.response
-        status = response.status_code
-        said = f"{where}: {status} {str(error.server_message or response.reason_phrase).rstrip('.')}."
-        advice = " Set HF_TOKEN, or the spec's connection, to a token with access to this repo."
-        if isinstance(error, errors.RepositoryNotFoundError) and not isinstance(error, errors.GatedRepoError):
-            return RepoMissingError(f"{where}: the repo does not exist, or is private.{advice}")
-        if status == 404:
-            return NotFoundError(said)
-        if status in (409, 412):
-            return ConflictError(f"{where}: another writer committed first.")
-        if is_transient(status):
-            return TransientError(said, server_wait(response.headers))
-        return StoreError(said + advice if status in (401, 403) else said)
-    if isinstance(error, errors.HFValidationError):
-        return SpecError(f"{where}: {error}")
-    if isinstance(error, errors.EntryNotFoundError):
-        return NotFoundError(f"{where}: {error}")
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return StoreError(f"{where}: HF_HUB_OFFLINE is set.")
-    # A RuntimeError comes from Xet, or from a session that the client closed under another thread. A gateway's error
-    # page reaches us as bad JSON.
-    if isinstance(error, httpx.TransportError | ConnectionError | TimeoutError | RuntimeError | JSONDecodeError):
-        return TransientError(f"{where}: the connection failed ({type(error).__name__}).")
-    if isinstance(error, ValueError):  # the Hub refused the card's metadata, or an LFS object
-        return StoreError(f"{where}: {error}")
-    return None
+    def get_json(self, url: str, query: dict[str, str]) -> Any:
+        """Ask one of the Hub's side services, once: its callers have other ways to the answer."""
+        return self.call_once(url, lambda: self.send("GET", url, params=query).json())

@@ -2,10 +2,15 @@
 
 import glob
 import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import BinaryIO, Literal, cast
 
+import pyarrow as pa
 from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import glob_translate
 
@@ -73,6 +78,19 @@ def _find_local(path: Path) -> Found:
 def _named_files(root: Path, names: list[str], kind: Literal["file", "glob"]) -> Found:
     storage = open_storage(Location.parse(root))
     return Found(storage, "", list(filter(None, map(storage.stat, names))), kind)
+
+
+@contextmanager
+def open_content(storage: Storage, entry: Entry) -> Iterator[BinaryIO]:
+    """Open a file with any `Content-Encoding` undone, unless its name ends in .gz, which then stands for that."""
+    with open_file(storage, entry.path, entry.size) as stored:
+        if not entry.is_gzipped or entry.path.lower().endswith(".gz"):
+            yield stored
+            return
+        with TemporaryFile() as unpacked:  # some formats need to seek
+            shutil.copyfileobj(pa.CompressedInputStream(stored, "gzip"), unpacked)
+            unpacked.seek(0)
+            yield unpacked
 
 
 def open_file(storage: Storage, path: str, size: int) -> BinaryIO:

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from tenacity import RetryCallState, Retrying, retry_if_exception
 
-from shardmill.errors import ConflictError, SpecError, TransientError
+from shardmill.errors import BusyError, ConflictError, SpecError, TransientError
+from shardmill.stopping import sleep
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -31,6 +32,15 @@ def timeout() -> float:
     return _setting("SHARDMILL_TIMEOUT", 120)
 
 
+def commit_seconds() -> float:
+    """The time to allow for another writer's commit on the Hub."""
+    return 10 * _first_wait()
+
+
+def _first_wait() -> float:
+    return _setting("SHARDMILL_RETRY_WAIT", 0.5)
+
+
 def is_transient(status: int) -> bool:
     return status in (408, 429) or (status >= 500 and status != 501)
 
@@ -49,7 +59,7 @@ def retried(action: Callable[[], T], conflicts: bool = False) -> T:
     A lost race is tried again only with `conflicts`, which says that `action` reads anew what it depends on.
     """
     policy = _Policy(conflicts)
-    return Retrying(retry=retry_if_exception(policy.allows_retry), wait=policy.wait, reraise=True)(action)
+    return Retrying(retry=retry_if_exception(policy.allows_retry), wait=policy.wait, sleep=sleep, reraise=True)(action)
 
 
 class _Policy:
@@ -58,7 +68,6 @@ class _Policy:
     def __init__(self, conflicts: bool) -> None:
         self._retries_conflicts = conflicts
         self._retries = _setting("SHARDMILL_RETRIES", 8)
-        self._first_wait = _setting("SHARDMILL_RETRY_WAIT", 0.5)
         self._lost_races = 0
         self._failures = 0
 
@@ -82,8 +91,13 @@ class _Policy:
     def wait(self, state: RetryCallState) -> float:
         error = state.outcome.exception() if state.outcome else None
         asked = getattr(error, "wait", None) or 0
-        doublings = min(self._lost_races, 4) if isinstance(error, ConflictError) else self._failures
-        backoff = min(self._first_wait * 2**doublings, _LONGEST_BACKOFF)
-        seconds = asked + random.uniform(0.25, 0.5) * backoff
+        seconds = asked + self._backoff(error)
         log.warning("%s Trying again in %.1f s%s.", error, seconds, ", as the server asked" if asked else "")
         return float(seconds)
+
+    def _backoff(self, error: BaseException | None) -> float:
+        if isinstance(error, BusyError):
+            # Each refusal suggests more writers, and may cost quota. So they spread out over 8 to 64 commits' time.
+            return random.uniform(1, 4 * 2 ** min(self._lost_races, 4)) * commit_seconds()
+        doublings = min(self._lost_races, 4) if isinstance(error, ConflictError) else self._failures
+        return random.uniform(0.25, 0.5) * min(_first_wait() * 2.0**doublings, _LONGEST_BACKOFF)

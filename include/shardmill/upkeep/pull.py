@@ -25,8 +25,9 @@ from shardmill.repo.transaction import Transaction
 from shardmill.repo.versions import Reference
 from shardmill.storage.folder import FolderStorage
 from shardmill.units import human_size, listed
+from shardmill.upkeep.batches import copy_in_batches
 from shardmill.upkeep.pull_plain import chosen_files, download_files
-from shardmill.upkeep.sync import batches, unsound
+from shardmill.upkeep.sync import unsound
 
 
 class Pulled(Record):
@@ -114,10 +115,9 @@ def _pull_own(
         same = [name for name, manifest in wanted.items() if here.head.manifest_of(name) == manifest.name]
         gone = [name for name in here.head.partitions if selection.has_partition(name) and name not in wanted]
         due = [*gone, *sorted(wanted.keys() - set(same) | set(unsound(here, same)))]
-        commits = [
-            transaction.copy(lambda: source, batch, partial(_choose, batch, wanted), target.local_path(paths.DOWNLOADS))
-            for batch in batches(source.head, due)
-        ]
+        downloads = target.local_path(paths.DOWNLOADS)
+        choose = partial(_choose, wanted=wanted)
+        commits = copy_in_batches(transaction, lambda: source, source.head, due, choose, downloads)
     copied = [shard for committed in commits for shard in committed.copied]
     return Pulled(
         folder=str(target.location),
@@ -136,7 +136,7 @@ def _selected(manifest: Manifest, selection: Selection, here: Snapshot) -> Manif
     return manifest.with_splits({split: part for split, part in manifest.splits.items() if split in splits})
 
 
-def _choose(partitions: Sequence[str], wanted: Mapping[str, Manifest], here: Snapshot, source: Snapshot) -> Proposal:
+def _choose(partitions: Sequence[str], here: Snapshot, source: Snapshot, wanted: Mapping[str, Manifest]) -> Proposal:
     """A pulled folder follows its source, whichever of the two is newer."""
     manifests = {name: wanted.get(name) for name in partitions}
     lineages = {}

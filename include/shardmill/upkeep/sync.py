@@ -1,7 +1,7 @@
 """Copying to one destination what it lacks of another."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from shardmill.errors import DamagedError, ExpiredError, SpecError
@@ -19,10 +19,10 @@ from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.threads import each
 from shardmill.units import counted, human_size, listed
+from shardmill.upkeep.batches import copy_in_batches
 
 log = logging.getLogger(__name__)
 
-_SHARDS_A_COMMIT = 2000
 _PASSES = 3  # a later one takes what was published at the source during the one before
 
 
@@ -76,26 +76,11 @@ def sync(source: Destination, transaction: Transaction, partitions: Collection[s
         ]
         if number > 0 and not due:
             break
-        for batch in batches(head, _in_need(target.current(), snapshot, due)):
-            choose = partial(_choose, batch, start.head, partitions is not None)
-            commits.append(transaction.copy(source.current, batch, choose))
+        choose = partial(_choose, start=start.head, are_named=partitions is not None)
+        commits += copy_in_batches(transaction, source.current, head, _in_need(target.current(), snapshot, due), choose)
         done |= {name: head.manifest_of(name) for name in due}
         snapshot = source.current()
     return _synced(snapshot, target.current(), commits)
-
-
-def batches(head: Head, partitions: Sequence[str]) -> Iterator[list[str]]:
-    """Divide partitions among commits. There is at least one, since even an empty commit mends the card."""
-    batch: list[str] = []
-    shards = 0
-    for name in partitions:
-        own = head.partitions[name].totals.shards if name in head.partitions else 0
-        if batch and shards + own > _SHARDS_A_COMMIT:
-            yield batch
-            batch, shards = [], 0
-        batch.append(name)
-        shards += own
-    yield batch
 
 
 def unsound(target: Snapshot, partitions: Sequence[str]) -> list[str]:
@@ -119,7 +104,7 @@ def _in_need(target: Snapshot, source: Snapshot, partitions: Sequence[str]) -> l
     return sorted(set(present) - set(same) | set(unsound(target, same)))
 
 
-def _choose(partitions: Sequence[str], start: Head, are_named: bool, target: Snapshot, source: Snapshot) -> Proposal:
+def _choose(partitions: Sequence[str], target: Snapshot, source: Snapshot, start: Head, are_named: bool) -> Proposal:
     """`start` is the target's head from when the sync began. Partitions that the user has named are overruled."""
     target_log, source_log = Log(target), Log(source)
     copied, dropped = [], []
