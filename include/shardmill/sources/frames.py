@@ -1,5 +1,6 @@
 """The columns of pandas and Polars DataFrames. Neither library is imported unless the user has."""
 
+import sys
 from collections import Counter
 from typing import Any
 
