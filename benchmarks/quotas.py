@@ -11,12 +11,12 @@ from typing import Any
 from benchmarks import data
 from benchmarks.harness import fresh, peak_memory, print_table, start_servers, workspace
 
-SCALE = 0.05  # seconds that stand for one
+SCALE = 0.1  # seconds that stand for one
 PARTITIONS, CHUNKS, TASKS = 16, 100, 8
 GENERATOR = """
 import numpy as np
 def generate(chunk):
-    yield {"id": np.random.default_rng(chunk.seed).integers(2**62, size=350)}
+    yield {"id": np.random.default_rng(chunk.seed).integers(2**62, size=260)}
 """
 REPO = "hf://datasets/acme/corpus"
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
@@ -36,6 +37,7 @@ for line in sys.stdin:
     except Exception:
         print(json.dumps([None, traceback.format_exc()]), file=replies, flush=True)
 """
+_IMPORTS = "from airflow.sdk import DAG, Asset, task\nfrom shardmill_airflow import build_dags, task_group\n"
 
 
 class Home:
@@ -58,6 +60,17 @@ class Home:
     def spec(self, **spec):
         (self.specs / f"{spec['name']}.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
         return spec["name"]
+
+    @contextmanager
+    def dag_file(self, name, code):
+        """Have a DAG file of the user's own for a while, in place of any of that name."""
+        file = self.folder / "dags" / name
+        original = file.read_text() if file.exists() else None
+        file.write_text(_IMPORTS + code)
+        try:
+            yield
+        finally:
+            file.unlink() if original is None else file.write_text(original)
 
     def airflow(self, *arguments):
         result = subprocess.run([AIRFLOW, *arguments], env=self.environment, capture_output=True, text=True)

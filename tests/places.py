@@ -137,7 +137,7 @@ def _cache_root():
     return root
 
 
-def store_partitions(folder, tables):
+def store_partitions(folder, tables, names=None):
     """Store a dataset of many partitions in one step, which is far quicker than a push for each."""
     from shardmill.metadata import paths
     from shardmill.metadata.head import Summary
@@ -145,11 +145,11 @@ def store_partitions(folder, tables):
     from shardmill.parquet.shards import encode_shards
     from shardmill.pipeline.push import push_settings
 
-    shardmill.push(tables[0], folder.location, "0000")
+    names = names or [f"{number:04d}" for number in range(len(tables))]
+    shardmill.push(tables[0], folder.location, names[0])
     settings = push_settings(folder.location, "train", True, {"effort": "fast"})
     summaries = {}
-    for number, columns in enumerate(tables[1:], 1):
-        name = f"{number:04d}"
+    for name, columns in zip(names[1:], tables[1:], strict=True):
         (encoded,) = encode_shards([("train", pa.table(columns))], settings, name, 0, folder.root)
         folder.put(encoded.shard.path, encoded.file.read_bytes())
         encoded.file.unlink()

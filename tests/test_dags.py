@@ -32,6 +32,7 @@ CONNECTIONS = {
         "conn_type": "google_cloud_platform",
         "extra": {"project": "p", "keyfile_dict": json.dumps(ACCOUNT)},
     },
+    "AIRFLOW_CONN_OWN_TYPE": {"conn_type": "shardmill_gcs", "login": "p", "password": json.dumps(ACCOUNT)},
     "AIRFLOW_CONN_BORROWED": {
         "conn_type": "google_cloud_platform",
         "extra": {"impersonation_chain": "other@example.invalid"},
@@ -77,6 +78,16 @@ def counter(home, place, name, chunks=1, **keys):
     return home.spec(
         **{"name": name, "mode": "streaming", "source": source, "destinations": {"to": place.location}, **keys}
     )
+
+
+def events(airflow, name):
+    """The asset events of a DAG, those with a partition key first."""
+    return airflow(f"""
+from airflow.models.asset import AssetEvent
+from airflow.settings import Session
+found = Session().query(AssetEvent).filter(AssetEvent.source_dag_id == {name!r})
+result = sorted(({{"key": e.partition_key, **e.extra}} for e in found), key=lambda event: not event["key"])
+""")
 
 
 def states(run):
@@ -132,9 +143,9 @@ def test_spectrograms_come_up_in_datasets_as_array2d(home, airflow, gcs, hub):
         assert np.array_equal(row["features"], next(shardmill.load(gcs.location).batches(1))["features"][0])
         assert str(row["source"]).startswith("synthesized tone")
 
-    events = "from airflow.models.asset import AssetEvent as E; from airflow.settings import Session"
-    (event,) = airflow(f"{events}\nresult = [e.extra for e in Session().query(E).filter(E.source_dag_id == {name!r})]")
-    assert (event["partition"], event["rows"]) == ("v1", 40)
+    keyed, ordinary = events(airflow, name)
+    assert (keyed["key"], ordinary["key"]) == ("v1", None)
+    assert [(event["partition"], event["rows"]) for event in (keyed, ordinary)] == [("v1", 40)] * 2
 
 
 @pytest.mark.parametrize("mode", ["staged", "streaming"])
@@ -170,20 +181,19 @@ start, scheduled = pendulum.datetime(2026, 1, 6, 12), [None]
 for _ in range(3):
     restriction = TimeRestriction(start, None, catchup=True)
     scheduled.append(timetable.next_dagrun_info_v2(last_dagrun_info=scheduled[-1], restriction=restriction))
-backfilled = timetable.iter_partition_dagrun_infos(earliest=start, latest=start.add(days=3))
-def partition(info):
-    run = DagRun(run_after=info.run_after, partition_key=info.partition_key)
-    return partition_of(spec, {"dag_run": run, "params": {}})
-result = [list(map(partition, infos)) for infos in (scheduled[1:], backfilled)]
+runs = [DagRun(run_after=info.run_after, logical_date=info.logical_date) for info in scheduled[1:]]
+with_keys = [DagRun(run_after=start, partition_key=f"2026-01-0{day}") for day in (6, 7, 8)]
+result = [[partition_of(spec, run) for run in kind] for kind in (runs, with_keys)]
 """)
     assert found == [["2026-01-05", "2026-01-06", "2026-01-07"]] * 2
 
     airflow.run(name, run_after="2026-01-07T03:30Z")  # by hand, with no logical date, late on the 6th in New York
     files = folder.files()
-    airflow.run(name, logical_date="2026-01-06T15:00Z")
+    assert ["publish", "success", 1, "2026-01-05"] in airflow.run(name, logical_date="2026-01-06T15:00Z")["tasks"]
     airflow.run(name, partition="2026-01-05")
     assert "Already published: partition 2026-01-05" in airflow.log and folder.files() == files
     assert sorted_rows(shardmill.load(folder.location).to_table().to_pylist()) == flights_of("2026-01-05")
+    assert [event["key"] for event in events(airflow, name)] == ["2026-01-05"] * 3 + [None] * 3
 
 
 def test_the_form_gives_a_trial_and_params_that_stay_text(home, airflow, gcs):
@@ -274,11 +284,15 @@ def test_the_audit_verifies_before_it_collects(home, airflow, folder, gcs):
         shardmill.push({"id": [1]}, place.location)
         counter(home, place, name)
     counter(home, folder.another(), "new")
+    shardmill.push({"id": [1]}, (stopped := folder.another()).location, "2026-01-05")
+    counter(home, stopped, "stopped", schedule="0 2 * * *")
     folder.flip_byte(min(folder.shards()), 10)
     assert states(airflow.run("shardmill_audit")) == {
         **{"verify_sound": "success", "verify_damaged": "failed", "verify_new": "skipped"},
         **{"gc_sound": "success", "gc_damaged": "upstream_failed", "gc_new": "skipped"},
+        **{"verify_stopped": "success", "gc_stopped": "success", "status_stopped": "failed"},
     }
+    assert "which the schedule should have made: 2026-01-06 to " in airflow.log
 
 
 def test_a_broken_spec_is_an_import_error_that_spares_the_others(home, airflow, folder):
@@ -295,6 +309,110 @@ result = sorted(bag.dags), list(bag.import_errors.values()), bag.dags["good"].do
     assert "typo.yaml: shard_sise: unknown key" in errors[0] and "cron.yaml: schedule: expected a cron" in errors[0]
     assert (tasks["generate"], tasks["encode"]) == (["p", "gpu", 5], ["p", "default", 2])
     assert "<b>" not in documentation and "](" not in documentation and "Destination to" in documentation
+
+
+def test_a_connection_to_gcs_needs_no_google_provider(home, airflow, gcs):
+    name = counter(home, gcs, "own_type", destinations={"to": {"url": gcs.location, "connection": "own_type"}})
+    assert airflow.run(name, partition="a")["state"] == "success" and KEY.decode().splitlines()[1] not in airflow.log
+    assert all("Bearer" in one.headers["Authorization"] for one in gcs.server.requests if one.route != "token")
+
+
+def test_a_schedule_that_overwrites_its_day_warns_on_the_page_and_in_the_run(home, airflow, folder):
+    name = counter(home, folder, "hourly", schedule="0 * * * *")
+    page = airflow(f"dag = parse().dags[{name!r}]\nresult = dag.description, dag.doc_md")
+    assert all("Warning" in text and "fires more than once a day" in text for text in page)
+    airflow.run(name, logical_date="2026-01-05T14:00Z")
+    assert "fires more than once a day" in airflow.log
+
+    name = counter(home, by_hour := folder.another(), "by_hour", schedule="0 * * * *", partition_by="hour")
+    for hour in (14, 15):
+        airflow.run(name, logical_date=f"2026-01-05T{hour}:00Z")
+    assert list(by_hour.published()) == ["2026-01-05T14", "2026-01-05T15"] and "more than once" not in airflow.log
+
+
+def test_a_failures_cause_is_an_error_line_of_its_own_that_says_what_to_clear(home, airflow, folder):
+    (home.specs / "faulty.py").write_text("def rate():\n    return 1 / 0\ndef generate(chunk):\n    yield rate()\n")
+    name = counter(home, folder, "faulty", source={"python": "faulty.py:generate"}, airflow={"retries": 0})
+    airflow.run(name, partition="a")
+    (line,) = {line for line in airflow.log.splitlines() if "error" in line[:60] and "the generator raised" in line}
+    assert "ZeroDivisionError" in line and "faulty.py, line 2)" in line and "clear the task `plan`" in line
+
+
+def test_the_users_arguments_reach_every_dag_and_the_second_file_does_not_undo_them(home, airflow, folder):
+    pod = {"pod_override": {"spec": {"nodeSelector": {"gpu": "yes"}}}}
+    stages = {"build": {"timeout": "6h", "retries": 5, "executor_config": pod}}
+    counter(home, folder, "tuned", airflow={"timeout": "10m", "stages": stages})
+    counter(home, folder.another(), "derived", after="tuned")
+    arguments = '{"owner": "ml", "retries": 7}, tags=["audio"], max_active_runs=3'
+    with home.dag_file("shardmill_dags.py", f"globals().update(build_dags({str(home.specs)!r}, {arguments}))"):
+        errors, dags, tasks = airflow("""
+bag = parse()
+dags = {name: [dag.owner, sorted(dag.tags), dag.max_active_runs] for name, dag in bag.dags.items()}
+tasks = {t.task_id: [t.retries, t.execution_timeout.seconds, t.executor_config] for t in bag.dags["tuned"].tasks}
+result = bag.import_errors, dags, tasks
+""")
+    names = ["derived", "tuned", "shardmill_audit", "shardmill_announce"]
+    assert errors == {} and dags == {name: ["ml", ["audio", "shardmill"], 3] for name in names}
+    assert (tasks["plan"], tasks["build"]) == ([7, 600, {}], [5, 21_600, pod])
+
+
+@pytest.mark.parametrize("argument", ["schedule='@daily'", "max_active_run=1", "catchup=True"])
+def test_a_wrong_argument_of_build_dags_is_an_import_error(home, airflow, folder, argument):
+    counter(home, folder, "sound", schedule="@daily")
+    with home.dag_file("shardmill_dags.py", f"globals().update(build_dags({str(home.specs)!r}, {argument}))"):
+        (error,) = airflow("result = list(parse().import_errors.values())")
+    assert argument.partition("=")[0] in error
+
+
+def test_a_new_project_has_no_import_error(airflow, cli, tmp_path):
+    cli.json("init", tmp_path / "new")
+    found = airflow(f"bag = DagBag({str(tmp_path / 'new' / 'dags')!r})\nresult = sorted(bag.dags), bag.import_errors")
+    assert found == [["example", "shardmill_audit"], {}]
+
+
+def test_a_group_runs_twice_in_a_users_dag_and_ignores_that_dags_params(home, airflow, folder):
+    spec = str(home.specs / f"{counter(home, folder, 'in.group', mode='staged')}.yaml")
+    code = f"""
+with DAG("users", params={{"limit": 1, "partition": "no", "side": "left"}}, default_args={{"retries": 0}}):
+    named = task(lambda: "by-task", task_id="named")()
+    task_group({spec!r}, partition="{{{{ params.side }}}}-{{{{ ds }}}}") >> task_group({spec!r}, partition=named)
+with DAG("blank"):
+    task_group({spec!r}, group_id="one", partition="{{{{ dag_run.conf.get('day') }}}}")
+"""
+    with home.dag_file("users.py", code):
+        run = airflow.run("users", logical_date="2026-01-05T00:00Z")
+        assert set(states(run).values()) == {"success"}, airflow.log[-5000:]
+        assert {"in_group.publish", "in_group__1.publish"} < set(states(run))
+        assert states(airflow.run("blank"))["one.plan"] == "failed" and "`partition` came to 'None'" in airflow.log
+    assert list(folder.published()) == ["by-task", "left-2026-01-05"]
+
+
+def test_the_derived_example_is_made_from_the_same_day_of_flights(home, airflow, folder):
+    home.example("flights", folder)
+    shardmill.run(home.specs / "flights.yaml", "2026-01-05")
+    name = home.example("delays", delays := folder.another(), airflow={})
+    run = airflow.run(name, partition="2026-01-05")
+    assert (run["state"], states(run)["announce"]) == ("success", "skipped"), airflow.log[-5000:]
+    assert sum(ids(delays, column="count_all")) == 720
+    assert not shardmill.run(home.specs / "delays.yaml", "2026-01-05").changed
+
+
+def test_params_arrive_exactly_and_in_their_declared_types(home, airflow, folder):
+    (home.specs / "echo.py").write_text("def generate(chunk): yield {'params': [repr(chunk.params)]}")
+    declared = {"seed": 1, "rate": 0.5, "sizes": [10, 20], "word": "x", "flag": False, "free": None, "n": "${N:-5}"}
+    name = counter(home, folder, "echo", source={"python": "echo.py:generate", "params": declared})
+    typed = {"seed": "1234567890123456789", "rate": "2", "sizes": "[10, 30]", "word": "007", "flag": True, "n": "6"}
+    airflow.run(name, partition="a", **{f"param_{key}": value for key, value in typed.items()})
+    expected = {"seed": 1234567890123456789, "rate": 2.0, "sizes": [10, 30], "word": "007", "flag": True}
+    assert ids(folder, column="params") == [repr(expected | {"free": None, "n": 6})]
+    assert 'overrides the spec\'s params with {"seed": 1234567890123456789, "rate": 2.0,' in airflow.log
+
+    airflow.run(name, partition="a", param_seed=7, param_sizes=[1], param_word=None, param_free={"a": 1})  # by the API
+    expected = {"seed": 7, "sizes": [1], "free": {"a": 1}, "n": 5}
+    assert ids(folder, column="params") == [repr(declared | expected)]
+
+    assert ["plan", "failed", 1, None] in airflow.run(name, partition="a", param_seed="1.5")["tasks"]
+    assert "param `seed`: expected an integer, as the spec has, found '1.5'" in airflow.log
 
 
 def test_parsing_imports_no_heavy_library_and_makes_no_request(home, gcs, hub):

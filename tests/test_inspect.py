@@ -1,6 +1,4 @@
-"""inspect and report."""
-
-import html.parser
+"""`inspect`."""
 
 import numpy as np
 import pyarrow as pa
@@ -120,33 +118,3 @@ def test_samples_give_memory_saving_and_advice(cli, folder):
     assert "Repacking" in facts["advice"][0] and '"x" is float64 that fits float32' in facts["advice"][1]
     assert facts["columns"][0]["encodings"] == ["dictionary+snappy"]
     assert "fits float32" in cli("inspect", new.location, "--sample").out
-
-
-class Page(html.parser.HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.attributes, self.text = [], set(), ""
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.attributes.update(name for name, _ in attributes)
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def test_the_report_is_self_contained_and_users_text_stays_text(cli, project, gcs, hub, tmp_path):
-    hostile = '<img src=x onerror="alert(1)">'
-    for day in ("2026-01-01", "2026-01-03", "2026-01-07", "v1"):
-        project.spec(gcs, hub).run(day, {hostile: [1, 2]})
-    cli.json("drop", hub.location, "--partition", "v1")
-    cli.json("report", project.path, "-o", tmp_path / "report.html")
-    page = Page((tmp_path / "report.html").read_text())
-    assert (
-        hostile in page.text
-        and not {"img", "script", "link"} & set(page.tags)
-        and not {"src", "href"} & page.attributes
-    )
-    assert page.tags.count("rect") == 8 and "2026-01-02, 2026-01-04 to 2026-01-06" in page.text
-    assert page.text.count("verified") == page.text.count("holds another snapshot") == 1

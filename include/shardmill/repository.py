@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import RepoMissingError, SpecError, disk_errors
-from shardmill.locations import Connect, Location, PathOrUrl, dataset_locations, is_url
+from shardmill.health.report import render_report
+from shardmill.health.status import Assessment, Status, assess
+from shardmill.locations import Connect, Location, PathOrUrl, dataset_locations
 from shardmill.metadata import paths
 from shardmill.progress import Listener, log_progress
 from shardmill.repo import destination_at, open_destination
@@ -15,10 +17,9 @@ from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log
 from shardmill.repo.transaction import Transaction
 from shardmill.repo.versions import Reference, open_snapshot, resolve
-from shardmill.spec import load_spec
+from shardmill.spec import load_spec, spec_file_of
 from shardmill.stats.inspection import Inspection, inspect
 from shardmill.stats.preview import summarised_rows
-from shardmill.stats.report import render_report
 from shardmill.stats.tokens import Limits, TokenEstimate, count_tokens
 from shardmill.storage import default_credentials
 from shardmill.units import parse_duration, parse_size
@@ -56,7 +57,7 @@ class Repository:
     ) -> None:
         self._progress = progress
         self._connect = _connect
-        self._spec_file = _spec_file(location)
+        self._spec_file = spec_file_of(location)
         self._spec = load_spec(Path(self._spec_file)) if self._spec_file else None
         if self._spec:
             self._locations = [settings.url for settings in self._spec.destinations.values()]
@@ -117,9 +118,19 @@ class Repository:
         mended = self._transaction().repair(None if snapshot is None else str(snapshot)) if repair else {}
         destinations = self._destinations()
         audits = audit_all(list(destinations.values()), deep, self._progress)
-        return Verification.of(
+        found = Verification.of(
             [audit.with_more(notes=mended.get(key, ())) for key, audit in zip(destinations, audits, strict=True)]
         )
+        self._check_found(found)
+        return found
+
+    def status(self) -> Status:
+        """Say whether the dataset needs attention. The result has `ok`, and `attention` with commands that help.
+
+        Besides all that `verify` checks, this looks for missing, unusual and unfinished partitions, and for changes of
+        columns or splits. Only a repository that was opened from a spec knows its schedule.
+        """
+        return self._assess().status
 
     def gc(self, grace: str | int = "7d", *, dry_run: bool = False) -> dict[str, Collected]:
         """Remove replaced shards and the work of abandoned runs, and return what went from each location.
@@ -242,13 +253,22 @@ class Repository:
             self._locations[0], tokenizer, column, split, config, limits, seed, self._progress, snapshot
         )
 
-    def report(self, output: PathOrUrl) -> None:
-        """Write a one-page HTML report on the dataset and its destinations to the file `output`."""
-        title = self._spec.name if self._spec else self._locations[0]
-        page = render_report(title, list(self._destinations().values()))
+    def report(self, output: PathOrUrl) -> Status:
+        """Write the status, with charts, the log and the columns, as one HTML page to the file `output`."""
+        assessment = self._assess()
+        page = render_report(assessment)
         with disk_errors(output):
             Path(output).parent.mkdir(parents=True, exist_ok=True)
             Path(output).write_text(page, encoding="utf-8")
+        self._check_found(assessment.status.verification)  # only now, so that no earlier page stays in its place
+        return assessment.status
+
+    def _assess(self) -> Assessment:
+        return assess(list(self._destinations().values()), self._spec, self._spec_file, self._connect, self._progress)
+
+    def _check_found(self, verification: Verification) -> None:
+        if verification.found_no_dataset:
+            self._primary().published()  # raises, and says why
 
     def _destinations(self) -> dict[str, Destination]:
         """Each operation opens them anew, so that it trusts nothing that an earlier one has read."""
@@ -275,14 +295,6 @@ def _has_own_files(destination: Destination) -> bool:
         return not destination.is_unused() or bool(destination.runs() or destination.storage.entries(paths.META))
     except RepoMissingError:
         return False
-
-
-def _spec_file(given: PathOrUrl | Sequence[PathOrUrl]) -> str | None:
-    """Return the absolute path of the spec that was given, if that is what it is."""
-    if not isinstance(given, str | os.PathLike) or is_url(os.fspath(given)):
-        return None
-    path = Path(given)
-    return str(path.absolute()) if path.suffix.lower() in (".yaml", ".yml") and not path.is_dir() else None
 
 
 def _check_count(name: str, count: int | None) -> None:

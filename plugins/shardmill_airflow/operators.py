@@ -3,35 +3,36 @@
 The library is imported inside `perform`, which keeps pyarrow and the clients out of DAG parsing.
 """
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import BaseOperator, BaseSensorOperator, Context
+from airflow.sdk import BaseOperator, BaseSensorOperator, Context, XComArg
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, AirflowSkipException
 
-import shardmill
-from shardmill.errors import NotFoundError, ShardmillError, TransientError
+from shardmill.errors import (
+    CheckError,
+    DataError,
+    GeneratorError,
+    NotFoundError,
+    ShardmillError,
+    SpecError,
+    TransientError,
+)
 from shardmill.spec import Spec, load_spec
 from shardmill.stopping import Stopped
+from shardmill_airflow.events import emit
+from shardmill_airflow.form import overrides
 from shardmill_airflow.hooks import credentials
 from shardmill_airflow.links import BucketLink, DestinationLink, RepoLink
-from shardmill_airflow.runs import changed_params, partition_of, work_folder
+from shardmill_airflow.runs import label_task, partition_of, rendered_partition, work_folder
 
 if TYPE_CHECKING:
     from shardmill.pipeline.run import Run
     from shardmill.sources.base import Worker
-
-
-@contextmanager
-def _without_useless_retries() -> Iterator[None]:
-    try:
-        yield
-    except TransientError:
-        raise
-    except ShardmillError as error:
-        raise AirflowFailException(str(error)) from None
 
 
 class SpecOperator(BaseOperator):
@@ -47,12 +48,27 @@ class SpecOperator(BaseOperator):
 
         try:
             self._is_running = True
-            with quiet_hub_client(), _without_useless_retries():
+            with quiet_hub_client(), self.failing_clearly():
                 return self.perform(context)
         except Stopped:
             raise TransientError("The task was stopped. Its next try goes on from the finished chunks.") from None
         finally:
             self._is_running = False
+
+    @contextmanager
+    def failing_clearly(self) -> Iterator[None]:
+        """Log the cause of a failure by itself, above the traceback, and have only a transient one retried."""
+        try:
+            yield
+        except ShardmillError as error:
+            message = " ".join(filter(None, [str(error), self.advice_on(error)]))
+            self.log.error("%s", message)
+            if isinstance(error, TransientError):
+                raise
+            raise AirflowFailException(message) from None
+
+    def advice_on(self, error: ShardmillError) -> str | None:
+        return None
 
     def on_kill(self) -> None:
         """Airflow calls this in its handler of SIGTERM, and does nothing else. So an exception here ends the work."""
@@ -72,12 +88,31 @@ class SpecOperator(BaseOperator):
         return Worker(Path(self.spec_file).parent, credentials)
 
 
-class WaitForInputSensor(BaseSensorOperator):
+class RequestReader(SpecOperator):
+    """A task that finds out what its run asks for: from the form in a spec's DAG, or from `partition` in a group."""
+
+    template_fields: Sequence[str] = ("partition",)
+
+    def __init__(self, *, has_form: bool = False, partition: str | XComArg | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.has_form = has_form
+        self.partition = partition
+        self._has_partition = partition is not None  # rendering may turn it into None
+
+    def form(self, context: Context) -> Mapping[str, Any]:
+        return context["params"] if self.has_form else {}
+
+    def requested_partition(self, spec: Spec, context: Context) -> str:
+        named = rendered_partition(self.partition) if self._has_partition else self.form(context).get("partition")
+        return partition_of(spec, context["dag_run"], named)
+
+
+class WaitForInputSensor(BaseSensorOperator, RequestReader):
     """Wait until the night's input files, or their marker, are there."""
 
-    def __init__(self, *, spec_file: str, skip_when_late: bool, **kwargs: Any) -> None:
+    def __init__(self, *, skip_when_late: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.spec_file, self.skip_when_late = spec_file, skip_when_late
+        self.skip_when_late = skip_when_late
 
     def execute(self, context: Context) -> Any:
         # Not `soft_fail`, which would also turn a refusal or a broken spec into a quiet skip.
@@ -91,15 +126,16 @@ class WaitForInputSensor(BaseSensorOperator):
     def poke(self, context: Context) -> bool:
         from shardmill.sources.inputs import awaited_input
 
-        with _without_useless_retries():
-            spec = load_spec(Path(self.spec_file))
-            awaited = awaited_input(spec.source, partition_of(spec, context), credentials(spec.source.connection))
+        with self.failing_clearly():
+            spec = self.spec()
+            partition = self.requested_partition(spec, context)
+            awaited = awaited_input(spec.source, partition, credentials(spec.source.connection))
         if awaited:
             self.log.info("Waiting for %s", awaited)
         return awaited is None
 
 
-class PlanOperator(SpecOperator):
+class PlanOperator(RequestReader):
     """Check the destinations, freeze the work, and divide its chunks among tasks."""
 
     def perform(self, context: Context) -> list[list[int]]:
@@ -107,31 +143,52 @@ class PlanOperator(SpecOperator):
         from shardmill.pipeline.run import begin_shared
 
         spec = self.spec()
-        form = context["params"]
+        form = self.form(context)
+        params = overrides(spec, context["dag_run"].conf or {}) if self.has_form else {}
+        if params:
+            self.log.info("This run overrides the spec's params with %s", json.dumps(params, ensure_ascii=False))
         job = spec_job(
             spec,
-            partition_of(spec, context),
+            self.requested_partition(spec, context),
             self.worker(),
-            params=changed_params(spec, form),
+            params=params,
             force=bool(form.get("force")),
             keep_finished=bool(form.get("keep_finished")),
             limit=form.get("limit"),
             max_tasks=spec.airflow.tasks,
             spec_file=self.spec_file,
         )
-        plan, ticket = begin_shared(job, self.worker(), owner=f"{self.dag_id}/{context['run_id']}")
+        group = self.task_id.removesuffix("plan")  # two groups of one run must not share a work folder
+        plan, ticket = begin_shared(job, self.worker(), owner=f"{self.dag_id}/{group}{context['run_id']}")
         context["ti"].xcom_push("ticket", ticket.model_dump(mode="json"))
+        label_task(context, plan.partition)
         return [[chunks[0], chunks[-1]] for chunks in plan.ranges()]
 
 
 class StageOperator(SpecOperator):
     """A stage after `plan`, which works from the frozen plan and not from the spec."""
 
+    def __init__(self, *, plan_task_id: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.plan_task_id = plan_task_id
+
     def planned(self, context: Context) -> "Run":
         from shardmill.pipeline.run import Ticket, resume
 
-        ticket = Ticket.model_validate(context["ti"].xcom_pull(task_ids="plan", key="ticket"))
+        ticket = Ticket.model_validate(context["ti"].xcom_pull(task_ids=self.plan_task_id, key="ticket"))
         return resume(ticket, self.worker())
+
+    def with_current_checks(self, run: "Run") -> "Run":
+        """Whoever mends a check and clears the failed task expects the new limit to count."""
+        return dataclasses.replace(run, plan=run.plan.with_checks(self.spec().checks))
+
+    def advice_on(self, error: ShardmillError) -> str | None:
+        if not isinstance(error, SpecError | DataError | CheckError | GeneratorError):
+            return None
+        return (
+            f"After a change to the generator, or to the spec beyond `checks`, clear the task `{self.plan_task_id}` "
+            "with its downstream tasks."
+        )
 
 
 class RangeOperator(StageOperator):
@@ -212,7 +269,7 @@ class VerifyOperator(StageOperator):
     def perform(self, context: Context) -> None:
         from shardmill.pipeline.verify import verify_stored
 
-        verify_stored(self.planned(context))
+        verify_stored(self.with_current_checks(self.planned(context)))
 
 
 class PublishOperator(StageOperator):
@@ -230,7 +287,7 @@ class PublishOperator(StageOperator):
         from shardmill.pipeline.staged import clean_up
         from shardmill.pipeline.verify import verify_stored
 
-        run = self.planned(context)
+        run = self.with_current_checks(self.planned(context))
         outcome = publish(run, verify_stored(run), work_folder())
         self.log.info("%s", outcome)
         if run.plan.is_trial:  # skipped, so that no asset event says that something was published
@@ -238,10 +295,8 @@ class PublishOperator(StageOperator):
             raise AirflowSkipException("This was a trial.")
         self.links = outcome.links
         summary = outcome.model_dump(mode="json")
-        for asset in self.outlets:
-            context["outlet_events"][asset].extra = {
-                key: summary[key] for key in ("partition", "changed", "rows", "snapshot")
-            }
+        emit(context, self.outlets[0].name, summary)
+        label_task(context, outcome.partition)
         return summary
 
 
@@ -257,30 +312,3 @@ class CleanupOperator(StageOperator):
             self.log.info("An earlier try has already cleaned up.")
         else:
             clean_up(run, work_folder())
-
-
-class _UpkeepOperator(SpecOperator):
-    def repository(self) -> "shardmill.Repository":
-        repository = shardmill.Repository(self.spec_file, _connect=credentials)
-        if repository._is_unused():
-            raise AirflowSkipException("Nothing has been published yet.")
-        return repository
-
-
-class AuditOperator(_UpkeepOperator):
-    """Check a published dataset at all its destinations, and that they hold the same snapshot."""
-
-    def perform(self, context: Context) -> None:
-        found = self.repository().verify()
-        found.raise_problems()
-        self.log.info("%s", found)
-
-
-class GcOperator(_UpkeepOperator):
-    """Remove replaced shards and abandoned work, once they are a week old."""
-
-    def perform(self, context: Context) -> None:
-        for location, removed in self.repository().gc().items():
-            self.log.info(
-                "%s: removed %d files and %d abandoned runs.", location, len(removed.files), len(removed.runs)
-            )

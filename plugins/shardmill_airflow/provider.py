@@ -1,4 +1,4 @@
-"""What Airflow asks of a provider package: the connection type."""
+"""What Airflow asks of a provider package: the connection types."""
 
 from typing import Any
 
@@ -18,6 +18,16 @@ def get_provider_info() -> dict[str, Any]:
                     "relabeling": {"password": "Token", "host": "Endpoint"},
                     "placeholders": {"host": "https://huggingface.co"},
                 },
-            }
+            },
+            {
+                "connection-type": "shardmill_gcs",
+                "hook-name": "Google Cloud Storage (shardmill)",
+                "hook-class-name": "shardmill_airflow.hooks.GcsHook",
+                "ui-field-behaviour": {
+                    "hidden-fields": ["schema", "port", "extra"],
+                    "relabeling": {"password": "Key (JSON)", "host": "Key file", "login": "Project"},
+                    "placeholders": {"host": "A path on the workers, in place of the key"},
+                },
+            },
         ],
     }

@@ -125,7 +125,7 @@ def gc_text(results: "Mapping[str, Collected]", dry_run: bool) -> str:
 
 
 def inspection_text(facts: "Inspection") -> str:
-    from shardmill.units import human_count, human_size
+    from shardmill.units import counted, human_count, human_size
 
     about = "" if facts.snapshot else "about "
     lines = {
@@ -133,12 +133,13 @@ def inspection_text(facts: "Inspection") -> str:
         "Rows": f"{'about ' if facts.rows_estimated else ''}{facts.rows:,}, from the {facts.rows_source}"
         + (" (an estimate)" if facts.rows_estimated else ""),
         "Splits": ", ".join(f"{name} {rows:,}" for name, rows in facts.splits.items()),
-        "Stored": f"{human_size(facts.stored_bytes)} in {facts.files:,} files",
+        "Stored": f"{human_size(facts.stored_bytes)} in {counted(facts.files, 'file')}",
     }
     if facts.raw_bytes:
         lines["Raw"] = f"{about}{human_size(facts.raw_bytes)}; stored / raw is {facts.ratio:.3f}"
-    if facts.memory_bytes:
-        lines["In memory"] = f"about {human_size(facts.memory_bytes)}; a safe batch is {facts.safe_batch_rows:,} rows"
+    if facts.memory_bytes and facts.safe_batch_rows:
+        batch = counted(facts.safe_batch_rows, "row")
+        lines["In memory"] = f"about {human_size(facts.memory_bytes)}; a safe batch is {batch}"
     if tokens := facts.tokens:
         lines["Tokens"] = f"{human_count(tokens.count)} ± {human_count(tokens.margin)} by {tokens.tokenizer}"
     blocks = ["\n".join(f"{label:<10} {text}" for label, text in lines.items())]

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import shardmill
 from shardmill.cli.options import Config, Json, Location, LocationOrSpec, Snapshot, Transfers
@@ -26,6 +26,15 @@ def verify(
     if as_json or str(found):
         print_result(found, as_json)
     found.raise_problems()
+
+
+def status(location: LocationOrSpec, as_json: Json = False) -> None:
+    """Say what needs attention, and exit with 1 if anything does."""
+    with spinner() as progress:
+        found = shardmill.Repository(location, progress=progress).status()
+    print_result(found, as_json)
+    if not found.ok:
+        raise Exit(1)
 
 
 def pull(
@@ -124,10 +133,10 @@ def report(
     output: Annotated[Path, Option("--output", "-o", help="The HTML file to write.")],
     as_json: Json = False,
 ) -> None:
-    """Write a one-page HTML report."""
-    with spinner():
-        shardmill.Repository(location).report(output)
-    print_result({"file": str(output)}, as_json, f"Wrote {output}.")
+    """Write the status, with charts, as one HTML page."""
+    with spinner() as progress:
+        found = shardmill.Repository(location, progress=progress).report(output)
+    print_result({"file": str(output), "ok": found.ok}, as_json, f"Wrote {output}. {found.verdict}.")
 
 
-COMMANDS = (verify, pull, show, inspect, tokens, report)
+COMMANDS = (status, verify, pull, show, inspect, tokens, report)

@@ -2,13 +2,17 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
 import shardmill
 from shardmill.cli.options import Config, Json, LocationOrSpec, Transfers, pairs
 from shardmill.cli.output import gc_text, outcome_text, show, spinner
+from shardmill.errors import SpecError
+
+if TYPE_CHECKING:
+    from shardmill.pipeline.outcome import Outcome
 
 
 def run(
@@ -23,22 +27,37 @@ def run(
     ] = False,
     limit: Annotated[int | None, Option(min=1, help="A trial of this many chunks, which publishes nothing.")] = None,
     processes: Annotated[int, Option(min=1, help="Make chunks in this many processes, such as one for each GPU.")] = 1,
+    missing: Annotated[
+        bool, Option("--missing", help="Run each partition that `status` finds missing, oldest first.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Run a spec's whole pipeline, without Airflow."""
+    if missing and partition:
+        raise SpecError("give either --partition or --missing.")
     params = {name: _json_or_text(value) for name, value in pairs(param, "--param").items()}
+
+    def run_one(name: str | None) -> "Outcome":
+        with spinner() as progress:
+            return shardmill.run(
+                spec,
+                name,
+                params,
+                force,
+                keep_finished=keep_finished,
+                limit=limit,
+                processes=processes,
+                progress=progress,
+            )
+
+    if not missing:
+        outcome = run_one(partition)
+        show(outcome, as_json, outcome_text(outcome))
+        return
     with spinner() as progress:
-        outcome = shardmill.run(
-            spec,
-            partition,
-            params,
-            force,
-            keep_finished=keep_finished,
-            limit=limit,
-            processes=processes,
-            progress=progress,
-        )
-    show(outcome, as_json, outcome_text(outcome))
+        names = shardmill.Repository(spec, progress=progress).status().missing
+    outcomes = [run_one(name) for name in names]
+    show({"runs": outcomes}, as_json, "\n".join(map(str, outcomes)) or "No partition is missing.")
 
 
 def _json_or_text(value: str) -> Any:

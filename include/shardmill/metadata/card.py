@@ -11,7 +11,6 @@ from shardmill.metadata import paths
 from shardmill.metadata.about import About, with_about
 from shardmill.metadata.features import card_features
 from shardmill.metadata.head import Head
-from shardmill.metadata.manifest import Loss
 from shardmill.names import as_markdown
 from shardmill.tables.schemas import describe
 from shardmill.units import human_count, human_size
@@ -87,13 +86,10 @@ def _summary(head: Head) -> str:
     lines += ["", "| Column | Type |", "|---|---|"]
     lines += [f"| {as_markdown(field.name)} | {as_markdown(describe(field.type))} |" for field in head.arrow_schema]
 
-    losses: dict[str, Loss] = {}
-    for summary in head.partitions.values():
-        losses |= {name: loss | losses.get(name) for name, loss in summary.losses.items()}
     notes = [
         f"Column {as_markdown(name)} is rounded. The largest error is {loss.absolute:.3g} absolute and "
         f"{loss.relative:.3g} relative, against a bound of {loss.bound:.3g} relative."
-        for name, loss in losses.items()
+        for name, loss in head.losses.items()
     ]
     if tokens := head.totals.tokens:
         margin = f"± {human_count(tokens.margin)} (95% range)" if tokens.variance else "(exact)"

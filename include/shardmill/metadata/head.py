@@ -12,7 +12,7 @@ from shardmill.metadata.paths import CommitId
 from shardmill.metadata.records import Name, Natural, Record, StoredRecord
 from shardmill.names import short_hash
 from shardmill.tables import schemas
-from shardmill.units import human_count
+from shardmill.units import counted, human_count
 
 FORMAT = 2
 
@@ -163,18 +163,18 @@ class Head(StoredRecord):
 
     def partial_token_counts(self, split: str | None = None) -> list[str]:
         """Describe the token counts that some partitions have, for when they make no total."""
-        counted: dict[tuple[str, str], list[tuple[str, TokenCount]]] = {}
+        by_method: dict[tuple[str, str], list[tuple[str, TokenCount]]] = {}
         for partition, summary in self.partitions.items():
             for name, totals in summary.splits.items():
                 if totals.tokens and split in (None, name):
-                    counted.setdefault((totals.tokens.column, totals.tokens.tokenizer), []).append(
+                    by_method.setdefault((totals.tokens.column, totals.tokens.tokenizer), []).append(
                         (partition, totals.tokens)
                     )
         return [
             f"Column {column} holds {human_count(sum(tokens.count for _, tokens in found))} tokens by the tokenizer "
-            f"{tokenizer} in the {len({partition for partition, _ in found}):,} of {len(self.partitions):,} partitions "
-            "that were counted so."
-            for (column, tokenizer), found in counted.items()
+            f"{tokenizer} in the {len({partition for partition, _ in found}):,} of "
+            f"{counted(len(self.partitions), 'partition')} that were counted so."
+            for (column, tokenizer), found in by_method.items()
         ]
 
     def holders(self, excluded: Container[str] = ()) -> dict[tuple[str, str], str]:
@@ -205,6 +205,14 @@ class Head(StoredRecord):
             for split, totals in summary.splits.items():
                 found.setdefault(split, []).append(totals)
         return {split: Totals.of(found[split]) for split in sorted(found, key=lambda name: (name != "train", name))}
+
+    @cached_property
+    def losses(self) -> dict[str, Loss]:
+        """The largest errors of each column that is rounded in any partition."""
+        losses: dict[str, Loss] = {}
+        for summary in self.partitions.values():
+            losses |= {name: loss | losses.get(name) for name, loss in summary.losses.items()}
+        return losses
 
     def changed(
         self,

@@ -133,8 +133,7 @@ class Note(NamedTuple):
     """The name of a file in a run's folder. It carries what is needed to choose the files worth reading."""
 
     attempt: str
-    # plan; receipts; refused (by the checks in it); retired (not to be reused); done (it needs the folder no more)
-    kind: str
+    kind: str  # plan, receipts, refused, failed, retired or done; docs/format.md says what each means
     time: int  # by the writer's clock: copying a dataset changes its files' times but not this
     first: int = 0  # the chunks that a file of receipts covers
     last: int = 0
@@ -144,5 +143,7 @@ class Note(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> "Note | None":
-        match = re.fullmatch(r"([\w-]+)\.(plan|receipts|refused|retired|done)\.([0-9]+)\.([0-9]+)-([0-9]+)\.json", name)
+        match = re.fullmatch(
+            r"([\w-]+)\.(plan|receipts|refused|failed|retired|done)\.([0-9]+)\.([0-9]+)-([0-9]+)\.json", name
+        )
         return cls(match[1], match[2], int(match[3]), int(match[4]), int(match[5])) if match else None

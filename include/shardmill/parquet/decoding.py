@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.errors import DataError
+from shardmill.units import counted
 
 BATCH_BYTES = 64_000_000
 _MAX_BATCH_ROWS = 1 << 20
@@ -131,4 +132,4 @@ def decode_rows(
             rows_per_batch = max(1, rows_per_batch * BATCH_BYTES // 2**31)
     expected = file.metadata.row_group(group).num_rows
     if columns and rows_done != expected:  # pyarrow skips a page of unknown type without saying so
-        raise pa.ArrowInvalid(f"expected {expected:,} rows in row group {group}, decoded {rows_done:,}")
+        raise pa.ArrowInvalid(f"expected {counted(expected, 'row')} in row group {group}, decoded {rows_done:,}")

@@ -24,6 +24,7 @@ from shardmill.tables.schemas import conformed, quoted
 from shardmill.tables.sizes import raw_size
 from shardmill.tables.values import as_array
 from shardmill.tokenizing import estimate_tokens
+from shardmill.units import counted
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ def check_decoded(file: pa.Buffer, source: pa.Table) -> None:
             _check_column(name, as_array(column), found_column.chunks)
         rows += len(found)
     if rows != len(source):
-        raise _mismatch(source.column_names[0], f"expected {len(source):,} rows, found {rows:,}")
+        raise _mismatch(source.column_names[0], f"expected {counted(len(source), 'row')}, found {rows:,}")
 
 
 def _check_column(name: str, source: pa.Array, decoded: Iterable[pa.Array]) -> None:
@@ -157,7 +158,7 @@ def _check_column(name: str, source: pa.Array, decoded: Iterable[pa.Array]) -> N
             raise _mismatch(name, "its values differ")
         rows += len(array)
     if rows != len(source):
-        raise _mismatch(name, f"expected {len(source):,} rows, found {rows:,}")
+        raise _mismatch(name, f"expected {counted(len(source), 'row')}, found {rows:,}")
 
 
 def _mismatch(column: str, finding: str) -> CheckError:

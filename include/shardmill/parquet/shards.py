@@ -23,6 +23,7 @@ from shardmill.scratch import sync_to_disk
 from shardmill.spec import Settings
 from shardmill.tables import schemas
 from shardmill.threads import ThreadPool, map_on_cores
+from shardmill.units import counted
 
 _MAX_GROUPS = 1000  # in a shard, so that the footer of very compressible data stays small
 _EARLY_SYNC_BYTES = 16_000_000
@@ -138,7 +139,7 @@ class _ShardFile:
         )
         found = pq.read_metadata(self.file).num_rows
         if found != shard.rows:
-            raise CheckError(f"{shard.path}: expected {shard.rows:,} rows in its footer, found {found:,}.")
+            raise CheckError(f"{shard.path}: expected {counted(shard.rows, 'row')} in its footer, found {found:,}.")
         part = Part(
             content=short_hash(shard.sha256),
             schemas=(schemas.dump(self.schema),),

@@ -14,6 +14,7 @@ from shardmill.pipeline.run import Run
 from shardmill.pipeline.upload import Uploader
 from shardmill.progress import Progress
 from shardmill.scratch import scratch
+from shardmill.units import counted
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,9 @@ def build(run: Run, chunks: Sequence[int], work: Path | None = None, processes: 
     receipts = run.journal().sound_receipts(plan, chunks)
     reused = len(receipts)
     if reused:
-        run.progress(Progress(f"Reusing {reused} of {len(chunks)} chunks, which are finished.", reused, len(chunks)))
+        run.progress(
+            Progress(f"Reusing {reused:,} of {counted(len(chunks), 'chunk')}, finished earlier.", reused, len(chunks))
+        )
 
     def send(chunk: int, encoded: Encoded) -> None:
         uploader.send(chunk, encoded.shard, encoded.file)

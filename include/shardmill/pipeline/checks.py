@@ -13,7 +13,7 @@ from shardmill.parquet.decoding import leaves_of
 from shardmill.pipeline.plan import Plan
 from shardmill.sources.generators import GeneratorSource
 from shardmill.tables import schemas
-from shardmill.units import human_size
+from shardmill.units import counted, human_size
 
 log = logging.getLogger(__name__)
 
@@ -45,14 +45,16 @@ def apply_checks(plan: Plan, manifest: Manifest, primary: Head) -> None:
     totals = Summary.of(manifest).totals
     if totals.rows < checks.min_rows and not plan.is_trial:
         raise CheckError(
-            f"partition {plan.partition}: expected at least {checks.min_rows:,} rows (`min_rows`), "
+            f"partition {plan.partition}: expected at least {counted(checks.min_rows, 'row')} (`min_rows`), "
             f"found {totals.rows:,}."
         )
     _check_ratio(plan, manifest)
     recent = _recent(primary, plan.partition)
     if checks.max_rows_factor and not plan.is_trial:
         usual_rows = [other.rows for other in recent]
-        _check_usual(plan.partition, "max_rows_factor", checks.max_rows_factor, "{:,.0f} rows", totals.rows, usual_rows)
+        _check_usual(
+            plan.partition, "max_rows_factor", checks.max_rows_factor, "a row count of {:,.0f}", totals.rows, usual_rows
+        )
     if checks.max_ratio_factor and totals.ratio:
         usual_ratios = [other.ratio for other in recent if other.ratio]
         _check_usual(

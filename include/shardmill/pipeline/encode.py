@@ -12,7 +12,7 @@ from shardmill.parquet.shards import Encoded, encode_shards
 from shardmill.pipeline.generate import Tally
 from shardmill.pipeline.run import Run
 from shardmill.progress import Progress
-from shardmill.units import human_size
+from shardmill.units import counted, human_size
 
 
 def encode(
@@ -29,7 +29,7 @@ def encode(
     with closing(encode_shards(tables, plan.settings, plan.partition, index, folder)) as shards:
         for encoded in shards:
             parts.setdefault(encoded.split, []).append(encoded.part)
-            run.progress(Progress(f"Chunk {index}: encoded {encoded.shard.path} ({human_size(encoded.shard.size)})."))
+            run.progress(Progress(f"Encoded {encoded.shard.path} ({human_size(encoded.shard.size)})."))
             deliver(encoded)
     generated = tally()
     splits = {split: _tallied(Part.join(parts[split]), split, generated) for split in sorted(parts)}
@@ -42,7 +42,9 @@ def encode(
     )
     found = sum(shard.rows for shard in receipt.shards)
     if found != receipt.rows:
-        raise CheckError(f"chunk {index}: expected the {receipt.rows:,} rows generated, found {found:,} in its shards.")
+        raise CheckError(
+            f"chunk {index}: expected the {counted(receipt.rows, 'row')} generated, found {found:,} in its shards."
+        )
     return receipt
 
 

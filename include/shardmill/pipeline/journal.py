@@ -38,6 +38,12 @@ def record_refusal(staging: Staging, plan: Plan) -> None:
     staging.flush()
 
 
+def record_failure(staging: Staging, plan: Plan) -> None:
+    """Note that an attempt has ended in an error, so that `status` does not take it for one that is under way."""
+    staging.write_note(Note(plan.attempt, "failed", int(time.time())))
+    staging.flush()
+
+
 class _Outline(Record):
     """The few fields of a stored plan that a later attempt needs."""
 
@@ -86,6 +92,18 @@ class Journal:
         """Whether another Airflow run of the same plan has not ended, so that its tasks still read these notes."""
         ended = {owner_of(note.attempt) for note in self._notes if note.kind == "done"} | {owner_of(attempt)}
         return any(note.attempt.startswith(_SHARED) and owner_of(note.attempt) not in ended for note in self._notes)
+
+    def notes_of(self, attempts: Collection[str]) -> list[Note]:
+        """Return all the notes of these attempts, oldest first."""
+        return sorted((note for note in self._notes if note.attempt in attempts), key=lambda note: note.time)
+
+    def latest_plan(self, attempts: Collection[str]) -> Plan | None:
+        """Return the plan of the last of these attempts, unless it is gone or another release wrote it."""
+        notes = [note for note in self.notes_of(attempts) if note.kind == "plan"]
+        try:
+            return Plan.parse(self._staging.read_note(notes[-1]), str(notes[-1])) if notes else None
+        except (NotFoundError, DamagedError):
+            return None
 
     def receipts_of(self, attempts: Collection[str]) -> list[Receipt]:
         """Return all the receipts that these attempts have left, oldest first."""

@@ -1,13 +1,15 @@
 """All the stages of a run, on this machine."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from shardmill.errors import SpecError
+from shardmill.errors import DataError, GeneratorError, SpecError, StoreError, TransientError
 from shardmill.locations import PathOrUrl
 from shardmill.pipeline.build import build
+from shardmill.pipeline.journal import record_failure
 from shardmill.pipeline.outcome import Outcome
 from shardmill.pipeline.plan import spec_job
 from shardmill.pipeline.publish import publish
@@ -65,7 +67,13 @@ def run(
 
 
 def complete(run: Run, processes: int = 1) -> Outcome:
-    built = build(run, run.plan.chunks, processes=processes)
+    try:
+        built = build(run, run.plan.chunks, processes=processes)
+    except (GeneratorError, DataError):
+        if run.plan.spec and not run.plan.is_trial:
+            with suppress(StoreError, TransientError):  # the user must hear of the first error, not of this one
+                record_failure(run.primary_staging, run.plan)
+        raise
     outcome = publish(run, verify(run, built.receipts), reused_chunks=built.reused)
     run.retire()
     return outcome

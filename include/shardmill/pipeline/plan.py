@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import pyarrow as pa
 from pydantic import Field
@@ -23,6 +23,9 @@ from shardmill.sources.inputs import input_patterns, list_inputs, with_splits
 from shardmill.sources.media_source import MediaSource
 from shardmill.sources.memory import MemorySource
 from shardmill.spec import ReadOptions, Settings, Spec
+from shardmill.spec.keys import Checks
+from shardmill.spec.periods import Unit
+from shardmill.spec.schedules import schedule_warnings
 from shardmill.tables import schemas
 
 CODE_KEYS = {"code", "version"}  # the part of a basis that a user can vouch for
@@ -48,12 +51,14 @@ class Job(Record):
     policy: WritePolicy
     spec: str | None = None  # its name; a push has none
     spec_file: str | None = None  # for the commands that messages advise
+    scheduled_by: Unit | None = None  # what names the partitions of a spec that runs by itself
     about: About | None = None  # for the card
     force: bool = False  # reuse neither receipts nor published shards
     incremental: bool = False  # keep the published chunks whose recipes are unchanged
     keep_finished: bool = False  # the user vouches that other code has made the same rows
     limit: int | None = None  # makes it a trial of this many chunks
     max_tasks: int = 1
+    warnings: tuple[str, ...] = ()  # of the spec and, in a plan, of finished work that is not reused
 
     @property
     def is_trial(self) -> bool:
@@ -95,7 +100,6 @@ class Plan(Job):
     dataset_schemas: dict[str, str]  # by location: the schema of the other partitions, if they hold rows
     retired: tuple[str, ...]  # attempts whose receipts are not to be reused
     kept: tuple[Receipt, ...] = ()  # published chunks, and those that the user has vouched for
-    warnings: tuple[str, ...] = ()  # of finished work that is not reused
 
     def ranges(self) -> list[Sequence[int]]:
         """Divide the chunks among tasks, so that each has as many to make."""
@@ -111,6 +115,10 @@ class Plan(Job):
         """The schema of the primary's other partitions, if they hold rows."""
         stored = self.dataset_schemas.get(next(iter(self.bases)))
         return None if stored is None else schemas.load(stored)
+
+    def with_checks(self, checks: Checks) -> Self:
+        """Return the plan with other checks. They are the one setting on which no chunk depends."""
+        return self.model_copy(update={"settings": self.settings.model_copy(update={"checks": checks})})
 
     def dump(self) -> bytes:
         """Defaults are written too: they include the `kind` by which a source and a policy are known again."""
@@ -145,12 +153,14 @@ def spec_job(
         policy=ReplacePartition(),
         spec=spec.name,
         spec_file=spec_file,
+        scheduled_by=spec.partition_by if spec.runs_by_itself else None,
         about=None if about == About() else about,
         force=force,
         incremental=spec.incremental and limit is None,
         keep_finished=keep_finished,
         limit=limit,
         max_tasks=max_tasks,
+        warnings=tuple(schedule_warnings(spec)),
     )
 
 

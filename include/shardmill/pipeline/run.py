@@ -20,6 +20,7 @@ from shardmill.pipeline.journal import Journal, new_attempt, retire_attempts
 from shardmill.pipeline.pace import Pace
 from shardmill.pipeline.plan import Job, Plan
 from shardmill.pipeline.reuse import find_reuse
+from shardmill.pipeline.spelling import check_spelling
 from shardmill.progress import Listener, Progress, log_progress
 from shardmill.repo import open_destination
 from shardmill.repo.destination import Destination
@@ -162,6 +163,7 @@ def _begin(job: Job, claimed: Claim, worker: Worker, progress: Listener, attempt
     if job.about:
         for location, destination in claimed.destinations.items():
             destination.storage.check_card(render_card(EMPTY, None, location, job.about))
+    spelling = check_spelling(job, claimed.primary)
     run_name = job.run_name(attempt)
     destination = next(iter(claimed.destinations.values()))
     journal = Journal(destination.staging(run_name))
@@ -169,7 +171,7 @@ def _begin(job: Job, claimed: Claim, worker: Worker, progress: Listener, attempt
     heads = {str(snapshot.location): snapshot.head for snapshot in claimed.snapshots.values()}
     others = {location: head.schema_without({job.partition}) for location, head in heads.items()}
     plan = Plan(
-        **dict(reuse.job),
+        **dict(reuse.job) | {"warnings": (*job.warnings, *spelling, *reuse.warnings)},
         attempt=attempt,
         run=run_name,
         bases={location: head.contents_of(job.partition) for location, head in heads.items()},
@@ -177,7 +179,6 @@ def _begin(job: Job, claimed: Claim, worker: Worker, progress: Listener, attempt
         dataset_schemas={location: schemas.dump(schema) for location, schema in others.items() if schema is not None},
         retired=tuple(sorted(journal.retired_attempts | reuse.unusable)),
         kept=(*reuse.published, *reuse.vouched),
-        warnings=tuple(reuse.warnings),
     )
     check_shard_limit(plan)
     for warning in filter(None, [*plan.warnings, commit_size_warning(plan, [])]):

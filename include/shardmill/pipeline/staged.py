@@ -17,7 +17,7 @@ from shardmill.pipeline.run import Run
 from shardmill.pipeline.upload import Uploader
 from shardmill.progress import Progress
 from shardmill.scratch import scratch
-from shardmill.units import human_size
+from shardmill.units import counted, human_size
 
 # A step's record is written last, so a folder without it is a fragment and is made again.
 _TALLY, _RECEIPT = "tally.json", "receipt.json"
@@ -111,7 +111,7 @@ def upload_chunks(run: Run, chunks: Sequence[int], work: Path, destination: str)
             for shard in receipt.shards:
                 uploader.send(receipt.chunk, shard, folder / _SHARDS / shard.sha256)
             uploader.finish(receipt)
-            run.progress(Progress(f"Chunk {receipt.chunk}: sending to {staging.storage.location}."))
+            run.progress(Progress(f"Sending {counted(len(receipt.shards), 'shard')} to {staging.storage.location}."))
     if len(local) < len(chunks):
         reused = [
             receipt for index, receipt in run.journal().sound_receipts(run.plan, chunks).items() if index not in local

@@ -77,7 +77,9 @@ def _apply_checks(run: Run, manifest: Manifest, primary: Head) -> None:
 
 def _gather(plan: Plan, receipts: Mapping[int, Receipt]) -> Manifest:
     if absent := [str(index) for index in plan.chunks if index not in receipts]:
-        raise CheckError(f"expected receipts for {len(plan.chunks):,} chunks, found none for chunk {listed(absent)}.")
+        raise CheckError(
+            f"expected receipts for {counted(len(plan.chunks), 'chunk')}, found none for chunk {listed(absent)}."
+        )
     parts: dict[str, list[Part]] = {}
     for index in plan.chunks:
         for split, part in receipts[index].splits.items():
@@ -93,7 +95,9 @@ def _check_counts(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt
     generated = sum(receipt.rows for receipt in receipts.values())
     stored = sum(shard.rows for shard in manifest.shards)
     if generated != stored:
-        raise CheckError(f"{where}: expected the {generated:,} rows generated, found {stored:,} in its shards.")
+        raise CheckError(
+            f"{where}: expected the {counted(generated, 'row')} generated, found {stored:,} in its shards."
+        )
     if len(manifest.shards) > MAX_SHARDS:
         raise SpecError(
             f"{where} has {len(manifest.shards):,} shards; the limit is {MAX_SHARDS:,}. Raise `shard_size`."

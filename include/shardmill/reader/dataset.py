@@ -23,6 +23,7 @@ from shardmill.reader.reading import Reading, Rows
 from shardmill.reader.scan import Scan
 from shardmill.reader.taking import take
 from shardmill.repo.versions import Reference
+from shardmill.spec import load_spec, spec_file_of
 from shardmill.units import parse_size
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def load(
 
     Args:
         location: A folder, `gs://bucket/prefix` or `hf://datasets/owner/name`, or a glob in any of them. It may be a
-            shardmill dataset or plain Parquet files.
+            shardmill dataset or plain Parquet files. The path of a spec stands for its primary.
         split: The split to read.
         snapshot: An earlier snapshot of a shardmill dataset: its id, a tag, or a time.
         first: The first partition to read, in the order of their names.
@@ -62,6 +63,8 @@ def load(
     """
     cache = Cache(Path(cache_dir or default_folder()), parse_size(cache_size))
     first, last = (None if name is None else check_partition(name) for name in (first, last))
+    if spec_file := spec_file_of(location):
+        location = next(iter(load_spec(Path(spec_file)).destinations.values())).url
     return Dataset(open_index(location, View(split, config, schema, cache, first, last), snapshot))
 
 

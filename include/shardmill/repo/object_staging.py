@@ -34,7 +34,7 @@ class ObjectStaging(Staging):
     def discard(self, notes: Sequence[Note] | None = None) -> None:
         notes = self.notes() if notes is None else notes
         # If this is cut short, no receipt outlives its refusal or its retirement.
-        for kind in ("receipts", "refused", "retired", "done", "plan"):
+        for kind in ("receipts", "refused", "failed", "retired", "done", "plan"):
             each(self.storage.delete, [f"{self.folder}/{note}" for note in notes if note.kind == kind])
 
     def views(self) -> list[Storage]:

@@ -15,6 +15,7 @@ from typing import Any
 from shardmill.errors import SpecError
 from shardmill.names import short_hash
 
+_LIBRARY = Path(__file__).parents[1]
 _imported: dict[Path, str] = {}  # the digest that each file had when a generator that uses it was last loaded
 
 
@@ -103,11 +104,20 @@ def _run_file(file: Path) -> ModuleType:
 
 
 def described(error: Exception) -> str:
-    """Return an error of the user's code in one line, with the place where shardmill had called that code."""
+    """Return an error of the user's code in one line, with the innermost line of that code which it came through."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if Path(frame.filename).parent != Path(__file__).parent
+        if not Path(frame.filename).is_relative_to(_LIBRARY) and not frame.filename.startswith("<")
     ]
-    where = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{where}"
+    what = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    if not frames:
+        return what
+    folder = Path(frames[0].filename).parent
+    own = [frame for frame in frames if _is_own(Path(frame.filename), folder)]
+    return f"{what} ({own[-1].filename}, line {own[-1].lineno})"
+
+
+def _is_own(file: Path, folder: Path) -> bool:
+    """Whether a file is in the generator's folder, other than in a virtual environment there."""
+    return file.is_relative_to(folder) and "site-packages" not in file.relative_to(folder).parts

@@ -96,7 +96,8 @@ class GeneratorSource(Record):
         if _basis(self.reference, self.version, params, worker) != self.basis:
             raise SpecError(
                 f"{self.reference}, or a variable in its params, is not here what it was when the run was "
-                "planned. Make the workers alike, and start a new run."
+                "planned. If it has been changed since, plan the run anew. If not, this worker has another copy of it "
+                "than the planner had."
             )
         function = load_function(self.reference, worker.folder, "source.python")
         credentials = worker.connect(self.items.connection) if self.items else {}

@@ -1,7 +1,7 @@
 """A dataset's spec. Airflow parses these every few seconds, so nothing here imports a heavy library."""
 
 from shardmill.spec.keys import Column, DestinationSettings, ReadOptions, Settings, SourceSettings, Spec, Tokens
-from shardmill.spec.loading import expand, load_spec, validated
+from shardmill.spec.loading import expand, load_spec, spec_file_of, validated
 
 __all__ = [
     "Column",
@@ -13,5 +13,6 @@ __all__ = [
     "Tokens",
     "expand",
     "load_spec",
+    "spec_file_of",
     "validated",
 ]

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections import Counter
 from collections.abc import Callable
-from datetime import date, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -24,6 +24,7 @@ from pydantic import (
 from shardmill.errors import SpecError
 from shardmill.locations import Location, allowed_locations, is_url
 from shardmill.names import MAX_SHARDS, check_partition, check_split
+from shardmill.spec.periods import Unit, name_of
 from shardmill.units import parse_duration, parse_size
 
 MANTISSA_BITS = {"float16": 10, "float32": 23, "float64": 52}
@@ -61,6 +62,7 @@ def _shorthand(key: str) -> BeforeValidator:
 
 Count = Annotated[StrictInt, Field(ge=1)]
 Identifier = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,99}$")]
+SpecName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
 Strings = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Format = Literal["npy", "npz", "parquet", "arrow", "json", "csv", "text", "webdataset", "imagefolder", "audiofolder"]
 Effort = Literal["fast", "balanced", "max"]
@@ -259,8 +261,10 @@ class Settings(Section):
 class TaskSettings(Section):
     retries: Annotated[StrictInt, Field(ge=0)] | None = None
     retry_delay: Annotated[int, _checked(parse_duration)] | None = None
+    timeout: Annotated[int, _checked(parse_duration), Field(ge=1)] | None = None
     pool: str | None = None
     queue: str | None = None
+    executor_config: dict[str, Any] | None = None
 
 
 class Airflow(TaskSettings):
@@ -275,11 +279,13 @@ class Card(Section):
 
 
 class Spec(Settings):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
+    name: SpecName
     description: str = ""
     card: Card = Card()
     source: SourceSettings
     schedule: str | None = None
+    after: SpecName | None = None
+    partition_by: Unit = "day"
     start_date: date | None = None
     timezone: Annotated[str, _known(ZoneInfo, "a time zone such as UTC or Europe/Paris")] = "UTC"
     day_offset: Annotated[StrictInt, Field(ge=-3660, le=3660)] = 0
@@ -299,10 +305,26 @@ class Spec(Settings):
             )
         return value
 
-    def partition(self, named: str | None, day: date | datetime) -> str:
-        """The partition of a run: the one that was named, or else the run's day in our time zone plus the offset."""
+    @field_validator("after")
+    @classmethod
+    def _one_trigger(cls, after: str | None, info: ValidationInfo) -> str | None:
+        if after and info.data.get("schedule"):
+            raise ValueError("a spec runs either on a `schedule` or `after` another. Keep one of the two")
+        return after
+
+    @property
+    def runs_by_itself(self) -> bool:
+        return bool(self.schedule or self.after)
+
+    def partition(self, named: str | None, moment: date | datetime) -> str:
+        """The partition of a run: the one that was named, or else its period in our time zone, plus the offset."""
         if named:
             return check_partition(named)
-        if isinstance(day, datetime):
-            day = day.astimezone(ZoneInfo(self.timezone)).date()
-        return (day + timedelta(days=self.day_offset)).isoformat()
+        zone = ZoneInfo(self.timezone)
+        offset = timedelta(days=self.day_offset)
+        if not isinstance(moment, datetime):
+            moment = datetime.combine(moment, time(), zone)
+        utc = datetime.fromtimestamp(moment.timestamp(), UTC)
+        if self.partition_by == "hour":  # days of 24 hours, so that a change of the clocks leaves no hour out
+            return name_of((utc + offset).astimezone(zone), "hour")
+        return name_of(utc.astimezone(zone) + offset, self.partition_by)

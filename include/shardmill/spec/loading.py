@@ -5,6 +5,7 @@ import glob
 import os
 import re
 import typing
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,11 +14,12 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from shardmill.errors import SpecError
-from shardmill.locations import is_url
+from shardmill.locations import PathOrUrl, is_url
 from shardmill.names import MAX_DEPTH, MAX_SPEC_BYTES
 from shardmill.spec.keys import Spec
 
 Model = TypeVar("Model", bound=BaseModel)
+SUFFIXES = (".yaml", ".yml")
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _MAX_VALUES = 100_000  # once aliases are followed
@@ -48,6 +50,14 @@ _SCALARS = {
 _Loader.yaml_implicit_resolvers = {}
 for _kind, _pattern in _SCALARS.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(f"^(?:{_pattern})$"), None)
+
+
+def spec_file_of(given: PathOrUrl | Sequence[PathOrUrl]) -> str | None:
+    """Return the absolute path of a spec that was given in place of a location, if that is what it is."""
+    if not isinstance(given, str | os.PathLike) or is_url(os.fspath(given)):
+        return None
+    path = Path(given)
+    return str(path.absolute()) if path.suffix.lower() in SUFFIXES and not path.is_dir() else None
 
 
 def load_spec(path: Path) -> Spec:

@@ -27,7 +27,7 @@ from shardmill.repo.versions import Reference
 from shardmill.tables.plain import plain_table
 from shardmill.threads import each, ordered_map
 from shardmill.tokenizing import Counter, TokenSample, check_text_column, load_counter
-from shardmill.units import human_size
+from shardmill.units import counted, human_size
 
 _FIRST_GROUPS = 32  # fewer would judge the spread between groups too loosely
 _FIRST_DRAWS = 4000
@@ -185,7 +185,7 @@ def _count_all(population: _Population, counter: Counter, progress: Listener) ->
     groups = [group for group in population.groups if population.afford(group)]
     for number, arrays in enumerate(ordered_map(lambda group: list(population.texts(group)), groups, 2, 2), 1):
         tokens += sum(int(counter(texts.drop_null()).sum()) for texts in arrays)
-        progress(Progress(f"Counted {number} of {len(groups)} row groups.", number, len(groups)))
+        progress(Progress(f"Counted {number:,} of {counted(len(groups), 'row group')}.", number, len(groups)))
     return _Count(tokens, 0, population.rows, "exact")
 
 
@@ -206,7 +206,7 @@ class _Sampling:
             self._draw(count, draws)
             tokens, between, within, quantile = self._estimate()
             margin, rows = quantile * sqrt(between + within), sum(sample.rows for sample in self._samples)
-            self._progress(Progress(f"Sampled {rows:,} rows from {len(self._samples)} row groups."))
+            self._progress(Progress(f"Sampled {counted(rows, 'row')} from {counted(len(self._samples), 'row group')}."))
             goal = (_MARGIN * self._limits.precision * tokens / quantile) ** 2
             if between + within <= goal and (tokens or len(self._samples) == len(groups)):
                 return _Count(tokens, margin, rows, "precision" if margin else "exact")

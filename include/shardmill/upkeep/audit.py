@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from shardmill.errors import CheckError, DamagedError, ExpiredError, NotFoundError
+from shardmill.errors import CheckError, DamagedError, ExpiredError, NotFoundError, StoreError, TransientError
 from shardmill.metadata import paths
 from shardmill.metadata.card import parse_card, render_card
 from shardmill.metadata.head import Summary
@@ -27,6 +27,7 @@ from shardmill.repo.versions import open_snapshot
 from shardmill.scratch import scratch
 from shardmill.storage.base import Entry, ObjectStorage, Storage
 from shardmill.threads import each, ordered_map
+from shardmill.units import counted
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Audit(Record):
     shards: int = 0
     problems: tuple[str, ...] = ()  # each with what to do about it
     damaged_partitions: tuple[str, ...] = ()  # those with a missing or damaged manifest or shard
+    lost_partitions: tuple[str, ...] = ()  # those of them that no other destination has intact
+    answers: bool = True  # False if it could not be reached, or refused to be read
     notes: tuple[str, ...] = ()  # what was mended, and what is worth knowing but is no fault
 
     def with_more(self, problems: Sequence[str] = (), notes: Sequence[str] = ()) -> "Audit":
@@ -52,6 +55,14 @@ class Audit(Record):
 
 def audit(destination: Destination, deep: bool = False, progress: Listener = log_progress) -> Audit:
     """Check a destination as it is now. That it holds no dataset is only noted, for the comparison to judge."""
+    try:
+        return _audit_reachable(destination, deep, progress)
+    except (StoreError, TransientError) as error:
+        problem = f"it does not answer, or cannot be read: {_clause(error)}"
+        return Audit(location=str(destination.location), problems=(problem,), answers=False)
+
+
+def _audit_reachable(destination: Destination, deep: bool, progress: Listener) -> Audit:
     location = str(destination.location)
     if destination.is_unused():
         return Audit(location=location, notes=("it holds no shardmill dataset",))
@@ -168,7 +179,8 @@ def _shard_damage(
     with scratch() as folder:
         faults = ordered_map(check, shards, workers=4 if deep else 16)
         for number, (shard, found) in enumerate(zip(shards, faults, strict=True), 1):
-            progress(Progress(f"Checked {number} of {len(shards)} shards at {storage.location}.", number, len(shards)))
+            message = f"Checked {number:,} of {counted(len(shards), 'shard')} at {storage.location}."
+            progress(Progress(message, number, len(shards)))
             if found:
                 partition = paths.partition_of_shard(shard.path)
                 advice = f"run or push partition {partition} again, or sync it from another destination"
@@ -186,7 +198,7 @@ def _shard_fault(storage: Storage, entry: Entry | None, shard: Shard, folder: Pa
         if (found := xxhash.xxh3_64_hexdigest(footer)) != digest:
             return f"expected a footer with digest {digest}, found {found}"
         if (rows := pq.read_metadata(pa.BufferReader(footer)).num_rows) != shard.rows:
-            return f"expected {shard.rows:,} rows, found {rows:,} in its footer"
+            return f"expected {counted(shard.rows, 'row')}, found {rows:,} in its footer"
         return _decoding_fault(storage, entry, shard, folder / short_hash(shard.path)) if folder else None
     except (NotFoundError, CheckError, pa.ArrowException, OSError) as error:
         return _clause(error)
@@ -204,7 +216,7 @@ def _decoding_fault(storage: Storage, entry: Entry, shard: Shard, copy: Path) ->
             names = parquet.schema_arrow.names
             tables = (table for group in range(parquet.num_row_groups) for table in decode_group(parquet, group, names))
             rows = sum(map(len, tables))
-        return None if rows == shard.rows else f"expected {shard.rows:,} rows, decoded {rows:,}"
+        return None if rows == shard.rows else f"expected {counted(shard.rows, 'row')}, decoded {rows:,}"
     finally:
         copy.unlink(missing_ok=True)
 

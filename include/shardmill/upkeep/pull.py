@@ -24,7 +24,7 @@ from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.repo.versions import Reference
 from shardmill.storage.folder import FolderStorage
-from shardmill.units import human_size, listed
+from shardmill.units import counted, human_size, listed
 from shardmill.upkeep.batches import copy_in_batches
 from shardmill.upkeep.pull_plain import chosen_files, download_files
 from shardmill.upkeep.sync import unsound
@@ -41,7 +41,7 @@ class Pulled(Record):
 
     def __str__(self) -> str:
         size = human_size(self.fetched_bytes)
-        summary = f"Fetched {self.fetched_files:,} of {self.files:,} files ({size}) into {self.folder}."
+        summary = f"Fetched {self.fetched_files:,} of {counted(self.files, 'file')} ({size}) into {self.folder}."
         return "\n".join([summary, *map(str, self.replaced)])
 
 

@@ -17,7 +17,7 @@ from shardmill.storage.base import Entry, Storage, crc32c
 from shardmill.storage.folder import FolderStorage
 from shardmill.storage.listing import open_file
 from shardmill.threads import ordered_map
-from shardmill.units import human_size
+from shardmill.units import counted, human_size
 
 
 def chosen_files(source: PlainDataset, config: str | None, splits: Sequence[str]) -> dict[str, Entry]:
@@ -70,7 +70,8 @@ def download_files(
     for number, size in enumerate(ordered_map(fetch, chosen, transfers, ahead=8 * transfers), 1):
         if size is not None:
             sizes.append(size)
-        progress(Progress(f"Pulled {number} of {len(chosen)} files ({human_size(sum(sizes))}).", number, len(chosen)))
+        message = f"Pulled {number:,} of {counted(len(chosen), 'file')} ({human_size(sum(sizes))})."
+        progress(Progress(message, number, len(chosen)))
     return sizes
 
 

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Mapping, Sequence
 
-from shardmill.errors import CheckError, DamagedError, RepoMissingError
+from shardmill.errors import CheckError, DamagedError, RepoMissingError, TransientError
 from shardmill.locations import Location
 from shardmill.metadata.head import EMPTY
 from shardmill.metadata.records import Record
@@ -32,11 +32,18 @@ class Verification(Record):
     def problems(self) -> list[str]:
         return [f"{audit.location}: {problem}." for audit in self.destinations for problem in audit.problems]
 
+    @property
+    def found_no_dataset(self) -> bool:
+        return not any(audit.snapshot or audit.problems for audit in self.destinations)
+
     def raise_problems(self) -> None:
         """Raise a `ShardmillError` that names the problems, if there are any."""
         shown, rest = self.problems[:_MOST_PROBLEMS], self.problems[_MOST_PROBLEMS:]
+        may_pass = not any(audit.answers for audit in self.destinations if audit.problems)
         if shown:
-            raise CheckError("\n".join([*shown, f"And {len(rest):,} more."] if rest else shown))
+            raise (TransientError if may_pass else CheckError)(
+                "\n".join([*shown, f"And {len(rest):,} more."] if rest else shown)
+            )
 
     def __str__(self) -> str:
         lines = [f"{audit.location}: {note}." for audit in self.destinations for note in audit.notes]
@@ -53,11 +60,9 @@ def audit_all(
     destinations: Sequence[Destination], deep: bool = False, progress: Listener = log_progress
 ) -> list[Audit]:
     """Audit each destination, and compare each replica with the primary."""
-    if all(destination.is_unused() for destination in destinations):
-        destinations[0].published()  # raises, and says why
     audits = {destination.location: audit(destination, deep, progress) for destination in destinations}
     # The primary is read last, so that a publish which is under way does not make a replica look ahead of it.
-    snapshots = [_current_or_none(destination) for destination in reversed(destinations)][::-1]
+    snapshots = [current_or_none(one) if audits[one.location].answers else None for one in reversed(destinations)][::-1]
     primary, *replicas = snapshots
     for replica in replicas:
         for difference in compare(primary, replica) if primary and replica else ():
@@ -72,7 +77,7 @@ def audit_all(
 def _in_view_of(others: Sequence[Snapshot], snapshot: Snapshot, audits: Mapping[Location, Audit]) -> Audit:
     """Add to a destination's audit what only the other destinations can tell."""
     found = audits[snapshot.location]
-    problems = []
+    problems, lost = [], []
     for partition in found.damaged_partitions:
         manifest = snapshot.head.manifest_of(partition)
         sound = [
@@ -84,17 +89,20 @@ def _in_view_of(others: Sequence[Snapshot], snapshot: Snapshot, audits: Mapping[
         if sound:
             command = shlex.join(["shardmill", "sync", str(sound[0]), str(snapshot.location), "--partition", partition])
             problems.append(f"`{command}` mends partition {partition}")
+        else:
+            lost.append(partition)
     started = [other for other in others if other.exists]
     if started and not snapshot.exists and not found.problems:  # the others are empty, or it would be behind them
         command = shlex.join(["shardmill", "sync", str(started[0].location), str(snapshot.location)])
         problems.append(f"it has no head, though {started[0].location} has; `{command}` gives it one")
     own_tags = sorted(name for name in snapshot.head.tags if any(name not in other.head.tags for other in others))
-    return found.with_more(
+    return found.model_copy(update={"lost_partitions": tuple(lost)}).with_more(
         problems, [f"it has tag {listed(own_tags)}, which another destination lacks"] if own_tags else []
     )
 
 
-def _current_or_none(destination: Destination) -> Snapshot | None:
+def current_or_none(destination: Destination) -> Snapshot | None:
+    """Return None for a damaged head, and an empty snapshot for a repo that is not there yet."""
     try:
         return destination.current()
     except RepoMissingError:

@@ -1,0 +1,63 @@
+"""The tasks of the weekly audit."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from airflow.sdk import Context, chain
+from airflow.sdk.exceptions import AirflowSkipException
+
+import shardmill
+from shardmill.errors import CheckError
+from shardmill.spec import Spec
+from shardmill.units import counted
+from shardmill_airflow.hooks import credentials
+from shardmill_airflow.operators import SpecOperator
+from shardmill_airflow.settings import task_arguments
+
+AUDIT = "shardmill_audit"
+
+
+def add_audit_tasks(spec: Spec, file: Path, default_args: Mapping[str, Any]) -> None:
+    reading = task_arguments(spec, file, "verify", default_args)
+    removing = task_arguments(spec, file, "cleanup", default_args)
+    verify = AuditOperator(task_id=f"verify_{spec.name}", **reading)
+    chain(verify, GcOperator(task_id=f"gc_{spec.name}", **removing))
+    if spec.runs_by_itself:  # a missing day must be heard of, but is no reason to put off `gc`
+        chain(verify, StatusOperator(task_id=f"status_{spec.name}", **reading))
+
+
+class _UpkeepOperator(SpecOperator):
+    def repository(self) -> "shardmill.Repository":
+        repository = shardmill.Repository(self.spec_file, _connect=credentials)
+        if repository._is_unused():
+            raise AirflowSkipException("Nothing has been published yet.")
+        return repository
+
+
+class AuditOperator(_UpkeepOperator):
+    """Log a dataset's status, and fail if a destination is damaged or differs from the others."""
+
+    def perform(self, context: Context) -> None:
+        status = self.repository().status()
+        self.log.info("%s", status)
+        status.verification.raise_problems()
+
+
+class StatusOperator(_UpkeepOperator):
+    """Fail if a dataset needs attention, as `shardmill status` does."""
+
+    def perform(self, context: Context) -> None:
+        status = self.repository().status()
+        if not status.ok:
+            raise CheckError("\n".join(finding.text for finding in status.attention))
+        self.log.info("%s", status)
+
+
+class GcOperator(_UpkeepOperator):
+    """Remove replaced shards and abandoned work, once they are a week old."""
+
+    def perform(self, context: Context) -> None:
+        for location, removed in self.repository().gc().items():
+            files, runs = counted(len(removed.files), "file"), counted(len(removed.runs), "abandoned run")
+            self.log.info("%s: removed %s and %s.", location, files, runs)
