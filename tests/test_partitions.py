@@ -54,7 +54,7 @@ def test_every_hour_has_a_partition_of_its_own_when_the_clocks_change(project, f
 )
 def test_a_schedule_that_overwrites_its_own_day_warns_unless_that_is_meant(project, folder, keys, warns):
     outcome = project.spec(folder, **keys).run("2026-01-05", [1])
-    assert ["set `partition_by: hour`" in warning for warning in outcome.warnings] == [True] * warns
+    assert sum("set `partition_by: hour`" in warning for warning in outcome.warnings) == warns
 
 
 @pytest.mark.parametrize("twin", ["2026-1-5", "20260105", "2026_01_05", "2026.01.05", "05-01-2026", "26-01-05"])

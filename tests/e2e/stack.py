@@ -12,6 +12,7 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import quote
 
 import psutil
 import requests
@@ -89,6 +90,14 @@ class Live:
 
     def tasks(self, dag, run):
         return self.api("GET", f"dags/{dag}/dagRuns/{run}/taskInstances")["task_instances"]
+
+    def clear(self, dag, run, *tasks):
+        """Clear these tasks and those downstream, as the UI does by default, or else the whole run."""
+        if tasks:
+            options = {"task_ids": tasks, "include_downstream": True, "only_failed": False}
+            self.api("POST", f"dags/{dag}/clearTaskInstances", dag_run_id=run, dry_run=False, **options)
+        else:
+            self.api("POST", f"dags/{dag}/dagRuns/{quote(run)}/clear", dry_run=False)
 
     def finished(self, dag, count, seconds):
         def ended():

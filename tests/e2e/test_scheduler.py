@@ -1,53 +1,16 @@
 """The nightly run, the trigger form and a backfill, racing under a live scheduler."""
 
 import datetime as dt
-import shutil
-from contextlib import contextmanager
 from urllib.parse import quote
 
 import pytest
 
 import shardmill
 from tests.airflow_home import Home
+from tests.e2e.chromium import browser, shoot
 from tests.flights import flights_of, sorted_rows
-from tests.projects import ROOT
 
 pytestmark = pytest.mark.e2e
-SCREENSHOTS = ROOT / ".state" / "screenshots"
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-
-
-@contextmanager
-def browser(airflow):
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        arguments = [*QUIET, "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=arguments)
-        page = chromium.new_page(viewport={"width": 1500, "height": 850}, locale="en-US")
-        page.set_default_timeout(90_000)
-        try:
-            page.goto(airflow.url)
-            page.fill("input[name=username]", "admin")
-            page.fill("input[name=password]", airflow.password)
-            page.click("button[type=submit]")
-            page.get_by_role("link", name="Dags").first.wait_for()
-            yield page
-        finally:
-            shoot(page, "last")
-            chromium.close()
-
-
-def shoot(page, name, **options):
-    page.wait_for_timeout(1500)
-    page.screenshot(path=SCREENSHOTS / f"{name}.png", **options)
 
 
 def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_path, gcs, hub, cli):
@@ -69,7 +32,7 @@ def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_p
         with browser(airflow) as page:
             airflow.unpause("flights")
             (scheduled,) = until(lambda: airflow.runs("flights"), 120, "the scheduled run")
-            tonight = dt.date.fromisoformat(scheduled["partition_key"])
+            tonight = dt.date.fromisoformat(scheduled["logical_date"][:10])
             days = [str(tonight - dt.timedelta(back)) for back in range(14, -1, -1)]
 
             page.goto(f"{airflow.url}/dags/flights")
@@ -95,7 +58,7 @@ def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_p
             assert cli.json("verify", home.specs / "flights.yaml", "--deep")["ok"] and list(hub.repo.branches) == [
                 "main"
             ]
-            assert airflow.api("GET", "assets/events")["total_entries"] == 16
+            assert airflow.api("GET", "assets/events")["total_entries"] == 2 * 16  # with a key and without
 
             run = f"dags/flights/dagRuns/{quote(scheduled['dag_run_id'])}"
             links = airflow.api("GET", f"{run}/taskInstances/publish/links")["extra_links"]

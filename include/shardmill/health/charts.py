@@ -11,7 +11,7 @@ _MOST_TICKS = 4  # as many labels as fit on a phone
 _WIDEST_BAR = 8
 _FEW_BARS = 100  # more have no room for gaps between them
 _HOUR_STEPS = (1, 3, 6, 12, 24, 48, 96, 168, 336, 504)
-_MONTH_STEPS = (1, 2, 3, 6, 12, 24, 60, 120, 600, 1200, 30_000)
+_MONTH_STEPS = (1, 2, 3, 6, 12, 24, 60, 120, 600, 1200, 2400, 6000, 12_000, 30_000)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,200 @@
+"""shardmill among a user's own DAGs, under a live scheduler, with the UI driven from Chromium."""
+
+import datetime as dt
+import json
+
+import pytest
+
+import shardmill
+from tests.airflow_home import Home
+from tests.e2e.chromium import browser, shoot
+
+pytestmark = pytest.mark.e2e
+ECHO = "def generate(chunk): yield {'day': [chunk.partition], 'params': [repr(chunk.params)]}"
+COPY = """
+import pathlib, shardmill
+def generate(chunk):
+    upstream = pathlib.Path(__file__).with_name("nightly.yaml")
+    yield shardmill.load(upstream, first=chunk.partition, last=chunk.partition).to_table(["day"])
+"""
+USERS_DAGS = """
+import os, pathlib
+from airflow.sdk import get_current_context
+HOME = pathlib.Path(os.environ["AIRFLOW_HOME"])
+
+def note(name, text):
+    with (HOME / f"{name}.txt").open("a") as file:
+        print(text, file=file)
+
+@task
+def consume(name):
+    for event in get_current_context()["triggering_asset_events"][Asset(name)]:
+        note(f"{name}_events", event.extra["partition"])
+
+for name in ("nightly", "derived"):
+    with DAG(f"reads_{name}", schedule=[Asset(name)]):
+        consume(name)
+
+def on_failure(context):
+    note("failures", context["ti"].task_id)
+
+with DAG("own", default_args={"on_failure_callback": on_failure}):
+    before = task(note, task_id="before")("steps", "before")
+    after = task(note, task_id="after")("steps", "after")
+    before >> task_group(HOME / "include/specs/grouped.yaml", partition="{{ dag_run.conf.name }}") >> after
+"""
+PARAMS = {"seed": 1, "big": 1234567890123456789, "rate": 0.5, "whole": 2.0, "sizes": [10, 20], "word": "x"}
+
+
+def write_spec(home, name, python="echo.py:generate", params=None, **keys):
+    source = {"python": python, "params": params or {}}
+    tasks = {"retries": 1, "retry_delay": "1s"}  # SQLite is sometimes locked
+    destinations = {"to": str(home.folder / name)}
+    home.spec(name=name, mode="streaming", source=source, destinations=destinations, airflow=tasks, **keys)
+
+
+@pytest.fixture(scope="module")
+def airflow(tmp_path_factory):
+    from tests.e2e.stack import live
+
+    home = Home(tmp_path_factory.mktemp("users"), AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL="20")
+    for name, code in {"echo.py": ECHO, "copy_day.py": COPY, "mended.py": ECHO}.items():
+        (home.specs / name).write_text(code)
+    write_spec(home, "nightly", schedule="0 2 * * *", day_offset=-1, start_date="2020-01-01")
+    write_spec(home, "derived", "copy_day.py:generate", after="nightly")
+    write_spec(home, "hourly", schedule="0 * * * *")
+    write_spec(home, "grouped")
+    write_spec(home, "form", params=PARAMS)
+    write_spec(home, "mended", "mended.py:generate", checks={"min_rows": 2})
+    with home.dag_file("users.py", USERS_DAGS), live(home) as airflow:
+        yield airflow
+
+
+def notes(airflow, name):
+    file = airflow.home.folder / f"{name}.txt"
+    return file.read_text().split() if file.exists() else []
+
+
+def published(airflow, name, column):
+    """The value in each partition's one row."""
+    table = shardmill.load(airflow.home.folder / name).to_pandas(["partition", column])
+    return dict(zip(table["partition"], table[column], strict=True))
+
+
+def outcome(airflow, dag, count=1):
+    runs = airflow.finished(dag, count, 300)
+    return max(runs, key=lambda run: run["run_after"])["state"]
+
+
+def task_log(airflow, dag, task):
+    files = (airflow.home.folder / ".state/logs" / f"dag_id={dag}").glob(f"*/task_id={task}/**/*.log")
+    latest = max(files, key=lambda file: file.stat().st_mtime)
+    return [json.loads(line) for line in latest.read_text().splitlines()]
+
+
+def errors(airflow, dag, task):
+    return [line["event"] for line in task_log(airflow, dag, task) if line["level"] == "error"]
+
+
+def test_a_nightly_run_a_backfill_and_a_typed_partition_each_reach_both_kinds_of_consumer(airflow):
+    from tests.e2e.stack import until
+
+    def expect(*days):
+        for name in ("nightly", "derived"):
+            until(lambda name=name: len(notes(airflow, f"{name}_events")) >= len(days), 600, f"events of {name}")
+            assert sorted(notes(airflow, f"{name}_events")) == sorted(days)
+        runs = airflow.finished("derived", len(days), 120)
+        assert sorted(run["partition_key"] for run in runs) == sorted(days)
+        assert published(airflow, "derived", "day") == {day: day for day in days}
+
+    for dag in ("reads_nightly", "reads_derived", "derived", "nightly"):
+        airflow.unpause(dag)
+    (scheduled,) = until(lambda: airflow.runs("nightly"), 120, "the scheduled run")
+    yesterday = str(dt.date.fromisoformat(scheduled["logical_date"][:10]) - dt.timedelta(1))
+    expect(yesterday)
+
+    airflow.api("POST", "backfills", dag_id="nightly", from_date="2026-01-05T00:00Z", to_date="2026-01-07T23:59Z")
+    airflow.trigger("nightly", partition="v1")
+    expect(yesterday, "2026-01-04", "2026-01-05", "2026-01-06", "v1")
+    assert airflow.api("GET", "importErrors")["import_errors"] == []
+
+
+def test_a_group_runs_between_the_users_tasks_and_calls_their_failure_callback(airflow):
+    from tests.e2e.stack import until
+
+    airflow.unpause("own")
+    airflow.trigger("own", name="v1")
+    assert outcome(airflow, "own") == "success" and published(airflow, "grouped", "day") == {"v1": "v1"}
+    assert (notes(airflow, "steps"), notes(airflow, "failures")) == (["before", "after"], [])
+
+    airflow.trigger("own", name="no/such/name")
+    assert outcome(airflow, "own", 2) == "failed" and notes(airflow, "steps") == ["before", "after", "before"]
+    assert until(lambda: notes(airflow, "failures"), 30, "the callback") == ["grouped.plan"]
+
+
+def test_after_a_mend_clearing_the_failed_task_goes_on_or_says_what_to_clear(airflow):
+    airflow.unpause("mended")
+    run = airflow.trigger("mended", partition="a")
+    assert outcome(airflow, "mended") == "failed" and "at least 2 rows" in errors(airflow, "mended", "verify")[0]
+    write_spec(airflow.home, "mended", "mended.py:generate", checks={"min_rows": 1})
+    airflow.clear("mended", run, "verify")
+    assert outcome(airflow, "mended") == "success"
+
+    generator = airflow.home.specs / "mended.py"
+    generator.write_text("def rate():\n    return 1 / 0\ndef generate(chunk):\n    yield rate()\n")
+    run = airflow.trigger("mended", partition="b")
+    assert outcome(airflow, "mended", 2) == "failed" and "mended.py, line 2)" in errors(airflow, "mended", "build")[0]
+    generator.write_text(ECHO)
+    airflow.clear("mended", run, "build")
+    assert outcome(airflow, "mended", 2) == "failed"
+    assert "clear the task `plan`" in errors(airflow, "mended", "build")[0]
+    airflow.clear("mended", run, "plan")
+    assert outcome(airflow, "mended", 2) == "success" and list(published(airflow, "mended", "day")) == ["a", "b"]
+
+
+def test_the_form_passes_params_exactly_and_its_defaults_are_no_overrides(airflow):
+    from tests.e2e.stack import until
+
+    airflow.unpause("form")
+    with browser(airflow) as page:
+        page.goto(f"{airflow.url}/dags/form")
+        page.get_by_role("button", name="Trigger").first.click()
+        page.fill("#element_partition", "a")
+        page.get_by_text('unless "Override parameters" is ticked').wait_for()
+        page.get_by_role("button", name="Generator").click()
+        for name, text in {"seed": "1234567890123456789", "rate": "2.0", "sizes": "[10, 30]", "word": ""}.items():
+            page.fill(f"#element_param_{name}", text)
+        shoot(page, "params")
+        page.get_by_role("dialog").get_by_role("button", name="Trigger").click()
+        (run,) = until(lambda: airflow.runs("form"), 60, "the form's run")
+    typed = {"seed": 1234567890123456789, "rate": 2.0, "sizes": [10, 30], "word": ""}
+    assert outcome(airflow, "form") == "success" and published(airflow, "form", "params") == {"a": repr(PARAMS | typed)}
+    assert any(line["event"].endswith(json.dumps(typed)) for line in task_log(airflow, "form", "plan"))
+
+    write_spec(airflow.home, "form", params=PARAMS | {"whole": 3.0})
+    until(lambda: airflow.api("GET", "dags/form/details")["params"]["param_whole"]["value"] == "3.0", 120, "the parse")
+    airflow.clear("form", run["dag_run_id"])
+    assert outcome(airflow, "form") == "success"
+    assert published(airflow, "form", "params") == {"a": repr(PARAMS | typed | {"whole": 3.0})}
+
+
+def test_the_ui_warns_of_an_hourly_overwrite_and_makes_a_connection_to_gcs(airflow):
+    from tests.e2e.stack import until
+
+    until(lambda: "hourly" in [dag["dag_id"] for dag in airflow.api("GET", "dags")["dags"]], 180, "the parse")
+    with browser(airflow) as page:
+        page.goto(f"{airflow.url}/dags/hourly")
+        page.get_by_text("fires more than once a day").first.wait_for()
+        shoot(page, "hourly")
+
+        page.goto(f"{airflow.url}/connections")
+        page.get_by_role("button", name="Add Connection").click()
+        page.fill("input[name=connection_id]", "bucket")
+        page.get_by_role("dialog").get_by_role("combobox").fill("shardmill")
+        page.get_by_role("option").first.click()
+        page.get_by_label("Project").fill("my-project")
+        page.get_by_label("Key file").fill("/keys/writer.json")
+        shoot(page, "connection")
+        page.get_by_role("button", name="Save").click()
+        (saved,) = until(lambda: airflow.api("GET", "connections")["connections"], 60, "the connection")
+    assert (saved["conn_type"], saved["login"], saved["host"]) == ("shardmill_gcs", "my-project", "/keys/writer.json")
