@@ -16,13 +16,15 @@ from packaging.version import Version
 from shardmill.cli import app
 from shardmill.spec import keys, load_spec
 from tests.projects import ROOT
+from tests.test_guides import GUIDES
 from tests.test_tokens import TOKENIZER
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
+REFERENCE = [name for name, path in PAGES.items() if path not in GUIDES]
 
 
 def blocks(language, *pages):
-    texts = (PAGES[page].read_text() for page in pages or PAGES)
+    texts = (PAGES[page].read_text() for page in pages or REFERENCE)
     return [
         block for text in texts for block in re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     ]
