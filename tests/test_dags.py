@@ -334,7 +334,7 @@ def test_a_failures_cause_is_an_error_line_of_its_own_that_says_what_to_clear(ho
     (home.specs / "faulty.py").write_text("def rate():\n    return 1 / 0\ndef generate(chunk):\n    yield rate()\n")
     name = counter(home, folder, "faulty", source={"python": "faulty.py:generate"}, airflow={"retries": 0})
     airflow.run(name, partition="a")
-    (line,) = {line for line in airflow.log.splitlines() if "error" in line[:60] and "the generator raised" in line}
+    (line,) = {line for line in airflow.log.splitlines() if "[error " in line[:60] and "the generator raised" in line}
     assert "ZeroDivisionError" in line and "faulty.py, line 2)" in line and "clear the task `plan`" in line
 
 

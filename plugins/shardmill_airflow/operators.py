@@ -61,7 +61,8 @@ class SpecOperator(BaseOperator):
         try:
             yield
         except ShardmillError as error:
-            message = " ".join(filter(None, [str(error), self.advice_on(error)]))
+            advice = self.advice_on(error)
+            message = f"{str(error).removesuffix('.')}. {advice}" if advice else str(error)
             self.log.error("%s", message)
             if isinstance(error, TransientError):
                 raise

@@ -1,0 +1,38 @@
+"""The health page in Chromium. It leaves screenshots, for whoever changes the page to look at."""
+
+import numpy as np
+import pytest
+
+import shardmill
+from tests.e2e.chromium import blank_page, shoot
+from tests.places import store_partitions
+from tests.test_health import NIGHTLY, night
+
+pytestmark = pytest.mark.e2e
+LONG_NAME = "speech_features_of_all_our_recordings_" * 2
+
+
+@pytest.mark.parametrize("nights", [3, 1000])
+@pytest.mark.parametrize("is_healthy", [True, False])
+def test_the_page_leads_with_its_verdict_and_fits_a_phone(project, folder, tmp_path, nights, is_healthy):
+    random = np.random.default_rng(0)
+    rows = {ago: int(random.integers(90, 110)) for ago in range(nights)}
+    if not is_healthy:
+        rows = {ago + 2: count for ago, count in rows.items()} | {3: 5}
+    column = "level" if is_healthy else LONG_NAME
+    latest, *earlier = ({column: random.random(count)} for count in rows.values())
+    names = list(map(night, rows))
+    store_partitions(folder, earlier, names[1:])
+    shardmill.push(latest, folder.location, names[0])  # which also writes the card
+    places = [folder] if is_healthy else [folder, folder.another()]
+    project.spec(*places, name="speech" if is_healthy else LONG_NAME, schedule=NIGHTLY)
+    status = shardmill.Repository(project.path).report(file := tmp_path / "report.html")
+    assert status.ok == is_healthy
+
+    with blank_page() as page:
+        page.set_content(file.read_text())
+        for width in (1200, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            shoot(page, f"report-{nights}-{'healthy' if is_healthy else 'unhealthy'}-{width}", full_page=True)
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert page.inner_text("body").startswith(status.verdict)
