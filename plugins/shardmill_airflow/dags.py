@@ -12,7 +12,7 @@ from shardmill.spec import Spec
 from shardmill.spec.folders import SpecFolder, load_folder
 from shardmill.spec.schedules import check_schedule
 from shardmill_airflow.audit import AUDIT, add_audit_tasks
-from shardmill_airflow.documentation import description, documentation, page_warnings
+from shardmill_airflow.documentation import WARNING_TAG, documentation, page_warnings
 from shardmill_airflow.events import ANNOUNCER, add_announcer_task, add_relay_task
 from shardmill_airflow.form import form
 from shardmill_airflow.tasks import add_tasks
@@ -49,15 +49,16 @@ def folder_dags(folder: Path, arguments: Arguments) -> dict[str, DAG]:
 
 
 def _dag(dag_id: str, arguments: Arguments, **own: Any) -> DAG:
-    tags = {"shardmill", *(arguments.get("tags") or ())}
-    return DAG(dag_id, **{"catchup": False, **arguments, "tags": tags, **own})
+    tags = {"shardmill", *(arguments.get("tags") or ()), *own.get("tags", ())}
+    return DAG(dag_id, **{"catchup": False, **arguments, **own, "tags": tags})
 
 
 def _spec_dag(name: str, folder: SpecFolder, arguments: Arguments) -> DAG:
     spec = folder.specs[name]
     warnings = page_warnings(spec, folder)
     own: dict[str, Any] = {
-        "description": description(spec, warnings),
+        "description": spec.description.partition("\n")[0] or None,
+        "tags": [WARNING_TAG] if warnings else [],
         "doc_md": documentation(spec, warnings),
         "schedule": _timetable(spec),
         "params": {**(arguments.get("params") or {}), **form(spec)},

@@ -8,17 +8,14 @@ from shardmill.spec.folders import SpecFolder
 from shardmill.spec.schedules import schedule_warnings
 from shardmill.units import counted, human_size
 
+WARNING_TAG = "Warning: see Dag Docs"  # of all that a DAG can say, only its tags are shown without a click
+
 
 def page_warnings(spec: Spec, folder: SpecFolder) -> list[str]:
     warnings = schedule_warnings(spec)
     if spec.after and spec.after not in folder.specs:
         warnings.append(f"This runs after {spec.after}, but no sound spec in its folder has that name.")
     return warnings
-
-
-def description(spec: Spec, warnings: Sequence[str]) -> str | None:
-    """Airflow shows this without a click, so a warning takes the place of the spec's first line."""
-    return f"Warning: {warnings[0]}" if warnings else spec.description.partition("\n")[0] or None
 
 
 def documentation(spec: Spec, warnings: Sequence[str]) -> str:

@@ -99,10 +99,13 @@ def errors(airflow, dag, task):
 def test_a_nightly_run_a_backfill_and_a_typed_partition_each_reach_both_kinds_of_consumer(airflow):
     from tests.e2e.stack import until
 
+    def heard(name):
+        return set(notes(airflow, f"{name}_events"))
+
     def expect(*days):
         for name in ("nightly", "derived"):
-            until(lambda name=name: len(notes(airflow, f"{name}_events")) >= len(days), 600, f"events of {name}")
-            assert sorted(notes(airflow, f"{name}_events")) == sorted(days)
+            until(lambda name=name: heard(name) >= set(days), 600, f"events of {name}")
+            assert heard(name) == set(days) and len(airflow.runs(f"reads_{name}")) <= len(days)
         runs = airflow.finished("derived", len(days), 120)
         assert sorted(run["partition_key"] for run in runs) == sorted(days)
         assert published(airflow, "derived", "day") == {day: day for day in days}
@@ -184,6 +187,8 @@ def test_the_ui_warns_of_an_hourly_overwrite_and_makes_a_connection_to_gcs(airfl
     until(lambda: "hourly" in [dag["dag_id"] for dag in airflow.api("GET", "dags")["dags"]], 180, "the parse")
     with browser(airflow) as page:
         page.goto(f"{airflow.url}/dags/hourly")
+        page.get_by_text("Warning: see Dag Docs").first.wait_for()
+        page.get_by_role("button", name="Dag Docs").click()
         page.get_by_text("fires more than once a day").first.wait_for()
         shoot(page, "hourly")
 
