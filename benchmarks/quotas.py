@@ -34,7 +34,6 @@ def publish_all(folder: Path) -> tuple[int, Counter[str]]:
             reasons.update(re.findall(r"busy|repository commits|rate limit you", record.getMessage()))
 
     logging.getLogger("shardmill").addHandler(Counting())
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     shardmill.repo.branch_staging._SMALL_SHARD = 0  # each is uploaded by itself, as one of 450 MB would be
     destinations = {"gcs": "gs://bucket/corpus", "hub": REPO}
     project = Project(folder / "project").spec(
@@ -47,6 +46,7 @@ def reference_workload(hub: Any) -> list[list[object]]:
     from tests.servers.hub_limits import Limits
 
     hub.limits = limits = Limits.documented(SCALE)
+    os.environ["HF_HUB_VERBOSITY"] = "error"  # or the client logs each wait
     os.environ["SHARDMILL_RETRY_WAIT"] = str(0.5 * SCALE)
     start = time.monotonic()
     with workspace() as folder:

@@ -4,6 +4,7 @@ import os
 import pty
 import subprocess
 import sys
+import tomllib
 import wave
 
 import numpy as np
@@ -23,6 +24,11 @@ def test_help_imports_nothing_heavy():
     assert not {"numpy", "pyarrow", "pydantic", "huggingface_hub"} & {
         line.split("|")[-1].strip() for line in lines.stderr.splitlines()
     }
+
+
+def test_version_prints_the_packages():
+    printed = subprocess.check_output([sys.executable, "-m", "shardmill", "--version"], text=True)
+    assert printed.split() == ["shardmill", tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]]
 
 
 def test_a_terminal_shows_progress_and_a_pipe_only_the_result(project, folder):

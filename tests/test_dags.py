@@ -319,8 +319,8 @@ def test_a_connection_to_gcs_needs_no_google_provider(home, airflow, gcs):
 
 def test_a_schedule_that_overwrites_its_day_warns_on_the_page_and_in_the_run(home, airflow, folder):
     name = counter(home, folder, "hourly", schedule="0 * * * *")
-    page = airflow(f"dag = parse().dags[{name!r}]\nresult = dag.description, dag.doc_md")
-    assert all("Warning" in text and "fires more than once a day" in text for text in page)
+    tags, documentation = airflow(f"dag = parse().dags[{name!r}]\nresult = list(dag.tags), dag.doc_md")
+    assert "Warning: see Dag Docs" in tags and "fires more than once a day" in documentation
     airflow.run(name, logical_date="2026-01-05T14:00Z")
     assert "fires more than once a day" in airflow.log
 
