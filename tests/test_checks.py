@@ -41,7 +41,7 @@ def test_rows_are_compared_with_the_median_of_recent_partitions(project, folder,
     if is_usual:
         assert project.run("d", range(rows)).changed
     else:
-        with pytest.raises(ShardmillError, match=f"expected 100 rows, the median of 3 recent .* found {rows} rows"):
+        with pytest.raises(ShardmillError, match=f"count of 100, the median of 3 recent .* a row count of {rows}"):
             project.run("d", range(rows))
 
 
@@ -51,7 +51,7 @@ def test_a_backfilled_day_is_compared_with_its_neighbours_and_never_with_itself(
         project.run(f"day{day}", range(10 if day < 18 else 1000))
     project.spec(folder, checks={"max_rows_factor": 1.5})
     assert project.run("day09", range(11)).changed and project.run("day25", range(1100)).changed
-    with pytest.raises(ShardmillError, match="expected 10 rows"):
+    with pytest.raises(ShardmillError, match="expected a row count of 10,"):
         project.run("day15", range(1000))
 
 

@@ -78,7 +78,7 @@ def test_a_truncated_shard_is_named_and_no_destination_publishes(project, folder
 def test_an_empty_split_or_night_leaves_no_empty_file(project, kind, request):
     place, splits = request.getfixturevalue(kind), {"train": 0.9999, "test": 0.0001}
     project.spec(place, splits=splits).run(DAY1, [0, 1, 2])
-    with pytest.raises(ShardmillError, match=r"expected at least 1 rows \(`min_rows`\), found 0"):
+    with pytest.raises(ShardmillError, match=r"expected at least 1 row \(`min_rows`\), found 0"):
         project.run(DAY2, [])
     assert DAY2.encode() not in place.head()
 

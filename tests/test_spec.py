@@ -22,12 +22,12 @@ def load(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (BASE + "shardsize: 1MB", r"shardsize: unknown key\. Did you mean `shard_size`\? Allowed: airflow, .*splits"),
+        (BASE + "shardsize: 1MB", r"shardsize: unknown key\. Did you mean `shard_size`\? Allowed: after, .*splits"),
         (
             BASE + "columns: {x: {dtyp: int8}}",
             r"columns\.x\.dtyp: unknown key.*Allowed: dtype, keep_bits, names, shape",
         ),
-        (BASE + "airflow: {stages: {build: {pol: p}}}", r"airflow\.stages\.build\.pol: .*Allowed: pool, queue"),
+        (BASE + "airflow: {stages: {build: {pol: p}}}", r"airflow\.stages\.build\.pol: .*Allowed: .*pool, queue"),
         (BASE + "tokens: {tokeniser: gpt2}", r"tokens\.tokeniser: unknown key"),
         (BASE + "mode: fast", "mode: expected 'staged' or 'streaming', found 'fast'"),
         (BASE + "transfers: true", "transfers: expected a valid integer, found True"),
