@@ -2,6 +2,7 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 PORT ?= 8080
+IN_PARALLEL := --quiet --numprocesses 2 --dist loadgroup
 
 export AIRFLOW_HOME := $(CURDIR)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -42,14 +43,14 @@ up: install
 	@exec $(BIN)/python -m scripts.up --port $(PORT)
 
 test: install
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest $(IN_PARALLEL)
 
 test-lowest: .venv/lowest/installed
-	.venv/lowest/bin/pytest --quiet --numprocesses 2 --dist loadgroup
+	.venv/lowest/bin/pytest $(IN_PARALLEL) -m "not e2e and not slow"
 
 # Needs PostgreSQL, Redis and Chromium on the machine; see docs/development.md.
 test-e2e: .venv/installed-extra .venv/old-readers/installed
-	$(BIN)/pytest --quiet -m e2e
+	$(BIN)/pytest $(IN_PARALLEL) -m e2e
 
 soak: install
 	$(BIN)/python -m tests.simulation --schedules 10000

@@ -259,6 +259,7 @@ def test_a_run_puts_each_row_in_exactly_one_split(project, folder):
     [("[bytes(range(256)) * 4096] * 2100", 2100), ("np.broadcast_to(np.uint8(1), (2100, 1024, 1024))", 2100)],
     ids=["bytes", "tensor elements"],
 )
+@pytest.mark.slow
 def test_a_batch_beyond_32_bit_offsets_is_split_by_itself_in_bounded_memory(folder, batch, rows):
     script = f"""
 import numpy as np, pyarrow, shardmill

@@ -84,6 +84,7 @@ def test_a_publish_finishes_the_moves_that_an_earlier_one_left(gcs):
     assert gcs.globbed() == [2, 3] and "pending" not in private_files(gcs)
 
 
+@pytest.mark.slow
 def test_history_grows_by_what_changed_and_a_publish_looks_only_at_its_own_partition(remote):
     def publish(number):
         remote.server.requests.clear()

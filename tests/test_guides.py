@@ -60,6 +60,7 @@ class Follower:
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+@pytest.mark.slow
 def test_a_reader_can_follow(page, gcs, tmp_path):
     gcs.server.buckets["acme-data"] = {}
     shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", tmp_path / "old")

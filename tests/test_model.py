@@ -14,6 +14,7 @@ partitions = st.sampled_from("abc")
 rows = st.lists(st.integers(0, 2), min_size=1, max_size=2)  # few values, so that old content comes back
 
 
+@pytest.mark.slow
 def test_a_dataset_agrees_with_a_simple_model(place, folder, monkeypatch):
     outage = Outage(place, monkeypatch)
 

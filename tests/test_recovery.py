@@ -173,6 +173,7 @@ def test_a_command_prints_no_signed_address_of_an_lfs_upload(hub, project):
     assert ids(hub) == [1] and "Signature" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_429_in_the_middle_of_a_200_day_backfill_loses_no_day(hub, caplog):
     hub.server.fail_next("commit", 429, skip=100, matching="commit/main", headers={"Retry-After": "1"})
     for day in range(200):
@@ -202,6 +203,7 @@ def test_one_write_a_second_to_the_head_is_respected(gcs, monkeypatch):
 
 
 @pytest.mark.parametrize("after_applying", [False, True])
+@pytest.mark.slow
 def test_dying_at_each_step_of_a_publish_leaves_old_or_new_rows(project, place, after_applying, monkeypatch):
     outage, old, new = Outage(place, monkeypatch), [0, 1, 2, 3], [0, 1, 20, 30, 40]
 
@@ -239,6 +241,7 @@ def test_a_run_gets_through_a_server_that_fails_at_random(project, remote):
     assert sum(fault.times == 0 for fault in remote.server.faults) >= 5
 
 
+@pytest.mark.slow
 def test_a_run_killed_twenty_times_ends_with_every_id_once(project, folder, gcs, hub):
     code = """
 import numpy as np

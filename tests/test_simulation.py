@@ -15,6 +15,7 @@ from tests.simulation.schedule import failure_of, failures_of
 
 
 @pytest.mark.parametrize("first", [0, 100])
+@pytest.mark.slow
 def test_no_schedule_breaks_a_guarantee_or_a_rule(first):
     assert failures_of(range(first, first + 100)) == []
 
@@ -63,6 +64,7 @@ def a_drop_passes_over_a_replica_that_lacks_the_partition(monkeypatch):
         (a_drop_passes_over_a_replica_that_lacks_the_partition, ["run", "drop"], "destinations agree: ({}, {'a'", 390),
     ],
 )
+@pytest.mark.slow
 def test_the_simulation_notices_when_a_guard_is_taken_out(
     remove_guard, kinds, broken_rule, first_seed, monkeypatch, tmp_path
 ):

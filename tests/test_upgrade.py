@@ -57,6 +57,7 @@ def test_what_format_1_had_replaced_expires_after_the_upgrade_too(object_store):
 
 
 @pytest.mark.parametrize("after_applying", [False, True])
+@pytest.mark.slow
 def test_an_upgrade_cut_short_at_any_request_leaves_a_dataset_that_opens_whole(place, after_applying, monkeypatch):
     outage, formats = Outage(place, monkeypatch), set()
 

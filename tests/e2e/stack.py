@@ -72,9 +72,12 @@ class Live:
         self._headers = {"Authorization": f"Bearer {login.json()['access_token']}"}
 
     def api(self, method, path, **body):
-        response = requests.request(
-            method, f"{self.url}/api/v2/{path}", json=body or None, headers=self._headers, timeout=60
-        )
+        url = f"{self.url}/api/v2/{path}"
+        for _ in range(10):
+            response = requests.request(method, url, json=body or None, headers=self._headers, timeout=60)
+            if response.status_code != 503:  # SQLite was locked
+                break
+            time.sleep(2)
         assert response.ok, response.text
         return response.json()
 
@@ -126,8 +129,9 @@ def live(home):
 
 
 @contextmanager
-def _postgres(log):
-    """PostgreSQL will not run as root, so root lends it the `postgres` user."""
+def postgres(home):
+    """Give an Airflow home PostgreSQL. That will not run as root, so root lends it the `postgres` user."""
+    log = home.folder / "postgres.log"
     programs = Path(shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"))).parent  # noqa: PTH207
     port, user = free_port(), {"user": "postgres", "group": "postgres"} if os.geteuid() == 0 else {}
     with tempfile.TemporaryDirectory() as folder:
@@ -138,8 +142,10 @@ def _postgres(log):
         server = [programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", "", "-F"]
         with running(server, log, cwd=folder, **user) as process:
             until(lambda: "ready to accept connections" in log.read_text(), 60, "PostgreSQL")
+            database = f"postgresql+psycopg2://airflow@127.0.0.1:{port}/postgres"
+            home.environment["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = database
             try:
-                yield f"postgresql+psycopg2://airflow@127.0.0.1:{port}/postgres"
+                yield database
             finally:
                 process.send_signal(signal.SIGQUIT)  # lets it free its shared memory
                 process.wait(30)
@@ -149,12 +155,11 @@ def _postgres(log):
 def cluster(home, workers=2):
     """Yields the live Airflow and its workers, each of which runs one task at a time in its own work folder."""
     with ExitStack() as stack:
-        database, port = stack.enter_context(_postgres(home.folder / "postgres.log")), free_port()
+        database, port = stack.enter_context(postgres(home)), free_port()
         redis = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
         stack.enter_context(running(redis, home.folder / "redis.log", cwd=home.folder))
         home.environment |= {
             "AIRFLOW__CORE__EXECUTOR": "CeleryExecutor",
-            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": database,
             "AIRFLOW__CELERY__BROKER_URL": f"redis://127.0.0.1:{port}/0",
             "AIRFLOW__CELERY__RESULT_BACKEND": f"db+{database}",
             "AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT": "30",

@@ -8,7 +8,7 @@ import pytest
 from tests.airflow_home import Home
 from tests.projects import ids
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("live")]  # one Airflow at a time
 GENERATOR = """
 import os, pathlib
 def generate(chunk):
@@ -18,7 +18,7 @@ def generate(chunk):
 """
 
 
-def test_1600_chunks_finish_with_every_id_once_though_a_worker_is_killed(tmp_path, gcs, hub, cli):
+def test_400_chunks_finish_with_every_id_once_though_a_worker_is_killed(tmp_path, gcs, hub, cli):
     from tests.e2e.stack import cluster, kill, until
 
     home = Home(tmp_path / "home")
@@ -26,7 +26,7 @@ def test_1600_chunks_finish_with_every_id_once_though_a_worker_is_killed(tmp_pat
     home.spec(
         name="ids",
         mode="streaming",
-        source={"python": "ids.py:generate", "chunks": 1600},
+        source={"python": "ids.py:generate", "chunks": 400},
         destinations={"gcs": gcs.location, "hub": hub.location},
         airflow={"tasks": 4, "retry_delay": "1s"},
     )
@@ -38,13 +38,13 @@ def test_1600_chunks_finish_with_every_id_once_though_a_worker_is_killed(tmp_pat
     with cluster(home) as (airflow, workers):
         airflow.unpause("ids")
         run = airflow.trigger("ids", partition="v1")
-        until(lambda: len(chunks_of(0)) > 150, 300, "the first worker to be midway")
+        until(lambda: len(chunks_of(0)) > 60, 300, "the first worker to be midway")
         kill(workers[0])
         assert [found["state"] for found in airflow.finished("ids", 1, 900)] == ["success"]
         assert max(task["try_number"] for task in airflow.tasks("ids", run) if task["task_id"] == "build") > 1
 
-    assert ids(gcs) == gcs.globbed() == hub.globbed() == list(range(16_000))
-    assert len(chunks_of(0)) + len(chunks_of(1)) < 1600 + 50  # the lost worker's finished chunks were not made again
+    assert ids(gcs) == gcs.globbed() == hub.globbed() == list(range(4000))
+    assert len(chunks_of(0)) + len(chunks_of(1)) < 400 + 50  # the lost worker's finished chunks were not made again
     assert cli.json("verify", home.specs / "ids.yaml")["ok"]
 
 

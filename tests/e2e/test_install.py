@@ -46,6 +46,8 @@ def test_it_works_without_extras_and_then_with_airflow(tmp_path, origin):
     run("shardmill", "report", "out", "-o", "report.html")
     assert run("python", "-c", "import shardmill; print(shardmill.load('out').to_pandas().text.sum())") == "ab\n"
     assert not list(environment.glob("lib/*/site-packages/airflow"))
+    if origin == "git":  # pip builds the same wheel from it
+        return
 
     pip(environment, "install", f"shardmill[airflow] @ {address}", "--constraint", ROOT / "requirements.txt")
     run("shardmill", "init", "project")

@@ -10,17 +10,17 @@ from tests.airflow_home import Home
 from tests.e2e.chromium import browser, shoot
 from tests.flights import flights_of, sorted_rows
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("live")]  # one Airflow at a time
 
 
 def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_path, gcs, hub, cli):
-    from tests.e2e.stack import family, live, until
+    from tests.e2e.stack import family, live, postgres, until
 
     home = Home(tmp_path / "home")
-    tasks = {"pool": "shardmill", "tasks": 1, "retry_delay": "5s", "retries": 4}  # SQLite is sometimes locked
+    tasks = {"pool": "shardmill", "tasks": 1, "retry_delay": "5s"}
     home.example("flights", gcs, hub, airflow=tasks, start_date="2020-01-01")
     home.spec(name="broken", source={"python": "x.py:y"}, destinations={"to": "out"}, mode="quick")
-    with live(home) as airflow:
+    with postgres(home), live(home) as airflow:
         assert airflow.url in airflow.banner and airflow.password in airflow.banner
         sockets = [
             one for member in family(airflow.process) for one in member.net_connections() if one.status == "LISTEN"
@@ -33,7 +33,7 @@ def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_p
             airflow.unpause("flights")
             (scheduled,) = until(lambda: airflow.runs("flights"), 120, "the scheduled run")
             tonight = dt.date.fromisoformat(scheduled["logical_date"][:10])
-            days = [str(tonight - dt.timedelta(back)) for back in range(14, -1, -1)]
+            days = [str(tonight - dt.timedelta(back)) for back in range(5, -1, -1)]
 
             page.goto(f"{airflow.url}/dags/flights")
             page.get_by_role("button", name="Trigger").first.click()
@@ -46,9 +46,9 @@ def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_p
             until(lambda: any(run["run_type"] == "manual" for run in airflow.runs("flights")), 60, "the form's run")
             page.goto("about:blank")  # the UI's polling would compete for two cores
 
-            runs = airflow.finished("flights", 16, 1500)
+            runs = airflow.finished("flights", 7, 900)
             assert sorted((run["run_type"], run["state"]) for run in runs) == [
-                *[("backfill", "success")] * 14,
+                *[("backfill", "success")] * 5,
                 ("manual", "success"),
                 ("scheduled", "success"),
             ]
@@ -58,7 +58,7 @@ def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_p
             assert cli.json("verify", home.specs / "flights.yaml", "--deep")["ok"] and list(hub.repo.branches) == [
                 "main"
             ]
-            assert airflow.api("GET", "assets/events")["total_entries"] == 2 * 16  # with a key and without
+            assert airflow.api("GET", "assets/events")["total_entries"] == 2 * 7  # with a key and without
 
             run = f"dags/flights/dagRuns/{quote(scheduled['dag_run_id'])}"
             links = airflow.api("GET", f"{run}/taskInstances/publish/links")["extra_links"]

@@ -9,7 +9,7 @@ import shardmill
 from tests.airflow_home import Home
 from tests.e2e.chromium import browser, shoot
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("live")]  # one Airflow at a time
 ECHO = "def generate(chunk): yield {'day': [chunk.partition], 'params': [repr(chunk.params)]}"
 COPY = """
 import pathlib, shardmill
