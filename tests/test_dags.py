@@ -353,6 +353,7 @@ result = bag.import_errors, dags, tasks
 """)
     names = ["derived", "tuned", "shardmill_audit", "shardmill_announce"]
     assert errors == {} and dags == {name: ["ml", ["audio", "shardmill"], 3] for name in names}
+    pod["pod_override"]["spec"]["containers"] = [{"name": "base"}]  # without which Kubernetes' client refuses it
     assert (tasks["plan"], tasks["build"]) == ([7, 600, {}], [5, 21_600, pod])
 
 

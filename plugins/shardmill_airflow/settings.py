@@ -28,6 +28,8 @@ def task_arguments(spec: Spec, file: Path, stage: Stage, default_args: Mapping[s
 
 def _pod(manifest: Any) -> Any:
     """The Kubernetes executor takes only its client's own class, which YAML cannot give."""
+    if "spec" in manifest:  # the class insists on containers, and Airflow calls the task's own "base"
+        manifest = {**manifest, "spec": {"containers": [{"name": "base"}], **manifest["spec"]}}
     try:
         from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
     except ImportError:  # then that executor is not in use
