@@ -1,9 +1,6 @@
 """The DAGs, run by Airflow itself against the test servers."""
 
-import json
 import shutil
-import subprocess
-import sys
 
 import datasets
 import duckdb
@@ -11,73 +8,20 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import rsa
 
 import shardmill
-from tests.airflow_home import Driver, Home
-from tests.conftest import GCS, HUB
+from tests.conftest import HUB
+from tests.dags.conftest import KEY, counter
 from tests.flights import flights_of, sorted_rows
 from tests.places import load_dataset
 from tests.projects import ids
 from tests.servers.hub_limits import Limits
 
-KEY = rsa.generate_private_key(65537, 2048).private_bytes(
-    serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-)
-ACCOUNT = {"client_email": "writer@example.invalid", "private_key": KEY.decode(), "token_uri": f"{GCS.url}/token"}
-CONNECTIONS = {
-    "AIRFLOW_CONN_HUB": {"conn_type": "huggingface", "password": HUB.WRITE_TOKEN},
-    "AIRFLOW_CONN_GCP": {
-        "conn_type": "google_cloud_platform",
-        "extra": {"project": "p", "keyfile_dict": json.dumps(ACCOUNT)},
-    },
-    "AIRFLOW_CONN_OWN_TYPE": {"conn_type": "shardmill_gcs", "login": "p", "password": json.dumps(ACCOUNT)},
-    "AIRFLOW_CONN_BORROWED": {
-        "conn_type": "google_cloud_platform",
-        "extra": {"impersonation_chain": "other@example.invalid"},
-    },
-}
-COUNTER = """
-def generate(chunk):
-    yield {"id": [chunk.index], "word": [chunk.params["word"]]}
-"""
 pytestmark = pytest.mark.xdist_group("airflow")
-
-
-@pytest.fixture(scope="module")
-def _airflow(tmp_path_factory):
-    connections = {name: json.dumps(value) for name, value in CONNECTIONS.items()}
-    home = Home(tmp_path_factory.mktemp("airflow"), HF_TOKEN=HUB.READ_TOKEN, SECRET="s3cr3t-value", **connections)
-    home.environment["HF_HUB_DISABLE_XET"] = "0"
-    del home.environment["HF_HUB_DISABLE_PROGRESS_BARS"]
-    (home.specs / "counter.py").write_text(COUNTER)
-    yield home, (driver := Driver(home))
-    driver.close()
-
-
-@pytest.fixture
-def home(_airflow):
-    for spec in _airflow[0].specs.glob("*.yaml"):
-        spec.unlink()
-    return _airflow[0]
-
-
-@pytest.fixture
-def airflow(_airflow):
-    HUB.limits = Limits.documented()
-    return _airflow[1]
 
 
 def both(gcs, hub):
     return {"gcs": {"url": gcs.location, "connection": "gcp"}, "hub": {"url": hub.location, "connection": "hub"}}
-
-
-def counter(home, place, name, chunks=1, **keys):
-    source = {"python": "counter.py:generate", "chunks": chunks, "params": {"word": "${SECRET}"}}
-    return home.spec(
-        **{"name": name, "mode": "streaming", "source": source, "destinations": {"to": place.location}, **keys}
-    )
 
 
 def events(airflow, name):
@@ -295,22 +239,6 @@ def test_the_audit_verifies_before_it_collects(home, airflow, folder, gcs):
     assert "which the schedule should have made: 2026-01-06 to " in airflow.log
 
 
-def test_a_broken_spec_is_an_import_error_that_spares_the_others(home, airflow, folder):
-    stages = {"generate": {"queue": "gpu", "retries": 5}}
-    counter(home, folder, "good", mode="staged", description="<b>[x](y)</b>", airflow={"pool": "p", "stages": stages})
-    counter(home, folder, "typo", shard_sise="1MB")
-    counter(home, folder, "cron", schedule="at night")
-    dags, errors, documentation, tasks = airflow("""
-bag = parse()
-tasks = {task.task_id: [task.pool, task.queue, task.retries] for task in bag.dags["good"].tasks}
-result = sorted(bag.dags), list(bag.import_errors.values()), bag.dags["good"].doc_md, tasks
-""")
-    assert dags == ["good", "shardmill_audit"]
-    assert "typo.yaml: shard_sise: unknown key" in errors[0] and "cron.yaml: schedule: expected a cron" in errors[0]
-    assert (tasks["generate"], tasks["encode"]) == (["p", "gpu", 5], ["p", "default", 2])
-    assert "<b>" not in documentation and "](" not in documentation and "Destination to" in documentation
-
-
 def test_a_connection_to_gcs_needs_no_google_provider(home, airflow, gcs):
     name = counter(home, gcs, "own_type", destinations={"to": {"url": gcs.location, "connection": "own_type"}})
     assert airflow.run(name, partition="a")["state"] == "success" and KEY.decode().splitlines()[1] not in airflow.log
@@ -336,39 +264,6 @@ def test_a_failures_cause_is_an_error_line_of_its_own_that_says_what_to_clear(ho
     airflow.run(name, partition="a")
     (line,) = {line for line in airflow.log.splitlines() if "[error " in line[:60] and "the generator raised" in line}
     assert "ZeroDivisionError" in line and "faulty.py, line 2)" in line and "clear the task `plan`" in line
-
-
-def test_the_users_arguments_reach_every_dag_and_the_second_file_does_not_undo_them(home, airflow, folder):
-    pod = {"pod_override": {"spec": {"nodeSelector": {"gpu": "yes"}}}}
-    stages = {"build": {"timeout": "6h", "retries": 5, "executor_config": pod}}
-    counter(home, folder, "tuned", airflow={"timeout": "10m", "stages": stages})
-    counter(home, folder.another(), "derived", after="tuned")
-    arguments = '{"owner": "ml", "retries": 7}, tags=["audio"], max_active_runs=3'
-    with home.dag_file("shardmill_dags.py", f"globals().update(build_dags({str(home.specs)!r}, {arguments}))"):
-        errors, dags, tasks = airflow("""
-bag = parse()
-dags = {name: [dag.owner, sorted(dag.tags), dag.max_active_runs] for name, dag in bag.dags.items()}
-tasks = {t.task_id: [t.retries, t.execution_timeout.seconds, t.executor_config] for t in bag.dags["tuned"].tasks}
-result = bag.import_errors, dags, tasks
-""")
-    names = ["derived", "tuned", "shardmill_audit", "shardmill_announce"]
-    assert errors == {} and dags == {name: ["ml", ["audio", "shardmill"], 3] for name in names}
-    pod["pod_override"]["spec"]["containers"] = [{"name": "base"}]  # without which Kubernetes' client refuses it
-    assert (tasks["plan"], tasks["build"]) == ([7, 600, {}], [5, 21_600, pod])
-
-
-@pytest.mark.parametrize("argument", ["schedule='@daily'", "max_active_run=1", "catchup=True"])
-def test_a_wrong_argument_of_build_dags_is_an_import_error(home, airflow, folder, argument):
-    counter(home, folder, "sound", schedule="@daily")
-    with home.dag_file("shardmill_dags.py", f"globals().update(build_dags({str(home.specs)!r}, {argument}))"):
-        (error,) = airflow("result = list(parse().import_errors.values())")
-    assert argument.partition("=")[0] in error
-
-
-def test_a_new_project_has_no_import_error(airflow, cli, tmp_path):
-    cli.json("init", tmp_path / "new")
-    found = airflow(f"bag = DagBag({str(tmp_path / 'new' / 'dags')!r})\nresult = sorted(bag.dags), bag.import_errors")
-    assert found == [["example", "shardmill_audit"], {}]
 
 
 def test_a_group_runs_twice_in_a_users_dag_and_ignores_that_dags_params(home, airflow, folder):
@@ -414,21 +309,3 @@ def test_params_arrive_exactly_and_in_their_declared_types(home, airflow, folder
 
     assert ["plan", "failed", 1, None] in airflow.run(name, partition="a", param_seed="1.5")["tasks"]
     assert "param `seed`: expected an integer, as the spec has, found '1.5'" in airflow.log
-
-
-def test_parsing_imports_no_heavy_library_and_makes_no_request(home, gcs, hub):
-    home.example("flights", gcs, hub)
-    script = f"""
-import runpy, sys
-import airflow.sdk
-from airflow.sdk import DAG, BaseOperator
-before = set(sys.modules)
-assert "flights" in runpy.run_path("{home.folder}/dags/shardmill_dags.py")
-heavy = {{"numpy", "pyarrow", "pandas", "duckdb", "huggingface_hub", "google.cloud.storage"}}
-print(heavy & (set(sys.modules) - before))
-"""
-    assert (
-        subprocess.check_output([sys.executable, "-c", script], env=home.environment, text=True).splitlines()[-1]
-        == "set()"
-    )
-    assert gcs.server.requests == hub.server.requests == []
