@@ -27,7 +27,10 @@ def load(tmp_path):
             BASE + "columns: {x: {dtyp: int8}}",
             r"columns\.x\.dtyp: unknown key.*Allowed: dtype, keep_bits, names, shape",
         ),
-        (BASE + "airflow: {stages: {build: {pol: p}}}", r"airflow\.stages\.build\.pol: .*Allowed: .*pool, queue"),
+        (
+            BASE + "airflow: {stages: {build: {pol: p}}}",
+            r"airflow\.stages\.build\.pol: .*Allowed: executor_config, pool, queue",
+        ),
         (BASE + "tokens: {tokeniser: gpt2}", r"tokens\.tokeniser: unknown key"),
         (BASE + "mode: fast", "mode: expected 'staged' or 'streaming', found 'fast'"),
         (BASE + "transfers: true", "transfers: expected a valid integer, found True"),
