@@ -105,9 +105,8 @@ DATA: dict[str, Callable[[], Columns]] = {
 
 def as_table(columns: Columns) -> pa.Table:
     from shardmill.sources.batches import tables_of
-    from shardmill.sources.corrections import Corrections
 
-    return pa.concat_tables(tables_of(columns, {}, Corrections()))
+    return pa.concat_tables(tables_of(columns, {}))
 
 
 def saved(name: str) -> Path:

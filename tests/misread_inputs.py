@@ -1,6 +1,6 @@
 """Inputs that the first release stored wrongly. `fixtures/format-1-misread` has what it made of each."""
 
-from datetime import datetime
+from datetime import date, datetime
 from pathlib import Path
 
 import datasets
@@ -39,3 +39,12 @@ def rows_of_lists():
 
 # Each makes its input in the current folder, and returns it with the right rows.
 MISREAD = {make.__name__: make for make in (range_index, far_int96, image_path, date_then_datetime, rows_of_lists)}
+
+# The rows that the fixtures hold.
+STORED = {
+    "range_index": [{"level": 3}, {"level": 9}],
+    "far_int96": [{"until": pd.Timestamp("1815-03-31 05:56:08.066277376")}],
+    "image_path": [{"picture": {"bytes": None, "path": "dot.png"}}],
+    "date_then_datetime": [{"at": date(2026, 1, 5)}] * 2,
+    "rows_of_lists": [{"ids": number} for number in range(1, 6)],
+}

@@ -11,7 +11,7 @@ import pytest
 
 import shardmill
 from shardmill.sources.splits import split_by_key, split_rows
-from tests.misread_inputs import MISREAD
+from tests.misread_inputs import MISREAD, STORED
 from tests.places import Folder
 from tests.projects import ids
 from tests.releases import store_fixture, store_replaced
@@ -139,15 +139,36 @@ def test_a_dataset_in_format_2_opens_whole_with_its_log_and_tags(cli, place):
 
 
 @pytest.mark.parametrize("name", MISREAD)
-def test_an_input_that_a_release_misread_is_replaced_and_never_doubled(folder, tmp_path, monkeypatch, name):
+def test_a_dataset_of_misread_values_opens_as_it_was_stored(cli, folder, name):
+    store_fixture(folder, f"format-1-misread/{name}")
+    assert cli.json("verify", folder.location, "--deep")["ok"]
+    assert shardmill.load(folder.location).to_table().to_pylist() == STORED[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "refusal"),
+    [
+        ("range_index", '"sensor" is new'),
+        ("far_int96", "outside the years 1677 to 2262"),
+        ("date_then_datetime", "timestamp.* here but date32"),
+        ("rows_of_lists", r"int64\[null\] here but int64"),
+    ],
+)
+def test_a_dataset_of_misread_columns_refuses_the_right_ones(folder, tmp_path, monkeypatch, name, refusal):
     store_fixture(folder, f"format-1-misread/{name}")
     monkeypatch.chdir(tmp_path)
-    data, right_rows = MISREAD[name]()
+    data, _ = MISREAD[name]()
     head = folder.head()
-    with pytest.raises(shardmill.ShardmillError, match="earlier release.*--replace"):
+    with pytest.raises(shardmill.ShardmillError, match=refusal):
         shardmill.push(data, folder.location)
     assert folder.head() == head
 
-    (partition,) = json.loads(head)["partitions"]
+
+@pytest.mark.parametrize("name", MISREAD)
+def test_a_partition_of_misread_values_is_mended_by_replacing_it(folder, tmp_path, monkeypatch, name):
+    store_fixture(folder, f"format-1-misread/{name}")
+    monkeypatch.chdir(tmp_path)
+    data, right_rows = MISREAD[name]()
+    (partition,) = json.loads(folder.head())["partitions"]
     shardmill.push(data, folder.location, partition, replace=True)
     assert shardmill.load(folder.location).to_table().to_pylist() == right_rows

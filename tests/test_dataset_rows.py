@@ -1,18 +1,14 @@
 """A `datasets.Dataset` or `IterableDataset` is pushed as its rows."""
 
 import itertools
-from pathlib import Path
 
 import datasets
-import pyarrow as pa
 import pytest
 from PIL import Image
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.sources.corrections import Corrections
 from shardmill.sources.generators import Chunk, generated
-from shardmill.sources.shaper import Shaper
 from tests.places import load_dataset
 
 ROWS = [{"ids": [number] * number, "mask": [1] * number} for number in (3, 1, 2)]
@@ -62,23 +58,11 @@ def test_a_stream_that_changes_between_readings_is_refused(folder):
     assert len(stored(folder, iter([stream]), partition="p")) == 1
 
 
-def test_rows_are_split_into_items_only_for_a_dataset_that_holds_them_so(caplog):
-    def row_count(corrections):
-        shaper = Shaper({}, False, corrections)
-        return sum(map(len, shaper.shape([datasets.Dataset.from_list(ROWS)], "the data", Path(), copy=False)))
-
-    corrections = Corrections()
-    assert row_count(corrections) == 3 and corrections.made
-    assert row_count(Corrections(enabled=False)) == 6
-    assert row_count(Corrections(pa.schema({"ids": pa.int64(), "mask": pa.int64()}))) == 6
-    assert "becomes a row" in caplog.text
-
-
-def test_rows_that_were_published_split_into_items_are_replaced_and_never_doubled(folder):
+def test_rows_of_lists_are_refused_by_a_dataset_of_single_values(folder):
+    shardmill.push({"ids": [7], "mask": [1]}, folder.location, partition="tokens")
     dataset = datasets.Dataset.from_list(ROWS)
-    shardmill.push(ROWS, folder.location, partition="tokens")  # each row as a batch, as the first release took them
-
-    assert len(stored(folder, dataset)) == 6
+    with pytest.raises(ShardmillError, match=r'"ids" is int64\[null\] here but int64'):
+        shardmill.push(dataset, folder.location)
     assert stored(folder, dataset, partition="tokens", replace=True) == ROWS
 
 

@@ -167,15 +167,24 @@ def test_a_saved_feature_that_is_stale_unknown_or_broken_is_left_out(folder):
     assert load_dataset(folder, split="train").features == dict.fromkeys(saved, Value("int64"))
 
 
-def test_a_dataset_with_fewer_features_keeps_them_and_takes_the_same_files(folder, caplog):
-    columns = {"args": ["{}"], "box": [{"kind": 1}], "picture": [FILE], "tags": [[0]]}
-    fewer = {"args": Value("string"), "box": {"kind": Value("int64")}, "picture": Image(), "tags": List(PETS)}
-    more = {"args": Json(), "box": {"kind": PETS}, "picture": Image(decode=False), "tags": LargeList(PETS)}
-    shardmill.push(table_of(fewer, **columns), folder.location, "monday")
-    shardmill.push(table_of(more, **columns | {"tags": [[1]]}), folder.location, "tuesday")
+def test_a_column_keeps_its_feature_where_that_of_new_rows_means_the_same(folder):
+    columns = {"args": ["{}"], "picture": [FILE], "tags": [[0]]}
+    first = {"args": Value("string"), "picture": Image(), "tags": List(PETS)}
+    later = {"args": Json(), "picture": Image(decode=False), "tags": LargeList(PETS)}
+    shardmill.push(table_of(first, **columns), folder.location, "monday")
+    shardmill.push(table_of(later, **columns | {"tags": [[1]]}), folder.location, "tuesday")
     loaded = load_dataset(folder, split="train")
-    assert (loaded.features, len(loaded)) == (fewer, 2)
-    assert 'column "args" keeps the `datasets` feature' in caplog.text
+    assert loaded.features == first
+    assert loaded.data.to_pydict() == {"args": ["{}"] * 2, "picture": [FILE] * 2, "tags": [[0], [1]]}
+
+
+def test_media_within_a_struct_is_embedded_though_the_dataset_had_no_feature_for_it(tmp_path, folder):
+    (tmp_path / "dot.png").write_bytes(b"dot")
+    shardmill.push({"box": [{"crop": FILE}]}, folder.location, "monday")
+    named = {"bytes": None, "path": str(tmp_path / "dot.png")}
+    shardmill.push(table_of({"box": {"crop": Image()}}, box=[{"crop": named}]), folder.location, "tuesday")
+    boxes = shardmill.load(folder.location).to_table()["box"].to_pylist()
+    assert boxes == [{"crop": FILE}, {"crop": {"bytes": b"dot", "path": "dot.png"}}]
 
 
 def test_a_struct_with_a_feature_may_gain_a_field_but_not_change_its_labels(folder):
@@ -197,7 +206,7 @@ def test_a_column_of_whole_seconds_refuses_what_datasets_could_not_load(tmp_path
     assert len(load_dataset(folder, split="train")) == 2
 
 
-def test_media_paths_are_embedded_at_any_depth(tmp_path, folder):
+def test_media_paths_are_embedded_at_any_depth(tmp_path, folder, caplog):
     (tmp_path / "dot.png").write_bytes(b"dot")
     (tmp_path / "download").write_bytes(b"\x89PNG")
     absolute, relative = ({"bytes": None, "path": path} for path in (str(tmp_path / "dot.png"), "download"))
@@ -211,19 +220,20 @@ def test_media_paths_are_embedded_at_any_depth(tmp_path, folder):
         "one": [dot, None, url],
         "deep": [None, [], [{"pair": [FILE, download], "n": 1}, {"pair": [dot, None], "n": 2}]],
     }
+    assert caplog.text.count('column "one" names media by URL') == 1
 
 
 @pytest.mark.parametrize(("name", "fault"), [("gone.png", "is not a file"), ("notes", "does not look like media")])
-def test_a_path_that_cannot_be_embedded_stops_only_a_new_column(tmp_path, folder, caplog, name, fault):
+def test_a_path_that_cannot_be_embedded_is_refused_on_any_night(tmp_path, folder, name, fault):
     (tmp_path / "notes").write_text("private")
     named = {"bytes": None, "path": str(tmp_path / name)}
     table = table_of({"crops": List(Image())}, crops=[[FILE, FILE], [named]])
     with pytest.raises(ShardmillError, match=f'row 1: column "crops" names .*{name}, which {fault}'):
         shardmill.push(table, folder.location)
     shardmill.push(table[:1], folder.location, "monday")
-    shardmill.push(table[1:], folder.location, "tuesday")
-    assert shardmill.load(folder.location).to_table()["crops"][1].as_py() == [named]
-    assert "only its path is stored" in caplog.text
+    with pytest.raises(ShardmillError, match=f'row 0: column "crops" names .*{name}, which {fault}'):
+        shardmill.push(table[1:], folder.location, "tuesday")
+    assert shardmill.load(folder.location).to_table()["crops"].to_pylist() == [[FILE, FILE]]
 
 
 def test_renamed_columns_keep_their_own_features(cli, tmp_path, folder):

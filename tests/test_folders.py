@@ -66,17 +66,6 @@ def test_a_readme_that_is_no_card_does_not_stop_a_push(source, folder):
     assert ids(folder) == [1]
 
 
-def test_rows_that_were_published_in_the_wrong_split_are_not_doubled(cli, source, folder):
-    with_files(source, fit=[1], holdout=[2])
-    home = shardmill.push(source.location, folder.location).partition  # as when the card was ignored
-    with_card(source, FIT_AND_HOLDOUT)
-    message = cli.error("push", source.location, "--to", folder.location)
-    assert "holdout.parquet in split train" in message and f"--partition {home} --replace" in message
-    cli.json("push", source.location, "--to", folder.location, "--partition", home, "--replace")
-    assert (ids(folder), ids(folder, "test")) == ([1], [2])
-    assert not cli.json("push", source.location, "--to", folder.location)["changed"]
-
-
 def delta(*versions):
     files = {f"_delta_log/{number:020}.json": "\n".join(map(json.dumps, actions)) for number, actions in versions}
     return files | {"a.parquet": [1], "b.parquet": [2]}

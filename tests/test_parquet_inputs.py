@@ -172,13 +172,21 @@ def test_a_range_index_that_describes_other_rows_is_ignored(inputs, push):
     assert push(inputs).to_pydict() == {"level": [9, 4, 1]}
 
 
-@pytest.mark.parametrize(
-    ("earlier", "frame"), [({"level": [0]}, BY_SENSOR), ({"level": [0], "__index_level_0__": [0]}, FILTERED)]
-)
-def test_a_dataset_keeps_taking_saved_frames_in_the_columns_that_it_has(inputs, cli, folder, earlier, frame):
-    shardmill.push(earlier, folder.location)
-    result = cli("push", _save(frame, inputs / "a.parquet"), "--to", folder.location)
-    assert result.code == 0 and "since the dataset has" in result.err
-    table = shardmill.load(folder.location).to_table()
-    assert table.column_names == list(earlier) and len(table) == 1 + len(frame)
-    assert not any(column.null_count for column in table.columns)
+def test_an_index_that_the_dataset_lacks_is_a_new_column(inputs, folder):
+    shardmill.push({"level": [0]}, folder.location, "a")
+    file = _save(BY_SENSOR, inputs / "a.parquet")
+    with pytest.raises(shardmill.ShardmillError, match='"sensor" is new.*allow_new_columns'):
+        shardmill.push(file, folder.location, "b")
+    shardmill.push(file, folder.location, "b", allow_new_columns=True)
+    stored = shardmill.load(folder.location).to_table().to_pydict()
+    assert stored == {"level": [0, *BY_SENSOR["level"]], "sensor": [None, *BY_SENSOR.index]}
+
+
+def test_row_numbers_that_the_dataset_has_are_stored_once_they_are_declared(inputs, folder):
+    shardmill.push({"level": [0], "__index_level_0__": [7]}, folder.location, "a")
+    file = _save(FILTERED, inputs / "a.parquet")
+    with pytest.raises(shardmill.ShardmillError, match='"__index_level_0__" is missing'):
+        shardmill.push(file, folder.location, "b")
+    shardmill.push(file, folder.location, "b", columns={"__index_level_0__": "int64"})
+    stored = shardmill.load(folder.location).to_table().to_pydict()
+    assert stored == {"level": [0, *FILTERED["level"]], "__index_level_0__": [7, *FILTERED.index]}

@@ -12,7 +12,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardmill
-from shardmill.sources.corrections import Corrections
 from shardmill.sources.files import FileReader, InputFile
 from shardmill.sources.shaper import Shaper
 from shardmill.sources.spool import Spool
@@ -26,8 +25,8 @@ spool_sizes = st.sampled_from([0, 10**7])
 
 def read(kind, text, block_bytes, spool_size=10**7, columns=None, **options):
     file = InputFile("file", lambda: io.BytesIO(text.encode()))
-    reader = FileReader(kind, ReadOptions(**options), columns or {}, Corrections(), Spool(spool_size))
-    shaper = Shaper(columns or {}, True, Corrections())
+    reader = FileReader(kind, ReadOptions(**options), columns or {}, Spool(spool_size))
+    shaper = Shaper(columns or {}, True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shardmill.sources.formats.lines.BLOCK_BYTES", block_bytes)
         tables = list(shaper.shape(reader.read(file, reader.infer([file])), file.name, file.folder, copy=False))

@@ -19,8 +19,6 @@ from polars.testing import parametric
 import shardmill
 from shardmill import ShardmillError
 from shardmill.sources.batches import tables_of
-from shardmill.sources.corrections import Corrections
-from shardmill.sources.exact_types import with_exact_types
 from tests.places import Folder
 from tests.random_layouts import disguised
 from tests.random_tables import bits, random_table, schemas
@@ -33,11 +31,6 @@ EAST = dt.timezone(dt.timedelta(hours=9))
 def stored(folder, data, **options):
     shardmill.push(data, folder.location, **options)
     return shardmill.load(folder.location).to_table()
-
-
-def converted(batch, corrections):
-    (table,) = tables_of(batch, {}, corrections)
-    return with_exact_types(table, corrections)
 
 
 @quick
@@ -197,10 +190,9 @@ def test_python_values_of_one_kind_get_the_types_that_pyarrow_infers(schema, see
         inferred = pa.table({"x": rows})
     except (pa.ArrowException, OverflowError):
         return
-    corrections = Corrections()
-    found = converted({"x": rows}, corrections)
-    assert corrections.made or (found.schema == inferred.schema and bits(found) == bits(inferred))
-    assert not corrections.made or "duration" in str(schema) or "map" in str(schema)
+    (found,) = tables_of({"x": rows}, {})
+    may_be_inferred_wrongly = "duration" in str(schema) or "map" in str(schema)
+    assert may_be_inferred_wrongly or (found.schema == inferred.schema and bits(found) == bits(inferred))
 
 
 def test_numpy_times_of_any_unit_and_records_come_back_equal(folder):
@@ -251,19 +243,17 @@ def test_what_has_no_exact_form_is_refused_by_its_columns_name(folder, values):
 
 
 @pytest.mark.parametrize(
-    ("batch", "released"),
+    ("earlier", "batch", "refusal"),
     [
-        ({"x": [NOON.date(), NOON]}, {"x": [NOON.date()] * 2}),
-        ({"x": pd.Series(pd.PeriodIndex(["1970-03"], freq="M"))}, {"x": [2]}),
-        ({"x": pd.array([1, None])}, {"x": [1.0, np.nan]}),
-        (pd.DataFrame({"x": [1]}, ["a"]), {"x": [1]}),
+        ([NOON.date()], {"x": [NOON.date(), NOON]}, r"is timestamp.us. here but date32"),
+        ([202512], {"x": pd.Series(pd.PeriodIndex(["2026-01"], freq="M"))}, r"is date32.day. here but int64"),
+        ([{"left": 0, "right": 1}], {"x": pd.Series(pd.interval_range(0, 1))}, '"x.closed" is new'),
+        ([0.5], {"x": pd.array([1, None])}, "is int64 here but float64"),
+        ([1], pd.DataFrame({"x": [1]}, ["a"]), '"index" is new'),
     ],
 )
-def test_a_correction_is_recorded_and_gives_way_to_the_datasets_columns(batch, released, caplog):
-    released, corrections = pa.table(released), Corrections()
-    converted(batch, corrections)
-    assert corrections.made
-    for corrections in (Corrections(enabled=False), Corrections(released.schema)):
-        table = converted(batch, corrections)
-        assert bits(table.cast(released.schema)) == bits(released) and not corrections.made
-    assert "dataset" in caplog.text
+def test_values_are_never_bent_to_the_datasets_columns(folder, earlier, batch, refusal):
+    shardmill.push({"x": earlier}, folder.location)
+    with pytest.raises(ShardmillError, match=refusal):
+        shardmill.push(batch, folder.location)
+    assert shardmill.load(folder.location).to_table().to_pydict() == {"x": earlier}

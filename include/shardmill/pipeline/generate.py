@@ -1,5 +1,6 @@
 """Generating: one chunk's rows from the source, shaped, checked against the dataset's schema, and split."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -10,12 +11,13 @@ from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.pipeline.run import Run
-from shardmill.sources.corrections import Corrections
 from shardmill.sources.shaper import Shaper
 from shardmill.sources.splits import Splits, split_by_key, split_rows
 from shardmill.tables import schemas
 from shardmill.tables.digests import Digest
 from shardmill.threads import ThreadPool
+
+log = logging.getLogger(__name__)
 
 
 class Tally(Record):
@@ -36,8 +38,7 @@ class Generation:
         self._index = index
         settings = run.plan.settings
         may_differ = run.plan.source.columns_may_differ or settings.allow_new_columns
-        was_surveyed = bool(run.plan.policy.contents)
-        self._shaper = Shaper(settings.columns, may_differ, Corrections(run.plan.primary_schema, quiet=was_surveyed))
+        self._shaper = Shaper(settings.columns, may_differ, run.plan.primary_schema)
         self._digests: dict[str, Digest] = defaultdict(Digest)
         self._rows = 0
 
@@ -52,6 +53,10 @@ class Generation:
                 yield split, rows
             digesting.result()
         self._shaper.finish(f"chunk {self._index}")
+        for name in sorted(self._shaper.url_columns):
+            log.warning(
+                "column %s names media by URL. The URLs are stored, and nothing is fetched.", schemas.quoted(name)
+            )
 
     def _split_rows(self) -> Iterator[tuple[str, pa.Table]]:
         checked_schema = None

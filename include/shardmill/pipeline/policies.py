@@ -16,14 +16,6 @@ from shardmill.units import listed
 Contents = Mapping[str, str]  # by split, a digest of its values
 
 
-class Trace(Record):
-    """A sign that a partition holds some of the pushed rows, or holds them in another form."""
-
-    split: str
-    marks: tuple[str, ...]
-    finding: str  # what to say of that partition
-
-
 class ReplacePartition(Record):
     """A run's policy. The partition becomes exactly what was made, whatever it held."""
 
@@ -66,10 +58,9 @@ class WriteSplits(Record):
     contents: dict[str, str] = {}  # empty for rows that can be read only once
     inputs: dict[str, dict[str, tuple[str, ...]]] = {}  # by split and name, all that each input may be known by
     records_inputs: bool = False  # whether the manifest is to have the first of those, since `contents` will not do
-    samples: dict[
-        str, tuple[str, ...]
-    ] = {}  # by split, digests of a few media files, which the manifest is to have too
-    traces: tuple[Trace, ...] = ()
+    # By split, digests of media files: a few for the manifest to have too, and those that some partition has recorded.
+    samples: dict[str, tuple[str, ...]] = {}
+    repeats: dict[str, tuple[str, ...]] = {}
 
     def spared(self, present: Iterable[str], made: Contents) -> set[str]:
         return set(present) - set(made)
@@ -82,7 +73,7 @@ class WriteSplits(Record):
                 f"{snapshot.location}: partition {partition} already holds other rows in split {listed(occupied)}. "
                 "Pass --replace (replace=True) to replace them, or choose another partition."
             )
-        self._check_traces(snapshot, partition)
+        self._check_repeats(snapshot, partition)
         published = self._published_inputs(snapshot.head, partition)
         if 0 < len(published) < self._input_count and not self.may_double:
             named = listed([f"{name} (in partition {home})" for name, home in published.items()], 10)
@@ -102,16 +93,16 @@ class WriteSplits(Record):
                     f"already holds in partition {listed(doubled)}. Push to it by itself."
                 )
 
-    def _check_traces(self, snapshot: Snapshot, partition: str) -> None:
-        if self.may_double or not self.traces or self.contents.items() <= snapshot.head.contents_of(partition).items():
+    def _check_repeats(self, snapshot: Snapshot, partition: str) -> None:
+        if self.may_double or not self.repeats or self.contents.items() <= snapshot.head.contents_of(partition).items():
             return
         holders = snapshot.head.holders(excluded={partition})
-        for trace in self.traces:
-            for home in (holders[trace.split, mark] for mark in trace.marks if (trace.split, mark) in holders):
+        for split, marks in self.repeats.items():
+            for home in (holders[split, mark] for mark in marks if (split, mark) in holders):
                 raise SpecError(
-                    f"{snapshot.location}: partition {home} {trace.finding}, so this push would double rows. "
-                    f"To replace that partition, push all that it should hold with --partition {home} --replace. "
-                    "To add the rows all the same, pass --force."
+                    f"{snapshot.location}: partition {home} already holds some of these files, so this push would "
+                    f"double rows. To replace that partition, push all that it should hold with --partition {home} "
+                    "--replace. To add the rows all the same, pass --force."
                 )
 
     def _would_double(self, replica: Head, primary: Head, manifest: Manifest) -> list[str]:

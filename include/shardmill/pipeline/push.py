@@ -77,7 +77,7 @@ def push(
     rows = given_rows(data, reading, settings, split, partition)
     worker = Worker()
     claimed = claim(settings, worker.connect)
-    surveyed = rows.survey(list(claimed.snapshots.values()), partition, force, progress)
+    surveyed = rows.survey(list(claimed.snapshots.values()), partition, progress)
 
     if partition is None and surveyed.may_be_empty:
         settings = settings.model_copy(update={"checks": Checks(min_rows=0)})

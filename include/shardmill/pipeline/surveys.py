@@ -4,23 +4,21 @@ import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from shardmill.errors import DataError, SpecError
-from shardmill.metadata.head import Head
+from shardmill.errors import SpecError
 from shardmill.metadata.layout import MEDIA_FOLDERS
 from shardmill.names import APPENDED, short_hash
 from shardmill.pipeline.generate import chunk_content
-from shardmill.pipeline.policies import Trace, WriteSplits
+from shardmill.pipeline.policies import WriteSplits
 from shardmill.progress import Listener, Progress
 from shardmill.repo.snapshot import Snapshot
 from shardmill.sources.base import Worker
-from shardmill.sources.corrections import Corrections
 from shardmill.sources.file_source import FileSource, survey_files
 from shardmill.sources.inputs import Input, list_inputs, with_splits
 from shardmill.sources.media_source import MediaSource
@@ -42,7 +40,7 @@ class Surveyed:
     schema: pa.Schema | None = None
     may_be_empty: bool = False  # the format is well formed even without rows, so that is no sign of a fault
     samples: dict[str, tuple[str, ...]] = field(default_factory=dict)  # as in `WriteSplits`
-    traces: tuple[Trace, ...] = ()
+    repeats: dict[str, tuple[str, ...]] = field(default_factory=dict)  # as in `WriteSplits`
 
     def partition_name(self) -> str:
         return APPENDED + short_hash({split: list(inputs.values()) for split, inputs in self.digests.items()})
@@ -66,7 +64,7 @@ class Surveyed:
             },
             records_inputs=not isinstance(self.source, MemorySource) or bool(rounding),
             samples=self.samples,
-            traces=self.traces,
+            repeats=self.repeats,
         )
 
 
@@ -78,44 +76,8 @@ class Given(ABC):
         (self._default_split,) = settings.splits
 
     @abstractmethod
-    def _read(self, corrections: Corrections, snapshots: Sequence[Snapshot], progress: Listener) -> Surveyed: ...
-
-    def survey(self, snapshots: Sequence[Snapshot], partition: str | None, force: bool, progress: Listener) -> Surveyed:
-        """Read the rows, and once more as the first release did if that differs and may have been published."""
-        corrections = Corrections(snapshots[0].head.schema_without({partition or ""}))
-        surveyed = self._read(corrections, snapshots, progress)
-        if corrections.forgone and not force and self._is_whole_dataset(surveyed, snapshots[0].head):
-            corrections = Corrections()  # the columns that were to be fitted are only the old reading of this input
-            surveyed = self._read(corrections, snapshots, progress)
-        if not corrections.made or not any(snapshot.head.partitions for snapshot in snapshots):
-            return surveyed
-        try:
-            former = self._read(Corrections(corrections.dataset, enabled=False), snapshots, progress)
-        except DataError:  # so that release cannot have published them
-            return surveyed
-        how = "; ".join(sorted(corrections.made))
-        traces = [
-            Trace(
-                split=split,
-                marks=former.marks(digest, self._settings),
-                finding=f"holds {name} as an earlier release misread it (now: {how})",
-            )
-            for split, inputs in former.digests.items()
-            for name, digest in inputs.items()
-            if digest != surveyed.digests.get(split, {}).get(name)
-        ]
-        return replace(surveyed, traces=(*surveyed.traces, *former.traces, *traces))
-
-    def _is_whole_dataset(self, surveyed: Surveyed, head: Head) -> bool:
-        """Whether a dataset is one partition, which the first release made of these rows."""
-        holders = head.holders()
-        is_held = any(
-            (split, mark) in holders
-            for split, inputs in surveyed.digests.items()
-            for digest in inputs.values()
-            for mark in surveyed.marks(digest, self._settings)
-        )
-        return is_held and len(head.partitions) == 1 and not head.lineages.keys() & head.partitions.keys()
+    def survey(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Surveyed:
+        """Read the rows for a partition of the dataset that these snapshots show, the primary's first."""
 
 
 class GivenBatches(Given):
@@ -123,10 +85,10 @@ class GivenBatches(Given):
         super().__init__(settings)
         self._batches = batches
 
-    def _read(self, corrections: Corrections, snapshots: Sequence[Snapshot], progress: Listener) -> Surveyed:
+    def survey(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Surveyed:
         if not can_be_read_twice(self._batches):
             return Surveyed(MemorySource(batches=self._batches), {})
-        survey = Survey(self._settings.columns, self._settings.allow_new_columns, corrections)
+        survey = Survey(self._settings.columns, self._settings.allow_new_columns, _dataset_schema(snapshots, partition))
         for batch in self._batches:
             survey.add(batch)
         digest = survey.digest.name()
@@ -143,23 +105,14 @@ class GivenFiles(Given):
         self._inputs = inputs
         self._options = options
 
-    def _read(self, corrections: Corrections, snapshots: Sequence[Snapshot], progress: Listener) -> Surveyed:
+    def survey(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Surveyed:
         kind, inputs, options, settings = self._format, self._inputs, self._options, self._settings
-        survey = survey_files(inputs, kind, options, settings, corrections, progress)
+        survey = survey_files(inputs, kind, options, settings, _dataset_schema(snapshots, partition), progress)
         digests: dict[str, dict[str, str]] = {}
         for file, digest in survey.digests:
             digests.setdefault(file.split or self._default_split, {})[file.name] = digest
-        moved = tuple(
-            Trace(
-                split=file.former_split,
-                marks=(digest,),
-                finding=f"has {file.name} in split {file.former_split}, as an earlier release ignored the card",
-            )
-            for file, digest in survey.digests
-            if file.former_split and digest not in digests.get(file.former_split, {}).values()
-        )
         source = FileSource.of(kind, inputs, settings.shard_size, options, Worker(), None, survey)
-        return Surveyed(source, digests, survey.shaped_schema, may_be_empty=kind in ("parquet", "arrow"), traces=moved)
+        return Surveyed(source, digests, survey.shaped_schema, may_be_empty=kind in ("parquet", "arrow"))
 
 
 class GivenMedia(Given):
@@ -169,9 +122,9 @@ class GivenMedia(Given):
         super().__init__(settings)
         self._source = source
 
-    def _read(self, corrections: Corrections, snapshots: Sequence[Snapshot], progress: Listener) -> Surveyed:
+    def survey(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Surveyed:
         source = self._source
-        shaper = Shaper(unrounded(self._settings.columns), False, corrections)
+        shaper = Shaper(unrounded(self._settings.columns), False, _dataset_schema(snapshots, partition))
         read = source.open("", Worker())
         digests: dict[str, Digest] = defaultdict(Digest)
         files: dict[str, set[str]] = defaultdict(set)  # the digest of each
@@ -193,11 +146,13 @@ class GivenMedia(Given):
             },
             shaper.schema,
             samples={split: tuple(sorted(found)[:_SAMPLES]) for split, found in files.items()},
-            traces=tuple(
-                Trace(split=split, marks=tuple(sorted(found & recorded)), finding="already holds some of these files")
-                for split, found in files.items()
-            ),
+            repeats={split: tuple(sorted(found & recorded)) for split, found in files.items()},
         )
+
+
+def _dataset_schema(snapshots: Sequence[Snapshot], partition: str | None) -> pa.Schema | None:
+    """Return the columns of the primary's other partitions."""
+    return snapshots[0].head.schema_without({partition or ""})
 
 
 def _rounding(settings: Settings) -> dict[str, int]:

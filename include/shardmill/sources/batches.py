@@ -10,7 +10,6 @@ import pyarrow as pa
 from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
 from shardmill.sources import frames
-from shardmill.sources.corrections import Corrections
 from shardmill.sources.hf_datasets import is_dataset
 from shardmill.sources.lists import from_array, from_list
 from shardmill.sources.ndarrays import as_numpy, is_bfloat16
@@ -33,16 +32,16 @@ def is_batch(data: object) -> bool:
     return is_table or frames.is_frame(data) or is_dataset(data)
 
 
-def tables_of(batch: Any, columns: Mapping[str, Column], corrections: Corrections) -> Iterator[pa.Table]:
+def tables_of(batch: Any, columns: Mapping[str, Column]) -> Iterator[pa.Table]:
     """A batch in pieces. Contiguous numeric arrays are not copied. A `RowError` counts from the piece's first row."""
     if isinstance(batch, np.ndarray):
         batch = {name: batch[name] for name in batch.dtype.names} if batch.dtype.names else {"data": batch}
     elif frames.is_frame(batch) and frames.is_pandas(batch):
-        batch = frames.pandas_columns(batch, corrections)
+        batch = frames.pandas_columns(batch)
     elif frames.is_frame(batch) and frames.is_polars(batch):
         batch = {series.name: series for series in batch.get_columns()}
     if isinstance(batch, Mapping):
-        return _from_columns(batch, columns, corrections)
+        return _from_columns(batch, columns)
     if hasattr(batch, "__arrow_c_stream__"):
         return _pieces(_arrow_table(batch))
     raise DataError(
@@ -76,10 +75,8 @@ def _arrow_table(batch: Any) -> pa.Table:
         ) from None
 
 
-def _from_columns(
-    batch: Mapping[Any, Any], columns: Mapping[str, Column], corrections: Corrections
-) -> Iterator[pa.Table]:
-    values = {name: _rows(name, column, corrections) for name, column in batch.items()}
+def _from_columns(batch: Mapping[Any, Any], columns: Mapping[str, Column]) -> Iterator[pa.Table]:
+    values = {name: _rows(name, column) for name, column in batch.items()}
     if len(counts := {len(rows) for rows in values.values()}) > 1:
         found = ", ".join(f"{quoted(name)} has {len(rows):,}" for name, rows in values.items())
         raise DataError(f"the columns of a batch must have the same number of rows, but {found}. {_HOW_TO_PASS_ROWS}")
@@ -87,7 +84,7 @@ def _from_columns(
         fields, arrays = [], []
         for name, rows in values.items():
             piece = rows[start:stop]
-            array = _array(name, piece, columns.get(name, Column()), corrections)
+            array = _array(name, piece, columns.get(name, Column()))
             given = piece if isinstance(piece, list) else batch[name]
             fields.append(pa.field(name, array.type, metadata=_field_metadata(given, array.type)))
             arrays.append(array)
@@ -113,14 +110,14 @@ def _field_metadata(given: Any, kind: pa.DataType) -> dict[bytes, bytes] | None:
     return None
 
 
-def _rows(name: object, column: Any, corrections: Corrections) -> Any:
+def _rows(name: object, column: Any) -> Any:
     """An Arrow array, a numpy array of plain numbers or times, or a list."""
     if not isinstance(name, str):
         raise DataError(f"column names must be text, found {name!r}.")
     if is_dataset(column):
         raise DataError(f"{quoted(name)} is a whole dataset, not a column. Push each split by itself, with `split`.")
     if frames.is_pandas(column) and column.ndim == 1:
-        column = frames.pandas_values(name, column, corrections)
+        column = frames.pandas_values(name, column)
     elif frames.is_polars(column) and not frames.is_frame(column):
         column = frames.polars_values(name, column)
     if isinstance(column, pa.Array | pa.ChunkedArray):
@@ -156,9 +153,9 @@ def _weight(value: Any, depth: int = 0) -> int:
     return int(getattr(value, "nbytes", 8))
 
 
-def _array(name: str, rows: Any, declared: Column, corrections: Corrections) -> pa.Array | pa.ChunkedArray:
+def _array(name: str, rows: Any, declared: Column) -> pa.Array | pa.ChunkedArray:
     if isinstance(rows, np.ndarray):
-        return from_array(name, rows, declared, corrections)
+        return from_array(name, rows)
     if isinstance(rows, list):
-        return from_list(name, rows, declared, corrections)
+        return from_list(name, rows, declared)
     return rows

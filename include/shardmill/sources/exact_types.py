@@ -9,11 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import DataError
-from shardmill.sources.corrections import Corrections
 from shardmill.tables.extensions import extension_name, extension_settings, tensor_rows
 from shardmill.tables.nesting import child_fields, with_children
 from shardmill.tables.plain import plain_array
-from shardmill.tables.schemas import DTYPE, describe, plain_type, quoted, unified
+from shardmill.tables.schemas import DTYPE, plain_type, quoted
 from shardmill.tables.shapes import REFUSALS
 from shardmill.tables.values import null_mask
 
@@ -22,7 +21,7 @@ _TENSOR = "arrow.fixed_shape_tensor"
 _OLD_FREQUENCIES = {"A": "Y", "H": "h", "T": "min", "S": "s", "L": "ms", "U": "us", "N": "ns"}  # before pandas 2.2
 
 
-def with_exact_types(table: pa.Table, corrections: Corrections) -> pa.Table:
+def with_exact_types(table: pa.Table) -> pa.Table:
     """Return the table with no column whose meaning would be lost by storing only its plain type."""
     for index, field in enumerate(table.schema):
         if extension_name(field) == _TENSOR:  # `plain` gives a whole column of tensors its shape
@@ -31,30 +30,9 @@ def with_exact_types(table: pa.Table, corrections: Corrections) -> pa.Table:
         if not _needs_conversion(field):
             continue
         exact_field, column = _exact_column(field, table.column(index))
-        what = f"column {quoted(field.name)} is stored as {describe(column.type)}, not {describe(storage_type)}"
-        if column.type != storage_type and may_correct(field.name, column.type, storage_type, what, corrections):
+        if column.type != storage_type:
             table = table.set_column(index, exact_field, column)
     return table
-
-
-def may_correct(name: str, exact: pa.DataType, released: pa.DataType, what: str, corrections: Corrections) -> bool:
-    """Whether a column may take its exact type, in place of the one that the first release gave it."""
-    stored = corrections.dataset_type(name)
-    if stored is not None and _fits(name, released, stored) and not _fits(name, exact, stored):
-        corrections.forgo(
-            f"column {quoted(name)} stays {describe(stored)}, as in the dataset's other partitions, though only "
-            f"{describe(exact)} holds all that it says. To keep that, push to a new dataset."
-        )
-        return False
-    return corrections.make(what)
-
-
-def _fits(name: str, kind: pa.DataType, stored: pa.DataType) -> bool:
-    try:
-        unified([pa.schema({name: stored}), pa.schema({name: plain_type(kind, name)})], name, grow=False)
-    except DataError:
-        return False
-    return True
 
 
 def _needs_conversion(field: pa.Field) -> bool:

@@ -12,7 +12,6 @@ from shardmill.metadata.manifest import Loss
 from shardmill.names import short_hash
 from shardmill.progress import Listener, Progress
 from shardmill.sources.base import ChunkReader, Tables, Worker
-from shardmill.sources.corrections import Corrections
 from shardmill.sources.file_groups import FileGroups, grouped
 from shardmill.sources.files import FileReader, InputFile
 from shardmill.sources.inputs import Input, input_file
@@ -74,7 +73,7 @@ class FileSource(FileGroups):
 
         def read(chunk: int, shaper: Shaper) -> Tables:
             spool = self.spool or Spool(spool_size(self.shard_size))
-            reader = FileReader(self.format, self.options, shaper.columns, shaper.corrections, spool)
+            reader = FileReader(self.format, self.options, shaper.columns, spool, shaper.dataset_schema)
             files = [input_file(planned, credentials) for planned in self.groups[chunk]]
             if self.common_schema is None:
                 schema = reader.infer(files)
@@ -104,13 +103,13 @@ def survey_files(
     kind: Format,
     options: ReadOptions,
     settings: Settings,
-    corrections: Corrections,
+    dataset_schema: pa.Schema | None,
     progress: Listener,
 ) -> FileSurvey:
     """Read everything before anything is sent. That finds a bad row early, and gives all shards one schema."""
     spool = Spool(spool_size(settings.shard_size))
-    reader = FileReader(kind, options, settings.columns, corrections, spool)
-    shaper = Shaper(unrounded(settings.columns), True, corrections)
+    reader = FileReader(kind, options, settings.columns, spool, dataset_schema)
+    shaper = Shaper(unrounded(settings.columns), True, dataset_schema)
     files = [input_file(planned, {}) for planned in inputs]
     inferred = reader.infer(files)
     digests = []

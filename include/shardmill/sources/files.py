@@ -16,7 +16,6 @@ import pyarrow as pa
 from shardmill.errors import DataError
 from shardmill.metadata.layout import Keys, compression_of
 from shardmill.sources.batches import tables_of
-from shardmill.sources.corrections import Corrections
 from shardmill.sources.formats import FORMATS
 from shardmill.sources.formats.base import UntypedFormat
 from shardmill.sources.formats.limits import ROW_LIMIT, TOO_DEEP, LimitError, check_rows, rows_per_table
@@ -49,16 +48,20 @@ class FileReader:
     """
 
     def __init__(
-        self, kind: Format, options: ReadOptions, columns: Mapping[str, Column], corrections: Corrections, spool: Spool
+        self,
+        kind: Format,
+        options: ReadOptions,
+        columns: Mapping[str, Column],
+        spool: Spool,
+        dataset_schema: pa.Schema | None = None,
     ) -> None:
         self._spool = spool
         self._kind = kind
         self._options = options
-        self._corrections = corrections
         # Columns are declared under their new names, but a format sees them before they are renamed.
         names_in_file = {new: old for old, new in options.rename.items()}
         self._columns = {names_in_file.get(name, name): column for name, column in columns.items()}
-        self._format = FORMATS[kind](options, self._columns, corrections)
+        self._format = FORMATS[kind](options, self._columns, dataset_schema)
 
     @property
     def infers(self) -> bool:
@@ -83,7 +86,7 @@ class FileReader:
                 if isinstance(batch, pa.Table):
                     check_rows(batch)
                 if self._options.rename or file.keys:
-                    for table in tables_of(batch, self._columns, self._corrections):
+                    for table in tables_of(batch, self._columns):
                         yield _with_keys(self._renamed(table, file), file.keys)
                 else:
                     yield batch

@@ -8,8 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import DataError, RowError
-from shardmill.sources.corrections import Corrections
-from shardmill.sources.exact_types import may_correct
 from shardmill.sources.imported import if_imported
 from shardmill.sources.lists import from_array, from_list
 from shardmill.spec import Column
@@ -33,17 +31,17 @@ def is_polars(data: object) -> bool:
     return polars is not None and isinstance(data, polars.DataFrame | polars.Series)
 
 
-def pandas_columns(frame: Any, corrections: Corrections) -> dict[str, Any]:
+def pandas_columns(frame: Any) -> dict[str, Any]:
     """Return the levels of the index that carry information, and then the columns."""
     columns = [(str(name), series) for name, series in frame.items()]
-    named = [*_index_columns(frame, dict(columns), corrections), *columns]
+    named = [*_index_columns(frame, dict(columns)), *columns]
     for name, count in Counter(name for name, _ in named).items():
         if count > 1:
             raise DataError(f"column {quoted(name)} appears twice.")
     return dict(named)
 
 
-def _index_columns(frame: Any, columns: dict[str, Any], corrections: Corrections) -> list[tuple[str, Any]]:
+def _index_columns(frame: Any, columns: dict[str, Any]) -> list[tuple[str, Any]]:
     kept = []
     for number, label in enumerate(frame.index.names):
         level = frame.index.get_level_values(number)
@@ -61,31 +59,19 @@ def _index_columns(frame: Any, columns: dict[str, Any], corrections: Corrections
             name = str(label)
         while name in columns:
             name += "_index"
-        if _may_add(name, corrections):
-            kept.append((name, _as_series(level)))
+        kept.append((name, _as_series(level)))
     return kept
 
 
-def _may_add(name: str, corrections: Corrections) -> bool:
-    """Whether to keep a level of the index that the first release left out."""
-    if corrections.dataset and corrections.dataset_type(name) is None:
-        corrections.forgo(
-            f"the DataFrame's index is left out, since the dataset has no column {quoted(name)}. To keep it, "
-            "give it a name of its own and set `allow_new_columns`."
-        )
-        return False
-    return corrections.make(f"the DataFrame's index is kept as column {quoted(name)}")
-
-
-def pandas_values(name: str, series: Any, corrections: Corrections) -> Any:
+def pandas_values(name: str, series: Any) -> Any:
     """Return a series, an index or an extension array as an Arrow or a numpy array."""
     pandas = sys.modules["pandas"]
     if not hasattr(series, "iloc"):
-        return _bare_values(name, series, corrections)
+        return _bare_values(name, series)
     if isinstance(series.dtype, pandas.SparseDtype):
         series = series.sparse.to_dense()
     if isinstance(series.dtype, pandas.CategoricalDtype):
-        return _categorical(name, series.array, corrections)
+        return _categorical(name, series.array)
     if series.dtype == object:
         # In a float column NaN is a value; among objects it is pandas' mark for a missing one.
         return np.where(series.isna(), None, series)
@@ -99,30 +85,25 @@ def pandas_values(name: str, series: Any, corrections: Corrections) -> Any:
         ) from None
 
 
-def _bare_values(name: str, values: Any, corrections: Corrections) -> Any:
+def _bare_values(name: str, values: Any) -> Any:
     """Return an index or an extension array through numpy, unless that would turn missing values into NaN."""
-    as_numpy = np.asarray(values)
     if isinstance(values.dtype, np.dtype) or not values.isna().any():
-        return as_numpy
-    exact = pandas_values(name, _as_series(values), corrections)
-    if as_numpy.dtype.kind != "f" or isinstance(exact, np.ndarray):
-        return exact
-    what = f"the missing values of column {quoted(name)} are null, not NaN"
-    return exact if may_correct(name, exact.type, pa.from_numpy_dtype(as_numpy.dtype), what, corrections) else as_numpy
+        return np.asarray(values)
+    return pandas_values(name, _as_series(values))
 
 
 def _as_series(values: Any) -> Any:
     return sys.modules["pandas"].Series(values, dtype=values.dtype)
 
 
-def _categorical(name: str, values: Any, corrections: Corrections) -> pa.Array:
+def _categorical(name: str, values: Any) -> pa.Array:
     if values.categories.dtype != object:
-        categories = pandas_values(name, _as_series(values.categories), corrections)
+        categories = pandas_values(name, _as_series(values.categories))
         if isinstance(categories, np.ndarray):
-            categories = from_array(name, categories, Column(), corrections)
+            categories = from_array(name, categories)
     else:
         try:
-            categories = from_list(name, list(values.categories), Column(), corrections)
+            categories = from_list(name, list(values.categories), Column())
         except RowError as error:  # it counts categories, not rows
             raise DataError(str(error)) from None
     if isinstance(categories, pa.ChunkedArray):

@@ -37,7 +37,6 @@ class Input(Record):
     split: str | None = None  # where its place in a folder names one
     keys: Keys = {}
     label: str | None = None  # the sub-folder of an image or a recording
-    former_split: str | None = None  # where the first release, which ignored the card, put it; if that was elsewhere
 
     @property
     def name(self) -> str:
@@ -102,7 +101,6 @@ def _inputs_of(found: Found, pattern: str, options: ReadOptions) -> Iterator[Inp
             if is_media and not is_declared:
                 split = folder_split
             keys = {key: value for key, value in folder_keys.items() if (key, value) != ("split", by_name)}
-            has_moved = not is_media and (split or "train") != (by_name or "train")
             yield Input(
                 root=str(found.storage.location),
                 revision=found.storage.revision,
@@ -112,7 +110,6 @@ def _inputs_of(found: Found, pattern: str, options: ReadOptions) -> Iterator[Inp
                 split=split and check_split(split),
                 keys={} if layout.is_own_shard(entry.path) else keys,
                 label=label,
-                former_split=(by_name or "train") if has_moved else None,
             )
 
 
@@ -170,7 +167,7 @@ def with_splits(files: Sequence[Input], given: Sequence[str] | None) -> list[Inp
             "Leave the splits setting out to keep them, or name the files by a glob to mix them."
         )
     if given:
-        return [file.model_copy(update={"split": None, "former_split": None}) for file in files]
+        return [file.model_copy(update={"split": None}) for file in files]
     if named not in ([], ["train"]) and (unnamed := [file.name for file in files if not file.split]):
         raise SpecError(
             f"some files name a split ({', '.join(named)}) but {listed(unnamed, 3)} do not. "

@@ -1,6 +1,5 @@
 """A column that is a Python list or a numpy array, as an Arrow array, or refused with the row that does not fit."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -8,32 +7,28 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.errors import DataError, RowError
-from shardmill.sources.corrections import Corrections
-from shardmill.sources.exact_types import may_correct
 from shardmill.sources.ndarrays import as_numpy, flat_array, joined
 from shardmill.sources.objects import ObjectConverter
 from shardmill.spec import Column
-from shardmill.tables.digests import Digest
-from shardmill.tables.plain import plain_table
 from shardmill.tables.schemas import describe_shape, quoted, tensor_type
 from shardmill.tables.shapes import REFUSALS, first_refused, shape_error
 from shardmill.tables.values import nested
 
 
-def from_list(name: str, rows: list[Any], declared: Column, corrections: Corrections) -> pa.Array:
+def from_list(name: str, rows: list[Any], declared: Column) -> pa.Array:
     """Return a list with one value for each row as an array."""
     present = [row for row in rows if row is not None]
     if present and all(getattr(row, "ndim", 0) for row in present):
         arrays = [None if row is None else as_numpy(name, row) for row in rows]
-        return _from_arrays(name, arrays, declared, corrections)
+        return _from_arrays(name, arrays, declared)
     try:
-        return _from_objects(name, rows, declared, corrections)
+        return ObjectConverter(name).convert(rows)
     except REFUSALS as error:
         row = first_refused(rows, ObjectConverter(name).convert)
         raise RowError(row, f"column {quoted(name)} cannot hold {rows[row]!r:.80}: {error}.") from None
 
 
-def from_array(name: str, rows: NDArray[Any], declared: Column, corrections: Corrections) -> pa.Array:
+def from_array(name: str, rows: NDArray[Any]) -> pa.Array:
     """Return an array whose first dimension is the rows. Contiguous numbers are not copied."""
     if 0 in rows.shape[1:]:
         raise DataError(
@@ -41,54 +36,13 @@ def from_array(name: str, rows: NDArray[Any], declared: Column, corrections: Cor
         )
     flat = rows.reshape(-1)  # in row order, whatever the memory order
     try:
-        array = _from_objects(name, flat.tolist(), declared, corrections) if flat.dtype == object else flat_array(flat)
+        array = ObjectConverter(name).convert(flat.tolist()) if flat.dtype == object else flat_array(flat)
     except REFUSALS as error:
         raise DataError(f"column {quoted(name)} is {rows.dtype}, which Parquet cannot hold: {error}.") from None
-    if flat.dtype.kind in "mM" and np.datetime_data(flat.dtype)[1] > 1:  # such as datetime64[10s]
-        array = _settled(name, array, flat, declared, corrections)
     return nested(array, rows.shape[1:])
 
 
-def _from_objects(name: str, values: list[Any], declared: Column, corrections: Corrections) -> pa.Array:
-    converter = ObjectConverter(name)
-    exact = converter.convert(values)
-    if converter.is_simple:
-        return exact
-    without_paths = [os.fspath(value) if isinstance(value, os.PathLike) else value for value in values]
-    return _settled(name, exact, without_paths, declared, corrections)
-
-
-def _settled(name: str, exact: pa.Array, given: Any, declared: Column, corrections: Corrections) -> pa.Array:
-    """Return what pyarrow infers, as the first release stored it, unless that changes a value."""
-    try:
-        inferred = pa.array(given)
-    except REFUSALS:
-        return exact
-    if _holds_the_same(inferred, exact):
-        return inferred
-    what = f"column {quoted(name)} keeps values that were cut to fit one type"
-    if declared.dtype:
-        return exact if corrections.make(what) else inferred
-    return exact if may_correct(name, exact.type, inferred.type, what, corrections) else inferred
-
-
-def _holds_the_same(inferred: pa.Array, exact: pa.Array) -> bool:
-    if inferred.equals(exact):
-        return True
-    try:
-        digest = _digest(exact)  # unlike `equals`, it takes NaN for NaN, and ignores the type of what holds no values
-        return _digest(inferred) == digest or _digest(inferred.cast(exact.type)) == digest
-    except REFUSALS:
-        return False
-
-
-def _digest(array: pa.Array) -> str:
-    digest = Digest()
-    digest.update(plain_table(pa.table({"values": array})))
-    return digest.name()
-
-
-def _from_arrays(name: str, rows: list[NDArray[Any] | None], declared: Column, corrections: Corrections) -> pa.Array:
+def _from_arrays(name: str, rows: list[NDArray[Any] | None], declared: Column) -> pa.Array:
     """One array for each row. They may differ in their first dimension only."""
     present = [(index, row) for index, row in enumerate(rows) if row is not None]
     first = next((row for _, row in present if row.size), present[0][1])
@@ -105,7 +59,7 @@ def _from_arrays(name: str, rows: list[NDArray[Any] | None], declared: Column, c
         raise DataError(f"column {quoted(name)} has rows of several dtypes, and {error}.") from None
     offsets = np.cumsum([0, *(0 if row is None else len(row) for row in rows)])
     nulls = pa.array([row is None for row in rows])
-    array = pa.ListArray.from_arrays(offsets, from_array(name, items, declared, corrections), mask=nulls)
+    array = pa.ListArray.from_arrays(offsets, from_array(name, items), mask=nulls)
     if first.ndim > 1 and first.size and not declared.shape and all(len(row) == len(first) for _, row in present):
         return array.cast(tensor_type(array.type.value_type, [len(first)]))
     return array

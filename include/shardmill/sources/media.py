@@ -11,7 +11,6 @@ from pyarrow import types
 from shardmill.errors import RowError
 from shardmill.metadata.features import MEDIA, MEDIA_KINDS, Feature, kind_and_settings, leaves
 from shardmill.names import MAX_ROW_BYTES
-from shardmill.sources.corrections import Corrections
 from shardmill.sources.leaves import RowNumbers, map_leaves
 from shardmill.tables.schemas import describe, quoted
 from shardmill.tables.values import Sizes, null_mask
@@ -39,12 +38,12 @@ class MediaColumn:
     say so, they are trusted less: a file that is plainly not media is never read, and a URL stays a URL.
     """
 
-    def __init__(self, name: str, feature: Feature, is_declared: bool, folder: Path, corrections: Corrections) -> None:
-        self._name = name
+    def __init__(self, name: str, feature: Feature, is_declared: bool, folder: Path) -> None:
+        self.name = name
         self._feature = feature
         self._is_declared = is_declared
         self._folder = folder
-        self._corrections = corrections
+        self.has_urls = False  # among the values so far
 
     def file_sizes(self, array: pa.Array) -> Sizes:
         """Return the bytes that embedding will add to each row."""
@@ -60,7 +59,7 @@ class MediaColumn:
         if sizes.max(initial=0) > MAX_ROW_BYTES:
             raise RowError(
                 int(sizes.argmax()),
-                f"column {quoted(self._name)} names {sizes.max():,} bytes of files, but a row holds at most 1 GB. "
+                f"column {quoted(self.name)} names {sizes.max():,} bytes of files, but a row holds at most 1 GB. "
                 "Cut them into parts, or declare the column as `string` to store only paths.",
             )
         return sizes
@@ -109,7 +108,7 @@ class MediaColumn:
         else:
             row = int(rows[pc.index(values.is_valid(), True).as_py()])
             found = describe(values.type)
-            raise RowError(row, f"column {quoted(self._name)} takes paths or encoded bytes, found {found}.")
+            raise RowError(row, f"column {quoted(self.name)} takes paths or encoded bytes, found {found}.")
         children = [given.get(field.name, pa.nulls(len(values))).cast(field.type) for field in MEDIA]
         return pa.StructArray.from_arrays(children, fields=list(MEDIA), mask=null_mask(values))
 
@@ -122,24 +121,21 @@ class MediaColumn:
                 yield index, self._folder / path
 
     def _embeds(self, path: str, row: int) -> bool:
-        file, column = self._folder / path, f"column {quoted(self._name)}"
+        file, column = self._folder / path, f"column {quoted(self.name)}"
         if self._is_declared:
             if not _is_file(file):
                 raise RowError(row, f"{column} names {file}, which is not a file.")
             return True
         if "://" in path:
-            self._corrections.forgo(f"{column} names media by URL. The URLs are stored, and nothing is fetched.")
+            self.has_urls = True
             return False
         if not _is_file(file):
-            fault, advice = "is not a file", "Put the file there, or save the input with its media embedded."
-        elif not self._looks_like_media(file, row):
-            fault, advice = "does not look like media", "To publish it, give it the suffix of its format."
-        else:
-            return self._corrections.make(f"{column} holds the bytes of its media files, not their paths")
-        if self._corrections.enabled and self._corrections.dataset_type(self._name) is None:
-            raise RowError(row, f"{column} names {file}, which {fault}. {advice}")
-        self._corrections.forgo(f"{column} names something that {fault}, so only its path is stored. {advice}")
-        return False
+            advice = "Put the file there, or save the input with its media embedded."
+            raise RowError(row, f"{column} names {file}, which is not a file. {advice}")
+        if not self._looks_like_media(file, row):
+            advice = "To publish it, give it the suffix of its format."
+            raise RowError(row, f"{column} names {file}, which does not look like media. {advice}")
+        return True
 
     def _looks_like_media(self, file: Path, row: int) -> bool:
         """An input from elsewhere could name any file on this machine, such as a key, and so have it published."""
@@ -151,7 +147,7 @@ class MediaColumn:
             with file.open("rb") as stream:
                 return stream.read(size)
         except OSError as error:
-            message = f"column {quoted(self._name)} names {file}, which cannot be read: {error.strerror}."
+            message = f"column {quoted(self.name)} names {file}, which cannot be read: {error.strerror}."
             raise RowError(row, message) from None
 
 

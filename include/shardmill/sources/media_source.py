@@ -18,7 +18,6 @@ from shardmill.metadata.manifest import Loss
 from shardmill.names import MAX_ROW_BYTES, short_hash
 from shardmill.sources.base import ChunkReader, Tables, Worker
 from shardmill.sources.batches import tables_of
-from shardmill.sources.corrections import Corrections
 from shardmill.sources.file_groups import FileGroups, file_key, grouped
 from shardmill.sources.files import FileReader
 from shardmill.sources.inputs import Input, input_file
@@ -131,16 +130,14 @@ class _Metadata:
         old_names = {new: old for old, new in source.options.rename.items()}
         declared = {old_names.get(name, name): column for name, column in columns.items()}
         declared[_FILE_NAME] = Column(dtype="string")
-        reader = FileReader(
-            formats.pop(), source.options.model_copy(update={"rename": {}}), declared, Corrections(), Spool(0)
-        )
+        reader = FileReader(formats.pop(), source.options.model_copy(update={"rename": {}}), declared, Spool(0))
         files = [input_file(planned.model_copy(update={"keys": {}}), credentials) for planned in source.metadata]
         schema = reader.infer(files)
 
         tables, named = [], []
         for file in files:
             for batch in reader.read(file, schema):
-                for table in tables_of(batch, declared, Corrections()):
+                for table in tables_of(batch, declared):
                     if _FILE_NAME not in table.column_names or table[_FILE_NAME].null_count:
                         raise DataError(
                             f"{file.name}: each row needs a `{_FILE_NAME}`, the path of its file from there."

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
+import pyarrow as pa
 from pydantic import Field
 
 from shardmill.errors import DataError
@@ -11,7 +12,6 @@ from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.sources.base import ChunkReader, Tables, Worker
 from shardmill.sources.batches import is_batch
-from shardmill.sources.corrections import Corrections
 from shardmill.sources.grouping import Finished
 from shardmill.sources.hf_datasets import batches_in, is_streamed
 from shardmill.sources.shaper import Shaper, unrounded
@@ -35,8 +35,10 @@ def can_be_read_twice(batches: Iterable[Any]) -> bool:
 class Survey:
     """A reading of batches that only digests their values, which is how `push` knows rows that it has seen before."""
 
-    def __init__(self, columns: Mapping[str, Column], allow_new_columns: bool, corrections: Corrections) -> None:
-        self.shaper = Shaper(unrounded(columns), allow_new_columns, corrections)
+    def __init__(
+        self, columns: Mapping[str, Column], allow_new_columns: bool, dataset_schema: pa.Schema | None
+    ) -> None:
+        self.shaper = Shaper(unrounded(columns), allow_new_columns, dataset_schema)
         self.digest = Digest()
 
     def add(self, batch: Any) -> None:
@@ -80,9 +82,9 @@ class MemorySource(Record):
 
     def _same_again(self, shaper: Shaper) -> Iterator[Any]:
         """The survey named the rows and this reading is stored; a loader that shuffles would make the name a lie."""
-        survey = Survey(shaper.columns, shaper.grow, shaper.corrections)
+        survey = Survey(shaper.columns, shaper.grow, shaper.dataset_schema)
         for given in self.batches:
-            for batch in batches_in(given, shaper.corrections):
+            for batch in batches_in(given):
                 survey.add(batch)
                 yield batch
         if survey.digest.name() != self.digest:

@@ -26,7 +26,6 @@ class ObjectConverter:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.is_simple = True  # whether pyarrow's own inference is sure to give the same array
 
     def convert(self, values: list[Any], depth: int = 0) -> pa.Array:
         if depth > MAX_DEPTH:
@@ -37,7 +36,6 @@ class ObjectConverter:
         if len(kinds) == 1 and all(issubclass(kind, pa.Scalar) for kind in kinds):
             return pa.array(values)  # they have a type already
         if any(map(_is_wrapper, kinds)):
-            self.is_simple = False
             values = [self._unwrapped(value) for value in values]
             kinds = set(map(type, values)) - {_NONE}
         if kinds == {int}:
@@ -49,7 +47,6 @@ class ObjectConverter:
             return self._lists(values, kinds, depth)
         if family == "dict":
             return self._structs(values, depth)
-        self.is_simple = False
         return scalar_array(values, kinds)
 
     def _unwrapped(self, value: Any) -> Any:

@@ -13,15 +13,12 @@ from shardmill.metadata.features import (
     MEDIA_KINDS,
     Feature,
     FeaturePath,
-    completed,
     feature_of,
     is_in_seconds,
     kind_and_settings,
-    label_feature,
     leaves,
     reduced,
 )
-from shardmill.sources.corrections import Corrections
 from shardmill.sources.leaves import RowNumbers, map_leaves
 from shardmill.tables.schemas import quoted
 
@@ -80,13 +77,6 @@ class SavedFeatures:
         except _MALFORMED:
             return None
 
-    def as_released(self, source: pa.Field) -> Feature | None:
-        """Return the feature that the first release gave a column."""
-        try:
-            return feature_of(source) or _imported_as_released(self._saved.get(source.name))
-        except _MALFORMED:
-            return None
-
 
 def _imported(saved: Any) -> Feature:
     """Return the card's form of a feature that `datasets` saved as JSON."""
@@ -116,49 +106,21 @@ def _imported(saved: Any) -> Feature:
     return {"dtype": {name: settings} if settings else name}
 
 
-def _imported_as_released(saved: Any) -> Feature | None:
-    """The first release knew labels, images and audio, alone or in lists, and few of their settings."""
-    kind = saved.get("_type") if isinstance(saved, dict) else None
-    if kind == "ClassLabel":
-        return label_feature(saved["names"])
-    if kind in ("Image", "Audio"):
-        settings = {key: saved[key] for key in ("mode", "sampling_rate") if saved.get(key)}
-        return {"dtype": {kind.lower(): settings} if settings else kind.lower()}
-    if kind in ("List", "LargeList", "Sequence") and (items := _imported_as_released(saved["feature"])):
-        return {"list": items, "length": saved.get("length", -1)}
-    return None
-
-
 def feature_to_store(
-    field: pa.Field,
-    feature: Feature | None,
-    released: Feature | None,
-    earlier: pa.Schema | None,
-    corrections: Corrections,
+    name: str, feature: Feature, dataset: pa.Schema | None, earlier: pa.Schema | None
 ) -> Feature | None:
-    """Choose a column's feature so that it fits the dataset and the earlier rows, wherever it means the same.
+    """Choose between a column's own feature and the one that it has in the dataset or in earlier rows.
 
-    `released` is what the first release would have stored, and `earlier` is the schema of the rows so far.
+    Another feature would change how those rows are read, so theirs is kept if it gives the values the same meaning. If
+    it does not, the column keeps its own, and the schema check decides.
     """
-    name = field.name
-    in_dataset = _field(corrections.dataset, name)
-    known = known_feature(name, corrections.dataset, earlier)
+    known = known_feature(name, dataset, earlier)
+    in_dataset = _field(dataset, name)
     has_values_in_dataset = in_dataset is not None and not types.is_null(in_dataset.type)
-    chosen: Feature | None
-    if feature and known and not _conflict(feature, known):
-        chosen = known
-    elif has_values_in_dataset and known in (None, released):
-        chosen = released  # a new feature would also change how the other partitions are read
-    else:
-        chosen = feature
-    if feature and completed(chosen or {}, field.type) != completed(feature, field.type):
-        corrections.forgo(
-            f"column {quoted(name)} keeps the `datasets` feature of the rows that are there already, which differs "
-            "from that of these rows. To store theirs, push them to a new dataset."
-        )
-    if chosen != released and not corrections.make(f"column {quoted(name)} keeps its `datasets` feature"):
-        return released
-    return chosen
+    if not known and not has_values_in_dataset:
+        return feature
+    means_the_same = _meanings(feature).items() <= _meanings(known).items()
+    return known if means_the_same else feature
 
 
 def _field(schema: pa.Schema | None, name: str) -> pa.Field | None:
@@ -196,13 +158,8 @@ def check_whole_seconds(name: str, array: pa.Array, feature: Feature | None) -> 
         map_leaves(array, feature, check)
 
 
-def _conflict(one: Feature, other: Feature) -> bool:
-    """Whether the same values would mean different things under these two features."""
-    ours, theirs = _meanings(one), _meanings(other)
-    return any(ours[path] != theirs[path] for path in ours.keys() & theirs.keys())
-
-
-def _meanings(feature: Feature) -> dict[FeaturePath, object]:
+def _meanings(feature: Feature | None) -> dict[FeaturePath, object]:
+    """Return what the values cannot be understood without: the names of labels, and the settings of media."""
     meanings: dict[FeaturePath, object] = {}
     for path, leaf in leaves(feature):
         kind, settings = kind_and_settings(leaf)

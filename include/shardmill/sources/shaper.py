@@ -14,7 +14,6 @@ from shardmill.metadata.manifest import Loss
 from shardmill.names import MAX_COLUMNS
 from shardmill.sources.batches import cuts, tables_of
 from shardmill.sources.columns import fits_float32, typed
-from shardmill.sources.corrections import Corrections
 from shardmill.sources.exact_types import with_exact_types
 from shardmill.sources.hf_datasets import batches_in
 from shardmill.sources.labels import numbered
@@ -41,12 +40,14 @@ def unrounded(columns: Mapping[str, Column]) -> dict[str, Column]:
 class Shaper:
     """Applies a spec's `columns` to batches, and remembers their schema and what rounding has cost."""
 
-    def __init__(self, columns: Mapping[str, Column], grow: bool, corrections: Corrections) -> None:
+    def __init__(self, columns: Mapping[str, Column], grow: bool, dataset_schema: pa.Schema | None = None) -> None:
+        """`dataset_schema` has the columns of the dataset's other partitions, whose features the rows share."""
         self.schema: pa.Schema | None = None
         self.losses: dict[str, Loss] = {}
         self.columns = columns
         self.grow = grow
-        self.corrections = corrections
+        self.dataset_schema = dataset_schema
+        self.url_columns: set[str] = set()  # that name media by URL
         self._fits_float32: dict[str, bool] = {}
         # Labels come as names or as numbers, so they are read as whatever they are.
         self._columns_to_read = {
@@ -70,6 +71,7 @@ class Shaper:
                     for part in _embedded(table, media):
                         yield self._conformed(part)
                         rows += len(part)
+                    self.url_columns |= {column.name for column in media.values() if column.has_urls}
             except DataError as error:
                 row = rows + error.row if isinstance(error, RowError) else rows
                 raise DataError(f"{where}, row {row}: {error}") from None
@@ -83,10 +85,10 @@ class Shaper:
 
     def _pieces(self, batch: Any) -> Iterator[tuple[pa.Table, Mapping[str, Feature]]]:
         """Yield a batch as tables, each with the features of the columns that held PIL images."""
-        for part in batches_in(batch, self.corrections):
+        for part in batches_in(batch):
             _check_width(_width(part))
             encoded, pictures = with_pictures_encoded(part, self.columns)
-            for piece in tables_of(encoded, self._columns_to_read, self.corrections):
+            for piece in tables_of(encoded, self._columns_to_read):
                 yield piece, pictures
 
     def _converted(
@@ -96,7 +98,7 @@ class Shaper:
         _check_width(table.num_columns)
         _check_names(table.column_names)
         saved = SavedFeatures(table.schema)
-        table = with_exact_types(table, self.corrections)
+        table = with_exact_types(table)
         fields, arrays, media = [], [], {}
         for position, (source, column) in enumerate(zip(table.schema, table.columns, strict=True)):
             name = source.name
@@ -112,10 +114,10 @@ class Shaper:
             else:
                 array = self._typed(name, array, declared)
                 feature = None if declared.dtype else self._own_feature(source, array.type, saved)
-                check_whole_seconds(name, array, feature or known_feature(name, self.corrections.dataset, self.schema))
+                check_whole_seconds(name, array, feature or known_feature(name, self.dataset_schema, self.schema))
             if feature and has_media(feature):
                 is_declared = bool(declared.dtype) or name in pictures
-                media[position] = MediaColumn(name, feature, is_declared, folder, self.corrections)
+                media[position] = MediaColumn(name, feature, is_declared, folder)
             field = with_feature(pa.field(name, array.type), feature) if feature else pa.field(name, array.type)
             fields.append(field if declared.dtype else schemas.with_dtype_of(source, field))
             arrays.append(array)
@@ -131,12 +133,12 @@ class Shaper:
 
     def _own_feature(self, source: pa.Field, kind: pa.DataType, saved: SavedFeatures) -> Feature | None:
         """Return the feature to store for a column that has no declared dtype."""
-        feature, released = saved.of(source, kind), saved.as_released(source)
-        if self.columns.get(source.name, _UNDECLARED).shape and not any(leaves(feature)):
-            feature = None  # it speaks only of lists, and the declared shape has the last word on those
-        if feature is None and released is None:
+        feature = saved.of(source, kind)
+        if feature is None:
             return None
-        return feature_to_store(source.with_type(kind), feature, released, self.schema, self.corrections)
+        if self.columns.get(source.name, _UNDECLARED).shape and not any(leaves(feature)):
+            return None  # it speaks only of lists, and the declared shape has the last word on those
+        return feature_to_store(source.name, feature, self.dataset_schema, self.schema)
 
     def _conformed(self, table: pa.Table) -> pa.Table:
         known = [] if self.schema is None else [self.schema]

@@ -7,7 +7,6 @@ from typing import Any, BinaryIO, ClassVar, Protocol
 
 import pyarrow as pa
 
-from shardmill.sources.corrections import Corrections
 from shardmill.spec import Column, ReadOptions
 
 
@@ -21,13 +20,20 @@ class InputFormat(ABC):
     needs_seeking: ClassVar[bool] = False  # if so, a compressed file is first unpacked to disk
     parse_errors: ClassVar[tuple[type[Exception], ...]] = ()  # what else its parser raises at a malformed file
 
-    def __init__(self, options: ReadOptions, columns: Mapping[str, Column], corrections: Corrections) -> None:
+    def __init__(self, options: ReadOptions, columns: Mapping[str, Column], dataset_schema: pa.Schema | None) -> None:
         """`columns` holds the spec's declarations, under the names that the columns have in the files."""
         self.options = options
         self.columns = columns
-        self.corrections = corrections
+        self._dataset_schema = dataset_schema
         # Opens each of the files that are read together, for a format in which one file can affect another's types.
         self.all_files: Sequence[Callable[[], AbstractContextManager[BinaryIO]]] = ()
+
+    def type_in_dataset(self, column: str) -> pa.DataType | None:
+        """Return the type that a file's column has in the dataset, for values that several types hold exactly."""
+        name = self.options.rename.get(column, column)
+        if self._dataset_schema is None or name not in self._dataset_schema.names:
+            return None
+        return self._dataset_schema.field(name).type
 
     @abstractmethod
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[Any]:

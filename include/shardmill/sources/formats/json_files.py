@@ -58,8 +58,7 @@ class JsonFormat(UntypedFormat):
         return column if column and column.dtype else None
 
     def _stored_type(self, field: pa.Field) -> pa.DataType:
-        known = self.corrections.dataset_type(self.options.rename.get(field.name, field.name))
-        return _storable(field.type, known)
+        return _storable(field.type, self.type_in_dataset(field.name))
 
     def _by_python(self, file: JsonFile, schema: pa.Schema, block: Block) -> dict[str, Any]:
         is_exact = _AS_WRITTEN in schema.types

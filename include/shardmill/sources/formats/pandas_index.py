@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.sources.formats.base import InputFormat
-from shardmill.tables.schemas import quoted
 
 _LEFTOVER = "__index_level_0__"  # pandas' name for the column of an index that has no name
 
@@ -27,10 +26,10 @@ def with_index_as_in_frame(
 ) -> Iterator[pa.Table]:
     """Yield a file's tables with a named range index as a column, and without the row numbers that a filter left."""
     levels = _index_levels(schema)
-    drops_leftover = _has_leftover(levels, schema) and _drops_leftover(reader)
+    drops_leftover = _has_leftover(levels, schema) and not _is_asked_for(_LEFTOVER, reader)
     index = _named_range(levels, schema)
     # Tools that cut or join files copy their metadata, which then describes other rows.
-    adds_index = index is not None and len(index.values) == count_rows() and _adds_index(index.name, reader)
+    adds_index = index is not None and len(index.values) == count_rows()
 
     first_row = 0
     for table in tables:
@@ -67,25 +66,5 @@ def _named_range(levels: list[Any], schema: pa.Schema) -> _RangeIndex | None:
     return None
 
 
-def _drops_leftover(reader: InputFormat) -> bool:
-    if _LEFTOVER in reader.columns or _LEFTOVER in reader.options.rename:
-        return False  # the user has asked for it
-    if reader.corrections.dataset_type(_LEFTOVER) is not None:
-        reader.corrections.forgo(
-            f"The row numbers that pandas saved as {quoted(_LEFTOVER)} are kept, since the dataset has that column."
-        )
-        return False
-    return reader.corrections.make(f"the row numbers that pandas saved as {quoted(_LEFTOVER)} are left out")
-
-
-def _adds_index(name: str, reader: InputFormat) -> bool:
-    corrections = reader.corrections
-    if name in reader.columns or name in reader.options.rename:
-        return True  # the user has asked for it
-    if corrections.dataset is not None and corrections.dataset_type(name) not in (pa.int64(), pa.null()):
-        corrections.forgo(
-            f"The pandas index {quoted(name)} is left out, since the dataset has no int64 column of that name. "
-            "To keep it, declare it under `columns` and set `allow_new_columns`."
-        )
-        return False
-    return corrections.make(f"the pandas index {quoted(name)} becomes a column")
+def _is_asked_for(column: str, reader: InputFormat) -> bool:
+    return column in reader.columns or column in reader.options.rename

@@ -51,7 +51,7 @@ class ParquetFormat(InputFormat):
     def _unit(self, int96: Int96Columns, column: str, fit: Fit, file: str, common_schema: pa.Schema | None) -> Unit:
         """Choose the unit of a column with INT96 timestamps: the one that other rows have, or the finest that fits."""
         new_name = self.options.rename.get(column, column)
-        known_type = self.corrections.dataset_type(new_name)
+        known_type = self.type_in_dataset(column)
         if common_schema is not None and new_name in common_schema.names:
             known_type = common_schema.field(new_name).type
         known_unit = int96.unit_in(column, known_type)
@@ -59,19 +59,17 @@ class ParquetFormat(InputFormat):
         if known_unit == "us" and fit.microseconds and fit.nanoseconds:
             return "us"
         if known_unit == "ns" and not self._declares(column):
-            if not fit.nanoseconds and self.corrections.enabled:
+            if not fit.nanoseconds:
                 raise DataError(
                     f"{file}: column {quoted(new_name)} has times outside the years 1677 to 2262, which the dataset "
-                    "cannot hold, since it has that column in nanoseconds. An earlier release stored such times as "
-                    "wrong dates. Push all the files to a new dataset or, if it has only one partition, replace that "
-                    "with --partition and --replace."
+                    "cannot hold, since it has that column in nanoseconds. Declare it as `timestamp[us]` "
+                    "under `columns`, and push all the files to a new dataset or, if it has only one partition, "
+                    "replace that with --partition and --replace."
                 )
             return "ns"
         if not self._declares(column):
             fit &= self._fits_of_all_files[column]
-        if fit.nanoseconds or not self.corrections.make(f"column {quoted(new_name)} keeps times outside 1677 to 2262"):
-            return "ns"
-        return fit.unit(file, column)
+        return "ns" if fit.nanoseconds else fit.unit(file, column)
 
     def _declares(self, column: str) -> bool:
         return column in self.columns and self.columns[column].dtype is not None

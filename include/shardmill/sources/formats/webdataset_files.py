@@ -64,7 +64,7 @@ class WebDatasetFormat(InputFormat):
             return pa.array([None if data is None else int(data) for data in values], pa.int64())
         if ending == "npy":
             arrays = [None if data is None else np.load(io.BytesIO(data), allow_pickle=False) for data in values]
-            return pa.concat_tables(tables_of({column: arrays}, self.columns, self.corrections))[column]
+            return pa.concat_tables(tables_of({column: arrays}, self.columns))[column]
         array = pa.array(values, pa.binary())
         return array.cast(pa.string()) if ending in _TEXTS else array
 
