@@ -32,6 +32,8 @@ def labelled(names, numbers):
         ([["dog", "cat"], [], None], [[1, 0], [], None]),
         (labelled(["dog", "cat"], [0, 1, -1]), [1, 0, -1]),
         (labelled(["LABEL_0", "LABEL_1"], [0, 1]), [0, 1]),
+        (labelled(["0", "1"], [0, 1]), [0, 1]),
+        (labelled(["dog", "cat"], [0, 1]).set_column(0, "kind", [[0.0, None]]), [1, None]),
     ],
 )
 def test_names_and_numbers_are_stored_as_numbers(folder, values, numbers):
@@ -56,6 +58,9 @@ def test_names_that_are_numerals_are_never_taken_for_positions(folder):
         ([0.5], 'row 0: column "kind" has 0.5'),
         ([True], "takes names or numbers, but it is bool"),
         (labelled(["cat", "cow"], [0, 1]), 'row 1: column "kind" has "cow"'),
+        (labelled(["Dog", "Cat"], [0, 1]), r'row 0: column "kind" has "Dog", .* as the input does \("Dog"'),
+        (labelled(["hund", "katze"], [-1, 1]), 'row 1: column "kind" has "katze"'),
+        (labelled(["LABEL_1", "LABEL_0"], [0, 1]), 'row 0: column "kind" has "LABEL_1"'),
     ],
 )
 def test_a_value_that_is_no_label_is_refused(folder, values, message):
@@ -75,6 +80,20 @@ def test_a_value_that_is_no_label_is_refused(folder, values, message):
 def test_a_label_is_declared_with_its_names_in_order(folder, column, message):
     with pytest.raises(ShardmillError, match=message):
         shardmill.push({"kind": [0]}, folder.location, columns={"kind": column})
+
+
+@pytest.mark.parametrize("columns", [{}, {"kind": "int64"}])
+@pytest.mark.parametrize("names", [["dog", "cat"], ["Dog", "Cat"]])
+def test_labels_with_other_names_than_the_datasets_are_refused(folder, names, columns):
+    shardmill.push(labelled(["cat", "dog"], [0]), folder.location, "monday")
+    with pytest.raises(ShardmillError, match=f'other class labels ."{names[0]}".* earlier rows ."cat".*as `label`'):
+        shardmill.push(labelled(names, [0]), folder.location, "tuesday", columns=columns)
+    assert shardmill.load(folder.location).to_table()["kind"].to_pylist() == [0]
+
+
+def test_labels_in_another_order_join_a_dataset_once_they_are_declared(folder):
+    shardmill.push(labelled(["cat", "dog"], [0]), folder.location, "a")
+    assert pushed(folder, labelled(["dog", "cat"], [0, 0])) == [0, 1, 1]
 
 
 def test_datasets_sees_a_label_from_the_command_line(cli, tmp_path, folder):

@@ -19,6 +19,7 @@ from shardmill.metadata.features import (
     leaves,
     reduced,
 )
+from shardmill.sources.labels import LabelNames, label_names
 from shardmill.sources.leaves import RowNumbers, map_leaves
 from shardmill.tables.schemas import quoted
 
@@ -72,10 +73,20 @@ class SavedFeatures:
     def of(self, source: pa.Field, kind: pa.DataType) -> Feature | None:
         """Return what a column's own mark, or else its saved feature, adds to the type that it is stored as."""
         try:
-            saved = self._saved.get(self._old_names.get(source.name, source.name))
-            return reduced(feature_of(source) or _imported(saved), kind)
+            return reduced(self._given(source), kind)
         except _MALFORMED:
             return None
+
+    def label_names(self, source: pa.Field) -> LabelNames:
+        """Return what a column's numbers stand for, even if they are no longer integers."""
+        try:
+            return label_names(self._given(source))
+        except _MALFORMED:
+            return {}
+
+    def _given(self, source: pa.Field) -> Feature:
+        saved = self._saved.get(self._old_names.get(source.name, source.name))
+        return feature_of(source) or _imported(saved)
 
 
 def _imported(saved: Any) -> Feature:

@@ -16,7 +16,7 @@ from shardmill.sources.batches import cuts, tables_of
 from shardmill.sources.columns import fits_float32, typed
 from shardmill.sources.exact_types import with_exact_types
 from shardmill.sources.hf_datasets import batches_in
-from shardmill.sources.labels import numbered
+from shardmill.sources.labels import check_same_labels, numbered
 from shardmill.sources.media import MediaColumn, has_media
 from shardmill.sources.pictures import with_pictures_encoded
 from shardmill.sources.saved_features import SavedFeatures, check_whole_seconds, feature_to_store, known_feature
@@ -106,15 +106,17 @@ class Shaper:
             array = shaped(name, plain(source, column, copy), self._columns_to_read.get(name, _UNDECLARED))
             feature: Feature | None
             if declared.names:
-                array, feature = numbered(name, array, declared.names, saved.of(source, array.type))
+                array, feature = numbered(name, array, declared.names, saved.label_names(source))
             elif declared.dtype in _MEDIA:
                 feature = for_every_item({"dtype": declared.dtype}, array.type)
             elif name in pictures:
                 feature = reduced(pictures[name], array.type)
             else:
+                known = known_feature(name, self.dataset_schema, self.schema)
+                check_same_labels(name, saved.label_names(source), known)
                 array = self._typed(name, array, declared)
                 feature = None if declared.dtype else self._own_feature(source, array.type, saved)
-                check_whole_seconds(name, array, feature or known_feature(name, self.dataset_schema, self.schema))
+                check_whole_seconds(name, array, feature or known)
             if feature and has_media(feature):
                 is_declared = bool(declared.dtype) or name in pictures
                 media[position] = MediaColumn(name, feature, is_declared, folder)
