@@ -60,6 +60,7 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/lint_selection.py
 
 # PARTS="encode read" runs only those.
 bench: .venv/installed-peers

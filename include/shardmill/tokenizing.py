@@ -12,6 +12,7 @@ from shardmill.errors import DataError, SpecError
 from shardmill.metadata.manifest import TokenCount
 from shardmill.spec import Tokens
 from shardmill.tables.schemas import describe, quoted
+from shardmill.tables.selecting import take_rows
 from shardmill.tables.values import as_array, lengths
 
 Counter = Callable[[pa.Array], NDArray[np.int64]]
@@ -102,7 +103,7 @@ class TokenSample:
         else:
             rows = self._random.choice(len(sizes), max(0, draws - len(self._rates)), p=sizes / self.bytes)
         if new := sorted(set(rows.tolist()) - self._counted.keys()):
-            self._counted.update(zip(new, self._counter(texts.take(new)).tolist(), strict=True))
+            self._counted.update(zip(new, self._counter(take_rows(texts, new)).tolist(), strict=True))
         if exact:
             self.tokens, self.variance = float(sum(self._counted.values())), 0.0
             return

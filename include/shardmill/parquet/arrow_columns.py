@@ -13,6 +13,7 @@ from pyarrow import types
 from shardmill.parquet.choice import DICTIONARY, Choice, allowed_encodings, at_best_level, sample_runs, smallest
 from shardmill.spec import Settings
 from shardmill.tables.schemas import is_any_list
+from shardmill.tables.selecting import drop_nulls
 from shardmill.tables.sizes import largest_row, rows_within
 from shardmill.tables.values import as_array, as_list, is_bytes
 
@@ -137,7 +138,7 @@ class _Sample:
 def _has_true_bounds(column: pa.Array) -> bool:
     """Minimum and maximum ignore NaN, so a reader that trusted them would skip rows that match its filter."""
     if types.is_floating(column.type):
-        return not np.isnan(np.asarray(column.drop_null())).any()
+        return not np.isnan(np.asarray(drop_nulls(column))).any()
     if is_bytes(column.type):  # Parquet keeps no bounds this long, yet pyarrow would copy them several times
         return largest_row(column) <= _LONG_ROW_BYTES
     return not types.is_nested(column.type)

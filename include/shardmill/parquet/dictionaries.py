@@ -48,7 +48,8 @@ class Dictionary:
         codes = self._codes[start:stop]
         indices = np.empty(len(codes), self._index_of_code.dtype)
         for first in range(0, len(codes), _STEP):
-            self._index_of_code.take(codes[first : first + _STEP], out=indices[first : first + _STEP], mode="wrap")
+            step = slice(first, first + _STEP)
+            np.take(self._index_of_code, codes[step], out=indices[step], mode="wrap")
         return indices
 
 

@@ -22,6 +22,7 @@ from shardmill.parquet.splice import MAGIC, file_ending, footer_bytes, view
 from shardmill.parquet.structs import FIXED_LEN_BYTE_ARRAY, INT96, TypedFooter
 from shardmill.tables.plain import plain
 from shardmill.tables.schemas import is_any_list, plain_type, quoted, unified
+from shardmill.tables.selecting import drop_nulls
 from shardmill.tables.values import as_list, list_slots, null_mask
 
 Unit = Literal["ns", "us"]
@@ -182,7 +183,7 @@ def _ticks(nanoseconds: NDArray[np.int64], unit: Unit) -> NDArray[np.int64]:
 
 
 def _fit(raw: pa.Array) -> Fit:
-    seconds, nanoseconds = _seconds_and_nanoseconds(raw.drop_null())
+    seconds, nanoseconds = _seconds_and_nanoseconds(drop_nulls(raw))
     are_whole_microseconds = not (nanoseconds % 1000).any()
     return Fit(_in_range(seconds, nanoseconds, "ns"), are_whole_microseconds and _in_range(seconds, nanoseconds, "us"))
 

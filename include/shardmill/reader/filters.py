@@ -5,9 +5,11 @@ from functools import reduce
 from itertools import combinations
 from operator import and_
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
-from pyarrow import types
+from numpy.typing import NDArray
+from pyarrow import acero, types
 
 from shardmill.errors import SpecError
 from shardmill.metadata.layout import Keys
@@ -45,6 +47,12 @@ class Filter:
         except (pa.ArrowException, TypeError) as error:
             return str(error)
         return None
+
+    def matches(self, table: pa.Table) -> NDArray[np.bool_]:
+        """Return which rows of a table, which has at least `columns`, pass the filter."""
+        source = acero.Declaration("table_source", acero.TableSourceNodeOptions(table.select(self.columns)))
+        project = acero.Declaration("project", acero.ProjectNodeOptions([self.expression]), [source])
+        return np.asarray(project.to_table(use_threads=False).column(0).fill_null(False), dtype=bool)
 
     def may_match(self, keys: Keys) -> bool:
         """Whether a row could match, given only the values of some columns."""

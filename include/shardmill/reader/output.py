@@ -13,6 +13,7 @@ from shardmill.reader.arrays import Array, Batch, blank, masked, to_numpy
 from shardmill.reader.deliveries import Delivery
 from shardmill.reader.index import Index
 from shardmill.reader.positions import Indices
+from shardmill.tables.selecting import filter_rows
 from shardmill.tables.values import as_array
 from shardmill.threads import ordered_map
 
@@ -53,7 +54,7 @@ class Output:
         for table in self._index.tables(delivery.group, self._schema, _DECODE_BYTES, span):
             own_places, places = places[: len(table)], places[len(table) :]
             if not (wanted := own_places >= 0).all():
-                table, own_places = table.filter(wanted), own_places[wanted]
+                table, own_places = filter_rows(table, wanted), own_places[wanted]
             if len(table):
                 self._put(table, own_places)
         return delivery.filled

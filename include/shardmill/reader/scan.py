@@ -14,6 +14,7 @@ from shardmill.reader.files import DataFile
 from shardmill.reader.filters import Filter
 from shardmill.reader.index import Index, RowGroup
 from shardmill.tables.schemas import conformed
+from shardmill.tables.selecting import filter_rows
 from shardmill.threads import ordered_map
 
 _THREADS = 4
@@ -85,4 +86,4 @@ class Scan:
                 ids = first_id + np.arange(position, position + rows, dtype=np.uint64)
                 table = table.append_column(self.row_id_column, [ids])
             position += rows
-            yield conformed(table.filter(self.filter.expression) if self.filter else table, self.schema)
+            yield conformed(filter_rows(table, self.filter.matches(table)) if self.filter else table, self.schema)

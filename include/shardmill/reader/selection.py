@@ -1,7 +1,6 @@
 """The rows that match a filter, found before an epoch begins so that its shares and its states stay arithmetic."""
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
@@ -41,11 +40,5 @@ class Selection:
 
 
 def _matches(index: Index, group: RowGroup, matcher: Filter) -> NDArray[np.uint8]:
-    mask = np.zeros(group.rows, bool)
-    row_column = "_" + "".join(matcher.columns)  # longer than any of their names, so it differs from all
-    start = 0
-    for table in index.tables(group, index.select(matcher.columns), BATCH_BYTES):
-        numbered = table.append_column(row_column, pa.array(np.arange(start, start + len(table))))
-        mask[numbered.filter(matcher.expression)[row_column].to_numpy()] = True
-        start += len(table)
-    return np.packbits(mask)
+    tables = index.tables(group, index.select(matcher.columns), BATCH_BYTES)
+    return np.packbits(np.concatenate([matcher.matches(table) for table in tables]))

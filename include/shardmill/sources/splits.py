@@ -10,6 +10,7 @@ from pyarrow import types
 
 from shardmill.errors import DataError, RowError
 from shardmill.tables.schemas import describe, quoted
+from shardmill.tables.selecting import take_rows
 from shardmill.tables.values import as_array, is_bytes
 
 Splits = Iterator[tuple[str, pa.Table]]
@@ -61,4 +62,4 @@ def _by_draws(table: pa.Table, fractions: Mapping[str, float], draws: NDArray[np
     chosen = np.searchsorted(np.cumsum([fractions[name] for name in names[:-1]]), draws / 2.0**64, side="right")
     for index, name in enumerate(names):
         if len(rows := np.flatnonzero(chosen == index)):
-            yield name, table.take(rows)
+            yield name, take_rows(table, rows)

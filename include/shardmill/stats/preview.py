@@ -7,6 +7,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from shardmill.tables.schemas import tensor_parts
+from shardmill.tables.selecting import drop_nulls
 from shardmill.units import human_size
 
 _MAX_TEXT = 200
@@ -44,7 +45,7 @@ def _list_summary(value: pa.Scalar) -> Any:
         numbers = numbers.flatten()
     if len(numbers) > _MAX_ITEMS and (types.is_integer(leaf) or types.is_floating(leaf)):
         sizes = ", ".join(str(size or "?") for size in (len(value), *shape[1:]))
-        known = np.asarray(numbers.drop_null())
+        known = np.asarray(drop_nulls(numbers))
         spread = f" from {known.min():.6g} to {known.max():.6g}" if len(known) else ""
         return f"<{known.dtype}[{sizes}]{spread}>"
     items = [_summary(item) for item in value.values[:_MAX_ITEMS]]

@@ -25,6 +25,7 @@ from shardmill.reader.index import Index, RowGroup, View
 from shardmill.reader.opening import open_index
 from shardmill.repo.versions import Reference
 from shardmill.tables.plain import plain_table
+from shardmill.tables.selecting import drop_nulls
 from shardmill.threads import each, ordered_map
 from shardmill.tokenizing import Counter, TokenSample, check_text_column, load_counter
 from shardmill.units import counted, human_size
@@ -184,7 +185,7 @@ def _count_all(population: _Population, counter: Counter, progress: Listener) ->
     tokens = 0
     groups = [group for group in population.groups if population.afford(group)]
     for number, arrays in enumerate(ordered_map(lambda group: list(population.texts(group)), groups, 2, 2), 1):
-        tokens += sum(int(counter(texts.drop_null()).sum()) for texts in arrays)
+        tokens += sum(int(counter(drop_nulls(texts)).sum()) for texts in arrays)
         progress(Progress(f"Counted {number:,} of {counted(len(groups), 'row group')}.", number, len(groups)))
     return _Count(tokens, 0, population.rows, "exact")
 

@@ -10,6 +10,7 @@ from pyarrow import types
 
 from shardmill.names import short_hash
 from shardmill.tables.schemas import is_any_list
+from shardmill.tables.selecting import drop_nulls
 from shardmill.tables.values import as_list, byte_offsets, is_bytes, lengths
 
 _FieldPath = tuple[str, ...]  # a column's name, then a name for each struct field and "[]" for each list within it
@@ -55,7 +56,7 @@ class Digest:
             self._feed(path, "nulls", null_positions + values_before)
             if array.null_count == len(array):
                 return
-            array = array.drop_null()
+            array = drop_nulls(array)
         array = as_list(array)
         kind = array.type
         if types.is_struct(kind):

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from shardmill.errors import DataError
 from shardmill.tables.schemas import quoted
+from shardmill.tables.selecting import take_rows
 from shardmill.tables.values import list_slots, nested, null_mask
 
 
@@ -38,6 +39,6 @@ def tensor_rows(column: str, kind: pa.FixedShapeTensorType, storage: pa.Array) -
                 "ways. Make it contiguous first, with `numpy.ascontiguousarray`."
             )
         places = np.arange(len(values)).reshape(len(storage), *shape)
-        values = values.take(places.transpose(0, *(axis + 1 for axis in axes)).ravel())
+        values = take_rows(values, places.transpose(0, *(axis + 1 for axis in axes)).ravel())
         shape = [shape[axis] for axis in axes]
     return pa.FixedSizeListArray.from_arrays(nested(values, shape[1:]), shape[0], mask=null_mask(storage))

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from shardmill.tables.selecting import take_rows
 from shardmill.tables.values import as_list, lengths, list_items, list_slots, null_mask, run_indices
 
 Convert = Callable[[pa.Field, pa.Array], pa.Array]
@@ -52,4 +53,4 @@ def with_children(array: pa.Array, convert: Convert) -> pa.Array:
 
 def _decoded(field: pa.Field, values: pa.Array, indices: pa.Array, convert: Convert) -> pa.Array:
     """Convert before taking: Arrow cannot take from every layout, and there are fewer values than rows."""
-    return convert(field, values).take(indices)
+    return take_rows(convert(field, values), indices)

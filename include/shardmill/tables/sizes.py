@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from shardmill.tables.selecting import take_rows
 from shardmill.tables.values import Sizes, as_list, is_bytes, lengths, list_items, run_indices
 
 _OFFSET_BYTES = 4
@@ -39,7 +40,7 @@ def row_sizes(array: pa.Array | pa.ChunkedArray) -> Sizes:
         return row_sizes(array.storage)
     if types.is_dictionary(array.type):
         entry_sizes = pa.array(row_sizes(array.dictionary))
-        return np.asarray(entry_sizes.take(array.indices).fill_null(0))
+        return np.asarray(take_rows(entry_sizes, array.indices).fill_null(0))
     if types.is_run_end_encoded(array.type):
         return row_sizes(array.values)[run_indices(array)]
     if types.is_union(array.type) or not len(array):  # a union is refused later, by its column's name

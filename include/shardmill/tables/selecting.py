@@ -1,0 +1,42 @@
+"""The one safe way to select rows. `make lint` forbids Arrow's own `take`, `filter` and `drop_null` elsewhere.
+
+Those kernels (in pyarrow 25 to 27 at least) ignore an offset in a fixed-size list of fixed-size lists, which is how a
+tensor is stored. On a slice they return other rows' values or stray memory, or crash. A copy has no offsets.
+"""
+
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from pyarrow import types
+
+Rows = TypeVar("Rows", pa.Table, pa.ChunkedArray, pa.Array)
+
+
+def take_rows(rows: Rows, indices: Any) -> Rows:
+    """Return the rows at these indices. A null index gives a null row."""
+    return _without_offsets(rows).take(indices)
+
+
+def filter_rows(rows: Rows, mask: Any) -> Rows:
+    """Return the rows at which an array of booleans is true.
+
+    The mask cannot be an expression: Arrow would evaluate one on slices of its own.
+    """
+    return _without_offsets(rows).filter(mask if isinstance(mask, pa.Array | pa.ChunkedArray) else pa.array(mask))
+
+
+def drop_nulls(column: Rows) -> Rows:
+    """Return the rows of a column that are not null."""
+    return _without_offsets(column).drop_null() if column.null_count else column
+
+
+def _without_offsets(rows: Rows) -> Rows:
+    if isinstance(rows, pa.Table):
+        if not rows.num_columns:  # rebuilding it would lose its number of rows
+            return rows
+        return pa.Table.from_arrays([_without_offsets(column) for column in rows.columns], schema=rows.schema)
+    if not types.is_nested(getattr(rows.type, "storage_type", rows.type)):
+        return rows
+    if isinstance(rows, pa.ChunkedArray):
+        return pa.chunked_array([_without_offsets(chunk) for chunk in rows.chunks], rows.type)
+    return pa.concat_arrays([rows])
