@@ -39,6 +39,10 @@ class RepoMissingError(NotFoundError):
     """A whole repo is not there. The Hub answers alike for one that does not exist and one that we may not see."""
 
 
+class DiskFullError(StoreError):
+    """A local or mounted disk has no room for a file."""
+
+
 class DamagedError(StoreError):
     """A dataset's head, manifest or log is not what shardmill wrote."""
 
@@ -88,7 +92,7 @@ def disk_errors(where: object) -> Iterator[None]:
         raise NotFoundError(f"{error.filename or where}: no such file or folder.") from error
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise StoreError(
+            raise DiskFullError(
                 f"{where}: the disk is full ({error.strerror}). Nothing published is harmed. "
                 "Free some space and run again; finished chunks are kept."
             ) from error

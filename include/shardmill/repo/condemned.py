@@ -4,17 +4,22 @@
 only if it still has the generation that was listed. A writer first stores its commit record, then looks for
 announcements, and writes anew any condemned file that it needs. Each writes before it reads, so at least one of them
 sees the other.
+
+A full disk has no room for an announcement. There `gc` holds the folder's lock from its second look to its last
+deletion. A writer needs that lock to store its record, so either `gc` sees the record or the writer sees what is gone.
 """
 
 import shutil
 from collections.abc import Callable, Collection, Sequence
+from itertools import chain
 
-from shardmill.errors import DamagedError, NotFoundError
+from shardmill.errors import DamagedError, DiskFullError, NotFoundError
 from shardmill.metadata import paths
 from shardmill.metadata.records import Record
 from shardmill.names import unique_id
 from shardmill.scratch import scratch
 from shardmill.storage.base import Entry, ObjectStorage, crc32c
+from shardmill.storage.folder import FolderStorage
 from shardmill.storage.listing import open_file
 from shardmill.threads import each
 
@@ -29,13 +34,24 @@ def sweep(storage: ObjectStorage, garbage: Sequence[Entry], look_again: Callable
     """Delete those of `garbage` that `look_again` also returns and that nobody takes back. Return them."""
     if not garbage:
         return []
+
+    def confirm() -> list[list[Entry]]:
+        # What names a file goes before the file, so that a sweep that is cut short leaves no snapshot with holes in it.
+        confirmed = set(look_again())
+        return [
+            [entry for entry in garbage if entry in confirmed and entry.path.startswith(f"{folder}/")]
+            for folder in (paths.HISTORY, paths.MANIFESTS, paths.HELD, paths.PARTIAL)
+        ]
+
     announcement = f"{paths.CONDEMNED}/{unique_id()}.json"
-    storage.write(announcement, _Announcement(files={entry.path: entry.generation for entry in garbage}).dump())
-    confirmed = set(look_again())
+    try:
+        storage.write(announcement, _Announcement(files={entry.path: entry.generation for entry in garbage}).dump())
+    except DiskFullError:
+        if not isinstance(storage, FolderStorage):
+            raise
+        return storage.delete_exclusively(lambda: chain.from_iterable(confirm()))
     deleted = []
-    # What names a file goes before the file, so that a sweep that is cut short leaves no snapshot with holes in it.
-    for folder in (paths.HISTORY, paths.MANIFESTS, paths.HELD, paths.PARTIAL):
-        doomed = [entry for entry in garbage if entry in confirmed and entry.path.startswith(f"{folder}/")]
+    for doomed in confirm():
         outcomes = each(lambda entry: storage.delete(entry.path, entry.generation), doomed)
         deleted += [entry for entry, is_gone in zip(doomed, outcomes, strict=True) if is_gone]
     storage.delete(announcement)

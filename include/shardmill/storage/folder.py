@@ -3,7 +3,7 @@
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from stat import S_ISDIR
 import xxhash
 from filelock import FileLock, Timeout
 
-from shardmill.errors import ConflictError, NotFoundError, StoreError, TransientError, disk_errors
+from shardmill.errors import ConflictError, DiskFullError, NotFoundError, StoreError, TransientError, disk_errors
 from shardmill.locations import Credentials, Location
 from shardmill.metadata import paths
 from shardmill.scratch import sync_to_disk
@@ -20,6 +20,7 @@ from shardmill.storage.base import Entry, ObjectStorage, crc32c
 from shardmill.storage.retries import timeout
 
 _linking = threading.Lock()
+_COARSEST_TICK = 2_000_000_000  # nanoseconds between two times of a file, on any file system
 
 
 class FolderStorage(ObjectStorage):
@@ -91,8 +92,18 @@ class FolderStorage(ObjectStorage):
             if self.read_versioned(path)[1] != version:
                 raise ConflictError(f"{self.location}: another writer changed {path} first.")
 
-        with self._partial(lambda partial: partial.write_bytes(data)) as partial:
-            self._rename(partial, path, check_version)
+        try:
+            with self._partial(lambda partial: partial.write_bytes(data)) as partial:
+                self._rename(partial, path, check_version)
+        except DiskFullError:
+            if self.read_if_there(path) != data:
+                raise
+            # The same bytes need only a new version. A later time gives them one, and takes no room.
+            with disk_errors(self.root), self._locked():
+                check_version()
+                later = (self.root / path).stat().st_mtime_ns + _COARSEST_TICK
+                os.utime(self.root / path, ns=(later, later))
+            sync_to_disk(self.root / path)
 
     def upload(self, path: str, file: Path, crc32c: str, name: str) -> None:
         def link_or_copy(partial: Path) -> None:
@@ -112,11 +123,22 @@ class FolderStorage(ObjectStorage):
 
     def delete(self, path: str, generation: str | None = None) -> bool:
         with disk_errors(self.root), self._locked():
-            entry = self.stat(path)
-            if entry is None or generation not in (None, entry.generation):
-                return False
-            (self.root / path).unlink(missing_ok=True)
-            self._prune((self.root / path).parent)
+            return self._unlink(path, generation)
+
+    def delete_exclusively(self, choose: Callable[[], Iterable[Entry]]) -> list[Entry]:
+        """Delete the files that `choose` returns, and return them. No file changes from its start until they are gone.
+
+        `choose` may only read. A file that no longer has the generation of its entry stays.
+        """
+        with disk_errors(self.root), self._locked():
+            return [entry for entry in choose() if self._unlink(entry.path, entry.generation)]
+
+    def _unlink(self, path: str, generation: str | None) -> bool:
+        entry = self.stat(path)
+        if entry is None or generation not in (None, entry.generation):
+            return False
+        (self.root / path).unlink(missing_ok=True)
+        self._prune((self.root / path).parent)
         return True
 
     @contextmanager

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 
-from shardmill.errors import StoreError
+from shardmill.errors import DiskFullError, StoreError
 from shardmill.metadata import paths
 from shardmill.metadata.commit import Commit
 from shardmill.metadata.head import files_name
@@ -43,10 +43,13 @@ class Collected(Record):
     unknown: tuple[str, ...] = ()  # files that shardmill does not know to be its own, and so has left
     postponed: str | None = None  # why no shard or manifest was considered
 
+    def added_to(self, earlier: "Collected") -> "Collected":
+        sums = {key: getattr(earlier, key) + getattr(self, key) for key in ("runs", "files", "bytes")}
+        return self.model_copy(update=sums)
+
 
 def collect(destination: Destination, grace: float, dry_run: bool = False) -> Collected:
     """Remove what was replaced, or last worked on, more than `grace` seconds ago."""
-    storage = destination.storage
     cutoff = time.time() - grace
     has_dataset = not destination.is_unused()
     if has_dataset:
@@ -54,8 +57,17 @@ def collect(destination: Destination, grace: float, dry_run: bool = False) -> Co
         destination.writable()
     if has_dataset and not dry_run:
         destination.abandon_commits(cutoff)
-        destination.settle(None)
+        try:
+            destination.settle(None)
+        except DiskFullError:  # finishing a commit takes room, so make some first
+            first = _remove_garbage(destination, cutoff, has_dataset, dry_run)
+            destination.settle(None)
+            return _remove_garbage(destination, cutoff, has_dataset, dry_run).added_to(first)
+    return _remove_garbage(destination, cutoff, has_dataset, dry_run)
 
+
+def _remove_garbage(destination: Destination, cutoff: float, has_dataset: bool, dry_run: bool) -> Collected:
+    storage = destination.storage
     # Files are listed first, so that whoever wrote one is seen later: as a live run, a pending commit, or in the head.
     files = storage.entries(paths.META) if isinstance(storage, ObjectStorage) else []
     runs = _notes_by_run(destination, dry_run)
