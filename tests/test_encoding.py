@@ -24,6 +24,7 @@ from shardmill.parquet.structs import OffsetIndex
 from shardmill.sources.loss import rounded
 from shardmill.sources.splits import split_rows
 from shardmill.tables.comparing import same_bits
+from shardmill.tables.row_hashes import RowHashes
 from tests.places import load_dataset, parquet_bytes
 from tests.projects import ids
 from tests.random_tables import bits, random_table, schemas
@@ -165,9 +166,9 @@ def test_a_footer_keeps_the_fields_that_shardmill_does_not_know():
 
 def test_the_check_after_encoding_sees_one_changed_bit():
     file = pa.py_buffer(parquet_bytes({"x": [0.0, 1.0]}))
-    check_decoded(file, pa.table({"x": [0.0, 1.0]}))
+    check_decoded(file, pa.table({"x": [0.0, 1.0]}), RowHashes(2))
     with pytest.raises(ShardmillError, match="does not decode to what was encoded"):
-        check_decoded(file, pa.table({"x": [-0.0, 1.0]}))
+        check_decoded(file, pa.table({"x": [-0.0, 1.0]}), RowHashes(2))
 
 
 @given(schema=schemas, seed=st.integers(0, 99), start=st.integers(0, 8))

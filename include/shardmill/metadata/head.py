@@ -14,7 +14,8 @@ from shardmill.names import short_hash
 from shardmill.tables import schemas
 from shardmill.units import counted, human_count
 
-FORMAT = 2
+FORMAT = 2  # that a release must know in order to read what this one writes
+WRITER = 3  # that it must know in order to change it: format 3 only adds fields, which a reader of format 2 skips
 
 
 class Totals(Record):
@@ -230,6 +231,7 @@ class Head(StoredRecord):
         known = {**self.schemas, **(schemas or {})}
         return Head.model_construct(
             format=FORMAT,
+            writer=WRITER,
             commit=self.commit,
             tags={name: snapshot for name, snapshot in sorted({**self.tags, **(tags or {})}.items()) if snapshot},
             schemas={name: known[name] for summary in partitions.values() for name in summary.schemas},
@@ -241,6 +243,7 @@ class Head(StoredRecord):
         """Return this head in the current format, as the result of a commit."""
         return Head.model_construct(
             format=FORMAT,
+            writer=WRITER,
             commit=commit,
             tags=self.tags,
             schemas=self.schemas,

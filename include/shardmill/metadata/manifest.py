@@ -1,12 +1,13 @@
 """The shards of one partition, and the receipts from which they are gathered."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, computed_field, model_validator
 
 from shardmill.errors import StoreError
 from shardmill.metadata import paths
+from shardmill.metadata.profile import Profile
 from shardmill.metadata.records import Name, Natural, Record, StoredRecord
 from shardmill.names import check_partition, check_split, short_hash
 
@@ -64,6 +65,7 @@ class ColumnStats(Record):
     encodings: tuple[str, ...]
     loss: Loss | None = None
     has_nulls: bool = False  # as whole values, or within a tensor; format 1 does not say
+    profile: Profile | None = None  # unknown if some of the rows were stored before format 3
 
     @model_validator(mode="before")
     @classmethod
@@ -83,6 +85,7 @@ class ColumnStats(Record):
             encodings=tuple(sorted({*self.encodings, *other.encodings})),
             loss=self.loss | other.loss if self.loss else other.loss,
             has_nulls=self.has_nulls or other.has_nulls,
+            profile=self.profile + other.profile if self.profile and other.profile else None,
         )
 
 
@@ -203,4 +206,7 @@ class Manifest(_Splits, StoredRecord):
 
 
 class Receipts(Record):
+    """A note of finished chunks. One without `writer` does not parse, since no row sum has checked its chunks."""
+
+    writer: Literal[3]
     receipts: tuple[Receipt, ...]

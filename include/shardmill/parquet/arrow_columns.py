@@ -24,6 +24,7 @@ _COPYING = (DICTIONARY, "DELTA_BYTE_ARRAY")  # encodings that keep further copie
 _INCOMPRESSIBLE = 0.99  # compressed over uncompressed size
 _SAMPLE_BYTES = {"fast": 64_000, "balanced": 256_000, "max": 256_000}
 _NO_LIMIT = 1 << 30  # on a dictionary, past which pyarrow would go on with plain values
+_PAGE_ROWS = 1 << 20
 _WRITE_BATCH_VALUES = 16_384  # pyarrow checks the size of a page and of its dictionary after so many
 
 
@@ -83,7 +84,7 @@ def _writer_options(choices: Mapping[str, Choice]) -> dict[str, Any]:
         "data_page_version": "1.0",
         # Each page's byte streams end in the middle of a zstd block; with 4 MB pages that costs 0.5% less than with 1.
         "data_page_size": 4 << 20,
-        "max_rows_per_page": 1 << 20,
+        "max_rows_per_page": _PAGE_ROWS,
         "write_batch_size": _WRITE_BATCH_VALUES,
     }
 

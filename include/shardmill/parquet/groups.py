@@ -10,6 +10,7 @@ from pyarrow import types
 
 from shardmill.errors import CheckError, DataError
 from shardmill.metadata.manifest import ColumnStats, TokenCount
+from shardmill.metadata.profile import profile_column
 from shardmill.parquet.arrow_columns import choose_for_leaves, leaves, step_rows, write_columns
 from shardmill.parquet.choice import Choice, allowed_encodings, at_best_level, smallest
 from shardmill.parquet.decoding import decode_rows, refuse_if_null_tensor
@@ -20,6 +21,7 @@ from shardmill.parquet.pieces import counts_its_rows, piece_rows
 from shardmill.parquet.splice import EncodedColumn, EncodedGroup, Page
 from shardmill.spec import Settings
 from shardmill.tables.comparing import same_bits
+from shardmill.tables.row_hashes import RowHashes
 from shardmill.tables.schemas import conformed, quoted
 from shardmill.tables.sizes import raw_size
 from shardmill.tables.values import as_array
@@ -36,6 +38,7 @@ class CheckedGroup:
     columns: dict[str, ColumnStats]
     tokens: TokenCount | None
     pieces: tuple[int, ...]
+    row_sum: int  # of the decoded rows
 
     @property
     def size(self) -> int:
@@ -54,9 +57,12 @@ class _ColumnPlan:
 def encode_group(table: pa.Table, settings: Settings) -> CheckedGroup:
     """Choose encodings for the rows, encode them as one row group, and check that it decodes to the same rows."""
     table = table.combine_chunks()
+    decoded_rows = RowHashes(len(table))
     try:
-        plans = {field.name: _plan(field, as_array(table[field.name]), settings) for field in table.schema}
-        encoded = _assembled(table, plans, settings)
+        plans = {
+            field.name: _plan(field, as_array(table[field.name]), settings, decoded_rows) for field in table.schema
+        }
+        encoded = _assembled(table, plans, settings, decoded_rows)
     except pa.ArrowException as error:
         refuse_if_null_tensor(error)
         raise DataError(f"Parquet cannot hold these rows: {error}") from None
@@ -67,10 +73,10 @@ def encode_group(table: pa.Table, settings: Settings) -> CheckedGroup:
         bool(plan.pages) or counts_its_rows(table[name].type) for name, plan in plans.items() for _ in plan.choices
     ]
     stats = _column_stats(encoded, table, plans)
-    return CheckedGroup(encoded, table.schema, stats, tokens, piece_rows(encoded, by_pages))
+    return CheckedGroup(encoded, table.schema, stats, tokens, piece_rows(encoded, by_pages), decoded_rows.total())
 
 
-def _plan(field: pa.Field, column: pa.Array, settings: Settings) -> _ColumnPlan:
+def _plan(field: pa.Field, column: pa.Array, settings: Settings, decoded_rows: RowHashes) -> _ColumnPlan:
     values = flat_values(column)
     layout = None if values is None else ListColumn.of(field, len(column), len(values))
     # Only pyarrow cuts pages by their content.
@@ -82,7 +88,7 @@ def _plan(field: pa.Field, column: pa.Array, settings: Settings) -> _ColumnPlan:
     page_plans = list(layout.page_plans(column))
     pages = list(flat.pages(choice, page_plans))
     try:
-        _check_column(field.name, column, layout.decode(pages))
+        _check_column(field.name, column, layout.decode(pages), decoded_rows)
     except NotFlatError as error:
         raise _mismatch(field.name, str(error)) from None
     first_rows = [plan.first_row for plan in page_plans if plan.first_row is not None]
@@ -99,13 +105,15 @@ def _choose_for_flat(flat: FlatValues, settings: Settings) -> Choice:
     return at_best_level(best, size, flat.sizes, settings.effort)
 
 
-def _assembled(table: pa.Table, plans: dict[str, _ColumnPlan], settings: Settings) -> EncodedGroup:
+def _assembled(
+    table: pa.Table, plans: dict[str, _ColumnPlan], settings: Settings, decoded_rows: RowHashes
+) -> EncodedGroup:
     """pyarrow writes the schema and most columns; those that have their pages are spliced in between them."""
     choices = {path: choice for plan in plans.values() for path, choice in plan.choices.items()}
 
     def written(rows: pa.Table) -> EncodedGroup:
         file = write_columns(rows, choices, settings)
-        check_decoded(file, rows)
+        check_decoded(file, rows, decoded_rows)
         return EncodedGroup.from_file(file)
 
     others = table.drop_columns([name for name, plan in plans.items() if plan.pages])
@@ -132,12 +140,16 @@ def _column_stats(encoded: EncodedGroup, table: pa.Table, plans: dict[str, _Colu
         column = as_array(table[name])
         has_nulls = column.null_count > 0 or (types.is_fixed_size_list(column.type) and flat_values(column) is None)
         stats[name] = ColumnStats(
-            raw=raw_size(column), stored=stored, encodings=tuple(sorted(encodings)), has_nulls=has_nulls
+            raw=raw_size(column),
+            stored=stored,
+            encodings=tuple(sorted(encodings)),
+            has_nulls=has_nulls,
+            profile=profile_column(column),
         )
     return stats
 
 
-def check_decoded(file: pa.Buffer, source: pa.Table) -> None:
+def check_decoded(file: pa.Buffer, source: pa.Table, decoded_rows: RowHashes) -> None:
     """Raise `CheckError` unless a file of one row group decodes to `source`, bit for bit."""
     parquet = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
     rows = 0
@@ -145,17 +157,21 @@ def check_decoded(file: pa.Buffer, source: pa.Table) -> None:
         found = conformed(decoded, source.schema)
         expected = source.slice(rows, len(found))
         for name, column, found_column in zip(source.column_names, expected.columns, found.columns, strict=True):
-            _check_column(name, as_array(column), found_column.chunks)
+            _check_column(name, as_array(column), found_column.chunks, decoded_rows, first_row=rows)
         rows += len(found)
     if rows != len(source):
         raise _mismatch(source.column_names[0], f"expected {counted(len(source), 'row')}, found {rows:,}")
 
 
-def _check_column(name: str, source: pa.Array, decoded: Iterable[pa.Array]) -> None:
+def _check_column(
+    name: str, source: pa.Array, decoded: Iterable[pa.Array], decoded_rows: RowHashes, first_row: int = 0
+) -> None:
+    """Compare some rows of a column with what they decode to, and add that to `decoded_rows`."""
     rows = 0
     for array in decoded:
         if not same_bits(array, source.slice(rows, len(array))):
             raise _mismatch(name, "its values differ")
+        decoded_rows.add(name, array, first_row + rows)
         rows += len(array)
     if rows != len(source):
         raise _mismatch(name, f"expected {counted(len(source), 'row')}, found {rows:,}")

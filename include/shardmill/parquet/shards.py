@@ -22,6 +22,7 @@ from shardmill.parquet.splice import MAGIC, Bytes, Splicer
 from shardmill.scratch import sync_to_disk
 from shardmill.spec import Settings
 from shardmill.tables import schemas
+from shardmill.tables.row_hashes import add_row_sums
 from shardmill.threads import ThreadPool, map_on_cores
 from shardmill.units import counted
 
@@ -37,6 +38,7 @@ class Encoded:
     split: str
     part: Part
     file: Path
+    row_sum: int  # of what its row groups decode to
 
     @property
     def shard(self) -> Shard:
@@ -102,6 +104,7 @@ class _ShardFile:
     splicer: Splicer = field(default_factory=Splicer)
     sha256: "hashlib._Hash" = field(default_factory=hashlib.sha256)
     crc32c: int = 0
+    row_sum: int = 0
     group_rows: list[int] = field(default_factory=list)
     pieces: list[tuple[int, ...]] = field(default_factory=list)
     columns: dict[str, ColumnStats] = field(default_factory=dict)
@@ -123,6 +126,7 @@ class _ShardFile:
         self.pieces.append(group.pieces)
         self.columns = merged_columns([self.columns, group.columns])
         self.tokens.append(group.tokens)
+        self.row_sum = add_row_sums(self.row_sum, group.row_sum)
 
     def finish(self, split: str, partition: str, chunk: int, number: int) -> Encoded:
         """Write the footer, check its row count, and describe the shard."""
@@ -147,7 +151,7 @@ class _ShardFile:
             columns=self.columns,
             tokens=summed_tokens(self.tokens),
         )
-        return Encoded(split, part, self.file)
+        return Encoded(split, part, self.file, self.row_sum)
 
     def _append(self, pieces: Iterable[Bytes]) -> None:
         with self.file.open("ab") as file:

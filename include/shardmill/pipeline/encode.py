@@ -12,6 +12,7 @@ from shardmill.parquet.shards import Encoded, encode_shards
 from shardmill.pipeline.generate import Tally
 from shardmill.pipeline.run import Run
 from shardmill.progress import Progress
+from shardmill.tables.row_hashes import add_row_sums
 from shardmill.units import counted, human_size
 
 
@@ -26,9 +27,11 @@ def encode(
     """Each shard is handed to `deliver` as soon as it is whole. `tally` is asked once the tables have run out."""
     plan = run.plan
     parts: dict[str, list[Part]] = {}
+    row_sum = 0
     with closing(encode_shards(tables, plan.settings, plan.partition, index, folder)) as shards:
         for encoded in shards:
             parts.setdefault(encoded.split, []).append(encoded.part)
+            row_sum = add_row_sums(row_sum, encoded.row_sum)
             run.progress(Progress(f"Encoded {encoded.shard.path} ({human_size(encoded.shard.size)})."))
             deliver(encoded)
     generated = tally()
@@ -44,6 +47,13 @@ def encode(
     if found != receipt.rows:
         raise CheckError(
             f"chunk {index}: expected the {counted(receipt.rows, 'row')} generated, found {found:,} in its shards."
+        )
+    if row_sum != generated.row_sum:
+        raise CheckError(
+            f"chunk {index}: expected the values that were generated, found others in the {counted(found, 'row')} of "
+            "its shards. Nothing was published.",
+            "If the arrays were changed while they were being pushed, push copies. "
+            f"Otherwise this is a fault of shardmill's, or of pyarrow {pa.__version__}: please report it.",
         )
     return receipt
 

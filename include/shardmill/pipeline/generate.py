@@ -11,10 +11,12 @@ from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.pipeline.run import Run
+from shardmill.sources.base import Tables
 from shardmill.sources.shaper import Shaper
 from shardmill.sources.splits import Splits, split_by_key, split_rows
 from shardmill.tables import schemas
 from shardmill.tables.digests import Digest
+from shardmill.tables.row_hashes import add_row_sums, sum_rows
 from shardmill.threads import ThreadPool
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ class Tally(Record):
     """What the source gave, as counted before any encoding."""
 
     rows: int
+    row_sum: int  # taken before the rows were split, or cut into row groups
     contents: dict[str, str]  # by split
     losses: dict[str, Loss]
     fits_float32: tuple[str, ...]
@@ -41,31 +44,34 @@ class Generation:
         self._shaper = Shaper(settings.columns, may_differ, run.plan.primary_schema)
         self._digests: dict[str, Digest] = defaultdict(Digest)
         self._rows = 0
+        self._row_sum = 0
 
     def __iter__(self) -> Iterator[tuple[str, pa.Table]]:
         with ThreadPool(1, "digest") as pool:
             digesting = pool.submit(lambda: None)
-            for split, rows in self._split_rows():
-                digest = self._digests[split]
-                if split not in self._plan.policy.contents:  # or else a survey has digested these rows
-                    digesting.result()
-                    digesting = pool.submit(digest.update, rows)
-                yield split, rows
+            for own_split, table in self._checked_tables():
+                splits = [(own_split, table)] if own_split else list(self._split(table))
+                digesting.result()
+                digesting = pool.submit(self._digest, table, splits)
+                yield from splits
+                self._rows += len(table)
             digesting.result()
         self._shaper.finish(f"chunk {self._index}")
-        for name in sorted(self._shaper.url_columns):
-            log.warning(
-                "column %s names media by URL. The URLs are stored, and nothing is fetched.", schemas.quoted(name)
-            )
 
-    def _split_rows(self) -> Iterator[tuple[str, pa.Table]]:
+    def _checked_tables(self) -> Tables:
         checked_schema = None
         for own_split, table in self._run.read_chunk(self._index, self._shaper):
             if table.schema != checked_schema:
                 self._check_drift(table.schema)
                 checked_schema = table.schema
-            yield from [(own_split, table)] if own_split else self._split(table)
-            self._rows += len(table)
+            yield own_split, table
+
+    def _digest(self, table: pa.Table, splits: list[tuple[str, pa.Table]]) -> None:
+        self._row_sum = add_row_sums(self._row_sum, sum_rows(table))
+        for split, rows in splits:
+            digest = self._digests[split]
+            if split not in self._plan.policy.contents:  # or else a survey has digested these rows
+                digest.update(rows)
 
     def _split(self, table: pa.Table) -> Splits:
         settings = self._plan.settings
@@ -87,7 +93,9 @@ class Generation:
         }
         inherited = self._plan.source.inherited_losses
         losses = shaper.losses | {name: loss.then(shaper.losses.get(name)) for name, loss in inherited.items()}
-        return Tally(rows=self._rows, contents=contents, losses=losses, fits_float32=shaper.fits_float32)
+        return Tally(
+            rows=self._rows, row_sum=self._row_sum, contents=contents, losses=losses, fits_float32=shaper.fits_float32
+        )
 
     def _check_drift(self, schema: pa.Schema) -> None:
         """Refuse before anything is uploaded. A column that some input files lack is judged once all have been seen."""

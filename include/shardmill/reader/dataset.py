@@ -119,7 +119,7 @@ class Dataset:
         import pandas as pd
 
         table = self.to_table(*args, **options)
-        frame = table.to_pandas()
+        frame = table.to_pandas(integer_object_nulls=True)  # or a null in a list would turn its integers into floats
         for name, column in zip(table.column_names, table.columns, strict=True):
             if column.null_count and pa.types.is_integer(column.type):
                 frame[name] = column.to_pandas(types_mapper=pd.ArrowDtype)

@@ -8,7 +8,7 @@ from functools import lru_cache
 from shardmill.errors import DamagedError, StoreError
 from shardmill.locations import Location
 from shardmill.metadata import paths
-from shardmill.metadata.head import FORMAT, Head
+from shardmill.metadata.head import FORMAT, WRITER, Head
 from shardmill.metadata.records import Record, damaged, name_of_bytes
 
 PATH = f"{paths.META}/head.json"
@@ -61,7 +61,7 @@ def parse(data: bytes, location: Location) -> Head:
 
 def check_understood(head: Head, location: Location) -> None:
     """Refuse to build on a head that says more than this release could keep."""
-    if head.writer > FORMAT:
+    if head.writer > WRITER:
         reason = f"asks for a writer of format {head.writer}"
     elif head.unknown_fields:
         reason = f"has the field {head.unknown_fields[0]!r}"

@@ -60,7 +60,7 @@ class Staging(ABC):
     def write_receipts(self, attempt: str, receipts: Sequence[Receipt]) -> None:
         chunks = [receipt.chunk for receipt in receipts]
         note = Note(attempt, "receipts", int(time.time()), min(chunks), max(chunks))
-        self.write_note(note, Receipts(receipts=tuple(receipts)).dump())
+        self.write_note(note, Receipts(writer=3, receipts=tuple(receipts)).dump())
 
     def notes(self) -> list[Note]:
         names = (entry.path.rpartition("/")[2] for entry in self.views()[0].entries(self.folder))

@@ -9,11 +9,8 @@ import xxhash
 from pyarrow import types
 
 from shardmill.names import short_hash
-from shardmill.tables.schemas import is_any_list
-from shardmill.tables.selecting import drop_nulls
-from shardmill.tables.values import as_list, byte_offsets, is_bytes, lengths
-
-_FieldPath = tuple[str, ...]  # a column's name, then a name for each struct field and "[]" for each list within it
+from shardmill.tables.levels import FieldPath, Level, leaf_bytes, walk_levels
+from shardmill.tables.values import byte_offsets, is_bytes, lengths
 
 
 class Digest:
@@ -25,16 +22,17 @@ class Digest:
 
     def __init__(self) -> None:
         self.rows = 0
-        self._streams: dict[tuple[_FieldPath, str], xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
-        self._counts: dict[_FieldPath, int] = defaultdict(int)  # values so far, nulls included
-        self._types: dict[_FieldPath, str] = {}  # only where a value that is not null has been seen
+        self._streams: dict[tuple[FieldPath, str], Any] = defaultdict(xxhash.xxh3_128)
+        self._counts: dict[FieldPath, int] = defaultdict(int)  # values so far, nulls included
+        self._types: dict[FieldPath, str] = {}  # only where a value that is not null has been seen
 
     def update(self, table: pa.Table) -> None:
         """Add the next rows, whose columns must have plain types."""
         self.rows += len(table)
         for name, column in zip(table.column_names, table.columns, strict=True):
             for array in column.chunks:
-                self._add(array, (name,))
+                for level in walk_levels(array, (name,)):
+                    self._add(level)
 
     def name(self) -> str:
         """Return the digest of the rows so far. A column or field that holds only nulls counts as absent."""
@@ -46,45 +44,27 @@ class Digest:
         fields = [(path, kind, self._counts[path]) for path, kind in sorted(self._types.items())]
         return short_hash(self.rows, streams, fields)
 
-    def _add(self, array: pa.Array, path: _FieldPath) -> None:
-        if not len(array):
+    def _add(self, level: Level) -> None:
+        path, values = level.path, level.values
+        if level.array.null_count:
+            null_positions = np.flatnonzero(np.asarray(level.array.is_null())).astype("<i8")
+            self._streams[path, "nulls"].update(null_positions + self._counts[path])
+        self._counts[path] += len(level.array)
+        if not len(values):
             return
-        values_before = self._counts[path]
-        self._counts[path] += len(array)
-        if array.null_count:
-            null_positions = np.flatnonzero(np.asarray(array.is_null())).astype("<i8")
-            self._feed(path, "nulls", null_positions + values_before)
-            if array.null_count == len(array):
-                return
-            array = drop_nulls(array)
-        array = as_list(array)
-        kind = array.type
-        if types.is_struct(kind):
-            self._types[path] = "struct"
-            for field, child in zip(kind, array.flatten(), strict=True):
-                self._add(child, (*path, field.name))
-        elif types.is_fixed_size_list(kind):
-            self._types[path] = str(kind.list_size)
-            self._add(array.flatten(), (*path, "[]"))
-        elif is_any_list(kind):
-            self._types[path] = "list"
-            self._feed(path, "lengths", lengths(array))
-            self._add(array.flatten(), (*path, "[]"))
-        else:
-            self._types[path] = str(kind)
-            self._add_leaf(array, path)
+        self._types[path] = _type_name(values.type)
+        if types.is_list(values.type):
+            self._streams[path, "lengths"].update(lengths(values))
+        if is_bytes(values.type):
+            self._streams[path, "lengths"].update(np.diff(byte_offsets(values)))
+        if not types.is_nested(values.type):
+            self._streams[path, "values"].update(leaf_bytes(values))
 
-    def _add_leaf(self, array: pa.Array, path: _FieldPath) -> None:
-        if is_bytes(array.type):
-            offsets, data = byte_offsets(array), array.buffers()[2]
-            self._feed(path, "lengths", np.diff(offsets))
-            self._feed(path, "values", memoryview(data or b"")[offsets[0] : offsets[-1]])
-        elif types.is_boolean(array.type):
-            self._feed(path, "values", np.asarray(array).view(np.uint8))
-        else:
-            data = array.buffers()[1]
-            width = array.type.byte_width
-            self._feed(path, "values", data.slice(array.offset * width, len(array) * width))
 
-    def _feed(self, path: _FieldPath, stream_name: str, data: Any) -> None:
-        self._streams[path, stream_name].update(data)
+def _type_name(kind: pa.DataType) -> str:
+    """Name one level of a type, without the levels within it."""
+    if types.is_struct(kind):
+        return "struct"
+    if types.is_fixed_size_list(kind):
+        return str(kind.list_size)
+    return "list" if types.is_list(kind) else str(kind)

@@ -1,0 +1,104 @@
+"""A column's profile: its missing and odd values and its range. No text from a cell goes into it."""
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import types
+
+from shardmill.metadata.records import Natural, Record
+from shardmill.tables.levels import leaf_bytes
+from shardmill.tables.schemas import is_any_list
+from shardmill.tables.selecting import drop_nulls
+from shardmill.tables.values import as_list, is_bytes, lengths
+
+_COUNTS = ("rows", "nulls", "empty", "null_items", "nans", "infinities", "measured")
+_STEP_VALUES = 1 << 18  # measured at a time, so that the second and third pass find them in the processor's cache
+
+
+class Profile(Record):
+    """What one column holds, in any number of rows.
+
+    `min`, `max` and `mean` are those of finite numbers, at any depth of lists. A time counts as the number of its
+    type's units since 1970, a boolean as 0 or 1, and text or bytes as their length in bytes.
+    """
+
+    rows: Natural = 0
+    nulls: Natural = 0  # rows that are null as a whole
+    empty: Natural = 0  # rows whose text, bytes or list has no length
+    null_items: Natural = 0  # within lists and tensors
+    nans: Natural = 0
+    infinities: Natural = 0
+    measured: Natural = 0  # how many numbers the next three are of
+    min: int | float | None = None
+    max: int | float | None = None
+    mean: float | None = None
+    fields: dict[str, "Profile"] = {}  # of a struct, or of the structs in a list; a map has "key" and "value"
+
+    def __add__(self, other: "Profile") -> "Profile":
+        fields = self.fields | other.fields
+        fields |= {name: self.fields[name] + other.fields[name] for name in self.fields if name in other.fields}
+        counts = {key: getattr(self, key) + getattr(other, key) for key in _COUNTS}
+        return Profile(**counts, **_joint_range(self, other), fields=fields)
+
+
+def _joint_range(*profiles: Any) -> dict[str, Any]:
+    measured = [profile for profile in profiles if profile.measured]
+    if not measured:
+        return {}
+    total = sum(profile.measured for profile in measured)
+    low, high = min(profile.min for profile in measured), max(profile.max for profile in measured)
+    return _range(low, high, sum(profile.mean * (profile.measured / total) for profile in measured))
+
+
+def _range(low: float, high: float, mean: float) -> dict[str, Any]:
+    """Rounding may have pushed the mean out of the range, and at the largest floats even to infinity."""
+    return {"min": low, "max": high, "mean": float(min(max(mean, low), high))}
+
+
+def profile_column(column: pa.Array) -> Profile:
+    """Return the profile of an array of a plain type."""
+    items, null_items, empty = as_list(column), 0, 0
+    if types.is_list(items.type) or is_bytes(items.type):
+        empty = len(items) - np.count_nonzero(lengths(items)) - items.null_count
+    while is_any_list(items.type):
+        items = as_list(items.flatten())
+        null_items += items.null_count
+    counts = Profile(rows=len(column), nulls=column.null_count, empty=int(empty), null_items=null_items)
+    if items.null_count == len(items):
+        return counts
+    if types.is_struct(items.type):
+        fields = {field.name: profile_column(child) for field, child in zip(items.type, items.flatten(), strict=True)}
+        return counts + Profile(fields=fields)
+    steps = (items.slice(start, _STEP_VALUES) for start in range(0, len(items), _STEP_VALUES))
+    return reduce(Profile.__add__, (_measure(_as_numbers(drop_nulls(step))) for step in steps), counts)
+
+
+def _as_numbers(values: pa.Array) -> NDArray[Any]:
+    kind = values.type
+    if is_bytes(kind):
+        return lengths(values)
+    if types.is_fixed_size_binary(kind):
+        return np.full(len(values), kind.byte_width)
+    if types.is_temporal(kind):
+        return leaf_bytes(values).view(f"<i{kind.byte_width}")
+    if types.is_boolean(kind):
+        return leaf_bytes(values)
+    if types.is_decimal(kind):
+        return np.asarray(values.cast(pa.float64()))
+    return np.asarray(values.cast(pa.float32()) if types.is_float16(kind) else values)
+
+
+def _measure(numbers: NDArray[Any]) -> Profile:
+    nans = infinities = 0
+    with np.errstate(all="ignore"):
+        mean = float(numbers.sum(dtype=None if numbers.dtype.kind == "f" else np.float64)) / max(1, len(numbers))
+        if not math.isfinite(mean):  # there is a NaN or an infinity, or the sum has overflowed
+            nans, infinities = int(np.isnan(numbers).sum()), int(np.isinf(numbers).sum())
+            numbers = numbers[np.isfinite(numbers)]
+            mean = float((numbers.astype(np.float64) / len(numbers)).sum())
+    extent = _range(numbers.min().item(), numbers.max().item(), mean) if len(numbers) else {}
+    return Profile(nans=nans, infinities=infinities, measured=len(numbers), **extent)
