@@ -14,6 +14,9 @@ from shardmill import ShardmillError
 from tests.places import load_dataset
 
 Image = pytest.importorskip("PIL.Image")
+ImageOps = pytest.importorskip("PIL.ImageOps")
+
+ORIENTATION, ARTIST = 274, 315
 
 
 def noise(mode="RGB"):
@@ -49,6 +52,67 @@ def test_a_file_is_kept_as_it_is_unless_the_image_was_changed(tmp_path, folder):
     assert originals == [{"bytes": file.read_bytes(), "path": "photo.jpg"}] * 3
     assert unnamed == {"bytes": file.read_bytes(), "path": None}
     assert pixels(changed) == pixels(drawn_on)
+
+
+def photo(orientation, kind="JPEG"):
+    exif, file = Image.Exif(), io.BytesIO()
+    exif.update({ORIENTATION: orientation, ARTIST: "A. Private"})
+    noise().save(file, kind, exif=exif)
+    return Image.open(file)
+
+
+def displayed(cell):
+    return pixels(ImageOps.exif_transpose(Image.open(io.BytesIO(cell["bytes"]))))
+
+
+def decoded(image):
+    image.load()
+    return image
+
+
+_STEPS = {
+    "unloaded": lambda image: image,
+    "loaded": decoded,
+    "to grey": lambda image: image.convert("L"),
+    "to a palette": lambda image: image.quantize(5),
+    "to CMYK": lambda image: image.convert("CMYK"),
+    "turned upright": ImageOps.exif_transpose,
+}
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("step", _STEPS.values(), ids=_STEPS)
+def test_a_photo_is_displayed_as_its_orientation_says(folder, kind, step):
+    orientations = range(1, 9)
+    shardmill.push({"picture": [step(photo(number, kind)) for number in orientations]}, folder.location)
+    expected = [pixels(ImageOps.exif_transpose(step(photo(number, kind)))) for number in orientations]
+    assert [size for _, size, _ in expected] == [(8, 4)] * 4 + [(4, 8)] * 4
+    assert list(map(displayed, stored(folder))) == expected
+
+
+def test_an_encoded_photo_keeps_its_pixels_and_no_exif_data_but_its_orientation(folder):
+    image = decoded(photo(6))
+    shardmill.push({"picture": [image]}, folder.location)
+    (cell,) = stored(folder)
+    assert pixels(cell) == pixels(image)
+    assert dict(Image.open(io.BytesIO(cell["bytes"])).getexif()) == {ORIENTATION: 6}
+    assert pixels(load_dataset(folder, split="train")[0]["picture"]) == pixels(ImageOps.exif_transpose(image))
+
+
+@pytest.mark.parametrize("step", ["unloaded", "loaded"])
+def test_an_orientation_that_was_changed_outranks_the_files(tmp_path, folder, step):
+    noise().save(tmp_path / "photo.jpg")
+    with Image.open(tmp_path / "photo.jpg") as image:
+        _STEPS[step](image).getexif()[ORIENTATION] = 8
+        shardmill.push({"picture": [image]}, folder.location)
+        assert list(map(displayed, stored(folder))) == [pixels(image.transpose(Image.Transpose.ROTATE_90))]
+
+
+def test_damaged_exif_data_is_no_orientation(folder):
+    image = noise()
+    image.info["exif"] = b"Exif\0\0damaged!"
+    shardmill.push({"picture": [image]}, folder.location)
+    assert list(map(displayed, stored(folder))) == [pixels(noise())]
 
 
 @pytest.mark.parametrize("library", ["pandas", "polars"])

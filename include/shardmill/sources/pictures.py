@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 import sys
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -17,6 +18,8 @@ from shardmill.spec import Column
 from shardmill.tables.schemas import quoted
 
 _EXACT_AS_PNG = ("1", "L", "LA", "RGB", "RGBA")
+_ORIENTATION = 274  # the EXIF tag
+_UPRIGHT = 1
 _PILLOW_ERRORS = (OSError, ValueError, EOFError, SyntaxError, SystemError, AttributeError, AssertionError)
 
 
@@ -145,6 +148,8 @@ def _original_file(image: Any) -> bytes | None:
         saved = _opened(data)
         # An undecoded image cannot have been drawn on, so it need not take the memory of its pixels.
         is_same = _outline(saved) == _outline(image) if is_undecoded else _same_pixels(saved, image)
+        asking_would_decode = is_undecoded and image.format in ("PNG", "TIFF")
+        is_same = is_same and (asking_would_decode or _orientation(saved) == _orientation(image))
     except _PILLOW_ERRORS:
         return None
     return data if is_same else None
@@ -154,21 +159,53 @@ def _outline(image: Any) -> tuple[object, ...]:
     return image.mode, image.size, image.tell(), image.tile
 
 
+def _orientation(image: Any) -> int:
+    """Return how the pixels are to be turned or mirrored for display, as EXIF counts it."""
+    try:
+        orientation = image.getexif().get(_ORIENTATION)
+    except (*_PILLOW_ERRORS, struct.error):  # viewers ignore damaged EXIF data too
+        return _UPRIGHT
+    return int(orientation) if orientation in range(1, 9) else _UPRIGHT
+
+
 def _lossless(image: Any) -> bytes | None:
     """Return the image as PNG or else as TIFF, or None if neither gives its pixels back."""
     image.load()
+    options = _orientation_options(image)
     for kind in ("PNG", "TIFF"):
         if kind == "PNG" and image.mode not in (*_EXACT_AS_PNG, "P", "I;16"):
             continue
         file = io.BytesIO()
         try:
             # Left to itself, Pillow would compress a TIFF as its source was, which may be as JPEG.
-            image.save(file, kind, **({"compression": "raw"} if kind == "TIFF" else {}))
-            if image.mode in _EXACT_AS_PNG or _same_pixels(_opened(file.getvalue()), image):
+            image.save(file, kind, **options, **({"compression": "raw"} if kind == "TIFF" else {}))
+            if image.mode in _EXACT_AS_PNG or _look_the_same(_opened(file.getvalue()), image):
                 return file.getvalue()
         except _PILLOW_ERRORS:
             continue
     return None
+
+
+def _orientation_options(image: Any) -> dict[str, bytes]:
+    """Return the options with which `save` keeps the orientation, and no other EXIF data, such as a location."""
+    orientation = _orientation(image)
+    if orientation == _UPRIGHT:
+        return {}
+    exif = sys.modules["PIL.Image"].Exif()
+    exif[_ORIENTATION] = orientation
+    return {"exif": exif.tobytes()}
+
+
+def _look_the_same(one: Any, other: Any) -> bool:
+    """Compare images as they are displayed, since Pillow turns a TIFF upright as it loads it."""
+    return _same_pixels(_turn_upright(one), _turn_upright(other))
+
+
+def _turn_upright(image: Any) -> Any:
+    from PIL import ImageOps
+
+    image.load()
+    return image if _orientation(image) == _UPRIGHT else ImageOps.exif_transpose(image)
 
 
 def _opened(data: bytes) -> Any:
