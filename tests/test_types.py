@@ -178,6 +178,20 @@ def test_python_values_of_mixed_kinds_are_joined_exactly_at_any_depth(folder, va
     assert table.to_pylist() == [{"top": value, "inner": {"a": [value]}} for value in expected or values]
 
 
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        ([np.int8(-1), None, np.int32(70_000)], pa.int32()),
+        ([np.float32(0.5), np.int64(3)], pa.float32()),
+        ([np.float32(0.5), np.int64(2**24 + 1)], pa.float64()),
+        ([np.float16(1), 3], pa.float64()),
+    ],
+)
+def test_numpy_numbers_of_several_dtypes_take_one_that_holds_them_all(folder, values, kind):
+    expected = [value.item() if isinstance(value, np.generic) else value for value in values]
+    assert stored(folder, {"x": values})["x"].chunk(0).equals(pa.array(expected, kind))
+
+
 def test_a_declared_timestamp_keeps_its_time_after_a_date(folder):
     assert stored(folder, {"at": [NOON.date(), NOON]}, columns={"at": "timestamp[ms]"})["at"][1].as_py() == NOON
 

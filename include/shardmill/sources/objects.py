@@ -13,7 +13,7 @@ from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
 from shardmill.sources.imported import if_imported
 from shardmill.sources.ndarrays import as_numpy, flat_array, joined
-from shardmill.sources.scalars import family_of, integers, scalar_array
+from shardmill.sources.scalars import family_of, integers, join_numpy_numbers, scalar_array
 from shardmill.tables.schemas import quoted
 
 _NONE = type(None)
@@ -35,6 +35,8 @@ class ObjectConverter:
         kinds = set(map(type, values)) - {_NONE}
         if len(kinds) == 1 and all(issubclass(kind, pa.Scalar) for kind in kinds):
             return pa.array(values)  # they have a type already
+        if (numbers := join_numpy_numbers(values, kinds)) is not None:
+            return numbers
         if any(map(_is_wrapper, kinds)):
             values = [self._unwrapped(value) for value in values]
             kinds = set(map(type, values)) - {_NONE}

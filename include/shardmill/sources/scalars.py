@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from shardmill.sources.imported import if_imported
 from shardmill.sources.ndarrays import flat_array, joined
+from shardmill.tables.shapes import REFUSALS
 
 # Values are joined only within one family. The first that fits counts: a bool is an int, and a timedelta64 an integer.
 _FAMILIES: dict[str, tuple[type, ...]] = {
@@ -85,6 +86,19 @@ def _numbers(values: list[Any], kinds: set[type]) -> pa.Array:
             raise ValueError("a Parquet decimal is finite. Convert it to None, or the column to float")
         values = [None if value is None else Decimal(value) for value in values]
     return pa.array(values)
+
+
+def join_numpy_numbers(values: list[Any], kinds: set[type]) -> pa.Array | None:
+    """Return numpy numbers of several dtypes in one that holds them all, or None if pyarrow finds no such dtype."""
+    if len(kinds) < 2 or not all(issubclass(kind, np.number) and np.dtype(kind).kind in "iuf" for kind in kinds):
+        return None
+    try:
+        array = pa.array(values)
+    except REFUSALS:
+        return None
+    pairs = zip(array.to_pylist(), values, strict=True)
+    is_exact = all(given is None or held == given.item() or np.isnan([held, given]).all() for held, given in pairs)
+    return array if is_exact else None
 
 
 def integers(values: list[int | None]) -> pa.Array:
