@@ -9,12 +9,8 @@ _CHECKED_FOLDERS = ("include/shardmill", "plugins")
 _OWNER = "selecting.py"
 _UNSAFE = {"take", "filter", "drop_null", "array_take", "array_filter", "sort_by", "dictionary_decode"}
 _NOT_YET_CLEAN = {
-    "csv_cells.py",
-    "csv_quotes.py",
-    "labels.py",
     "media.py",
     "media_source.py",
-    "scalars.py",
 }
 
 

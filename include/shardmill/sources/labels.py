@@ -11,6 +11,7 @@ from shardmill.errors import DataError, RowError
 from shardmill.metadata.features import Feature, FeaturePath, for_every_item, kind_and_settings, label_feature, leaves
 from shardmill.sources.leaves import RowNumbers, map_leaves
 from shardmill.tables.schemas import describe, quoted
+from shardmill.tables.selecting import take_rows
 from shardmill.units import listed
 
 UNLABELLED = -1  # how `datasets` marks the rows of a test split
@@ -90,7 +91,7 @@ class _Labels:
         if places.null_count > values.null_count:
             first = pc.index(pc.and_(places.is_null(), values.is_valid()), True).as_py()
             raise RowError(int(rows[first]), self._refusal(values[first].as_py()))
-        return numbers.take(places)
+        return take_rows(numbers, places)
 
     def _by_text(self) -> dict[str, int | None]:
         """Numbers come as text from a CSV file, and so does an empty cell."""

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from shardmill.sources.imported import if_imported
 from shardmill.sources.ndarrays import flat_array, joined
+from shardmill.tables.selecting import take_rows
 from shardmill.tables.shapes import REFUSALS
 
 # Values are joined only within one family. The first that fits counts: a bool is an int, and a timedelta64 an integer.
@@ -130,7 +131,7 @@ def _times(values: list[Any], kinds: set[type]) -> pa.Array:
 def _numpy_times(values: list[Any], present: list[Any]) -> pa.Array:
     times = flat_array(joined([np.array([_numpy_time(value)]) for value in present]))
     is_missing = np.array([value is None for value in values])
-    return times.take(pa.array(np.cumsum(~is_missing) - 1, mask=is_missing))
+    return take_rows(times, pa.array(np.cumsum(~is_missing) - 1, mask=is_missing))
 
 
 def _numpy_time(value: Any) -> Any:

@@ -9,6 +9,7 @@ from pyarrow import types
 
 from shardmill.sources.formats.patterns import matches_whole
 from shardmill.spec import ReadOptions
+from shardmill.tables.selecting import filter_rows
 
 # Missing, in a column of numbers or truth values. In text these stay text: NA is Namibia.
 _MARKERS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", r"\N")
@@ -82,7 +83,7 @@ def _literal(text: str) -> str:
 def _kinds(cells: pa.Array, options: ReadOptions) -> dict[str, int]:
     """Return every kind of cell, with its first row."""
     distinct = pc.unique(cells)
-    distinct = distinct.filter(pc.invert(_is_in(distinct, _markers(options, pa.string()))))
+    distinct = filter_rows(distinct, pc.invert(_is_in(distinct, _markers(options, pa.string()))))
     kinds: dict[str, int] = {}
     for kind, pattern in {"marker": None, **_patterns(options.decimal), "text": "(?s:.*)"}.items():
         if not len(distinct):
@@ -93,9 +94,9 @@ def _kinds(cells: pa.Array, options: ReadOptions) -> dict[str, int]:
         else:
             matches = pc.match_substring_regex(trimmed, f"^({pattern})$")
         if matches.true_count:
-            is_too_long = kind == "long" and not _fit_int64(trimmed.filter(matches))
-            kinds["text" if is_too_long else kind] = pc.index(cells, distinct.filter(matches)[0]).as_py()
-            distinct = distinct.filter(pc.invert(matches))
+            is_too_long = kind == "long" and not _fit_int64(filter_rows(trimmed, matches))
+            kinds["text" if is_too_long else kind] = pc.index(cells, filter_rows(distinct, matches)[0]).as_py()
+            distinct = filter_rows(distinct, pc.invert(matches))
     return kinds
 
 
@@ -156,7 +157,7 @@ def converted(cells: pa.Array, kind: pa.DataType, options: ReadOptions) -> pa.Ar
         cells = _with_decimal_point(cells, options.decimal)
     values = cells.cast(kind)
     if types.is_floating(kind):
-        infinite = cells.filter(pc.is_inf(values))
+        infinite = filter_rows(cells, pc.is_inf(values))
         if len(infinite) and pc.match_substring_regex(infinite, r"\d").true_count:
             raise OverflowError("beyond float64")
     return values

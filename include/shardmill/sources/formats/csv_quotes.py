@@ -34,5 +34,5 @@ def _end_of_paired_quotes(data: bytes, delimiter: str) -> int:
         quotes = quotes[quotes < end]
     before_openings, after_closings = quotes[0::2] - 1, quotes[1::2] + 1
     # At either end of the data, a quote is its own neighbour.
-    neighbours = characters.take(np.concatenate([before_openings, after_closings]), mode="clip")
+    neighbours = np.take(characters, np.concatenate([before_openings, after_closings]), mode="clip")
     return end if np.isin(neighbours, list(f'{delimiter}"\r\n'.encode())).all() else 0
