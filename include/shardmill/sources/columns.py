@@ -8,11 +8,11 @@ from pyarrow import types
 
 from shardmill.errors import DataError, RowError
 from shardmill.metadata.manifest import Loss
+from shardmill.sources.leaves import map_items
 from shardmill.sources.loss import rounded
 from shardmill.spec import Column
 from shardmill.tables.schemas import describe, is_any_list, quoted, tensor_parts
 from shardmill.tables.shapes import REFUSALS, arrow_type, first_refused
-from shardmill.tables.values import list_slots, null_mask
 
 
 def typed(name: str, array: pa.Array, declared: Column) -> tuple[pa.Array, Loss | None]:
@@ -65,11 +65,6 @@ def fits_float32(array: pa.Array) -> bool:
 
 
 def _map_leaf(array: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.Array:
-    if types.is_fixed_size_list(array.type):
-        inner = _map_leaf(list_slots(array), convert)
-        return pa.FixedSizeListArray.from_arrays(inner, array.type.list_size, mask=null_mask(array))
-    if types.is_list(array.type):
-        offsets = np.asarray(array.offsets)
-        inner = _map_leaf(array.values[offsets[0] : offsets[-1]], convert)
-        return pa.ListArray.from_arrays(offsets - offsets[0], inner, mask=null_mask(array))
+    if is_any_list(array.type):
+        return map_items(array, lambda items: _map_leaf(items, convert))
     return convert(array)

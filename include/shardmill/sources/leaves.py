@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from shardmill.metadata.features import Feature, list_key, struct_fields
+from shardmill.tables.schemas import is_any_list
 from shardmill.tables.values import list_slots, null_mask
 
 RowNumbers = NDArray[np.int64]
@@ -19,15 +20,9 @@ def map_leaves(array: pa.Array, feature: Feature, convert: Convert, rows: RowNum
     if rows is None:
         rows = np.arange(len(array))
     key = list_key(feature)
-    if key and types.is_fixed_size_list(array.type):
-        size = array.type.list_size
-        items = map_leaves(list_slots(array), feature[key], convert, np.repeat(rows, size))
-        return pa.FixedSizeListArray.from_arrays(items, size, mask=null_mask(array))
-    if key and types.is_list(array.type):
-        offsets = np.asarray(array.offsets)
-        items = array.values[offsets[0] : offsets[-1]]
-        items = map_leaves(items, feature[key], convert, np.repeat(rows, np.diff(offsets)))
-        return pa.ListArray.from_arrays(offsets - offsets[0], items, mask=null_mask(array))
+    if key and is_any_list(array.type):
+        item_rows = np.repeat(rows, _slots_per_row(array))
+        return map_items(array, lambda items: map_leaves(items, feature[key], convert, item_rows))
     if "struct" in feature and types.is_struct(array.type):
         marked = struct_fields(feature)
         names = [field.name for field in array.type]
@@ -37,3 +32,34 @@ def map_leaves(array: pa.Array, feature: Feature, convert: Convert, rows: RowNum
         ]
         return pa.StructArray.from_arrays(children, names, mask=null_mask(array))
     return convert(array, feature, rows) if "dtype" in feature else array
+
+
+def map_items(lists: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """Return plain lists, of fixed size or not, with the items of all rows converted at once.
+
+    Arrow lets a null row have any items. They are nobody's values, so `convert` gets nulls in their place.
+    """
+    mask = null_mask(lists)
+    if types.is_fixed_size_list(lists.type):
+        items = _blank_null_rows(lists, list_slots(lists))
+        return pa.FixedSizeListArray.from_arrays(convert(items), lists.type.list_size, mask=mask)
+    offsets = np.asarray(lists.offsets)
+    items = _blank_null_rows(lists, lists.values[offsets[0] : offsets[-1]])
+    return pa.ListArray.from_arrays(offsets - offsets[0], convert(items), mask=mask)
+
+
+def _blank_null_rows(lists: pa.Array, items: pa.Array) -> pa.Array:
+    if not lists.null_count or items.null_count == len(items):
+        return items
+    is_hidden = np.repeat(np.asarray(lists.is_null()), _slots_per_row(lists))
+    if not is_hidden.any():
+        return items
+    # Flattening a struct adds its nulls to those of its field, of any type, without copying the values.
+    (blanked,) = pa.StructArray.from_arrays([items], ["item"], mask=pa.array(is_hidden)).flatten()
+    return blanked
+
+
+def _slots_per_row(lists: pa.Array) -> int | NDArray[np.int32]:
+    if types.is_fixed_size_list(lists.type):
+        return int(lists.type.list_size)
+    return np.diff(np.asarray(lists.offsets))

@@ -34,7 +34,7 @@ class ObjectConverter:
             )
         kinds = set(map(type, values)) - {_NONE}
         if len(kinds) == 1 and all(issubclass(kind, pa.Scalar) for kind in kinds):
-            return pa.array(values)  # they have a type already
+            return _from_arrow_scalars(values)
         if (numbers := join_numpy_numbers(values, kinds)) is not None:
             return numbers
         if any(map(_is_wrapper, kinds)):
@@ -87,6 +87,12 @@ class ObjectConverter:
         children = [self.convert([row.get(key) for row in rows], depth + 1) for key in keys]
         names = [key.decode() if isinstance(key, bytes) else key for key in keys]
         return pa.StructArray.from_arrays(children, names, mask=_missing(values))
+
+
+def _from_arrow_scalars(values: list[pa.Scalar | None]) -> pa.Array:
+    """Return scalars of one class in the type that they have already. pyarrow fails on a list scalar that is null."""
+    kind = next(value.type for value in values if value is not None)
+    return pa.array([value if value is not None and value.is_valid else None for value in values], kind)
 
 
 def _are_alike(arrays: list[Any]) -> bool:
