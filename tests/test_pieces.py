@@ -1,5 +1,7 @@
 """Reading row groups piece by piece: for the shuffle, and for `take`."""
 
+from itertools import product
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,6 +10,7 @@ import pytest
 import shardmill
 from shardmill import ShardmillError
 from shardmill.parquet.splice import read_footer
+from tests.id_tables import checked_ids, id_table, small_cuts
 from tests.places import Folder, parquet_bytes
 
 ROWS = 600
@@ -84,6 +87,28 @@ def test_no_wrong_bit_in_a_page_or_its_index_gives_wrong_values(folder, kind):
             file.seek(position)
             file.write(data[position : position + 1])
     assert refusals > 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("column", ["flags", "rank_2", "ragged", "text"])
+def test_every_wrong_bit_in_a_page_header_is_named_or_harmless(folder, column):
+    with small_cuts():
+        shardmill.push(id_table([column], range(90)), folder.location, effort="fast")
+        ((path, data),) = folder.shards().items()
+        pages = read_footer(data).row_groups[0].columns[1].meta_data
+        starts = {pages.dictionary_page_offset or pages.data_page_offset, pages.data_page_offset}
+        dataset, refusals = shardmill.load(folder.location), 0
+        assert len(dataset._index.all_groups()[0].pieces) > 1
+        for position, bit in product([start + offset for start in starts for offset in range(24)], range(8)):
+            damaged = bytearray(data)
+            damaged[position] ^= 1 << bit
+            (folder.root / path).write_bytes(damaged)
+            try:
+                assert checked_ids(dataset.take([0, 1]), [column]) == [0, 1]
+            except ShardmillError as error:
+                assert f"{path} is damaged" in str(error)
+                refusals += 1
+    assert refusals > 100
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from shardmill.parquet.flat_pages import NotFlatError
 from shardmill.parquet.list_columns import ListColumn
 from shardmill.parquet.pieces import counts_its_rows
 from shardmill.parquet.splice import EncodedGroup, Page, split_pages, view
-from shardmill.parquet.structs import ColumnChunk, ColumnMetaData, OffsetIndex
+from shardmill.parquet.structs import DATA_PAGE, DICTIONARY_PAGE, ColumnChunk, ColumnMetaData, OffsetIndex
 from shardmill.tables.values import as_array
 
 Span = tuple[int, int]  # start and length
@@ -35,6 +35,7 @@ class PageRange:
     group_rows: int
     rows: range  # that they hold, in their group
     spans: Sequence[Span]  # their bytes, after those of the dictionary if there is one
+    page_types: Sequence[int]  # that the page index promises
 
     @classmethod
     def holding(cls, wanted: range, chunk: ColumnChunk, offset_index: bytes, group_rows: int) -> Self:
@@ -54,9 +55,9 @@ class PageRange:
             raise NotByPagesError("the page index does not fit the column")
         first, stop = bisect_right(first_rows, wanted.start) - 1, bisect_left(first_rows, wanted.stop)
         spans = [(start, offsets[0] - start), (offsets[first], offsets[stop] - offsets[first])]
-        return cls(
-            metadata, group_rows, range(first_rows[first], first_rows[stop]), [span for span in spans if span[1]]
-        )
+        page_types = [DICTIONARY_PAGE] * (offsets[0] > start) + [DATA_PAGE] * (stop - first)
+        rows = range(first_rows[first], first_rows[stop])
+        return cls(metadata, group_rows, rows, [span for span in spans if span[1]], page_types)
 
     def checked_pages(self, read: Callable[[Span], pa.Buffer]) -> list[Page]:
         try:
@@ -66,6 +67,9 @@ class PageRange:
             raise NotByPagesError("a page's header cannot be read") from error
         if not is_sound:
             raise NotByPagesError("a page does not match its checksum, or has another encoding than its column")
+        found_types = [DICTIONARY_PAGE if page.is_dictionary else DATA_PAGE for page in pages]
+        if not found_types == [page.header.type for page in pages] == self.page_types:
+            raise NotByPagesError("the pages are of other types than the page index says")
         return pages
 
 
