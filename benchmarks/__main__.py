@@ -5,6 +5,7 @@ PARTS = (
     "encode",
     "files",
     "choice",
+    "row_check",
     "memory",
     "transfer",
     "scale",

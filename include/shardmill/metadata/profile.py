@@ -89,7 +89,7 @@ def _as_numbers(values: pa.Array) -> NDArray[Any]:
         return leaf_bytes(values)
     if types.is_decimal(kind):
         return np.asarray(values.cast(pa.float64()))
-    return np.asarray(values.cast(pa.float32()) if types.is_float16(kind) else values)
+    return np.asarray(values, dtype=np.float32 if types.is_float16(kind) else None)
 
 
 def _measure(numbers: NDArray[Any]) -> Profile:

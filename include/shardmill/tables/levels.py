@@ -28,7 +28,7 @@ def walk_levels(array: pa.Array, path: FieldPath) -> Iterator[Level]:
     """Yield each level of an array of a plain type, before the levels within it. A map counts as a list of entries."""
     if not len(array):
         return
-    values = array[:0] if array.null_count == len(array) else as_list(drop_nulls(array))
+    values = as_list(drop_nulls(array))
     yield Level(path, array, values)
     if types.is_struct(values.type):
         for field, child in zip(values.type, values.flatten(), strict=True):

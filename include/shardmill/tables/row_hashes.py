@@ -19,6 +19,7 @@ from pyarrow import types
 from shardmill.tables.levels import FieldPath, Level, leaf_bytes, walk_levels
 from shardmill.tables.run_hashes import Bounds, Hashes, hash_runs, run_lengths, scale_bounds
 from shardmill.tables.schemas import is_any_list
+from shardmill.tables.selecting import drop_nulls
 from shardmill.tables.values import byte_offsets, is_bytes, lengths
 
 _STEP_ROWS = 1 << 16  # so that the arrays with a number for each row stay in the processor's cache
@@ -35,8 +36,8 @@ class RowHashes:
         for start in range(0, len(array), _STEP_ROWS):
             rows = array.slice(start, _STEP_ROWS)
             hashes = self._hashes[first_row + start :][: len(rows)]
-            for stream, stream_hashes in _hash_streams(rows, column):
-                hashes += stream_hashes * np.uint64(xxhash.xxh3_64_intdigest(repr(stream).encode()) | 1)
+            places = np.asarray(rows.is_valid()) if rows.null_count else slice(None)
+            hashes[places] += _hash_values(drop_nulls(rows), column)
 
     def total(self) -> int:
         """Return the row sum. Up to here all is linear, so only this scrambling ties a row's columns to each other."""
@@ -60,6 +61,14 @@ def sum_rows(table: pa.Table) -> int:
 
 def add_row_sums(first: int, second: int) -> int:
     return (first + second) % 2**64
+
+
+def _hash_values(array: pa.Array, column: str) -> Hashes:
+    """Add up the hashes of a column's streams, each times a number that stands for the stream."""
+    hashes = np.zeros(len(array), np.uint64)
+    for stream, stream_hashes in _hash_streams(array, column):
+        hashes += stream_hashes * np.uint64(xxhash.xxh3_64_intdigest(repr(stream).encode()) | 1)
+    return hashes
 
 
 def _hash_streams(array: pa.Array, column: str) -> Iterator[tuple[tuple[FieldPath, str], Hashes]]:
@@ -99,9 +108,7 @@ def _skip_nulls(level: Level, bounds: Bounds) -> tuple[Bounds, Hashes]:
     is_valid = np.asarray(level.array.is_valid())
     valid_bounds = _at_bounds(_running_total(is_valid), bounds)
     valid_counts = run_lengths(valid_bounds)
-    has_both = (valid_counts > 0) & (valid_counts < run_lengths(bounds))
-    if not has_both.any():  # the count of values says it all
-        return valid_bounds, np.zeros(1, np.uint64)
+    has_both = (valid_counts > 0) & (valid_counts < run_lengths(bounds))  # or else the count says it all
     return valid_bounds, _hash_numbers(is_valid, bounds) * has_both
 
 

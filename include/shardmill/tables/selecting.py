@@ -27,7 +27,9 @@ def filter_rows(rows: Rows, mask: Any) -> Rows:
 
 def drop_nulls(column: Rows) -> Rows:
     """Return the rows of a column that are not null."""
-    return _without_offsets(column).drop_null() if column.null_count else column
+    if not column.null_count:
+        return column
+    return column[:0] if column.null_count == len(column) else _without_offsets(column).drop_null()
 
 
 def _without_offsets(rows: Rows) -> Rows:
