@@ -16,6 +16,7 @@ from shardmill.pipeline.plan import spec_job
 from shardmill.pipeline.run import begin, claim
 from shardmill.repo import destination_at
 from shardmill.sources.base import Worker
+from shardmill.sources.code import _loaded
 from shardmill.spec import load_spec
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -111,6 +112,16 @@ class Project:
         calls = [int(line) for line in log.read_text().split()]
         log.unlink()
         return calls
+
+
+def write(file, text):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(text)
+
+
+def restart_python():
+    """Leave generators as a new process finds them, with nothing imported."""
+    _loaded.clear()
 
 
 def opened(location):

@@ -166,6 +166,24 @@ class Recipe(Record):
     inputs: str = ""  # the keys of its own items or files
 
 
+class Embedded(Record):
+    """The media files that a chunk's cells named by their paths."""
+
+    names: str  # a JSON list of their local names, compressed with zlib, in base64
+    digest: Name  # of their contents, as they were read
+
+
+class Dependencies(Record):
+    """What a chunk depends on besides its recipe, which only making it has shown."""
+
+    modules: dict[str, Name] = {}  # by its local name, a digest of the source of each local module that ran
+    embedded: Embedded | None = None
+
+    @property
+    def name(self) -> str:
+        return short_hash(self.model_dump())
+
+
 class Receipt(_Splits):
     """What one attempt at one chunk made."""
 
@@ -173,6 +191,12 @@ class Receipt(_Splits):
     rows: Natural  # as counted at the source
     fits_float32: tuple[str, ...] = ()  # undeclared float64 columns that would lose nothing as float32
     made_from: Recipe = Recipe()
+    depends_on: Dependencies | None = None  # format 2 does not say
+
+    @property
+    def dependencies(self) -> Dependencies:
+        """Those that are known."""
+        return self.depends_on or Dependencies()
 
 
 class Manifest(_Splits, StoredRecord):
@@ -180,6 +204,7 @@ class Manifest(_Splits, StoredRecord):
 
     partition: PartitionName
     chunks: tuple[Receipt, ...] = ()  # only from an incremental spec; see `published_chunks`
+    modules: dict[str, Name] = {}  # that all those chunks depend on
 
     @model_validator(mode="after")
     def _own_shards_only(self) -> Self:

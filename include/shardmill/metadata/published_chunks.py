@@ -9,16 +9,24 @@ from shardmill.names import short_hash
 
 
 def with_receipts(manifest: Manifest, receipts: Iterable[Receipt]) -> Manifest:
-    """Return the manifest with the receipts of its chunks. They leave their shards out, and only name their schemas."""
+    """Return the manifest with the receipts of its chunks.
+
+    They leave out their shards and the modules that they all have, and only name their schemas.
+    """
+    receipts = list(receipts)
+    listed = [set(receipt.dependencies.modules.items()) for receipt in receipts]
+    common = set.intersection(*listed) if listed else set()
 
     def abridged(part: Part) -> Part:
         return part.model_copy(update={"shards": (), "schemas": tuple(map(short_hash, part.schemas))})
 
     chunks = [
-        receipt.model_copy(update={"splits": {split: abridged(part) for split, part in receipt.splits.items()}})
-        for receipt in receipts
+        _with(receipt, {split: abridged(part) for split, part in receipt.splits.items()}, dict(modules - common))
+        for receipt, modules in zip(receipts, listed, strict=True)
     ]
-    return Manifest(partition=manifest.partition, splits=manifest.splits, chunks=tuple(chunks))
+    return Manifest(
+        partition=manifest.partition, splits=manifest.splits, chunks=tuple(chunks), modules=dict(sorted(common))
+    )
 
 
 def receipts_in(manifest: Manifest) -> list[Receipt]:
@@ -34,8 +42,15 @@ def receipts_in(manifest: Manifest) -> list[Receipt]:
         return part.model_copy(update={"shards": tuple(shards[chunk, split]), "schemas": own_schemas})
 
     return [
-        receipt.model_copy(
-            update={"splits": {split: whole(receipt.chunk, split, part) for split, part in receipt.splits.items()}}
+        _with(
+            receipt,
+            {split: whole(receipt.chunk, split, part) for split, part in receipt.splits.items()},
+            manifest.modules | receipt.dependencies.modules,
         )
         for receipt in manifest.chunks
     ]
+
+
+def _with(receipt: Receipt, splits: dict[str, Part], modules: dict[str, str]) -> Receipt:
+    depends_on = receipt.depends_on and receipt.depends_on.model_copy(update={"modules": dict(sorted(modules.items()))})
+    return receipt.model_copy(update={"splits": splits, "depends_on": depends_on})

@@ -1,6 +1,7 @@
 """Streaming mode: generate, encode and upload chunks, overlapped, deleting as it goes."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -57,6 +58,6 @@ def build(run: Run, chunks: Sequence[int], work: Path | None = None, processes: 
             Processes(run, folder, send, finish).make(missing, processes)
         else:
             for index in missing:
-                rows = Generation(run, index)
-                finish(encode(run, index, rows, rows.tally, folder, partial(send, index)))
+                with closing(Generation(run, index)) as rows:
+                    finish(encode(run, index, rows, rows.tally, folder, partial(send, index)))
     return Built(receipts, reused)

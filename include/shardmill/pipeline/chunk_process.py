@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from logging.handlers import QueueHandler
 from multiprocessing import Pipe
@@ -30,6 +30,7 @@ from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.run import Run
 from shardmill.progress import Progress
 from shardmill.sources.base import Worker
+from shardmill.sources.local_modules import program_path
 
 _EXIT_SECONDS = 30  # that a process gets to clean up after its last chunk
 
@@ -52,7 +53,7 @@ class ChunkProcess:
 
     def __init__(self, run: Run, worker: Worker, shard_folder: Path, threads: int) -> None:
         self._progress = run.progress
-        self._setup: _Setup | None = _Setup(run.plan, worker, shard_folder, threads, sys.path)
+        self._setup: _Setup | None = _Setup(run.plan, worker, shard_folder, threads, program_path())
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -146,8 +147,8 @@ def serve(descriptor: int) -> None:
         while True:
             chunk = channel.connection.recv()
             try:
-                rows = Generation(run, chunk)
-                channel.put_nowait(encode(run, chunk, rows, rows.tally, setup.shard_folder, channel.deliver))
+                with closing(Generation(run, chunk)) as rows:
+                    channel.put_nowait(encode(run, chunk, rows, rows.tally, setup.shard_folder, channel.deliver))
             except ShardmillError as error:
                 channel.put_nowait(error)
 

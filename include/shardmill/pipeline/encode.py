@@ -42,6 +42,7 @@ def encode(
         splits=splits,
         fits_float32=generated.fits_float32,
         made_from=plan.recipe(index),
+        depends_on=generated.depends_on,
     )
     found = sum(shard.rows for shard in receipt.shards)
     if found != receipt.rows:

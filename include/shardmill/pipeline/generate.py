@@ -2,16 +2,17 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import pyarrow as pa
 
 from shardmill.errors import DataError, RowError
-from shardmill.metadata.manifest import Loss
+from shardmill.metadata.manifest import Dependencies, Loss
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.pipeline.run import Run
-from shardmill.sources.base import Tables
+from shardmill.sources.code import Modules
+from shardmill.sources.local_names import LocalNames
 from shardmill.sources.shaper import Shaper
 from shardmill.sources.splits import Splits, split_by_key, split_rows
 from shardmill.tables import schemas
@@ -30,10 +31,11 @@ class Tally(Record):
     contents: dict[str, str]  # by split
     losses: dict[str, Loss]
     fits_float32: tuple[str, ...]
+    depends_on: Dependencies
 
 
 class Generation:
-    """Iterate it once for (split, table) pairs; then ask for its tally."""
+    """Iterate it once for (split, table) pairs; then ask for its tally. Close it, since a generator may be running."""
 
     def __init__(self, run: Run, index: int) -> None:
         self._run = run
@@ -45,6 +47,14 @@ class Generation:
         self._digests: dict[str, Digest] = defaultdict(Digest)
         self._rows = 0
         self._row_sum = 0
+        self._modules: Modules = {}
+        self._tables = self._read()
+
+    def close(self) -> None:
+        self._tables.close()
+
+    def _read(self) -> Generator[tuple[str | None, pa.Table], None, None]:
+        self._modules = yield from self._run.read_chunk(self._index, self._shaper)
 
     def __iter__(self) -> Iterator[tuple[str, pa.Table]]:
         with ThreadPool(1, "digest") as pool:
@@ -57,10 +67,14 @@ class Generation:
                 self._rows += len(table)
             digesting.result()
         self._shaper.finish(f"chunk {self._index}")
+        for name in sorted(self._shaper.url_columns):
+            log.warning(
+                "column %s names media by URL. The URLs are stored, and nothing is fetched.", schemas.quoted(name)
+            )
 
-    def _checked_tables(self) -> Tables:
+    def _checked_tables(self) -> Iterator[tuple[str | None, pa.Table]]:
         checked_schema = None
-        for own_split, table in self._run.read_chunk(self._index, self._shaper):
+        for own_split, table in self._tables:
             if table.schema != checked_schema:
                 self._check_drift(table.schema)
                 checked_schema = table.schema
@@ -93,8 +107,14 @@ class Generation:
         }
         inherited = self._plan.source.inherited_losses
         losses = shaper.losses | {name: loss.then(shaper.losses.get(name)) for name, loss in inherited.items()}
+        embedded = shaper.embedded_files.record(LocalNames(self._run.worker.folder, self._plan.source.roots))
         return Tally(
-            rows=self._rows, row_sum=self._row_sum, contents=contents, losses=losses, fits_float32=shaper.fits_float32
+            rows=self._rows,
+            row_sum=self._row_sum,
+            contents=contents,
+            losses=losses,
+            fits_float32=shaper.fits_float32,
+            depends_on=Dependencies(modules=dict(self._modules), embedded=embedded),
         )
 
     def _check_drift(self, schema: pa.Schema) -> None:

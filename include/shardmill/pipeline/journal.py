@@ -115,7 +115,9 @@ class Journal:
         One whose shards have a fault is given only if there is no better, so that `verify` can name what is wrong.
         """
         sound, faulty = self._sorted_receipts(plan, chunks)
-        return faulty | sound
+        receipts = faulty | sound
+        plan.check_same_code(receipts.values())
+        return receipts
 
     def sound_receipts(self, plan: Plan, chunks: Sequence[int]) -> dict[int, Receipt]:
         """Return the best receipt of each chunk that need not be made again."""
@@ -127,7 +129,8 @@ class Journal:
         notes = [note for note in self._notes if note.kind == "receipts" and note.first <= last and note.last >= first]
         own = [note for note in notes if note.attempt == plan.attempt]
         others = [] if plan.force else [note for note in notes if note.attempt not in (plan.attempt, *plan.retired)]
-        candidates = [*self._receipts_in(own), *plan.kept, *self._receipts_in(others)]
+        of_others = [receipt for receipt in self._receipts_in(others) if plan.accepts(receipt.dependencies)]
+        candidates = [*self._receipts_in(own), *plan.kept, *of_others]
         receipts = [receipt for receipt in candidates if receipt.made_from == recipes.get(receipt.chunk)]
         faults = self._staging.faults([shard for receipt in receipts for shard in receipt.shards])
         sound: dict[int, Receipt] = {}

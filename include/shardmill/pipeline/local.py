@@ -74,6 +74,7 @@ def complete(run: Run, processes: int = 1) -> Outcome:
             with suppress(StoreError, TransientError):  # the user must hear of the first error, not of this one
                 record_failure(run.primary_staging, run.plan)
         raise
+    run.plan.check_same_code(built.receipts.values())
     outcome = publish(run, verify(run, built.receipts), reused_chunks=built.reused)
     run.retire()
     return outcome

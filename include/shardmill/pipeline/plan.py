@@ -1,18 +1,18 @@
 """The plan: the work of one run, frozen so that every worker and every retry does the same."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Annotated, Any, Self
 
 import pyarrow as pa
 from pydantic import Field
 
-from shardmill.errors import SpecError
+from shardmill.errors import CheckError, SpecError
 from shardmill.metadata import paths
 from shardmill.metadata.about import About
 from shardmill.metadata.layout import MEDIA_FOLDERS
-from shardmill.metadata.manifest import Receipt, Recipe
+from shardmill.metadata.manifest import Dependencies, Receipt, Recipe
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.pipeline.policies import ReplacePartition, WritePolicy
@@ -75,6 +75,11 @@ class Job(Record):
         settings = self.settings.model_dump(include=_SHAPE_SHARDS, exclude_defaults=True)
         return {**(self.source.basis or {}), **{key: short_hash(value) for key, value in settings.items()}}
 
+    @property
+    def modules(self) -> dict[str, str]:
+        """The local modules that loading the generator imports, on which every chunk depends."""
+        return self.source.modules if isinstance(self.source, GeneratorSource) else {}
+
     def recipe(self, chunk: int) -> Recipe:
         return Recipe(basis=self.basis, inputs=self.source.inputs(chunk))
 
@@ -100,6 +105,26 @@ class Plan(Job):
     dataset_schemas: dict[str, str]  # by location: the schema of the other partitions, if they hold rows
     retired: tuple[str, ...]  # attempts whose receipts are not to be reused
     kept: tuple[Receipt, ...] = ()  # published chunks, and those that the user has vouched for
+    confirmed: tuple[str, ...] = ()  # the names of receipts' dependencies that were found to be unchanged
+
+    def accepts(self, dependencies: Dependencies) -> bool:
+        """Whether another attempt's chunk, which has these dependencies, may stand in for one of this attempt."""
+        return dependencies == Dependencies(modules=self.modules) or dependencies.name in self.confirmed
+
+    def check_same_code(self, receipts: Iterable[Receipt]) -> None:
+        """Refuse chunks that differ in a module which the plan does not know, since it is imported only later."""
+        if "code" not in self.basis:
+            return
+        first: dict[str, tuple[str, int]] = {}
+        for receipt in receipts:
+            for name, digest in receipt.dependencies.modules.items():
+                known, chunk = first.setdefault(name, (digest, receipt.chunk))
+                if digest != known:
+                    raise CheckError(
+                        f"chunks {chunk} and {receipt.chunk} were made with different versions of {name}: it was "
+                        "edited during the run, or workers have different copies of it. Nothing was published. "
+                        "A new run keeps the chunks that were made with the file as it is now."
+                    )
 
     def ranges(self) -> list[Sequence[int]]:
         """Divide the chunks among tasks, so that each has as many to make."""
@@ -142,9 +167,9 @@ def spec_job(
         raise SpecError("a run cannot both be forced, which makes every chunk again, and keep its finished chunks.")
     source: GeneratorSource | FileSource | MediaSource
     if spec.source.python:
-        source = GeneratorSource.of(spec.source, partition, params or {}, worker)
+        source = GeneratorSource.of(spec.source, partition, params or {}, worker, is_trial=limit is not None)
     else:
-        source = _file_source(spec, partition, worker)
+        source = _file_source(spec, partition, worker, is_trial=limit is not None)
     about = About(**dict(spec.card), description=spec.description)
     return Job(
         partition=partition,
@@ -164,10 +189,11 @@ def spec_job(
     )
 
 
-def _file_source(spec: Spec, partition: str, worker: Worker) -> FileSource | MediaSource:
+def _file_source(spec: Spec, partition: str, worker: Worker, is_trial: bool) -> FileSource | MediaSource:
     connection = spec.source.connection
     options = ReadOptions.model_validate({key: getattr(spec.source, key) for key in ReadOptions.model_fields})
-    kind, files = list_inputs(input_patterns(spec.source.files, partition), options, worker.connect(connection))
+    patterns = input_patterns(spec.source.files, partition)
+    kind, files = list_inputs(patterns, options, worker.connect(connection), is_trial)
     files = with_splits(files, list(spec.splits) if "splits" in spec.model_fields_set else None)
     if kind in MEDIA_FOLDERS:
         return MediaSource.of(MEDIA_FOLDERS[kind], files, spec.shard_size, options, connection)

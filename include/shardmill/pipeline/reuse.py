@@ -3,17 +3,23 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 from shardmill.errors import DamagedError, ExpiredError
 from shardmill.metadata import paths
-from shardmill.metadata.manifest import Receipt
+from shardmill.metadata.manifest import Dependencies, Receipt
 from shardmill.metadata.published_chunks import receipts_in
+from shardmill.pipeline.former_recipes import upgrade_receipts
 from shardmill.pipeline.journal import Journal
 from shardmill.pipeline.plan import CODE_KEYS, Job
 from shardmill.repo.destination import Destination
 from shardmill.repo.snapshot import Snapshot
+from shardmill.sources.base import Worker
+from shardmill.sources.code import Code
+from shardmill.sources.embedded_files import are_unchanged
 from shardmill.sources.generators import GeneratorSource
 from shardmill.sources.grouping import Finished
+from shardmill.sources.local_names import LocalNames
 from shardmill.units import counted
 
 _WORDS = {  # for the keys of a basis that are not the spec's own
@@ -37,42 +43,94 @@ class Reuse:
 
     job: Job  # with its inputs grouped around the finished chunks
     unusable: set[str]  # attempts whose receipts no longer count
+    confirmed: set[str] = field(default_factory=set)  # as in `Plan`
     published: list[Receipt] = field(default_factory=list)  # chunks that are kept as they are
     vouched: list[Receipt] = field(default_factory=list)  # made by other code, and now marked as made by this
     warnings: list[str] = field(default_factory=list)
 
 
-def find_reuse(job: Job, primary: Destination, snapshots: Sequence[Snapshot], journal: Journal) -> Reuse:
+class _Review:
+    """Compares receipts with what the job would make their chunks from now. Their own inputs are left to `regroup`."""
+
+    def __init__(self, job: Job, worker: Worker) -> None:
+        self._job = job
+        self._basis = job.basis
+        self._worker = worker
+        self._has_same_media = cache(partial(are_unchanged, names=LocalNames(worker.folder, job.source.roots)))
+        self._modules_now = cache(self._look_up_modules)
+
+    def changes(self, receipt: Receipt) -> list[str]:
+        """Return the keys of all in the receipt's basis that is now otherwise. Its modules are part of the code."""
+        keys = {key for key, _ in self._basis.items() ^ receipt.made_from.basis.items()}
+        modules = receipt.dependencies.modules
+        if "code" in self._basis and modules != self._modules_now(tuple(modules)):
+            keys.add("code")
+        return sorted(keys)
+
+    def objection(self, receipt: Receipt) -> str | None:
+        """Return why the receipt's chunk cannot be kept, if there is a reason."""
+        changes = self.changes(receipt)
+        is_only_code = set(changes) <= CODE_KEYS
+        if changes and not (is_only_code and self._job.keep_finished):
+            reason = "of a change to " + " and ".join(_WORDS.get(key, f"`{key}`") for key in changes)
+            return f"{reason}. {_HOW_TO_VOUCH}" if is_only_code else reason
+        embedded = receipt.dependencies.embedded
+        if embedded and not self._has_same_media(embedded):
+            return _INPUTS_CHANGED
+        return None
+
+    def vouch(self, receipt: Receipt) -> Receipt:
+        """Return the receipt as if the code that is there now had made its chunk."""
+        dependencies = receipt.dependencies
+        modules = self._modules_now(tuple(dependencies.modules)) | self._job.modules
+        update = {
+            "made_from": receipt.made_from.model_copy(update={"basis": self._basis}),
+            "depends_on": Dependencies(modules=modules, embedded=dependencies.embedded),
+        }
+        return receipt.model_copy(update=update)
+
+    def _look_up_modules(self, names: Sequence[str]) -> dict[str, str]:
+        source = self._job.source
+        if not isinstance(source, GeneratorSource):
+            return {}
+        return Code.of(source.reference, self._worker.folder).modules_now(names)
+
+
+def find_reuse(
+    job: Job, primary: Destination, snapshots: Sequence[Snapshot], journal: Journal, worker: Worker
+) -> Reuse:
     """`snapshots` are those of all the destinations, the primary's first."""
     unusable, why_unusable = _unusable_attempts(job, snapshots, journal)
-    if job.spec is None or job.is_trial:  # the name of such a run stands for all of its inputs
-        return Reuse(job, unusable)
+    review = _Review(job, worker)
     unpublished = journal.receipts_of(journal.open_attempts - unusable)
+    usable = [receipt for receipt in unpublished if not review.objection(receipt)]
+    confirmed = {receipt.dependencies.name for receipt in usable if not review.changes(receipt)}
+    if job.spec is None or job.is_trial:  # the name of such a run stands for all of its inputs
+        return Reuse(job, unusable, confirmed)
     published, warnings = _published_receipts(job, snapshots[0])
+    published = upgrade_receipts(published, job, worker)
+    usable_published = [receipt for receipt in published if not review.objection(receipt)]
 
-    acceptable = [receipt for receipt in (*published, *unpublished) if _is_acceptable(job, receipt)]
-    acceptable.sort(key=lambda receipt: receipt.made_from.basis != job.basis)  # those that need no vouching first
+    # Those that need no vouching come first.
+    acceptable = sorted([*usable_published, *usable], key=lambda receipt: bool(review.changes(receipt)))
     # Without `incremental`, files are grouped as in a clean run, since splits may go by position.
     if acceptable and (job.incremental or isinstance(job.source, GeneratorSource)):
-        reserved = frozenset(receipt.chunk for receipt in published if _is_acceptable(job, receipt))
+        reserved = frozenset(receipt.chunk for receipt in usable_published)
         job = job.model_copy(update={"source": job.source.regrouped(Finished(acceptable, reserved))})
     kept = _best_of_each_chunk(job, acceptable)
 
     elsewhere = _receipts_of_other_plans(job, primary, snapshots[0], journal)
     warnings += _dropped("finished", {why_unusable: _not_among(kept, journal.receipts_of(unusable))})
-    warnings += _dropped("finished", _by_reason(job, _not_among(kept, [*unpublished, *elsewhere])))
-    outdated = _by_reason(job, _not_among(kept, published))
+    warnings += _dropped("finished", _by_reason(review, _not_among(kept, [*unpublished, *elsewhere])))
+    outdated = _by_reason(review, _not_among(kept, published))
     outdated.pop(_INPUTS_CHANGED, None)  # which is what `incremental` is for
     warnings += _dropped("published", outdated)
     return Reuse(
         job,
         unusable,
-        published=[one for one in published if kept.get(one.chunk) is one and one.made_from.basis == job.basis],
-        vouched=[
-            receipt.model_copy(update={"made_from": job.recipe(chunk)})
-            for chunk, receipt in kept.items()
-            if receipt.made_from.basis != job.basis
-        ],
+        confirmed,
+        published=[one for one in published if kept.get(one.chunk) is one and not review.changes(one)],
+        vouched=[review.vouch(receipt) for receipt in kept.values() if review.changes(receipt)],
         warnings=warnings,
     )
 
@@ -103,15 +161,6 @@ def _published_receipts(job: Job, primary: Snapshot) -> tuple[list[Receipt], lis
     return receipts_in(manifest), []
 
 
-def _changes(job: Job, receipt: Receipt) -> list[str]:
-    """Return the keys of all that a chunk depended on, besides its inputs, and that is now otherwise."""
-    return sorted({key for key, _ in job.basis.items() ^ receipt.made_from.basis.items()})
-
-
-def _is_acceptable(job: Job, receipt: Receipt) -> bool:
-    return set(_changes(job, receipt)) <= (CODE_KEYS if job.keep_finished else set())
-
-
 def _best_of_each_chunk(job: Job, receipts: Iterable[Receipt]) -> dict[int, Receipt]:
     inputs = {chunk: job.source.inputs(chunk) for chunk in job.chunks}
     best: dict[int, Receipt] = {}
@@ -138,19 +187,12 @@ def _not_among(kept: Mapping[int, Receipt], receipts: Iterable[Receipt]) -> list
     return [receipt for work, receipt in distinct.items() if work not in kept_work]
 
 
-def _by_reason(job: Job, receipts: Iterable[Receipt]) -> dict[str, list[Receipt]]:
+def _by_reason(review: _Review, receipts: Iterable[Receipt]) -> dict[str, list[Receipt]]:
     reasons = defaultdict(list)
     for receipt in receipts:
-        reasons[_reason(job, receipt)].append(receipt)
+        unplanned = _INPUTS_CHANGED if receipt.made_from.inputs else "`chunks` is now lower"
+        reasons[review.objection(receipt) or unplanned].append(receipt)
     return reasons
-
-
-def _reason(job: Job, receipt: Receipt) -> str:
-    if _is_acceptable(job, receipt):
-        return _INPUTS_CHANGED if receipt.made_from.inputs else "`chunks` is now lower"
-    changes = _changes(job, receipt)
-    reason = "of a change to " + " and ".join(_WORDS.get(key, f"`{key}`") for key in changes)
-    return f"{reason}. {_HOW_TO_VOUCH}" if set(changes) <= CODE_KEYS else reason
 
 
 def _dropped(kind: str, reasons: Mapping[str, Sequence[Receipt]]) -> list[str]:

@@ -167,7 +167,7 @@ def _begin(job: Job, claimed: Claim, worker: Worker, progress: Listener, attempt
     run_name = job.run_name(attempt)
     destination = next(iter(claimed.destinations.values()))
     journal = Journal(destination.staging(run_name))
-    reuse = find_reuse(job, destination, list(claimed.snapshots.values()), journal)
+    reuse = find_reuse(job, destination, list(claimed.snapshots.values()), journal, worker)
     heads = {str(snapshot.location): snapshot.head for snapshot in claimed.snapshots.values()}
     others = {location: head.schema_without({job.partition}) for location, head in heads.items()}
     plan = Plan(
@@ -179,6 +179,7 @@ def _begin(job: Job, claimed: Claim, worker: Worker, progress: Listener, attempt
         dataset_schemas={location: schemas.dump(schema) for location, schema in others.items() if schema is not None},
         retired=tuple(sorted(journal.retired_attempts | reuse.unusable)),
         kept=(*reuse.published, *reuse.vouched),
+        confirmed=tuple(sorted(reuse.confirmed)),
     )
     check_shard_limit(plan)
     for warning in filter(None, [*plan.warnings, commit_size_warning(plan, [])]):

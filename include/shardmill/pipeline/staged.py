@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -41,9 +41,8 @@ def generate_chunks(run: Run, chunks: Sequence[int], work: Path) -> None:
         folder = _chunk_folder(run, work, index)
         if index in reused:
             continue
-        with disk_errors(work):
+        with disk_errors(work), closing(Generation(run, index)) as rows:
             _fresh(folder / _TABLES)
-            rows = Generation(run, index)
             written = 0
             for number, (split, table) in enumerate(rows):
                 written += table.nbytes

@@ -1,6 +1,6 @@
 """What the pipeline asks of any source of rows."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, Self
@@ -9,11 +9,13 @@ import pyarrow as pa
 
 from shardmill.locations import Connect
 from shardmill.metadata.manifest import Loss
+from shardmill.sources.code import Modules
 from shardmill.sources.grouping import Finished
 from shardmill.sources.shaper import Shaper
 from shardmill.storage import default_credentials
 
-Tables = Iterator[tuple[str | None, pa.Table]]  # each with its split, where the source itself decides that
+# Yields each table with its split, where the source itself decides that. Returns the local modules that have run.
+Tables = Generator[tuple[str | None, pa.Table], None, Modules]
 ChunkReader = Callable[[int, Shaper], Tables]
 
 
@@ -44,6 +46,10 @@ class Source(Protocol):
     @property
     def basis(self) -> Mapping[str, str] | None:
         """By name, a digest of each thing that decides the rows of every chunk; None if that cannot be known."""
+
+    @property
+    def roots(self) -> Sequence[Path]:
+        """The local folders that its inputs were listed from."""
 
     def inputs(self, chunk: int) -> str:
         """Return the packed keys of the chunk's own items or files, if it has any."""

@@ -1,106 +1,132 @@
-"""A generator's code: the files that it is made of, and loading it."""
+"""A generator's code: loading it, and saying which source has run and whether that is still the source on disk."""
 
-import hashlib
 import importlib
-import importlib.util
-import os
 import sys
 import traceback
-from collections.abc import Callable
-from modulefinder import ModuleFinder
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from shardmill.errors import SpecError
 from shardmill.names import short_hash
+from shardmill.sources.local_modules import LocalModules, local_folders, program_path, source_digest
+from shardmill.sources.local_names import LocalNames, absolute
+
+Modules = Mapping[str, str]  # by its local name, the digest of each module's source
 
 _LIBRARY = Path(__file__).parents[1]
-_imported: dict[Path, str] = {}  # the digest that each file had when a generator that uses it was last loaded
+_loaded: dict[tuple[object, ...], "Code"] = {}  # kept, since a helper may take minutes to import
 
 
-class _Finder(ModuleFinder):
-    def import_module(self, name: str, full_name: str, parent: Any) -> Any:
-        try:
-            return super().import_module(name, full_name, parent)
-        except AttributeError:  # it trips over a folder without __init__.py, which Python takes as a package
-            package: Any = self.add_module(full_name)
-            package.__path__ = [str(Path(place, name)) for place in (parent.__path__ if parent else self.path)]
-            return package
+class Code:
+    """A script or a module of the user's, with the local modules that it has imported."""
+
+    def __init__(self, target: str, project: Path) -> None:
+        self._target = target
+        self._project = project
+        self._script = absolute(project / target) if target.endswith(".py") else None
+        self._package = None if self._script else target.partition(".")[0]
+        self._local = LocalModules(project, self._script, self._package)
+        self._at_load: dict[Path, str] = {}  # the digests of what was imported before any function was called
+        self._search: list[Path] | None = None  # the import path outside the project, as it was then
+        self._names: dict[Path, str] = {}
+        self.is_visible = False  # whether the function's own module came from a source file, and so has a digest
+
+    @classmethod
+    def of(cls, reference: str, folder: Path) -> "Code":
+        """Return the code that a reference names, as it is on disk now. After an edit, all of it is imported anew."""
+        target, project = reference.rpartition(":")[0], absolute(folder)
+        key = target, project, *local_folders(program_path())
+        if key not in _loaded or _loaded[key]._is_edited():
+            _loaded[key] = cls(target, project)
+        return _loaded[key]
+
+    def load_function(self, reference: str, key: str) -> Callable[..., Any]:
+        """Return the function that a spec names under `key`. Call it within `running`."""
+        with self.running():
+            known = set(self._local.digests)
+            try:
+                module = self._run_script(self._script) if self._script else importlib.import_module(self._target)
+            except Exception as error:
+                if isinstance(error, OSError) and error.filename == str(self._script):
+                    raise SpecError(f"{key}: {reference} cannot be loaded: {error}") from None
+                raise SpecError(f"{key}: importing {self._target} raised {described(error)}") from error
+            finally:
+                self._at_load |= {file: digest for file, digest in self._local.digests.items() if file not in known}
+            self.is_visible = absolute(getattr(module, "__file__", None) or "") in self._at_load
+            if self._search is None:
+                self._search = self._search_folders()
+        name = reference.rpartition(":")[2]
+        function: Callable[..., Any] | None = getattr(module, name, None)
+        if not callable(function):
+            raise SpecError(f"{key}: {self._target} has no function named {name}.")
+        return function
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Within this block, imports give this code's own modules, and are noted."""
+        with self._local.active():
+            yield
+
+    @property
+    def digest(self) -> str:
+        """Stands for what loading has imported, wherever that lies."""
+        return short_hash(sorted((file.name, digest) for file, digest in self._at_load.items()))
+
+    @property
+    def modules_at_load(self) -> dict[str, str]:
+        return self._by_name(self._at_load)
+
+    @property
+    def modules(self) -> dict[str, str]:
+        """All that have been executed. An earlier chunk's import may serve a later one, so they only ever grow."""
+        return self._by_name(self._local.digests)
+
+    def modules_now(self, names: Iterable[str]) -> dict[str, str]:
+        """Return the digest that each of these modules would run with, without those that have gone."""
+        executed, local_names = self.modules, self._local_names()
+        digests = {name: executed.get(name) or _file_digest(local_names.find(name)) for name in names}
+        return {name: digest for name, digest in digests.items() if digest}
+
+    def modules_in(self, files: Iterable[Path]) -> dict[str, str]:
+        """Return these files as modules, with the digests that they have now."""
+        return self._by_name({absolute(file): digest for file in files if (digest := _file_digest(file))})
+
+    def _by_name(self, digests: Mapping[Path, str]) -> dict[str, str]:
+        if unnamed := digests.keys() - self._names.keys():
+            names = self._local_names()
+            self._names |= {file: names.name_of(file) for file in unnamed}
+        return dict(sorted((self._names[file], digest) for file, digest in digests.items()))
+
+    def _local_names(self) -> LocalNames:
+        return LocalNames(self._project, self._search or ())
+
+    def _search_folders(self) -> list[Path]:
+        folders = local_folders(sys.path)
+        package = sys.modules.get(self._package or "")
+        if file := getattr(package, "__file__", None):  # it may be installed, or found by an editable install's finder
+            folders.append(absolute(file).parents[1 if hasattr(package, "__path__") else 0])
+        return [folder for folder in folders if not folder.resolve().is_relative_to(self._project.resolve())]
+
+    def _is_edited(self) -> bool:
+        return any(_file_digest(file) != digest for file, digest in self._local.digests.items())
+
+    def _run_script(self, file: Path) -> ModuleType:
+        """Run it under a private name, anew for each run."""
+        module = ModuleType(f"_shardmill_generator_{short_hash(file)}")
+        module.__file__ = str(file)
+        sys.modules[module.__name__] = module
+        exec(self._local.compile(file), vars(module))
+        return module
 
 
-def code_digest(reference: str, folder: Path) -> str:
-    """Return a digest of a generator's file and the modules near it that it imports, or of its whole package."""
-    target = reference.rpartition(":")[0]
+def _file_digest(file: Path | None) -> str | None:
     try:
-        files = _own_modules(folder / target).values() if target.endswith(".py") else _package_files(target)
-        return short_hash(sorted(_file_digest(file) for file in files if file))
-    except (OSError, ImportError, SyntaxError, ValueError) as error:
-        raise SpecError(f"source.python: {reference} cannot be loaded: {error}") from None
-
-
-def _file_digest(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
-
-
-def _own_modules(script: Path) -> dict[str, Path | None]:
-    """Return the file of each module that a script imports from its folder; None for a folder without __init__.py."""
-    places = [script.parent]
-    source = script.read_bytes()
-    if b"sys.path" in source:  # it may add any sub-folder that it names
-        places += sorted(path for path in script.parent.iterdir() if path.is_dir() and os.fsencode(path.name) in source)
-    finder = _Finder(path=list(map(str, places)))
-    finder.run_script(str(script))
-    files = {name: getattr(module, "__file__", None) for name, module in finder.modules.items()}
-    return {name: Path(file) if file else None for name, file in files.items()}
-
-
-def _package_files(module: str) -> list[Path]:
-    found = importlib.util.find_spec(module.partition(".")[0])
-    if found is None:
-        raise ImportError("no such module")
-    if not found.submodule_search_locations:
-        return [Path(found.origin or "")]
-    return [file for place in found.submodule_search_locations for file in Path(place).rglob("*.py")]
-
-
-def _forget_edited_modules(script: Path) -> None:
-    """Have a script's helpers imported anew if one has been edited, or new receipts would vouch for the old code."""
-    files = {name: file for name, file in _own_modules(script).items() if file and file != script}
-    digests = {file: _file_digest(file) for file in files.values()}
-    if any(_imported.get(file, digest) != digest for file, digest in digests.items()):
-        for name, file in files.items():
-            if getattr(sys.modules.get(name), "__file__", None) == str(file):
-                del sys.modules[name]
-                package, _, own_name = name.rpartition(".")
-                if package in sys.modules:
-                    vars(sys.modules[package]).pop(own_name, None)
-    _imported.update(digests)
-
-
-def load_function(reference: str, folder: Path, key: str) -> Callable[..., Any]:
-    """Return the function that a spec names under `key`."""
-    target, _, name = reference.rpartition(":")
-    try:
-        module = _run_file(folder / target) if target.endswith(".py") else importlib.import_module(target)
-    except Exception as error:
-        raise SpecError(f"{key}: importing {target} raised {described(error)}") from error
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(function):
-        raise SpecError(f"{key}: {target} has no function named {name}.")
-    return function
-
-
-def _run_file(file: Path) -> ModuleType:
-    """Under a private name, and from source: bytecode caches miss an edit made within the same second."""
-    _forget_edited_modules(file)
-    if str(file.parent) not in sys.path:
-        sys.path.append(str(file.parent))  # last, so that a sibling never hides an installed package
-    module = ModuleType(f"_shardmill_generator_{short_hash(file)}")
-    module.__file__ = str(file)
-    sys.modules[module.__name__] = module
-    exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
-    return module
+        return source_digest(file.read_bytes()) if file else None
+    except OSError:
+        return None
 
 
 def described(error: Exception) -> str:

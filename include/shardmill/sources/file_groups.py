@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Self
 
+from shardmill.caching import cached_property
 from shardmill.metadata.records import Record
 from shardmill.names import MAX_SHARDS
 from shardmill.sources.grouping import Finished, input_key, pack_keys, regroup
@@ -26,6 +28,11 @@ class FileGroups(Record):
     def files(self) -> list[Input]:
         return [file for group in self.groups.values() for file in group]
 
+    @cached_property
+    def roots(self) -> Sequence[Path]:
+        local = {(file.root_number, file.root) for file in self.files if file.stamp}
+        return [Path(root) for _, root in sorted(local)]
+
     def inputs(self, chunk: int) -> str:
         return pack_keys(map(file_key, self.groups[chunk]))
 
@@ -40,7 +47,7 @@ class FileGroups(Record):
 
 def file_key(file: Input) -> int:
     """A repo's revision is left out, since it changes with every other file too."""
-    return input_key(repr((file.name, file.size, file.version, file.split, file.keys, file.label)))
+    return input_key(repr((file.known_as, file.size, file.version, file.split, file.keys, file.label)))
 
 
 def grouped(files: Sequence[Input], shard_size: int) -> dict[int, tuple[Input, ...]]:

@@ -84,6 +84,7 @@ class FileSource(FileGroups):
             for planned, file in zip(self.groups[chunk], files, strict=True):
                 for table in _tables(reader, file, schema, shaper):
                     yield planned.split, table
+            return {}
 
         return read
 

@@ -4,7 +4,8 @@ import copy
 import difflib
 import json
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -15,10 +16,10 @@ from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.sources.base import ChunkReader, Tables, Worker
 from shardmill.sources.batches import is_batch
-from shardmill.sources.code import code_digest, described, load_function
+from shardmill.sources.code import Code, described
 from shardmill.sources.grouping import Finished
 from shardmill.sources.item_listing import list_items
-from shardmill.sources.items import Items
+from shardmill.sources.items import Items, local_files
 from shardmill.sources.shaper import Shaper
 from shardmill.spec import expand
 from shardmill.spec.keys import SourceSettings
@@ -50,11 +51,14 @@ class GeneratorSource(Record):
     params: dict[str, Any]  # the spec's, with their variables unexpanded, since a plan is stored
     overrides: dict[str, Any]  # given for this run
     basis: dict[str, str]
+    modules: dict[str, str]  # that loading it imports; each receipt adds those that are imported later
     chunk_count: int  # where there are no items
     items: Items | None
 
     @classmethod
-    def of(cls, source: SourceSettings, partition: str, overrides: Mapping[str, Any], worker: Worker) -> Self:
+    def of(
+        cls, source: SourceSettings, partition: str, overrides: Mapping[str, Any], worker: Worker, is_trial: bool
+    ) -> Self:
         """Freeze a generator and its items as they are now, and fail if it cannot be loaded."""
         try:
             json.dumps(dict(overrides))
@@ -62,18 +66,23 @@ class GeneratorSource(Record):
             raise SpecError(f"`params` are stored in the plan, so they must be JSON values: {error}.") from None
         _warn_of_undeclared(overrides, source.params)
         reference, params = str(source.python), _expanded(source.params, overrides)
-        basis = _basis(reference, source.version, params, worker)
-        load_function(reference, worker.folder, "source.python")
+        code = Code.of(reference, worker.folder)
+        code.load_function(reference, "source.python")
+        if source.version is None and not code.is_visible:
+            raise SpecError(
+                f"source.python: {reference} is not imported from a source file, so an edit to it would go unseen. "
+                "Move it into a file of its own, or set `source.version` and change that whenever the rows change."
+            )
         items = None
         if source.items is not None:
-            found = list_items(source, partition, copy.deepcopy(params), worker)
-            items = Items.of(found, source.items_per_chunk, source.connection)
+            items = list_items(source, partition, copy.deepcopy(params), worker, is_trial)
         return cls(
             reference=reference,
             version=source.version,
             params=source.params,
             overrides=dict(overrides),
-            basis=basis,
+            basis=_basis(reference, source.version, params, code),
+            modules=code.modules_at_load,
             chunk_count=source.chunks,
             items=items,
         )
@@ -81,6 +90,10 @@ class GeneratorSource(Record):
     @property
     def chunks(self) -> Sequence[int]:
         return list(self.items.groups) if self.items else range(self.chunk_count)
+
+    @property
+    def roots(self) -> Sequence[Path]:
+        return [Path(self.items.root)] if self.items and self.items.root else []
 
     def inputs(self, chunk: int) -> str:
         return self.items.groups[chunk].keys if self.items else ""
@@ -93,28 +106,38 @@ class GeneratorSource(Record):
 
     def open(self, partition: str, worker: Worker) -> ChunkReader:
         params = _expanded(self.params, self.overrides)
-        if _basis(self.reference, self.version, params, worker) != self.basis:
+        code = Code.of(self.reference, worker.folder)
+        function = code.load_function(self.reference, "source.python")
+        if not self._is_as_planned(params, code):
             raise SpecError(
                 f"{self.reference}, or a variable in its params, is not here what it was when the run was "
                 "planned. If it has been changed since, plan the run anew. If not, this worker has another copy of it "
                 "than the planner had."
             )
-        function = load_function(self.reference, worker.folder, "source.python")
         credentials = worker.connect(self.items.connection) if self.items else {}
 
         def read(index: int, shaper: Shaper) -> Tables:
             own_params = copy.deepcopy(params)  # a generator may change them
             items = self.items.of_chunk(index, credentials) if self.items else []
             chunk = Chunk(index, partition, chunk_seed(partition, index), own_params, worker.number, items)
-            for table in shaper.shape(generated(function, chunk), f"chunk {index}", Path(), copy=True):
-                yield None, table
+            shaper.embedded_files.begin_generator(local_files(items))
+            with code.running(), closing(generated(function, chunk)) as batches:
+                for table in shaper.shape(batches, f"chunk {index}", Path(), copy=True):
+                    yield None, table
+            return code.modules
 
         return read
 
+    def _is_as_planned(self, params: Mapping[str, Any], code: Code) -> bool:
+        """A worker may import other modules than the planner, as for a GPU, but must have the same files."""
+        if _basis(self.reference, self.version, params, code) == self.basis:
+            return True
+        return short_hash(params) == self.basis["params"] and code.modules_now(self.modules) == self.modules
 
-def _basis(reference: str, version: str | None, params: Mapping[str, Any], worker: Worker) -> dict[str, str]:
+
+def _basis(reference: str, version: str | None, params: Mapping[str, Any], code: Code) -> dict[str, str]:
     if version is None:
-        return {"code": short_hash(reference, code_digest(reference, worker.folder)), "params": short_hash(params)}
+        return {"code": short_hash(reference, code.digest), "params": short_hash(params)}
     return {"version": short_hash(version), "params": short_hash(params)}
 
 
@@ -135,7 +158,7 @@ def chunk_seed(partition: str, index: int) -> int:
     return (int(short_hash(partition)[:8], 16) + index * 0x9E3779B1) % 2**32
 
 
-def generated(function: Callable[[Chunk], Any], chunk: Chunk) -> Iterator[Any]:
+def generated(function: Callable[[Chunk], Any], chunk: Chunk) -> Generator[Any, None, None]:
     try:
         result = function(chunk)
         if result is None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import DataError, NotFoundError, SpecError
-from shardmill.locations import Credentials, Location
+from shardmill.locations import Credentials, Location, is_url
 from shardmill.metadata import layout
 from shardmill.metadata.card import DamagedCardError
 from shardmill.metadata.configs import Configs
@@ -16,6 +16,7 @@ from shardmill.metadata.records import Record
 from shardmill.names import check_split
 from shardmill.reader.plain import read_card
 from shardmill.reader.table_logs import without_table_logs
+from shardmill.sources.file_versions import FileVersion, file_versions, has_version
 from shardmill.sources.files import InputFile
 from shardmill.spec.keys import Format, ReadOptions, SourceSettings
 from shardmill.storage import open_storage
@@ -33,7 +34,9 @@ class Input(Record):
     revision: str | None = None
     path: str
     size: int
-    version: str
+    version: str  # the store's own, or on a disk a digest of the content
+    stamp: str | None = None  # on a disk: as long as this stays the same, so does the content
+    root_number: int = 0  # among the local folders that a source's patterns start from
     split: str | None = None  # where its place in a folder names one
     keys: Keys = {}
     label: str | None = None  # the sub-folder of an image or a recording
@@ -41,6 +44,13 @@ class Input(Record):
     @property
     def name(self) -> str:
         return f"{self.root.rstrip('/')}/{self.path}"
+
+    @property
+    def known_as(self) -> str:
+        """Its URL, or on a disk its path from the source's root, which stays the same when that root is moved."""
+        if self.stamp is None:
+            return self.name
+        return f"<{self.root_number}>/{self.path}" if self.root_number else self.path
 
 
 def input_patterns(patterns: Sequence[str], partition: str) -> list[str]:
@@ -60,7 +70,9 @@ def awaited_input(source: SourceSettings, partition: str, credentials: Credentia
     return None
 
 
-def list_inputs(patterns: Sequence[str], options: ReadOptions, credentials: Credentials) -> tuple[Format, list[Input]]:
+def list_inputs(
+    patterns: Sequence[str], options: ReadOptions, credentials: Credentials, is_trial: bool = False
+) -> tuple[Format, list[Input]]:
     """Return the format and the files of an input. A file that two patterns name, or a link repeats, counts once."""
     files: list[Input] = []
     taken: set[str] = set()
@@ -77,7 +89,20 @@ def list_inputs(patterns: Sequence[str], options: ReadOptions, credentials: Cred
             raise SpecError(f"{pattern} matches no data files.")
         files += [file for (identity, _), file in own.items() if identity not in taken]
         taken |= {identity for identity, _ in own}
-    return options.format or _one_format(files), files
+    return options.format or _one_format(files), _with_local_versions(files, is_trial)
+
+
+def _with_local_versions(files: Sequence[Input], is_trial: bool) -> list[Input]:
+    """A trial reuses nothing and reads few of the files, so it does not wait for their digests."""
+    local = [file for file in files if not is_url(file.root)]
+    versions = file_versions((file.name for file in local), read=not is_trial)
+    numbers = {root: number for number, root in enumerate(dict.fromkeys(file.root for file in local))}
+    return [
+        file.model_copy(update={**versions[file.name]._asdict(), "root_number": numbers[file.root]})
+        if file.name in versions
+        else file
+        for file in files
+    ]
 
 
 def _inputs_of(found: Found, pattern: str, options: ReadOptions) -> Iterator[Input]:
@@ -176,6 +201,12 @@ def with_splits(files: Sequence[Input], given: Sequence[str] | None) -> list[Inp
     return list(files)
 
 
+def _is_as_planned(planned: Input, entry: Entry) -> bool:
+    if planned.stamp is None:
+        return entry.version == planned.version
+    return has_version(planned.name, FileVersion(planned.version, planned.stamp))
+
+
 def input_file(planned: Input, credentials: Credentials) -> InputFile:
     storage = open_storage(Location.parse(planned.root), credentials).at(planned.revision)
 
@@ -183,7 +214,7 @@ def input_file(planned: Input, credentials: Credentials) -> InputFile:
         if planned.revision:
             return Entry(planned.path, planned.size, planned.version)
         entry = storage.stat(planned.path)
-        if entry is None or entry.version != planned.version:
+        if entry is None or not _is_as_planned(planned, entry):
             raise DataError(f"{planned.name} has changed or gone since the run was planned. Start a new run.")
         return entry
 

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import GeneratorError, NotFoundError, ShardmillError, SpecError
-from shardmill.locations import SCHEMES, Credentials, Location
+from shardmill.locations import SCHEMES, Credentials, Location, is_url
 from shardmill.metadata import layout, paths
 from shardmill.names import MAX_ITEMS
 from shardmill.sources.base import Worker
-from shardmill.sources.code import described, load_function
+from shardmill.sources.code import Code, described
+from shardmill.sources.file_versions import file_versions
 from shardmill.sources.inputs import input_patterns
-from shardmill.sources.items import FileState, Frozen, freeze
+from shardmill.sources.items import FileState, Frozen, Items, freeze
 from shardmill.spec.keys import SourceSettings
 from shardmill.storage import open_storage
 from shardmill.storage.base import Entry, Storage
@@ -25,11 +26,14 @@ from shardmill.threads import each
 _WORTH_A_LISTING = 32  # of a remote folder's files; fewer are looked up one by one
 
 
-def list_items(source: SourceSettings, partition: str, params: Mapping[str, Any], worker: Worker) -> list[Frozen]:
+def list_items(
+    source: SourceSettings, partition: str, params: Mapping[str, Any], worker: Worker, is_trial: bool
+) -> Items:
     credentials = worker.connect(source.connection)
     if source.items_glob:
         (pattern,) = input_patterns([source.items_glob], partition)
-        return _matches(pattern, credentials)
+        matches, root = _matches(pattern, credentials, is_trial)
+        return Items.of(matches, source.items_per_chunk, source.connection, root)
     if isinstance(source.items, str):
         values = _called(source.items, {"partition": partition, "params": params}, worker.folder)
     else:
@@ -37,7 +41,26 @@ def list_items(source: SourceSettings, partition: str, params: Mapping[str, Any]
     _check_count(len(values))
     values = [str(Path(value).absolute()) if isinstance(value, os.PathLike) else value for value in values]
     files = _named_files([value for value in values if isinstance(value, str)], worker.folder, credentials)
-    return [freeze(value, files.get(value) if isinstance(value, str) else None) for value in values]
+    files = _with_local_versions(files, is_trial)
+    project = {f"{worker.folder.absolute()}/", f"{worker.folder.resolve()}/"}
+    items = [
+        freeze(value, files.get(value), _within(project, value)) if isinstance(value, str) else freeze(value)
+        for value in values
+    ]
+    return Items.of(items, source.items_per_chunk, source.connection, None)
+
+
+def _within(project: Collection[str], text: str) -> str | None:
+    """Return what an absolute path into the project is known as, wherever the project lies."""
+    return next((f"<project>/{text.removeprefix(folder)}" for folder in project if text.startswith(folder)), None)
+
+
+def _with_local_versions(files: Mapping[str, FileState], is_trial: bool) -> dict[str, FileState]:
+    """A trial reuses nothing and reads few of the files, so it does not wait for their digests."""
+    local = {text: f"{file.root.rstrip('/')}/{file.path}" for text, file in files.items() if not is_url(file.root)}
+    versions = file_versions(local.values(), read=not is_trial)
+    found = {text: files[text]._replace(**versions[path]._asdict()) for text, path in local.items() if path in versions}
+    return {**files, **found}
 
 
 def _check_count(count: int) -> None:
@@ -47,7 +70,8 @@ def _check_count(count: int) -> None:
         raise SpecError(f"source.items: the limit is {MAX_ITEMS:,} in a partition. Divide them among several.")
 
 
-def _matches(pattern: str, credentials: Credentials) -> list[Frozen]:
+def _matches(pattern: str, credentials: Credentials, is_trial: bool) -> tuple[list[Frozen], str | None]:
+    """Return the items of a glob, and the folder that it starts from if that is local."""
     try:
         found = find(Location.parse(pattern), credentials)
     except NotFoundError as error:
@@ -59,22 +83,26 @@ def _matches(pattern: str, credentials: Credentials) -> list[Frozen]:
         raise SpecError(f"source.items: {pattern} matches no files.")
     _check_count(len(entries))
     root = str(found.storage.location).rstrip("/")
-    return [freeze(f"{root}/{entry.path}", _state(found.storage, entry)) for entry in entries]
+    files = _with_local_versions({f"{root}/{entry.path}": _state(found.storage, entry) for entry in entries}, is_trial)
+    items = [freeze(text, file, known_as=file.path if file.stamp else None) for text, file in files.items()]
+    return items, root if found.storage.location.is_local else None
 
 
 def _called(reference: str, offered: Mapping[str, Any], folder: Path) -> list[Any]:
     """Call the user's function with those of the offered arguments that it names."""
-    function = load_function(reference, folder, "source.items")
+    code = Code.of(reference, folder)
+    function = code.load_function(reference, "source.items")
     arguments = {name: offered[name] for name in inspect.signature(function).parameters if name in offered}
     try:
         inspect.signature(function).bind(**arguments)
     except TypeError as error:
         raise SpecError(f"source.items: {reference} may take only `partition` and `params`: {error}.") from None
     try:
-        result = function(**arguments)
-        if isinstance(result, str | bytes | Mapping) or not isinstance(result, Iterable):
-            raise SpecError(f"source.items: {reference} should return a list, found {type(result).__name__}.")
-        return list(islice(result, MAX_ITEMS + 1))
+        with code.running():
+            result = function(**arguments)
+            if isinstance(result, str | bytes | Mapping) or not isinstance(result, Iterable):
+                raise SpecError(f"source.items: {reference} should return a list, found {type(result).__name__}.")
+            return list(islice(result, MAX_ITEMS + 1))
     except ShardmillError:
         raise
     except Exception as error:

@@ -40,6 +40,11 @@ class Item(str):
             return stream.read()
 
 
+def local_files(items: Sequence[Any]) -> list[str]:
+    """Return the absolute paths of those items that name files on a disk."""
+    return [item._file.name for item in items if isinstance(item, Item) and item._file and item._file.stamp]
+
+
 class FileState(NamedTuple):
     """The file that an item names. This is an `Input` in brief, since there may be millions."""
 
@@ -48,6 +53,7 @@ class FileState(NamedTuple):
     path: str
     size: int
     version: str
+    stamp: str | None = None
 
 
 class Frozen(NamedTuple):
@@ -57,7 +63,8 @@ class Frozen(NamedTuple):
     line: str  # JSON: its value, and its file or null
 
 
-def freeze(value: Any, file: FileState | None = None) -> Frozen:
+def freeze(value: Any, file: FileState | None = None, known_as: str | None = None) -> Frozen:
+    """`known_as` stands for the value in the item's key, where that is a local path which a move would change."""
     try:
         text = json.dumps(value)
     except (TypeError, ValueError) as error:
@@ -65,7 +72,8 @@ def freeze(value: Any, file: FileState | None = None) -> Frozen:
             f"source.items: an item is stored in the plan, so it must be a path or a JSON value, found {value!r:.80}: "
             f"{error}."
         ) from None
-    return Frozen(input_key(f"{text} {file.version if file else ''}"), f"[{text},{json.dumps(file)}]")
+    name = text if known_as is None else json.dumps(known_as)
+    return Frozen(input_key(f"{name} {file.version if file else ''}"), f"[{text},{json.dumps(file)}]")
 
 
 class _Group(Record):
@@ -91,9 +99,10 @@ class Items(Record):
     groups: dict[int, _Group]
     per_chunk: int
     connection: str | None = None
+    root: str | None = None  # the local folder that a glob starts from
 
     @classmethod
-    def of(cls, items: Sequence[Frozen], per_chunk: int | None, connection: str | None) -> Self:
+    def of(cls, items: Sequence[Frozen], per_chunk: int | None, connection: str | None, root: str | None) -> Self:
         _check_distinct(items)
         per_chunk = per_chunk or math.ceil(len(items) / _DEFAULT_CHUNKS)
         if len(items) > per_chunk * MAX_SHARDS:
@@ -102,7 +111,7 @@ class Items(Record):
                 f"{MAX_SHARDS:,} chunks. Raise `items_per_chunk`."
             )
         groups = dict(enumerate(map(_Group.of, _batched(items, per_chunk))))
-        return cls(groups=groups, per_chunk=per_chunk, connection=connection)
+        return cls(groups=groups, per_chunk=per_chunk, connection=connection, root=root)
 
     def regrouped(self, finished: Finished) -> Self:
         items = {item.key: item for group in self.groups.values() for item in group.frozen()}

@@ -11,6 +11,7 @@ from pyarrow import types
 from shardmill.errors import RowError
 from shardmill.metadata.features import MEDIA, MEDIA_KINDS, Feature, kind_and_settings, leaves
 from shardmill.names import MAX_ROW_BYTES
+from shardmill.sources.embedded_files import EmbeddedFiles
 from shardmill.sources.leaves import RowNumbers, map_leaves
 from shardmill.tables.schemas import describe, quoted
 from shardmill.tables.values import Sizes, null_mask
@@ -38,11 +39,12 @@ class MediaColumn:
     say so, they are trusted less: a file that is plainly not media is never read, and a URL stays a URL.
     """
 
-    def __init__(self, name: str, feature: Feature, is_declared: bool, folder: Path) -> None:
+    def __init__(self, name: str, feature: Feature, is_declared: bool, folder: Path, files: EmbeddedFiles) -> None:
         self.name = name
         self._feature = feature
         self._is_declared = is_declared
         self._folder = folder
+        self._embedded_files = files
         self.has_urls = False  # among the values so far
 
     def file_sizes(self, array: pa.Array) -> Sizes:
@@ -142,8 +144,11 @@ class MediaColumn:
         suffix = file.name.lower().removesuffix(".gz").rpartition(".")[2]
         return suffix in _SUFFIXES or self._read(file, row, size=4).startswith(_SIGNATURES)
 
-    def _read(self, file: Path, row: int, size: int = -1) -> bytes:
+    def _read(self, file: Path, row: int, size: int | None = None) -> bytes:
+        """Return a file to embed or, given a size, its first bytes."""
         try:
+            if size is None:
+                return self._embedded_files.read(file)
             with file.open("rb") as stream:
                 return stream.read(size)
         except OSError as error:

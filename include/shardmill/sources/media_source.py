@@ -90,6 +90,7 @@ class MediaSource(FileGroups):
                     table = self._renamed(table)
                     for shaped in shaper.shape([table], f"the files from {batch[0].name} on", Path(), copy=False):
                         yield split, shaped
+            return {}
 
         return read
 

@@ -52,6 +52,7 @@ class MemorySource(Record):
     chunks: ClassVar[Sequence[int]] = (0,)
     columns_may_differ: ClassVar[bool] = False
     inherited_losses: ClassVar[Mapping[str, Loss]] = {}
+    roots: ClassVar[Sequence[Path]] = ()
 
     kind: Literal["memory"] = "memory"
     batches: Any = Field((), exclude=True)
@@ -77,6 +78,7 @@ class MemorySource(Record):
             batches = self.batches if is_fixed or self.digest is None else self._same_again(shaper)
             for table in shaper.shape(batches, f"chunk {chunk}", Path(), copy=not is_fixed):
                 yield None, table
+            return {}
 
         return read
 

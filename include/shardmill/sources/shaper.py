@@ -14,6 +14,7 @@ from shardmill.metadata.manifest import Loss
 from shardmill.names import MAX_COLUMNS
 from shardmill.sources.batches import cuts, tables_of
 from shardmill.sources.columns import fits_float32, typed
+from shardmill.sources.embedded_files import EmbeddedFiles
 from shardmill.sources.exact_types import with_exact_types
 from shardmill.sources.hf_datasets import batches_in
 from shardmill.sources.labels import check_same_labels, numbered
@@ -48,6 +49,7 @@ class Shaper:
         self.grow = grow
         self.dataset_schema = dataset_schema
         self.url_columns: set[str] = set()  # that name media by URL
+        self.embedded_files = EmbeddedFiles()
         self._fits_float32: dict[str, bool] = {}
         # Labels come as names or as numbers, so they are read as whatever they are.
         self._columns_to_read = {
@@ -119,7 +121,7 @@ class Shaper:
                 check_whole_seconds(name, array, feature or known)
             if feature and has_media(feature):
                 is_declared = bool(declared.dtype) or name in pictures
-                media[position] = MediaColumn(name, feature, is_declared, folder)
+                media[position] = MediaColumn(name, feature, is_declared, folder, self.embedded_files)
             field = with_feature(pa.field(name, array.type), feature) if feature else pa.field(name, array.type)
             fields.append(field if declared.dtype else schemas.with_dtype_of(source, field))
             arrays.append(array)
