@@ -144,6 +144,15 @@ def test_a_notebook_keeps_its_own_imports_and_the_run_takes_the_edit(project, fo
     assert held.traceback and sys.modules.pop("helper") is mine and sys.path == path
 
 
+def test_a_helper_that_puts_an_object_in_its_own_place_is_run_as_edited(project, folder):
+    spec(project, folder, top="import helper")
+    for value in (10, 20):
+        code = f"import sys, types\nsys.modules[__name__] = types.SimpleNamespace(VALUE={value})\n"
+        write(project.folder / "helper.py", code)
+        project.run("p")
+        assert ids(folder) == [value, value + 1]
+
+
 def test_a_helper_that_has_not_changed_is_imported_once(project, folder):
     write(project.folder / "helper.py", "VALUE = 10\nopen(__file__ + '.imports', 'a').write('x')\n")
     spec(project, folder, top="import helper").run("p")

@@ -62,6 +62,7 @@ class LocalModules:
         self._folders = [absolute(project), project.resolve(), *filter(None, [self._script_folder])]
         self._package = package
         self._modules: dict[str, ModuleType] = {}  # while they are not in `sys.modules`
+        self._names: set[str] = set()  # under which they were imported; a module may put any object in its place
         self._path: list[str] = []  # `sys.path` as its code has left it
         self._outer_path: list[str] = []
         self._leave = ExitStack()
@@ -135,7 +136,9 @@ class LocalModules:
             yield
         finally:
             new = {name: sys.modules[name] for name in set(sys.modules) - others}
-            self._modules = {name: module for name, module in new.items() if self._is_to_hide(name, module)}
+            self._modules = {
+                name: module for name, module in new.items() if name in self._names or self._is_to_hide(name, module)
+            }
             for name in self._modules:
                 del sys.modules[name]
             sys.modules.update(hidden)
@@ -160,6 +163,7 @@ class LocalModules:
 
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
             if self._is_innermost() and self._is_local(name, loader.path):
+                self._names.add(name)
                 return self.compile(absolute(loader.path))
             return usual_get_code(loader, name)
 
