@@ -7,7 +7,9 @@ import sys
 import pytest
 
 from shardmill.repo import commits, replication
+from shardmill.repo.lost_head import LostHead
 from shardmill.repo.order import Order
+from shardmill.repo.salvage import Salvage
 from shardmill.repo.transaction import Transaction
 from shardmill.upkeep import gc, sync
 from tests.projects import ROOT
@@ -56,12 +58,37 @@ def a_drop_passes_over_a_replica_that_lacks_the_partition(monkeypatch):
     monkeypatch.setattr(replication, "_has_changed", lambda *_: False)
 
 
+def repair_believes_data_without_asking(monkeypatch):
+    monkeypatch.setattr(LostHead, "_is_data_enough", lambda *_: True)
+
+
+def repair_passes_over_pending_records(monkeypatch):
+    monkeypatch.setattr(LostHead, "_was_prepared", lambda *_: False)
+
+
+def repair_gives_up_the_records_below_a_gap(monkeypatch):
+    segments_below = Salvage.segments_below
+
+    def only_the_newest(salvage, number):
+        return segments_below(salvage, number)[:1] if number > salvage.last_number else []
+
+    monkeypatch.setattr(Salvage, "segments_below", only_the_newest)
+
+
 @pytest.mark.parametrize(
     ("remove_guard", "kinds", "broken_rule", "first_seed"),
     [
         (gc_deletes_what_it_first_listed, ["push", "gc"], "the head is whole", 0),
         (sync_copies_what_it_first_read, ["run", "drop", "sync"], "a copy is never stale", 0),
         (a_drop_passes_over_a_replica_that_lacks_the_partition, ["run", "drop"], "destinations agree: ({}, {'a'", 390),
+        (
+            repair_believes_data_without_asking,
+            ["push", "drop", "repair"],
+            "a repair loses no rows and brings none back",
+            0,
+        ),
+        (repair_passes_over_pending_records, ["push", "drop", "repair"], "a repair loses no rows", 0),
+        (repair_gives_up_the_records_below_a_gap, ["push", "tag", "repair"], "a repair uses every sound record", 0),
     ],
 )
 @pytest.mark.slow

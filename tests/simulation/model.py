@@ -13,16 +13,16 @@ import pyarrow.parquet as pq
 
 from shardmill.errors import DamagedError, ExpiredError
 from shardmill.names import short_hash
+from tests.simulation.damage import HEAD
 from tests.simulation.memory import Memory
-from tests.simulation.operations import Drop, Gc, Push, Read, Restore, Run, Sync, Tag
+from tests.simulation.operations import Drop, Gc, Push, Read, Repair, Restore, Run, Sync, Tag
 
-HEAD = "_shardmill/head.json"
 # What an operation may rightly say when nothing has failed, but others have got in its way or its request is wrong.
 REFUSALS = re.compile(
     r"was changed by another run|already holds other rows|has no (partition|tag|split|snapshot)"
     r"|holds no (shardmill )?dataset"
     r"|already names snapshot|another writer has since changed|has just changed|has other rows in that partition"
-    r"|is not a shardmill dataset|already holds in partition"
+    r"|is not a shardmill dataset|already holds in partition|it is not known wh"
 )
 
 
@@ -74,12 +74,18 @@ class Model:
         self._removed = {disk: set() for disk in disks}  # shards that some commit has removed
         self._retained = {disk: set() for disk in disks}  # replaced manifests that no gc has had the right to remove
         self.has_merged = False  # a replica has got a mix of splits that the primary never had
+        self.damage = {}  # by disk, what was done to it
+        self.is_damaged = False  # until a repair has got to its end
+        self.revived_tags = set()  # those that a repair has kept in doubt, each with its disk and snapshot
         self._actors = []
         self._greedy_gcs = []  # those without a grace period that are running
         self._last_greedy_gc = -1
 
     def rows_of(self, snapshot):
         return {name: self._rows(manifest) for name, manifest in self.snapshots[snapshot].items()}
+
+    def shards_of(self, disk):
+        return {path for manifest in self.heads[disk][-1].manifests.values() for path in self._shards(manifest)}
 
     def heads_since(self, disk, time):
         """The heads that a disk has had at any moment from `time` on."""
@@ -115,6 +121,8 @@ class Model:
         if actor.error is None:
             self._check_result(actor)
             return
+        if self.is_damaged and isinstance(actor.operation, Gc):
+            return
         require(not isinstance(actor.error, DamagedError), "nothing sound is called damaged", actor.error)
         if isinstance(actor.error, ExpiredError) and "has no snapshot" not in str(actor.error):
             require(self._greedy_gcs or self._last_greedy_gc >= 0, "only gc makes a snapshot expire", actor.error)
@@ -145,7 +153,7 @@ class Model:
     def _note_head(self, disk):
         files = Memory.disks[disk].files
         data = files[HEAD].data if HEAD in files else None
-        if data == self.heads[disk][-1].data:
+        if data == self.heads[disk][-1].data or (disk in self.damage and data == self.damage[disk].head):
             return False
         require(data is not None, "a head is never deleted", disk)
         stored = json.loads(data)
@@ -183,7 +191,8 @@ class Model:
         head = self.heads[disk][-1]
         kept = {"the head is whole": head.manifests.items()}
         if disk.startswith("objects"):  # a repo keeps its earlier revisions
-            tagged = [entry for snapshot in head.tags.values() for entry in self.snapshots.get(snapshot, {}).items()]
+            snapshots = [one for name, one in head.tags.items() if (disk, name, one) not in self.revived_tags]
+            tagged = [entry for snapshot in snapshots for entry in self.snapshots.get(snapshot, {}).items()]
             kept |= {"a tagged snapshot is whole": tagged, "gc keeps its grace period": self._retained[disk]}
         for rule, entries in kept.items():
             for partition, manifest in entries:
@@ -203,6 +212,9 @@ class Model:
 
     def _check_commit(self, actor, disk, before, after):
         operation = actor.operation
+        if isinstance(operation, Repair):
+            self._check_repair(disk, before, after)
+            return
         tags = {name for name in before.tags | after.tags if before.tags.get(name) != after.tags.get(name)}
         if tags:
             is_asked = isinstance(operation, Tag) and tags == {operation.name}
@@ -227,6 +239,17 @@ class Model:
                 kept = {split: rows for split, rows in old.items() if split != operation.split}
                 allowed += [source.rows.get(name, {}) | kept for source in sources]
             require(new in allowed, "a copy is never stale", f"{disk} has {name} = {new}, which its source has not")
+
+    def _check_repair(self, disk, before, after):
+        require(after.rows == before.rows, "a repair loses no rows and brings none back", (before.rows, after.rows))
+        damage = self.damage[disk]
+        kept = {name: after.tags.get(name) for name in damage.certain_tags}
+        require(kept == damage.certain_tags, "a repair keeps the tags that sound records name", after.tags)
+        lost = {name for name, _ in before.tags.items() & damage.named_tags if name not in after.tags}
+        require(all((name, None) in damage.named_tags for name in lost), "a repair keeps a tag in doubt", lost)
+        revived = after.tags.items() - before.tags.items()
+        require(revived <= damage.named_tags, "a repair makes up no tag", revived)
+        self.revived_tags |= {(disk, *tag) for tag in revived}
 
     def _check_append(self, push, before, after):
         added = [splits for name, splits in after.items() if before.get(name) != splits]

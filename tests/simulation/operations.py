@@ -122,6 +122,14 @@ class Gc(Operation):
 
 
 @dataclass(frozen=True)
+class Repair(Operation):
+    snapshot: str | None = None  # the answer to its question
+
+    def perform(self):
+        return Repository(urls(self.disks)).verify(repair=True, snapshot=self.snapshot)
+
+
+@dataclass(frozen=True)
 class Read(Operation):
     snapshot: str | None
 

@@ -15,9 +15,10 @@ from shardmill import Repository, locations
 from tests.places import Folder, parquet_bytes
 from tests.releases import FIXTURES
 from tests.simulation import memory
+from tests.simulation.damage import HEAD, damage
 from tests.simulation.memory import Disk, Memory
-from tests.simulation.model import HEAD, Model, Violation, require
-from tests.simulation.operations import Drop, Gc, Push, Read, Restore, Run, Sync, Tag, urls
+from tests.simulation.model import Model, Violation, require
+from tests.simulation.operations import Drop, Gc, Push, Read, Repair, Restore, Run, Sync, Tag, urls
 from tests.simulation.scheduler import Hazards, InlineExecutor, Scheduler
 
 START = 4_000_000_000  # long after the fixtures were written
@@ -38,6 +39,8 @@ class Schedule:
         self.disks = tuple(f"{kind}-{number}" for number, kind in enumerate(back_ends))
         # Each schedule dwells on a few kinds of operation and few partitions, which makes them collide.
         self._kinds = kinds or [draw.choice(["run", "push"]), *draw.sample(KINDS, draw.choice([1, 2, 3, len(KINDS)]))]
+        self._chance_of_damage = 1 if "repair" in self._kinds else 0.3
+        self._kinds = [kind for kind in self._kinds if kind != "repair"]
         self._partitions = draw.choice(["a", "a", "ab"])
         primary, replica = self.disks
         orderly = [self.disks, self.disks, (primary,)]  # every writer starts at the primary
@@ -56,6 +59,9 @@ class Schedule:
             faults = draw.choice([0, 0.015])
             hazards = Hazards(pause, fail=faults, kill=faults, long_pause=long_pause)
             self._scheduler.run(self._operations(draw.randint(3, 6), self._kinds), hazards, most_at_once=3)
+            for disk in self.disks:
+                if self._model.heads[disk][-1].data and draw.random() < self._chance_of_damage:
+                    self._damage_and_repair(disk)
             self._check_recovery()
 
     @contextmanager
@@ -121,6 +127,34 @@ class Schedule:
     def _current(self):
         return [self._model.heads[disk][-1] for disk in self.disks]
 
+    def _damage_and_repair(self, disk):
+        """Repairs, which may be killed and may race each other and gc, lead to the rows that were there."""
+        model, draw = self._model, self._random
+        if disk.startswith("objects") and draw.random() < 0.5:  # a writer dies late, and so leaves a pending record
+            kinds = ["push", "push", "drop", "restore", "tag"]
+            self._scheduler.run(self._operations(draw.randint(1, 3), kinds), Hazards(late_kill=0.3), most_at_once=1)
+        snapshot = model.heads[disk][-1].snapshot
+        done = model.damage[disk] = damage(disk, draw, model.shards_of(disk))
+        self.trace.append(f"{disk} is damaged: {done}")
+        self.trace += [f"  {path}: {len(file.data)} bytes" for path, file in sorted(Memory.disks[disk].files.items())]
+        model.is_damaged = True
+        racers = [draw.choice([Repair((disk,)), Gc((disk,), "0")]) for _ in range(draw.choice([0, 0, 1, 3]))]
+        self._scheduler.run(racers, Hazards(pause=0.1, fail=0.03, kill=0.03), most_at_once=2)
+        (actor,) = self._scheduler.run([Repair((disk,))], Hazards(), most_at_once=1)
+        if actor.error:
+            require(not (done.is_settled and done.is_last_record_sound), "a repair asks only in doubt", actor.error)
+            require(snapshot in str(actor.error) or not done.is_last_record_sound, "an answer is right", actor.error)
+            self._calmly(Repair((disk,), snapshot))
+        model.is_damaged = False
+
+        logged = {commit.snapshot for commit in Repository(urls([disk])).log()}
+        files = Memory.disks[disk].files
+        for one in done.snapshots - logged:
+            manifests = [f"_shardmill/manifests/{name}/{file}.json" for name, file in model.snapshots[one].items()]
+            require(not files.keys() >= set(manifests), "a repair uses every sound record", one)
+        for name in sorted(name for where, name, _ in model.revived_tags if where == disk):
+            self._calmly(Tag((disk,), name, None))
+
     def _check_recovery(self):
         """Whatever has happened, gc and verify's own advice lead to a sound dataset, and lose nothing."""
         used = [disk for disk in self.disks if self._model.heads[disk][-1].data]
@@ -140,10 +174,13 @@ class Schedule:
         for command in re.findall(r"`shardmill ([^`]+)`", "\n".join(problems)):
             self._follow(*shlex.split(command))
         problems = Repository(urls(self.disks)).verify().problems if problems else []
-        has_one_history = self._is_orderly and not self._model.has_merged
+        is_traceable = not any(done.may_hide_a_version for done in self._model.damage.values())
+        has_one_history = self._is_orderly and not self._model.has_merged and is_traceable
+        has_order = has_one_history and not self._model.damage  # a lost record takes its lineages with it
         if has_one_history and not any("would double them" in problem for problem in problems):
-            require([head.rows for head in self._current()] == [decided] * 2, "advice keeps the newest rows", problems)
-        left_to_the_user = "would double them" if has_one_history else "would double them|neither copy is known"
+            rows = [head.rows for head in self._current()[: 2 if has_order or not problems else 1]]
+            require(rows == [decided] * len(rows), "advice keeps the newest rows", problems)
+        left_to_the_user = "would double them" if has_order else "would double them|neither copy is known"
         undecidable = [problem for problem in problems if re.search(left_to_the_user, problem)]
         require(problems == undecidable, "verify's advice works", problems)
         for disk in used:
@@ -168,7 +205,8 @@ class Schedule:
         repository = Repository(urls([disk]))
         logged = [commit.snapshot for commit in repository.log() if commit.operation != "format 1"]
         seen = [head.snapshot for head in heads[:0:-1] if b'"format":2' in head.data]
-        require(logged == seen, "the log has every commit that landed, and no other", f"{logged} != {seen}")
+        is_right = logged == seen or disk in self._model.damage
+        require(is_right, "the log has every commit that landed, and no other", f"{logged} != {seen}")
         if self._random.random() < 0.3:
             del Memory.disks[disk].files[HEAD]
             (audit,) = repository.verify(repair=True).destinations

@@ -40,6 +40,7 @@ class Hazards:
     fail: float = 0
     kill: float = 0
     long_pause: float = 0  # just before a step that cannot be taken back, until other actors have ended
+    late_kill: float = 0  # at a swap or a move, in place of `kill`
 
 
 @dataclass(eq=False)
@@ -140,10 +141,12 @@ class Scheduler:
 
     def _fault(self, actor, method, weight):
         draw = self._random.random()
-        if draw >= (actor.hazards.kill + actor.hazards.fail) * weight:
+        is_late = actor.hazards.late_kill and method in ("swap", "move")
+        kill = actor.hazards.late_kill if is_late else actor.hazards.kill * weight
+        if draw >= kill + actor.hazards.fail * weight:
             return None
         actor.is_disturbed = True
-        if draw < actor.hazards.kill * weight:
+        if draw < kill:
             actor.is_dead = True
             return Killed()
         if method in ("swap", "commit"):  # the only calls that a storage does not retry by itself

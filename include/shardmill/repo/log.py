@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from shardmill.errors import DamagedError
 from shardmill.metadata import paths
 from shardmill.metadata.commit import Commit, Step
-from shardmill.metadata.head import EMPTY, Head, PartitionState
 from shardmill.metadata.paths import CommitId
 from shardmill.metadata.records import damaged, name_of_bytes
 from shardmill.repo import format1, heads
@@ -79,19 +78,6 @@ class Log:
             if not unexplained:
                 break
         return shards - unexplained
-
-    def replay(self, last: CommitId) -> Head:
-        """Return the head that a commit led to, built up from the start of the log."""
-        commits = list(self.commits(last))[::-1]
-        start = commits[0].base or EMPTY
-        states: dict[str, PartitionState] = {}
-        schemas: dict[str, str] = {}
-        tags: dict[str, str | None] = {}
-        for commit in commits:
-            states |= {name: transition.after for name, transition in commit.partitions.items()}
-            schemas |= commit.schemas
-            tags |= commit.tags
-        return start.changed(states, schemas, tags).at_commit(last)
 
     def _read(self, wanted: CommitId) -> Commit:
         path = paths.commit(wanted)

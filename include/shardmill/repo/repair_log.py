@@ -1,24 +1,33 @@
-"""Mending a log that has a damaged record, from the commits before and after it. Nothing here deletes a file."""
+"""Mending a log that has damaged records, from the commits before and after them. Nothing here deletes a file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
 
-from shardmill.errors import DamagedError
-from shardmill.metadata import paths
 from shardmill.metadata.commit import Commit, changed_schemas, transitions
-from shardmill.metadata.head import EMPTY, Head
+from shardmill.metadata.head import Head
 from shardmill.metadata.paths import CommitId
 from shardmill.repo import format1
-from shardmill.repo.commits import now, removed_shards, upgrade
+from shardmill.repo.commits import now, upgrade
 from shardmill.repo.destination import Destination
-from shardmill.repo.log import DamagedLogError, Log, list_commits
-from shardmill.repo.snapshot import Snapshot, read_snapshot
+from shardmill.repo.salvage import OPERATION, Salvage, undo
 from shardmill.repo.staging import Staging
-from shardmill.storage.base import BranchingStorage
 from shardmill.storage.retries import retried
+from shardmill.units import listed
+
+
+@dataclass(frozen=True)
+class _Gap:
+    """One or more unreadable records in a row, and the heads on either side of them."""
+
+    last: CommitId
+    before: Head
+    after: Head
+    time: datetime  # that of the next commit
 
 
 def mend_log(destination: Destination, staging: Staging) -> str | None:
-    """Bridge the gap that damaged records leave in the log, and say what was done."""
+    """Bridge each gap that damaged records leave in the log, and say what was done."""
 
     def attempt() -> str | None:
         snapshot = destination.writable()
@@ -27,64 +36,57 @@ def mend_log(destination: Destination, staging: Staging) -> str | None:
                 return None
             upgrade(destination, snapshot, staging)
             return "started a log without the damaged records of earlier snapshots"
-        log = Log(snapshot)
-        later: list[Commit] = []
-        try:
-            later.extend(log.commits())
-        except DamagedLogError as error:
-            destination.write_stand_in(snapshot, _stand_in(log, error.commit, later))
-            return f"worked out commit {error.commit.number} of its log from those before and after it"
-        return None
+        salvage = Salvage(snapshot)
+        stand_ins = list(_stand_ins(salvage))
+        for commit in (*salvage.recalled, *stand_ins):
+            destination.write_stand_in(destination.writable(), commit)
+        done = []
+        if salvage.recalled:
+            done.append(f"took commit {_numbers(salvage.recalled)} of its log from an earlier revision")
+        if stand_ins:
+            done.append(f"worked out commit {_numbers(stand_ins)} of its log from those before and after it")
+        return "; ".join(done) or None
 
-    return retried(attempt, conflicts=True)  # one stand-in bridges any number of gaps
-
-
-def _stand_in(log: Log, damaged: CommitId, later: Sequence[Commit]) -> Commit:
-    """Return a commit that leads from the last head that can be replayed to the one that the damaged commit led to."""
-    current = log.snapshot
-    after = current.head
-    for commit in later:
-        after = after.changed({name: change.before for name, change in commit.partitions.items()}, commit.schemas)
-    before = _last_replayable(log, damaged.number)
-    changes = transitions(before, after)
-    base = Snapshot(current.storage, before, None, exists=True)
-    return Commit(
-        operation="repair",
-        time=later[-1].time if later else now(),
-        snapshot=after.snapshot,
-        partitions=changes,
-        schemas=changed_schemas(before, after),
-        revision=_revision_of(current, before),
-        number=damaged.number,
-        parent=before.commit,
-        tags=dict.fromkeys(before.tags) | current.head.tags,  # later commits set or delete theirs again
-        removed=tuple(
-            path
-            for name, change in changes.items()
-            if change.changes_manifest
-            for path in removed_shards(base, name, None)
-        ),
-        replaces=damaged.name,
-    )
+    return retried(attempt, conflicts=True)
 
 
-def _last_replayable(log: Log, below: int) -> Head:
-    for found in reversed(list_commits(log.snapshot.storage, paths.LOG)):
-        if found.number < below:
-            try:
-                return log.replay(next(log.commits(found)).id)
-            except DamagedLogError as error:
-                below = error.commit.number
-    return EMPTY
+def _stand_ins(salvage: Salvage) -> Iterator[Commit]:
+    """Yield a commit for each gap, newest first. Each leads to the head that the gap's last commit led to."""
+    head = salvage.snapshot.head
+    gaps, snapshots = _find_gaps(salvage)
+    lost = set(head.tags.values()) - snapshots
+    for gap in gaps:
+        detours = salvage.detours(gap.before, gap.after, lost)
+        lost -= {step.snapshot for step in detours}
+        yield Commit(
+            operation=OPERATION,
+            time=gap.time,
+            snapshot=gap.after.snapshot,
+            partitions=transitions(gap.before, gap.after),
+            schemas=changed_schemas(gap.before, gap.after),
+            number=gap.last.number,
+            parent=gap.before.commit,
+            tags=salvage.tags_of_record(head),  # later commits set or delete theirs again
+            removed=salvage.removed_between(gap.before, gap.after),
+            earlier=detours,
+            replaces=gap.last.name,
+        )
 
 
-def _revision_of(current: Snapshot, head: Head) -> str | None:
-    """Return the last revision on the Hub that had this head."""
-    storage = current.storage
-    for revision in storage.revisions() if isinstance(storage, BranchingStorage) and head.commit else ():
-        try:
-            if read_snapshot(storage.at(revision.id)).head.commit == head.commit:
-                return revision.id
-        except DamagedError:
-            continue
-    return None
+def _find_gaps(salvage: Salvage) -> tuple[list[_Gap], set[str]]:
+    """Undo the log from the head. Return its gaps, newest first, and the snapshots that were passed."""
+    gaps, snapshots = [], set()
+    head, time = salvage.snapshot.head, now()
+    while head.commit:
+        for commit in salvage.segment_from(head.commit):
+            snapshots |= {step.snapshot for step in (commit, *commit.earlier)}
+            head, time = undo(head, commit), commit.time or time
+        if head.commit:
+            snapshots.add(head.snapshot)
+            gaps.append(_Gap(head.commit, salvage.head_below(head.commit.number, hint=head), head, time))
+            head = gaps[-1].before
+    return gaps, snapshots
+
+
+def _numbers(commits: list[Commit]) -> str:
+    return listed([str(number) for number in sorted(commit.number for commit in commits)])

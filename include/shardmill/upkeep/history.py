@@ -107,7 +107,7 @@ def _types(head: Head) -> dict[str, str]:
 def _note(step: Step) -> str:
     if isinstance(step, Commit) and step.restored:
         return f"from {step.restored}"
-    if isinstance(step, Commit) and step.tags:
+    if isinstance(step, Commit) and step.operation == "tag":
         return ", ".join(
             f"{name} on {snapshot}" if snapshot else f"{name} deleted" for name, snapshot in step.tags.items()
         )
