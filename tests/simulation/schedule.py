@@ -207,7 +207,9 @@ class Schedule:
         seen = [head.snapshot for head in heads[:0:-1] if b'"format":2' in head.data]
         is_right = logged == seen or disk in self._model.damage
         require(is_right, "the log has every commit that landed, and no other", f"{logged} != {seen}")
-        if self._random.random() < 0.3:
+        # A damaged record of a commit that never landed stays until the next commit, and would leave a repair in doubt.
+        has_blank = any("/pending/" in path and not file.data for path, file in Memory.disks[disk].files.items())
+        if self._random.random() < 0.3 and not has_blank:
             del Memory.disks[disk].files[HEAD]
             (audit,) = repository.verify(repair=True).destinations
             is_same = (audit.snapshot, repository.tags()) == (heads[-1].snapshot, heads[-1].tags)
