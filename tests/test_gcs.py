@@ -1,6 +1,7 @@
 """GCS as it is in production: credentials, who pays, uploads in pieces, and objects that the store has packed."""
 
 import gzip
+import json
 
 import numpy as np
 import pytest
@@ -9,9 +10,10 @@ from google.oauth2 import credentials
 
 import shardmill
 from shardmill.errors import StoreError
-from tests.places import parquet_bytes
+from tests.places import Folder, parquet_bytes
 from tests.projects import ids
 from tests.servers.base import DROP
+from tests.test_tokens import TOKENIZER
 
 
 def test_a_public_bucket_is_read_without_credentials(gcs, no_emulator):
@@ -86,3 +88,41 @@ def test_parquet_with_a_content_encoding_is_not_loaded_in_place(gcs):
     gcs.server.put("bucket", "in/a.parquet", gzip.compress(parquet_bytes({"id": [1]})), encoding="gzip")
     with pytest.raises(StoreError, match="Content-Encoding: gzip.*`push` it"):
         shardmill.load("gs://bucket/in")
+
+
+def test_every_command_that_is_given_a_spec_names_its_billing_project(project, gcs, cli, tmp_path):
+    gcs.server.requester_pays = True
+    project.spec(destinations={"to": {"url": gcs.location, "billing_project": "payer"}})
+    project.run("a", {"id": [1, 2], "text": ["one", "two words"]})
+    batches = shardmill.load(project.path).batches(1)
+    assert next(iter(batches))["id"].tolist() == [1]
+    state = batches.state_dict()
+    project.run("b", {"id": [3], "text": ["three"]})
+
+    assert shardmill.load(project.path).to_table()["id"].to_pylist() == [1, 2, 3]
+    resumed = shardmill.load(project.path).batches(1)
+    resumed.load_state_dict(state)  # which opens the earlier snapshot
+    assert [batch["id"].tolist() for batch in resumed] == [[2]]
+    facts = cli.json("inspect", project.path)
+    assert (facts["location"], facts["rows"]) == (gcs.location, 3)
+    (tokenizer := tmp_path / "tokenizer.json").write_text(json.dumps(TOKENIZER))
+    counted = shardmill.Repository(project.path).tokens(str(tokenizer), exact=True)
+    assert (counted.location, counted.tokens) == (gcs.location, 4)
+    commands = [
+        *(["show"], ["status"], ["verify", "--deep"], ["log"], ["diff", state["snapshot"]], ["tag", "v1"], ["gc"]),
+        *(["pull", tmp_path / "pulled"], ["sync", tmp_path / "synced"], ["report", "-o", tmp_path / "report.html"]),
+        *(["drop", "--partition", "b"], ["restore", "--snapshot", "v1"]),
+    ]
+    for command, *arguments in commands:
+        result = cli(command, project.path, *arguments)
+        assert result.code == 0, (command, result.err)
+    assert ids(Folder(tmp_path / "pulled")) == ids(Folder(tmp_path / "synced")) == [1, 2, 3]
+    assert {request.query.get("userProject") for request in gcs.server.requests} == {"payer"}
+
+
+def test_plain_parquet_at_a_specs_destination_is_read_with_its_billing_project(project, gcs):
+    gcs.put("a.parquet", parquet_bytes({"id": [1, 2]}))
+    gcs.server.requester_pays = True
+    project.spec(destinations={"to": {"url": gcs.location, "billing_project": "payer"}})
+    assert shardmill.load(project.path).to_table()["id"].to_pylist() == [1, 2]
+    assert shardmill.Repository(project.path).inspect().location == gcs.location

@@ -131,3 +131,37 @@ for turn in range(2):
     assert [writer.wait() for writer in writers] == [0] * 8
     assert folder.globbed() == gcs.globbed() == hub.globbed() == list(range(160))
     assert problems(*places) == []
+
+
+@pytest.mark.parametrize(
+    ("store", "route", "matching"),
+    [
+        ("hub", "commit", "commit/main"),
+        ("hub", "commit", "commit/shardmill-run"),
+        ("gcs", "upload", 'head.json"'),
+        ("gcs", "upload", "pending/"),
+    ],
+)
+def test_a_412_while_nothing_has_moved_is_given_up_within_a_minute(request, monkeypatch, store, route, matching):
+    place, waits = request.getfixturevalue(store), []
+    shardmill.push({"id": [1]}, place.location, "a")
+    monkeypatch.delenv("SHARDMILL_RETRY_WAIT")
+    monkeypatch.setattr("shardmill.storage.retries.sleep", waits.append)
+    place.server.fail_always(route, 412, matching=matching)
+    with pytest.raises(ShardmillError, match="412 injected fault.*No other writer.*no lost race"):
+        shardmill.push({"id": [2]}, place.location, "b")
+    assert waits and sum(waits) < 30 and ids(place) == [1]
+    place.server.faults.clear()
+    shardmill.push({"id": [2]}, place.location, "b")
+    assert ids(place) == [1, 2]
+
+
+def test_a_writer_that_loses_many_races_in_a_row_still_lands(remote):
+    def move_the_head():
+        remote.put("_shardmill/head.json", remote.head())
+
+    shardmill.push({"id": [1]}, remote.location, "a")
+    for _ in range(12):
+        remote.server.before_next("commit|upload", move_the_head, matching='commit/main|head.json"')
+    shardmill.push({"id": [2]}, remote.location, "b")
+    assert ids(remote) == [1, 2] and not any(fault.times for fault in remote.server.faults)

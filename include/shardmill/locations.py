@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,6 +53,7 @@ class Location:
     container: str  # the bucket or repo; empty on the local disk
     path: str  # within the container; absolute on the local disk
     revision: str | None = None
+    billing_project: str | None = field(default=None, compare=False)  # pays for the requests, if a spec names one
 
     @classmethod
     def parse(cls, given: PathOrUrl) -> Self:

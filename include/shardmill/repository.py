@@ -65,6 +65,7 @@ class Repository:
             self._locations = [os.fspath(location)]
         else:
             self._locations = list(map(str, dataset_locations(location)))
+        self._read_from = self._spec_file or self._locations[0]  # a spec also says who pays for reading its primary
 
     def __repr__(self) -> str:
         return f"<shardmill repository {', '.join(self._locations)}>"
@@ -185,7 +186,7 @@ class Repository:
         """
         _check_count("transfers", transfers)
         selection = Selection(_names(splits) or (), first, last, config, snapshot)
-        return pull(self._locations[0], folder, selection, transfers, self._progress)
+        return pull(self._read_from, folder, selection, transfers, self._progress)
 
     def show(
         self, rows: int = 5, *, split: str = "train", config: str | None = None, snapshot: Reference | None = None
@@ -194,7 +195,7 @@ class Repository:
         from shardmill.reader.dataset import load  # it brings pandas along, which other commands need not wait for
 
         _check_count("rows", rows)
-        return summarised_rows(load(self._locations[0], split, snapshot, config=config).to_table(limit=rows))
+        return summarised_rows(load(self._read_from, split, snapshot, config=config).to_table(limit=rows))
 
     def inspect(
         self,
@@ -216,7 +217,8 @@ class Repository:
             sample: Decode a few row groups. By default that is done only for plain Parquet.
             server: The address of the Hub's dataset server.
         """
-        return inspect(self._locations[0], config, split, exact, sample, server, snapshot)
+        found = inspect(self._read_from, config, split, exact, sample, server, snapshot)
+        return found if found.snapshot else found.model_copy(update={"location": self._locations[0]})
 
     def tokens(
         self,
@@ -249,9 +251,8 @@ class Repository:
         if not 0 < precision <= 0.5 or max_rows < 10:
             raise SpecError("`precision` is a fraction above 0 and up to 0.5, and `max_rows` is at least 10.")
         limits = None if exact else Limits(precision, max_rows, parse_size(max_bytes))
-        return count_tokens(
-            self._locations[0], tokenizer, column, split, config, limits, seed, self._progress, snapshot
-        )
+        found = count_tokens(self._read_from, tokenizer, column, split, config, limits, seed, self._progress, snapshot)
+        return found.model_copy(update={"location": self._locations[0]})
 
     def report(self, output: PathOrUrl) -> Status:
         """Write the status, with charts, the log and the columns, as one HTML page to the file `output`."""

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 import yaml
+from pathspec import GitIgnoreSpec
 
 from tests.servers.base import Refusal, Reply, Server, ranged, route
 from tests.servers.hub_limits import Limits
@@ -39,6 +40,7 @@ class File:
 class Repo:
     private: bool
     gated: bool = False
+    id_digits: int = 40  # of a commit; the Hub also has repos with 64
     commits: dict = field(default_factory=dict)  # from a commit's id to its files
     branches: dict = field(default_factory=dict)
     log: list = field(default_factory=list)  # the branch of each commit
@@ -49,7 +51,7 @@ class Repo:
         return self.commits[self.branches[branch]]
 
     def add_commit(self, branch, files):
-        sha = os.urandom(20).hex()
+        sha = os.urandom(self.id_digits // 2).hex()
         self.origins[sha] = (self.branches.get(branch), datetime.now(UTC))
         self.commits[sha], self.branches[branch] = files, sha
         self.log.append(branch)
@@ -80,6 +82,8 @@ class HubServer(Server, XetRoutes):
         self.repos, self.sizes = {}, {}
         self.limits = Limits()
         self.storage_is_full = self.egress_is_spent = False
+        self.id_digits = 40  # for new repos
+        self.losing = None  # a pattern: a commit to main is acknowledged, but made without the files that match
 
     def admitted(self, request):
         return self.limits.applied(request)
@@ -103,7 +107,7 @@ class HubServer(Server, XetRoutes):
         repo.add_commit("main", {path: file for path, file in (repo.files() | changed).items() if file})
 
     def _new_repo(self, name, private):
-        self.repos[name] = repo = Repo(private)
+        self.repos[name] = repo = Repo(private, id_digits=self.id_digits)
         repo.add_commit("main", {".gitattributes": File.of(b"*.parquet filter=lfs diff=lfs merge=lfs -text\n", False)})
         return repo
 
@@ -207,13 +211,16 @@ class HubServer(Server, XetRoutes):
     @route("POST", f"{API}/preupload/([^/]+)")
     def preupload(self, request, name, revision):
         files = self._revision(request, name, revision, writing=True)[1]
+        # Only the .gitignore at the root counts, unless the request brings its own. It is the client that obeys.
+        hosted = files[".gitignore"].data.decode() if ".gitignore" in files else ""
+        ignored = GitIgnoreSpec.from_lines(request.json().get("gitIgnore", hosted).splitlines())
 
         def answer(path, size, sample):
             known = {"oid": files[path].sha256 or files[path].oid} if path in files else {}
             return {
                 "path": path,
                 "uploadMode": "lfs" if is_lfs(path, size) else "regular",
-                "shouldIgnore": False,
+                "shouldIgnore": ignored.match_file(path),
                 **known,
             }
 
@@ -261,10 +268,12 @@ class HubServer(Server, XetRoutes):
     def commit(self, request, name, branch):
         sha, files = self._revision(request, name, branch, writing=True)
         repo, files, (header, *lines) = self.repos[name], dict(files), map(json.loads, request.body.splitlines())
-        if header["value"].get("parentCommit", sha) != sha:
+        if not sha.startswith(header["value"].get("parentCommit", sha)):
             raise Refusal(412, "A commit has happened since. Please refresh and try again.")
         for line in lines:
             value, path = line["value"], line["value"]["path"]
+            if self.losing and branch == "main" and re.search(self.losing, path):
+                continue
             if line["key"] == "file":
                 files[path] = File.of(base64.b64decode(value["content"]), lfs=False)
             elif line["key"] == "lfsFile":

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from shardmill.metadata.records import Record
 from shardmill.names import as_paragraphs, short_hash
 
-_RECORD = re.compile(r"<!-- shardmill: from the spec (\{.*\}) -->\r?\n?")
+_RECORD = re.compile(r"<!-- shardmill: from the spec (\{.*\}) -->")
 _BEGIN, _END = "<!-- shardmill: description -->", "<!-- shardmill: end of description -->"
 _DESCRIPTION = re.compile(rf"{_BEGIN}(.*?){_END}", re.DOTALL)
 
@@ -24,23 +24,42 @@ class About(Record):
     description: str = ""  # on the card's record, only its digest
 
 
-def with_about(keys: dict[str, Any], prose: str, about: About) -> tuple[dict[str, Any], str]:
+def with_about(keys: dict[str, Any], prose: str, about: About, newline: str) -> tuple[dict[str, Any], str]:
     """Return a card's YAML keys and its prose, with whatever has changed in the spec since the card last heard."""
     before = _recorded(prose)
-    keys = dict(keys)
-    for name in ("pretty_name", "license"):
-        if keys.get(name) == getattr(before, name):
-            keys[name] = getattr(about, name)
-    keys["tags"] = _tags(keys.get("tags"), before.tags, about.tags)
-    for name in ("pretty_name", "license", "tags"):
-        if name in keys and not keys[name]:
-            del keys[name]
+    return _with_keys(keys, before, about), _with_prose(prose, before, about, newline)
 
+
+def _with_keys(keys: dict[str, Any], before: About, about: About) -> dict[str, Any]:
+    changes: dict[str, Any] = {
+        name: getattr(about, name)
+        for name in ("pretty_name", "license")
+        if keys.get(name) == getattr(before, name) != getattr(about, name)
+    }
+    on_card = keys.get("tags", [])
+    present = on_card if isinstance(on_card, list) else [] if on_card in (None, "") else [on_card]
+    tags = _tags(present, before.tags, about.tags)
+    if tags != present:
+        changes["tags"] = tags
+    return {name: value for name, value in (keys | changes).items() if value or name not in changes}
+
+
+def _with_prose(prose: str, before: About, about: About, newline: str) -> str:
     description = as_paragraphs(about.description)
     record = about.model_copy(update={"description": _digest(description)}).model_dump(exclude_defaults=True)
-    comment = json.dumps(record).replace(">", r"\u003e").replace("<", r"\u003c")
-    prose = _with_description(_RECORD.sub("", prose), before.description, description)
-    return keys, f"<!-- shardmill: from the spec {comment} -->\n{prose}"
+    escaped = json.dumps(record).replace(">", r"\u003e").replace("<", r"\u003c")
+    comment = f"<!-- shardmill: from the spec {escaped} -->"
+    found = _RECORD.search(prose)
+    above, below = (prose[: found.start()], prose[found.end() :]) if found else ("", newline + prose)
+
+    section = f"{_BEGIN}\n{description}\n{_END}".replace("\n", newline) if description else ""
+    old = _DESCRIPTION.search(prose)
+    is_as_the_spec_left_it = _digest(old[1] if old else "") == before.description
+    if is_as_the_spec_left_it and old:
+        return (above + comment + below).replace(old[0], section, 1)
+    if is_as_the_spec_left_it and section:
+        return above + comment + newline + section + below
+    return above + comment + below
 
 
 def _recorded(prose: str) -> About:
@@ -52,20 +71,9 @@ def _recorded(prose: str) -> About:
         return About()
 
 
-def _tags(on_card: Any, before: tuple[str, ...], now: tuple[str, ...]) -> list[Any]:
-    present = on_card if isinstance(on_card, list) else [on_card] if on_card else []
+def _tags(present: list[Any], before: tuple[str, ...], now: tuple[str, ...]) -> list[Any]:
     kept = [tag for tag in present if tag in now or tag not in before]
     return kept + [tag for tag in dict.fromkeys(now) if tag not in before and tag not in present]
-
-
-def _with_description(prose: str, digest_before: str, description: str) -> str:
-    found = _DESCRIPTION.search(prose)
-    if _digest(found[1] if found else "") != digest_before:  # a person has edited or removed it
-        return prose
-    section = f"{_BEGIN}\n{description}\n{_END}" if description else ""
-    if found:
-        return prose[: found.start()] + section + prose[found.end() :]
-    return f"{section}\n{prose}" if section else prose
 
 
 def _digest(text: str) -> str:

@@ -1,6 +1,7 @@
 """The dataset card: shardmill's keys and summary, merged into whatever the user wrote in README.md."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -11,31 +12,69 @@ from shardmill.metadata import paths
 from shardmill.metadata.about import About, with_about
 from shardmill.metadata.features import card_features
 from shardmill.metadata.head import Head
+from shardmill.metadata.yaml_edits import EntangledError, edit_yaml
 from shardmill.names import as_markdown
 from shardmill.tables.schemas import describe
 from shardmill.units import human_count, human_size
 
 _BEGIN, _END = "<!-- shardmill: this section is rewritten at each publish -->", "<!-- shardmill: end -->"
-_FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
+_FRONT_MATTER = re.compile(r"\A(\s*)---[ \t]*\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
+_BYTE_ORDER_MARK = "\ufeff"
+_OUR_KEYS = ("configs", "dataset_info")  # in each, only the entry of our config is ours
+_OUR_CONFIG = "default"
 
 
 class DamagedCardError(StoreError):
-    """A README's front matter is not what a card has."""
+    """A README's front matter is not what a card has, or cannot take shardmill's keys."""
+
+
+@dataclass(frozen=True)
+class _Card:
+    """A README in its parts, each as it was written."""
+
+    where: str
+    lead: str  # any byte order mark and blank lines
+    front_matter: str  # between the two `---` lines
+    prose: str
+    keys: dict[str, Any]
+    newline: str
+
+    @classmethod
+    def parse(cls, card: bytes | None, location: Location | str) -> "_Card":
+        where = f"{location}/{paths.CARD}"
+        try:
+            text = (card or b"").decode()
+            mark = _BYTE_ORDER_MARK if text.startswith(_BYTE_ORDER_MARK) else ""
+            text = text.removeprefix(mark)
+            match = _FRONT_MATTER.match(text)
+            keys = (yaml.safe_load(match[2]) if match else None) or {}
+            if not isinstance(keys, dict):
+                raise ValueError("its front matter is not a mapping")
+        except (ValueError, yaml.YAMLError) as error:
+            raise DamagedCardError(f"{where} cannot be read as a dataset card: {error}.", "Correct it.") from None
+        newline = "\r\n" if text.partition("\n")[0].endswith("\r") else "\n"
+        if not match:
+            return cls(where, mark, "", text, keys, newline)
+        return cls(where, mark + match[1], match[2], text[match.end() :], keys, newline)
+
+    def rewrite(self, keys: dict[str, Any], prose: str) -> bytes:
+        # The Hub's client overlooks front matter that has no lines, or a space after its `---`.
+        fence = f"---{self.newline}"
+        try:
+            front_matter = edit_yaml(self.front_matter, keys, self.newline) or "{}" + self.newline
+        except EntangledError as error:
+            raise DamagedCardError(
+                f"{self.where}: shardmill cannot update its own keys without changing yours: {error}.",
+                f"It writes the {_OUR_CONFIG!r} entry in the lists `configs` and `dataset_info`, and what a spec's "
+                "`card` says. Write those keys out plainly, once each, and let no other key refer to them.",
+            ) from None
+        return f"{self.lead}{fence}{front_matter}{fence}{prose}".encode()
 
 
 def parse_card(card: bytes | None, where: Location | str) -> tuple[dict[str, Any], str]:
     """A card's YAML keys and its prose."""
-    try:
-        text = (card or b"").decode("utf-8-sig")
-        match = _FRONT_MATTER.match(text)
-        keys = (yaml.safe_load(match[1]) if match else None) or {}
-        if not isinstance(keys, dict):
-            raise ValueError("its front matter is not a mapping")
-    except (ValueError, yaml.YAMLError) as error:
-        raise DamagedCardError(
-            f"{where}/{paths.CARD} cannot be read as a dataset card: {error}.", "Correct it."
-        ) from None
-    return keys, text[match.end() :] if match else text
+    parsed = _Card.parse(card, where)
+    return parsed.keys, parsed.prose
 
 
 def card_entries(keys: dict[str, Any], key: str) -> list[dict[str, Any]]:
@@ -44,27 +83,63 @@ def card_entries(keys: dict[str, Any], key: str) -> list[dict[str, Any]]:
     return [entry for entry in (value if isinstance(value, list) else [value]) if isinstance(entry, dict)]
 
 
+def check_editable(card: bytes | None, where: Location | str, about: About | None = None) -> None:
+    """Refuse a card in which some dataset's keys could not be written without touching the user's."""
+    parsed = _Card.parse(card, where)
+    keys = with_about(parsed.keys, parsed.prose, about, parsed.newline)[0] if about else parsed.keys
+    parsed.rewrite(_with_entries(keys, {}), "")
+    parsed.rewrite(_with_entries(keys, {key: {"description": "Any other entry"} for key in _OUR_KEYS}), "")
+
+
 def render_card(head: Head, card: bytes | None, where: Location | str, about: About | None = None) -> bytes:
     """`card` brought up to date with `head`, and with a spec. Rendering the result again changes nothing."""
-    keys, prose = parse_card(card, where)
+    parsed = _Card.parse(card, where)
+    keys, prose, newline = parsed.keys, parsed.prose, parsed.newline
     if about:
-        keys, prose = with_about(keys, prose, about)
-    files = [{"split": split, "path": f"{paths.DATA}/{split}/partition=*/*.parquet"} for split in head.splits]
-    # Row counts stay out of the YAML: `datasets` refuses to load a subset of the files, or a folder in mid-publish,
-    # when they differ.
-    ours = {"configs": {"data_files": files}, "dataset_info": {"features": card_features(head.arrow_schema)}}
-    for key, entry in ours.items():
-        theirs = [other for other in card_entries(keys, key) if other.get("config_name", "default") != "default"]
-        keys[key] = [{"config_name": "default", **entry}, *theirs] if files else theirs
-        if not keys[key]:
-            del keys[key]
+        keys, prose = with_about(keys, prose, about, newline)
 
     before, found, rest = prose.partition(_BEGIN)
-    after = rest.partition(_END)[2] if _END in rest else "\n" + rest
+    after = rest.partition(_END)[2] if _END in rest else newline + rest
     if not found:
-        before += "\n" if before.endswith("\n") or not before else "\n\n"
-    front = yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)
-    return f"---\n{front}---\n{before}{_BEGIN}\n{_summary(head)}\n{_END}{after}".encode()
+        before += newline if before.endswith("\n") or not before else 2 * newline
+    section = f"{_BEGIN}\n{_summary(head)}\n{_END}".replace("\n", newline)
+    return parsed.rewrite(_with_entries(keys, _our_entries(head, parsed)), before + section + after)
+
+
+def _our_entries(head: Head, card: _Card) -> dict[str, dict[str, Any]]:
+    """Return our config's entry under each of our keys. A dataset without rows has none."""
+    if not head.splits:
+        return {}
+    files = [{"split": split, "path": f"{paths.DATA}/{split}/partition=*/*.parquet"} for split in head.splits]
+    config: dict[str, Any] = {"data_files": files}
+    # `datasets` keys its cache of a folder by these entries, and not by the files, so they must change with the rows.
+    # A card of these very rows that does without the description is not stale, and gets one when they change.
+    has_description = any("description" in entry for entry in card_entries(card.keys, "configs") if _is_ours(entry))
+    if has_description or f"Snapshot `{head.snapshot}`" not in card.prose:
+        config["description"] = f"Snapshot {head.snapshot}"
+    # Row counts stay out of the YAML: `datasets` refuses to load a subset of the files, or a folder in mid-publish,
+    # when they differ.
+    return {"configs": config, "dataset_info": {"features": card_features(head.arrow_schema)}}
+
+
+def _with_entries(keys: dict[str, Any], ours: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Return `keys` with `ours` in the place that our entries had, or else first."""
+    keys = dict(keys)
+    for key in _OUR_KEYS:
+        present = card_entries(keys, key)
+        entries = [entry for entry in present if not _is_ours(entry)]
+        if key in ours:
+            place = next((number for number, entry in enumerate(present) if _is_ours(entry)), 0)
+            entries.insert(place, {"config_name": _OUR_CONFIG, **ours[key]})
+        if entries:
+            keys[key] = entries
+        else:
+            keys.pop(key, None)
+    return keys
+
+
+def _is_ours(entry: dict[str, Any]) -> bool:
+    return bool(entry.get("config_name", _OUR_CONFIG) == _OUR_CONFIG)
 
 
 def _summary(head: Head) -> str:

@@ -23,7 +23,6 @@ from shardmill.reader.reading import Reading, Rows
 from shardmill.reader.scan import Scan
 from shardmill.reader.taking import take
 from shardmill.repo.versions import Reference
-from shardmill.spec import load_spec, spec_file_of
 from shardmill.units import parse_size
 
 if TYPE_CHECKING:
@@ -63,8 +62,6 @@ def load(
     """
     cache = Cache(Path(cache_dir or default_folder()), parse_size(cache_size))
     first, last = (None if name is None else check_partition(name) for name in (first, last))
-    if spec_file := spec_file_of(location):
-        location = next(iter(load_spec(Path(spec_file)).destinations.values())).url
     return Dataset(open_index(location, View(split, config, schema, cache, first, last), snapshot))
 
 

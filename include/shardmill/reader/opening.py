@@ -14,11 +14,12 @@ from shardmill.repo import destination_at
 from shardmill.repo.log import Log
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.versions import Reference, open_snapshot, resolve
+from shardmill.spec import load_spec, spec_file_of
 
 
 def locate(given: PathOrUrl, snapshot: Reference | None = None) -> Snapshot | PlainDataset:
-    """Return what is at a folder, file or glob: as it is now, or in an earlier snapshot."""
-    location = Location.parse(given)
+    """Return what is at a folder, file or glob, or at a spec's primary: as it is now, or in an earlier snapshot."""
+    location = _location_of(given)
     current = _current_snapshot(location)
     if current is None and snapshot is not None:
         raise SpecError(f"{location} is not a shardmill dataset, so it has no snapshot {snapshot}.")
@@ -34,6 +35,12 @@ def locate(given: PathOrUrl, snapshot: Reference | None = None) -> Snapshot | Pl
 def open_index(given: PathOrUrl, view: View, snapshot: Reference | None = None) -> Index:
     source = locate(given, snapshot)
     return PlainIndex(source, view) if isinstance(source, PlainDataset) else OwnIndex(source, view)
+
+
+def _location_of(given: PathOrUrl) -> Location:
+    if spec_file := spec_file_of(given):
+        return next(iter(load_spec(Path(spec_file)).destinations.values())).location
+    return Location.parse(given)
 
 
 def _current_snapshot(location: Location) -> Snapshot | None:

@@ -11,8 +11,7 @@ from shardmill.storage.base import BranchingStorage, ObjectStorage, Storage
 
 def open_destination(settings: DestinationSettings, connect: Connect = default_credentials) -> Destination:
     """Return a destination of a spec or a push. This makes no request."""
-    payer = {"billing_project": settings.billing_project} if settings.billing_project else {}
-    return _back_end(open_storage(settings.location, {**connect(settings.connection), **payer}), settings.private)
+    return _back_end(open_storage(settings.location, connect(settings.connection)), settings.private)
 
 
 def destination_at(location: Location) -> Destination:

@@ -7,18 +7,20 @@ from datetime import UTC, datetime
 
 from shardmill.errors import CheckError, ConflictError, DamagedError, ExpiredError
 from shardmill.metadata import paths
+from shardmill.metadata.card import render_card
 from shardmill.metadata.commit import Commit, Transition, changed_schemas
 from shardmill.metadata.head import FORMAT, Head, schemas_of
 from shardmill.metadata.manifest import Manifest
 from shardmill.repo import format1, heads
 from shardmill.repo.destination import Destination, MissingShardsError, Update
 from shardmill.repo.guards import check_fits, shard_faults
-from shardmill.repo.log import Log
+from shardmill.repo.log import DamagedLogError, Log
 from shardmill.repo.proposals import Proposal, Result
 from shardmill.repo.shards import fault, list_folders
-from shardmill.repo.snapshot import Snapshot, expired
+from shardmill.repo.snapshot import Snapshot, expired, read_manifest
 from shardmill.repo.staging import Staging
 from shardmill.storage.retries import retried
+from shardmill.threads import each
 from shardmill.units import listed
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,11 @@ def commit(destination: Destination, staging: Staging, decide: Callable[[Snapsho
     proposal, update = retried(attempt, conflicts=True)
     destination.settle(proposal.manifests, proposal.about)
     after = _read_back(destination, update.manifests)
+    if update.commit and (missing := _missing_parts(after, update.commit)):
+        raise CheckError(
+            f"{destination.location} accepted a commit, but {listed(missing, 3)} did not arrive.",
+            f"See whether a .gitignore there matches that, and run again. {heads.repair_advice(destination.location)}",
+        )
     return Result(proposal, update.base, after, update.commit, tuple(warnings))
 
 
@@ -146,6 +153,30 @@ def _write(destination: Destination, staging: Staging, proposal: Proposal, updat
         if earlier and proposal.source is None:
             raise expired(destination.location, earlier) from None
         raise shard_faults(destination.location, error.faults) from None
+
+
+def _missing_parts(after: Snapshot, record: Commit) -> list[str]:
+    """Return the files of a commit, apart from its shards, that a snapshot which was read afterwards lacks."""
+    history, storage = Log(after), after.storage
+    if not history.has_landed(record.id):
+        return [heads.PATH]
+    if storage.revision is None:  # each file had a request of its own, which the storage has acknowledged
+        return []
+    live = {
+        partition: name
+        for partition, transition in record.partitions.items()
+        if (name := transition.after.manifest) and name == after.head.manifest_of(partition)
+    }
+    manifests = each(lambda partition: read_manifest(storage, partition, live[partition]), live)
+    missing = [paths.manifest(*entry) for entry, found in zip(live.items(), manifests, strict=True) if not found]
+    try:
+        next(history.commits(record.id))
+    except DamagedLogError:
+        missing.append(paths.commit(record.id))
+    card = storage.read_if_there(paths.CARD)
+    if render_card(after.head, card, after.location) != card:
+        missing.append(paths.CARD)
+    return missing
 
 
 def _read_back(destination: Destination, manifests: Sequence[Manifest]) -> Snapshot:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from shardmill.errors import CheckError, RepoMissingError, ShardmillError, SpecError
 from shardmill.metadata import paths
+from shardmill.metadata.about import About
 from shardmill.metadata.head import EMPTY, Lineage, PartitionState
 from shardmill.metadata.manifest import Manifest
 from shardmill.names import short_hash
@@ -18,6 +19,7 @@ from shardmill.repo.commits import commit
 from shardmill.repo.destination import Destination
 from shardmill.repo.guards import check_fits
 from shardmill.repo.log import Log
+from shardmill.repo.obstacles import check_no_obstacles
 from shardmill.repo.order import descends_from, lineage_of_copy, succeeding
 from shardmill.repo.proposals import Committed, Proposal, Result
 from shardmill.repo.repair_head import CannotRebuildError, copy_head, mend_head
@@ -50,6 +52,7 @@ class Transaction:
         """Make a change at every destination. If any of them refuses it, nothing is committed anywhere."""
         primary_key, *replica_keys = self.destinations
         replicas = dict(zip(replica_keys, each(self._read_replica, replica_keys), strict=True))
+        self._check_no_obstacles(change.about)
         decided = commit(self.primary, self._staging(primary_key), partial(_decide, change, replicas))
         self.progress(Progress(f"Committed at {decided.after.location}."))
 
@@ -78,6 +81,7 @@ class Transaction:
         """Make a change that needs no shards, such as a tag, at each destination by itself. All are asked first."""
         for key in self.destinations:
             decide(self._read_replica(key))
+        self._check_no_obstacles()
         used = [key for key, destination in self.destinations.items() if not destination.is_unused()]
         return Committed({key: [commit(self.destinations[key], self._staging(key), decide)] for key in used})
 
@@ -90,6 +94,7 @@ class Transaction:
     ) -> Committed:
         """Give the one destination what `choose` takes of another's partitions. Downloads in `folder` can resume."""
         (key,) = self.destinations
+        self._check_no_obstacles()
         return self._copy_to(key, read_source, partitions, choose, folder)
 
     def repair(self, choice: str | None = None) -> dict[str, list[str]]:
@@ -146,6 +151,10 @@ class Transaction:
             return self.stagings[key]
         destination = self.destinations[key]
         return destination.staging(paths.run(paths.EVERY_PARTITION, short_hash(destination.location)))
+
+    def _check_no_obstacles(self, about: About | None = None) -> None:
+        for destination in self.destinations.values():
+            check_no_obstacles(destination.storage, about)
 
     def _read_replica(self, key: str) -> Snapshot:
         try:

@@ -4,6 +4,7 @@ import codecs
 import re
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, date, datetime, time, timedelta
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -208,7 +209,7 @@ class DestinationSettings(Section):
 
     @property
     def location(self) -> Location:
-        return Location.of_dataset(self.url)
+        return replace(Location.of_dataset(self.url), billing_project=self.billing_project)
 
     @property
     def kind(self) -> str:

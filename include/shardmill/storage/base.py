@@ -54,6 +54,9 @@ class Storage(ABC):
     def check_card(self, card: bytes) -> None:  # noqa: B027
         """Fail now if the storage would refuse this dataset card."""
 
+    def check_paths(self, paths: Sequence[str]) -> None:  # noqa: B027
+        """Fail now if the storage would silently leave out a file that is written to one of these paths."""
+
     def read_if_there(self, path: str) -> bytes | None:
         try:
             return self.read(path)

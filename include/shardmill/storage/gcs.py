@@ -13,6 +13,7 @@ from shardmill.locations import Credentials, Location
 from shardmill.metadata import paths
 from shardmill.storage.base import Entry, ObjectStorage
 from shardmill.storage.gcs_client import PERMISSIONS, GcsClient, Options
+from shardmill.storage.retries import PreconditionError
 
 _UPLOAD_BUFFER = 16 << 20  # the client's default holds 100 MiB for each upload
 _FIELDS = "items(name,size,generation,crc32c,contentEncoding),nextPageToken"
@@ -74,9 +75,13 @@ class GcsStorage(ObjectStorage):
 
     def swap(self, path: str, data: bytes, version: str | None) -> None:
         generation = int(version or 0)
-        self._client.call_once(
-            f"writing {path}", lambda how: self._send(path, data, if_generation_match=generation, **how)
-        )
+        try:
+            self._client.call_once(
+                f"writing {path}", lambda how: self._send(path, data, if_generation_match=generation, **how)
+            )
+        except PreconditionError as error:
+            error.version = version
+            raise
 
     def upload(self, path: str, file: Path, crc32c: str, name: str) -> None:
         def send(how: Options) -> None:

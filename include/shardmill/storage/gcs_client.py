@@ -16,10 +16,10 @@ from google.auth import exceptions as auth_errors
 from google.cloud import storage
 from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 
-from shardmill.errors import ConflictError, NotFoundError, ShardmillError, StoreError, TransientError
+from shardmill.errors import NotFoundError, ShardmillError, StoreError, TransientError
 from shardmill.locations import Credentials, Location
 from shardmill.stopping import awaited
-from shardmill.storage.retries import is_transient, retried, server_wait, timeout
+from shardmill.storage.retries import PreconditionError, is_transient, retried, server_wait, timeout
 
 T = TypeVar("T")
 Options = dict[str, Any]  # for one of the client's methods
@@ -85,7 +85,7 @@ class GcsClient:
     def __init__(self, location: Location, credentials: Credentials) -> None:
         self.location = location
         self._settings = json.dumps(credentials)
-        self._payer = credentials.get("billing_project") or os.environ.get("SHARDMILL_BILLING_PROJECT") or None
+        self._payer = location.billing_project or os.environ.get("SHARDMILL_BILLING_PROJECT") or None
 
     @property
     def bucket(self) -> storage.Bucket:
@@ -155,7 +155,7 @@ class GcsClient:
         if status == 404:
             return NotFoundError(said)
         if status == 412:
-            return ConflictError(f"{where}: another writer changed it first.")
+            return PreconditionError(said)
         if is_transient(status):
             return TransientError(said, server_wait(getattr(response, "headers", {})))
         if status == 400 and "requester pays" in said.lower():

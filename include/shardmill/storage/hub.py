@@ -26,10 +26,11 @@ from shardmill.storage.base import BranchingStorage, Copy, Delete, Edit, Entry, 
 from shardmill.storage.hub_client import HubClient
 from shardmill.storage.hub_downloads import Downloads
 from shardmill.storage.hub_errors import XetRefusalError
-from shardmill.storage.retries import retried
-from shardmill.units import counted
+from shardmill.storage.retries import PreconditionError, retried
+from shardmill.units import counted, listed
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+_COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_PARENT_DIGITS = 40  # the Hub takes the start of an id, and older clients take no more than this
 _PAGE = 1000  # entries of a listing
 _FEWEST_FILES_A_COMMIT = 10
 # In a listing or an upload the client sits out a 429 by itself, for up to five minutes, so those get more time-outs.
@@ -45,11 +46,7 @@ class HubStorage(BranchingStorage):
         self._downloads = Downloads(self.client)
 
     def latest(self) -> Self:
-        api, name = self.client.api, self.location.container
-        info = self.client.call(
-            "reading the repo", lambda: api.dataset_info(name, revision=self._branch, expand=["sha"])
-        )
-        return self.at(info.sha)
+        return self.at(self._last_commit(self._branch))
 
     def at(self, revision: str | None) -> Self:
         pinned = copy.copy(self)
@@ -112,12 +109,19 @@ class HubStorage(BranchingStorage):
 
         self.client.call("checking the card", request)
 
+    def check_paths(self, paths: Sequence[str]) -> None:
+        additions = [CommitOperationAdd(path, b"") for path in paths]  # the client asks about these, and sends nothing
+        api, repo = self.client.api, self.client.repo
+        self.client.call("checking paths", lambda: api.preupload_lfs_files(**repo, additions=additions), _PATIENCE)
+        self._refuse_ignored(additions)
+
     def upload(self, files: Mapping[str, Path | bytes]) -> list[Uploaded]:
         api, repo = self.client.api, self.client.repo
 
         def request() -> list[Uploaded]:
             additions = [CommitOperationAdd(path, content) for path, content in files.items()]
             api.preupload_lfs_files(**repo, additions=additions, num_threads=8)
+            self._refuse_ignored(additions)
             return [Uploaded(addition.path_in_repo, addition) for addition in additions]
 
         size = sum(len(file) if isinstance(file, bytes) else file.stat().st_size for file in files.values())
@@ -139,12 +143,18 @@ class HubStorage(BranchingStorage):
         operations = [_operation(edit) for edit in edits]
         additions = [operation for operation in operations if isinstance(operation, CommitOperationAdd)]
         what = f"{'saving a checkpoint of' if branch else 'committing'} {counted(len(edits), 'file')}"
-        self.client.call_once(what, lambda: api.preupload_lfs_files(**where, additions=additions), _PATIENCE)
+        # A staging branch is ours alone. Its copy of the .gitignore stays even once the user has mended the main one.
+        rules = "# nothing is ignored" if branch else None
+        self.client.call_once(
+            what, lambda: api.preupload_lfs_files(**where, additions=additions, gitignore_content=rules), _PATIENCE
+        )
+        self._refuse_ignored(additions)
+        header = {"parent_commit": parent and parent[:_PARENT_DIGITS], "commit_message": message}
         try:
-            self.client.call_once(
-                what,
-                lambda: api.create_commit(**where, operations=operations, parent_commit=parent, commit_message=message),
-            )
+            self.client.call_once(what, lambda: api.create_commit(**where, **header, operations=operations))
+        except PreconditionError as error:
+            error.version = parent or self._last_commit(branch or self._branch)
+            raise
         except TimedOutError as error:
             self.files_a_commit = max(_FEWEST_FILES_A_COMMIT, min(self.files_a_commit, len(edits)) // 2)
             if len(edits) > BranchingStorage.files_a_commit:  # only a partition cannot be divided
@@ -167,6 +177,19 @@ class HubStorage(BranchingStorage):
         api, repo = self.client.api, self.client.repo
         with suppress(NotFoundError):
             self.client.call("deleting the staging branch", lambda: api.delete_branch(**repo, branch=name))
+
+    def _last_commit(self, branch: str) -> str | None:
+        api, name = self.client.api, self.location.container
+        return self.client.call("reading the repo", lambda: api.dataset_info(name, revision=branch, expand=["sha"])).sha
+
+    def _refuse_ignored(self, additions: Sequence[CommitOperationAdd]) -> None:
+        """The client would commit the other files without these, and say nothing."""
+        if ignored := [addition.path_in_repo for addition in additions if addition._should_ignore]:
+            raise StoreError(
+                f"{self.location}: the repo's .gitignore would leave files such as "
+                f"{listed(ignored, 3)} out of a commit.",
+                "Remove the lines that match them, or the whole .gitignore, and run again.",
+            )
 
     def _refuse_other_branch(self) -> None:
         if self._branch != "main":

@@ -10,7 +10,6 @@ from huggingface_hub import errors
 
 from shardmill.errors import (
     BusyError,
-    ConflictError,
     NotFoundError,
     RepoMissingError,
     ShardmillError,
@@ -19,7 +18,7 @@ from shardmill.errors import (
     TimedOutError,
     TransientError,
 )
-from shardmill.storage.retries import is_transient, server_wait
+from shardmill.storage.retries import PreconditionError, is_transient, server_wait
 
 try:
     from huggingface_hub.utils import httpx
@@ -90,7 +89,7 @@ def _refusal(where: str, status: int, reason: str, headers: Mapping[str, str]) -
     if status == 409:
         return BusyError(f"{where}: the Hub is busy with another commit to this repo.")
     if status == 412:
-        return ConflictError(f"{where}: another writer committed first.")
+        return PreconditionError(said)
     if status in (408, 504):
         return TimedOutError(said)
     if is_transient(status):

@@ -4,6 +4,7 @@ import logging
 import os
 import random
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -18,6 +19,15 @@ log = logging.getLogger(__name__)
 _LONGEST_BACKOFF = 60
 _LONGEST_SERVER_WAIT = 3700  # the Hub's commit limit resets within the hour
 _LOST_RACES = 200  # each means that another writer got through, so many can be afforded
+_REFUSALS_OF_ONE_VERSION = 7  # they take some 15 s; a server may show a new version a little late
+
+
+class PreconditionError(ConflictError):
+    """A 412. That is a lost race only if what was to be written over has then moved on from `version`."""
+
+    def __init__(self, refusal: str) -> None:
+        super().__init__(refusal)
+        self.version: str | None = None  # set by a write that was made on one
 
 
 def _setting(name: str, default: float) -> float:
@@ -70,6 +80,7 @@ class _Policy:
         self._retries = _setting("SHARDMILL_RETRIES", 8)
         self._lost_races = 0
         self._failures = 0
+        self._refusals: Counter[str | None] = Counter()  # by the version that a write was made on
 
     def allows_retry(self, error: BaseException) -> bool:
         inner_loop_gave_up = hasattr(error, "__notes__")
@@ -77,6 +88,8 @@ class _Policy:
             return False
         if isinstance(error, ConflictError):
             if not self._retries_conflicts:
+                return False
+            if isinstance(error, PreconditionError) and self._is_no_race(error):
                 return False
             self._lost_races += 1
             attempts, limit = self._lost_races, float(_LOST_RACES)
@@ -86,6 +99,19 @@ class _Policy:
         if attempts > limit or (error.wait or 0) > _LONGEST_SERVER_WAIT:
             error.add_note(f"Gave up after {attempts} attempts.")
             return False
+        return True
+
+    def _is_no_race(self, error: PreconditionError) -> bool:
+        """Count a refusal. If that makes too many of one version, say so in the error."""
+        self._refusals[error.version] += 1
+        if self._refusals[error.version] < _REFUSALS_OF_ONE_VERSION:
+            return False
+        error.args = (
+            f"{error} No other writer has changed it meanwhile, so this is no lost race: the server, or a proxy on the "
+            "way, refuses the write itself or serves old reads. Check the service's status and any proxy or policy, "
+            "and run again; finished chunks are kept.",
+        )
+        error.add_note(f"Gave up after {_REFUSALS_OF_ONE_VERSION} attempts.")
         return True
 
     def wait(self, state: RetryCallState) -> float:
