@@ -19,7 +19,7 @@ from tests.projects import ROOT
 from tests.test_guides import GUIDES
 from tests.test_tokens import TOKENIZER
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
+PAGES = {path.name: path for path in [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]}
 REFERENCE = [name for name, path in PAGES.items() if path not in GUIDES]
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.projects import ROOT
 
-GUIDES = [ROOT / "docs" / "tutorial.md", *sorted((ROOT / "docs" / "guides").glob("*.md"))]
+GUIDES = [ROOT / "CHANGELOG.md", ROOT / "docs" / "tutorial.md", *sorted((ROOT / "docs" / "guides").glob("*.md"))]
 SNAPSHOT_ID = r"\b[0-9a-f]{20}\b"
 
 
