@@ -8,10 +8,6 @@ from pathlib import Path
 _CHECKED_FOLDERS = ("include/shardmill", "plugins")
 _OWNER = "selecting.py"
 _UNSAFE = {"take", "filter", "drop_null", "array_take", "array_filter", "sort_by", "dictionary_decode"}
-_NOT_YET_CLEAN = {
-    "media.py",
-    "media_source.py",
-}
 
 
 def find_unsafe_calls(source: str) -> Iterator[tuple[int, str]]:
@@ -27,7 +23,6 @@ def main() -> int:
     findings = [
         f"{file}:{line}: Arrow's `{name}` misreads sliced tensors. Use `take_rows`, `filter_rows` or `drop_nulls`."
         for file in files
-        if file.name not in _NOT_YET_CLEAN
         for line, name in find_unsafe_calls(file.read_text())
     ]
     print("\n".join(findings) or f"Rows are selected safely in {len(files)} files.")

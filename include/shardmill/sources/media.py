@@ -14,6 +14,7 @@ from shardmill.names import MAX_ROW_BYTES
 from shardmill.sources.embedded_files import EmbeddedFiles
 from shardmill.sources.leaves import RowNumbers, map_leaves
 from shardmill.tables.schemas import describe, quoted
+from shardmill.tables.selecting import take_rows
 from shardmill.tables.values import Sizes, null_mask
 
 _FOLDERS = r"(?s)^.*[/\\]"
@@ -118,7 +119,7 @@ class MediaColumn:
         """Yield the place and the file of each value that is to be embedded."""
         data, paths = media.flatten()
         places = pc.indices_nonzero(pc.and_(data.is_null(), paths.is_valid()))
-        for index, path in zip(places.to_pylist(), paths.take(places).to_pylist(), strict=True):
+        for index, path in zip(places.to_pylist(), take_rows(paths, places).to_pylist(), strict=True):
             if self._embeds(path, int(rows[index])):
                 yield index, self._folder / path
 

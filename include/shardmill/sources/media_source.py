@@ -24,6 +24,7 @@ from shardmill.sources.inputs import Input, input_file
 from shardmill.sources.shaper import Shaper
 from shardmill.sources.spool import Spool
 from shardmill.spec import Column, ReadOptions
+from shardmill.tables.selecting import take_rows
 from shardmill.threads import each
 from shardmill.units import listed
 
@@ -153,7 +154,7 @@ class _Metadata:
     def joined(self, table: pa.Table, files: Sequence[Input]) -> pa.Table:
         if not self._table.num_columns:
             return table
-        rows = self._table.take([self._rows[_normal(file.name)] for file in files])
+        rows = take_rows(self._table, [self._rows[_normal(file.name)] for file in files])
         return pa.Table.from_arrays([*table.columns, *rows.columns], schema=pa.schema([*table.schema, *rows.schema]))
 
     def _check(self, named: list[str], present: set[str]) -> None:
