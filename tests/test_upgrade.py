@@ -37,7 +37,7 @@ def test_the_first_change_upgrades_with_a_warning_and_touches_no_shard(place, ca
     revision = store_replaced(place)
     stamps = place.stamps()
     (warning,) = shardmill.push({"id": [30]}, place.location, "d").warnings
-    assert "older releases of shardmill cannot read" in warning and caplog.text.count(warning) == 1
+    assert "will no longer read it" in warning and caplog.text.count(warning) == 1
     assert format_of(place) == 2 and stamps.items() < place.stamps().items()
     assert shardmill.push({"id": [40]}, place.location, "e").warnings == ()
 

@@ -119,6 +119,7 @@ class _Editor:
                 start = self._dashes[bisect_left(self._dashes, start) - 1]
             node.items.append(_Item(start, value.end if node.is_flow else self._line_end(value.end), key, value))
         if node.is_flow:
+            assert following.end_mark  # only an event made by hand has none
             node.end = following.end_mark.index
         else:
             node.start, node.end = node.items[0].start, node.items[-1].end

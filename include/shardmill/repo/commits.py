@@ -9,7 +9,7 @@ from shardmill.errors import CheckError, ConflictError, DamagedError, ExpiredErr
 from shardmill.metadata import paths
 from shardmill.metadata.card import render_card
 from shardmill.metadata.commit import Commit, Transition, changed_schemas
-from shardmill.metadata.head import FORMAT, Head, schemas_of
+from shardmill.metadata.head import Head, schemas_of
 from shardmill.metadata.manifest import Manifest
 from shardmill.repo import format1, heads
 from shardmill.repo.destination import Destination, MissingShardsError, Update
@@ -60,7 +60,7 @@ def commit(destination: Destination, staging: Staging, decide: Callable[[Snapsho
 
 
 def upgrade(destination: Destination, base: Snapshot, staging: Staging) -> str:
-    """Turn format 1 into format 2 with one commit that changes no partition. Return the warning that is due."""
+    """Turn format 1 into today's format with one commit that changes no partition. Return the warning that is due."""
     destination.published()  # its checksum is about to vouch for this head
     history = format1.read_history(base.storage)
     for damage in history.damage:
@@ -76,7 +76,7 @@ def upgrade(destination: Destination, base: Snapshot, staging: Staging) -> str:
         earlier=tuple(history.steps(base.head)),
     )
     warning = (
-        f"{destination.location} is being upgraded to format {FORMAT}, which older releases of shardmill cannot read."
+        f"{destination.location} is being upgraded from format 1. The release that wrote it will no longer read it."
     )
     log.warning("%s", warning)
     destination.write(Update(base, record, heads.seal(base.head.at_commit(record.id)), []), staging)

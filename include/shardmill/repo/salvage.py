@@ -13,7 +13,7 @@ from shardmill.caching import cached_property
 from shardmill.errors import DamagedError
 from shardmill.metadata import paths
 from shardmill.metadata.commit import Commit, Step, changed_schemas, transitions
-from shardmill.metadata.head import EMPTY, Head, PartitionState, Summary, files_name, schemas_of
+from shardmill.metadata.head import EMPTY, FORMAT, Head, PartitionState, Summary, files_name, schemas_of
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.paths import CommitId
 from shardmill.repo.log import DamagedLogError, Log, list_commits, parse_commit, pending_commits
@@ -108,7 +108,7 @@ class Salvage:
         tries = chain([known], self._variations(known, hint, fixed))
         for states in islice(tries, _MOST_TRIES):
             summaries = {name: state.summary for name, state in sorted(states.items()) if state.summary}
-            if Head.model_construct(partitions=summaries).snapshot == snapshot:
+            if Head.model_construct(format=FORMAT, partitions=summaries).snapshot == snapshot:
                 is_described = all(name in self.schemas for one in summaries.values() for name in one.schemas)
                 return EMPTY.changed(states, self.schemas) if is_described else None
         return None

@@ -149,7 +149,7 @@ class HubStorage(BranchingStorage):
             what, lambda: api.preupload_lfs_files(**where, additions=additions, gitignore_content=rules), _PATIENCE
         )
         self._refuse_ignored(additions)
-        header = {"parent_commit": parent and parent[:_PARENT_DIGITS], "commit_message": message}
+        header: dict[str, Any] = {"parent_commit": parent and parent[:_PARENT_DIGITS], "commit_message": message}
         try:
             self.client.call_once(what, lambda: api.create_commit(**where, **header, operations=operations))
         except PreconditionError as error:

@@ -30,7 +30,7 @@ def scale_bounds(bounds: Bounds, factor: int) -> Bounds:
     """Return the same runs, counted in a unit that is so many times smaller."""
     if isinstance(bounds, range) and factor:
         return range(0, bounds[-1] * factor + 1, bounds.step * factor)
-    return np.asarray(bounds) * factor
+    return np.asarray(np.multiply(bounds, factor))
 
 
 def run_lengths(bounds: Bounds) -> NDArray[np.int64]:
