@@ -203,4 +203,6 @@ shardmill.push({"v": np.random.default_rng(0).integers(0, 256, 80_000_000, np.ui
 """
     result = _run_capped(code + PEAK, folder.location)
     assert result.returncode == 0, result.stderr
-    assert int(result.stdout) < 0.7e9 and shardmill.load(folder.location).num_rows == 80_000_000
+    assert int(result.stdout) < 0.7e9
+    expected = np.random.default_rng(0).integers(0, 256, 80_000_000, np.uint8)
+    assert np.array_equal(shardmill.load(folder.location).to_table()["v"], expected)

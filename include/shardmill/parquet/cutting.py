@@ -11,6 +11,7 @@ from shardmill.tables.schemas import conformed, quoted
 from shardmill.tables.sizes import row_sizes, table_row_sizes, table_size
 
 GROUP_BYTES = 32_000_000  # decoded; the Hub's viewer reads at most 300 MB at once
+_GROUP_ROWS = 1 << 22  # however small they are, since the check from end to end holds 8 bytes for each
 _MEASURED_ROWS = 1 << 18  # at a time, since a size for each row may take more memory than the rows
 
 
@@ -21,6 +22,7 @@ class Cutter:
         self._target_bytes = target_bytes
         self._waiting: list[pa.Table] = []
         self._waiting_bytes = 0
+        self._waiting_rows = 0
 
     def add(self, table: pa.Table) -> Iterator[pa.Table]:
         """Take more rows, and yield the row groups that they complete."""
@@ -29,7 +31,7 @@ class Cutter:
             size = table_size(rows)
             if size > MAX_ROW_BYTES:
                 _check_row_limit(rows)
-            if self._waiting_bytes + size < self._target_bytes:
+            if self._waiting_bytes + size < self._target_bytes and self._waiting_rows + len(rows) < _GROUP_ROWS:
                 self._keep(rows, size)
             else:
                 yield from self._cut(rows)
@@ -40,13 +42,14 @@ class Cutter:
             yield self._take_waiting(schema)
 
     def _cut(self, table: pa.Table) -> Iterator[pa.Table]:
-        """End a group with each row that reaches the target."""
+        """End a group with each row that reaches the target, or the most rows that a group may have."""
         sizes = table_row_sizes(table)
         bytes_before = np.concatenate([[0], np.cumsum(sizes)])  # for each row, and for the end
         start = 0
         while True:
             room = self._target_bytes - self._waiting_bytes
             last_row = int(np.searchsorted(bytes_before, bytes_before[start] + room)) - 1
+            last_row = min(last_row, start + _GROUP_ROWS - self._waiting_rows - 1)
             if last_row == len(table):
                 break
             has_other_rows = last_row > start or bool(self._waiting_bytes)
@@ -61,11 +64,13 @@ class Cutter:
         if len(table):  # even no rows would hold on to their table's memory
             self._waiting.append(table)
             self._waiting_bytes += size
+            self._waiting_rows += len(table)
 
     def _take_waiting(self, schema: pa.Schema) -> pa.Table:
         group = pa.concat_tables(conformed(table, schema) for table in self._waiting if len(table))
         self._waiting = []
         self._waiting_bytes = 0
+        self._waiting_rows = 0
         return group
 
 

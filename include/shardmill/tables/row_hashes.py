@@ -41,11 +41,14 @@ class RowHashes:
 
     def total(self) -> int:
         """Return the row sum. Up to here all is linear, so only this scrambling ties a row's columns to each other."""
-        mixed = self._hashes.copy()
-        for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):  # SplitMix64's
-            mixed ^= mixed >> np.uint64(shift)
-            mixed *= np.uint64(factor)
-        return int(mixed.sum())
+        total = 0
+        for start in range(0, len(self._hashes), _STEP_ROWS):
+            mixed = self._hashes[start : start + _STEP_ROWS].copy()
+            for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):  # SplitMix64's
+                mixed ^= mixed >> np.uint64(shift)
+                mixed *= np.uint64(factor)
+            total = add_row_sums(total, int(mixed.sum()))
+        return total
 
 
 def sum_rows(table: pa.Table) -> int:
