@@ -19,7 +19,6 @@ from shardmill.units import human_count, human_size
 
 _BEGIN, _END = "<!-- shardmill: this section is rewritten at each publish -->", "<!-- shardmill: end -->"
 _FRONT_MATTER = re.compile(r"\A(\s*)---[ \t]*\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
-_BYTE_ORDER_MARK = "\ufeff"
 _OUR_KEYS = ("configs", "dataset_info")  # in each, only the entry of our config is ours
 _OUR_CONFIG = "default"
 
@@ -33,7 +32,7 @@ class _Card:
     """A README in its parts, each as it was written."""
 
     where: str
-    lead: str  # any byte order mark and blank lines
+    lead: str  # blank lines
     front_matter: str  # between the two `---` lines
     prose: str
     keys: dict[str, Any]
@@ -43,9 +42,7 @@ class _Card:
     def parse(cls, card: bytes | None, location: Location | str) -> "_Card":
         where = f"{location}/{paths.CARD}"
         try:
-            text = (card or b"").decode()
-            mark = _BYTE_ORDER_MARK if text.startswith(_BYTE_ORDER_MARK) else ""
-            text = text.removeprefix(mark)
+            text = (card or b"").decode("utf-8-sig")  # behind a byte order mark, `datasets` may overlook the keys
             match = _FRONT_MATTER.match(text)
             keys = (yaml.safe_load(match[2]) if match else None) or {}
             if not isinstance(keys, dict):
@@ -54,8 +51,8 @@ class _Card:
             raise DamagedCardError(f"{where} cannot be read as a dataset card: {error}.", "Correct it.") from None
         newline = "\r\n" if text.partition("\n")[0].endswith("\r") else "\n"
         if not match:
-            return cls(where, mark, "", text, keys, newline)
-        return cls(where, mark + match[1], match[2], text[match.end() :], keys, newline)
+            return cls(where, "", "", text, keys, newline)
+        return cls(where, match[1], match[2], text[match.end() :], keys, newline)
 
     def rewrite(self, keys: dict[str, Any], prose: str) -> bytes:
         # The Hub's client overlooks front matter that has no lines, or a space after its `---`.
