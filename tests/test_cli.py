@@ -66,7 +66,7 @@ def test_missing_access_is_found_before_any_work(cli, project, gcs, hub, no_emul
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("def generate(:", "cannot be loaded"),
+        ("def generate(:", "raised SyntaxError: invalid syntax (rows.py, line 1)"),
         ("import nothing_like_it", "raised ModuleNotFoundError"),
         ("x = 1", "has no function named generate"),
         ("def generate(chunk): pass", "returned None"),

@@ -243,10 +243,15 @@ def test_mistakes_are_named(days, tmp_path):
 
 
 def test_an_abandoned_scan_leaves_no_thread(days):
+    def threads():
+        return {thread for thread in threading.enumerate() if thread.name.startswith("shardmill")}
+
+    of_other_tests = threads()
     reader = days[0].scan()
     reader.read_next_batch()
+    assert threads() - of_other_tests
     del reader
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("shardmill")]
+    assert threads() <= of_other_tests
 
 
 def test_any_zeroed_byte_of_a_selected_column_is_found(folder):

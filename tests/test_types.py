@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from polars.testing import parametric
 
@@ -199,13 +199,14 @@ def test_a_declared_timestamp_keeps_its_time_after_a_date(folder):
 @settings(quick, max_examples=100)
 @given(schema=schemas, seed=st.integers(0, 99))
 def test_python_values_of_one_kind_get_the_types_that_pyarrow_infers(schema, seed):
+    assume("map" not in str(schema))  # as Python values, its entries are tuples of two kinds
     rows = random_table(schema, 6, seed)["c0"].to_pylist()
     try:
         inferred = pa.table({"x": rows})
     except (pa.ArrowException, OverflowError):
         return
     (found,) = tables_of({"x": rows}, {})
-    may_be_inferred_wrongly = "duration" in str(schema) or "map" in str(schema)
+    may_be_inferred_wrongly = "duration" in str(schema)
     assert may_be_inferred_wrongly or (found.schema == inferred.schema and bits(found) == bits(inferred))
 
 
