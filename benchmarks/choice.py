@@ -6,10 +6,10 @@ import pyarrow.parquet as pq
 import shardmill
 from benchmarks import data
 from benchmarks.harness import print_table, workspace
-from shardmill.parquet.arrow_columns import leaves, write_columns
+from shardmill.insight.inspection import inspect
 from shardmill.parquet.choice import Choice, allowed_encodings
+from shardmill.parquet.writing.arrow_columns import leaves, write_columns
 from shardmill.pipeline.push import push_settings
-from shardmill.stats.inspection import inspect
 
 
 def best_size(column: pa.Table, group_rows: int, level: int) -> int:

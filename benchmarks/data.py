@@ -104,7 +104,7 @@ DATA: dict[str, Callable[[], Columns]] = {
 
 
 def as_table(columns: Columns) -> pa.Table:
-    from shardmill.sources.batches import tables_of
+    from shardmill.convert.batches import tables_of
 
     return pa.concat_tables(tables_of(columns, {}))
 

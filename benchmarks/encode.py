@@ -5,8 +5,8 @@ from functools import partial
 from benchmarks import data, writers
 from benchmarks.harness import ROUNDS, STATE, fresh, in_turn, measuring, print_table, size_of, touch_memory, workspace
 from benchmarks.writers import PEERS, WRITERS
-from shardmill.stats.inspection import inspect
-from shardmill.tables.sizes import raw_size
+from shardmill.arrow.sizes import raw_size
+from shardmill.insight.inspection import inspect
 
 Figures = dict[str, dict[str, list[float]]]  # by data set and tool: stored / raw, MB/s, added memory
 

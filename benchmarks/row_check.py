@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 from benchmarks import data, writers
 from benchmarks.harness import ROUNDS, fresh, print_table, workspace
+from shardmill.arrow.row_sums import RowHashes
 from shardmill.metadata.profile import profile_column
-from shardmill.tables.row_hashes import RowHashes
 
 
 def measure_shares(name: str) -> tuple[float, float]:
@@ -22,7 +22,7 @@ def measure_shares(name: str) -> tuple[float, float]:
         with (
             patch.object(RowHashes, "add", _timed(RowHashes.add, hashing)),
             patch.object(RowHashes, "total", _timed(RowHashes.total, hashing)),
-            patch("shardmill.parquet.groups.profile_column", _timed(profile_column, profiling)),
+            patch("shardmill.parquet.writing.groups.profile_column", _timed(profile_column, profiling)),
         ):
             start = time.process_time()
             writers.push(columns, folder / "out")()

@@ -107,7 +107,7 @@ def history_in_a_folder() -> list[list[object]]:
 
 
 def inspect(location: str) -> tuple[int, float]:
-    from shardmill.stats.inspection import inspect
+    from shardmill.insight.inspection import inspect
 
     start = time.perf_counter()
     return inspect(location).files, time.perf_counter() - start

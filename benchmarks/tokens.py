@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 import shardmill
 from benchmarks import data
 from benchmarks.harness import print_table, workspace
-from shardmill.stats.tokens import Limits, count_tokens
-from shardmill.tokenizing import load_counter
+from shardmill.insight.tokens import Limits, count_tokens
+from shardmill.metadata.token_counts import load_counter
 
 TOKENIZER, SEEDS = "openai-community/gpt2", 100
 

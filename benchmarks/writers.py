@@ -51,7 +51,7 @@ def pyarrow(data: Columns, out: Path) -> Write:
 
 def ceiling(data: Columns, out: Path) -> Write:
     """A bare byte split and zstd 1 on all cores, with no Parquet and no checks."""
-    from shardmill.threads import ordered_map
+    from shardmill.runtime.threads import ordered_map
 
     flat, step, codec = data["x"].reshape(-1), 1 << 18, pa.Codec("zstd", 1)
 

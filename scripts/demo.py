@@ -2,9 +2,9 @@
 
 from scripts import SPECS, airflow
 from shardmill.cli.output import table
+from shardmill.insight.inspection import inspect
+from shardmill.runtime.units import human_size
 from shardmill.spec import load_spec
-from shardmill.stats.inspection import inspect
-from shardmill.units import human_size
 
 RUNS = {"flights": ["2026-01-05", "2026-01-06", "2026-01-07"], "spectrograms": ["2026-01-05"]}
 

@@ -3,11 +3,11 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from shardmill.pipeline.build import build
 from shardmill.pipeline.publish import publish
 from shardmill.pipeline.run import begin_shared, resume
-from shardmill.pipeline.verify import verify_stored
-from shardmill.sources.base import Worker
+from shardmill.pipeline.streaming import build
+from shardmill.pipeline.verify_run import verify_stored
+from shardmill.sources.source import Worker
 
 
 def run_as_tasks(project, partition, tasks):

@@ -12,7 +12,7 @@ from pyarrow import types
 
 import shardmill.pipeline.push
 import shardmill.reader.dataset  # noqa: F401 (`small_cuts` looks in the modules that are loaded)
-from shardmill.tables.schemas import tensor_type
+from shardmill.arrow.schemas import tensor_type
 
 MATRIX = tensor_type(pa.float32(), [3, 2])
 KINDS = {

@@ -142,7 +142,7 @@ def store_partitions(folder, tables, names=None):
     from shardmill.metadata import paths
     from shardmill.metadata.head import Summary
     from shardmill.metadata.manifest import Manifest
-    from shardmill.parquet.shards import encode_shards
+    from shardmill.parquet.writing.shards import encode_shards
     from shardmill.pipeline.push import push_settings
 
     names = names or [f"{number:04d}" for number in range(len(tables))]

@@ -15,8 +15,8 @@ from shardmill.locations import Location
 from shardmill.pipeline.plan import spec_job
 from shardmill.pipeline.run import begin, claim
 from shardmill.repo import destination_at
-from shardmill.sources.base import Worker
-from shardmill.sources.code import _loaded
+from shardmill.sources.source import Worker
+from shardmill.sources.user_code import _loaded
 from shardmill.spec import load_spec
 
 ROOT = Path(__file__).resolve().parents[1]

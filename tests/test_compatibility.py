@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import shardmill
-from shardmill.sources.splits import split_by_key, split_rows
+from shardmill.pipeline.splits import split_by_key, split_rows
 from tests.misread_inputs import MISREAD, STORED
 from tests.places import Folder
 from tests.projects import ids

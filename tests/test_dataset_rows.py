@@ -8,7 +8,7 @@ from PIL import Image
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.sources.generators import Chunk, generated
+from shardmill.sources.generator import Chunk, generated
 from tests.places import load_dataset
 
 ROWS = [{"ids": [number] * number, "mask": [1] * number} for number in (3, 1, 2)]

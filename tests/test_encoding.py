@@ -17,14 +17,14 @@ from hypothesis import strategies as st
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.parquet import thrift
-from shardmill.parquet.groups import check_decoded
-from shardmill.parquet.splice import read_footer
-from shardmill.parquet.structs import OffsetIndex
-from shardmill.sources.loss import rounded
-from shardmill.sources.splits import split_rows
-from shardmill.tables.comparing import same_bits
-from shardmill.tables.row_hashes import RowHashes
+from shardmill.arrow.comparing import same_bits
+from shardmill.arrow.row_sums import RowHashes
+from shardmill.convert.loss import rounded
+from shardmill.parquet.wire import thrift
+from shardmill.parquet.wire.splice import read_footer
+from shardmill.parquet.wire.structs import OffsetIndex
+from shardmill.parquet.writing.groups import check_decoded
+from shardmill.pipeline.splits import split_rows
 from tests.places import load_dataset, parquet_bytes
 from tests.projects import ids
 from tests.random_tables import bits, random_table, schemas

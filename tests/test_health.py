@@ -10,8 +10,8 @@ import pytest
 
 import shardmill
 from shardmill.errors import ShardmillError
-from shardmill.health.charts import axis_of, chart
-from shardmill.units import human_count
+from shardmill.insight.charts import axis_of, chart
+from shardmill.runtime.units import human_count
 from tests.places import store_partitions
 from tests.projects import Project, ids
 
@@ -39,7 +39,7 @@ def later(monkeypatch):
             def now(cls, zone):
                 return datetime.now(zone) + timedelta(**delay)
 
-        monkeypatch.setattr("shardmill.health.status.datetime", Clock)
+        monkeypatch.setattr("shardmill.insight.status.datetime", Clock)
 
     return move
 

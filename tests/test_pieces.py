@@ -9,7 +9,7 @@ import pytest
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.parquet.splice import read_footer
+from shardmill.parquet.wire.splice import read_footer
 from tests.id_tables import checked_ids, id_table, small_cuts
 from tests.places import Folder, parquet_bytes
 

@@ -7,12 +7,12 @@ import pytest
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.pipeline.build import build
 from shardmill.pipeline.publish import publish
 from shardmill.pipeline.run import begin_shared, resume
-from shardmill.pipeline.verify import verify_stored
-from shardmill.sources.base import Worker
-from shardmill.threads import each
+from shardmill.pipeline.streaming import build
+from shardmill.pipeline.verify_run import verify_stored
+from shardmill.runtime.threads import each
+from shardmill.sources.source import Worker
 from tests.projects import ids, opened
 
 DAY = "2026-01-05"

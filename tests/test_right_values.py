@@ -162,7 +162,7 @@ def repeat_a_row(table, indices):
 
 @pytest.mark.parametrize("fault", [swap_two_values, repeat_a_row])
 def test_a_fault_between_the_source_and_the_shards_is_never_published(tmp_path, monkeypatch, fault):
-    monkeypatch.setattr("shardmill.sources.splits.take_rows", fault)
+    monkeypatch.setattr("shardmill.pipeline.splits.take_rows", fault)
     with pytest.raises(CheckError, match="chunk 0: expected the values that were generated, found others"):
         publish(tmp_path, "generator", ["text"], has_splits=True)
     assert not (tmp_path / "out" / "data").exists()

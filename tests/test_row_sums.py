@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardmill
+from shardmill.arrow.row_sums import sum_rows
+from shardmill.arrow.run_hashes import hash_runs
+from shardmill.arrow.schemas import conformed
 from shardmill.metadata.profile import profile_column
-from shardmill.tables.row_hashes import sum_rows
-from shardmill.tables.run_hashes import hash_runs
-from shardmill.tables.schemas import conformed
 from tests.id_tables import small_cuts
 from tests.random_tables import bits, random_table, schemas
 

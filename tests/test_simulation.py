@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from shardmill.repo import commits, replication
-from shardmill.repo.lost_head import LostHead
-from shardmill.repo.order import Order
-from shardmill.repo.salvage import Salvage
+from shardmill.repo import commit, replication
+from shardmill.repo.lineage import Order
+from shardmill.repo.repair.lost_head import LostHead
+from shardmill.repo.repair.salvage import Salvage
 from shardmill.repo.transaction import Transaction
 from shardmill.upkeep import gc, sync
 from tests.projects import ROOT
@@ -49,12 +49,12 @@ def sync_copies_what_it_first_read(monkeypatch):
 
 
 def a_drop_passes_over_a_replica_that_lacks_the_partition(monkeypatch):
-    transitions = commits._transitions
+    transitions = commit._transitions
 
     def without_lineages(base, proposal):
         return {name: change for name, change in transitions(base, proposal).items() if change.changes_manifest}
 
-    monkeypatch.setattr(commits, "_transitions", without_lineages)
+    monkeypatch.setattr(commit, "_transitions", without_lineages)
     monkeypatch.setattr(replication, "_has_changed", lambda *_: False)
 
 

@@ -15,8 +15,8 @@ import pyarrow as pa
 import pytest
 
 import shardmill
+from shardmill.arrow.schemas import tensor_type
 from shardmill.metadata.features import MEDIA, with_feature
-from shardmill.tables.schemas import tensor_type
 
 EPOCH = dt.datetime(1970, 1, 1)
 NUMBERS = 20  # each value is made from a number below this
@@ -152,7 +152,7 @@ HOLDERS = {
 @pytest.mark.parametrize("declared", [None, {"dtype": "int32", "shape": [None, 3, 2]}])
 @pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
 def test_a_slice_of_tensors_is_stored_whichever_library_holds_it(folder, monkeypatch, holder, declared):
-    monkeypatch.setattr("shardmill.sources.batches.PIECE_BYTES", 500)
+    monkeypatch.setattr("shardmill.convert.batches.PIECE_BYTES", 500)
     shardmill.push(holder(), folder.location, columns=declared and {"x": declared})
     assert shardmill.load(folder.location).to_table()["x"].to_pylist() == tensors_of(range(11, 37))
 
@@ -173,7 +173,7 @@ def test_json_that_is_converted_in_slices_keeps_its_nested_values(folder, tmp_pa
             box |= {"grid": [[number + 0.5]], "late": [{"n": number}]}
         return {"id": number, "boxes": [box, None][: number % 3] if number % 7 else None}
 
-    monkeypatch.setattr("shardmill.sources.formats.limits._MAX_CELLS", 20)
+    monkeypatch.setattr("shardmill.inputs.formats.limits._MAX_CELLS", 20)
     files = {"a.jsonl": [row(n, False) for n in range(30)], "b.jsonl": [row(n, True) for n in range(30, 60)]}
     for name, rows in files.items():
         (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
@@ -183,7 +183,7 @@ def test_json_that_is_converted_in_slices_keeps_its_nested_values(folder, tmp_pa
 
 
 def test_csv_that_is_converted_in_slices_keeps_its_values(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardmill.sources.formats.limits._MAX_CELLS", 20)
+    monkeypatch.setattr("shardmill.inputs.formats.limits._MAX_CELLS", 20)
     rows = [{"id": n, "word": "é" * (n % 4) or None, "price": n * 100 + 0.5 if n % 5 else None} for n in range(50)]
     lines = [f"{row['id']};{row['word'] or ''};{format(row['price'], ',') if row['price'] else 'NA'}" for row in rows]
     (tmp_path / "in.csv").write_text("\n".join(["id;word;price", *lines]))

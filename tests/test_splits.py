@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from shardmill import ShardmillError
-from shardmill.sources.splits import split_by_key
+from shardmill.pipeline.splits import split_by_key
 from tests.projects import ids
 
 FRACTIONS = {"train": 0.8, "test": 0.2}

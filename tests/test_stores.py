@@ -14,8 +14,8 @@ import shardmill
 from shardmill.errors import ConflictError, NotFoundError
 from shardmill.metadata import paths
 from shardmill.metadata.paths import Note
-from shardmill.repo.shards import fault
-from shardmill.storage.base import ObjectStorage, Write
+from shardmill.repo.stored_shards import fault
+from shardmill.storage.interface import ObjectStorage, Write
 from shardmill.upkeep.audit import audit
 from tests.conftest import GCS, HUB, REAL
 from tests.projects import opened

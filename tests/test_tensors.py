@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.parquet import thrift
+from shardmill.arrow.values import nested
 from shardmill.parquet.decoding import column_span
-from shardmill.parquet.list_columns import ListColumn
-from shardmill.parquet.splice import read_footer, split_pages, view
-from shardmill.parquet.structs import OffsetIndex, PageHeader
-from shardmill.tables.values import nested
+from shardmill.parquet.lists.list_columns import ListColumn
+from shardmill.parquet.wire import thrift
+from shardmill.parquet.wire.splice import read_footer, split_pages, view
+from shardmill.parquet.wire.structs import OffsetIndex, PageHeader
 from tests.places import Folder, load_dataset
 from tests.random_tables import bits
 
@@ -152,7 +152,7 @@ def test_ragged_rows_come_back_from_flat_pages(tmp_path_factory, dtype, distinct
     folder = Folder(tmp_path_factory.mktemp("ragged"))
     with pytest.MonkeyPatch.context() as patch:
         for module in ("ragged", "list_columns"):
-            patch.setattr(f"shardmill.parquet.{module}.PAGE_VALUES", 1001)
+            patch.setattr(f"shardmill.parquet.lists.{module}.PAGE_VALUES", 1001)
         shardmill.push(table, folder.location)
         assert bits(shardmill.load(folder.location).to_table()) == bits(table)
 
@@ -190,7 +190,7 @@ def test_token_ids_are_small_and_open_everywhere_with_a_true_page_index(folder):
 
 
 def test_a_fault_in_encoding_flat_pages_stops_the_push(folder, monkeypatch):
-    monkeypatch.setattr("shardmill.parquet.flat_encoding._plain", lambda values: values[::-1].copy().view("u1"))
+    monkeypatch.setattr("shardmill.parquet.lists.flat_encoding._plain", lambda values: values[::-1].copy().view("u1"))
     with pytest.raises(ShardmillError, match='column "x" does not decode to what was encoded'):
         shardmill.push({"x": tensor("few", "f4", (100,))}, folder.location)
     assert not folder.shards()

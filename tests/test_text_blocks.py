@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardmill
-from shardmill.sources.files import FileReader, InputFile
-from shardmill.sources.shaper import Shaper
-from shardmill.sources.spool import Spool
+from shardmill.arrow.schemas import conformed
+from shardmill.convert.normalizer import Shaper
+from shardmill.inputs.parsing import FileReader, InputFile
+from shardmill.inputs.spool import Spool
 from shardmill.spec import Column, ReadOptions
-from shardmill.tables.schemas import conformed
 from tests.random_tables import bits
 
 block_sizes = st.sampled_from([5, 23, 200, 100_000])
@@ -28,7 +28,7 @@ def read(kind, text, block_bytes, spool_size=10**7, columns=None, **options):
     reader = FileReader(kind, ReadOptions(**options), columns or {}, Spool(spool_size))
     shaper = Shaper(columns or {}, True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shardmill.sources.formats.lines.BLOCK_BYTES", block_bytes)
+        patch.setattr("shardmill.inputs.formats.lines.BLOCK_BYTES", block_bytes)
         tables = list(shaper.shape(reader.read(file, reader.infer([file])), file.name, file.folder, copy=False))
     return pa.concat_tables(conformed(table, shaper.schema) for table in tables)
 

@@ -18,7 +18,7 @@ from polars.testing import parametric
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.sources.batches import tables_of
+from shardmill.convert.batches import tables_of
 from tests.places import Folder
 from tests.random_layouts import disguised
 from tests.random_tables import bits, random_table, schemas

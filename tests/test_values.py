@@ -17,8 +17,8 @@ from PIL import Image
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.tables.digests import Digest
-from shardmill.tables.sizes import row_sizes
+from shardmill.arrow.digests import Digest
+from shardmill.arrow.sizes import row_sizes
 from tests.places import Folder, load_dataset
 from tests.projects import ids
 from tests.random_tables import bits, random_table, schemas

@@ -10,13 +10,13 @@ if TYPE_CHECKING:
     from shardmill.pipeline.push import push
     from shardmill.reader.dataset import load
     from shardmill.repository import Repository
-    from shardmill.sources.generators import Chunk
+    from shardmill.sources.generator import Chunk
 
 __all__ = ["Chunk", "Repository", "ShardmillError", "load", "push", "run"]
 
 # Resolved on first use, so that parsing a DAG or printing `--help` does not wait for pyarrow.
 _HOMES = {
-    "Chunk": "sources.generators",
+    "Chunk": "sources.generator",
     "Repository": "repository",
     "load": "reader.dataset",
     "push": "pipeline.push",

@@ -7,31 +7,31 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import RepoMissingError, SpecError, disk_errors
-from shardmill.health.report import render_report
-from shardmill.health.status import Assessment, Status, assess
+from shardmill.insight.inspection import Inspection, inspect
+from shardmill.insight.preview import summarised_rows
+from shardmill.insight.report import render_report
+from shardmill.insight.status import Assessment, Status, assess
+from shardmill.insight.tokens import Limits, TokenEstimate, count_tokens
 from shardmill.locations import Connect, Location, PathOrUrl, dataset_locations
 from shardmill.metadata import paths
-from shardmill.progress import Listener, log_progress
 from shardmill.repo import destination_at, open_destination
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log
 from shardmill.repo.transaction import Transaction
 from shardmill.repo.versions import Reference, open_snapshot, resolve
+from shardmill.runtime.progress import Listener, log_progress
+from shardmill.runtime.units import parse_duration, parse_size
 from shardmill.spec import load_spec, spec_file_of
-from shardmill.stats.inspection import Inspection, inspect
-from shardmill.stats.preview import summarised_rows
-from shardmill.stats.tokens import Limits, TokenEstimate, count_tokens
 from shardmill.storage import default_credentials
-from shardmill.units import parse_duration, parse_size
 from shardmill.upkeep.audit import audit_earlier
 from shardmill.upkeep.drop import Dropped, drop
 from shardmill.upkeep.gc import Collected, collect
-from shardmill.upkeep.history import Diff, LogEntry, diff, log_entries
 from shardmill.upkeep.pull import Pulled, Selection, pull
 from shardmill.upkeep.restore import Restored, restore
 from shardmill.upkeep.sync import Synced, sync
 from shardmill.upkeep.tags import Tagged, delete_tag, set_tag
 from shardmill.upkeep.verify import Verification, audit_all
+from shardmill.upkeep.versions import Diff, LogEntry, diff, log_entries
 
 Names = str | Iterable[str]
 

@@ -9,8 +9,8 @@ from airflow.sdk.exceptions import AirflowSkipException
 
 import shardmill
 from shardmill.errors import CheckError
+from shardmill.runtime.units import counted
 from shardmill.spec import Spec
-from shardmill.units import counted
 from shardmill_airflow.hooks import credentials
 from shardmill_airflow.operators import SpecOperator
 from shardmill_airflow.settings import task_arguments

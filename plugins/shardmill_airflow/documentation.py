@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from shardmill.names import as_markdown
+from shardmill.runtime.units import counted, human_size
 from shardmill.spec import SourceSettings, Spec
 from shardmill.spec.folders import SpecFolder
 from shardmill.spec.schedules import schedule_warnings
-from shardmill.units import counted, human_size
 
 WARNING_TAG = "Warning: see Dag Docs"  # of all that a DAG can say, only its tags are shown without a click
 

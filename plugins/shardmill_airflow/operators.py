@@ -22,8 +22,8 @@ from shardmill.errors import (
     SpecError,
     TransientError,
 )
+from shardmill.runtime.stopping import Stopped
 from shardmill.spec import Spec, load_spec
-from shardmill.stopping import Stopped
 from shardmill_airflow.events import emit
 from shardmill_airflow.form import overrides
 from shardmill_airflow.hooks import credentials
@@ -32,7 +32,7 @@ from shardmill_airflow.runs import label_task, partition_of, rendered_partition,
 
 if TYPE_CHECKING:
     from shardmill.pipeline.run import Run
-    from shardmill.sources.base import Worker
+    from shardmill.sources.source import Worker
 
 
 class SpecOperator(BaseOperator):
@@ -84,7 +84,7 @@ class SpecOperator(BaseOperator):
         return load_spec(Path(self.spec_file))
 
     def worker(self) -> "Worker":
-        from shardmill.sources.base import Worker
+        from shardmill.sources.source import Worker
 
         return Worker(Path(self.spec_file).parent, credentials)
 
@@ -125,7 +125,7 @@ class WaitForInputSensor(BaseSensorOperator, RequestReader):
             raise
 
     def poke(self, context: Context) -> bool:
-        from shardmill.sources.inputs import awaited_input
+        from shardmill.inputs.discovery import awaited_input
 
         with self.failing_clearly():
             spec = self.spec()
@@ -258,7 +258,7 @@ class BuildOperator(RangeOperator):
     """Generate, encode and upload a range of chunks, holding only a few shards on disk."""
 
     def perform(self, context: Context) -> None:
-        from shardmill.pipeline.build import build
+        from shardmill.pipeline.streaming import build
 
         run = self.planned(context)
         build(run, self.share(run), work_folder())
@@ -268,7 +268,7 @@ class VerifyOperator(StageOperator):
     """Check row counts, checksums, schemas and size ratios at every destination."""
 
     def perform(self, context: Context) -> None:
-        from shardmill.pipeline.verify import verify_stored
+        from shardmill.pipeline.verify_run import verify_stored
 
         verify_stored(self.with_current_checks(self.planned(context)))
 
@@ -286,7 +286,7 @@ class PublishOperator(StageOperator):
     def perform(self, context: Context) -> dict[str, Any]:
         from shardmill.pipeline.publish import publish
         from shardmill.pipeline.staged import clean_up
-        from shardmill.pipeline.verify import verify_stored
+        from shardmill.pipeline.verify_run import verify_stored
 
         run = self.with_current_checks(self.planned(context))
         outcome = publish(run, verify_stored(run), work_folder())

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmill
-from shardmill.tables.values import nested
+from shardmill.arrow.values import nested
 from tests.projects import ROOT
 
 pytestmark = pytest.mark.e2e

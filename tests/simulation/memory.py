@@ -15,7 +15,7 @@ import google_crc32c
 
 from shardmill.errors import ConflictError, NotFoundError
 from shardmill.locations import Scheme
-from shardmill.storage.base import BranchingStorage, Copy, Entry, ObjectStorage, Revision, Storage, Uploaded, Write
+from shardmill.storage.interface import BranchingStorage, Copy, Entry, ObjectStorage, Revision, Storage, Uploaded, Write
 
 SCHEME = Scheme("memory", "tests.simulation.memory:open_memory", "mem://", r"[^/]+", "mem://name")
 

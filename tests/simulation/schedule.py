@@ -74,7 +74,7 @@ class Schedule:
                 patch.object(locations, "SCHEMES", [*locations.SCHEMES, memory.SCHEME]),
                 patch.object(Memory, "disks", {disk: Disk() for disk in self.disks}),
                 patch.object(Memory, "gate", self._scheduler.gate),
-                patch("shardmill.threads.ThreadPoolExecutor", InlineExecutor),
+                patch("shardmill.runtime.threads.ThreadPoolExecutor", InlineExecutor),
                 patch("time.time", lambda: START + next(ticks)),
                 patch("secrets.token_hex", lambda size: f"{next(ids):0{2 * size}x}"),
                 patch.dict(os.environ, environment),

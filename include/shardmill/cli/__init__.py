@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from shardmill.cli import reading, versions, writing
+from shardmill.cli import read_commands, version_commands, write_commands
 from shardmill.cli.signals import ended_by_signals
 from shardmill.errors import ShardmillError
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (*writing.COMMANDS, *versions.COMMANDS, *reading.COMMANDS):
+for command in (*write_commands.COMMANDS, *version_commands.COMMANDS, *read_commands.COMMANDS):
     app.command()(command)
 
 

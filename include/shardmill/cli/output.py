@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from shardmill.progress import Listener, Progress
+from shardmill.runtime.progress import Listener, Progress
 
 if TYPE_CHECKING:
+    from shardmill.insight.inspection import Inspection
+    from shardmill.insight.tokens import TokenEstimate
     from shardmill.pipeline.outcome import Outcome
-    from shardmill.stats.inspection import Inspection
-    from shardmill.stats.tokens import TokenEstimate
     from shardmill.upkeep.gc import Collected
-    from shardmill.upkeep.history import LogEntry
+    from shardmill.upkeep.versions import LogEntry
 
 
 @contextmanager
@@ -80,7 +80,7 @@ def _printable(text: str) -> str:
 
 
 def outcome_text(outcome: "Outcome") -> str:
-    from shardmill.units import counted
+    from shardmill.runtime.units import counted
 
     reused = [f"Reused {counted(outcome.reused_chunks, 'finished chunk')}."] if outcome.reused_chunks else []
     return "\n".join([str(outcome), *reused, *(f"  {location}" for location in outcome.destinations.values())])
@@ -96,7 +96,7 @@ def rows_text(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def log_text(commits: "Sequence[LogEntry]") -> str:
-    from shardmill.units import listed
+    from shardmill.runtime.units import listed
 
     rows = []
     for commit in commits:
@@ -108,7 +108,7 @@ def log_text(commits: "Sequence[LogEntry]") -> str:
 
 
 def gc_text(results: "Mapping[str, Collected]", dry_run: bool) -> str:
-    from shardmill.units import counted, human_size, listed
+    from shardmill.runtime.units import counted, human_size, listed
 
     lines = []
     for location, found in results.items():
@@ -125,7 +125,7 @@ def gc_text(results: "Mapping[str, Collected]", dry_run: bool) -> str:
 
 
 def inspection_text(facts: "Inspection") -> str:
-    from shardmill.units import counted, human_count, human_size
+    from shardmill.runtime.units import counted, human_count, human_size
 
     about = "" if facts.snapshot else "about "
     lines = {
@@ -163,7 +163,7 @@ def inspection_text(facts: "Inspection") -> str:
 
 
 def tokens_text(estimates: "Sequence[TokenEstimate]", total: dict[str, Any]) -> str:
-    from shardmill.units import human_count
+    from shardmill.runtime.units import human_count
 
     ends = {
         "exact": "exact",

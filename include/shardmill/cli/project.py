@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from shardmill.errors import SpecError, disk_errors
-from shardmill.units import listed
+from shardmill.runtime.units import listed
 
 _TEMPLATE = Path(__file__).with_name("template")
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from shardmill.stopping import Stopped
+from shardmill.runtime.stopping import Stopped
 
 _LONGEST_STOP = 7  # seconds; saving a checkpoint gets fewer
 

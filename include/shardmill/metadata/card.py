@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from shardmill.arrow.schemas import describe
 from shardmill.errors import StoreError
 from shardmill.locations import Location
 from shardmill.metadata import paths
@@ -14,8 +15,7 @@ from shardmill.metadata.features import card_features
 from shardmill.metadata.head import Head
 from shardmill.metadata.yaml_edits import EntangledError, edit_yaml
 from shardmill.names import as_markdown
-from shardmill.tables.schemas import describe
-from shardmill.units import human_count, human_size
+from shardmill.runtime.units import human_count, human_size
 
 _BEGIN, _END = "<!-- shardmill: this section is rewritten at each publish -->", "<!-- shardmill: end -->"
 _FRONT_MATTER = re.compile(r"\A(\s*)---[ \t]*\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)

@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from shardmill.tables.schemas import FEATURE, is_any_list, tensor_parts
+from shardmill.arrow.schemas import FEATURE, is_any_list, tensor_parts
 
 Feature = dict[str, Any]
 FeaturePath = tuple[str | None, ...]  # a name for each struct field, and None for each list

@@ -6,13 +6,13 @@ from typing import Self
 import pyarrow as pa
 from pydantic import model_validator
 
-from shardmill.caching import cached_property
+from shardmill.arrow import schemas
 from shardmill.metadata.manifest import Loss, Manifest, PartitionName, SplitName, TokenCount, summed_tokens
 from shardmill.metadata.paths import CommitId
 from shardmill.metadata.records import Name, Natural, Record, StoredRecord
 from shardmill.names import short_hash
-from shardmill.tables import schemas
-from shardmill.units import counted, human_count
+from shardmill.runtime.caching import cached_property
+from shardmill.runtime.units import counted, human_count
 
 FORMAT = 2  # that a release must know in order to read what this one writes
 WRITER = 3  # that it must know in order to change it: format 3 only adds fields, which a reader of format 2 skips

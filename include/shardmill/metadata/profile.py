@@ -9,11 +9,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
+from shardmill.arrow.levels import leaf_bytes
+from shardmill.arrow.schemas import is_any_list
+from shardmill.arrow.selecting import drop_nulls
+from shardmill.arrow.values import as_list, is_bytes, lengths
 from shardmill.metadata.records import Natural, Record
-from shardmill.tables.levels import leaf_bytes
-from shardmill.tables.schemas import is_any_list
-from shardmill.tables.selecting import drop_nulls
-from shardmill.tables.values import as_list, is_bytes, lengths
 
 _COUNTS = ("rows", "nulls", "empty", "null_items", "nans", "infinities", "measured")
 _STEP_VALUES = 1 << 18  # measured at a time, so that the second and third pass find them in the processor's cache

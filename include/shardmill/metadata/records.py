@@ -6,8 +6,8 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
-from shardmill.caching import cached_property
 from shardmill.errors import DamagedError, ShardmillError
+from shardmill.runtime.caching import cached_property
 
 Natural = Annotated[int, Field(ge=0)]
 Name = Annotated[str, Field(pattern=r"^[0-9a-f]{8,64}$")]

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from shardmill.arrow.values import is_bytes
 from shardmill.spec.keys import Compatibility, Effort
-from shardmill.tables.values import is_bytes
 
 LEVELS: dict[Effort, tuple[int, ...]] = {"fast": (), "balanced": (3, 9), "max": (3, 9, 19)}  # tried after level 1
 SAVINGS = {3: 0.005, 9: 0.02, 19: 0.03}  # what a level must save over the best lower one: the slower, the more

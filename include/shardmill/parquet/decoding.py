@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.errors import DataError
-from shardmill.units import counted
+from shardmill.runtime.units import counted
 
 BATCH_BYTES = 64_000_000
 _MAX_BATCH_ROWS = 1 << 20

@@ -15,15 +15,15 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pyarrow import types
 
+from shardmill.arrow.canonical import plain
+from shardmill.arrow.schemas import is_any_list, plain_type, quoted, unified
+from shardmill.arrow.selecting import drop_nulls
+from shardmill.arrow.values import as_list, list_slots, null_mask
 from shardmill.errors import DataError
-from shardmill.parquet import thrift
 from shardmill.parquet.decoding import leaves_of, without_rows
-from shardmill.parquet.splice import MAGIC, file_ending, footer_bytes, view
-from shardmill.parquet.structs import FIXED_LEN_BYTE_ARRAY, INT96, TypedFooter
-from shardmill.tables.plain import plain
-from shardmill.tables.schemas import is_any_list, plain_type, quoted, unified
-from shardmill.tables.selecting import drop_nulls
-from shardmill.tables.values import as_list, list_slots, null_mask
+from shardmill.parquet.wire import thrift
+from shardmill.parquet.wire.splice import MAGIC, file_ending, footer_bytes, view
+from shardmill.parquet.wire.structs import FIXED_LEN_BYTE_ARRAY, INT96, TypedFooter
 
 Unit = Literal["ns", "us"]
 _LAYOUT = np.dtype([("nanoseconds", "<i8"), ("day", "<i4")])

@@ -11,14 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import types
 
-from shardmill.parquet import thrift
+from shardmill.arrow.values import as_array
 from shardmill.parquet.decoding import without_rows
-from shardmill.parquet.flat_pages import NotFlatError
-from shardmill.parquet.list_columns import ListColumn
+from shardmill.parquet.lists.list_columns import ListColumn
 from shardmill.parquet.pieces import counts_its_rows
-from shardmill.parquet.splice import EncodedGroup, Page, split_pages, view
-from shardmill.parquet.structs import DATA_PAGE, DICTIONARY_PAGE, ColumnChunk, ColumnMetaData, OffsetIndex
-from shardmill.tables.values import as_array
+from shardmill.parquet.wire import thrift
+from shardmill.parquet.wire.flat_pages import NotFlatError
+from shardmill.parquet.wire.splice import EncodedGroup, Page, split_pages, view
+from shardmill.parquet.wire.structs import DATA_PAGE, DICTIONARY_PAGE, ColumnChunk, ColumnMetaData, OffsetIndex
 
 Span = tuple[int, int]  # start and length
 

@@ -7,9 +7,9 @@ from itertools import pairwise
 import pyarrow as pa
 from pyarrow import types
 
-from shardmill.parquet.flat_encoding import PAGE_VALUES
-from shardmill.parquet.splice import EncodedColumn, EncodedGroup
-from shardmill.tables.schemas import tensor_parts
+from shardmill.arrow.schemas import tensor_parts
+from shardmill.parquet.lists.flat_encoding import PAGE_VALUES
+from shardmill.parquet.wire.splice import EncodedColumn, EncodedGroup
 
 _EXTRA_SHARE = 0.15  # of a group's bytes, that may be fetched twice when it is read piece by piece
 

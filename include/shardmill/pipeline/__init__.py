@@ -1,1 +1,1 @@
-"""The stages of a run, and the upkeep of a dataset. The CLI, the Python API and the operators all call these."""
+"""The stages of a run: plan, generate, write, upload, verify and publish. `run`, `push` and Airflow all call these."""

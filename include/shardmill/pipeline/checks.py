@@ -5,15 +5,15 @@ import statistics
 from bisect import bisect
 from collections.abc import Sequence
 
+from shardmill.arrow import schemas
 from shardmill.errors import CheckError, SpecError
 from shardmill.metadata.head import Head, Summary, Totals
 from shardmill.metadata.manifest import Manifest, merged_columns
 from shardmill.names import MAX_SHARDS
 from shardmill.parquet.decoding import leaves_of
 from shardmill.pipeline.plan import Plan
-from shardmill.sources.generators import GeneratorSource
-from shardmill.tables import schemas
-from shardmill.units import counted, human_size
+from shardmill.runtime.units import counted, human_size
+from shardmill.sources.generator import GeneratorSource
 
 log = logging.getLogger(__name__)
 

@@ -23,14 +23,14 @@ import pyarrow as pa
 
 from shardmill.errors import ShardmillError
 from shardmill.metadata.manifest import Receipt
-from shardmill.parquet.shards import Encoded
-from shardmill.pipeline.encode import encode
+from shardmill.parquet.writing.shards import Encoded
 from shardmill.pipeline.generate import Generation
 from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.run import Run
-from shardmill.progress import Progress
-from shardmill.sources.base import Worker
+from shardmill.pipeline.write import encode
+from shardmill.runtime.progress import Progress
 from shardmill.sources.local_modules import program_path
+from shardmill.sources.source import Worker
 
 _EXIT_SECONDS = 30  # that a process gets to clean up after its last chunk
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from shardmill.metadata.manifest import Receipt
 from shardmill.pipeline.plan import Job
-from shardmill.sources.generators import GeneratorSource
+from shardmill.sources.generator import GeneratorSource
 
 _MANY_SHARDS = 500  # as many as the Hub's own viewer copies in one commit
 _MARGIN = 1.1  # a shard ends on a row group, so it may fall short of its size

@@ -6,19 +6,19 @@ from collections.abc import Generator, Iterator
 
 import pyarrow as pa
 
+from shardmill.arrow import schemas
+from shardmill.arrow.digests import Digest
+from shardmill.arrow.row_sums import add_row_sums, sum_rows
+from shardmill.convert.normalizer import Shaper
 from shardmill.errors import DataError, RowError
 from shardmill.metadata.manifest import Dependencies, Loss
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.pipeline.run import Run
-from shardmill.sources.code import Modules
-from shardmill.sources.local_names import LocalNames
-from shardmill.sources.shaper import Shaper
-from shardmill.sources.splits import Splits, split_by_key, split_rows
-from shardmill.tables import schemas
-from shardmill.tables.digests import Digest
-from shardmill.tables.row_hashes import add_row_sums, sum_rows
-from shardmill.threads import ThreadPool
+from shardmill.pipeline.splits import Splits, split_by_key, split_rows
+from shardmill.runtime.threads import ThreadPool
+from shardmill.sources.user_code import Modules
+from shardmill.storage.local_names import LocalNames
 
 log = logging.getLogger(__name__)
 

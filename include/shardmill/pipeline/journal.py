@@ -10,8 +10,8 @@ from shardmill.metadata.records import Record
 from shardmill.names import short_hash, unique_id
 from shardmill.pipeline.plan import Plan
 from shardmill.repo.staging import Staging
+from shardmill.runtime.threads import each
 from shardmill.spec.keys import Checks
-from shardmill.threads import each
 
 _SHARED = "shared-"
 

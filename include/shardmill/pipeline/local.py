@@ -8,15 +8,15 @@ from typing import Any
 
 from shardmill.errors import DataError, GeneratorError, SpecError, StoreError, TransientError
 from shardmill.locations import PathOrUrl
-from shardmill.pipeline.build import build
 from shardmill.pipeline.journal import record_failure
 from shardmill.pipeline.outcome import Outcome
 from shardmill.pipeline.plan import spec_job
 from shardmill.pipeline.publish import publish
 from shardmill.pipeline.run import Run, begin, claim
-from shardmill.pipeline.verify import verify
-from shardmill.progress import Listener, log_progress
-from shardmill.sources.base import Worker
+from shardmill.pipeline.streaming import build
+from shardmill.pipeline.verify_run import verify
+from shardmill.runtime.progress import Listener, log_progress
+from shardmill.sources.source import Worker
 from shardmill.spec import load_spec
 
 _MAX_PROCESSES = 256

@@ -2,7 +2,7 @@
 
 from shardmill.metadata.records import Record
 from shardmill.repo.replacements import Replacement
-from shardmill.units import counted, human_size
+from shardmill.runtime.units import counted, human_size
 
 
 class Outcome(Record):

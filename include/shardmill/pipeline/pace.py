@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Collection
 
-from shardmill.progress import Progress
-from shardmill.units import counted, human_count, human_duration
+from shardmill.runtime.progress import Progress
+from shardmill.runtime.units import counted, human_count, human_duration
 
 
 class Pace:

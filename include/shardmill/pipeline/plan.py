@@ -8,25 +8,25 @@ from typing import Annotated, Any, Self
 import pyarrow as pa
 from pydantic import Field
 
+from shardmill.arrow import schemas
 from shardmill.errors import CheckError, SpecError
+from shardmill.inputs.discovery import input_patterns, list_inputs, with_splits
+from shardmill.inputs.layout import MEDIA_FOLDERS
 from shardmill.metadata import paths
 from shardmill.metadata.about import About
-from shardmill.metadata.layout import MEDIA_FOLDERS
 from shardmill.metadata.manifest import Dependencies, Receipt, Recipe
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.pipeline.policies import ReplacePartition, WritePolicy
-from shardmill.sources.base import Worker
-from shardmill.sources.file_source import FileSource
-from shardmill.sources.generators import GeneratorSource
-from shardmill.sources.inputs import input_patterns, list_inputs, with_splits
-from shardmill.sources.media_source import MediaSource
+from shardmill.sources.files import FileSource
+from shardmill.sources.generator import GeneratorSource
+from shardmill.sources.media_folders import MediaSource
 from shardmill.sources.memory import MemorySource
+from shardmill.sources.source import Worker
 from shardmill.spec import ReadOptions, Settings, Spec
 from shardmill.spec.keys import Checks
 from shardmill.spec.periods import Unit
 from shardmill.spec.schedules import schedule_warnings
-from shardmill.tables import schemas
 
 CODE_KEYS = {"code", "version"}  # the part of a basis that a user can vouch for
 _SHAPE_SHARDS = {

@@ -11,7 +11,7 @@ from shardmill.metadata.manifest import Manifest, Part
 from shardmill.metadata.records import Record
 from shardmill.repo.change import Wanted
 from shardmill.repo.snapshot import Snapshot
-from shardmill.units import listed
+from shardmill.runtime.units import listed
 
 Contents = Mapping[str, str]  # by split, a digest of its values
 

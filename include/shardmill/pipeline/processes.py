@@ -14,11 +14,11 @@ import pyarrow as pa
 
 from shardmill.errors import GeneratorError, disk_errors
 from shardmill.metadata.manifest import Receipt
-from shardmill.parquet.shards import Encoded
+from shardmill.parquet.writing.shards import Encoded
 from shardmill.pipeline.chunk_process import ChunkProcess, ProcessDiedError
 from shardmill.pipeline.run import Run
-from shardmill.threads import ThreadPool
-from shardmill.units import listed
+from shardmill.runtime.threads import ThreadPool
+from shardmill.runtime.units import listed
 
 log = logging.getLogger(__name__)
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection
 
+from shardmill.arrow import schemas
 from shardmill.errors import CheckError, DamagedError, SpecError
 from shardmill.metadata.manifest import Manifest, Part
 from shardmill.pipeline.run import Run
 from shardmill.repo.change import Change, Wanted
 from shardmill.repo.snapshot import Snapshot
-from shardmill.tables import schemas
-from shardmill.units import listed
+from shardmill.runtime.units import listed
 
 
 class Publication(Change):

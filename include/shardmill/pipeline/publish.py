@@ -10,7 +10,7 @@ from shardmill.pipeline.outcome import Outcome
 from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.publication import Publication
 from shardmill.pipeline.run import Run
-from shardmill.pipeline.verify import Verified
+from shardmill.pipeline.verify_run import Verified
 from shardmill.repo.comparison import compare
 from shardmill.repo.destination import Destination
 from shardmill.repo.proposals import Committed

@@ -7,17 +7,17 @@ from shardmill.errors import DamagedError, ExpiredError
 from shardmill.locations import PathOrUrl, dataset_locations
 from shardmill.metadata.manifest import Manifest
 from shardmill.names import check_partition, check_split
+from shardmill.pipeline.fingerprints import given_rows
 from shardmill.pipeline.local import complete
 from shardmill.pipeline.outcome import Outcome
 from shardmill.pipeline.plan import Job
 from shardmill.pipeline.policies import WriteSplits
 from shardmill.pipeline.publish import publish
 from shardmill.pipeline.run import Claim, Run, begin, claim
-from shardmill.pipeline.surveys import given_rows
-from shardmill.pipeline.verify import Verified
-from shardmill.progress import Listener, log_progress
+from shardmill.pipeline.verify_run import Verified
 from shardmill.repo.snapshot import Snapshot
-from shardmill.sources.base import Worker
+from shardmill.runtime.progress import Listener, log_progress
+from shardmill.sources.source import Worker
 from shardmill.spec import Settings, validated
 from shardmill.spec.keys import Checks, Compatibility, Effort
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from shardmill.arrow import schemas
 from shardmill.errors import DamagedError, NotFoundError
 from shardmill.locations import Connect
 from shardmill.metadata.card import render_card
@@ -14,6 +15,7 @@ from shardmill.metadata.head import EMPTY
 from shardmill.metadata.manifest import Receipt
 from shardmill.metadata.paths import Note
 from shardmill.metadata.records import Record
+from shardmill.metadata.token_counts import load_counter
 from shardmill.pipeline.checks import check_shard_limit
 from shardmill.pipeline.commit_size import commit_size_warning
 from shardmill.pipeline.journal import Journal, new_attempt, retire_attempts
@@ -21,19 +23,17 @@ from shardmill.pipeline.pace import Pace
 from shardmill.pipeline.plan import Job, Plan
 from shardmill.pipeline.reuse import find_reuse
 from shardmill.pipeline.spelling import check_spelling
-from shardmill.progress import Listener, Progress, log_progress
 from shardmill.repo import open_destination
 from shardmill.repo.destination import Destination
 from shardmill.repo.replication import Copier
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging
 from shardmill.repo.turns import Turn
-from shardmill.sources.base import ChunkReader, Worker
+from shardmill.runtime.progress import Listener, Progress, log_progress
+from shardmill.runtime.threads import each
+from shardmill.runtime.units import counted
+from shardmill.sources.source import ChunkReader, Worker
 from shardmill.spec import DestinationSettings, Settings
-from shardmill.tables import schemas
-from shardmill.threads import each
-from shardmill.tokenizing import load_counter
-from shardmill.units import counted
 
 log = logging.getLogger(__name__)
 

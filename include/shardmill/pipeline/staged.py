@@ -10,14 +10,14 @@ import pyarrow as pa
 from shardmill.errors import SpecError, StoreError, disk_errors
 from shardmill.metadata.manifest import Receipt
 from shardmill.metadata.records import Record
-from shardmill.pipeline.encode import encode
 from shardmill.pipeline.generate import Generation, Tally
 from shardmill.pipeline.journal import owner_of
 from shardmill.pipeline.run import Run
 from shardmill.pipeline.upload import Uploader
-from shardmill.progress import Progress
-from shardmill.scratch import scratch
-from shardmill.units import counted, human_size
+from shardmill.pipeline.write import encode
+from shardmill.runtime.progress import Progress
+from shardmill.runtime.scratch import scratch
+from shardmill.runtime.units import counted, human_size
 
 # A step's record is written last, so a folder without it is a fragment and is made again.
 _TALLY, _RECEIPT = "tally.json", "receipt.json"

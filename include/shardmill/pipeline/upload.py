@@ -12,8 +12,8 @@ from shardmill.metadata import paths
 from shardmill.metadata.manifest import Receipt, Shard
 from shardmill.repo.staging import Copies, Staging
 from shardmill.repo.turns import Turn
-from shardmill.stopping import is_stop
-from shardmill.threads import ThreadPool, each
+from shardmill.runtime.stopping import is_stop
+from shardmill.runtime.threads import ThreadPool, each
 
 _SECONDS_FOR_RECEIPTS = 1
 _SECONDS_FOR_CHECKPOINT = 3

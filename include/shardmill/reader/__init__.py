@@ -1,1 +1,1 @@
-"""Reading a dataset back: scans, training batches, a disk cache, and pull."""
+"""Reading a dataset back: scans, single rows and training batches, over one index of row groups."""

@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
-from shardmill.tables.values import lengths
+from shardmill.arrow.values import lengths
 
 Array = NDArray[Any]
 Batch = dict[str, Array]

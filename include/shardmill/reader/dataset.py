@@ -12,23 +12,23 @@ from shardmill.errors import SpecError
 from shardmill.names import check_partition
 from shardmill.parquet.decoding import BATCH_BYTES
 from shardmill.reader.arrays import Batch
-from shardmill.reader.batches import Batches
 from shardmill.reader.cache import Cache, default_folder
 from shardmill.reader.filters import Filter
 from shardmill.reader.index import Index, View
-from shardmill.reader.layouts import Layout, Remainder
 from shardmill.reader.opening import open_index
-from shardmill.reader.order import BY_ROW_GROUPS, Order, Shuffle
-from shardmill.reader.reading import Reading, Rows
 from shardmill.reader.scan import Scan
 from shardmill.reader.taking import take
+from shardmill.reader.training.epoch import Batches
+from shardmill.reader.training.order import BY_ROW_GROUPS, Order, Shuffle
+from shardmill.reader.training.reading import Reading, Rows
+from shardmill.reader.training.sharding import Layout, Remainder
 from shardmill.repo.versions import Reference
-from shardmill.units import parse_size
+from shardmill.runtime.units import parse_size
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from shardmill.reader.torch import TorchDataset
+    from shardmill.reader.training.torch_dataset import TorchDataset
 
 
 _SHUFFLE_BYTES = "1GB"
@@ -186,7 +186,7 @@ class Dataset:
     ) -> "TorchDataset":
         """`batches` as an `IterableDataset` with `set_epoch`. The rank is by default that of `torch.distributed`."""
         try:
-            from shardmill.reader.torch import TorchDataset, distributed_rank
+            from shardmill.reader.training.torch_dataset import TorchDataset, distributed_rank
         except ImportError:
             raise SpecError("`to_torch` needs PyTorch: install shardmill's `torch` extra.") from None
         own_rank, own_world_size = distributed_rank()

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from pyarrow import acero, types
 
 from shardmill.errors import SpecError
-from shardmill.metadata.layout import Keys
-from shardmill.reader.files import DataFile
+from shardmill.inputs.layout import Keys
+from shardmill.reader.data_files import DataFile
 from shardmill.reader.index import Index, RowGroup
-from shardmill.units import listed
+from shardmill.runtime.units import listed
 
 _MAX_FLOATS = 4  # each doubles the cases to try
 _FORMAT = ds.ParquetFileFormat()

@@ -9,16 +9,16 @@ from itertools import accumulate, pairwise
 import pyarrow as pa
 from pyarrow import types
 
+from shardmill.arrow import schemas
 from shardmill.errors import DataError, SpecError
+from shardmill.inputs.layout import Keys
 from shardmill.locations import Location
-from shardmill.metadata.layout import Keys
 from shardmill.reader.cache import Cache
-from shardmill.reader.fetching import Fetcher, rows_without_columns
-from shardmill.reader.files import DataFile
+from shardmill.reader.data_files import DataFile
+from shardmill.reader.fetch import Fetcher, rows_without_columns
 from shardmill.reader.nulls import columns_with_nulls, lacking_columns
-from shardmill.tables import schemas
-from shardmill.threads import each
-from shardmill.units import listed
+from shardmill.runtime.threads import each
+from shardmill.runtime.units import listed
 
 MayMatch = Callable[[Keys], bool]
 _ROW_OVERHEAD = 32  # bytes of the indices by which a row is moved to its place

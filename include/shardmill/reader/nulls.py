@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import types
 
+from shardmill.arrow.schemas import tensor_parts
 from shardmill.parquet.decoding import leaves_of
-from shardmill.tables.schemas import tensor_parts
 
 
 def lacking_columns(schema: pa.Schema, stored: pa.Schema, supplied: Iterable[str] = ()) -> set[str]:

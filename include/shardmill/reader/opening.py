@@ -7,9 +7,9 @@ from shardmill.errors import SpecError
 from shardmill.locations import Location, PathOrUrl
 from shardmill.metadata import paths
 from shardmill.reader.index import Index, View
-from shardmill.reader.own_index import OwnIndex
 from shardmill.reader.plain import PlainDataset, read_plain
 from shardmill.reader.plain_index import PlainIndex
+from shardmill.reader.shard_index import OwnIndex
 from shardmill.repo import destination_at
 from shardmill.repo.log import Log
 from shardmill.repo.snapshot import Snapshot

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.caching import cached_property
 from shardmill.parquet.decoding import leaves_of
 from shardmill.parquet.page_ranges import NotByPagesError, PageRange, Span, can_read_by_pages
-from shardmill.parquet.splice import read_footer
+from shardmill.parquet.wire.splice import read_footer
+from shardmill.runtime.caching import cached_property
 
 _WORTH_PAGING = 1_000_000  # values or bytes of a column in one group; fewer are likely to be one page
 

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmill.errors import NotFoundError, SpecError, StoreError
+from shardmill.inputs import layout
+from shardmill.inputs.configs import Configs
+from shardmill.inputs.listing import Found, find
+from shardmill.inputs.table_logs import without_table_logs
 from shardmill.locations import Location
-from shardmill.metadata import layout, paths
+from shardmill.metadata import paths
 from shardmill.metadata.card import parse_card
-from shardmill.metadata.configs import Configs
-from shardmill.reader.files import PlainFile
-from shardmill.reader.table_logs import without_table_logs
-from shardmill.storage.listing import Found, find
-from shardmill.units import listed
+from shardmill.reader.data_files import PlainFile
+from shardmill.runtime.units import listed
 
 Splits = dict[str, list[PlainFile]]
 

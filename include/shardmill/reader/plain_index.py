@@ -6,17 +6,17 @@ from itertools import chain
 
 import pyarrow as pa
 
-from shardmill.caching import cached_property
+from shardmill.arrow import schemas
+from shardmill.arrow.canonical import plain_table
 from shardmill.errors import DataError, SpecError, StoreError
 from shardmill.names import short_hash
 from shardmill.parquet.decoding import BATCH_BYTES, decoded_size, without_rows
 from shardmill.parquet.int96 import Fit, Int96Columns
-from shardmill.reader.files import DataFile
+from shardmill.reader.data_files import DataFile
 from shardmill.reader.index import GroupFinder, Index, MayMatch, RowGroup, View, check_split
 from shardmill.reader.plain import PlainDataset, read_plain
-from shardmill.tables import schemas
-from shardmill.tables.plain import plain_table
-from shardmill.threads import ordered_map
+from shardmill.runtime.caching import cached_property
+from shardmill.runtime.threads import ordered_map
 
 _KEPT_FOOTERS = 16
 _SAMPLED_GROUPS = 32

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardmill.reader.files import DataFile
+from shardmill.arrow.schemas import conformed
+from shardmill.arrow.selecting import filter_rows
+from shardmill.reader.data_files import DataFile
 from shardmill.reader.filters import Filter
 from shardmill.reader.index import Index, RowGroup
-from shardmill.tables.schemas import conformed
-from shardmill.tables.selecting import filter_rows
-from shardmill.threads import ordered_map
+from shardmill.runtime.threads import ordered_map
 
 _THREADS = 4
 _DECODED_AHEAD = 128_000_000  # of one row group; the rest of a larger one is decoded as it is asked for

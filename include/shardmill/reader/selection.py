@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 from shardmill.parquet.decoding import BATCH_BYTES
 from shardmill.reader.filters import Filter
 from shardmill.reader.index import Index, RowGroup
-from shardmill.reader.positions import Indices
-from shardmill.threads import each, ordered_map
+from shardmill.reader.training.positions import Indices
+from shardmill.runtime.threads import each, ordered_map
 
 _THREADS = 8
 

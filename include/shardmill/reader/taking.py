@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from shardmill.errors import SpecError
 from shardmill.reader.arrays import Batch, to_numpy
-from shardmill.reader.deliveries import Delivery
+from shardmill.reader.buffer import Output
 from shardmill.reader.index import Index
-from shardmill.reader.output import Output
-from shardmill.reader.positions import Indices
+from shardmill.reader.training.deliveries import Delivery
+from shardmill.reader.training.positions import Indices
 
 _THREADS = 8
 

@@ -1,12 +1,12 @@
 """A dataset at its destinations. Whatever changes one goes through a `Transaction`; nothing else writes a head."""
 
 from shardmill.locations import Connect, Location
-from shardmill.repo.branches import BranchingDestination
+from shardmill.repo.backends.hub import BranchingDestination
+from shardmill.repo.backends.object_store import ObjectDestination
 from shardmill.repo.destination import Destination
-from shardmill.repo.objects import ObjectDestination
 from shardmill.spec import DestinationSettings
 from shardmill.storage import default_credentials, open_storage
-from shardmill.storage.base import BranchingStorage, ObjectStorage, Storage
+from shardmill.storage.interface import BranchingStorage, ObjectStorage, Storage
 
 
 def open_destination(settings: DestinationSettings, connect: Connect = default_credentials) -> Destination:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from shardmill.locations import Location
 from shardmill.metadata.head import Head
 from shardmill.names import APPENDED
+from shardmill.repo.lineage import Order, order_of
 from shardmill.repo.log import Log
-from shardmill.repo.order import Order, order_of
 from shardmill.repo.snapshot import Snapshot
-from shardmill.units import counted, listed
+from shardmill.runtime.units import counted, listed
 
 
 @dataclass(frozen=True)

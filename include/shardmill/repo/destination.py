@@ -6,19 +6,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from shardmill.compat import format1
 from shardmill.errors import NotFoundError, RepoMissingError, StoreError
 from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.about import About
 from shardmill.metadata.card import parse_card
-from shardmill.metadata.commit import Commit
+from shardmill.metadata.log_records import Commit
 from shardmill.metadata.manifest import Manifest
-from shardmill.repo import format1, heads
+from shardmill.repo import head_file
 from shardmill.repo.log import list_commits
 from shardmill.repo.snapshot import Snapshot, read_snapshot
 from shardmill.repo.staging import Staging
-from shardmill.storage.base import Storage
-from shardmill.units import listed
+from shardmill.runtime.units import listed
+from shardmill.storage.interface import Storage
 
 _NOT_DATA = re.compile(rf"{paths.META}/.*|(.*/)?\..*|README\.md|LICEN[CS]E(\.\w+)?|lost\+found/.*")
 _LOOKS = 20  # at a head that is replaced each time that we look
@@ -88,7 +89,7 @@ class Destination(ABC):
     def writable(self) -> Snapshot:
         """Return the current snapshot as the base of a change. No earlier head may have been put back in its place."""
         snapshot = self._checked(_fault, _overtaken_by_log)
-        heads.check_understood(snapshot.head, self.location)
+        head_file.check_understood(snapshot.head, self.location)
         return snapshot
 
     def audited(self) -> Snapshot:
@@ -103,7 +104,7 @@ class Destination(ABC):
         return snapshot
 
     def no_dataset(self) -> NotFoundError:
-        return NotFoundError(f"{self.location} holds no shardmill dataset: {heads.PATH} is not there.")
+        return NotFoundError(f"{self.location} holds no shardmill dataset: {head_file.PATH} is not there.")
 
     def claim(self) -> Snapshot:
         """Make sure that we can publish here without harming what is there, and return the current snapshot."""
@@ -127,7 +128,7 @@ class Destination(ABC):
         """Whether nothing was ever published here, as opposed to the head being lost."""
         try:
             storage = self.storage.latest()
-            return storage.read_if_there(heads.PATH) is None and not _signs_of_publishing(storage)
+            return storage.read_if_there(head_file.PATH) is None and not _signs_of_publishing(storage)
         except RepoMissingError:
             return True
 
@@ -142,8 +143,8 @@ class Destination(ABC):
             if snapshot.version == judged.version:
                 break
         if not snapshot.exists:
-            raise heads.damaged_head(self.location, f"{heads.PATH} is not there, though {fault}")
-        raise heads.damaged_head(self.location, str(fault))
+            raise head_file.damaged_head(self.location, f"{head_file.PATH} is not there, though {fault}")
+        raise head_file.damaged_head(self.location, str(fault))
 
 
 def _fault(snapshot: Snapshot) -> str | None:

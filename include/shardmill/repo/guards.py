@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
+from shardmill.arrow import schemas
 from shardmill.errors import CheckError, SpecError
 from shardmill.locations import Location
 from shardmill.names import MAX_PARTITIONS
 from shardmill.repo.change import Wanted
 from shardmill.repo.snapshot import Snapshot
-from shardmill.tables import schemas
-from shardmill.units import listed
+from shardmill.runtime.units import listed
 
 
 def check_fits(base: Snapshot, wanted: Wanted, allow_new_columns: bool) -> None:

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
+from shardmill.compat import format1
 from shardmill.errors import DamagedError
 from shardmill.metadata import paths
-from shardmill.metadata.commit import Commit, Step
+from shardmill.metadata.log_records import Commit, Step
 from shardmill.metadata.paths import CommitId
 from shardmill.metadata.records import damaged, name_of_bytes
-from shardmill.repo import format1, heads
+from shardmill.repo import head_file
 from shardmill.repo.snapshot import Snapshot
-from shardmill.storage.base import ObjectStorage, Storage
-from shardmill.threads import each
+from shardmill.runtime.threads import each
+from shardmill.storage.interface import ObjectStorage, Storage
 
 _READ_SINGLY = 4  # most walks end at once; a longer one reads ahead
 _READ_AHEAD = 64
@@ -88,7 +89,7 @@ class Log:
         commit = parse_commit(data, wanted) or self._stand_in_for(wanted)
         if commit is None:
             how = "it is missing" if data is None else "its content does not match its name"
-            error = damaged(f"{self._storage.location}/{path}", how, heads.repair_advice(self._storage.location))
+            error = damaged(f"{self._storage.location}/{path}", how, head_file.repair_advice(self._storage.location))
             raise DamagedLogError(error, wanted)
         return commit
 

@@ -7,12 +7,12 @@ from shardmill.metadata import paths
 from shardmill.metadata.about import About
 from shardmill.metadata.card import check_editable
 from shardmill.metadata.paths import CommitId
-from shardmill.repo import heads
-from shardmill.storage.base import Storage
+from shardmill.repo import head_file
+from shardmill.storage.interface import Storage
 
 # One file of each kind. An ignore rule for one split or partition alone shows when its first file is sent.
 _SAMPLE_PATHS = (
-    heads.PATH,
+    head_file.PATH,
     paths.CARD,
     paths.shard("SPLIT", "NAME", 0, 0, "0" * 64),
     paths.manifest("NAME", "0" * 20),

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardmill.metadata.about import About
-from shardmill.metadata.commit import Commit, Transition
 from shardmill.metadata.head import Lineage, PartitionState, Summary
+from shardmill.metadata.log_records import Commit, Transition
 from shardmill.metadata.manifest import Manifest, Shard
 from shardmill.repo.snapshot import Snapshot
 

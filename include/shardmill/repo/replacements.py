@@ -3,11 +3,11 @@
 import shlex
 from collections.abc import Sequence
 
-from shardmill.metadata.commit import Transition
 from shardmill.metadata.head import PartitionState
+from shardmill.metadata.log_records import Transition
 from shardmill.metadata.records import Record
 from shardmill.repo.proposals import Result
-from shardmill.units import counted, listed
+from shardmill.runtime.units import counted, listed
 
 
 class Replacement(Record):

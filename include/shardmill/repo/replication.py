@@ -9,17 +9,17 @@ from shardmill.errors import ConflictError, ExpiredError, NotFoundError, Transie
 from shardmill.metadata.manifest import Shard
 from shardmill.metadata.paths import Note
 from shardmill.names import short_hash, unique_id
-from shardmill.progress import Listener, Progress
-from shardmill.repo.commits import commit
+from shardmill.repo.commit import commit
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log
 from shardmill.repo.proposals import Proposal, Result
-from shardmill.repo.shards import download
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging
-from shardmill.storage.base import Storage
-from shardmill.threads import ordered_map
-from shardmill.units import human_size, listed
+from shardmill.repo.stored_shards import download
+from shardmill.runtime.progress import Listener, Progress
+from shardmill.runtime.threads import ordered_map
+from shardmill.runtime.units import human_size, listed
+from shardmill.storage.interface import Storage
 
 Choose = Callable[[Snapshot, Snapshot], Proposal]  # from the target's snapshot and the source's
 

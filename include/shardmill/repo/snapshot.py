@@ -9,9 +9,9 @@ from shardmill.metadata import paths
 from shardmill.metadata.head import EMPTY, Head
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import damaged
-from shardmill.repo import heads
-from shardmill.storage.base import Storage
-from shardmill.threads import each
+from shardmill.repo import head_file
+from shardmill.runtime.threads import each
+from shardmill.storage.interface import Storage
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,14 @@ class Snapshot:
         """Explain why a partition's file is missing. That is damage only if the dataset still holds the partition."""
         now = read_snapshot(self.storage.latest())
         was_replaced = now.exists and now.head.manifest_of(partition) != self.head.manifest_of(partition)
-        was_squashed = now.storage.revision != self.storage.revision and not self.storage.read_if_there(heads.PATH)
+        was_squashed = now.storage.revision != self.storage.revision and not self.storage.read_if_there(head_file.PATH)
         return expired(self.location, self.head.snapshot) if was_replaced or was_squashed else damage
 
 
 def read_snapshot(storage: Storage) -> Snapshot:
     """Read the head in a storage, as it is pinned. Where there is none, the snapshot is empty."""
-    data, version = storage.read_versioned(heads.PATH)
-    head = EMPTY if data is None else heads.parse(data, storage.location)
+    data, version = storage.read_versioned(head_file.PATH)
+    head = EMPTY if data is None else head_file.parse(data, storage.location)
     return Snapshot(storage, head, version, exists=data is not None)
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Manifest, Receipt, Receipts, Shard
 from shardmill.metadata.paths import Note
-from shardmill.repo import shards as stored_shards
+from shardmill.repo import stored_shards
 from shardmill.repo.log import Log
 from shardmill.repo.turns import Turn
-from shardmill.storage.base import Entry, Storage
+from shardmill.storage.interface import Entry, Storage
 
 Copies = dict[str, list[Entry]]  # by the path that a shard has once published, the files that could be it
 

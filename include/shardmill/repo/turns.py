@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from shardmill.stopping import sleep
+from shardmill.runtime.stopping import sleep
 from shardmill.storage.retries import commit_seconds
 
 _MOST_TURNS = 32  # more tasks than this share turns, so that no wait is longer than a few minutes

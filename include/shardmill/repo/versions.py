@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from shardmill.errors import ExpiredError, SpecError
-from shardmill.metadata.commit import Step
 from shardmill.metadata.head import Head, PartitionState
+from shardmill.metadata.log_records import Step
 from shardmill.repo.log import Log
-from shardmill.repo.shards import missing_shards
 from shardmill.repo.snapshot import Snapshot, expired
-from shardmill.units import listed
+from shardmill.repo.stored_shards import missing_shards
+from shardmill.runtime.units import listed
 
 Reference = str | datetime  # a snapshot's id, a tag, or a time
 

@@ -1,1 +1,1 @@
-"""From generators and input files to Arrow tables that have the declared types and shapes."""
+"""Where the rows of a run come from: a generator, input files, a folder of media, or memory."""

@@ -5,11 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from shardmill.caching import cached_property
+from shardmill.inputs.discovery import Input
 from shardmill.metadata.records import Record
 from shardmill.names import MAX_SHARDS
+from shardmill.runtime.caching import cached_property
 from shardmill.sources.grouping import Finished, input_key, pack_keys, regroup
-from shardmill.sources.inputs import Input
 
 _SHARDS_A_CHUNK = 8  # in input bytes; every chunk ends in one shard that is not full
 

@@ -1,173 +1,135 @@
-"""Input files of any format, as batches."""
+"""Rows from input files."""
 
-import lzma
-import re
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
-from tempfile import TemporaryFile
-from typing import Any, BinaryIO, cast
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
 
 import pyarrow as pa
+from pydantic import Field
 
-from shardmill.errors import DataError
-from shardmill.metadata.layout import Keys, compression_of
-from shardmill.sources.batches import tables_of
-from shardmill.sources.formats import FORMATS
-from shardmill.sources.formats.base import UntypedFormat
-from shardmill.sources.formats.limits import ROW_LIMIT, TOO_DEEP, LimitError, check_rows, rows_per_table
-from shardmill.sources.saved_features import with_columns_renamed
-from shardmill.sources.spool import Spool
-from shardmill.spec import Column, ReadOptions
+from shardmill.arrow import schemas
+from shardmill.arrow.digests import Digest
+from shardmill.convert.normalizer import Shaper, unrounded
+from shardmill.inputs.discovery import Input, input_file
+from shardmill.inputs.parsing import FileReader, InputFile
+from shardmill.inputs.spool import Spool, spool_size
+from shardmill.metadata.manifest import Loss
+from shardmill.names import short_hash
+from shardmill.runtime.progress import Listener, Progress
+from shardmill.sources.file_groups import FileGroups, grouped
+from shardmill.sources.own_inputs import inherited_losses
+from shardmill.sources.source import ChunkReader, Tables, Worker
+from shardmill.spec import ReadOptions, Settings
 from shardmill.spec.keys import Format
-from shardmill.tables.schemas import quoted
-from shardmill.tables.shapes import REFUSALS
-from shardmill.threads import map_on_cores
 
-_READ_ERRORS = (pa.ArrowException, OSError, ValueError, EOFError, lzma.LZMAError)
-_ARROWS_DEPTH_LIMITS = re.compile("too deeply nested|recursion (depth|level)", re.IGNORECASE)
+log = logging.getLogger(__name__)
+
+
+class FileSource(FileGroups):
+    """Files of one format, whose rows are stored as they are."""
+
+    columns_may_differ: ClassVar[bool] = True
+
+    kind: Literal["files"] = "files"
+    format: Format
+    options: ReadOptions
+    connection: str | None = None
+    common_schema: str | None = None  # of all the files together, where they were surveyed beforehand
+    inherited_losses: dict[str, Loss] = {}
+    spool: Any = Field(None, exclude=True)  # that a survey has filled, which only the planning process has
+
+    @classmethod
+    def of(
+        cls,
+        kind: Format,
+        inputs: Sequence[Input],
+        shard_size: int,
+        options: ReadOptions,
+        worker: Worker,
+        connection: str | None = None,
+        survey: "FileSurvey | None" = None,
+    ) -> Self:
+        losses = inherited_losses(inputs, worker.connect, connection)
+        return cls(
+            format=kind,
+            options=options,
+            groups=grouped(inputs, shard_size),
+            shard_size=shard_size,
+            connection=connection,
+            common_schema=survey.common_schema if survey else None,
+            spool=survey.spool if survey else None,
+            inherited_losses={options.rename.get(name, name): loss for name, loss in losses.items()},
+        )
+
+    @property
+    def basis(self) -> Mapping[str, str] | None:
+        options = self.options.model_dump(exclude_defaults=True)
+        losses = {name: loss.model_dump() for name, loss in self.inherited_losses.items()}
+        return {"reading": short_hash(self.format, options, self.common_schema, losses)}
+
+    def open(self, partition: str, worker: Worker) -> ChunkReader:
+        credentials = worker.connect(self.connection)
+
+        def read(chunk: int, shaper: Shaper) -> Tables:
+            spool = self.spool or Spool(spool_size(self.shard_size))
+            reader = FileReader(self.format, self.options, shaper.columns, spool, shaper.dataset_schema)
+            files = [input_file(planned, credentials) for planned in self.groups[chunk]]
+            if self.common_schema is None:
+                schema = reader.infer(files)
+            else:
+                schema = schemas.load(self.common_schema)
+                if not reader.infers:
+                    shaper.schema = schema
+            for planned, file in zip(self.groups[chunk], files, strict=True):
+                for table in _tables(reader, file, schema, shaper):
+                    yield planned.split, table
+            return {}
+
+        return read
 
 
 @dataclass(frozen=True)
-class InputFile:
-    """A file to read, wherever it lies."""
+class FileSurvey:
+    """What reading all the files has shown."""
 
-    name: str
-    open: Callable[[], AbstractContextManager[BinaryIO]]
-    folder: Path = Path()  # from which the relative paths in an image or audio column start
-    keys: Keys = field(default_factory=dict)  # from its key=value folders; they become columns
-
-
-class FileReader:
-    """Reads files of one format as batches, with a spec's options and declared columns.
-
-    Files without types of their own are parsed by `infer`. `read` parses again only those that the spool did not keep.
-    """
-
-    def __init__(
-        self,
-        kind: Format,
-        options: ReadOptions,
-        columns: Mapping[str, Column],
-        spool: Spool,
-        dataset_schema: pa.Schema | None = None,
-    ) -> None:
-        self._spool = spool
-        self._kind = kind
-        self._options = options
-        # Columns are declared under their new names, but a format sees them before they are renamed.
-        names_in_file = {new: old for old, new in options.rename.items()}
-        self._columns = {names_in_file.get(name, name): column for name, column in columns.items()}
-        self._format = FORMATS[kind](options, self._columns, dataset_schema)
-
-    @property
-    def infers(self) -> bool:
-        """Whether `read` needs a schema from `infer`."""
-        return isinstance(self._format, UntypedFormat)
-
-    def infer(self, files: Iterable[InputFile]) -> pa.Schema | None:
-        """Return the types that hold every value of every file, or None for a format that states its own."""
-        if not isinstance(self._format, UntypedFormat):
-            self._format.all_files = [partial(self._opened, file) for file in files]
-            return None
-        inference = self._format.inference()
-        for file in files:
-            with self._opened(file) as stream:
-                self._spool.keep(file.name, inference.add(stream, file.name))
-        return inference.schema()
-
-    def read(self, file: InputFile, schema: pa.Schema | None) -> Iterator[Any]:
-        """Yield a file's rows as batches, renamed and with its folder keys. `schema` is what `infer` returned."""
-        with self._explained(file):
-            for batch in self._batches(file, schema):
-                if isinstance(batch, pa.Table):
-                    check_rows(batch)
-                if self._options.rename or file.keys:
-                    for table in tables_of(batch, self._columns):
-                        yield _with_keys(self._renamed(table, file), file.keys)
-                else:
-                    yield batch
-
-    def _batches(self, file: InputFile, schema: pa.Schema | None) -> Iterator[Any]:
-        parsed = self._spool.tables(file.name)
-        if parsed is None or not isinstance(self._format, UntypedFormat) or not self._format.can_convert(schema):
-            yield from self._parsed_anew(file, schema)
-            return
-        rows = rows_per_table(schema)
-        pieces = (table.slice(start, rows) for table in parsed for start in range(0, len(table), rows))
-        try:
-            yield from map_on_cores(partial(self._format.convert, schema=schema), pieces)
-        except REFUSALS:
-            for _ in self._parsed_anew(file, schema):  # only the text knows the line, and so raises a better error
-                pass
-            raise
-
-    def _parsed_anew(self, file: InputFile, schema: pa.Schema | None) -> Iterator[Any]:
-        with self._opened(file) as stream:
-            yield from self._format.read(stream, file.name, schema)
-
-    def _renamed(self, table: pa.Table, file: InputFile) -> pa.Table:
-        new_names = self._options.rename
-        absent = new_names.keys() - set(table.column_names)
-        if absent:
-            raise DataError(
-                f"{file.name}: there is no column {quoted(min(absent))} to rename; "
-                f"it has {', '.join(map(quoted, table.column_names))}."
-            )
-        return pa.Table.from_arrays(table.columns, schema=with_columns_renamed(table.schema, new_names))
-
-    @contextmanager
-    def _opened(self, file: InputFile) -> Iterator[BinaryIO]:
-        """Open and decompress a file."""
-        with self._explained(file), ExitStack() as stack:
-            stream = stack.enter_context(file.open())
-            if compression := compression_of(file.name):
-                stream = stack.enter_context(_decompressed(stream, compression))
-                if self._format.needs_seeking:
-                    unpacked = stack.enter_context(TemporaryFile())
-                    shutil.copyfileobj(stream, unpacked)
-                    unpacked.seek(0)
-                    stream = unpacked
-            yield stream
-
-    @contextmanager
-    def _explained(self, file: InputFile) -> Iterator[None]:
-        """Turn whatever shows a file to be unreadable into a `DataError`."""
-        read_errors: tuple[type[Exception], ...] = (*_READ_ERRORS, *self._format.parse_errors)
-        try:
-            yield
-        except UnicodeError as error:
-            raise DataError(
-                f"{file.name} is not {self._options.encoding} text ({getattr(error, 'reason', error)}). "
-                "Set `encoding` to the one that it was saved in, such as cp1252 or utf-16."
-            ) from None
-        except LimitError as error:
-            raise DataError(f"{file.name}: {error}") from None
-        except RecursionError:
-            raise DataError(f"{file.name}: {TOO_DEEP}") from None
-        except MemoryError:
-            raise DataError(
-                f"{file.name}: there is not enough memory for one of its rows, which may be past the limit of "
-                f"{ROW_LIMIT}. Cut it into several rows, or allow more memory."
-            ) from None
-        except read_errors as error:
-            if _ARROWS_DEPTH_LIMITS.search(str(error)):
-                raise DataError(f"{file.name}: {TOO_DEEP}") from None
-            raise DataError(f"{file.name} cannot be read as {self._kind}: {error}") from None
+    common_schema: str | None  # to read them with
+    shaped_schema: pa.Schema | None  # that they will be stored in
+    digests: list[tuple[Input, str]]  # of the values in each file that has rows
+    spool: Spool
 
 
-def _decompressed(stream: BinaryIO, compression: str) -> BinaryIO:
-    if compression == "xz":  # which Arrow lacks
-        return cast(BinaryIO, lzma.LZMAFile(stream))
-    return cast(BinaryIO, pa.CompressedInputStream(stream, compression))
+def survey_files(
+    inputs: Sequence[Input],
+    kind: Format,
+    options: ReadOptions,
+    settings: Settings,
+    dataset_schema: pa.Schema | None,
+    progress: Listener,
+) -> FileSurvey:
+    """Read everything before anything is sent. That finds a bad row early, and gives all shards one schema."""
+    spool = Spool(spool_size(settings.shard_size))
+    reader = FileReader(kind, options, settings.columns, spool, dataset_schema)
+    shaper = Shaper(unrounded(settings.columns), True, dataset_schema)
+    files = [input_file(planned, {}) for planned in inputs]
+    inferred = reader.infer(files)
+    digests = []
+    for number, (planned, file) in enumerate(zip(inputs, files, strict=True), 1):
+        progress(Progress(f"Reading file {number} of {len(files)}: {file.name}", number - 1, len(files)))
+        digest = Digest()
+        for table in _tables(reader, file, inferred, shaper):
+            digest.update(table)
+        if digest.rows:
+            digests.append((planned, digest.name()))
+    shaper.finish("the input")
+    schema = shaper.schema if inferred is None else inferred
+    return FileSurvey(None if schema is None else schemas.dump(schema), shaper.schema, digests, spool)
 
 
-def _with_keys(table: pa.Table, keys: Keys) -> pa.Table:
-    """Add a constant column for each folder key that the table does not have already."""
-    for key, value in keys.items():
-        if key not in table.column_names:
-            table = table.append_column(key, pa.repeat(value, len(table)))
-    return table
+def _tables(reader: FileReader, file: InputFile, schema: pa.Schema | None, shaper: Shaper) -> Iterator[pa.Table]:
+    is_empty = True
+    for table in shaper.shape(reader.read(file, schema), file.name, file.folder, copy=False):
+        is_empty = False
+        yield table
+    if is_empty:
+        log.warning("%s holds no rows.", file.name)

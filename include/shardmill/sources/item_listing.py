@@ -9,19 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import GeneratorError, NotFoundError, ShardmillError, SpecError
+from shardmill.inputs import layout
+from shardmill.inputs.discovery import input_patterns
+from shardmill.inputs.listing import find
 from shardmill.locations import SCHEMES, Credentials, Location, is_url
-from shardmill.metadata import layout, paths
+from shardmill.metadata import paths
 from shardmill.names import MAX_ITEMS
-from shardmill.sources.base import Worker
-from shardmill.sources.code import Code, described
-from shardmill.sources.file_versions import file_versions
-from shardmill.sources.inputs import input_patterns
+from shardmill.runtime.threads import each
 from shardmill.sources.items import FileState, Frozen, Items, freeze
+from shardmill.sources.source import Worker
+from shardmill.sources.user_code import Code, described
 from shardmill.spec.keys import SourceSettings
 from shardmill.storage import open_storage
-from shardmill.storage.base import Entry, Storage
-from shardmill.storage.listing import find
-from shardmill.threads import each
+from shardmill.storage.interface import Entry, Storage
+from shardmill.storage.local_versions import file_versions
 
 _WORTH_A_LISTING = 32  # of a remote folder's files; fewer are looked up one by one
 

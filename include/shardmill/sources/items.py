@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from shardmill.errors import DataError, SpecError
+from shardmill.inputs.discovery import Input, input_file
 from shardmill.locations import Credentials
 from shardmill.metadata.records import Record
 from shardmill.names import MAX_SHARDS
 from shardmill.sources.grouping import Finished, input_key, pack_keys, regroup, unpack_keys
-from shardmill.sources.inputs import Input, input_file
 
 _DEFAULT_CHUNKS = 1000  # the most, where the spec does not say how many items a chunk has
 

@@ -7,16 +7,16 @@ from typing import Any, ClassVar, Literal, Self
 import pyarrow as pa
 from pydantic import Field
 
+from shardmill.arrow.digests import Digest
+from shardmill.convert.batches import is_batch
+from shardmill.convert.hf_datasets import batches_in, is_streamed
+from shardmill.convert.normalizer import Shaper, unrounded
 from shardmill.errors import DataError
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
-from shardmill.sources.base import ChunkReader, Tables, Worker
-from shardmill.sources.batches import is_batch
 from shardmill.sources.grouping import Finished
-from shardmill.sources.hf_datasets import batches_in, is_streamed
-from shardmill.sources.shaper import Shaper, unrounded
+from shardmill.sources.source import ChunkReader, Tables, Worker
 from shardmill.spec import Column
-from shardmill.tables.digests import Digest
 
 
 def batches_of(data: Any) -> Iterable[Any]:

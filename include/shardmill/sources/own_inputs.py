@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from shardmill.errors import DataError
+from shardmill.inputs import layout
+from shardmill.inputs.discovery import Input
 from shardmill.locations import Connect, Location
-from shardmill.metadata import layout, paths
+from shardmill.metadata import paths
 from shardmill.metadata.manifest import Loss
 from shardmill.repo import open_destination
 from shardmill.repo.snapshot import Snapshot
-from shardmill.sources.inputs import Input
+from shardmill.runtime.units import listed
 from shardmill.spec import DestinationSettings
-from shardmill.units import listed
 
 
 def inherited_losses(files: Sequence[Input], connect: Connect, connection: str | None) -> dict[str, Loss]:

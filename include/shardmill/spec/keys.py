@@ -25,8 +25,8 @@ from pydantic import (
 from shardmill.errors import SpecError
 from shardmill.locations import Location, allowed_locations, is_url
 from shardmill.names import MAX_SHARDS, check_partition, check_split
+from shardmill.runtime.units import parse_duration, parse_size
 from shardmill.spec.periods import Unit, name_of
-from shardmill.units import parse_duration, parse_size
 
 MANTISSA_BITS = {"float16": 10, "float32": 23, "float64": 52}
 _DTYPE = (

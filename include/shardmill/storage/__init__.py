@@ -4,7 +4,7 @@ import logging
 from pkgutil import resolve_name
 
 from shardmill.locations import Credentials, Location
-from shardmill.storage.base import Storage
+from shardmill.storage.interface import Storage
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 from shardmill.errors import ConflictError, DiskFullError, NotFoundError, StoreError, TransientError, disk_errors
 from shardmill.locations import Credentials, Location
 from shardmill.metadata import paths
-from shardmill.scratch import sync_to_disk
-from shardmill.storage.base import Entry, ObjectStorage, crc32c
+from shardmill.runtime.scratch import sync_to_disk
+from shardmill.storage.interface import Entry, ObjectStorage, crc32c
 from shardmill.storage.retries import timeout
 
 _linking = threading.Lock()

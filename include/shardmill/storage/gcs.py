@@ -11,8 +11,8 @@ from google.cloud import storage
 from shardmill.errors import ConflictError, NotFoundError, StoreError
 from shardmill.locations import Credentials, Location
 from shardmill.metadata import paths
-from shardmill.storage.base import Entry, ObjectStorage
 from shardmill.storage.gcs_client import PERMISSIONS, GcsClient, Options
+from shardmill.storage.interface import Entry, ObjectStorage
 from shardmill.storage.retries import PreconditionError
 
 _UPLOAD_BUFFER = 16 << 20  # the client's default holds 100 MiB for each upload

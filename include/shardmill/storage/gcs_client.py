@@ -18,7 +18,7 @@ from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 
 from shardmill.errors import NotFoundError, ShardmillError, StoreError, TransientError
 from shardmill.locations import Credentials, Location
-from shardmill.stopping import awaited
+from shardmill.runtime.stopping import awaited
 from shardmill.storage.retries import PreconditionError, is_transient, retried, server_wait, timeout
 
 T = TypeVar("T")

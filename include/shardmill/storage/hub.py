@@ -22,12 +22,12 @@ from huggingface_hub.errors import BadRequestError
 
 from shardmill.errors import NotFoundError, RepoMissingError, SpecError, StoreError, TimedOutError
 from shardmill.locations import Credentials, Location
-from shardmill.storage.base import BranchingStorage, Copy, Delete, Edit, Entry, Revision, Uploaded, Write
+from shardmill.runtime.units import counted, listed
 from shardmill.storage.hub_client import HubClient
 from shardmill.storage.hub_downloads import Downloads
 from shardmill.storage.hub_errors import XetRefusalError
+from shardmill.storage.interface import BranchingStorage, Copy, Delete, Edit, Entry, Revision, Uploaded, Write
 from shardmill.storage.retries import PreconditionError, retried
-from shardmill.units import counted, listed
 
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _PARENT_DIGITS = 40  # the Hub takes the start of an id, and older clients take no more than this

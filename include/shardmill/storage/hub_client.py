@@ -7,7 +7,7 @@ from huggingface_hub import HfApi, get_session
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from shardmill.locations import Credentials, Location
-from shardmill.stopping import awaited
+from shardmill.runtime.stopping import awaited
 from shardmill.storage.hub_errors import translated
 from shardmill.storage.retries import retried, timeout
 

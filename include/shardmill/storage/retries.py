@@ -11,7 +11,7 @@ from typing import TypeVar
 from tenacity import RetryCallState, Retrying, retry_if_exception
 
 from shardmill.errors import BusyError, ConflictError, SpecError, TransientError
-from shardmill.stopping import sleep
+from shardmill.runtime.stopping import sleep
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

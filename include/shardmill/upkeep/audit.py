@@ -18,16 +18,16 @@ from shardmill.metadata.manifest import Shard
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.parquet.decoding import decode_group
-from shardmill.progress import Listener, Progress, log_progress
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log
-from shardmill.repo.shards import download, fault, places, read_shard
 from shardmill.repo.snapshot import Snapshot
+from shardmill.repo.stored_shards import download, fault, places, read_shard
 from shardmill.repo.versions import open_snapshot
-from shardmill.scratch import scratch
-from shardmill.storage.base import Entry, ObjectStorage, Storage
-from shardmill.threads import each, ordered_map
-from shardmill.units import counted
+from shardmill.runtime.progress import Listener, Progress, log_progress
+from shardmill.runtime.scratch import scratch
+from shardmill.runtime.threads import each, ordered_map
+from shardmill.runtime.units import counted
+from shardmill.storage.interface import Entry, ObjectStorage, Storage
 
 
 @dataclass(frozen=True)

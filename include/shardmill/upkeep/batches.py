@@ -9,7 +9,7 @@ from shardmill.metadata.head import Head
 from shardmill.repo.proposals import Committed, Proposal
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
-from shardmill.storage.base import Storage
+from shardmill.storage.interface import Storage
 
 Choose = Callable[[Sequence[str], Snapshot, Snapshot], Proposal]  # from the partitions, the target and the source
 

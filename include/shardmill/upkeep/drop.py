@@ -7,7 +7,7 @@ from shardmill.repo.change import Change, Wanted
 from shardmill.repo.replacements import Replacement, replacements
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
-from shardmill.units import counted, listed
+from shardmill.runtime.units import counted, listed
 
 
 class Dropped(Record):

@@ -4,22 +4,22 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 
+from shardmill.compat import format1
 from shardmill.errors import DiskFullError, StoreError
 from shardmill.metadata import paths
-from shardmill.metadata.commit import Commit
 from shardmill.metadata.head import files_name
+from shardmill.metadata.log_records import Commit
 from shardmill.metadata.paths import Note
 from shardmill.metadata.records import Record
 from shardmill.names import PARTITION
-from shardmill.repo import format1
-from shardmill.repo.condemned import forget_spent_announcements, sweep
+from shardmill.repo.backends.condemned import forget_spent_announcements, sweep
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log, pending_commits
-from shardmill.repo.shards import shards_by_partition
 from shardmill.repo.snapshot import Snapshot, read_manifest
-from shardmill.storage.base import Entry, ObjectStorage
-from shardmill.threads import each
-from shardmill.units import listed
+from shardmill.repo.stored_shards import shards_by_partition
+from shardmill.runtime.threads import each
+from shardmill.runtime.units import listed
+from shardmill.storage.interface import Entry, ObjectStorage
 
 _ManifestKey = tuple[str, str]  # a partition, and the name of one of its manifests
 

@@ -12,19 +12,19 @@ from shardmill.locations import Location, PathOrUrl
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
-from shardmill.progress import Listener, log_progress
 from shardmill.reader.index import check_split
 from shardmill.reader.opening import locate
 from shardmill.reader.plain import PlainDataset
 from shardmill.repo import destination_at
-from shardmill.repo.order import succeeding
+from shardmill.repo.lineage import succeeding
 from shardmill.repo.proposals import Proposal
 from shardmill.repo.replacements import Replacement, replacements
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.repo.versions import Reference
+from shardmill.runtime.progress import Listener, log_progress
+from shardmill.runtime.units import counted, human_size, listed
 from shardmill.storage.folder import FolderStorage
-from shardmill.units import counted, human_size, listed
 from shardmill.upkeep.batches import copy_in_batches
 from shardmill.upkeep.pull_plain import chosen_files, download_files
 from shardmill.upkeep.sync import unsound

@@ -8,16 +8,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from shardmill.errors import CheckError, StoreError, disk_errors
-from shardmill.metadata import layout, paths
+from shardmill.inputs import layout
+from shardmill.inputs.listing import open_file
+from shardmill.metadata import paths
 from shardmill.names import short_hash
-from shardmill.progress import Listener, Progress
 from shardmill.reader.index import check_split
 from shardmill.reader.plain import PlainDataset
-from shardmill.storage.base import Entry, Storage, crc32c
+from shardmill.runtime.progress import Listener, Progress
+from shardmill.runtime.threads import ordered_map
+from shardmill.runtime.units import counted, human_size
 from shardmill.storage.folder import FolderStorage
-from shardmill.storage.listing import open_file
-from shardmill.threads import ordered_map
-from shardmill.units import counted, human_size
+from shardmill.storage.interface import Entry, Storage, crc32c
 
 
 def chosen_files(source: PlainDataset, config: str | None, splits: Sequence[str]) -> dict[str, Entry]:

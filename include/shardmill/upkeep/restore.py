@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from shardmill.errors import SpecError
-from shardmill.metadata.commit import Commit
 from shardmill.metadata.head import Head
+from shardmill.metadata.log_records import Commit
 from shardmill.metadata.records import Record
 from shardmill.repo.change import Change, Wanted
 from shardmill.repo.log import Log
@@ -13,7 +13,7 @@ from shardmill.repo.replacements import Replacement, replacements
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.repo.versions import Reference, open_snapshot, resolve, rewind
-from shardmill.units import counted, listed
+from shardmill.runtime.units import counted, listed
 
 
 class Restored(Record):

@@ -10,15 +10,15 @@ from shardmill.metadata.head import Head
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
 from shardmill.repo.destination import Destination
+from shardmill.repo.lineage import Order, lineage_of_copy, order_of
 from shardmill.repo.log import Log
-from shardmill.repo.order import Order, lineage_of_copy, order_of
 from shardmill.repo.proposals import Committed, Proposal
 from shardmill.repo.replacements import Replacement, replacements
-from shardmill.repo.shards import fault, list_folders
 from shardmill.repo.snapshot import Snapshot
+from shardmill.repo.stored_shards import fault, list_folders
 from shardmill.repo.transaction import Transaction
-from shardmill.threads import each
-from shardmill.units import counted, human_size, listed
+from shardmill.runtime.threads import each
+from shardmill.runtime.units import counted, human_size, listed
 from shardmill.upkeep.batches import copy_in_batches
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from shardmill.repo.proposals import Proposal
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.repo.versions import Reference, check_tag, open_snapshot, resolve
-from shardmill.units import listed
+from shardmill.runtime.units import listed
 
 
 class Tagged(Record):

@@ -7,11 +7,11 @@ from shardmill.errors import CheckError, DamagedError, RepoMissingError, Transie
 from shardmill.locations import Location
 from shardmill.metadata.head import EMPTY
 from shardmill.metadata.records import Record
-from shardmill.progress import Listener, log_progress
 from shardmill.repo.comparison import compare
 from shardmill.repo.destination import Destination
 from shardmill.repo.snapshot import Snapshot
-from shardmill.units import counted, listed
+from shardmill.runtime.progress import Listener, log_progress
+from shardmill.runtime.units import counted, listed
 from shardmill.upkeep.audit import Audit, audit
 
 _MOST_PROBLEMS = 20  # in a message

@@ -1,0 +1,61 @@
+"""Columns in their plain types, without what only concerns their layout in memory."""
+
+import re
+from functools import partial
+
+import pyarrow as pa
+
+from shardmill.arrow.extensions import extension_name, extension_settings, tensor_rows
+from shardmill.arrow.nesting import child_fields, with_children
+from shardmill.arrow.schemas import plain_type, quoted, with_dtype_of
+from shardmill.arrow.shapes import shaped
+from shardmill.arrow.values import as_array
+from shardmill.errors import DataError
+from shardmill.spec import Column
+
+
+def plain(field: pa.Field, column: pa.ChunkedArray, copy: bool) -> pa.Array:
+    """Return the column as one array of a plain type; tensors in others' extension types become nested lists."""
+    kind = plain_type(field.type, field.name)
+    try:
+        chunks = [plain_array(field.name, field, chunk) for chunk in column.chunks if len(chunk)]
+        chunks = chunks or [pa.nulls(0, kind)]
+        array = pa.concat_arrays(chunks) if copy else as_array(pa.chunked_array(chunks))
+    except pa.ArrowException as error:
+        raise DataError(
+            f"column {quoted(field.name)} holds {field.type}, which cannot be stored as {kind}: {error}. "
+            "Convert it first."
+        ) from None
+    if isinstance(field.type, pa.FixedShapeTensorType):
+        return tensor_rows(field.name, field.type, array)
+    if shape := _datasets_shape(field):
+        return shaped(field.name, array, Column(shape=shape))
+    return array
+
+
+def plain_array(column: str, field: pa.Field, array: pa.Array) -> pa.Array:
+    """Return a column, or a part at any depth within it, in its `plain_type`."""
+    kind = plain_type(field.type, column)
+    if array.type == kind:
+        return array
+    if child_fields(array.type):
+        return with_children(array, partial(plain_array, column))
+    # A slice is compacted before a cast, which would otherwise trip over the offsets of the whole.
+    return pa.concat_arrays([array]).cast(kind)
+
+
+def plain_table(table: pa.Table) -> pa.Table:
+    """Return the table with every column in its plain type."""
+    arrays = [plain(field, table[field.name], copy=False) for field in table.schema]
+    fields = [
+        with_dtype_of(field, pa.field(field.name, array.type))
+        for field, array in zip(table.schema, arrays, strict=True)
+    ]
+    return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
+
+
+def _datasets_shape(field: pa.Field) -> tuple[int | None, ...] | None:
+    """The shape of a `datasets` ArrayND column, whether or not that library has registered its types."""
+    if not re.fullmatch(r"datasets\..*Array\dDExtensionType", extension_name(field)):
+        return None
+    return tuple(getattr(field.type, "shape", None) or extension_settings(field)[0])

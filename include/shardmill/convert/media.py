@@ -1,0 +1,169 @@
+"""Images, audio and other media, at any depth: paths become the files' bytes, in the form that `datasets` loads."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from shardmill.arrow.schemas import describe, quoted
+from shardmill.arrow.selecting import take_rows
+from shardmill.arrow.values import Sizes, null_mask
+from shardmill.convert.embedded_files import EmbeddedFiles
+from shardmill.convert.leaves import RowNumbers, map_leaves
+from shardmill.errors import RowError
+from shardmill.metadata.features import MEDIA, MEDIA_KINDS, Feature, kind_and_settings, leaves
+from shardmill.names import MAX_ROW_BYTES
+
+_FOLDERS = r"(?s)^.*[/\\]"
+_SUFFIXES = frozenset(
+    """
+    apng avif bmp dcm exr gif heic heif ico j2k jfif jp2 jpeg jpg jxl pbm pgm png pnm ppm psd tga tif tiff webp
+    aac aif aiff au caf flac m4a mp3 oga ogg opus sph wav wma avi flv m4v mkv mov mp4 mpeg mpg ogv webm wmv
+    pdf nii glb gltf obj off ply stl cif ent mmcif pdb embl fa faa fasta fastq fna fq gb gbk genbank
+    """.split()  # noqa: SIM905
+)
+_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"II*\0", b"MM\0*", b"RIFF", b"fLaC", b"OggS", b"ID3", b"%PDF")
+
+
+def has_media(feature: Feature | None) -> bool:
+    """Whether a feature marks media at any depth."""
+    return any(kind_and_settings(leaf)[0] in MEDIA_KINDS for _, leaf in leaves(feature))
+
+
+class MediaColumn:
+    """Embeds the files that one column names.
+
+    Where the user has said that the column holds media, every path must be a file. Where only the input's own features
+    say so, they are trusted less: a file that is plainly not media is never read, and a URL stays a URL.
+    """
+
+    def __init__(self, name: str, feature: Feature, is_declared: bool, folder: Path, files: EmbeddedFiles) -> None:
+        self.name = name
+        self._feature = feature
+        self._is_declared = is_declared
+        self._folder = folder
+        self._embedded_files = files
+        self.has_urls = False  # among the values so far
+
+    def file_sizes(self, array: pa.Array) -> Sizes:
+        """Return the bytes that embedding will add to each row."""
+        sizes = np.zeros(len(array), np.int64)
+
+        def measure(values: pa.Array, leaf: Feature, rows: RowNumbers) -> pa.Array:
+            if self._holds_media(values, leaf):
+                for index, file in self._files(self._as_media(values, rows), rows):
+                    sizes[rows[index]] += file.stat().st_size
+            return values
+
+        map_leaves(array, self._feature, measure)
+        if sizes.max(initial=0) > MAX_ROW_BYTES:
+            raise RowError(
+                int(sizes.argmax()),
+                f"column {quoted(self.name)} names {sizes.max():,} bytes of files, but a row holds at most 1 GB. "
+                "Cut them into parts, or declare the column as `string` to store only paths.",
+            )
+        return sizes
+
+    def embedded(self, array: pa.Array) -> pa.Array:
+        """Return the column with each file's bytes, and only its own name: where it lay is nobody else's business."""
+        return map_leaves(array, self._feature, self._embedded)
+
+    def _embedded(self, values: pa.Array, leaf: Feature, rows: RowNumbers) -> pa.Array:
+        if not self._holds_media(values, leaf):
+            return values
+        media = self._as_media(values, rows)
+        files = dict(self._files(media, rows))
+        if not files and not self._is_declared:
+            return values
+        data, paths = media.flatten()
+        is_file = np.zeros(len(media), bool)
+        is_file[list(files)] = True
+        if files:
+            contents = [self._read(file, int(rows[index])) for index, file in files.items()]
+            data = pc.replace_with_mask(data, is_file, pa.array(contents, pa.binary()))
+        names = pc.replace_substring_regex(paths, _FOLDERS, "")
+        if self._is_declared:
+            return pa.StructArray.from_arrays([data, names], fields=list(MEDIA), mask=null_mask(data))
+        paths = pc.if_else(is_file, names, paths)
+        return pa.StructArray.from_arrays([data, paths], fields=list(MEDIA), mask=null_mask(media))
+
+    def _holds_media(self, values: pa.Array, leaf: Feature) -> bool:
+        if kind_and_settings(leaf)[0] not in MEDIA_KINDS:
+            return False
+        has_both_fields = types.is_struct(values.type) and values.type.num_fields == 2
+        return self._is_declared or (has_both_fields and _is_media_struct(values.type))
+
+    def _as_media(self, values: pa.Array, rows: RowNumbers) -> pa.StructArray:
+        """Return paths, bytes, or structs with either, as structs with both."""
+        if values.type == MEDIA:
+            return values
+        if values.null_count == len(values):
+            return pa.nulls(len(values), MEDIA)
+        if _is_media_struct(values.type):
+            given = dict(zip((field.name for field in values.type), values.flatten(), strict=True))
+        elif types.is_string(values.type):
+            given = {"path": values}
+        elif types.is_binary(values.type) or types.is_fixed_size_binary(values.type):
+            given = {"bytes": values}
+        else:
+            row = int(rows[pc.index(values.is_valid(), True).as_py()])
+            found = describe(values.type)
+            raise RowError(row, f"column {quoted(self.name)} takes paths or encoded bytes, found {found}.")
+        children = [given.get(field.name, pa.nulls(len(values))).cast(field.type) for field in MEDIA]
+        return pa.StructArray.from_arrays(children, fields=list(MEDIA), mask=null_mask(values))
+
+    def _files(self, media: pa.StructArray, rows: RowNumbers) -> Iterator[tuple[int, Path]]:
+        """Yield the place and the file of each value that is to be embedded."""
+        data, paths = media.flatten()
+        places = pc.indices_nonzero(pc.and_(data.is_null(), paths.is_valid()))
+        for index, path in zip(places.to_pylist(), take_rows(paths, places).to_pylist(), strict=True):
+            if self._embeds(path, int(rows[index])):
+                yield index, self._folder / path
+
+    def _embeds(self, path: str, row: int) -> bool:
+        file, column = self._folder / path, f"column {quoted(self.name)}"
+        if self._is_declared:
+            if not _is_file(file):
+                raise RowError(row, f"{column} names {file}, which is not a file.")
+            return True
+        if "://" in path:
+            self.has_urls = True
+            return False
+        if not _is_file(file):
+            advice = "Put the file there, or save the input with its media embedded."
+            raise RowError(row, f"{column} names {file}, which is not a file. {advice}")
+        if not self._looks_like_media(file, row):
+            advice = "To publish it, give it the suffix of its format."
+            raise RowError(row, f"{column} names {file}, which does not look like media. {advice}")
+        return True
+
+    def _looks_like_media(self, file: Path, row: int) -> bool:
+        """An input from elsewhere could name any file on this machine, such as a key, and so have it published."""
+        suffix = file.name.lower().removesuffix(".gz").rpartition(".")[2]
+        return suffix in _SUFFIXES or self._read(file, row, size=4).startswith(_SIGNATURES)
+
+    def _read(self, file: Path, row: int, size: int | None = None) -> bytes:
+        """Return a file to embed or, given a size, its first bytes."""
+        try:
+            if size is None:
+                return self._embedded_files.read(file)
+            with file.open("rb") as stream:
+                return stream.read(size)
+        except OSError as error:
+            message = f"column {quoted(self.name)} names {file}, which cannot be read: {error.strerror}."
+            raise RowError(row, message) from None
+
+
+def _is_media_struct(kind: pa.DataType) -> bool:
+    allowed = {"bytes": (pa.binary(), pa.string(), pa.null()), "path": (pa.string(), pa.null())}
+    return bool(types.is_struct(kind)) and all(field.type in allowed.get(field.name, ()) for field in kind)
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # such as a name that is too long
+        return False

@@ -1,0 +1,99 @@
+"""numpy arrays, and the tensors of torch and JAX, as Arrow arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardmill.arrow.schemas import quoted
+from shardmill.arrow.values import nested
+from shardmill.convert.imported import if_imported
+from shardmill.errors import DataError
+from shardmill.names import MAX_DEPTH
+
+_ARROW_UNITS = ("s", "ms", "us", "ns")
+
+
+def is_bfloat16(value: Any, depth: int = 0) -> bool:
+    """Whether this is a bfloat16 array or scalar, or lists that hold no other value."""
+    if isinstance(value, list | tuple):
+        return depth <= MAX_DEPTH and all(item is None or is_bfloat16(item, depth + 1) for item in value)
+    return "bfloat16" in str(getattr(value, "dtype", ""))
+
+
+def as_numpy(name: str, value: Any) -> NDArray[Any]:
+    """Return any library's array as numpy's, with bfloat16 widened to float32."""
+    torch = if_imported("torch")
+    try:
+        if torch and isinstance(value, torch.Tensor):
+            value = value.detach().cpu()
+            return np.asarray(value.float() if value.dtype == torch.bfloat16 else value)
+        array: NDArray[Any] = value if isinstance(value, np.ma.MaskedArray) else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(
+            f"column {quoted(name)} cannot be read as an array: {error}. Convert it to a dense array of a numpy dtype."
+        ) from None
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def flat_array(values: NDArray[Any]) -> pa.Array:
+    """Return one dimension of numbers, times, text or records. Raises one of `REFUSALS` if it has no exact form."""
+    if values.dtype.names:
+        return pa.StructArray.from_arrays(
+            [_record_field(values[name]) for name in values.dtype.names], values.dtype.names
+        )
+    if values.dtype.kind in "SUT":  # Arrow would cut fixed-width text at its first zero byte
+        return pa.array(values.tolist())
+    if values.dtype.kind == "c":
+        raise TypeError("Parquet has no complex numbers. Store the real and imaginary parts")
+    values = values.astype(values.dtype.newbyteorder("="), copy=False)
+    return pa.array(_in_arrow_unit(values) if values.dtype.kind in "mM" else values)
+
+
+def _record_field(values: NDArray[Any]) -> pa.Array:
+    if values.dtype == object:
+        raise TypeError("a record holds Python objects. Convert the records to dicts")
+    return nested(flat_array(values.reshape(-1)), values.shape[1:])
+
+
+def _in_arrow_unit(times: NDArray[Any]) -> NDArray[Any]:
+    unit, _ = np.datetime_data(times.dtype)
+    is_date = times.dtype.kind == "M" and unit in ("Y", "M", "W", "D")
+    if unit in ("Y", "M") and not is_date:
+        raise TypeError("months and years have no fixed length. Convert it to days, or to integers")
+    if is_date:
+        unit = "D"
+    elif unit not in _ARROW_UNITS:
+        unit = "ns" if unit in ("ps", "fs", "as") else "s"
+    converted = exactly_as(times, np.dtype(f"{times.dtype.kind}8[{unit}]"))
+    if is_date and (np.abs(converted[~np.isnat(converted)].view(np.int64)) >= 2**31).any():
+        raise OverflowError("a date is over 5 million years away. Convert it to integers")
+    return converted
+
+
+def exactly_as(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return the values in another dtype, or raise a `ValueError` if one would change."""
+    if values.dtype == dtype:
+        return values
+    with np.errstate(all="ignore"):
+        converted = values.astype(dtype)
+        restored = converted.astype(values.dtype)
+    if not np.array_equal(restored, values, equal_nan=values.dtype.kind in "fmM"):
+        raise ValueError(f"{values.dtype} would change as {dtype}. Convert it first")
+    return converted
+
+
+def joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Concatenate arrays in a dtype that holds the values of all, or raise one of `REFUSALS`."""
+    dtypes = {array.dtype for array in arrays}
+    if len(dtypes) > 1:
+        kinds = {dtype.kind for dtype in dtypes} - {"O"}
+        if len(kinds) > 1 and not kinds <= set("biuf"):  # numpy would turn numbers into text or times
+            raise TypeError(f"it mixes {' and '.join(sorted(map(str, dtypes)))}")
+        common = np.result_type(*dtypes)
+        arrays = [exactly_as(array, common) for array in arrays]
+    is_masked = any(isinstance(array, np.ma.MaskedArray) for array in arrays)
+    result: NDArray[Any] = np.ma.concatenate(arrays) if is_masked else np.concatenate(arrays)
+    return result

@@ -1,0 +1,1 @@
+"""Other people's files: finding them, reading their layout, and parsing them."""

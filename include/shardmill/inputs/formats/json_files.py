@@ -1,0 +1,259 @@
+"""JSON Lines and JSON arrays. Text stays text and integers stay exact, which Arrow's own inference does not promise."""
+
+from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
+from functools import partial
+from itertools import chain
+from types import NoneType
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from shardmill.arrow.schemas import conformed, describe, quoted, tensor_parts
+from shardmill.arrow.shapes import REFUSALS, first_refused
+from shardmill.errors import DataError
+from shardmill.inputs.formats.base import UntypedFormat
+from shardmill.inputs.formats.json_rows import JsonFile, Rows, as_json, table_sized
+from shardmill.inputs.formats.limits import check_columns, rows_per_table
+from shardmill.inputs.formats.lines import Block
+from shardmill.names import MAX_DEPTH
+from shardmill.runtime.threads import map_on_cores
+from shardmill.spec import Column, ReadOptions
+
+_MAX_FIELDS = 10_000
+_LEARNED_BYTES = 128_000  # parsed by Python at a time, where Arrow has met something new
+_SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+# In place of a type, these mark a declared field whose values must reach their dtype as Python objects.
+_AS_WRITTEN = pa.decimal128(1)  # it is declared text or decimal and has numbers, which floats may round
+_AS_OBJECTS = pa.decimal128(2)  # it has objects, or values that no one type holds
+_MARKS = {_AS_WRITTEN, _AS_OBJECTS}
+
+
+class JsonFormat(UntypedFormat):
+    """A JSON object for each row, one to a line or all in one array."""
+
+    def inference(self) -> "_JsonInference":
+        return _JsonInference(self.options, self.columns)
+
+    def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[pa.Table | dict[str, Any]]:
+        file = JsonFile(stream, name, self.options)
+        blocks = (piece for block in file.blocks() for piece in table_sized(block, schema))
+        if not self.can_convert(schema):
+            yield from map(partial(self._by_python, file, schema), blocks)
+            return
+        for block, table in map_on_cores(lambda block: (block, file.table(block, schema)), blocks):
+            yield self._by_python(file, schema, block) if table is None else table
+
+    def can_convert(self, schema: pa.Schema) -> bool:
+        return _has_only_types(schema) and all(self._stored_type(field) == field.type for field in schema)
+
+    def convert(self, parsed: pa.Table, schema: pa.Schema) -> pa.Table:
+        # A declared field goes to its dtype from the type that it was parsed in.
+        typed_fields = (field for field in parsed.schema if field.type != pa.null())
+        own_types = {field.name: field.type for field in typed_fields if self._declared(field.name)}
+        return conformed(parsed, pa.schema((field.name, own_types.get(field.name, field.type)) for field in schema))
+
+    def _declared(self, name: str) -> Column | None:
+        column = self.columns.get(name)
+        return column if column and column.dtype else None
+
+    def _stored_type(self, field: pa.Field) -> pa.DataType:
+        return _storable(field.type, self.type_in_dataset(field.name))
+
+    def _by_python(self, file: JsonFile, schema: pa.Schema, block: Block) -> dict[str, Any]:
+        is_exact = _AS_WRITTEN in schema.types
+        rows, numbers = file.rows(block, Decimal if is_exact else float)
+        batch = {}
+        for field in schema:
+            values = [row.get(field.name) for row in rows]
+            if field.type not in _MARKS and values.count(None) == len(values):
+                batch[field.name] = pa.nulls(len(values), self._stored_type(field))
+                continue
+            as_written = field.type == _AS_WRITTEN
+            if is_exact and not as_written:
+                values = _each_leaf(values, lambda leaf: float(leaf) if isinstance(leaf, Decimal) else leaf)
+            if declared := self._declared(field.name):
+                batch[field.name] = _for_declared(values, declared, as_written)
+                continue
+            stored_type = self._stored_type(field)
+            if stored_type != field.type:
+                values = [_with_empty_objects_as_text(value, stored_type) for value in values]
+            try:
+                batch[field.name] = pa.array(values, stored_type)
+            except REFUSALS as error:
+                row = first_refused(values, partial(pa.array, type=stored_type))
+                raise _refusal(file.where(numbers[row]), field.name, values[row], error) from None
+        return batch
+
+
+class _JsonInference:
+    """Arrow parses with the types known so far, and refuses anything new. Python then learns from that."""
+
+    def __init__(self, options: ReadOptions, columns: Mapping[str, Column]) -> None:
+        self._options = options
+        self._declared = {name: column.dtype for name, column in columns.items() if column.dtype}
+        self._schema = pa.schema([])
+
+    def add(self, stream: BinaryIO, name: str) -> Iterator[pa.Table | None]:
+        file = JsonFile(stream, name, self._options)
+        blocks = ((piece, self._schema) for block in file.blocks() for piece in table_sized(block, self._schema))
+        for block, table in map_on_cores(lambda pair: (pair[0], _by_arrow(file, *pair)), blocks):
+            if table is None:
+                for piece in block.pieces(_LEARNED_BYTES):
+                    yield from self._learned(file, piece)
+            else:
+                yield table
+
+    def schema(self) -> pa.Schema:
+        return self._schema
+
+    def _learned(self, file: JsonFile, whole: Block) -> Iterator[pa.Table | None]:
+        for block in table_sized(whole, self._schema):
+            table = _by_arrow(file, block, self._schema)
+            yield self._table_of(self._learn(file, block)) if table is None else table
+
+    def _learn(self, file: JsonFile, block: Block) -> Rows:
+        """Widen the types to hold a block's rows, and return those."""
+        rows, numbers = file.rows(block)
+        kinds = dict(zip(self._schema.names, self._schema.types, strict=True))
+        keys = _keys(rows)
+        check_columns(len(kinds.keys() | keys))
+        for key in keys:
+            known = kinds.get(key, pa.null())
+            values = [row.get(key) for row in rows]
+            if key in self._declared:
+                kinds[key] = _declared_type(known, values, self._declared[key])
+                continue
+            try:
+                kinds[key] = _widened(known, values)
+            except REFUSALS as error:
+                row = first_refused(values, partial(_widened, known))
+                raise _refusal(file.where(numbers[row]), key, values[row], error) from None
+        self._schema = pa.schema(kinds.items())
+        return rows
+
+    def _table_of(self, rows: Rows) -> pa.Table | None:
+        if len(rows) > rows_per_table(self._schema) or not _has_only_types(self._schema):
+            return None
+        try:
+            return pa.Table.from_pylist(rows, self._schema)
+        except REFUSALS:  # `read` will say where
+            return None
+
+
+def _has_only_types(schema: pa.Schema) -> bool:
+    return len(schema) > 0 and _MARKS.isdisjoint(schema.types)
+
+
+def _by_arrow(file: JsonFile, block: Block, schema: pa.Schema) -> pa.Table | None:
+    return file.table(block, schema) if _has_only_types(schema) else None
+
+
+def _declared_type(known: pa.DataType, values: list[Any], dtype: str) -> pa.DataType:
+    """Return the type in which a declared field can be parsed, or one of `_MARKS`."""
+    if dtype.startswith(("string", "decimal")) and set(map(type, values)) - {str, NoneType}:
+        return _AS_WRITTEN
+    if known in _MARKS:
+        return known
+    try:
+        kind = _widened(known, values)
+    except REFUSALS:
+        return _AS_OBJECTS
+    return _AS_OBJECTS if pa.types.is_struct(tensor_parts(kind)[0]) else kind
+
+
+def _storable(kind: pa.DataType, known: pa.DataType | None) -> pa.DataType:
+    """Parquet has no object without fields. Where all are `{}`, they take the dataset's fields, or else are text."""
+    if pa.types.is_list(kind):
+        known_item = known.value_type if isinstance(known, pa.ListType) else None
+        return pa.list_(_storable(kind.value_type, known_item))
+    if not pa.types.is_struct(kind):
+        return kind
+    known_fields = {field.name: field.type for field in known} if isinstance(known, pa.StructType) else {}
+    if not kind.num_fields:
+        return known if known_fields else pa.string()
+    return pa.struct((field.name, _storable(field.type, known_fields.get(field.name))) for field in kind)
+
+
+def _with_empty_objects_as_text(value: Any, kind: pa.DataType) -> Any:
+    if isinstance(value, list):
+        return [_with_empty_objects_as_text(item, kind.value_type) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if kind == pa.string():
+        return "{}"
+    return {key: _with_empty_objects_as_text(item, kind.field(key).type) for key, item in value.items()}
+
+
+def _refusal(where: str, key: str, value: Any, error: Exception) -> DataError:
+    if isinstance(error, UnicodeEncodeError):
+        return DataError(f"{where}: field {quoted(key)} {_half_a_pair(error)}")
+    return DataError(
+        f"{where}: field {quoted(key)} is {as_json(value):.80}: {error}. Correct it, or declare the field's dtype "
+        "under `columns`; as `string` it takes any value."
+    )
+
+
+def _half_a_pair(error: UnicodeEncodeError) -> str:
+    return (
+        f"holds \\u{ord(error.object[error.start]):04x}, half of a surrogate pair, which UTF-8 cannot store. "
+        "Remove it, or restore the other half."
+    )
+
+
+def _for_declared(values: list[Any], declared: Column, as_written: bool) -> list[Any]:
+    """Values of mixed kinds become their JSON text, which the declared dtype then keeps or parses."""
+    mixed = {str} < set(map(type, values)) - {NoneType}
+    if declared.shape is None and (declared.dtype == "string" or mixed):
+        return list(map(_text, values))
+    return _each_leaf(values, _text) if as_written else values
+
+
+def _text(value: Any) -> str | None:
+    return value if isinstance(value, str | None) else as_json(value)
+
+
+def _each_leaf(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list):
+        return [_each_leaf(item, convert) for item in value]
+    if isinstance(value, dict):
+        return {key: _each_leaf(item, convert) for key, item in value.items()}
+    return convert(value)
+
+
+def _keys(objects: Rows) -> list[str]:
+    keys = list(dict.fromkeys(chain.from_iterable(objects)))
+    try:
+        "".join(keys).encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"a key {_half_a_pair(error)}") from None
+    return keys
+
+
+def _widened(known: pa.DataType, values: list[Any], depth: int = 0) -> pa.DataType:
+    """The type that holds both `known` and `values`, worked out a level at a time."""
+    kinds = set(map(type, values)) - {NoneType}
+    if not kinds:
+        return known
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it nests more than {MAX_DEPTH} deep")
+    unknown, present = pa.types.is_null(known), [value for value in values if value is not None]
+    if kinds == {list} and (unknown or pa.types.is_list(known)):
+        return pa.list_(_widened(known if unknown else known.value_type, list(chain.from_iterable(present)), depth + 1))
+    if kinds == {dict} and (unknown or pa.types.is_struct(known)):
+        fields = {} if unknown else {field.name: field.type for field in known}
+        if len(fields.keys() | (keys := _keys(present))) > _MAX_FIELDS:
+            raise ValueError(f"its objects have more than {_MAX_FIELDS:,} different keys")
+        for key in keys:
+            fields[key] = _widened(fields.get(key, pa.null()), [value.get(key) for value in present], depth + 1)
+        return pa.struct(fields.items())
+    found = {_SCALARS.get(kind) for kind in kinds} | (set() if unknown else {known})
+    if found == {pa.int64()} and not -(2**63) <= min(present) <= max(present) < 2**63:
+        raise ValueError("it does not fit 64 bits")
+    if found == {pa.int64(), pa.float64()}:
+        return pa.float64()
+    if len(found) > 1 or None in found:
+        before = _SCALARS.get(type(present[0])) if unknown else known
+        described = f"a {type(present[0]).__name__}" if before is None else describe(before)
+        raise TypeError(f"earlier rows have {described} there")
+    return found.pop()

@@ -1,0 +1,147 @@
+"""The objects of a JSON Lines file or a JSON array: a block at a time by Arrow, or one at a time by Python."""
+
+import json
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from itertools import chain
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from shardmill.arrow.schemas import quoted
+from shardmill.errors import DataError
+from shardmill.inputs.formats.json_arrays import BrokenArrayError, items_as_lines
+from shardmill.inputs.formats.limits import ROW_TOO_LARGE, TOO_DEEP, rows_per_table
+from shardmill.inputs.formats.lines import Block, line_blocks, utf8_chunks
+from shardmill.inputs.formats.patterns import contains
+from shardmill.spec import ReadOptions
+
+Rows = list[dict[str, Any]]
+Fraction = type[float] | type[Decimal]
+_EXACT_INTEGERS = 2**53  # a float holds all up to here
+_DOUBTFUL_INTEGER = r"[:,\[]\s*(-0|-?\d{16,})\s*[,\]}]"
+_scalar = json.JSONEncoder(ensure_ascii=False).encode
+
+
+class JsonFile:
+    """One file, as blocks in which each line is an object."""
+
+    def __init__(self, stream: BinaryIO, name: str, options: ReadOptions) -> None:
+        self._name = name
+        chunks = utf8_chunks(stream, options.encoding)
+        first = next(chunks)
+        self._is_array = bool(re.match(rb"[ \t\r\n]*\[", first))
+        self._chunks = chain([first], chunks)
+
+    def where(self, number: int) -> str:
+        """Return the place of an object, for a message."""
+        return f"{self._name}, {'item' if self._is_array else 'line'} {number}"
+
+    def blocks(self) -> Iterator[Block]:
+        if not self._is_array:
+            yield from line_blocks(self._chunks)
+            return
+        items = 0
+        try:
+            for block in line_blocks(items_as_lines(self._chunks), too_long=ROW_TOO_LARGE):
+                items += block.line_count
+                yield block
+        except BrokenArrayError as error:
+            raise self._invalid(items + 1, str(error)) from None
+
+    def table(self, block: Block, schema: pa.Schema) -> pa.Table | None:
+        """Parse a block by Arrow. Return None if it does not fit the schema, or Python might read it otherwise."""
+        if not re.match(rb"\s*\{", block.data):  # Arrow would skip a byte order mark, for one
+            return None
+        try:
+            table = pa.json.read_json(
+                pa.BufferReader(block.data),
+                pa.json.ReadOptions(use_threads=False, block_size=len(block.data) + 1),
+                pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+            )
+        except pa.ArrowInvalid:
+            return None
+        # Arrow also takes two objects on a line, and one object on several.
+        if len(table) != block.line_count and (self._is_array or len(table) != _filled_lines(block.data)):
+            return None
+        if all(column.null_count for column in table.columns) and contains(block.data, r"(?m)^[ \t\r]*null"):
+            return None  # pyarrow 25 takes a bare null for a row
+        arrays = (array for column in table.columns for array in column.chunks)
+        if any(map(_may_hold_changed_integer, arrays)) and contains(block.data, _DOUBTFUL_INTEGER):
+            return None
+        return table
+
+    def rows(self, block: Block, fraction: Fraction = float) -> tuple[Rows, list[int]]:
+        """Parse a block by Python, and return the objects with their numbers."""
+        decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=fraction)
+        rows: Rows = []
+        numbers: list[int] = []
+        for number, line in enumerate(block.lines(), block.first_line):
+            if line.isspace() and not self._is_array:
+                continue
+            try:
+                value = decoder.decode(line.rstrip("\r\n"))
+            except DataError as error:
+                raise DataError(f"{self.where(number)}: {error}") from None
+            except RecursionError:
+                raise DataError(f"{self.where(number)}: {TOO_DEEP}") from None
+            except json.JSONDecodeError as error:
+                raise self._invalid(number, error.msg) from None
+            if not isinstance(value, dict):
+                raise DataError(f"{self.where(number)}: expected an object, found {as_json(value):.80}.")
+            rows.append(value)
+            numbers.append(number)
+        return rows, numbers
+
+    def _invalid(self, number: int, cause: str) -> DataError:
+        if self._is_array:
+            return DataError(f"{self._name}, after item {number - 1}: not a valid JSON array ({cause}).")
+        return DataError(
+            f"{self.where(number)}: not valid JSON ({cause}). "
+            "A file holds one object on each line, or one array of objects."
+        )
+
+
+def table_sized(block: Block, schema: pa.Schema) -> Iterator[Block]:
+    """Cut a block into as many as it takes for each to make a table of bounded size."""
+    return block.pieces(1 + len(block.data) * rows_per_table(schema) // block.line_count)
+
+
+def _filled_lines(data: bytes) -> int:
+    """Count the lines that are long enough for an object."""
+    line_ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+    lengths = np.diff(line_ends, prepend=-1, append=len(data)) - 1
+    return int(np.count_nonzero(lengths >= len("{}")))
+
+
+def _may_hold_changed_integer(array: pa.Array) -> bool:
+    """Among floats, Arrow rounds a long integer, and takes the integer -0 for -0.0."""
+    if pa.types.is_struct(array.type):
+        return any(map(_may_hold_changed_integer, array.flatten()))
+    if pa.types.is_list(array.type):
+        return _may_hold_changed_integer(array.values)
+    if not pa.types.is_floating(array.type):
+        return False
+    values = np.asarray(array)
+    return bool(((np.abs(values) >= _EXACT_INTEGERS) | ((values == 0) & np.signbit(values))).any())
+
+
+def as_json(value: Any) -> str:
+    """As `json.dumps` writes it, which cannot write a Decimal without rounding it."""
+    if isinstance(value, list):
+        return "[" + ", ".join(map(as_json, value)) + "]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_scalar(key)}: {as_json(item)}" for key, item in value.items()) + "}"
+    return str(value) if isinstance(value, Decimal) else _scalar(value)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Left to themselves, parsers keep the last value of a repeated key."""
+    if len(found := dict(pairs)) < len(pairs):
+        for key, value in pairs:
+            if as_json(value) != as_json(found[key]):
+                raise DataError(f"an object has {quoted(key)} twice, with different values. Remove one.")
+    return found

@@ -1,0 +1,150 @@
+"""Partitions that are unlike their neighbours, and those that one spec has taken from another.
+
+Any of these may be meant. So each needs attention for a week after it was published, or until a tag accepts it.
+"""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from itertools import pairwise
+
+from shardmill.arrow import schemas
+from shardmill.insight.findings import Finding, Kind, Subject, moment_text
+from shardmill.metadata.head import Head, Summary, Totals
+from shardmill.metadata.log_records import Step
+from shardmill.names import APPENDED
+from shardmill.runtime.units import counted, listed
+from shardmill.spec.keys import Checks
+from shardmill.spec.periods import period_of
+
+_ACCEPTED = "accepted-"  # starts the name of a tag which says that all up to its snapshot has been seen
+_NEWS = timedelta(days=7)
+_NEIGHBOURS = 4  # on each side
+_LEAST_NEIGHBOURS = 3
+_ROWS_FACTOR, _RATIO_FACTOR = 3, 2  # unless the spec's checks have others
+_LEAST_RAW_BYTES = 100_000  # below this, the size ratio is mostly that of the footers
+_LEAST_SPLIT_ROWS = 5  # a split that should get fewer may be empty by chance
+
+
+def find_changes(subject: Subject) -> list[Finding]:
+    head = subject.log.snapshot.head
+    steps = list(_unseen_steps(subject))
+    unseen = {name for step, _ in steps for name, change in step.partitions.items() if change.changes_manifest}
+    accept = subject.command("tag", _ACCEPTED + head.snapshot[:8], "--snapshot", head.snapshot)
+
+    def finding(kind: Kind, text: str, partitions: Sequence[str], remedy: str = "") -> Finding:
+        is_news = not unseen.isdisjoint(partitions)
+        advice = f"{remedy} If this is as it should be, {accept} says so." if is_news else ""
+        return Finding(kind=kind, text=text + advice, partitions=tuple(partitions), needs_attention=is_news)
+
+    findings = []
+    for name, text in _unusual(head, subject.spec.checks if subject.spec else Checks()):
+        remedy = f" Once the source is mended, {subject.command('run', '--partition', name)} makes it again."
+        findings.append(finding("unusual", text, [name], remedy if subject.spec else ""))
+    for name, text, earlier_snapshot in _taken_over(subject, steps):
+        restore = subject.command("restore", "--snapshot", earlier_snapshot, "--partition", name)
+        findings.append(finding("replaced", text, [name], f" {restore} brings the earlier rows back."))
+
+    # The names of appended partitions say nothing about their order.
+    in_order = [name for name, summary in head.partitions.items() if summary.schemas and not name.startswith(APPENDED)]
+    goes_by_groups = bool(subject.spec and subject.spec.split_by)
+    for pair in pairwise(in_order):
+        before, after = (head.partitions[name] for name in pair)
+        where = f"change from partition {pair[0]} to {pair[1]}"
+        if differences := _column_changes(head, before, after):
+            findings.append(finding("schema", f"The columns {where}: {listed(differences)}.", pair))
+        if differences := _split_changes(before, after, goes_by_groups):
+            findings.append(finding("splits", f"The splits {where}: {listed(differences)}.", pair))
+    return findings
+
+
+def _unseen_steps(subject: Subject) -> Iterator[tuple[Step, str | None]]:
+    """Yield the last week's steps that no tag has accepted, newest first, each with the snapshot before it."""
+    tags = subject.log.snapshot.head.tags
+    accepted = {snapshot for name, snapshot in tags.items() if name.startswith(_ACCEPTED)}
+    steps = subject.log.steps(skip_damage=True)
+    step = next(steps, None)
+    while step and step.time and subject.now - step.time < _NEWS and step.snapshot not in accepted:
+        earlier = next(steps, None)
+        yield step, earlier.snapshot if earlier else None
+        step = earlier
+
+
+def _unusual(head: Head, checks: Checks) -> Iterator[tuple[str, str]]:
+    """Yield each partition of a period that is far from the median of its neighbours, with a sentence on it."""
+    totals = {name: summary.totals for name, summary in head.partitions.items() if period_of(name)}
+    names = list(totals)
+    for position, name in enumerate(names):
+        first = max(0, min(position - _NEIGHBOURS, len(names) - 2 * _NEIGHBOURS - 1))
+        neighbours = [totals[other] for other in names[first : first + 2 * _NEIGHBOURS + 1] if other != name]
+        if len(neighbours) >= _LEAST_NEIGHBOURS and (oddity := _oddity(totals[name], neighbours, checks)):
+            yield name, f"Partition {name} has {oddity}."
+
+
+def _oddity(own: Totals, neighbours: Sequence[Totals], checks: Checks) -> str | None:
+    usual_rows = statistics.median(other.rows for other in neighbours)
+    if _are_far_apart(own.rows, usual_rows, checks.max_rows_factor or _ROWS_FACTOR):
+        return f"{counted(own.rows, 'row')}, where {usual_rows:,.0f} is usual"
+    ratios = [other.ratio for other in neighbours if other.ratio]
+    if own.ratio and ratios and (own.raw >= _LEAST_RAW_BYTES or checks.max_ratio_factor):
+        usual_ratio = statistics.median(ratios)
+        if _are_far_apart(own.ratio, usual_ratio, checks.max_ratio_factor or _RATIO_FACTOR):
+            return f"a size ratio of {own.ratio:.3f}, where {usual_ratio:.3f} is usual"
+    return None
+
+
+def _are_far_apart(one: float, other: float, factor: float) -> bool:
+    return one > factor * other or other > factor * one
+
+
+def _taken_over(subject: Subject, steps: Sequence[tuple[Step, str | None]]) -> Iterator[tuple[str, str, str]]:
+    """Yield each partition that still has the rows with which another spec replaced it, and the snapshot before."""
+    head = subject.log.snapshot.head
+    ours = subject.spec.name if subject.spec else None
+    for step, earlier_snapshot in steps:
+        if step.operation != "run" or not step.time or not earlier_snapshot:
+            continue
+        for name, change in step.partitions.items():
+            owner, taker = change.before.lineage.spec, change.after.lineage.spec
+            has_lost_rows = change.before.rows and change.before.contents != change.after.contents
+            if owner and taker not in (owner, ours) and has_lost_rows and head.state_of(name) == change.after:
+                text = (
+                    f"Partition {name} was written by the spec {owner}, and another spec, {taker}, replaced its "
+                    f"{counted(change.before.rows, 'row')} with {change.after.rows:,} at {moment_text(step.time)}."
+                )
+                yield name, text, earlier_snapshot
+
+
+def _column_changes(head: Head, before: Summary, after: Summary) -> list[str]:
+    if before.schemas == after.schemas and before.losses.keys() == after.losses.keys():
+        return []
+    old, new = _columns(head, before), _columns(head, after)
+    changes = [f"{schemas.quoted(name)} is new" for name in new if name not in old]
+    changes += [f"{schemas.quoted(name)} is gone" for name in old if name not in new]
+    for name in sorted(old & new & (before.losses.keys() ^ after.losses.keys())):
+        changes.append(f"{schemas.quoted(name)} is {'now' if name in after.losses else 'no longer'} rounded")
+    return sorted(changes)
+
+
+def _columns(head: Head, summary: Summary) -> set[str]:
+    return {column for name in summary.schemas for column in schemas.load(head.schemas[name]).names}
+
+
+def _split_changes(before: Summary, after: Summary, goes_by_groups: bool) -> list[str]:
+    """Where whole groups of rows go to one side, shares swing so widely that only a split's absence is a sign."""
+    sizes = before.totals.rows, after.totals.rows
+    changes = []
+    for split in sorted({*before.splits, *after.splits}):
+        counts = [summary.splits[split].rows if split in summary.splits else 0 for summary in (before, after)]
+        old_share, new_share = (count / size for count, size in zip(counts, sizes, strict=True))
+        if 0 in counts:
+            size_without = sizes[counts.index(0)]
+            has_changed = max(old_share, new_share) * size_without >= _LEAST_SPLIT_ROWS
+        else:
+            share = sum(counts) / sum(sizes)
+            standard_error = math.sqrt(share * (1 - share) * (1 / sizes[0] + 1 / sizes[1]))
+            has_changed = not goes_by_groups and abs(new_share - old_share) > max(0.05, 5 * standard_error)
+        if has_changed:
+            changes.append(f"{split} goes from {old_share:.1%} of the rows to {new_share:.1%}")
+    return changes

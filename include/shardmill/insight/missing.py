@@ -1,0 +1,111 @@
+"""Partitions that should be there and are not."""
+
+import math
+from collections.abc import Collection, Sequence
+from datetime import datetime, timedelta
+from itertools import groupby, pairwise, takewhile
+from pathlib import Path
+
+from shardmill.errors import ShardmillError
+from shardmill.insight.findings import Finding, Subject
+from shardmill.locations import Connect
+from shardmill.names import MAX_PARTITIONS
+from shardmill.repo import open_destination
+from shardmill.repo.log import Log
+from shardmill.runtime.units import counted, listed
+from shardmill.spec import Spec
+from shardmill.spec.folders import load_folder
+from shardmill.spec.periods import period_of
+from shardmill.spec.schedules import due_partitions
+
+_TIME_TO_START = timedelta(hours=1)  # for a run that is due to show that it is under way
+
+
+def find_missing(subject: Subject, under_way: Collection[str], connect: Connect) -> list[Finding]:
+    """`under_way` has the partitions that a run is making right now."""
+    spec = subject.spec
+    if spec is None or not spec.runs_by_itself:
+        return _gaps(list(subject.log.snapshot.head.partitions))
+    wait = timedelta(seconds=spec.source.wait.timeout if spec.source.wait else 0)
+    cutoff = subject.now - _TIME_TO_START - wait
+    try:
+        expected = _published_upstream(subject, spec, cutoff, connect) if spec.after else _due(subject, spec, cutoff)
+    except ShardmillError as error:
+        return [Finding(kind="missing", text=f"It is not known which partitions to expect: {error}")]
+    head = subject.log.snapshot.head
+    known = {*head.partitions, *head.lineages, *under_way}  # one that was dropped is not missed
+    missing = [name for name in expected if name not in known]
+
+    latest = max((name for name in expected if name in known), default="")
+    may_skip = spec.source.wait and spec.source.wait.then == "skip"
+    skipped = [name for name in missing if may_skip and name < latest]
+    missing = missing[len(skipped) :]
+    findings = [_missing(subject, spec, missing, expected)] if missing else []
+    if skipped:
+        text = f"No input seems to have come for {_spans(skipped, expected)}."
+        findings.append(Finding(kind="missing", text=text, partitions=tuple(skipped), needs_attention=False))
+    return findings
+
+
+def _missing(subject: Subject, spec: Spec, missing: Sequence[str], expected: Sequence[str]) -> Finding:
+    why = f"{spec.after} has published" if spec.after else "the schedule should have made"
+    if len(missing) == 1:
+        text = f"Partition {missing[0]} is missing, which {why}. {subject.command('run', '--partition', missing[0])} "
+        text += "makes it."
+    else:
+        text = f"{counted(len(missing), 'partition')} are missing, which {why}: {_spans(missing, expected)}. "
+        text += f"{subject.command('run', '--missing')} makes them."
+    if missing[-1] == expected[-1] and len(missing) > 1:
+        text += " The latest is among them, so see whether the DAG is paused or failing."
+    return Finding(kind="missing", text=text, partitions=tuple(missing))
+
+
+def _due(subject: Subject, spec: Spec, cutoff: datetime) -> list[str]:
+    """Return the partitions that were due since the first that was published, or else the last one. Oldest first."""
+    periods = {name: period_of(name) for name in subject.log.snapshot.head.partitions}
+    first = min((name for name, period in periods.items() if period and period.unit == spec.partition_by), default=None)
+    due = due_partitions(spec, cutoff)
+    if first is None:
+        latest = next(due, None)
+        return [latest] if latest else []
+    return sorted(takewhile(lambda name: name >= first, due))
+
+
+def _published_upstream(subject: Subject, spec: Spec, cutoff: datetime, connect: Connect) -> list[str]:
+    """Return the partitions that the spec in `after` had published by then, from our own first. Oldest first."""
+    folder = Path(subject.spec_file or "").resolve().parent
+    upstream = load_folder(folder).specs.get(spec.after or "")
+    if upstream is None:
+        raise ShardmillError(f"this spec runs after {spec.after}, but no sound spec in {folder} has that name.")
+    log = Log(open_destination(next(iter(upstream.destinations.values())), connect).readable())
+    latest_steps = takewhile(lambda step: step.time is not None and step.time > cutoff, log.steps(skip_damage=True))
+    too_new = {name for step in latest_steps for name in step.partitions}
+    first = min(subject.log.snapshot.head.partitions, default="")
+    published = [name for name in log.snapshot.head.partitions if name >= first and name not in too_new]
+    return [name for name in published if not _is_before_start(name, spec)]
+
+
+def _is_before_start(partition: str, spec: Spec) -> bool:
+    period = period_of(partition)
+    return bool(period and spec.start_date and period.start.date() < spec.start_date)
+
+
+def _gaps(partitions: Sequence[str]) -> list[Finding]:
+    """Without a schedule, only the rhythm of the published days says what is missing, and that is a mere guess."""
+    days = sorted(period.start for period in map(period_of, partitions) if period and period.unit == "day")
+    step = math.gcd(*((later - earlier).days for earlier, later in pairwise(days)))
+    is_monthly = len({day.day for day in days}) == 1
+    if is_monthly or not step or (days[-1] - days[0]).days // step > MAX_PARTITIONS:
+        return []
+    expected = [f"{days[0] + timedelta(days=n):%Y-%m-%d}" for n in range(0, (days[-1] - days[0]).days, step)]
+    absent = sorted(set(expected) - set(partitions))
+    if not absent:
+        return []
+    text = f"There is no partition for {_spans(absent, expected)}. Only a spec's schedule can say if there should be."
+    return [Finding(kind="missing", text=text, partitions=tuple(absent), needs_attention=False)]
+
+
+def _spans(missing: Collection[str], expected: Sequence[str]) -> str:
+    """Name the missing partitions, with "first to last" for those that follow each other."""
+    stretches = [list(names) for is_missing, names in groupby(expected, set(missing).__contains__) if is_missing]
+    return listed([f"{names[0]} to {names[-1]}" if names[1:] else names[0] for names in stretches], 10)

@@ -1,0 +1,126 @@
+"""The numbers of a list column, encoded and compressed flat. See `parquet.tensors` for why."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import zstandard
+from numpy.typing import NDArray
+
+from shardmill.parquet.choice import ALIGNED_DICTIONARY, DICTIONARY, Choice, sample_runs
+from shardmill.parquet.lists.dictionaries import Dictionary
+from shardmill.parquet.wire.bit_packing import Bytes, packed, packed_header
+from shardmill.parquet.wire.flat_pages import bare_pages, flat_table
+from shardmill.parquet.wire.splice import Page, view
+from shardmill.parquet.wire.structs import ENCODINGS
+
+PAGE_VALUES = 1 << 20
+# In the bytes of floats, short matches are chance, and cost more than coding each byte by its frequency would.
+_FEW_MATCHES = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, window_log=17
+)
+_SAMPLE_BYTES = 256_000
+
+
+@dataclass(frozen=True)
+class PagePlan:
+    """What one page is to hold."""
+
+    levels: bytes
+    level_count: int  # one for each value, and one for each row without any
+    values: slice
+    first_row: int | None  # None where a row is spread over pages
+
+
+class FlatValues:
+    """All the numbers of one column in one row group, none of them null."""
+
+    def __init__(self, values: pa.Array) -> None:
+        self.type = values.type
+        self._values: NDArray[Any] = np.asarray(values)
+        self._runs = sample_runs(len(values), self._values.nbytes, _SAMPLE_BYTES)
+
+    def encodings(self, allowed: Sequence[str]) -> list[str]:
+        """Return the encodings that are worth a trial."""
+        encodings = [encoding for encoding in allowed if encoding != DICTIONARY]
+        if DICTIONARY in allowed and self._dictionary:
+            encodings.append(DICTIONARY)
+            if self._index_width(ALIGNED_DICTIONARY) != self._index_width(DICTIONARY):
+                encodings.append(ALIGNED_DICTIONARY)
+        return encodings
+
+    def sizes(self, choices: Sequence[Choice]) -> list[float]:
+        """Estimate from a sample what the values would take under each choice."""
+        scale = len(self._values) / sum(run.stop - run.start for run in self._runs)
+        sizes = []
+        for choice in choices:
+            compress = _compressor(choice).compress
+            # Each stream is compressed alone, as in effect it is in a page, where streams are far longer.
+            sample_size = sum(len(compress(stream.tobytes())) for stream in self._streams(choice.encoding, self._runs))
+            sizes.append(scale * sample_size + sum(len(page.body) for page in self._dictionary_pages(choice)))
+        return sizes
+
+    def pages(self, choice: Choice, plans: Iterable[PagePlan]) -> Iterator[Page]:
+        """Yield the dictionary page, if there is one, and a page for each plan."""
+        yield from self._dictionary_pages(choice)
+        compress = _compressor(choice).compress
+        encoding = ENCODINGS["RLE_DICTIONARY" if choice.has_dictionary else choice.encoding]
+        for plan in plans:
+            streams = [np.frombuffer(plan.levels, np.uint8), *self._streams(choice.encoding, [plan.values])]
+            content = view(pa.allocate_buffer(sum(map(len, streams))))  # Arrow's pool saves the page faults
+            np.concatenate(streams, out=np.asarray(content))
+            yield Page.of_data(plan.level_count, encoding, len(content), compress(content))
+
+    @cached_property
+    def _dictionary(self) -> Dictionary | None:
+        return Dictionary.of(self._values, _joined([self._values[run] for run in self._runs]))
+
+    def _index_width(self, encoding: str) -> int:
+        """Whole bytes take more room at first, but let zstd see that a sequence of values has come before."""
+        assert self._dictionary
+        width = self._dictionary.width
+        return 8 * math.ceil(width / 8) if encoding == ALIGNED_DICTIONARY else width
+
+    def _dictionary_pages(self, choice: Choice) -> list[Page]:
+        if not choice.has_dictionary or not self._dictionary:
+            return []
+        entries = self._dictionary.entries
+        content = _plain(entries)
+        return [Page.of_dictionary(len(entries), len(content), _compressor(choice).compress(content.data))]
+
+    def _streams(self, encoding: str, runs: Sequence[slice]) -> list[Bytes]:
+        """Encode some of the values, as pieces that follow one another in a page."""
+        if encoding in (DICTIONARY, ALIGNED_DICTIONARY) and self._dictionary:
+            indices = _joined([self._dictionary.indices(run.start, run.stop) for run in runs])
+            width = self._index_width(encoding)
+            return [np.frombuffer(bytes([width]) + packed_header(len(indices)), np.uint8), packed(indices, width)]
+        values = _joined([self._values[run] for run in runs])
+        if encoding == "PLAIN":
+            return [_plain(values)]
+        if encoding == "BYTE_STREAM_SPLIT":
+            return list(values.view(np.uint8).reshape(-1, values.itemsize).T)
+        options = {"use_dictionary": False, "column_encoding": encoding, "max_rows_per_page": len(values)}
+        (page,) = bare_pages(flat_table(pa.array(values)), **options)
+        return [np.frombuffer(page.body, np.uint8)]
+
+
+def _plain(values: NDArray[Any]) -> Bytes:
+    if values.dtype == bool:
+        return np.packbits(values, bitorder="little")
+    if values.dtype.kind in "iu" and values.itemsize < 4:  # Parquet has no narrower integers
+        values = values.astype(np.int32)
+    return values.view(np.uint8)
+
+
+def _joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _compressor(choice: Choice) -> zstandard.ZstdCompressor:
+    if choice.few_matches:
+        return zstandard.ZstdCompressor(compression_params=_FEW_MATCHES)
+    return zstandard.ZstdCompressor(choice.level or 1)

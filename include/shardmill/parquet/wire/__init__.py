@@ -1,0 +1,1 @@
+"""The bytes of a Parquet file: its footer, page headers and pages."""

@@ -1,0 +1,162 @@
+"""Streaming a chunk's rows into shard files near the wanted size."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import google_crc32c
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from shardmill.arrow import schemas
+from shardmill.arrow.row_sums import add_row_sums
+from shardmill.errors import CheckError, SpecError, disk_errors
+from shardmill.metadata import paths
+from shardmill.metadata.manifest import ColumnStats, Part, Shard, TokenCount, merged_columns, summed_tokens
+from shardmill.names import MAX_SHARDS, short_hash
+from shardmill.parquet.wire.splice import MAGIC, Bytes, Splicer
+from shardmill.parquet.writing.cutting import GROUP_BYTES, Cutter
+from shardmill.parquet.writing.groups import CheckedGroup, encode_group
+from shardmill.runtime.scratch import sync_to_disk
+from shardmill.runtime.threads import ThreadPool, map_on_cores
+from shardmill.runtime.units import counted
+from shardmill.spec import Settings
+
+_MAX_GROUPS = 1000  # in a shard, so that the footer of very compressible data stays small
+_EARLY_SYNC_BYTES = 16_000_000
+_CRC_STEP = 1 << 18  # google_crc32c takes only bytes, and copies of this size stay in the cache
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A finished shard on local disk. `part` describes it alone."""
+
+    split: str
+    part: Part
+    file: Path
+    row_sum: int  # of what its row groups decode to
+
+    @property
+    def shard(self) -> Shard:
+        return self.part.shards[0]
+
+
+def encode_shards(
+    tables: Iterable[tuple[str, pa.Table]], settings: Settings, partition: str, chunk: int, folder: Path
+) -> Generator[Encoded, None, None]:
+    """Encode (split, table) pairs, whose schema may only grow, into files in `folder`."""
+    group_bytes = min(GROUP_BYTES, settings.shard_size // 4)
+    goes_to_folder = any(destination.location.is_local for destination in settings.destinations.values())
+    unfinished: dict[str, _ShardFile] = {}
+    shard_counts: dict[str, int] = defaultdict(int)
+
+    def encode(row_group: tuple[str, pa.Table]) -> tuple[str, CheckedGroup]:
+        split, table = row_group
+        return split, encode_group(table, settings)
+
+    def finish(split: str) -> Encoded:
+        shard_number = shard_counts[split]
+        shard_counts[split] += 1
+        pa.default_memory_pool().release_unused()  # or what the allocator keeps creeps up over a long run
+        if shard_counts[split] > MAX_SHARDS:
+            raise SpecError(f"a partition holds at most {MAX_SHARDS:,} shards. Raise `shard_size`.")
+        syncing.result()  # a failure to write is reported only once, so it must not be missed
+        return unfinished.pop(split).finish(split, partition, chunk, shard_number)
+
+    groups = map_on_cores(encode, _row_groups(tables, group_bytes))
+    with closing(groups), disk_errors(folder), ThreadPool(1, "sync") as syncer:
+        syncing = syncer.submit(lambda: None)
+        for group_number, (split, group) in enumerate(groups):
+            if split in unfinished and not unfinished[split].has_room_for(group, settings.shard_size):
+                yield finish(split)
+            if split not in unfinished:
+                unfinished[split] = _ShardFile(folder / f"{chunk}-{group_number}.shard", group.schema)
+            unfinished[split].add(group)
+            # A folder takes the file itself, and waits until it is on disk. Most of that wait can pass while encoding.
+            if goes_to_folder and syncing.done() and unfinished[split].splicer.size > _EARLY_SYNC_BYTES:
+                syncing.result()
+                syncing = syncer.submit(sync_to_disk, unfinished[split].file)
+        for split in list(unfinished):
+            yield finish(split)
+
+
+def _row_groups(tables: Iterable[tuple[str, pa.Table]], group_bytes: int) -> Iterator[tuple[str, pa.Table]]:
+    """Cut the rows of each split into row groups."""
+    cutters: dict[str, Cutter] = defaultdict(lambda: Cutter(group_bytes))
+    latest_schema = pa.schema([])
+    for split, table in tables:
+        latest_schema = table.schema
+        yield from ((split, group) for group in cutters[split].add(table))
+    for split, cutter in cutters.items():
+        yield from ((split, group) for group in cutter.rest(latest_schema))
+
+
+@dataclass
+class _ShardFile:
+    """A shard that is being written, with its running checksums and statistics."""
+
+    file: Path
+    schema: pa.Schema
+    splicer: Splicer = field(default_factory=Splicer)
+    sha256: "hashlib._Hash" = field(default_factory=hashlib.sha256)
+    crc32c: int = 0
+    row_sum: int = 0
+    group_rows: list[int] = field(default_factory=list)
+    pieces: list[tuple[int, ...]] = field(default_factory=list)
+    columns: dict[str, ColumnStats] = field(default_factory=dict)
+    tokens: list[TokenCount | None] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.file.write_bytes(b"")
+        self._append([MAGIC])
+
+    def has_room_for(self, group: CheckedGroup, shard_size: int) -> bool:
+        """Whether the group has this shard's schema, and the shard would end nearer to its size with it."""
+        ends_nearer = self.splicer.size + group.size // 2 <= shard_size
+        same_schema = bool(group.schema.equals(self.schema, check_metadata=True))
+        return ends_nearer and same_schema and len(self.group_rows) < _MAX_GROUPS
+
+    def add(self, group: CheckedGroup) -> None:
+        self._append(self.splicer.add(group.encoded))
+        self.group_rows.append(group.encoded.rows)
+        self.pieces.append(group.pieces)
+        self.columns = merged_columns([self.columns, group.columns])
+        self.tokens.append(group.tokens)
+        self.row_sum = add_row_sums(self.row_sum, group.row_sum)
+
+    def finish(self, split: str, partition: str, chunk: int, number: int) -> Encoded:
+        """Write the footer, check its row count, and describe the shard."""
+        indexes, footer = self.splicer.finish()
+        self._append([indexes, footer])
+        shard = Shard(
+            path=paths.shard(split, partition, chunk, number, self.sha256.hexdigest()),
+            size=self.splicer.size + len(indexes) + len(footer),
+            sha256=self.sha256.hexdigest(),
+            crc32c=f"{self.crc32c:08x}",
+            groups=tuple(self.group_rows),
+            pieces=tuple(self.pieces) if any(len(rows) > 1 for rows in self.pieces) else (),
+            footer=(len(footer), xxhash.xxh3_64_hexdigest(footer)),
+        )
+        found = pq.read_metadata(self.file).num_rows
+        if found != shard.rows:
+            raise CheckError(f"{shard.path}: expected {counted(shard.rows, 'row')} in its footer, found {found:,}.")
+        part = Part(
+            content=short_hash(shard.sha256),
+            schemas=(schemas.dump(self.schema),),
+            shards=(shard,),
+            columns=self.columns,
+            tokens=summed_tokens(self.tokens),
+        )
+        return Encoded(split, part, self.file, self.row_sum)
+
+    def _append(self, pieces: Iterable[Bytes]) -> None:
+        with self.file.open("ab") as file:
+            for piece in pieces:
+                file.write(piece)
+                self.sha256.update(piece)
+                for offset in range(0, len(piece), _CRC_STEP):
+                    self.crc32c = google_crc32c.extend(self.crc32c, bytes(piece[offset : offset + _CRC_STEP]))

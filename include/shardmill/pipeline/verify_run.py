@@ -1,0 +1,130 @@
+"""Verifying a run before it publishes. A failed check says what it expected and what it found."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pyarrow import types
+
+from shardmill.arrow import schemas
+from shardmill.errors import CheckError, SpecError
+from shardmill.metadata.head import Head
+from shardmill.metadata.manifest import Manifest, Part, Receipt, merged_columns
+from shardmill.metadata.published_chunks import with_receipts
+from shardmill.names import MAX_SHARDS
+from shardmill.pipeline.checks import apply_checks
+from shardmill.pipeline.commit_size import commit_size_warning
+from shardmill.pipeline.journal import record_refusal
+from shardmill.pipeline.plan import Plan
+from shardmill.pipeline.run import Run
+from shardmill.repo.destination import Destination
+from shardmill.repo.guards import check_fits, shard_faults
+from shardmill.repo.log import Log
+from shardmill.runtime.progress import Progress
+from shardmill.runtime.threads import each
+from shardmill.runtime.units import counted, human_size, listed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Verified:
+    """A manifest that may be published, and warnings about it."""
+
+    manifest: Manifest
+    warnings: tuple[str, ...] = ()
+
+
+def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
+    plan = run.plan
+    manifest = _gather(plan, receipts)
+    rows = _check_counts(plan, manifest, receipts)
+    may_differ = plan.settings.allow_new_columns or plan.source.columns_may_differ
+    schemas.unified(map(schemas.load, manifest.schemas), f"partition {plan.partition}, between its chunks", may_differ)
+    snapshots = dict(zip(run.destinations, each(Destination.writable, run.destinations.values()), strict=True))
+    _apply_checks(run, manifest, next(iter(snapshots.values())).head)
+
+    def check_destination(key: str) -> None:
+        destination, snapshot = run.destinations[key], snapshots[key]
+        check_fits(snapshot, {plan.partition: manifest}, plan.settings.allow_new_columns)
+        if faults := run.stagings[key].faults(manifest.shards, Log(snapshot)):
+            raise shard_faults(destination.location, faults)
+
+    each(check_destination, run.destinations)
+    warnings = _warnings(plan, manifest, receipts)
+    for warning in warnings:
+        log.warning("%s", warning)
+    shards, destinations = counted(len(manifest.shards), "shard"), counted(len(run.destinations), "destination")
+    run.progress(Progress(f"Verified {counted(rows, 'row')} in {shards} at {destinations}."))
+    return Verified(manifest, (*plan.warnings, *warnings))
+
+
+def verify_stored(run: Run) -> Verified:
+    """Verify a run whose chunks were made by other processes."""
+    return verify(run, run.journal().receipts(run.plan, run.plan.chunks))
+
+
+def _apply_checks(run: Run, manifest: Manifest, primary: Head) -> None:
+    try:
+        apply_checks(run.plan, manifest, primary)
+    except CheckError as error:
+        record_refusal(run.primary_staging, run.plan)
+        advice = "A new run makes the rows again, but keeps these if only `checks` has been changed."
+        raise CheckError(
+            f"{error} Nothing was published.", advice if run.plan.spec and not run.plan.is_trial else ""
+        ) from None
+
+
+def _gather(plan: Plan, receipts: Mapping[int, Receipt]) -> Manifest:
+    if absent := [str(index) for index in plan.chunks if index not in receipts]:
+        raise CheckError(
+            f"expected receipts for {counted(len(plan.chunks), 'chunk')}, found none for chunk {listed(absent)}."
+        )
+    parts: dict[str, list[Part]] = {}
+    for index in plan.chunks:
+        for split, part in receipts[index].splits.items():
+            parts.setdefault(split, []).append(part)
+    splits = {split: plan.policy.labelled(split, Part.join(parts[split])) for split in sorted(parts)}
+    manifest = Manifest(partition=plan.partition, splits=splits)
+    return with_receipts(manifest, (receipts[index] for index in plan.chunks)) if plan.incremental else manifest
+
+
+def _check_counts(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt]) -> int:
+    """Return the number of rows."""
+    where = f"partition {plan.partition}"
+    generated = sum(receipt.rows for receipt in receipts.values())
+    stored = sum(shard.rows for shard in manifest.shards)
+    if generated != stored:
+        raise CheckError(
+            f"{where}: expected the {counted(generated, 'row')} generated, found {stored:,} in its shards."
+        )
+    if len(manifest.shards) > MAX_SHARDS:
+        raise SpecError(
+            f"{where} has {len(manifest.shards):,} shards; the limit is {MAX_SHARDS:,}. Raise `shard_size`."
+        )
+    return stored
+
+
+def _warnings(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt]) -> list[str]:
+    columns = merged_columns(part.columns for part in manifest.splits.values())
+    warnings = [
+        f"Column {schemas.quoted(name)} is float64, but float32 would lose nothing. Declaring `dtype: float32` would "
+        f"save {human_size(stats.raw / 2)} of its {human_size(stats.raw)} raw."
+        for name, stats in columns.items()
+        if all(name in receipt.fits_float32 for receipt in receipts.values() if receipt.rows)
+    ]
+    fields = {field.name: field.type for schema in manifest.schemas for field in schemas.load(schema)}
+    warnings += [
+        f"Column {schemas.quoted(name)} holds a map, which `datasets` cannot load. Use a list of structs if it must."
+        for name, kind in fields.items()
+        if types.is_nested(kind) and "map<" in str(kind)
+    ]
+    if not manifest.shards:
+        warnings.append(f"Partition {plan.partition} has no rows.")
+    warnings += [
+        f"Column {schemas.quoted(name)} is named like the folders; read globs with hive partitioning turned off."
+        for name in fields
+        if name.lower() == "partition"  # DuckDB ignores case
+    ]
+    too_large = commit_size_warning(plan, receipts.values())
+    return [*warnings, too_large] if too_large else warnings

@@ -1,0 +1,131 @@
+"""Layouts: how ranks and loader workers share what is left of an epoch, and what is left after they have read some."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+
+from shardmill.reader.training.order import Order, Stream
+from shardmill.reader.training.positions import Indices, Positions, Run, as_indices, between
+from shardmill.reader.training.shuffle import FullyMixed, Mixer, SlidingMixed, Unmixed
+
+Remainder = Literal["drop", "repeat", "uneven"]
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one worker of one rank reads."""
+
+    inputs: range  # indices among the positions that are left; with `repeat` they may run past the end, and wrap around
+    mixer: Mixer
+    outputs: range  # those of the mixer's places that are this worker's
+
+    def unread(self, done: int) -> list[Run]:
+        """Return the inputs that are still to come after so many rows."""
+        wanted = self.outputs[done:]
+        if not wanted:
+            return []
+        unsettled = self.mixer.unsettled(wanted)
+        places = self.mixer.places(unsettled)
+        still_wanted = np.flatnonzero((places >= wanted.start) & (places < wanted.stop))
+        return [self.inputs.start + unsettled.start + still_wanted, self.inputs[unsettled.stop :]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    world_size: int
+    workers: int  # of each rank; 1 where the rank reads for itself
+    batch_size: int
+    drop_last: bool
+    remainder: Remainder
+    shuffle_rows: int = 0  # that a rank may hold in order to mix them
+
+    def reads_like(self, other: "Layout") -> bool:
+        """Whether the two give the same rows in the same order."""
+        ignores_batches = self.workers == 1 and not self.drop_last
+        return other == (replace(self, batch_size=other.batch_size) if ignores_batches else self)
+
+    def rank_inputs(self, total: int, rank: int) -> range:
+        if self.remainder == "uneven":
+            inputs = range(total * rank // self.world_size, total * (rank + 1) // self.world_size)
+        else:
+            each = total // self.world_size if self.remainder == "drop" else math.ceil(total / self.world_size)
+            inputs = range(each * rank, each * (rank + 1))
+        return inputs[: len(inputs) // self.batch_size * self.batch_size] if self.drop_last else inputs
+
+    def worker_parts(self, rows: int) -> list[range]:
+        """Divide a rank's rows by whole batches, so that the number of workers does not change how many there are."""
+        batches = math.ceil(rows / self.batch_size)
+        cuts = [min(rows, batches * worker // self.workers * self.batch_size) for worker in range(self.workers + 1)]
+        return [range(start, stop) for start, stop in pairwise(cuts)]
+
+    def share(self, total: int, rank: int, worker: int, order: Order, stage: int) -> Share:
+        """Return a worker's share of `total` positions. `stage` counts the layouts that the epoch has had before."""
+        of_rank = self.rank_inputs(total, rank)
+        part = self.worker_parts(len(of_rank))[worker]
+        inputs = of_rank[part.start : part.stop]
+
+        def permutations(first_input: int) -> Callable[[int, int], Indices]:
+            return lambda count, block: order.permutation(count, Stream.BLOCK, stage, first_input, block)
+
+        if not order.shuffle or not inputs:
+            return Share(inputs, Unmixed(), range(len(inputs)))
+        if len(of_rank) <= self.shuffle_rows:
+            return Share(of_rank, FullyMixed(len(of_rank), permutations(of_rank.start)), part)
+        mixer = SlidingMixed(len(inputs), self.shuffle_rows // self.workers, permutations(inputs.start))
+        return Share(inputs, mixer, range(len(inputs)))
+
+    def turns(self, rank_rows: int, done: int) -> tuple[list[int], int]:
+        """Return the rows that each worker has given when its rank has used `done`, and whose turn is next.
+
+        A loader asks its workers in turn, and passes over those that have run out.
+        """
+        if self.workers == 1:
+            return [done], 0
+        counts = [math.ceil(len(part) / self.batch_size) for part in self.worker_parts(rank_rows)]
+        steps = done // self.batch_size
+        rounds = min(steps // self.workers, min(counts))
+        waiting = [worker for worker, count in enumerate(counts) if count > rounds]
+        served = waiting[: steps - rounds * self.workers]
+        rows = [(rounds + (worker in served)) * self.batch_size for worker in range(self.workers)]
+        return rows, (served[-1] + 1) % self.workers if served else 0
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part of an epoch that was read in one layout."""
+
+    layout: Layout
+    done: int  # steps times the batch size: the same on every rank, even on one whose last batch was short
+
+
+def left_after(stages: Sequence[Stage], total: int, order: Order) -> Positions:
+    """Return the positions of an epoch that no rank has read in any of these stages."""
+    positions = Positions([range(total)])
+    for number, stage in enumerate(stages):
+        positions = positions.only(_unread(stage, len(positions), order, number))
+    return positions
+
+
+def _unread(stage: Stage, total: int, order: Order, number: int) -> Iterator[Run]:
+    layout = stage.layout
+    runs: list[Run] = []
+    end = 0
+    for rank in range(layout.world_size):
+        inputs = layout.rank_inputs(total, rank)
+        runs.append(range(end, inputs.start))  # what was dropped is dealt out again
+        for worker, done in enumerate(layout.turns(len(inputs), stage.done)[0]):
+            runs += layout.share(total, rank, worker, order, number).unread(done)
+        end = inputs.stop
+    runs.append(range(end, total))
+
+    # Inputs past the end repeat the first few. Where one has been read, the row that it stands for has been.
+    unread_repeats = np.concatenate([as_indices(between(run, total, end)) for run in runs])
+    read_as_repeats = np.setdiff1d(np.arange(total, end), unread_repeats) % max(1, total)
+    repeated = int(read_as_repeats.max(initial=-1)) + 1
+    for run in runs:
+        yield np.setdiff1d(as_indices(between(run, 0, repeated)), read_as_repeats)
+        yield between(run, repeated, total)

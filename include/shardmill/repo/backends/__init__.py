@@ -1,0 +1,1 @@
+"""How a commit is made in each family of storage."""

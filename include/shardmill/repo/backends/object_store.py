@@ -1,0 +1,179 @@
+"""The back end for folders and buckets, where only one file at a time can change atomically.
+
+A commit stores its record in `pending/`, swaps the head, moves shards into and out of `data/`, and then moves the
+record to the log. So a record that is still pending tells the next writer which moves may be left.
+"""
+
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+from shardmill.errors import DamagedError, ExpiredError, NotFoundError, TransientError
+from shardmill.metadata import paths
+from shardmill.metadata.about import About
+from shardmill.metadata.card import render_card
+from shardmill.metadata.head import Head, files_name
+from shardmill.metadata.log_records import Commit
+from shardmill.metadata.manifest import Manifest
+from shardmill.metadata.paths import CommitId, Note
+from shardmill.repo import head_file
+from shardmill.repo.backends.object_staging import ObjectStaging
+from shardmill.repo.destination import Destination, MissingShardsError, Update
+from shardmill.repo.log import DamagedLogError, Log, list_commits, pending_commits
+from shardmill.repo.snapshot import Snapshot, read_snapshot
+from shardmill.repo.staging import Staging
+from shardmill.repo.stored_shards import list_folders, shards_by_partition
+from shardmill.runtime.threads import each
+from shardmill.storage.interface import ObjectStorage
+from shardmill.storage.retries import retried
+
+_ROUNDS = 200  # of settling; each further one means that another writer got through
+
+
+class ObjectDestination(Destination):
+    storage: ObjectStorage
+
+    def staging(self, run: str, checkpoint_seconds: float = 0) -> Staging:
+        return ObjectStaging(self.storage, run)
+
+    def runs(self) -> list[str]:
+        runs = set()
+        for entry in self.storage.entries(paths.RUNS):
+            run, _, name = entry.path.removeprefix(f"{paths.RUNS}/").partition("/")
+            if Note.parse(name):
+                runs.add(run)
+        return sorted(runs)
+
+    def write(self, update: Update, staging: Staging) -> None:
+        commit = update.commit
+        needed = [*update.manifests, *update.tagged]
+        if commit:  # first, so that from now on `gc` spares what the commit names
+            self.storage.write(paths.pending(commit.id), commit.dump())
+        staging.take_back(needed)
+        if faults := staging.faults([shard for manifest in needed for shard in manifest.shards]):
+            if commit:
+                self.storage.delete(paths.pending(commit.id))
+            raise MissingShardsError(faults)
+        each(self._store_manifest, needed)
+        if commit:
+            self.storage.swap(head_file.PATH, update.sealed_head, update.base.version)
+
+    def write_stand_in(self, base: Snapshot, commit: Commit) -> None:
+        self.storage.write(paths.commit(CommitId(commit.number, commit.name)), commit.dump())
+
+    def settle(self, partitions: Collection[str] | None, about: About | None = None) -> None:
+        snapshot = self.current()
+        head_file.check_understood(snapshot.head, self.location)
+        if not snapshot.exists:
+            return
+        unsettled = self._unsettled_commits(Log(snapshot))
+        folders = None if partitions is None or snapshot.is_format_1 else _folders(snapshot.head, partitions, unsettled)
+        # A writer that acts on a stale head does harm only until it looks at the head again, which it always does.
+        for _ in range(_ROUNDS):
+            self._move_shards(snapshot, folders)
+            self._write_card(snapshot.head, about)
+            acted_on, snapshot = snapshot, read_snapshot(self.storage)
+            if snapshot.version == acted_on.version or not snapshot.exists:
+                break
+            if folders is not None:
+                folders |= _folders(snapshot.head, {paths.partition_of_folder(folder) for folder in folders}, [])
+        else:
+            raise TransientError(
+                f"{self.location} changed each of the {_ROUNDS} times that its shards were put in place."
+            )
+        for commit in unsettled:
+            self._move_if_there(paths.pending(commit.id), paths.commit(commit.id))
+
+    def abandon_commits(self, cutoff: float) -> None:
+        old = [commit for commit in pending_commits(self.storage) if commit.time and commit.time.timestamp() <= cutoff]
+        data, version = self.storage.read_versioned(head_file.PATH) if old else (None, None)
+        if data is None:
+            return
+        last = head_file.parse(data, self.location).commit
+        undecided = [commit for commit in old if last is None or commit.number > last.number]
+        if not undecided:
+            return
+        try:
+            self.storage.swap(
+                head_file.PATH, data, version
+            )  # the same head under a new version, which their swaps fail on
+        except TransientError:
+            return
+        for commit in undecided:
+            self.storage.delete(paths.pending(commit.id))
+
+    def _store_manifest(self, manifest: Manifest) -> None:
+        path = paths.manifest(manifest.partition, manifest.name)
+        if self.storage.read_if_there(path) != manifest.dump():
+            self.storage.write(path, manifest.dump())
+
+    def _unsettled_commits(self, log: Log) -> list[Commit]:
+        """Return the pending commits that have landed, and remove the records of those that never can."""
+        last = log.snapshot.head.commit
+        landed = []
+        for pending in list_commits(self.storage, paths.PENDING):
+            if last is None or pending.number > last.number:
+                continue  # its writer may be about to swap the head
+            with suppress(DamagedLogError):  # left for `verify` to report
+                if log.has_landed(pending):
+                    landed.append(next(log.commits(pending)))
+                else:
+                    self.storage.delete(paths.pending(pending))
+        return landed
+
+    def _move_shards(self, snapshot: Snapshot, folders: set[str] | None) -> None:
+        """Make some folders of `data/`, or all of it, hold the head's shards and none that a commit has removed."""
+        listing = list_folders(self.storage, [paths.DATA] if folders is None else folders)
+        present = shards_by_partition(listing.values())
+        if folders is None:
+            partitions = {*present, *snapshot.head.partitions}
+        else:
+            partitions = {paths.partition_of_folder(folder) for folder in folders}
+        surplus: set[str] = set()
+        lacking: set[str] = set()
+        for partition in sorted(partitions):
+            found = present.get(partition, set())
+            wanted = _wanted_shards(snapshot, partition, found)
+            surplus |= found - wanted
+            lacking |= wanted - found
+        # Old shards go first: a glob may then miss rows for a moment, but never sees one twice.
+        each(lambda path: self._move_if_there(path, paths.held(path)), sorted(Log(snapshot).removed_among(surplus)))
+        each(lambda path: self._move_if_there(paths.held(path), path), sorted(lacking))
+
+    def _move_if_there(self, source: str, target: str) -> None:
+        with suppress(NotFoundError):  # another writer has moved it
+            self.storage.move(source, target)
+
+    def _write_card(self, head: Head, about: About | None) -> None:
+        def attempt() -> None:
+            old, version = self.storage.read_versioned(paths.CARD)
+            new = render_card(head, old, self.location, about)
+            if new != old:
+                self.storage.swap(paths.CARD, new, version)
+
+        retried(attempt, conflicts=True)
+
+
+def _folders(head: Head, partitions: Iterable[str], commits: Iterable[Commit]) -> set[str]:
+    """Return the folders in which these partitions, and those that the commits changed, may have shards."""
+    concerned = set(partitions)
+    folders = set()
+    for commit in commits:
+        concerned |= (commit.base.partitions if commit.base else commit.partitions).keys()
+        folders |= {paths.folder_of(path) for path in commit.removed}
+        for partition, transition in commit.partitions.items():
+            folders |= {paths.shard_folder(split, partition) for split in transition.after.contents}
+    concerned |= {paths.partition_of_folder(folder) for folder in folders}
+    return folders | {paths.shard_folder(split, name) for name in concerned for split in head.contents_of(name)}
+
+
+def _wanted_shards(snapshot: Snapshot, partition: str, present: set[str]) -> set[str]:
+    """Return the shards that a partition should have in `data/`. If that cannot be known, they stay as they are."""
+    summary = snapshot.head.partitions.get(partition)
+    if summary is None:
+        return set()
+    if summary.files == files_name(present):
+        return present
+    try:
+        return {shard.path for shard in snapshot.manifest(partition).shards}
+    except (DamagedError, ExpiredError):
+        return present

@@ -1,0 +1,143 @@
+"""Mending a head that is damaged or lost. Nothing here deletes a file."""
+
+from collections.abc import Sequence
+
+from shardmill.compat import format1
+from shardmill.errors import DamagedError, StoreError
+from shardmill.metadata.head import EMPTY, Head
+from shardmill.metadata.log_records import Commit, Step, changed_schemas, transitions
+from shardmill.metadata.manifest import Manifest
+from shardmill.repo import head_file
+from shardmill.repo.commit import now
+from shardmill.repo.destination import Destination, MissingShardsError, Update
+from shardmill.repo.guards import shard_faults
+from shardmill.repo.log import Log
+from shardmill.repo.repair.lost_head import CannotRebuildError, LostHead, Option
+from shardmill.repo.repair.repair_log import mend_log
+from shardmill.repo.repair.salvage import OPERATION, Salvage
+from shardmill.repo.replication import Copier
+from shardmill.repo.snapshot import Snapshot
+from shardmill.repo.staging import Staging
+from shardmill.runtime.units import counted, listed
+from shardmill.storage.retries import retried
+
+__all__ = ["CannotRebuildError", "copy_head", "mend_head"]
+
+
+def mend_head(destination: Destination, staging: Staging, choice: str | None = None) -> str | None:
+    """Rebuild a head that is damaged or lost, and its log, and say what was done. `choice` settles what is in doubt."""
+
+    def attempt() -> str | None:
+        salvage = _salvage(destination)
+        if salvage is None:
+            return None
+        lost = LostHead(salvage)
+        option = lost.decide(choice)
+        head, base = option.head, option.base
+        changed = [name for name in head.partitions if head.manifest_of(name) != base.manifest_of(name)]
+        manifests = list(filter(None, (salvage.manifest_of(head, name) for name in changed)))
+        _commit_head(destination, staging, salvage, option, lost.tags(option.pending), manifests)
+        source = "its log" if base.commit else "the shards in data/"
+        done = f"rebuilt its head from {source}, with {counted(len(head.partitions), 'partition')}"
+        has_every_record = head is base and base.commit and len(salvage.commits) >= salvage.last_number
+        return done if has_every_record else f"{done}; if a lost record set or deleted a tag, do that again"
+
+    done = retried(attempt, conflicts=True)
+    return done and "; ".join(filter(None, [done, mend_log(destination, staging)]))
+
+
+def copy_head(destination: Destination, source: Snapshot, copier: Copier) -> None:
+    """Give a damaged head the partitions of another destination, if no rows here would be disowned by that."""
+
+    def attempt() -> None:
+        salvage = _salvage(destination)
+        if salvage is None:
+            return
+        manifests = source.manifests()
+        shards = [shard for manifest in manifests for shard in manifest.shards]
+        present = {path for found in salvage.in_data.values() for path in found}
+        if unknown := sorted(present - {shard.path for shard in shards}):
+            raise StoreError(
+                f"{destination.location} has lost its head and holds shards that {source.location} does not: "
+                f"{listed(unknown, 3)}. Move those away, then sync again."
+            )
+        lost = LostHead(salvage)
+        try:
+            lost.decide(None)
+        except CannotRebuildError as question:
+            if not _has_had_all(source, question.options):
+                raise
+        copier.copy_missing(shards, [source.storage])
+        head = source.head.changed({}, tags=dict.fromkeys(source.head.tags))
+        _commit_head(destination, copier.target, salvage, Option(head, lost.certain), lost.tags(None), manifests)
+
+    retried(attempt, conflicts=True)
+    mend_log(destination, copier.target)
+
+
+def _salvage(destination: Destination) -> Salvage | None:
+    """Return what is left around a head that is damaged; None if the head is sound."""
+    storage = destination.storage.latest()
+    version = storage.read_versioned(head_file.PATH)[
+        1
+    ]  # first, so that a head that is mended meanwhile is not replaced
+    try:
+        destination.audited()
+    except DamagedError:
+        return Salvage(Snapshot(storage, EMPTY, version, exists=False))
+    return None
+
+
+def _has_had_all(source: Snapshot, options: Sequence[Option]) -> bool:
+    """Whether the source holds, or has replaced, every manifest that the damaged head may have named."""
+    had: set[str | None] = {summary.manifest for summary in source.head.partitions.values()}
+    had |= {
+        change.before.manifest for step in Log(source).steps(skip_damage=True) for change in step.partitions.values()
+    }
+    return all(summary.manifest in had for option in options for summary in option.head.partitions.values())
+
+
+def _commit_head(
+    destination: Destination,
+    staging: Staging,
+    salvage: Salvage,
+    option: Option,
+    tags: dict[str, str | None],
+    manifests: Sequence[Manifest],
+) -> None:
+    """Put an option in the place of the damaged head. If its base names no commit, a new log starts."""
+    head = option.head.changed({}, tags=tags).at_commit(None)
+    parent = option.base.commit
+    base = option.base if parent else head
+    earlier = [] if parent else _steps_of_format_1(salvage, head)
+    if option.head is not option.base or not parent or parent.number < salvage.last_number:
+        # Commits after `base` are no ancestors of this one, so tags on their snapshots need another way there.
+        kept = [commit for commit in salvage.commits if parent and commit.number <= parent.number]
+        steps = [*earlier, *(step for commit in kept for step in (commit, *commit.earlier))]
+        lost = set(head.tags.values()) - {head.snapshot, *(step.snapshot for step in steps)}
+        earlier = [*salvage.detours(base, head, lost), *earlier]
+    record = Commit(
+        operation=OPERATION,
+        time=now(),
+        snapshot=head.snapshot,
+        partitions=transitions(base, head),
+        schemas=changed_schemas(base, head),
+        revision=salvage.storage.revision,
+        number=1 + max(salvage.last_number, parent.number if parent else 0),
+        parent=parent,
+        tags=salvage.tags_of_record(head),
+        removed=salvage.removed_between(base, head),
+        base=None if parent else base,
+        earlier=tuple(earlier),
+    )
+    try:
+        destination.write(
+            Update(salvage.snapshot, record, head_file.seal(head.at_commit(record.id)), manifests), staging
+        )
+    except MissingShardsError as error:
+        raise shard_faults(destination.location, error.faults) from None
+
+
+def _steps_of_format_1(salvage: Salvage, head: Head) -> list[Step]:
+    history = format1.read_history(salvage.storage)
+    return history.steps(head) if history.heads else []

@@ -1,0 +1,1 @@
+"""What any part needs while it runs: threads, stopping, scratch folders, progress and units."""

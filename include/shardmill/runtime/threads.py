@@ -1,0 +1,86 @@
+"""Ordered, bounded work on threads."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from shardmill.runtime.stopping import is_stop, stoppable
+
+T = TypeVar("T")
+R = TypeVar("R")
+_MAX_THREADS = 16  # when encoding, each holds about four row groups' worth of memory
+
+
+class ThreadPool:
+    """Threads whose work is awaited at the end of a `with` block, unless a signal ends that. Then they are stopped."""
+
+    def __init__(self, workers: int, purpose: str = "work") -> None:
+        self._threads = ThreadPoolExecutor(workers, thread_name_prefix=f"shardmill-{purpose}")
+        self._stop = threading.Event()
+
+    def submit(self, function: Callable[..., R], *arguments: Any) -> Future[R]:
+        return self._threads.submit(stoppable(partial(function, *arguments), self._stop))
+
+    def join(self) -> None:
+        self._threads.shutdown()
+
+    def stop(self) -> None:
+        """From now on, whatever the threads wait for raises `Stopped`."""
+        self._stop.set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, GeneratorExit):  # nobody wants the results
+            self.stop()
+        try:
+            self._threads.shutdown(wait=not is_stop(error), cancel_futures=error is not None)
+        finally:
+            self.stop()
+
+
+def ordered_map(
+    function: Callable[[T], R], items: Iterable[T], workers: int = 16, ahead: int | None = None
+) -> Generator[R, None, None]:
+    """`map` on threads, at most `ahead` items ahead of the consumer. Closing it ends the threads.
+
+    An error comes in its turn: one from `items` only after the results of the items before it.
+    """
+    pending: deque[Future[R]] = deque()
+    with ThreadPool(workers) as pool:
+        for future in _submitted(pool, function, items):
+            pending.append(future)
+            if len(pending) > (2 * workers if ahead is None else ahead):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _submitted(pool: ThreadPool, function: Callable[[T], R], items: Iterable[T]) -> Iterator[Future[R]]:
+    try:
+        for item in items:
+            yield pool.submit(function, item)
+    except Exception as error:
+        failed: Future[R] = Future()
+        failed.set_exception(error)
+        yield failed
+
+
+def map_on_cores(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+    """`ordered_map` for work that keeps a processor busy, and holds much memory."""
+    import pyarrow as pa  # whose count follows OMP_NUM_THREADS, and which parsing a DAG must not import
+
+    threads = min(pa.cpu_count(), _MAX_THREADS)
+    return ordered_map(function, items, threads, ahead=threads)
+
+
+def each(function: Callable[[T], R], items: Iterable[T], workers: int = 16) -> list[R]:
+    """The results of `function` for all `items`, computed side by side."""
+    items = list(items)
+    if len(items) <= 1:
+        return [function(item) for item in items]
+    return list(ordered_map(function, items, workers, ahead=8 * workers))

@@ -1,0 +1,170 @@
+"""Users' Python generators: what they are given, and calling them."""
+
+import copy
+import difflib
+import json
+import logging
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from shardmill.convert.batches import is_batch
+from shardmill.convert.normalizer import Shaper
+from shardmill.errors import GeneratorError, ShardmillError, SpecError
+from shardmill.metadata.manifest import Loss
+from shardmill.metadata.records import Record
+from shardmill.names import short_hash
+from shardmill.sources.grouping import Finished
+from shardmill.sources.item_listing import list_items
+from shardmill.sources.items import Items, local_files
+from shardmill.sources.source import ChunkReader, Tables, Worker
+from shardmill.sources.user_code import Code, described
+from shardmill.spec import expand
+from shardmill.spec.keys import SourceSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What a generator is asked to make. Its rows should depend on nothing else, and not on `worker`."""
+
+    index: int
+    partition: str
+    seed: int  # 32 bits, from the partition and the index
+    params: Mapping[str, Any]
+    worker: int = 0  # which of the run's processes this is, to pick a device by
+    items: Sequence[Any] = ()  # its share of `source.items`; one that names a file has `open()` and `read_bytes()`
+
+
+class GeneratorSource(Record):
+    """A user's function, called once for each chunk."""
+
+    columns_may_differ: ClassVar[bool] = False
+    inherited_losses: ClassVar[Mapping[str, Loss]] = {}
+
+    kind: Literal["generator"] = "generator"
+    reference: str  # file.py:function or module:function
+    version: str | None  # stands for the code, if the spec gives one
+    params: dict[str, Any]  # the spec's, with their variables unexpanded, since a plan is stored
+    overrides: dict[str, Any]  # given for this run
+    basis: dict[str, str]
+    modules: dict[str, str]  # that loading it imports; each receipt adds those that are imported later
+    chunk_count: int  # where there are no items
+    items: Items | None
+
+    @classmethod
+    def of(
+        cls, source: SourceSettings, partition: str, overrides: Mapping[str, Any], worker: Worker, is_trial: bool
+    ) -> Self:
+        """Freeze a generator and its items as they are now, and fail if it cannot be loaded."""
+        try:
+            json.dumps(dict(overrides))
+        except (TypeError, ValueError) as error:
+            raise SpecError(f"`params` are stored in the plan, so they must be JSON values: {error}.") from None
+        _warn_of_undeclared(overrides, source.params)
+        reference, params = str(source.python), _expanded(source.params, overrides)
+        code = Code.of(reference, worker.folder)
+        code.load_function(reference, "source.python")
+        if source.version is None and not code.is_visible:
+            raise SpecError(
+                f"source.python: {reference} is not imported from a source file, so an edit to it would go unseen. "
+                "Move it into a file of its own, or set `source.version` and change that whenever the rows change."
+            )
+        items = None
+        if source.items is not None:
+            items = list_items(source, partition, copy.deepcopy(params), worker, is_trial)
+        return cls(
+            reference=reference,
+            version=source.version,
+            params=source.params,
+            overrides=dict(overrides),
+            basis=_basis(reference, source.version, params, code),
+            modules=code.modules_at_load,
+            chunk_count=source.chunks,
+            items=items,
+        )
+
+    @property
+    def chunks(self) -> Sequence[int]:
+        return list(self.items.groups) if self.items else range(self.chunk_count)
+
+    @property
+    def roots(self) -> Sequence[Path]:
+        return [Path(self.items.root)] if self.items and self.items.root else []
+
+    def inputs(self, chunk: int) -> str:
+        return self.items.groups[chunk].keys if self.items else ""
+
+    def regrouped(self, finished: Finished) -> Self:
+        return self.model_copy(update={"items": self.items.regrouped(finished)}) if self.items else self
+
+    def weight(self, chunk: int) -> int:
+        return self.items.groups[chunk].count if self.items else 1
+
+    def open(self, partition: str, worker: Worker) -> ChunkReader:
+        params = _expanded(self.params, self.overrides)
+        code = Code.of(self.reference, worker.folder)
+        function = code.load_function(self.reference, "source.python")
+        if not self._is_as_planned(params, code):
+            raise SpecError(
+                f"{self.reference}, or a variable in its params, is not here what it was when the run was "
+                "planned. If it has been changed since, plan the run anew. If not, this worker has another copy of it "
+                "than the planner had."
+            )
+        credentials = worker.connect(self.items.connection) if self.items else {}
+
+        def read(index: int, shaper: Shaper) -> Tables:
+            own_params = copy.deepcopy(params)  # a generator may change them
+            items = self.items.of_chunk(index, credentials) if self.items else []
+            chunk = Chunk(index, partition, chunk_seed(partition, index), own_params, worker.number, items)
+            shaper.embedded_files.begin_generator(local_files(items))
+            with code.running(), closing(generated(function, chunk)) as batches:
+                for table in shaper.shape(batches, f"chunk {index}", Path(), copy=True):
+                    yield None, table
+            return code.modules
+
+        return read
+
+    def _is_as_planned(self, params: Mapping[str, Any], code: Code) -> bool:
+        """A worker may import other modules than the planner, as for a GPU, but must have the same files."""
+        if _basis(self.reference, self.version, params, code) == self.basis:
+            return True
+        return short_hash(params) == self.basis["params"] and code.modules_now(self.modules) == self.modules
+
+
+def _basis(reference: str, version: str | None, params: Mapping[str, Any], code: Code) -> dict[str, str]:
+    if version is None:
+        return {"code": short_hash(reference, code.digest), "params": short_hash(params)}
+    return {"version": short_hash(version), "params": short_hash(params)}
+
+
+def _warn_of_undeclared(overrides: Iterable[str], declared: Collection[str]) -> None:
+    """The generator gets such a param all the same, but it is more often a mistyped name."""
+    for name in sorted(set(overrides) - set(declared)):
+        nearest = difflib.get_close_matches(name, list(declared), n=1, cutoff=0)
+        guess = f" Did you mean `{nearest[0]}`?" if nearest else ""
+        log.warning("The spec does not declare the param `%s` under `source.params`.%s", name, guess)
+
+
+def _expanded(params: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return {**expand(params, "source.params"), **overrides}
+
+
+def chunk_seed(partition: str, index: int) -> int:
+    """No two chunks of a partition share a seed."""
+    return (int(short_hash(partition)[:8], 16) + index * 0x9E3779B1) % 2**32
+
+
+def generated(function: Callable[[Chunk], Any], chunk: Chunk) -> Generator[Any, None, None]:
+    try:
+        result = function(chunk)
+        if result is None:
+            raise SpecError(f"chunk {chunk.index}: the generator returned None. It should yield batches.")
+        yield from [result] if is_batch(result) else result
+    except ShardmillError:
+        raise
+    except Exception as error:
+        raise GeneratorError(f"chunk {chunk.index}: the generator raised {described(error)}") from error

@@ -1,0 +1,191 @@
+"""Rows from a folder of images or audio: one for each file, labelled by its sub-folder or by a metadata file."""
+
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import ClassVar, Literal, Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.arrow.selecting import take_rows
+from shardmill.convert.batches import tables_of
+from shardmill.convert.normalizer import Shaper
+from shardmill.errors import DataError
+from shardmill.inputs import layout
+from shardmill.inputs.discovery import Input, input_file
+from shardmill.inputs.parsing import FileReader
+from shardmill.inputs.spool import Spool
+from shardmill.locations import Credentials, is_url
+from shardmill.metadata.features import MEDIA, with_feature
+from shardmill.metadata.manifest import Loss
+from shardmill.names import MAX_ROW_BYTES, short_hash
+from shardmill.runtime.threads import each
+from shardmill.runtime.units import listed
+from shardmill.sources.file_groups import FileGroups, file_key, grouped
+from shardmill.sources.source import ChunkReader, Tables, Worker
+from shardmill.spec import Column, ReadOptions
+
+_FILE_NAME = "file_name"  # the column of a metadata file that names each row's file
+_LABEL = "label"
+_BATCH_BYTES = 32_000_000
+_BATCH_FILES = 4096
+
+
+class MediaSource(FileGroups):
+    """Images or recordings, each of which makes a row."""
+
+    columns_may_differ: ClassVar[bool] = False
+    inherited_losses: ClassVar[Mapping[str, Loss]] = {}
+
+    kind: Literal["media"] = "media"
+    column: str  # image or audio
+    metadata: tuple[Input, ...]  # the tables that describe the files
+    labels: tuple[str, ...]  # the names of the sub-folders, if there is no metadata
+    options: ReadOptions
+    connection: str | None = None
+
+    @classmethod
+    def of(
+        cls, column: str, inputs: Sequence[Input], shard_size: int, options: ReadOptions, connection: str | None = None
+    ) -> Self:
+        metadata = [file for file in inputs if layout.is_media_metadata(file.path)]
+        files = [file for file in inputs if not layout.is_media_metadata(file.path)]
+        if too_large := [file.name for file in files if file.size > MAX_ROW_BYTES]:
+            raise DataError(f"{listed(too_large, 3)}: more than 1 GB, which is the limit for a row.")
+        labels = set() if metadata else {file.label for file in files}
+        if None in labels and len(labels) > 1:
+            loose = listed([file.name for file in files if file.label is None], 3)
+            raise DataError(f"most files are labelled by a sub-folder, but {loose} lie in none. Move them into one.")
+        return cls(
+            column=column,
+            groups=grouped(files, shard_size),
+            shard_size=shard_size,
+            metadata=tuple(metadata),
+            labels=tuple(sorted(filter(None, labels))),
+            options=options,
+            connection=connection,
+        )
+
+    @property
+    def basis(self) -> Mapping[str, str] | None:
+        return {
+            "reading": short_hash(self.column, self.options.model_dump(exclude_defaults=True)),
+            "labels": short_hash(self.labels),
+            "metadata": short_hash(list(map(file_key, self.metadata))),
+        }
+
+    def open(self, partition: str, worker: Worker) -> ChunkReader:
+        credentials = worker.connect(self.connection)
+        described: list[_Metadata] = []  # read once, when the first shaper has said which columns are declared
+
+        def read(chunk: int, shaper: Shaper) -> Tables:
+            if self.metadata and not described:
+                described.append(_Metadata(self, shaper.columns, credentials))
+            for split, files in groupby(self.groups[chunk], lambda file: file.split):
+                for batch in _batches(list(files)):
+                    table = self._media(batch, credentials)
+                    table = described[0].joined(table, batch) if described else self._labelled(table, batch, shaper)
+                    table = self._renamed(table)
+                    for shaped in shaper.shape([table], f"the files from {batch[0].name} on", Path(), copy=False):
+                        yield split, shaped
+            return {}
+
+        return read
+
+    def _media(self, files: Sequence[Input], credentials: Credentials) -> pa.Table:
+        read = partial(_content, credentials=credentials)
+        contents = each(read, files) if is_url(files[0].root) else list(map(read, files))  # threads only hide latency
+        names = [posixpath.basename(file.path) for file in files]
+        array = pa.StructArray.from_arrays([pa.array(contents, pa.binary()), pa.array(names)], fields=list(MEDIA))
+        return pa.table([array], pa.schema([with_feature(pa.field(self.column, MEDIA), {"dtype": self.column})]))
+
+    def _labelled(self, table: pa.Table, files: Sequence[Input], shaper: Shaper) -> pa.Table:
+        if not self.labels:
+            return table
+        names = pa.array([file.label for file in files])
+        if self.options.rename.get(_LABEL, _LABEL) in shaper.columns:  # its declaration says what they become
+            return table.append_column(_LABEL, names)
+        numbers = pc.index_in(names, pa.array(self.labels)).cast(pa.int64())
+        feature = {"dtype": {"class_label": {"names": list(self.labels)}}}
+        return table.append_column(with_feature(pa.field(_LABEL, pa.int64()), feature), numbers)
+
+    def _renamed(self, table: pa.Table) -> pa.Table:
+        new_names = self.options.rename
+        if absent := sorted(new_names.keys() - set(table.column_names)):
+            raise DataError(
+                f"there is no column {absent[0]!r} to rename. The columns are {listed(table.column_names)}."
+            )
+        fields = [field.with_name(new_names.get(field.name, field.name)) for field in table.schema]
+        return pa.Table.from_arrays(table.columns, schema=pa.schema(fields))
+
+
+class _Metadata:
+    """The rows of a folder's metadata files. Each names one file, and each file must be named once."""
+
+    def __init__(self, source: MediaSource, columns: Mapping[str, Column], credentials: Credentials) -> None:
+        formats = {layout.format_of(file.path) or "csv" for file in source.metadata}
+        if len(formats) > 1:
+            raise DataError(f"{listed([file.name for file in source.metadata])}: keep one format of metadata.")
+        old_names = {new: old for old, new in source.options.rename.items()}
+        declared = {old_names.get(name, name): column for name, column in columns.items()}
+        declared[_FILE_NAME] = Column(dtype="string")
+        reader = FileReader(formats.pop(), source.options.model_copy(update={"rename": {}}), declared, Spool(0))
+        files = [input_file(planned.model_copy(update={"keys": {}}), credentials) for planned in source.metadata]
+        schema = reader.infer(files)
+
+        tables, named = [], []
+        for file in files:
+            for batch in reader.read(file, schema):
+                for table in tables_of(batch, declared):
+                    if _FILE_NAME not in table.column_names or table[_FILE_NAME].null_count:
+                        raise DataError(
+                            f"{file.name}: each row needs a `{_FILE_NAME}`, the path of its file from there."
+                        )
+                    folder = posixpath.dirname(file.name)
+                    named += [_normal(f"{folder}/{name}") for name in table[_FILE_NAME].to_pylist()]
+                    tables.append(table.drop_columns(_FILE_NAME))
+        self._rows = {name: row for row, name in enumerate(named)}
+        self._check(named, {_normal(file.name) for file in source.files})
+        self._table = pa.concat_tables(tables, promote_options="default")
+
+    def joined(self, table: pa.Table, files: Sequence[Input]) -> pa.Table:
+        if not self._table.num_columns:
+            return table
+        rows = take_rows(self._table, [self._rows[_normal(file.name)] for file in files])
+        return pa.Table.from_arrays([*table.columns, *rows.columns], schema=pa.schema([*table.schema, *rows.schema]))
+
+    def _check(self, named: list[str], present: set[str]) -> None:
+        faults = {
+            "names {} more than once": [name for row, name in enumerate(named) if self._rows[name] != row],
+            "names {}, which is not among the files": [name for name in named if name not in present],
+            "has no row for {}": sorted(present - self._rows.keys()),
+        }
+        for fault, names in faults.items():
+            if names:
+                raise DataError(
+                    f"the folder's metadata {fault.format(listed(names, 3))}. Correct the one or the other."
+                )
+
+
+def _normal(name: str) -> str:
+    return posixpath.normpath(name.replace("\\", "/"))
+
+
+def _content(file: Input, credentials: Credentials) -> bytes:
+    with input_file(file, credentials).open() as stream:
+        return stream.read()
+
+
+def _batches(files: Sequence[Input]) -> Iterator[list[Input]]:
+    batch: list[Input] = []
+    size = 0
+    for file in files:
+        if batch and (size + file.size > _BATCH_BYTES or len(batch) >= _BATCH_FILES):
+            yield batch
+            batch, size = [], 0
+        batch.append(file)
+        size += file.size
+    yield batch

@@ -1,1 +1,0 @@
-"""What a dataset holds: rows, sizes and tokens."""

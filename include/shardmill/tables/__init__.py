@@ -1,1 +1,0 @@
-"""Arrow tables as shardmill holds them: their schemas, plain form, sizes and digests."""
