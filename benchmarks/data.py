@@ -123,7 +123,7 @@ def saved(name: str) -> Path:
 
 def load(name: str) -> Columns:
     """Without leaving freed memory in Arrow's pool, which would hide what its users need."""
-    from shardmill.reader.arrays import to_numpy
+    from shardmill.reader.buffer import to_numpy
 
     batch = pa.ipc.open_file(pa.py_buffer(saved(name).read_bytes())).get_batch(0)
     columns = dict(zip(batch.column_names, batch.columns, strict=True))

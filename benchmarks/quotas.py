@@ -23,7 +23,7 @@ REPO = "hf://datasets/acme/corpus"
 
 def publish_all(folder: Path) -> tuple[int, Counter[str]]:
     """Return the number of shards, and how often a request was tried again for each reason."""
-    import shardmill.repo.backends.branch_staging
+    import shardmill.repo.backends.hub
     from tests.hub_tasks import run_as_tasks
     from tests.projects import Project
 
@@ -34,7 +34,7 @@ def publish_all(folder: Path) -> tuple[int, Counter[str]]:
             reasons.update(re.findall(r"busy|repository commits|rate limit you", record.getMessage()))
 
     logging.getLogger("shardmill").addHandler(Counting())
-    shardmill.repo.backends.branch_staging._SMALL_SHARD = 0  # each is uploaded by itself, as one of 450 MB would be
+    shardmill.repo.backends.hub._SMALL_SHARD = 0  # each is uploaded by itself, as one of 450 MB would be
     destinations = {"gcs": "gs://bucket/corpus", "hub": REPO}
     project = Project(folder / "project").spec(
         chunks=CHUNKS, code=GENERATOR, shard_size=1000, destinations=destinations

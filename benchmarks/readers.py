@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.reader.arrays import to_numpy
+from shardmill.reader.buffer import to_numpy
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # litdata and Lance would look for credentials
 

@@ -75,7 +75,7 @@ def gcs():
 @pytest.fixture
 def no_emulator(monkeypatch):
     """GCS's client then looks for credentials, as it does for the real service, but still talks to the test server."""
-    from shardmill.storage.gcs_client import _connect
+    from shardmill.storage.gcs import _connect
 
     monkeypatch.setenv("API_ENDPOINT_OVERRIDE", GCS.url)
     monkeypatch.delenv("STORAGE_EMULATOR_HOST")

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.arrow.comparing import same_bits
+from shardmill.arrow.digests import same_bits
 from shardmill.arrow.row_sums import RowHashes
-from shardmill.convert.loss import rounded
+from shardmill.convert.casts import rounded
 from shardmill.parquet.wire import thrift
 from shardmill.parquet.wire.splice import read_footer
 from shardmill.parquet.wire.structs import OffsetIndex

@@ -10,7 +10,7 @@ import pytest
 
 import shardmill
 from shardmill.errors import ShardmillError
-from shardmill.insight.charts import axis_of, chart
+from shardmill.insight.report import axis_of, chart
 from shardmill.runtime.units import human_count
 from tests.places import store_partitions
 from tests.projects import Project, ids

@@ -46,7 +46,7 @@ def refusal(cli, tmp_path, folder):
 @pytest.fixture
 def small_rows(monkeypatch):
     """Lower the limit on a row to 1 MB, so that each format can be tried cheaply."""
-    for module in ("inputs.formats.limits", "inputs.formats.lines", "parquet.writing.cutting"):
+    for module in ("inputs.formats.base", "inputs.formats.lines", "parquet.writing.shards"):
         monkeypatch.setattr(f"shardmill.{module}.MAX_ROW_BYTES", 1_000_000)
 
 
@@ -174,12 +174,12 @@ shardmill.push({{"v": [values]}}, sys.argv[1], effort="fast")
     [("uint8", (2500,), False), ("float32", (7, 3, 5, 31), False), ("bool", (900, 3), False), ("int16", (2500,), True)],
 )
 def test_rows_that_are_spread_over_pages_are_ordinary_parquet(folder, monkeypatch, dtype, shape, ragged):
-    monkeypatch.setattr("shardmill.parquet.lists.long_rows._MAX_ROW_VALUES", 2000)
-    for module in ("long_rows", "list_columns"):
+    monkeypatch.setattr("shardmill.parquet.lists.tensors._MAX_ROW_VALUES", 2000)
+    for module in ("tensors", "list_columns"):
         monkeypatch.setattr(f"shardmill.parquet.lists.{module}.PAGE_VALUES", 1001)
     rows = np.random.default_rng(0).integers(0, 2, (3, *shape)).astype(dtype)
     if ragged:
-        monkeypatch.setattr("shardmill.parquet.writing.cutting.GROUP_BYTES", 2000)
+        monkeypatch.setattr("shardmill.parquet.writing.shards.GROUP_BYTES", 2000)
         monkeypatch.setattr("shardmill.parquet.writing.shards.GROUP_BYTES", 2000)
         rows = [rows[0, :5], rows[1], rows[2, :2100]]
     shardmill.push({"v": rows, "n": [1, 2, 3]}, folder.location)

@@ -8,7 +8,7 @@ import pytest
 import shardmill
 from shardmill.errors import GeneratorError, SpecError
 from shardmill.spec import load_spec
-from shardmill.spec.folders import load_folder
+from shardmill.spec.loading import load_folder
 from shardmill.spec.schedules import due_partitions
 from tests.projects import Project, ids
 

@@ -15,7 +15,7 @@ import shardmill
 from shardmill import ShardmillError
 from shardmill.errors import StoreError, TransientError
 from shardmill.names import short_hash
-from shardmill.pipeline.pace import Pace
+from shardmill.pipeline.run import Pace
 from tests.faults import READS, Outage
 from tests.projects import GENERATOR, ids
 from tests.servers.base import DROP, HANG

@@ -173,7 +173,7 @@ def test_json_that_is_converted_in_slices_keeps_its_nested_values(folder, tmp_pa
             box |= {"grid": [[number + 0.5]], "late": [{"n": number}]}
         return {"id": number, "boxes": [box, None][: number % 3] if number % 7 else None}
 
-    monkeypatch.setattr("shardmill.inputs.formats.limits._MAX_CELLS", 20)
+    monkeypatch.setattr("shardmill.inputs.formats.base._MAX_CELLS", 20)
     files = {"a.jsonl": [row(n, False) for n in range(30)], "b.jsonl": [row(n, True) for n in range(30, 60)]}
     for name, rows in files.items():
         (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
@@ -183,7 +183,7 @@ def test_json_that_is_converted_in_slices_keeps_its_nested_values(folder, tmp_pa
 
 
 def test_csv_that_is_converted_in_slices_keeps_its_values(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardmill.inputs.formats.limits._MAX_CELLS", 20)
+    monkeypatch.setattr("shardmill.inputs.formats.base._MAX_CELLS", 20)
     rows = [{"id": n, "word": "é" * (n % 4) or None, "price": n * 100 + 0.5 if n % 5 else None} for n in range(50)]
     lines = [f"{row['id']};{row['word'] or ''};{format(row['price'], ',') if row['price'] else 'NA'}" for row in rows]
     (tmp_path / "in.csv").write_text("\n".join(["id;word;price", *lines]))

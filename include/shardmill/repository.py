@@ -16,9 +16,8 @@ from shardmill.locations import Connect, Location, PathOrUrl, dataset_locations
 from shardmill.metadata import paths
 from shardmill.repo import destination_at, open_destination
 from shardmill.repo.destination import Destination
-from shardmill.repo.log import Log
+from shardmill.repo.log import Log, Reference, open_snapshot, resolve
 from shardmill.repo.transaction import Transaction
-from shardmill.repo.versions import Reference, open_snapshot, resolve
 from shardmill.runtime.progress import Listener, log_progress
 from shardmill.runtime.units import parse_duration, parse_size
 from shardmill.spec import load_spec, spec_file_of
@@ -27,11 +26,9 @@ from shardmill.upkeep.audit import audit_earlier
 from shardmill.upkeep.drop import Dropped, drop
 from shardmill.upkeep.gc import Collected, collect
 from shardmill.upkeep.pull import Pulled, Selection, pull
-from shardmill.upkeep.restore import Restored, restore
 from shardmill.upkeep.sync import Synced, sync
-from shardmill.upkeep.tags import Tagged, delete_tag, set_tag
 from shardmill.upkeep.verify import Verification, audit_all
-from shardmill.upkeep.versions import Diff, LogEntry, diff, log_entries
+from shardmill.upkeep.versions import Diff, LogEntry, Restored, Tagged, delete_tag, diff, log_entries, restore, set_tag
 
 Names = str | Iterable[str]
 

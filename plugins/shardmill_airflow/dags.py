@@ -9,7 +9,7 @@ from airflow.sdk import DAG, Asset, CronTriggerTimetable, PartitionedAssetTimeta
 
 from shardmill.errors import SpecError
 from shardmill.spec import Spec
-from shardmill.spec.folders import SpecFolder, load_folder
+from shardmill.spec.loading import SpecFolder, load_folder
 from shardmill.spec.schedules import check_schedule
 from shardmill_airflow.audit import AUDIT, add_audit_tasks
 from shardmill_airflow.documentation import WARNING_TAG, documentation, page_warnings

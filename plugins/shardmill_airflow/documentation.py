@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from shardmill.names import as_markdown
 from shardmill.runtime.units import counted, human_size
 from shardmill.spec import SourceSettings, Spec
-from shardmill.spec.folders import SpecFolder
+from shardmill.spec.loading import SpecFolder
 from shardmill.spec.schedules import schedule_warnings
 
 WARNING_TAG = "Warning: see Dag Docs"  # of all that a DAG can say, only its tags are shown without a click

@@ -1,4 +1,4 @@
-"""A digest of the bits of Arrow values, without Python work per row."""
+"""The bits of Arrow values: a digest of them, and comparing them, without Python work per row."""
 
 from collections import defaultdict
 from typing import Any
@@ -8,8 +8,8 @@ import pyarrow as pa
 import xxhash
 from pyarrow import types
 
-from shardmill.arrow.levels import FieldPath, Level, leaf_bytes, walk_levels
-from shardmill.arrow.values import byte_offsets, is_bytes, lengths
+from shardmill.arrow.nesting import FieldPath, Level, leaf_bytes, walk_levels
+from shardmill.arrow.values import as_list, byte_offsets, is_bytes, lengths
 from shardmill.names import short_hash
 
 
@@ -68,3 +68,21 @@ def _type_name(kind: pa.DataType) -> str:
     if types.is_fixed_size_list(kind):
         return str(kind.list_size)
     return "list" if types.is_list(kind) else str(kind)
+
+
+def same_bits(first: pa.Array, second: pa.Array) -> bool:
+    """Whether two arrays of one plain type are the same. To Arrow's `equals`, -0.0 is 0.0 and NaN is never NaN."""
+    kind = first.type
+    if types.is_floating(kind):
+        unsigned = pa.from_numpy_dtype(f"u{kind.byte_width}")
+        return bool(first.view(unsigned).equals(second.view(unsigned)))
+    if not types.is_nested(kind):
+        return bool(first.equals(second))
+    if not first.is_null().equals(second.is_null()):
+        return False
+    if types.is_struct(kind):
+        return all(map(same_bits, first.flatten(), second.flatten()))
+    first, second = as_list(first), as_list(second)
+    if not types.is_fixed_size_list(kind) and not np.array_equal(lengths(first), lengths(second)):
+        return False
+    return same_bits(first.flatten(), second.flatten())

@@ -16,7 +16,7 @@ import xxhash
 from numpy.typing import NDArray
 from pyarrow import types
 
-from shardmill.arrow.levels import FieldPath, Level, leaf_bytes, walk_levels
+from shardmill.arrow.nesting import FieldPath, Level, leaf_bytes, walk_levels
 from shardmill.arrow.run_hashes import Bounds, Hashes, hash_runs, run_lengths, scale_bounds
 from shardmill.arrow.schemas import is_any_list
 from shardmill.arrow.selecting import drop_nulls

@@ -13,7 +13,7 @@ from shardmill.runtime.progress import Listener, Progress
 if TYPE_CHECKING:
     from shardmill.insight.inspection import Inspection
     from shardmill.insight.tokens import TokenEstimate
-    from shardmill.pipeline.outcome import Outcome
+    from shardmill.pipeline.publish import Outcome
     from shardmill.upkeep.gc import Collected
     from shardmill.upkeep.versions import LogEntry
 

@@ -9,10 +9,12 @@ from typer import Argument, Option
 import shardmill
 from shardmill.cli.options import Config, Json, LocationOrSpec, Transfers, pairs
 from shardmill.cli.output import gc_text, outcome_text, show, spinner
-from shardmill.errors import SpecError
+from shardmill.errors import SpecError, disk_errors
+from shardmill.runtime.units import listed
 
 if TYPE_CHECKING:
-    from shardmill.pipeline.outcome import Outcome
+    from shardmill.pipeline.publish import Outcome
+_TEMPLATE = Path(__file__).with_name("template")
 
 
 def run(
@@ -194,7 +196,6 @@ def gc(
 
 def init(folder: Annotated[Path, Argument(help="Where to write the project.")], as_json: Json = False) -> None:
     """Write an Airflow project with an example spec."""
-    from shardmill.cli.project import write_project
 
     files = write_project(folder)
     steps = [f"export AIRFLOW_HOME={folder.resolve()}", "airflow db migrate", "airflow dags test example 2026-01-05"]
@@ -203,3 +204,17 @@ def init(folder: Annotated[Path, Argument(help="Where to write the project.")], 
 
 
 COMMANDS = (run, push, sync, drop, gc, init)
+
+
+def write_project(folder: Path) -> list[str]:
+    sources = {
+        file.relative_to(_TEMPLATE).as_posix().removesuffix(".txt").replace("gitignore", ".gitignore"): file
+        for file in sorted(_TEMPLATE.rglob("*.txt"))
+    }
+    if existing := [name for name in sources if (folder / name).exists()]:
+        raise SpecError(f"{folder} already has {listed(existing)}. Nothing was written; choose another folder.")
+    with disk_errors(folder):
+        for name, source in sources.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(source.read_bytes())
+    return list(sources)

@@ -17,12 +17,11 @@ from shardmill.inputs.discovery import Input
 from shardmill.metadata.manifest import Dependencies, Receipt, Recipe
 from shardmill.names import short_hash
 from shardmill.pipeline.plan import Job
-from shardmill.sources.file_groups import FileGroups, file_key
+from shardmill.sources.files import FileGroups, file_key
 from shardmill.sources.generator import GeneratorSource
-from shardmill.sources.grouping import input_key, pack_keys, unpack_keys
 from shardmill.sources.items import FileState
 from shardmill.sources.media_folders import MediaSource
-from shardmill.sources.source import Worker
+from shardmill.sources.source import Worker, input_key, pack_keys, unpack_keys
 from shardmill.sources.user_code import Code
 
 

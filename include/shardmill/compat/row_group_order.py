@@ -5,10 +5,9 @@ from itertools import islice
 
 import numpy as np
 
-from shardmill.reader.index import RowGroup
-from shardmill.reader.training.deliveries import Delivery
+from shardmill.reader.buffer import Delivery
+from shardmill.reader.index import Indices, RowGroup
 from shardmill.reader.training.order import Order, Stream
-from shardmill.reader.training.positions import Indices
 
 _SHUFFLED_TOGETHER = 4
 

@@ -12,8 +12,8 @@ from shardmill.arrow.sizes import is_fixed_size, is_simple, table_row_sizes, tab
 from shardmill.arrow.values import Sizes
 from shardmill.convert import frames
 from shardmill.convert.hf_datasets import is_dataset
-from shardmill.convert.lists import from_array, from_list
 from shardmill.convert.ndarrays import as_numpy, is_bfloat16
+from shardmill.convert.python_values import from_array, from_list
 from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
 from shardmill.spec import Column

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from shardmill.arrow.schemas import quoted
 from shardmill.arrow.shapes import REFUSALS
-from shardmill.convert.imported import if_imported
-from shardmill.convert.lists import from_array, from_list
+from shardmill.convert.ndarrays import if_imported
+from shardmill.convert.python_values import from_array, from_list
 from shardmill.errors import DataError, RowError
 from shardmill.spec import Column
 

@@ -1,6 +1,8 @@
 """numpy arrays, and the tensors of torch and JAX, as Arrow arrays."""
 
+import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,6 @@ from numpy.typing import NDArray
 
 from shardmill.arrow.schemas import quoted
 from shardmill.arrow.values import nested
-from shardmill.convert.imported import if_imported
 from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
 
@@ -97,3 +98,8 @@ def joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     is_masked = any(isinstance(array, np.ma.MaskedArray) for array in arrays)
     result: NDArray[Any] = np.ma.concatenate(arrays) if is_masked else np.concatenate(arrays)
     return result
+
+
+def if_imported(name: str) -> Any:
+    """Return a module, or None. pyarrow may be importing pandas on another thread, and this waits for that."""
+    return import_module(name) if name in sys.modules else None

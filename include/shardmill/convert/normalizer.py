@@ -15,14 +15,17 @@ from shardmill.arrow.shapes import shaped
 from shardmill.arrow.sizes import table_row_sizes
 from shardmill.arrow.values import as_array
 from shardmill.convert.batches import cuts, tables_of
-from shardmill.convert.casts import fits_float32, typed
-from shardmill.convert.embedded_files import EmbeddedFiles
-from shardmill.convert.exact_types import with_exact_types
-from shardmill.convert.hf_datasets import batches_in
+from shardmill.convert.casts import fits_float32, typed, with_exact_types
+from shardmill.convert.hf_datasets import (
+    SavedFeatures,
+    batches_in,
+    check_whole_seconds,
+    feature_to_store,
+    known_feature,
+)
 from shardmill.convert.labels import check_same_labels, numbered
-from shardmill.convert.media import MediaColumn, has_media
+from shardmill.convert.media import EmbeddedFiles, MediaColumn, has_media
 from shardmill.convert.pictures import with_pictures_encoded
-from shardmill.convert.saved_features import SavedFeatures, check_whole_seconds, feature_to_store, known_feature
 from shardmill.errors import DataError, RowError
 from shardmill.metadata.features import Feature, for_every_item, leaves, reduced, with_feature
 from shardmill.metadata.manifest import Loss

@@ -1,30 +1,174 @@
-"""Input files: listed once with their versions, grouped into chunks, and opened only if they have not changed."""
+"""Finding input files by name, folder or glob in any storage, each with its version, split and label."""
 
+import glob
+import json
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+from urllib.parse import unquote
+
+from fsspec.utils import glob_translate
 
 from shardmill.errors import DataError, NotFoundError, SpecError
 from shardmill.inputs import layout
-from shardmill.inputs.configs import Configs
-from shardmill.inputs.layout import Keys
-from shardmill.inputs.listing import Found, find, open_content
-from shardmill.inputs.parsing import InputFile
-from shardmill.inputs.table_logs import without_table_logs
+from shardmill.inputs.layout import Configs, Keys, natural_order
 from shardmill.locations import Credentials, Location, is_url
-from shardmill.metadata.card import DamagedCardError
+from shardmill.metadata import paths
+from shardmill.metadata.card import DamagedCardError, parse_card
 from shardmill.metadata.records import Record
 from shardmill.names import check_split
-from shardmill.reader.plain import read_card
+from shardmill.runtime.threads import each
 from shardmill.runtime.units import listed
 from shardmill.spec.keys import Format, ReadOptions, SourceSettings
 from shardmill.storage import open_storage
-from shardmill.storage.interface import Entry
-from shardmill.storage.local_versions import FileVersion, file_versions, has_version
+from shardmill.storage.interface import Entry, Storage
+from shardmill.storage.local_files import file_versions
 
 log = logging.getLogger(__name__)
+
+Files = Mapping[str, Entry]  # of one table, named from its root
+Read = Callable[[Entry], bytes]
+
+_ICEBERG_FOLDER = "metadata/"
+_HUDI_FILE = re.compile(r"(?P<group>.*)_[^_/]*_(?P<instant>\d+)\.parquet")
+
+
+@dataclass(frozen=True)
+class Found:
+    """The files that a path, a folder or a glob names."""
+
+    storage: Storage  # pinned, if it can be
+    base: str  # the folder, within the storage, that the user named or that a glob starts from
+    entries: list[Entry]
+    kind: Literal["file", "folder", "glob"]
+
+    def relative(self, entry: Entry) -> str:
+        return entry.path.removeprefix(self.base).lstrip("/")
+
+
+def find(pattern: Location, credentials: Credentials | None = None) -> Found:
+    """Return the files that `pattern` names, in natural order. There may be none."""
+    if pattern.is_local:
+        found = _find_local(Path(pattern.path))
+    else:
+        found = _find_remote(open_storage(pattern.root, credentials).latest(), pattern.path)
+    found.entries.sort(key=lambda entry: natural_order(entry.path))
+    return found
+
+
+def _fixed_part(pattern: str) -> str:
+    """Return the folder above a glob's first special character."""
+    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+
+
+def _find_remote(storage: Storage, path: str) -> Found:
+    if glob.has_magic(path):
+        base = _fixed_part(path)
+        wanted = re.compile(glob_translate(path))
+        return Found(storage, base, [entry for entry in storage.entries(base) if wanted.match(entry.path)], "glob")
+    if path and (entry := storage.stat(path)):
+        return Found(storage, path.rpartition("/")[0], [entry], "file")
+    return Found(storage, path, storage.entries(path), "folder")
+
+
+def _find_local(path: Path) -> Found:
+    unescaped = Path(re.sub(r"\[([*?\[])\]", r"\1", str(path)))
+    if not path.exists() and unescaped.exists():
+        path = unescaped  # its only special characters were escaped
+    if path.is_dir():
+        storage = open_storage(Location.parse(path))
+        return Found(storage, "", storage.entries(), "folder")
+    if path.exists():
+        return _named_files(path.parent, [path.name], "file")
+    root = Path(_fixed_part(str(path)) or "/")
+    names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    return _named_files(root, list(dict.fromkeys(names)), "glob")
+
+
+def _named_files(root: Path, names: list[str], kind: Literal["file", "glob"]) -> Found:
+    storage = open_storage(Location.parse(root))
+    return Found(storage, "", list(filter(None, map(storage.stat, names))), kind)
+
+
+def read_card(found: Found, where: str) -> dict[str, Any]:
+    """Return the keys of a folder's card; none if it has no card, or is no folder."""
+    cards = [entry for entry in found.entries if found.kind == "folder" and found.relative(entry) == paths.CARD]
+    return parse_card(found.storage.read(cards[0].path), where)[0] if cards else {}
+
+
+def without_table_logs(found: Found) -> list[Entry]:
+    """Return a folder's files, less Iceberg's own. Refuse a table whose files may hold more than its rows."""
+    files = {found.relative(entry): entry for entry in found.entries}
+    for kind, (marker, find_doubt) in _KINDS.items() if found.kind == "folder" else ():
+        for root in sorted({match[1] for name in files if (match := re.fullmatch(f"(|.*/){marker}", name))}):
+            inside = {name.removeprefix(root): entry for name, entry in files.items() if name.startswith(root)}
+            try:
+                doubt = next(find_doubt(inside, lambda entry: found.storage.read(entry.path)), None)
+            except (ValueError, LookupError, TypeError, AttributeError):
+                doubt = "its log cannot be read"
+            if doubt:
+                where = "/".join(filter(None, [str(found.storage.location), found.base, root])).rstrip("/")
+                raise DataError(
+                    f"{where} is a table in the {kind} format, and {doubt}. So its Parquet files may hold rows that "
+                    "the table does not. Export it with a reader of that format, or name the files by a glob to take "
+                    "them all."
+                )
+            if kind == "Iceberg":
+                files = {name: entry for name, entry in files.items() if not name.startswith(root + _ICEBERG_FOLDER)}
+    return list(files.values())
+
+
+def _data_files(files: Files) -> set[str]:
+    return {name for name in files if layout.format_of(name) == "parquet" and not layout.is_metadata(name)}
+
+
+def _delta_doubts(files: Files, read: Read) -> Iterator[str]:
+    versions = sorted(name for name in files if re.fullmatch(r"_delta_log/\d{20}\.json", name))
+    if not versions or versions != [f"_delta_log/{number:020}.json" for number in range(len(versions))]:
+        yield "the start of its log is gone"
+    lines = [line for text in each(lambda name: read(files[name]), versions) for line in text.splitlines()]
+    actions = [json.loads(line) for line in lines if line.strip()]
+    added = [action["add"] for action in actions if action.get("add")]
+    if any(action.get("remove") for action in actions) or any(file.get("deletionVector") for file in added):
+        yield "its log shows that rows were removed or rewritten"
+    settings = [action["metaData"].get("configuration") or {} for action in actions if action.get("metaData")]
+    if any(one.get("delta.columnMapping.mode", "none") != "none" for one in settings):
+        yield "only its log has the names of its columns"
+    if _data_files(files) != {unquote(file["path"]) for file in added}:
+        yield "its files are not those that its log has added"
+
+
+def _iceberg_doubts(files: Files, read: Read) -> Iterator[str]:
+    names = [name for name in files if name.startswith(_ICEBERG_FOLDER) and name.endswith(".metadata.json")]
+    table = json.loads(read(files[max(names, key=layout.natural_order)]))
+    summaries = {snapshot["snapshot-id"]: snapshot["summary"] for snapshot in table.get("snapshots", ())}
+    if any(summary["operation"] != "append" for summary in summaries.values()):
+        yield "its log shows that rows were removed or rewritten"
+    current = summaries.get(table.get("current-snapshot-id"), {"total-data-files": 0})
+    if int(current.get("total-delete-files", 0)) or int(current["total-data-files"]) != len(_data_files(files)):
+        yield "its files are not those that its log has added"
+
+
+def _hudi_doubts(files: Files, read: Read) -> Iterator[str]:
+    timeline = [match for name in files if (match := re.fullmatch(r"\.hoodie/(?:timeline/)?(\d+)[\d_]*\.(\w+)", name))]
+    versions = [_HUDI_FILE.fullmatch(name) for name in _data_files(files)]
+    groups = {version["group"] for version in versions if version}
+    if len(groups) < len(versions) or any(match[2] in ("deltacommit", "replacecommit") for match in timeline):
+        yield "its log or its files show that rows were removed or rewritten"
+    if {version["instant"] for version in versions if version} - {
+        match[1] for match in timeline if match[2] == "commit"
+    }:
+        yield "its files are not those that its log has added"
+
+
+_KINDS: dict[str, tuple[str, Callable[[Files, Read], Iterator[str]]]] = {
+    "Delta": (r"_delta_log/.+", _delta_doubts),
+    "Iceberg": (rf"{_ICEBERG_FOLDER}(?:v\d+|\d+-[0-9a-f-]+)(?:\.gz)?\.metadata\.json", _iceberg_doubts),
+    "Hudi": (r"\.hoodie/hoodie\.properties", _hudi_doubts),
+}
 
 
 class Input(Record):
@@ -199,30 +343,3 @@ def with_splits(files: Sequence[Input], given: Sequence[str] | None) -> list[Inp
             "Move those into a split's folder, or name the files by a glob to put all in one split."
         )
     return list(files)
-
-
-def _is_as_planned(planned: Input, entry: Entry) -> bool:
-    if planned.stamp is None:
-        return entry.version == planned.version
-    return has_version(planned.name, FileVersion(planned.version, planned.stamp))
-
-
-def input_file(planned: Input, credentials: Credentials) -> InputFile:
-    storage = open_storage(Location.parse(planned.root), credentials).at(planned.revision)
-
-    def unchanged() -> Entry:
-        if planned.revision:
-            return Entry(planned.path, planned.size, planned.version)
-        entry = storage.stat(planned.path)
-        if entry is None or not _is_as_planned(planned, entry):
-            raise DataError(f"{planned.name} has changed or gone since the run was planned. Start a new run.")
-        return entry
-
-    @contextmanager
-    def opened() -> Iterator[Any]:
-        with open_content(storage, unchanged()) as stream:
-            yield stream
-        unchanged()
-
-    local = storage.local_path(planned.path)
-    return InputFile(planned.name, opened, local.parent if local else Path(), planned.keys)

@@ -16,16 +16,21 @@ import pyarrow as pa
 from shardmill.arrow.schemas import quoted
 from shardmill.arrow.shapes import REFUSALS
 from shardmill.convert.batches import tables_of
-from shardmill.convert.saved_features import with_columns_renamed
+from shardmill.convert.hf_datasets import with_columns_renamed
 from shardmill.errors import DataError
+from shardmill.inputs.discovery import Input
 from shardmill.inputs.formats import FORMATS
-from shardmill.inputs.formats.base import UntypedFormat
-from shardmill.inputs.formats.limits import ROW_LIMIT, TOO_DEEP, LimitError, check_rows, rows_per_table
+from shardmill.inputs.formats.base import ROW_LIMIT, TOO_DEEP, LimitError, UntypedFormat, check_rows, rows_per_table
 from shardmill.inputs.layout import Keys, compression_of
 from shardmill.inputs.spool import Spool
+from shardmill.locations import Credentials, Location
 from shardmill.runtime.threads import map_on_cores
 from shardmill.spec import Column, ReadOptions
 from shardmill.spec.keys import Format
+from shardmill.storage import open_storage
+from shardmill.storage.interface import Entry
+from shardmill.storage.local_files import FileVersion, has_version
+from shardmill.storage.streams import open_content
 
 _READ_ERRORS = (pa.ArrowException, OSError, ValueError, EOFError, lzma.LZMAError)
 _ARROWS_DEPTH_LIMITS = re.compile("too deeply nested|recursion (depth|level)", re.IGNORECASE)
@@ -39,6 +44,33 @@ class InputFile:
     open: Callable[[], AbstractContextManager[BinaryIO]]
     folder: Path = Path()  # from which the relative paths in an image or audio column start
     keys: Keys = field(default_factory=dict)  # from its key=value folders; they become columns
+
+
+def _is_as_planned(planned: Input, entry: Entry) -> bool:
+    if planned.stamp is None:
+        return entry.version == planned.version
+    return has_version(planned.name, FileVersion(planned.version, planned.stamp))
+
+
+def input_file(planned: Input, credentials: Credentials) -> InputFile:
+    storage = open_storage(Location.parse(planned.root), credentials).at(planned.revision)
+
+    def unchanged() -> Entry:
+        if planned.revision:
+            return Entry(planned.path, planned.size, planned.version)
+        entry = storage.stat(planned.path)
+        if entry is None or not _is_as_planned(planned, entry):
+            raise DataError(f"{planned.name} has changed or gone since the run was planned. Start a new run.")
+        return entry
+
+    @contextmanager
+    def opened() -> Iterator[Any]:
+        with open_content(storage, unchanged()) as stream:
+            yield stream
+        unchanged()
+
+    local = storage.local_path(planned.path)
+    return InputFile(planned.name, opened, local.parent if local else Path(), planned.keys)
 
 
 class FileReader:

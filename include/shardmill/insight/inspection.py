@@ -16,9 +16,9 @@ from shardmill.parquet.decoding import BATCH_BYTES
 from shardmill.reader.data_files import ShardFile
 from shardmill.reader.index import check_split
 from shardmill.reader.opening import locate
-from shardmill.reader.plain import PlainDataset
+from shardmill.reader.plain_index import PlainDataset
+from shardmill.repo.log import Reference
 from shardmill.repo.snapshot import Snapshot
-from shardmill.repo.versions import Reference
 from shardmill.runtime.units import human_size
 
 

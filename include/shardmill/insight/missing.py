@@ -14,7 +14,7 @@ from shardmill.repo import open_destination
 from shardmill.repo.log import Log
 from shardmill.runtime.units import counted, listed
 from shardmill.spec import Spec
-from shardmill.spec.folders import load_folder
+from shardmill.spec.loading import load_folder
 from shardmill.spec.periods import period_of
 from shardmill.spec.schedules import due_partitions
 

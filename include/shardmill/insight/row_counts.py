@@ -9,7 +9,7 @@ from typing import Any
 from shardmill.errors import ShardmillError
 from shardmill.metadata.card import card_entries
 from shardmill.reader.fetch import Fetcher
-from shardmill.reader.plain import PlainDataset
+from shardmill.reader.plain_index import PlainDataset
 from shardmill.runtime.threads import each
 
 _SERVER = "https://datasets-server.huggingface.co"

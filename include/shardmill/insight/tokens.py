@@ -25,7 +25,7 @@ from shardmill.reader.cache import Cache
 from shardmill.reader.data_files import DataFile, footer_cost
 from shardmill.reader.index import Index, RowGroup, View
 from shardmill.reader.opening import open_index
-from shardmill.repo.versions import Reference
+from shardmill.repo.log import Reference
 from shardmill.runtime.progress import Listener, Progress, log_progress
 from shardmill.runtime.threads import each, ordered_map
 from shardmill.runtime.units import counted, human_size

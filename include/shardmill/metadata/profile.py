@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
-from shardmill.arrow.levels import leaf_bytes
+from shardmill.arrow.nesting import leaf_bytes
 from shardmill.arrow.schemas import is_any_list
 from shardmill.arrow.selecting import drop_nulls
 from shardmill.arrow.values import as_list, is_bytes, lengths

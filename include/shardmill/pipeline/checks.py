@@ -1,25 +1,33 @@
-"""The checks that a spec asks for, and the limit on its shards. Each says what it expected and what it found."""
+"""Checks of a partition: the spec's `checks`, the number of shards, and the spelling of its name."""
 
 import logging
+import math
+import shlex
 import statistics
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from datetime import datetime
 
 from shardmill.arrow import schemas
 from shardmill.errors import CheckError, SpecError
 from shardmill.metadata.head import Head, Summary, Totals
-from shardmill.metadata.manifest import Manifest, merged_columns
+from shardmill.metadata.manifest import Manifest, Receipt, merged_columns
 from shardmill.names import MAX_SHARDS
 from shardmill.parquet.decoding import leaves_of
-from shardmill.pipeline.plan import Plan
+from shardmill.pipeline.plan import Job, Plan
+from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import counted, human_size
 from shardmill.sources.generator import GeneratorSource
+from shardmill.spec.periods import name_of, period_of, readings
 
 log = logging.getLogger(__name__)
 
 _PAGE_ALLOWANCE = 64  # bytes of headers that a leaf column takes in a row group, however few its values
 _RECENT_PARTITIONS = 7
 _LEAST_HISTORY = 3  # fewer partitions say too little about what is usual
+_MANY_SHARDS = 500  # as many as the Hub's own viewer copies in one commit
+_MARGIN = 1.1  # a shard ends on a row group, so it may fall short of its size
+_EXAMPLE = datetime(2026, 1, 5, 14)
 
 
 def check_shard_limit(plan: Plan) -> None:
@@ -102,3 +110,63 @@ def _check_ratio(plan: Plan, manifest: Manifest) -> None:
             f"{pages / raw:.3f}: {human_size(pages)} stored for {human_size(raw)} raw, of which column "
             f"{schemas.quoted(name)} is {human_size(worst.stored)} for {human_size(worst.raw)}."
         )
+
+
+def commit_size_warning(job: Job, receipts: Collection[Receipt]) -> str | None:
+    """Judge the whole partition by these of its chunks. With none, each split of each chunk counts as one shard."""
+    if all(destination.kind != "hub" for destination in job.settings.destinations.values()):
+        return None
+    chunks = job.source.chunks
+    least = len(chunks) * len(job.settings.splits)
+    known_weight = sum(max(1, job.source.weight(receipt.chunk)) for receipt in receipts)
+    whole_weight = sum(max(1, job.source.weight(chunk)) for chunk in chunks)
+    made = sum(len(receipt.shards) for receipt in receipts)
+    shards = round(made * whole_weight / known_weight) if receipts else least
+    if shards <= _MANY_SHARDS:
+        return None
+    return (
+        f"Partition {job.partition} comes to about {shards:,} shards, which are published in one commit. The Hub gives "
+        f"a commit 60 seconds, and may not manage more than {_MANY_SHARDS}. {_advice(job, receipts, least)}"
+    )
+
+
+def _advice(job: Job, receipts: Collection[Receipt], least: int) -> str:
+    is_generated = isinstance(job.source, GeneratorSource)
+    if least <= _MANY_SHARDS:
+        largest = max(
+            sum(shard.size for shard in part.shards) for receipt in receipts for part in receipt.splits.values()
+        )
+        size = largest / (_MANY_SHARDS // least)
+    elif not is_generated:  # files are grouped into chunks by `shard_size`
+        size = job.settings.shard_size * least / _MANY_SHARDS
+    else:
+        most = max(1, _MANY_SHARDS // len(job.settings.splits))
+        return f"No shard spans two chunks, so use at most {most} larger ones, or more partitions."
+    return f"`shard_size: {_rounded_up(_MARGIN * size)}` would do, or more partitions."
+
+
+def _rounded_up(size: float) -> str:
+    return f"{math.ceil(size / 1e6)}MB" if size >= 1e7 else f"{math.ceil(size / 1e3)}kB"
+
+
+def check_spelling(job: Job, primary: Snapshot) -> list[str]:
+    """Refuse a scheduled spec's new partition if it is a published one in other spelling, and return any warning."""
+    meant = readings(job.partition)
+    if job.spec is None or not meant or job.partition in primary.head.partitions:
+        return []
+    twin = next((name for name in primary.head.partitions if meant & readings(name)), None)
+    if twin is not None:
+        finding = f"{job.partition} spells the published partition {twin} another way, so it would double those rows."
+        if job.scheduled_by is None:
+            return [f"Partition {finding}"]
+        if period_of(twin):
+            raise SpecError(f"partition {finding}", f"To replace them, run partition {twin}.")
+        drop = shlex.join(["shardmill", "drop", job.spec_file or str(primary.location), "--partition", twin])
+        raise SpecError(f"partition {finding}", f"If {twin} was mistyped, run `{drop}` and then this run again.")
+    period = period_of(job.partition)
+    if job.scheduled_by is None or (period and period.unit == job.scheduled_by):
+        return []
+    return [
+        f"Partition {job.partition} looks like a mistyped date. This spec's own runs name theirs like "
+        f"{name_of(_EXAMPLE, job.scheduled_by)}."
+    ]

@@ -18,7 +18,7 @@ from shardmill.pipeline.run import Run
 from shardmill.pipeline.splits import Splits, split_by_key, split_rows
 from shardmill.runtime.threads import ThreadPool
 from shardmill.sources.user_code import Modules
-from shardmill.storage.local_names import LocalNames
+from shardmill.storage.local_files import LocalNames
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,8 @@ from typing import Any
 from shardmill.errors import DataError, GeneratorError, SpecError, StoreError, TransientError
 from shardmill.locations import PathOrUrl
 from shardmill.pipeline.journal import record_failure
-from shardmill.pipeline.outcome import Outcome
 from shardmill.pipeline.plan import spec_job
-from shardmill.pipeline.publish import publish
+from shardmill.pipeline.publish import Outcome, publish
 from shardmill.pipeline.run import Run, begin, claim
 from shardmill.pipeline.streaming import build
 from shardmill.pipeline.verify_run import verify

@@ -13,7 +13,7 @@ from shardmill.errors import CheckError, SpecError
 from shardmill.inputs.discovery import input_patterns, list_inputs, with_splits
 from shardmill.inputs.layout import MEDIA_FOLDERS
 from shardmill.metadata import paths
-from shardmill.metadata.about import About
+from shardmill.metadata.card import About
 from shardmill.metadata.manifest import Dependencies, Receipt, Recipe
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash

@@ -9,10 +9,9 @@ from shardmill.metadata.manifest import Manifest
 from shardmill.names import check_partition, check_split
 from shardmill.pipeline.fingerprints import given_rows
 from shardmill.pipeline.local import complete
-from shardmill.pipeline.outcome import Outcome
 from shardmill.pipeline.plan import Job
 from shardmill.pipeline.policies import WriteSplits
-from shardmill.pipeline.publish import publish
+from shardmill.pipeline.publish import Outcome, publish
 from shardmill.pipeline.run import Claim, Run, begin, claim
 from shardmill.pipeline.verify_run import Verified
 from shardmill.repo.snapshot import Snapshot

@@ -6,21 +6,19 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from shardmill.compat.format2 import upgrade_receipts
-from shardmill.convert.embedded_files import are_unchanged
+from shardmill.convert.media import are_unchanged
 from shardmill.errors import DamagedError, ExpiredError
 from shardmill.metadata import paths
-from shardmill.metadata.manifest import Dependencies, Receipt
-from shardmill.metadata.published_chunks import receipts_in
+from shardmill.metadata.manifest import Dependencies, Receipt, receipts_in
 from shardmill.pipeline.journal import Journal
 from shardmill.pipeline.plan import CODE_KEYS, Job
 from shardmill.repo.destination import Destination
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import counted
 from shardmill.sources.generator import GeneratorSource
-from shardmill.sources.grouping import Finished
-from shardmill.sources.source import Worker
+from shardmill.sources.source import Finished, Worker
 from shardmill.sources.user_code import Code
-from shardmill.storage.local_names import LocalNames
+from shardmill.storage.local_files import LocalNames
 
 _WORDS = {  # for the keys of a basis that are not the spec's own
     "code": "the generator's code",

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,26 +16,52 @@ from shardmill.metadata.manifest import Receipt
 from shardmill.metadata.paths import Note
 from shardmill.metadata.records import Record
 from shardmill.metadata.token_counts import load_counter
-from shardmill.pipeline.checks import check_shard_limit
-from shardmill.pipeline.commit_size import commit_size_warning
+from shardmill.pipeline.checks import check_shard_limit, check_spelling, commit_size_warning
 from shardmill.pipeline.journal import Journal, new_attempt, retire_attempts
-from shardmill.pipeline.pace import Pace
 from shardmill.pipeline.plan import Job, Plan
 from shardmill.pipeline.reuse import find_reuse
-from shardmill.pipeline.spelling import check_spelling
 from shardmill.repo import open_destination
 from shardmill.repo.destination import Destination
 from shardmill.repo.replication import Copier
 from shardmill.repo.snapshot import Snapshot
-from shardmill.repo.staging import Staging
-from shardmill.repo.turns import Turn
+from shardmill.repo.staging import Staging, Turn
 from shardmill.runtime.progress import Listener, Progress, log_progress
 from shardmill.runtime.threads import each
-from shardmill.runtime.units import counted
+from shardmill.runtime.units import counted, human_count, human_duration
 from shardmill.sources.source import ChunkReader, Worker
 from shardmill.spec import DestinationSettings, Settings
 
 log = logging.getLogger(__name__)
+
+
+class Pace:
+    """Judges the time left by the chunks made since it was created. Those of earlier attempts took no time."""
+
+    def __init__(
+        self, weights: dict[int, int], reused: Collection[int], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        """`weights` has, for each chunk of this process, a number in proportion to its expected size."""
+        self._total = len(weights)
+        self._weights_left = {chunk: max(1, weight) for chunk, weight in weights.items() if chunk not in reused}
+        self._weight_done = 0
+        self._rows = 0
+        self._clock = clock
+        self._start = clock()
+
+    def finished(self, chunk: int, rows: int) -> Progress:
+        """Count one more chunk, and return the event that says so."""
+        self._weight_done += self._weights_left.pop(chunk)
+        self._rows += rows
+        seconds = max(self._clock() - self._start, 1e-3)
+        done = self._total - len(self._weights_left)
+        message = (
+            f"{done:,} of {counted(self._total, 'chunk')} done. Made {counted(self._rows, 'row')} "
+            f"in {human_duration(seconds)}, {human_count(self._rows / seconds)} a second"
+        )
+        if self._weights_left:
+            seconds_left = seconds * sum(self._weights_left.values()) / self._weight_done
+            message += f"; about {human_duration(seconds_left)} left"
+        return Progress(f"{message}.", done, self._total)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from typing import Self
 from shardmill.errors import ShardmillError
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Receipt, Shard
-from shardmill.repo.staging import Copies, Staging
-from shardmill.repo.turns import Turn
+from shardmill.repo.staging import Copies, Staging, Turn
 from shardmill.runtime.stopping import is_stop
 from shardmill.runtime.threads import ThreadPool, each
 

@@ -9,11 +9,9 @@ from pyarrow import types
 from shardmill.arrow import schemas
 from shardmill.errors import CheckError, SpecError
 from shardmill.metadata.head import Head
-from shardmill.metadata.manifest import Manifest, Part, Receipt, merged_columns
-from shardmill.metadata.published_chunks import with_receipts
+from shardmill.metadata.manifest import Manifest, Part, Receipt, merged_columns, with_receipts
 from shardmill.names import MAX_SHARDS
-from shardmill.pipeline.checks import apply_checks
-from shardmill.pipeline.commit_size import commit_size_warning
+from shardmill.pipeline.checks import apply_checks, commit_size_warning
 from shardmill.pipeline.journal import record_refusal
 from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.run import Run

@@ -1,23 +1,41 @@
-"""A reader's output: arrays into which threads decode rows at their places, and from which batches are cut."""
+"""Rows as numpy batches. Threads decode them straight into their places in a buffer, from which batches are cut."""
 
 import threading
 from collections import defaultdict
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import types
 
 from shardmill.arrow.selecting import filter_rows
-from shardmill.arrow.values import as_array
-from shardmill.reader.arrays import Array, Batch, blank, masked, to_numpy
-from shardmill.reader.index import Index
-from shardmill.reader.training.deliveries import Delivery
-from shardmill.reader.training.positions import Indices
+from shardmill.arrow.values import as_array, lengths
+from shardmill.errors import SpecError
+from shardmill.reader.index import Index, Indices, RowGroup
 from shardmill.runtime.threads import ordered_map
 
 _DECODE_BYTES = 1 << 22  # at a time, so that rows are moved to their places from the processor's cache
+_TAKE_THREADS = 8
+Array = NDArray[Any]
+Batch = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    group: RowGroup
+    rows: Indices  # within the group
+    places: Indices
+    filled: int  # the place before which all are filled, once this delivery and all earlier ones have been made
+
+    def within(self, wanted: range) -> "Delivery":
+        """Return what goes to the wanted places, which then count from 0."""
+        kept = (self.places >= wanted.start) & (self.places < wanted.stop)
+        return Delivery(self.group, self.rows[kept], self.places[kept] - wanted.start, self.filled - wanted.start)
 
 
 class Output:
@@ -89,3 +107,75 @@ class Output:
             name: masked(values[name][rows], masks[name][rows] if name in masks else None)
             for name in self._schema.names
         }
+
+
+def take(index: Index, schema: pa.Schema, given: Any) -> Batch:
+    indices = _checked(given, index.num_rows)
+    if not len(indices):
+        return {field.name: to_numpy(pa.nulls(0, field.type))[0] for field in schema}
+    distinct, repeats = np.unique(indices, return_inverse=True)
+    output = Output(index, schema, len(distinct), batch_size=len(distinct), slab_rows=len(distinct))
+    (batch,) = output.batches(_deliveries(index, distinct), _TAKE_THREADS, ahead=_TAKE_THREADS)
+    return {name: values[repeats] for name, values in batch.items()}
+
+
+def _checked(given: Any, total: int) -> Indices:
+    indices = np.asarray(given)
+    if indices.ndim != 1 or (len(indices) and indices.dtype.kind not in "iu"):
+        raise SpecError(f"`take` needs a list of row numbers, such as [3, 0], found {given!r:.80}.")
+    if len(outside := indices[(indices >= total) | (indices < -total)]):
+        raise SpecError(f"there is no row {outside[0]}: the dataset has {total:,}.")
+    return indices.astype(np.intp) % max(1, total)
+
+
+def _deliveries(index: Index, indices: Indices) -> Iterator[Delivery]:
+    done = 0
+    while done < len(indices):
+        group, first = index.group_at(int(indices[done]))
+        piece = next(piece for piece in group.pieces if indices[done] - first < piece.stop)
+        stop = int(np.searchsorted(indices, first + piece.stop))
+        yield Delivery(group, indices[done:stop] - first, np.arange(done, stop), filled=0)
+        done = stop
+
+
+def to_numpy(array: pa.Array) -> tuple[Array, Array | None]:
+    """The values, and a mask of the same shape if some are null. Text, ragged rows and structs become objects."""
+    kind = array.type
+    if types.is_fixed_size_list(kind):
+        size = kind.list_size
+        values, mask = to_numpy(array.values.slice(array.offset * size, len(array) * size))
+        values = values.reshape(len(array), size, *values.shape[1:])
+        mask = None if mask is None else mask.reshape(values.shape)
+        if array.null_count:
+            mask = np.zeros(values.shape, bool) if mask is None else mask
+            mask[np.asarray(array.is_null())] = True
+        return values, mask
+    if types.is_list(kind):
+        flat = masked(*to_numpy(array.flatten())).copy()
+        ends = np.cumsum(lengths(array)).tolist()
+        rows = _objects(map(flat.__getitem__, map(slice, [0, *ends], ends)), len(array))
+        rows[np.asarray(array.is_null())] = None
+        return rows, None
+    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+        if not array.null_count:
+            return np.asarray(array), None
+        return np.asarray(array.fill_null(pa.scalar(0).cast(kind))), np.array(array.is_null())
+    if types.is_nested(kind):
+        return _objects(array.to_pylist(), len(array)), None
+    return array.to_numpy(zero_copy_only=False), None  # a null time is NaT, and a null object None
+
+
+def blank(rows: int, like: Array) -> Array:
+    """Room for more such rows. Booleans start as false; numbers are in Arrow's pool, which saves page faults."""
+    shape = (rows, *like.shape[1:])
+    if like.dtype.kind not in "fiu":
+        return np.zeros(shape, like.dtype)
+    return np.frombuffer(pa.allocate_buffer(rows * like[0].nbytes), like.dtype).reshape(shape)
+
+
+def masked(values: Array, mask: Array | None) -> Array:
+    return values if mask is None or not mask.any() else np.ma.MaskedArray(values, mask)
+
+
+def _objects(items: Iterable[Any], count: int) -> Array:
+    return np.fromiter(items, dtype=object, count=count)

@@ -16,10 +16,6 @@ _SUFFIX = ".piece"
 _FILL_AFTER_EVICTING = 0.95
 
 
-def default_folder() -> Path:
-    return Path(os.environ.get("SHARDMILL_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardmill"))
-
-
 class Cache:
     """A piece is read whole into memory, so evicting it never disturbs a reader. The least recently used go first."""
 

@@ -11,18 +11,18 @@ import pyarrow as pa
 from shardmill.errors import SpecError
 from shardmill.names import check_partition
 from shardmill.parquet.decoding import BATCH_BYTES
-from shardmill.reader.arrays import Batch
-from shardmill.reader.cache import Cache, default_folder
+from shardmill.reader.buffer import Batch, take
+from shardmill.reader.cache import Cache
 from shardmill.reader.filters import Filter
 from shardmill.reader.index import Index, View
 from shardmill.reader.opening import open_index
 from shardmill.reader.scan import Scan
-from shardmill.reader.taking import take
 from shardmill.reader.training.epoch import Batches
 from shardmill.reader.training.order import BY_ROW_GROUPS, Order, Shuffle
-from shardmill.reader.training.reading import Reading, Rows
 from shardmill.reader.training.sharding import Layout, Remainder
-from shardmill.repo.versions import Reference
+from shardmill.reader.training.states import Reading, Rows
+from shardmill.repo.log import Reference
+from shardmill.runtime.scratch import cache_folder
 from shardmill.runtime.units import parse_size
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def load(
         cache_dir: Where downloaded row groups are kept. Processes may share it.
         cache_size: The most that the cache may hold.
     """
-    cache = Cache(Path(cache_dir or default_folder()), parse_size(cache_size))
+    cache = Cache(Path(cache_dir or cache_folder()), parse_size(cache_size))
     first, last = (None if name is None else check_partition(name) for name in (first, last))
     return Dataset(open_index(location, View(split, config, schema, cache, first, last), snapshot))
 

@@ -1,7 +1,7 @@
 """Fetching just the byte ranges that a read needs, checking them, and decoding them."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -11,14 +11,52 @@ import xxhash
 
 from shardmill.names import short_hash
 from shardmill.parquet.decoding import column_span, leaves_of, refuse_if_null_tensor
-from shardmill.parquet.page_ranges import NotByPagesError, PageRange, Span, decode_column
+from shardmill.parquet.page_ranges import NotByPagesError, PageRange, Span, can_read_by_pages, decode_column
+from shardmill.parquet.wire.splice import read_footer
 from shardmill.reader.cache import Cache
 from shardmill.reader.data_files import DataFile, Digests
-from shardmill.reader.page_index import PageIndex
+from shardmill.runtime.caching import cached_property
 
+_WORTH_PAGING = 1_000_000  # values or bytes of a column in one group; fewer are likely to be one page
 _GAP = 8192  # between two wanted columns, cheaper to fetch than to skip with another request
 _KEPT_PAGE_INDEXES = 1024
 _FOOTER_MEMORY = 400_000_000
+
+
+class PageIndex:
+    """A shard's footer, parsed once for all its pieces, and the offset indexes of its columns."""
+
+    def __init__(self, footer: bytes, read: Callable[[Span], pa.Buffer]) -> None:
+        schema = pq.ParquetFile(pa.BufferReader(footer)).schema_arrow
+        self.fields = {field.name: field for field in schema}
+        self._leaves = leaves_of(schema)
+        self._groups = read_footer(footer).row_groups
+        self._read = read
+
+    def pages(self, group: int, column: str, rows: range) -> list[PageRange]:
+        """Return, for each leaf of a column, the pages that hold some rows of a group."""
+        group_rows = self._groups[group].num_rows
+        chunks = [self._groups[group].columns[leaf] for leaf in self._leaves[column]]
+        size = sum(max(chunk.meta_data.num_values, chunk.meta_data.total_uncompressed_size) for chunk in chunks)
+        if size < _WORTH_PAGING or not can_read_by_pages(
+            self.fields[column], group_rows, chunks[0].meta_data.num_values
+        ):
+            raise NotByPagesError("the column is small, or of a type whose pages cannot be checked alone")
+        ranges = []
+        for chunk in chunks:
+            if not chunk.offset_index_offset or not chunk.offset_index_length:
+                raise NotByPagesError("the column has no page index")
+            first, indexes = self._offset_indexes
+            index = indexes[chunk.offset_index_offset - first :][: chunk.offset_index_length]
+            ranges.append(PageRange.holding(rows, chunk, index, group_rows))
+        return ranges
+
+    @cached_property
+    def _offset_indexes(self) -> tuple[int, bytes]:
+        """Where the first starts, and the bytes of all. They lie together, and so take one request."""
+        chunks = [chunk for group in self._groups for chunk in group.columns]
+        start = min(filter(None, (chunk.offset_index_offset for chunk in chunks)))
+        return start, bytes(self._read((start, sum(chunk.offset_index_length or 0 for chunk in chunks))))
 
 
 class Fetcher:

@@ -1,4 +1,4 @@
-"""Deciding which partitions and row groups a filter could match. Rows themselves are filtered after decoding."""
+"""Filters: which partitions and row groups one could match, and which rows it does."""
 
 from contextlib import suppress
 from functools import reduce
@@ -8,17 +8,21 @@ from operator import and_
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
+import xxhash
 from numpy.typing import NDArray
 from pyarrow import acero, types
 
 from shardmill.errors import SpecError
 from shardmill.inputs.layout import Keys
+from shardmill.parquet.decoding import BATCH_BYTES
 from shardmill.reader.data_files import DataFile
-from shardmill.reader.index import Index, RowGroup
+from shardmill.reader.index import Index, Indices, RowGroup
+from shardmill.runtime.threads import each, ordered_map
 from shardmill.runtime.units import listed
 
 _MAX_FLOATS = 4  # each doubles the cases to try
 _FORMAT = ds.ParquetFileFormat()
+_THREADS = 8
 
 
 class Filter:
@@ -94,3 +98,34 @@ class Filter:
             if name in self.columns
         ]
         return reduce(and_, terms) if terms else ds.scalar(True)
+
+
+class Selection:
+    """One bit for each row of every group that has a match."""
+
+    def __init__(self, index: Index, matcher: Filter) -> None:
+        candidates = each(lambda file: matcher.groups_of(file, index), index.files(matcher.may_match))
+        groups = [group for found in candidates for group in found if group.rows]
+        matches = ordered_map(lambda group: _matches(index, group, matcher), groups, _THREADS)
+        self._bits = {group: bits for group, bits in zip(groups, matches, strict=True) if bits.any()}
+        self.groups = list(self._bits)
+        self.num_rows = sum(self.count(group, range(group.rows)) for group in self.groups)
+        digest = xxhash.xxh3_64()
+        for group, bits in self._bits.items():
+            digest.update(f"{group.file.path}:{group.number}".encode() + bits.tobytes())
+        self.digest = digest.hexdigest()  # by which a state knows that it is resumed with the same rows
+
+    def count(self, group: RowGroup, span: range) -> int:
+        return int(np.count_nonzero(self._mask(group, span)))
+
+    def rows(self, group: RowGroup, span: range) -> Indices:
+        return np.flatnonzero(self._mask(group, span)) + span.start
+
+    def _mask(self, group: RowGroup, span: range) -> NDArray[np.uint8]:
+        first_byte, bits_before = divmod(span.start, 8)
+        return np.unpackbits(self._bits[group][first_byte:], count=bits_before + len(span))[bits_before:]
+
+
+def _matches(index: Index, group: RowGroup, matcher: Filter) -> NDArray[np.uint8]:
+    tables = index.tables(group, index.select(matcher.columns), BATCH_BYTES)
+    return np.packbits(np.concatenate([matcher.matches(table) for table in tables]))

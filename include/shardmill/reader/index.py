@@ -6,20 +6,25 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
 from pyarrow import types
 
 from shardmill.arrow import schemas
+from shardmill.arrow.schemas import tensor_parts
 from shardmill.errors import DataError, SpecError
 from shardmill.inputs.layout import Keys
 from shardmill.locations import Location
+from shardmill.parquet.decoding import leaves_of
 from shardmill.reader.cache import Cache
 from shardmill.reader.data_files import DataFile
 from shardmill.reader.fetch import Fetcher, rows_without_columns
-from shardmill.reader.nulls import columns_with_nulls, lacking_columns
 from shardmill.runtime.threads import each
 from shardmill.runtime.units import listed
 
+Indices = NDArray[np.intp]
 MayMatch = Callable[[Keys], bool]
 _ROW_OVERHEAD = 32  # bytes of the indices by which a row is moved to its place
 _OBJECT_OVERHEAD = 100  # of a value that becomes a Python object
@@ -213,3 +218,26 @@ def _conformed(table: pa.Table, file: DataFile, schema: pa.Schema) -> pa.Table:
         return schemas.conformed(table, schema)
     except pa.ArrowException as error:
         raise DataError(f"{file.name} does not fit the schema: {error}") from None
+
+
+def lacking_columns(schema: pa.Schema, stored: pa.Schema, supplied: Iterable[str] = ()) -> set[str]:
+    """Return the columns of `schema` for which a file of the `stored` schema has no values."""
+    present = {field.name for field in stored if not types.is_null(tensor_parts(field.type)[0])}
+    return set(schema.names) - present - set(supplied)
+
+
+def columns_with_nulls(file: pq.ParquetFile) -> set[str]:
+    """Return the columns in which a footer shows a null. For a tensor, it shows only rows that are null as a whole."""
+    found = set()
+    leaves = leaves_of(file.schema_arrow)
+    for group in map(file.metadata.row_group, range(file.num_row_groups)):
+        for field in file.schema_arrow:
+            chunk = group.column(leaves[field.name][0])
+            has_null_values = chunk.is_stats_set and chunk.statistics.null_count
+            if has_null_values or chunk.num_values < group.num_rows * _values_in_a_row(field.type):
+                found.add(field.name)
+    return found
+
+
+def _values_in_a_row(kind: pa.DataType) -> int:
+    return int(kind.list_size) * _values_in_a_row(kind.value_type) if types.is_fixed_size_list(kind) else 1

@@ -7,13 +7,11 @@ from shardmill.errors import SpecError
 from shardmill.locations import Location, PathOrUrl
 from shardmill.metadata import paths
 from shardmill.reader.index import Index, View
-from shardmill.reader.plain import PlainDataset, read_plain
-from shardmill.reader.plain_index import PlainIndex
+from shardmill.reader.plain_index import PlainDataset, PlainIndex, read_plain
 from shardmill.reader.shard_index import OwnIndex
 from shardmill.repo import destination_at
-from shardmill.repo.log import Log
+from shardmill.repo.log import Log, Reference, open_snapshot, resolve
 from shardmill.repo.snapshot import Snapshot
-from shardmill.repo.versions import Reference, open_snapshot, resolve
 from shardmill.spec import load_spec, spec_file_of
 
 

@@ -1,25 +1,85 @@
-"""The index of a Parquet dataset that shardmill did not write, which comes from its files' footers."""
+"""A Parquet dataset that shardmill did not write: its configs and splits, and an index from its files' footers."""
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import pyarrow as pa
 
 from shardmill.arrow import schemas
 from shardmill.arrow.canonical import plain_table
-from shardmill.errors import DataError, SpecError, StoreError
+from shardmill.errors import DataError, NotFoundError, SpecError, StoreError
+from shardmill.inputs import layout
+from shardmill.inputs.discovery import Found, find, read_card, without_table_logs
+from shardmill.inputs.layout import Configs
+from shardmill.locations import Location
 from shardmill.names import short_hash
 from shardmill.parquet.decoding import BATCH_BYTES, decoded_size, without_rows
 from shardmill.parquet.int96 import Fit, Int96Columns
-from shardmill.reader.data_files import DataFile
+from shardmill.reader.data_files import DataFile, PlainFile
 from shardmill.reader.index import GroupFinder, Index, MayMatch, RowGroup, View, check_split
-from shardmill.reader.plain import PlainDataset, read_plain
 from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import ordered_map
+from shardmill.runtime.units import listed
 
+Splits = dict[str, list[PlainFile]]
 _KEPT_FOOTERS = 16
 _SAMPLED_GROUPS = 32
+
+
+@dataclass(frozen=True)
+class PlainDataset:
+    location: Location
+    found: Found
+    card: dict[str, Any]
+    declared: Configs
+    configs: dict[str, Splits]
+
+    def chosen(self, config: str | None) -> dict[str, Splits]:
+        """Return the named config, or all of them."""
+        return self.configs if config is None else {config: self.splits(config)}
+
+    def splits(self, config: str | None) -> Splits:
+        """Return the splits of the named config, or of the default one."""
+        return self.configs[self.declared.choose(config)]
+
+
+def read_plain(location: Location) -> PlainDataset:
+    found = find(location)
+    entries = {found.relative(entry): entry for entry in without_table_logs(found)}
+    names = [name for name in entries if found.kind == "file" or _is_data(name)]
+    if not names:
+        raise NotFoundError(f"{location} holds no dataset: there are no Parquet files.")
+    if packed := [name for name in names if entries[name].is_gzipped]:
+        raise StoreError(
+            f"{location}: {listed(packed, 3)} has `Content-Encoding: gzip`, so no part of it can be read alone.",
+            "Upload it without that, or `push` it to a new place and read it there.",
+        )
+    keys = layout.folder_keys(names)
+    files = {name: PlainFile(found.storage, entries[name], own) for name, own in zip(names, keys, strict=True)}
+    card = read_card(found, str(location))
+    declared = Configs.of(card, str(location))
+    if found.kind != "folder":
+        return PlainDataset(location, found, card, declared, {"default": {"train": list(files.values())}})
+    configs = {config: _splits(declared, config, files) for config in declared.entries}
+    return PlainDataset(location, found, card, declared, configs)
+
+
+def _is_data(name: str) -> bool:
+    return layout.format_of(name) == "parquet" and not layout.is_metadata(name)
+
+
+def _splits(declared: Configs, config: str, files: dict[str, PlainFile]) -> Splits:
+    names = declared.splits(config, list(files))
+    if None not in names:
+        return {str(split): [files[name] for name in own] for split, own in names.items()}
+    if names.keys() - {None, "train"}:
+        unnamed = listed(names[None], 3)
+        raise SpecError(f"{declared.where}: some files name a split, but {unnamed} do not. Choose files by a glob.")
+    chosen = {name for own in names.values() for name in own}
+    return {"train": [file for name, file in files.items() if name in chosen]}
 
 
 class PlainIndex(Index):

@@ -11,12 +11,10 @@ from shardmill.errors import SpecError
 from shardmill.inputs.layout import Keys
 from shardmill.metadata.manifest import Part
 from shardmill.reader.data_files import DataFile, ShardFile
-from shardmill.reader.index import GroupFinder, Index, MayMatch, RowGroup, View, check_split
-from shardmill.reader.nulls import lacking_columns
+from shardmill.reader.index import GroupFinder, Index, MayMatch, RowGroup, View, check_split, lacking_columns
 from shardmill.repo import destination_at
-from shardmill.repo.log import Log
+from shardmill.repo.log import Log, open_snapshot
 from shardmill.repo.snapshot import Snapshot, read_snapshot
-from shardmill.repo.versions import open_snapshot
 
 _PARTITION = "partition"
 _MAX_MANIFESTS_AHEAD = 16

@@ -13,10 +13,10 @@ from shardmill.metadata.head import Head, schemas_of
 from shardmill.metadata.log_records import Commit, Transition, changed_schemas
 from shardmill.metadata.manifest import Manifest
 from shardmill.repo import head_file
+from shardmill.repo.change import Proposal, Result
 from shardmill.repo.destination import Destination, MissingShardsError, Update
 from shardmill.repo.guards import check_fits, shard_faults
 from shardmill.repo.log import DamagedLogError, Log
-from shardmill.repo.proposals import Proposal, Result
 from shardmill.repo.snapshot import Snapshot, expired, read_manifest
 from shardmill.repo.staging import Staging
 from shardmill.repo.stored_shards import fault, list_folders

@@ -10,8 +10,7 @@ from shardmill.compat import format1
 from shardmill.errors import NotFoundError, RepoMissingError, StoreError
 from shardmill.locations import Location
 from shardmill.metadata import paths
-from shardmill.metadata.about import About
-from shardmill.metadata.card import parse_card
+from shardmill.metadata.card import About, parse_card
 from shardmill.metadata.log_records import Commit
 from shardmill.metadata.manifest import Manifest
 from shardmill.repo import head_file

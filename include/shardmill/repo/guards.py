@@ -1,14 +1,29 @@
 """What must hold of any change to a dataset, at every destination."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 from shardmill.arrow import schemas
-from shardmill.errors import CheckError, SpecError
+from shardmill.errors import CheckError, RepoMissingError, SpecError
 from shardmill.locations import Location
+from shardmill.metadata import paths
+from shardmill.metadata.card import About, check_editable
+from shardmill.metadata.paths import CommitId
 from shardmill.names import MAX_PARTITIONS
+from shardmill.repo import head_file
 from shardmill.repo.change import Wanted
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import listed
+from shardmill.storage.interface import Storage
+
+# One file of each kind. An ignore rule for one split or partition alone shows when its first file is sent.
+_SAMPLE_PATHS = (
+    head_file.PATH,
+    paths.CARD,
+    paths.shard("SPLIT", "NAME", 0, 0, "0" * 64),
+    paths.manifest("NAME", "0" * 20),
+    paths.commit(CommitId(1, "0" * 20)),
+)
 
 
 def check_fits(base: Snapshot, wanted: Wanted, allow_new_columns: bool) -> None:
@@ -29,3 +44,10 @@ def check_fits(base: Snapshot, wanted: Wanted, allow_new_columns: bool) -> None:
 def shard_faults(location: Location, faults: Mapping[str, str]) -> CheckError:
     named = listed([f"{path} ({fault})" for path, fault in faults.items()], 3)
     return CheckError(f"{location} does not hold what was sent: {named}. Nothing was published there.")
+
+
+def check_no_obstacles(storage: Storage, about: About | None = None) -> None:
+    """Refuse a card that cannot take our keys, and a `.gitignore` that would leave out our files."""
+    check_editable(storage.read_if_there(paths.CARD), storage.location, about)
+    with suppress(RepoMissingError):  # a new destination
+        storage.check_paths(_SAMPLE_PATHS)

@@ -1,11 +1,17 @@
-"""Which of two copies of a partition is the newer, told from their lineages and without clocks."""
+"""Which copy of a partition is the newer, told without clocks, and advice that never loses the newest."""
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from enum import Enum
 
-from shardmill.metadata.head import Lineage, PartitionState
+from shardmill.locations import Location
+from shardmill.metadata.head import Head, Lineage, PartitionState
 from shardmill.metadata.manifest import Manifest
+from shardmill.names import APPENDED
 from shardmill.repo.log import Log
+from shardmill.repo.snapshot import Snapshot
+from shardmill.runtime.units import counted, listed
 
 
 class Order(Enum):
@@ -74,3 +80,82 @@ def lineage_of_copy(own: PartitionState, manifest: Manifest | None, source: Log,
     contents = manifest.contents if manifest else {}
     succeeds_source = not lags and theirs.contents.items() <= contents.items()
     return succeeding([own, theirs] if succeeds_source else [own], None)
+
+
+@dataclass(frozen=True)
+class Difference:
+    location: Location  # the destination that needs attention
+    text: str  # a clause about "it", with the command that helps
+
+
+def compare(primary: Snapshot, replica: Snapshot) -> list[Difference]:
+    """Each difference can be mended as it says, in any order."""
+    primary_log, replica_log = Log(primary), Log(replica)
+    names = sorted({*primary.head.partitions, *replica.head.partitions})
+    twins = _twins(primary.head, replica.head)
+    names = [name for name in names if name not in twins]
+    orders = {name: order_of(replica_log, primary_log, name) for name in names}
+    replica_lags, primary_lags, diverged = (
+        [name for name in names if orders[name] is order] for order in (Order.BEHIND, Order.AHEAD, Order.DIVERGED)
+    )
+    # A drop at a replica alone is more likely a slip than a decision, and the primary has the last copy of those rows.
+    slips = [
+        name
+        for name in primary_lags
+        if name not in replica.head.partitions and replica.head.state_of(name).lineage.spec is None
+    ]
+    primary_lags = [name for name in primary_lags if name not in slips]
+
+    found = _advice_for_lag(replica, primary, replica_lags) + _advice_for_lag(primary, replica, primary_lags)
+    if slips:
+        text = (
+            f"it differs from {primary.location} in partition {listed(slips)}, which was dropped here alone; "
+            f"{_sync(primary, replica, slips)} brings that back. If the drop was meant, make it at both"
+        )
+        found.append(Difference(replica.location, text))
+    if diverged:
+        text = (
+            f"it differs from {primary.location} in partition {listed(diverged)}, and neither copy is known to be the "
+            "newer. Look at both, then sync from the one to keep, naming the partition with --partition"
+        )
+        found.append(Difference(replica.location, text))
+    if twins:
+        text = (
+            f"it holds rows of {primary.location} under other names (partition {listed(twins)}), so a sync of those "
+            "would double them. To make the two alike, drop them from one and then sync"
+        )
+        found.append(Difference(replica.location, text))
+    return found
+
+
+def _twins(ours: Head, theirs: Head) -> list[str]:
+    """Return the partitions that only one head has, where a push has put the same rows in another at the other."""
+    shared = ours.partitions.keys() & theirs.partitions.keys()
+    our_holders, their_holders = ours.holders(excluded=shared), theirs.holders(excluded=shared)
+    pairs = [(our_holders[mark], their_holders[mark]) for mark in our_holders.keys() & their_holders.keys()]
+    return sorted({name for pair in pairs if any(name.startswith(APPENDED) for name in pair) for name in pair})
+
+
+def _advice_for_lag(behind: Snapshot, ahead: Snapshot, partitions: Sequence[str]) -> list[Difference]:
+    published = [name for name in partitions if name in ahead.head.partitions]
+    lacking = [name for name in published if name not in behind.head.partitions]
+    outdated = [name for name in published if name in behind.head.partitions]
+    clauses = [f"lacks {counted(len(lacking), 'partition')} ({listed(lacking)})"] if lacking else []
+    clauses += [f"has older rows in partition {listed(outdated)}"] if outdated else []
+    texts = [f"it {' and '.join(clauses)}; {_sync(ahead, behind, published)} brings it level"] if clauses else []
+    for name in partitions:
+        if name not in ahead.head.partitions:
+            drop = shlex.join(["shardmill", "drop", str(behind.location), "--partition", name])
+            texts.append(f"it still has partition {name}, which was dropped there; `{drop}` brings it level")
+    return [Difference(behind.location, f"it is behind {ahead.location}: {text}") for text in texts]
+
+
+def _sync(source: Snapshot, target: Snapshot, partitions: Sequence[str]) -> str:
+    """Return a command that copies these partitions, and names them if the source has others that differ."""
+    words = ["shardmill", "sync", str(source.location), str(target.location)]
+    differing = {
+        name for name in source.head.partitions if source.head.manifest_of(name) != target.head.manifest_of(name)
+    }
+    if differing - set(partitions):
+        words += [word for name in partitions for word in ("--partition", name)]
+    return f"`{shlex.join(words)}`"

@@ -9,10 +9,10 @@ from shardmill.errors import ConflictError, ExpiredError, NotFoundError, Transie
 from shardmill.metadata.manifest import Shard
 from shardmill.metadata.paths import Note
 from shardmill.names import short_hash, unique_id
+from shardmill.repo.change import Proposal, Result
 from shardmill.repo.commit import commit
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log
-from shardmill.repo.proposals import Proposal, Result
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging
 from shardmill.repo.stored_shards import download

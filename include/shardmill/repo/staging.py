@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from shardmill.metadata import paths
@@ -10,10 +11,26 @@ from shardmill.metadata.manifest import Manifest, Receipt, Receipts, Shard
 from shardmill.metadata.paths import Note
 from shardmill.repo import stored_shards
 from shardmill.repo.log import Log
-from shardmill.repo.turns import Turn
+from shardmill.runtime.stopping import sleep
 from shardmill.storage.interface import Entry, Storage
+from shardmill.storage.retries import commit_seconds
 
+_MOST_TURNS = 32  # more tasks than this share turns, so that no wait is longer than a few minutes
 Copies = dict[str, list[Entry]]  # by the path that a shard has once published, the files that could be it
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One task's place among those of a run. They cannot talk to each other, so the clock says whose turn it is."""
+
+    task: int = 0
+    tasks: int = 1
+
+    def wait(self) -> None:
+        """A clock that is wrong costs a refused commit, and nothing else."""
+        one_round = min(self.tasks, _MOST_TURNS) * commit_seconds()
+        if self.tasks > 1 and one_round:
+            sleep((self.task * commit_seconds() - time.time()) % one_round)
 
 
 class Staging(ABC):

@@ -9,21 +9,18 @@ from pathlib import Path
 
 from shardmill.errors import CheckError, RepoMissingError, ShardmillError, SpecError
 from shardmill.metadata import paths
-from shardmill.metadata.about import About
+from shardmill.metadata.card import About
 from shardmill.metadata.head import EMPTY, Lineage, PartitionState
 from shardmill.metadata.manifest import Manifest
 from shardmill.names import short_hash
-from shardmill.repo.change import Change
+from shardmill.repo.change import Change, Committed, Proposal, Result
 from shardmill.repo.commit import commit
 from shardmill.repo.destination import Destination
-from shardmill.repo.guards import check_fits
+from shardmill.repo.guards import check_fits, check_no_obstacles
 from shardmill.repo.lineage import descends_from, lineage_of_copy, succeeding
 from shardmill.repo.log import Log
-from shardmill.repo.obstacles import check_no_obstacles
-from shardmill.repo.proposals import Committed, Proposal, Result
 from shardmill.repo.repair.lost_head import CannotRebuildError
-from shardmill.repo.repair.mending import copy_head, mend_head
-from shardmill.repo.repair.repair_log import mend_log
+from shardmill.repo.repair.mending import copy_head, mend_head, mend_log
 from shardmill.repo.replication import Choose, Copier, replicate
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging

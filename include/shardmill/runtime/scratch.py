@@ -1,4 +1,4 @@
-"""Local folders for shards on their way out."""
+"""Local folders: for shards on their way out, and for what is cached."""
 
 import os
 import shutil
@@ -46,3 +46,7 @@ def sync_to_disk(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("SHARDMILL_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardmill"))

@@ -1,8 +1,10 @@
-"""Rows from input files."""
+"""Rows from input files, in groups of files that each make a chunk."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import pyarrow as pa
@@ -11,19 +13,82 @@ from pydantic import Field
 from shardmill.arrow import schemas
 from shardmill.arrow.digests import Digest
 from shardmill.convert.normalizer import Shaper, unrounded
-from shardmill.inputs.discovery import Input, input_file
-from shardmill.inputs.parsing import FileReader, InputFile
+from shardmill.errors import DataError
+from shardmill.inputs import layout
+from shardmill.inputs.discovery import Input
+from shardmill.inputs.parsing import FileReader, InputFile, input_file
 from shardmill.inputs.spool import Spool, spool_size
+from shardmill.locations import Connect, Location
+from shardmill.metadata import paths
 from shardmill.metadata.manifest import Loss
-from shardmill.names import short_hash
+from shardmill.metadata.records import Record
+from shardmill.names import MAX_SHARDS, short_hash
+from shardmill.repo import open_destination
+from shardmill.repo.snapshot import Snapshot
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.progress import Listener, Progress
-from shardmill.sources.file_groups import FileGroups, grouped
-from shardmill.sources.own_inputs import inherited_losses
-from shardmill.sources.source import ChunkReader, Tables, Worker
-from shardmill.spec import ReadOptions, Settings
+from shardmill.runtime.units import listed
+from shardmill.sources.source import ChunkReader, Finished, Tables, Worker, input_key, pack_keys, regroup
+from shardmill.spec import DestinationSettings, ReadOptions, Settings
 from shardmill.spec.keys import Format
 
 log = logging.getLogger(__name__)
+
+_SHARDS_A_CHUNK = 8  # in input bytes; every chunk ends in one shard that is not full
+
+
+class FileGroups(Record):
+    """Files as they were listed, by the number of their chunk."""
+
+    groups: dict[int, tuple[Input, ...]]
+    shard_size: int
+
+    @property
+    def chunks(self) -> Sequence[int]:
+        return list(self.groups)
+
+    @property
+    def files(self) -> list[Input]:
+        return [file for group in self.groups.values() for file in group]
+
+    @cached_property
+    def roots(self) -> Sequence[Path]:
+        local = {(file.root_number, file.root) for file in self.files if file.stamp}
+        return [Path(root) for _, root in sorted(local)]
+
+    def inputs(self, chunk: int) -> str:
+        return pack_keys(map(file_key, self.groups[chunk]))
+
+    def weight(self, chunk: int) -> int:
+        return sum(file.size for file in self.groups[chunk])
+
+    def regrouped(self, finished: Finished) -> Self:
+        files = {file_key(file): file for file in self.files}
+        groups = regroup(files, finished, partial(_by_size, shard_size=self.shard_size))
+        return self.model_copy(update={"groups": groups})
+
+
+def file_key(file: Input) -> int:
+    """A repo's revision is left out, since it changes with every other file too."""
+    return input_key(repr((file.known_as, file.size, file.version, file.split, file.keys, file.label)))
+
+
+def grouped(files: Sequence[Input], shard_size: int) -> dict[int, tuple[Input, ...]]:
+    return dict(enumerate(map(tuple, _by_size(files, shard_size))))
+
+
+def _by_size(files: Sequence[Input], shard_size: int) -> Iterator[list[Input]]:
+    target = max(_SHARDS_A_CHUNK * shard_size, 2 * sum(file.size for file in files) // MAX_SHARDS)
+    group: list[Input] = []
+    size = 0
+    for file in files:
+        group.append(file)
+        size += file.size
+        if size >= target:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 class FileSource(FileGroups):
@@ -133,3 +198,35 @@ def _tables(reader: FileReader, file: InputFile, schema: pa.Schema | None, shape
         yield table
     if is_empty:
         log.warning("%s holds no rows.", file.name)
+
+
+def inherited_losses(files: Sequence[Input], connect: Connect, connection: str | None) -> dict[str, Loss]:
+    """Return what rounding has already cost each column. Refuse shards that their dataset does not hold just so."""
+    by_dataset: dict[str, set[str]] = {}
+    for file in files:
+        if layout.is_own_shard(file.name) and file.name.split("/")[-4] == paths.DATA:
+            root = file.name.rsplit("/", 4)[0]
+            by_dataset.setdefault(root, set()).add(file.name.removeprefix(f"{root}/"))
+    losses: dict[str, Loss] = {}
+    for root, shards in by_dataset.items():
+        if not Location.parse(root).can_hold_dataset:
+            continue
+        snapshot = open_destination(DestinationSettings(url=root, connection=connection), connect).readable()
+        if not snapshot.exists:
+            continue
+        partitions = set(map(paths.partition_of_shard, shards)) & snapshot.head.partitions.keys()
+        _check_published(snapshot, shards, sorted(partitions))
+        for partition in partitions:
+            losses |= {
+                name: loss | losses.get(name) for name, loss in snapshot.head.partitions[partition].losses.items()
+            }
+    return losses
+
+
+def _check_published(snapshot: Snapshot, shards: set[str], partitions: Sequence[str]) -> None:
+    published = {shard.path for manifest in snapshot.manifests(partitions) for shard in manifest.shards}
+    if others := sorted(shards - published):
+        raise DataError(
+            f"{snapshot.location} has files that are no part of its current snapshot ({listed(others, 3)}), as after a "
+            "publish that was cut short. `shardmill verify` there says what to do."
+        )

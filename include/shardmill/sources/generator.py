@@ -16,10 +16,8 @@ from shardmill.errors import GeneratorError, ShardmillError, SpecError
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
-from shardmill.sources.grouping import Finished
-from shardmill.sources.item_listing import list_items
-from shardmill.sources.items import Items, local_files
-from shardmill.sources.source import ChunkReader, Tables, Worker
+from shardmill.sources.items import Items, list_items, local_files
+from shardmill.sources.source import ChunkReader, Finished, Tables, Worker
 from shardmill.sources.user_code import Code, described
 from shardmill.spec import expand
 from shardmill.spec.keys import SourceSettings

@@ -21,7 +21,7 @@ from types import CodeType, FrameType, ModuleType
 
 from shardmill.errors import disk_errors
 from shardmill.names import unique_id
-from shardmill.storage.local_names import absolute
+from shardmill.storage.local_files import absolute
 
 _HOSTS = {"__main__", "__mp_main__", "sitecustomize", "shardmill", "shardmill_airflow", "airflow"}  # never local
 _IMPORT_MACHINERY = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "runpy", "pkgutil", __name__}

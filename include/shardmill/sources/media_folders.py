@@ -15,8 +15,8 @@ from shardmill.convert.batches import tables_of
 from shardmill.convert.normalizer import Shaper
 from shardmill.errors import DataError
 from shardmill.inputs import layout
-from shardmill.inputs.discovery import Input, input_file
-from shardmill.inputs.parsing import FileReader
+from shardmill.inputs.discovery import Input
+from shardmill.inputs.parsing import FileReader, input_file
 from shardmill.inputs.spool import Spool
 from shardmill.locations import Credentials, is_url
 from shardmill.metadata.features import MEDIA, with_feature
@@ -24,7 +24,7 @@ from shardmill.metadata.manifest import Loss
 from shardmill.names import MAX_ROW_BYTES, short_hash
 from shardmill.runtime.threads import each
 from shardmill.runtime.units import listed
-from shardmill.sources.file_groups import FileGroups, file_key, grouped
+from shardmill.sources.files import FileGroups, file_key, grouped
 from shardmill.sources.source import ChunkReader, Tables, Worker
 from shardmill.spec import Column, ReadOptions
 

@@ -14,8 +14,7 @@ from shardmill.convert.normalizer import Shaper, unrounded
 from shardmill.errors import DataError
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
-from shardmill.sources.grouping import Finished
-from shardmill.sources.source import ChunkReader, Tables, Worker
+from shardmill.sources.source import ChunkReader, Finished, Tables, Worker
 from shardmill.spec import Column
 
 

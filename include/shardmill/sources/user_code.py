@@ -12,7 +12,7 @@ from typing import Any
 from shardmill.errors import SpecError
 from shardmill.names import short_hash
 from shardmill.sources.local_modules import LocalModules, local_folders, program_path, source_digest
-from shardmill.storage.local_names import LocalNames, absolute
+from shardmill.storage.local_files import LocalNames, absolute
 
 Modules = Mapping[str, str]  # by its local name, the digest of each module's source
 

@@ -1,22 +1,44 @@
 """Files under a prefix of a Google Cloud Storage bucket."""
 
 import base64
-from contextlib import suppress
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
+import requests
+import urllib3
+from google.api_core.exceptions import GoogleAPICallError
+from google.api_core.retry import Retry
+from google.auth import exceptions as auth_errors
 from google.cloud import storage
+from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 
-from shardmill.errors import ConflictError, NotFoundError, StoreError
+from shardmill.errors import ConflictError, NotFoundError, ShardmillError, StoreError, TransientError
 from shardmill.locations import Credentials, Location
 from shardmill.metadata import paths
-from shardmill.storage.gcs_client import PERMISSIONS, GcsClient, Options
+from shardmill.runtime.stopping import awaited
 from shardmill.storage.interface import Entry, ObjectStorage
-from shardmill.storage.retries import PreconditionError
+from shardmill.storage.retries import PreconditionError, is_transient, retried, server_wait, timeout
 
 _UPLOAD_BUFFER = 16 << 20  # the client's default holds 100 MiB for each upload
 _FIELDS = "items(name,size,generation,crc32c,contentEncoding),nextPageToken"
+T = TypeVar("T")
+Options = dict[str, Any]  # for one of the client's methods
+
+PERMISSIONS = [f"storage.objects.{verb}" for verb in ("create", "delete", "get", "list")]
+_CREDENTIALS_ADVICE = (
+    "Set GOOGLE_APPLICATION_CREDENTIALS, run `gcloud auth application-default login`, or name an Airflow connection "
+    "in the spec."
+)
+_BILLING_ADVICE = "Name the project that pays: `billing_project` in a destination, or SHARDMILL_BILLING_PROJECT."
+_BROKEN = (requests.RequestException, urllib3.exceptions.HTTPError, DataCorruption, auth_errors.TransportError)
+_creating = threading.Lock()
 
 
 class GcsStorage(ObjectStorage):
@@ -125,3 +147,143 @@ class GcsStorage(ObjectStorage):
             generation=generation,
             is_gzipped=blob.content_encoding == "gzip",
         )
+
+
+class _Connection(NamedTuple):
+    client: storage.Client
+    why_anonymous: str | None
+
+
+@lru_cache(maxsize=16)
+def _connect(settings: str, emulator: str | None, process: int) -> _Connection:
+    """One client for each identity and process: connections must not cross a fork."""
+    given = json.loads(settings)
+    try:
+        connection = _Connection(storage.Client(project=given.get("project"), credentials=_identity(given)), None)
+    except auth_errors.DefaultCredentialsError as error:  # a public bucket needs none
+        connection = _Connection(storage.Client.create_anonymous_client(), error.args[0])
+    session = connection.client._http
+    if not getattr(session, "is_mtls", False):
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=64))
+    return connection
+
+
+def _identity(credentials: Credentials) -> Any:
+    if not credentials.get("key"):
+        return None
+    from google.oauth2 import service_account
+
+    try:
+        return service_account.Credentials.from_service_account_info(credentials["key"])
+    except (ValueError, auth_errors.GoogleAuthError):
+        # The library's own message may quote the key.
+        raise StoreError("the connection's key is not a valid service account key.") from None
+
+
+class _UploadLostError(StoreError):
+    """The server has given an upload up, or refused its checksum. Sending the last piece again would not help."""
+
+
+class _EachRequest(Retry):  # type: ignore[misc]
+    """Has the client make each request of an upload through a function of ours."""
+
+    def __init__(self, call: Callable[[Callable[[], Any]], Any]) -> None:
+        super().__init__()
+        self._call = call
+
+    def __call__(self, request: Callable[[], Any], on_error: object = None) -> Callable[[], Any]:
+        return partial(self._call, request)
+
+
+class GcsClient:
+    def __init__(self, location: Location, credentials: Credentials) -> None:
+        self.location = location
+        self._settings = json.dumps(credentials)
+        self._payer = location.billing_project or os.environ.get("SHARDMILL_BILLING_PROJECT") or None
+
+    @property
+    def bucket(self) -> storage.Bucket:
+        return self._connection.client.bucket(self.location.container, user_project=self._payer)
+
+    def call(self, what: str, request: Callable[[Options], T]) -> T:
+        """As `call_once`, but transient errors are retried."""
+        return retried(partial(self.call_once, what, request))
+
+    def call_once(self, what: str, request: Callable[[Options], T]) -> T:
+        options = {"retry": None, "timeout": timeout()}  # our own retries are logged, and honour waits
+        with self._starting_over(what):
+            return awaited(partial(request, options))
+
+    def upload(self, what: str, send: Callable[[Options], object]) -> None:
+        """Make an upload of several requests, each of which is retried by itself, so that the upload resumes."""
+
+        def call_once(request: Callable[[], Any]) -> Any:
+            with self._translated(what):
+                return awaited(request)
+
+        def attempt() -> None:
+            each_request = _EachRequest(lambda request: retried(partial(call_once, request)))
+            with self._starting_over(what):
+                send({"retry": each_request, "timeout": timeout()})
+
+        retried(attempt)
+
+    @property
+    def _connection(self) -> _Connection:
+        with _creating:
+            return _connect(self._settings, os.environ.get("STORAGE_EMULATOR_HOST"), os.getpid())
+
+    @contextmanager
+    def _starting_over(self, what: str) -> Iterator[None]:
+        """For a call that is tried again from its start, which may well mend a lost upload."""
+        try:
+            with self._translated(what):
+                yield
+        except _UploadLostError as error:
+            raise TransientError(str(error)) from None
+
+    @contextmanager
+    def _translated(self, what: str) -> Iterator[None]:
+        where = f"{self.location}: {what}"
+        try:
+            yield
+        except (GoogleAPICallError, InvalidResponse) as error:
+            status = error.response.status_code if error.response is not None else error.code
+            raise self._refusal(where, int(status or 500), error.response) from None
+        except _BROKEN as error:
+            raise TransientError(f"{where}: the connection failed ({type(error).__name__}).") from None
+        except auth_errors.GoogleAuthError as error:
+            # A metadata server that does not answer is reported as a lasting failure, with the true cause beneath.
+            if error.retryable or isinstance(error.__cause__, auth_errors.TransportError):
+                raise TransientError(f"{where}: Google could not issue a token.") from None
+            is_anonymous = isinstance(error, auth_errors.InvalidOperation)  # a 401 has made the client seek a token
+            reason = self._connection.why_anonymous if is_anonymous else None
+            said = f"{where}: no usable Google credentials ({reason or error.args[0]})."
+            raise StoreError(said, _CREDENTIALS_ADVICE) from None
+
+    def _refusal(self, where: str, status: int, response: requests.Response | None) -> ShardmillError:
+        said = f"{where}: {status} {_reason(response)}"
+        is_piece = response is not None and "upload_id=" in response.url
+        if status == 410 or "CRC32C" in said or (status == 404 and is_piece):
+            return _UploadLostError(said)
+        if status == 404:
+            return NotFoundError(said)
+        if status == 412:
+            return PreconditionError(said)
+        if is_transient(status):
+            return TransientError(said, server_wait(getattr(response, "headers", {})))
+        if status == 400 and "requester pays" in said.lower():
+            return StoreError(said, _BILLING_ADVICE)
+        if status not in (401, 403):
+            return StoreError(said)
+        if reason := self._connection.why_anonymous:
+            return StoreError(f"{said} It found no usable Google credentials ({reason}).", _CREDENTIALS_ADVICE)
+        return StoreError(said, f"These credentials need {', '.join(PERMISSIONS)}.")
+
+
+def _reason(response: Any) -> str:
+    with suppress(ValueError, KeyError, TypeError, AttributeError, RuntimeError):
+        return str(response.json()["error"]["message"]).rstrip(".") + "."
+    is_plain = response is not None and response.headers.get("Content-Type", "").startswith("text/")  # of a download
+    return f"{response.text[:300].rstrip('.') if is_plain else getattr(response, 'reason', 'error')}."

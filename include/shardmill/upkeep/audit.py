@@ -19,10 +19,9 @@ from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.parquet.decoding import decode_group
 from shardmill.repo.destination import Destination
-from shardmill.repo.log import Log
+from shardmill.repo.log import Log, open_snapshot
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.stored_shards import download, fault, places, read_shard
-from shardmill.repo.versions import open_snapshot
 from shardmill.runtime.progress import Listener, Progress, log_progress
 from shardmill.runtime.scratch import scratch
 from shardmill.runtime.threads import each, ordered_map

@@ -3,8 +3,7 @@
 from shardmill.errors import SpecError
 from shardmill.metadata.records import Record
 from shardmill.names import check_partition
-from shardmill.repo.change import Change, Wanted
-from shardmill.repo.replacements import Replacement, replacements
+from shardmill.repo.change import Change, Replacement, Wanted, replacements
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.units import counted, listed

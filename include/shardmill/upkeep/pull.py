@@ -1,33 +1,39 @@
 """Copying a dataset, or some of its splits and partitions, to a local folder that is then a dataset itself."""
 
+import hashlib
+import json
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from shardmill.errors import SpecError, StoreError
+from shardmill.errors import CheckError, SpecError, StoreError, disk_errors
+from shardmill.inputs import layout
 from shardmill.locations import Location, PathOrUrl
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
+from shardmill.names import short_hash
 from shardmill.reader.index import check_split
 from shardmill.reader.opening import locate
-from shardmill.reader.plain import PlainDataset
+from shardmill.reader.plain_index import PlainDataset
 from shardmill.repo import destination_at
+from shardmill.repo.change import Proposal, Replacement, replacements
 from shardmill.repo.lineage import succeeding
-from shardmill.repo.proposals import Proposal
-from shardmill.repo.replacements import Replacement, replacements
+from shardmill.repo.log import Reference
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
-from shardmill.repo.versions import Reference
-from shardmill.runtime.progress import Listener, log_progress
+from shardmill.runtime.progress import Listener, Progress, log_progress
+from shardmill.runtime.threads import ordered_map
 from shardmill.runtime.units import counted, human_size, listed
 from shardmill.storage.folder import FolderStorage
-from shardmill.upkeep.batches import copy_in_batches
-from shardmill.upkeep.pull_plain import chosen_files, download_files
-from shardmill.upkeep.sync import unsound
+from shardmill.storage.interface import Entry, Storage, crc32c
+from shardmill.storage.streams import open_file
+from shardmill.upkeep.sync import copy_in_batches, unsound
 
 
 class Pulled(Record):
@@ -148,3 +154,74 @@ def _choose(partitions: Sequence[str], here: Snapshot, source: Snapshot, wanted:
         else:  # only some of its splits
             lineages[name] = own.lineage if wanted_name == own.manifest else succeeding([own], None)
     return Proposal("pull", manifests, lineages, creates=True)
+
+
+def chosen_files(source: PlainDataset, config: str | None, splits: Sequence[str]) -> dict[str, Entry]:
+    """Return the files to download, by their names in the copy."""
+    configs = source.chosen(config).values()
+    for split in splits:
+        check_split(source.location, split, sorted({name for known in configs for name in known}))
+    wanted = {file.path for known in configs for split in splits or known for file in known.get(split, ())}
+    entries = {source.found.relative(entry): entry for entry in source.found.entries}
+    if escaping := [name for name in entries if {"", ".", ".."} & set(name.split("/"))]:
+        raise StoreError(f"{source.location}: {escaping[0]!r} is not a name that a folder can hold.")
+    with_card = not splits and not config  # the card of a part would name files that are not here
+    return {
+        name: entry for name, entry in entries.items() if entry.path in wanted or (name == paths.CARD and with_card)
+    }
+
+
+def download_files(
+    source: PlainDataset, chosen: dict[str, Entry], target: FolderStorage, transfers: int, progress: Listener
+) -> list[int]:
+    """Bring the copy up to date, and return the sizes of the files that had to be fetched."""
+    # Each file that we wrote has a record of its name and version, which is how a later pull knows it.
+    records = target.local_path(paths.DOWNLOADS)
+    still_there = {source.found.relative(entry) for entry in source.found.entries}
+    with disk_errors(target.location):
+        for record in records.glob("*.json"):
+            name, _ = json.loads(record.read_text())
+            if name not in still_there and layout.format_of(name) == "parquet":
+                target.delete(name)
+                record.unlink()
+
+    def fetch(name: str) -> int | None:
+        entry = chosen[name]
+        file = target.local_path(name)
+        record = records / f"{short_hash(name)}.json"
+        state = json.dumps([name, entry.version])
+        with disk_errors(target.location):
+            with suppress(FileNotFoundError):
+                if record.read_text() == state and _matches(file, entry):
+                    return None
+            partial = records / f"{short_hash(name, entry.version)}.part"
+            _download(source.found.storage, entry, partial)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            partial.replace(file)
+            record.with_suffix(".new").write_text(state)
+            record.with_suffix(".new").replace(record)
+        return entry.size
+
+    sizes: list[int] = []
+    for number, size in enumerate(ordered_map(fetch, chosen, transfers, ahead=8 * transfers), 1):
+        if size is not None:
+            sizes.append(size)
+        message = f"Pulled {number:,} of {counted(len(chosen), 'file')} ({human_size(sum(sizes))})."
+        progress(Progress(message, number, len(chosen)))
+    return sizes
+
+
+def _download(storage: Storage, entry: Entry, partial: Path) -> None:
+    with open_file(storage, entry.path, entry.size) as stream, partial.open("ab") as sink:
+        stream.seek(sink.tell())
+        shutil.copyfileobj(stream, sink, 8 << 20)
+    if not _matches(partial, entry):
+        partial.unlink()
+        raise CheckError(f"{storage.location}/{entry.path} does not match the server's checksum. Pull again.")
+
+
+def _matches(file: Path, entry: Entry) -> bool:
+    with file.open("rb") as stream:
+        if entry.sha256:
+            return hashlib.file_digest(stream, "sha256").hexdigest() == entry.sha256
+        return f"{crc32c(stream):08x}" == entry.crc32c if entry.crc32c else file.stat().st_size == entry.size

@@ -1,29 +1,33 @@
 """Copying to one destination what it lacks of another."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from itertools import accumulate, takewhile
+from pathlib import Path
 
 from shardmill.errors import DamagedError, ExpiredError, SpecError
 from shardmill.metadata import paths
 from shardmill.metadata.head import Head
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
+from shardmill.repo.change import Committed, Proposal, Replacement, replacements
 from shardmill.repo.destination import Destination
 from shardmill.repo.lineage import Order, lineage_of_copy, order_of
 from shardmill.repo.log import Log
-from shardmill.repo.proposals import Committed, Proposal
-from shardmill.repo.replacements import Replacement, replacements
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.stored_shards import fault, list_folders
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.threads import each
 from shardmill.runtime.units import counted, human_size, listed
-from shardmill.upkeep.batches import copy_in_batches
+from shardmill.storage.interface import Storage
 
 log = logging.getLogger(__name__)
 
 _PASSES = 3  # a later one takes what was published at the source during the one before
+Choose = Callable[[Sequence[str], Snapshot, Snapshot], Proposal]  # from the partitions, the target and the source
+
+_FILES_OF_EVERY_COMMIT = 3  # its record, the head and the card
 
 
 class Synced(Record):
@@ -141,3 +145,33 @@ def _synced(source: Snapshot, target: Snapshot, commits: Sequence[Committed]) ->
         newer_at_target=tuple(name for name in shared if order_of(target_log, source_log, name) is Order.AHEAD),
         replaced=tuple(replacements([result for committed in commits for result in committed.all])),
     )
+
+
+def copy_in_batches(
+    transaction: Transaction,
+    read_source: Callable[[], Snapshot],
+    head: Head,
+    partitions: Sequence[str],
+    choose: Choose,
+    folder: Path | None = None,
+) -> list[Committed]:
+    """Copy partitions of the source, which has this head. There is always a commit: an empty one mends the card."""
+    storage = transaction.primary.storage
+
+    def choose_what_fits(batch: Sequence[str], target: Snapshot, source: Snapshot) -> Proposal:
+        return choose(_fitting(batch, head, storage), target, source)  # which is less after each time-out
+
+    commits: list[Committed] = []
+    while partitions or not commits:
+        batch = _fitting(partitions, head, storage)
+        commits.append(transaction.copy(read_source, batch, partial(choose_what_fits, batch), folder))
+        partitions = partitions[len(_fitting(batch, head, storage)) :]
+    return commits
+
+
+def _fitting(partitions: Sequence[str], head: Head, storage: Storage) -> Sequence[str]:
+    """Return the first partitions, as many as fit one commit with their manifests. None is ever divided."""
+    files = (1 + (head.partitions[name].totals.shards if name in head.partitions else 0) for name in partitions)
+    room = storage.files_a_commit - _FILES_OF_EVERY_COMMIT
+    fitting = list(takewhile(lambda total: total <= room, accumulate(files)))
+    return partitions[: max(1, len(fitting))]

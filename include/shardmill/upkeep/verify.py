@@ -7,8 +7,8 @@ from shardmill.errors import CheckError, DamagedError, RepoMissingError, Transie
 from shardmill.locations import Location
 from shardmill.metadata.head import EMPTY
 from shardmill.metadata.records import Record
-from shardmill.repo.comparison import compare
 from shardmill.repo.destination import Destination
+from shardmill.repo.lineage import compare
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, log_progress
 from shardmill.runtime.units import counted, listed

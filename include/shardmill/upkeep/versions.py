@@ -1,15 +1,21 @@
-"""The log and the difference between two snapshots, as users see them."""
+"""Earlier snapshots as users see them: the log, a diff, tags, and going back to one by a new commit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
+from functools import partial
+from itertools import takewhile
 
 from shardmill.arrow.schemas import describe
+from shardmill.errors import ExpiredError, SpecError
+from shardmill.locations import Location
 from shardmill.metadata.head import Head
 from shardmill.metadata.log_records import Commit, Step, transitions
 from shardmill.metadata.records import Record
-from shardmill.repo.log import Log
-from shardmill.repo.versions import Reference, resolve, rewind
-from shardmill.runtime.units import counted
+from shardmill.repo.change import Change, Proposal, Replacement, Wanted, replacements
+from shardmill.repo.log import Log, Reference, check_tag, open_snapshot, resolve, rewind
+from shardmill.repo.snapshot import Snapshot
+from shardmill.repo.transaction import Transaction
+from shardmill.runtime.units import counted, listed
 
 
 class LogEntry(Record):
@@ -113,3 +119,139 @@ def _note(step: Step) -> str:
         )
     specs = sorted({change.after.lineage.spec for change in step.partitions.values() if change.after.lineage.spec})
     return f"spec {', '.join(specs)}" if specs else ""
+
+
+class Tagged(Record):
+    """Where a tag was set or deleted."""
+
+    name: str
+    snapshot: str
+    deleted: bool = False
+    destinations: tuple[str, ...]
+    missing_at: tuple[str, ...] = ()  # the destinations that do not have the snapshot, and so have no tag
+
+    def __str__(self) -> str:
+        where = listed(list(self.destinations))
+        if self.deleted:
+            return f"Deleted tag {self.name} at {where}. It named snapshot {self.snapshot}, which `gc` may now remove."
+        lines = [f"Tag {self.name} names snapshot {self.snapshot} at {where}."]
+        return "\n".join(lines + [f"Not set at {one}, which does not have that snapshot." for one in self.missing_at])
+
+
+def set_tag(transaction: Transaction, name: str, reference: Reference | None) -> Tagged:
+    """Tag a snapshot of the primary, at each destination that has it."""
+    check_tag(name)
+    log = Log(transaction.primary.published())
+    snapshot = log.snapshot.head.snapshot if reference is None else resolve(log, reference)
+    committed = transaction.commit_each(partial(_propose_tag, name, snapshot, transaction.primary.location))
+    tagged = [str(result.before.location) for result in committed.all if result.proposal.tags]
+    everywhere = [str(destination.location) for destination in transaction.destinations.values()]
+    missing_at = tuple(location for location in everywhere if location not in tagged)
+    return Tagged(name=name, snapshot=snapshot, destinations=tuple(tagged), missing_at=missing_at)
+
+
+def delete_tag(transaction: Transaction, name: str) -> Tagged:
+    primary = transaction.primary.published()
+    committed = transaction.commit_each(lambda _: Proposal("tag", tags={name: None}))
+    deleted = [result.before for result in committed.all if result.commit]
+    if not deleted:
+        raise SpecError(
+            f"{primary.location} has no tag {name}. It has {listed(list(primary.head.tags), 10) or 'none'}."
+        )
+    locations = tuple(str(before.location) for before in deleted)
+    return Tagged(name=name, snapshot=deleted[0].head.tags[name], deleted=True, destinations=locations)
+
+
+def _propose_tag(name: str, snapshot: str, primary: Location, base: Snapshot) -> Proposal:
+    existing = base.head.tags.get(name, snapshot)
+    if existing != snapshot:
+        raise SpecError(
+            f"{base.location}: tag {name} already names snapshot {existing}. Delete it first, or choose another name."
+        )
+    if not base.exists:
+        return Proposal("tag")
+    try:
+        earlier = open_snapshot(Log(base), snapshot)
+        gone = [one for one in earlier.head.partitions if earlier.head.manifest_of(one) != base.head.manifest_of(one)]
+        return Proposal("tag", tags={name: snapshot}, tagged=earlier.manifests(gone))
+    except ExpiredError:
+        if base.location == primary:
+            raise
+        return Proposal("tag")
+
+
+class Restored(Record):
+    """What a restore did."""
+
+    restored: str  # the snapshot that it went back to
+    snapshot: str  # the primary's afterwards, which is the same if the whole was restored
+    changed: bool
+    partitions: tuple[str, ...]  # those that it changed at the primary
+    rows: int  # in the whole dataset afterwards
+    copied_shards: int  # to replicas that lacked them
+    replaced: tuple[Replacement, ...]
+
+    def __str__(self) -> str:
+        if self.changed:
+            summary = f"Restored partition {listed(list(self.partitions))} from snapshot {self.restored}."
+        else:
+            summary = f"Nothing differs from snapshot {self.restored}."
+        now = f"The dataset has {counted(self.rows, 'row')}, in snapshot {self.snapshot}."
+        return "\n".join([f"{summary} {now}", *map(str, self.replaced)])
+
+
+class Restore(Change):
+    operation = "restore"
+
+    def __init__(self, earlier: Head, partitions: Sequence[str] | None) -> None:
+        self._earlier = earlier
+        self._partitions = partitions
+        self.restored = earlier.snapshot
+
+    def at_primary(self, primary: Snapshot) -> Wanted:
+        earlier, log = self._earlier, Log(primary)
+        names = (
+            sorted({*earlier.partitions, *primary.head.partitions}) if self._partitions is None else self._partitions
+        )
+        differing = {name for name in names if earlier.manifest_of(name) != primary.head.manifest_of(name)}
+        unfinished = {name for name in self._just_restored(log) if self._partitions is None or name in names}
+        due = sorted(differing | unfinished)
+        source = open_snapshot(log, earlier.snapshot, due)
+        kept = [name for name in due if name in earlier.partitions]
+        return dict.fromkeys(due) | dict(zip(kept, source.manifests(kept), strict=True))
+
+    def spec_of(self, partition: str) -> str | None:
+        return self._earlier.state_of(partition).lineage.spec
+
+    def _just_restored(self, log: Log) -> set[str]:
+        """Return what this same restore has last changed at the primary. It may not have reached the replicas."""
+        current = log.snapshot.head.snapshot
+        latest = takewhile(lambda step: step.snapshot == current, log.steps()) if log.snapshot.head.commit else ()
+        same = [step for step in latest if isinstance(step, Commit) and step.restored == self.restored]
+        return {name for step in same for name in step.partitions}
+
+
+def restore(
+    transaction: Transaction, reference: Reference, partitions: Sequence[str] | None, spec_file: str | None
+) -> Restored:
+    log = Log(transaction.primary.published())
+    earlier = rewind(log, resolve(log, reference)).head
+    for name in partitions or ():
+        is_known = name in earlier.partitions or not log.snapshot.head.state_of(name).is_blank
+        if not is_known:
+            known = listed(list(earlier.partitions)) or "none"
+            raise SpecError(
+                f"snapshot {earlier.snapshot} has no partition {name}, nor has the dataset. It has {known}."
+            )
+    committed = transaction.commit(Restore(earlier, partitions))
+    changes = committed.primary.transitions
+    gained_rows = sum(change.after.rows - change.before.rows for change in changes.values())
+    return Restored(
+        restored=earlier.snapshot,
+        snapshot=committed.primary.snapshot,
+        changed=bool(changes),
+        partitions=tuple(changes),
+        rows=committed.primary.before.head.totals.rows + gained_rows,
+        copied_shards=len(committed.copied),
+        replaced=tuple(replacements(committed.all, spec_file)),
+    )

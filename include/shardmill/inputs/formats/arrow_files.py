@@ -5,8 +5,7 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from shardmill.inputs.formats.base import InputFormat
-from shardmill.inputs.formats.limits import check_columns
+from shardmill.inputs.formats.base import InputFormat, check_columns
 from shardmill.inputs.formats.pandas_index import with_index_as_in_frame
 
 _FILE_MAGIC = b"ARROW1"  # a stream has none

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from shardmill.arrow.selecting import filter_rows
-from shardmill.inputs.formats.patterns import matches_whole
+from shardmill.inputs.formats.lines import matches_whole
 from shardmill.spec import ReadOptions
 
 # Missing, in a column of numbers or truth values. In text these stay text: NA is Namibia.

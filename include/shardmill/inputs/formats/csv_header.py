@@ -8,8 +8,8 @@ from itertools import islice
 
 from shardmill.arrow.schemas import quoted
 from shardmill.errors import DataError
+from shardmill.inputs.formats.base import check_columns
 from shardmill.inputs.formats.csv_rows import Dialect, Row, csv_reader, parse_rows
-from shardmill.inputs.formats.limits import check_columns
 from shardmill.inputs.formats.lines import LineReader
 from shardmill.inputs.layout import extension_of
 from shardmill.names import MAX_COLUMNS

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from shardmill.errors import DataError
-from shardmill.inputs.formats.limits import check_columns, check_row_bytes
+from shardmill.inputs.formats.base import check_columns, check_row_bytes
 from shardmill.names import MAX_COLUMNS
 
 _QUOTED = re.compile(r'"(?<!\w")[^"]*"?')  # the quote in 5" opens nothing

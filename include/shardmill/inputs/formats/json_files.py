@@ -12,9 +12,8 @@ import pyarrow as pa
 from shardmill.arrow.schemas import conformed, describe, quoted, tensor_parts
 from shardmill.arrow.shapes import REFUSALS, first_refused
 from shardmill.errors import DataError
-from shardmill.inputs.formats.base import UntypedFormat
+from shardmill.inputs.formats.base import UntypedFormat, check_columns, rows_per_table
 from shardmill.inputs.formats.json_rows import JsonFile, Rows, as_json, table_sized
-from shardmill.inputs.formats.limits import check_columns, rows_per_table
 from shardmill.inputs.formats.lines import Block
 from shardmill.names import MAX_DEPTH
 from shardmill.runtime.threads import map_on_cores

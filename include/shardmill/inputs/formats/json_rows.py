@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from itertools import chain
 from typing import Any, BinaryIO
@@ -10,13 +10,12 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 import pyarrow.json
+from numpy.typing import NDArray
 
 from shardmill.arrow.schemas import quoted
 from shardmill.errors import DataError
-from shardmill.inputs.formats.json_arrays import BrokenArrayError, items_as_lines
-from shardmill.inputs.formats.limits import ROW_TOO_LARGE, TOO_DEEP, rows_per_table
-from shardmill.inputs.formats.lines import Block, line_blocks, utf8_chunks
-from shardmill.inputs.formats.patterns import contains
+from shardmill.inputs.formats.base import ROW_TOO_LARGE, TOO_DEEP, rows_per_table
+from shardmill.inputs.formats.lines import Block, contains, line_blocks, utf8_chunks
 from shardmill.spec import ReadOptions
 
 Rows = list[dict[str, Any]]
@@ -24,6 +23,10 @@ Fraction = type[float] | type[Decimal]
 _EXACT_INTEGERS = 2**53  # a float holds all up to here
 _DOUBTFUL_INTEGER = r"[:,\[]\s*(-0|-?\d{16,})\s*[,\]}]"
 _scalar = json.JSONEncoder(ensure_ascii=False).encode
+# Outside text, a tab is white space as a line end is. Within text it is as invalid.
+_WITHOUT_LINE_ENDS = bytes.maketrans(b"\r\n", b"\t\t")
+_IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
+_DEPTH_CHANGES = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
 class JsonFile:
@@ -145,3 +148,68 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             if as_json(value) != as_json(found[key]):
                 raise DataError(f"an object has {quoted(key)} twice, with different values. Remove one.")
     return found
+
+
+class BrokenArrayError(Exception):
+    """The brackets of the array itself are wrong. Whether an item is valid is left to its parser."""
+
+
+def items_as_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield chunks of a text that starts with "[", without that, and with a line end after each item."""
+    scanner = _Scanner()
+    has_begun = False
+    for chunk in chunks:
+        lines, after_array = scanner.rewritten(chunk.translate(_WITHOUT_LINE_ENDS))
+        has_begun = has_begun or scanner.commas > 0 or bool(lines.strip(b" \t\n"))
+        if has_begun:  # an empty array gives no line, since a blank one stands for a missing item
+            yield lines
+        if after_array.strip(b" \t"):
+            raise BrokenArrayError("More follows the array")
+    if not scanner.is_closed:
+        raise BrokenArrayError("The array is not closed")
+
+
+class _Scanner:
+    """Follows quotes and brackets from one chunk to the next."""
+
+    def __init__(self) -> None:
+        self.is_closed = False
+        self.commas = 0  # between items
+        self._depth = 0
+        self._quotes = 0
+        self._open_escape = b""  # a backslash that ended the last chunk
+
+    def rewritten(self, chunk: bytes) -> tuple[bytes, bytes]:
+        """Return the part of a chunk that is within the array, as lines, and the part that follows the array."""
+        if self.is_closed:
+            return b"", chunk
+        positions, marks = self._marks_outside_text(chunk)
+        changes = _DEPTH_CHANGES[marks]
+        depths = self._depth + np.cumsum(changes)  # after each mark
+        self._depth += int(changes.sum())
+
+        lines = np.frombuffer(chunk, np.uint8).copy()
+        lines[positions[(depths == 1) & (changes == 1)]] = ord(" ")
+        commas = positions[(depths == 1) & (marks == ord(","))]
+        lines[commas] = ord("\n")
+        self.commas += len(commas)
+        closings = positions[depths == 0]
+        if not len(closings):
+            return lines.tobytes(), b""
+        end = int(closings[0])
+        if chunk[end] != ord("]"):
+            raise BrokenArrayError("Expecting ',' or ']'")
+        self.is_closed = True
+        return lines[:end].tobytes() + b"\n", chunk[end + 1 :]
+
+    def _marks_outside_text(self, chunk: bytes) -> tuple[NDArray[np.intp], NDArray[np.uint8]]:
+        """Return the positions of the brackets and commas that are not between quotes, and those characters."""
+        escaped = self._open_escape + chunk
+        unescaped = escaped.replace(b"\\\\", b"__").replace(b'\\"', b"__")[len(self._open_escape) :]
+        self._open_escape = b"\\" if unescaped.endswith(b"\\") else b""
+        positions = np.flatnonzero(np.frombuffer(unescaped.translate(_IS_MARK), bool))
+        marks = np.frombuffer(unescaped, np.uint8)[positions]
+        is_quote = marks == ord('"')
+        is_outside = ~is_quote & ((self._quotes + np.cumsum(is_quote)) % 2 == 0)
+        self._quotes += int(np.count_nonzero(is_quote))
+        return positions[is_outside], marks[is_outside]

@@ -1,21 +1,23 @@
-"""Text files as blocks of whole lines, in UTF-8, which threads can then parse side by side."""
+"""Text files as blocks of whole lines, in UTF-8, which threads can then search and parse side by side."""
 
 import codecs
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import BinaryIO, Self
+from typing import BinaryIO, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from shardmill.inputs.formats.limits import LINE_TOO_LONG, LimitError
+from shardmill.inputs.formats.base import LINE_TOO_LONG, LimitError
 from shardmill.names import MAX_ROW_BYTES
 
 BLOCK_BYTES = 4_000_000
 # The start of a file is checked for the zero bytes that give away UTF-16 or a binary file.
 _CHECKED_LINES = 10
 _CHECKED_BYTES = 64_000
+Data: TypeAlias = bytes | memoryview | pa.Buffer
 
 
 @dataclass(frozen=True)
@@ -124,3 +126,14 @@ class LineReader(Iterator[str]):
         lines = data.splitlines(keepends=True)
         self._waiting.extendleft(reversed(lines))
         self.next_line -= len(lines)
+
+
+def contains(data: Data, pattern: str) -> bool:
+    """Search by Arrow's RE2, which takes linear time and lets other threads run."""
+    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
+    as_one_value = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
+    return bool(pc.match_substring_regex(as_one_value, pattern).true_count)
+
+
+def matches_whole(data: Data, pattern: str) -> bool:
+    return contains(data, f"^(?:{pattern})$")

@@ -14,8 +14,7 @@ import pyarrow as pa
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from shardmill.inputs.formats.base import InputFormat
-from shardmill.inputs.formats.limits import check_columns, check_row_bytes
+from shardmill.inputs.formats.base import InputFormat, check_columns, check_row_bytes
 from shardmill.parquet.decoding import BATCH_BYTES
 
 

@@ -10,8 +10,7 @@ import pyarrow.parquet as pq
 
 from shardmill.arrow.schemas import quoted
 from shardmill.errors import DataError
-from shardmill.inputs.formats.base import InputFormat
-from shardmill.inputs.formats.limits import check_columns, check_row_bytes
+from shardmill.inputs.formats.base import InputFormat, check_columns, check_row_bytes
 from shardmill.inputs.formats.pandas_index import with_index_as_in_frame
 from shardmill.parquet.decoding import decode_group, least_row_bytes
 from shardmill.parquet.int96 import Fit, Int96Columns, Unit

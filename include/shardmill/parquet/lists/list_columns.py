@@ -12,9 +12,15 @@ from pyarrow import types
 from shardmill.arrow.schemas import tensor_parts, tensor_type
 from shardmill.parquet.decoding import column_span, decode_rows, leaves_of
 from shardmill.parquet.lists.flat_encoding import PAGE_VALUES, PagePlan
-from shardmill.parquet.lists.long_rows import decode_long_rows, has_long_rows, pages_within_rows
 from shardmill.parquet.lists.ragged import decode_ragged, ragged_pages
-from shardmill.parquet.lists.tensors import Shape, decode_dense, dense_pages
+from shardmill.parquet.lists.tensors import (
+    Shape,
+    decode_dense,
+    decode_long_rows,
+    dense_pages,
+    has_long_rows,
+    pages_within_rows,
+)
 from shardmill.parquet.wire.flat_pages import FlatDecoder, NotFlatError
 from shardmill.parquet.wire.splice import Page, split_pages, view
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import types
 
-from shardmill.arrow.comparing import same_bits
+from shardmill.arrow.digests import same_bits
 from shardmill.arrow.row_sums import RowHashes
 from shardmill.arrow.schemas import conformed, quoted
 from shardmill.arrow.sizes import raw_size

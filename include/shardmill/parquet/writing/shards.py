@@ -1,4 +1,4 @@
-"""Streaming a chunk's rows into shard files near the wanted size."""
+"""Cutting a chunk's rows into row groups, and streaming those into shard files near the wanted size."""
 
 import hashlib
 from collections import defaultdict
@@ -8,18 +8,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import google_crc32c
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
 from shardmill.arrow import schemas
 from shardmill.arrow.row_sums import add_row_sums
-from shardmill.errors import CheckError, SpecError, disk_errors
+from shardmill.arrow.schemas import conformed, quoted
+from shardmill.arrow.sizes import row_sizes, table_row_sizes, table_size
+from shardmill.errors import CheckError, DataError, SpecError, disk_errors
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import ColumnStats, Part, Shard, TokenCount, merged_columns, summed_tokens
-from shardmill.names import MAX_SHARDS, short_hash
+from shardmill.names import MAX_ROW_BYTES, MAX_SHARDS, short_hash
 from shardmill.parquet.wire.splice import MAGIC, Bytes, Splicer
-from shardmill.parquet.writing.cutting import GROUP_BYTES, Cutter
 from shardmill.parquet.writing.groups import CheckedGroup, encode_group
 from shardmill.runtime.scratch import sync_to_disk
 from shardmill.runtime.threads import ThreadPool, map_on_cores
@@ -29,6 +31,9 @@ from shardmill.spec import Settings
 _MAX_GROUPS = 1000  # in a shard, so that the footer of very compressible data stays small
 _EARLY_SYNC_BYTES = 16_000_000
 _CRC_STEP = 1 << 18  # google_crc32c takes only bytes, and copies of this size stay in the cache
+GROUP_BYTES = 32_000_000  # decoded; the Hub's viewer reads at most 300 MB at once
+_GROUP_ROWS = 1 << 22  # however small they are, since the check from end to end holds 8 bytes for each
+_MEASURED_ROWS = 1 << 18  # at a time, since a size for each row may take more memory than the rows
 
 
 @dataclass(frozen=True)
@@ -160,3 +165,74 @@ class _ShardFile:
                 self.sha256.update(piece)
                 for offset in range(0, len(piece), _CRC_STEP):
                     self.crc32c = google_crc32c.extend(self.crc32c, bytes(piece[offset : offset + _CRC_STEP]))
+
+
+class Cutter:
+    """Gathers tables and cuts them into row groups, at the same rows however they were batched."""
+
+    def __init__(self, target_bytes: int) -> None:
+        self._target_bytes = target_bytes
+        self._waiting: list[pa.Table] = []
+        self._waiting_bytes = 0
+        self._waiting_rows = 0
+
+    def add(self, table: pa.Table) -> Iterator[pa.Table]:
+        """Take more rows, and yield the row groups that they complete."""
+        for start in range(0, len(table), _MEASURED_ROWS):
+            rows = table.slice(start, _MEASURED_ROWS)
+            size = table_size(rows)
+            if size > MAX_ROW_BYTES:
+                _check_row_limit(rows)
+            if self._waiting_bytes + size < self._target_bytes and self._waiting_rows + len(rows) < _GROUP_ROWS:
+                self._keep(rows, size)
+            else:
+                yield from self._cut(rows)
+
+    def rest(self, schema: pa.Schema) -> Iterator[pa.Table]:
+        """Yield the rows that are left, if there are any, as a last row group."""
+        if self._waiting_bytes:
+            yield self._take_waiting(schema)
+
+    def _cut(self, table: pa.Table) -> Iterator[pa.Table]:
+        """End a group with each row that reaches the target, or the most rows that a group may have."""
+        sizes = table_row_sizes(table)
+        bytes_before = np.concatenate([[0], np.cumsum(sizes)])  # for each row, and for the end
+        start = 0
+        while True:
+            room = self._target_bytes - self._waiting_bytes
+            last_row = int(np.searchsorted(bytes_before, bytes_before[start] + room)) - 1
+            last_row = min(last_row, start + _GROUP_ROWS - self._waiting_rows - 1)
+            if last_row == len(table):
+                break
+            has_other_rows = last_row > start or bool(self._waiting_bytes)
+            if has_other_rows and sizes[last_row] > GROUP_BYTES:  # alone, it can be encoded in far less memory
+                last_row -= 1
+            self._waiting.append(table[start : last_row + 1])
+            yield self._take_waiting(table.schema)
+            start = last_row + 1
+        self._keep(table[start:], int(bytes_before[-1] - bytes_before[start]))
+
+    def _keep(self, table: pa.Table, size: int) -> None:
+        if len(table):  # even no rows would hold on to their table's memory
+            self._waiting.append(table)
+            self._waiting_bytes += size
+            self._waiting_rows += len(table)
+
+    def _take_waiting(self, schema: pa.Schema) -> pa.Table:
+        group = pa.concat_tables(conformed(table, schema) for table in self._waiting if len(table))
+        self._waiting = []
+        self._waiting_bytes = 0
+        self._waiting_rows = 0
+        return group
+
+
+def _check_row_limit(table: pa.Table) -> None:
+    """Refuse a row whose values, without the offsets that `table_row_sizes` adds, are past the limit."""
+    sizes = np.stack([row_sizes(column) for column in table.columns])
+    largest_row = sizes[:, sizes.sum(axis=0).argmax()]
+    if largest_row.sum() > MAX_ROW_BYTES:
+        column_name = table.column_names[largest_row.argmax()]
+        raise DataError(
+            f"a row has {largest_row.sum():,} bytes, most in column {quoted(column_name)}, "
+            f"and the limit is {MAX_ROW_BYTES / 1e9:g} GB. Cut it into several rows."
+        )

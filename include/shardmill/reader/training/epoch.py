@@ -10,16 +10,13 @@ import pyarrow as pa
 
 from shardmill.compat.row_group_order import row_group_deliveries
 from shardmill.errors import SpecError
-from shardmill.parquet.writing.cutting import GROUP_BYTES
-from shardmill.reader.buffer import Output
+from shardmill.parquet.writing.shards import GROUP_BYTES
+from shardmill.reader.buffer import Delivery, Output
 from shardmill.reader.training import states
-from shardmill.reader.training.deliveries import Delivery, deliveries
-from shardmill.reader.training.order import BY_ROW_GROUPS
-from shardmill.reader.training.positions import Positions
-from shardmill.reader.training.reading import Reading
-from shardmill.reader.training.sequences import sequence_of
-from shardmill.reader.training.sharding import left_after
+from shardmill.reader.training.order import BY_ROW_GROUPS, Positions, sequence_of
+from shardmill.reader.training.sharding import deliveries, left_after
 from shardmill.reader.training.shuffle import BLOCKS_IN_MEMORY
+from shardmill.reader.training.states import Reading
 from shardmill.runtime.threads import ordered_map
 
 

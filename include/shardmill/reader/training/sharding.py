@@ -8,8 +8,9 @@ from typing import Literal
 
 import numpy as np
 
-from shardmill.reader.training.order import Order, Stream
-from shardmill.reader.training.positions import Indices, Positions, Run, as_indices, between
+from shardmill.reader.buffer import Delivery
+from shardmill.reader.index import Indices, RowGroup
+from shardmill.reader.training.order import Order, Positions, RowSequence, Run, Stream, as_indices, between
 from shardmill.reader.training.shuffle import FullyMixed, Mixer, SlidingMixed, Unmixed
 
 Remainder = Literal["drop", "repeat", "uneven"]
@@ -129,3 +130,30 @@ def _unread(stage: Stage, total: int, order: Order, number: int) -> Iterator[Run
     for run in runs:
         yield np.setdiff1d(as_indices(between(run, 0, repeated)), read_as_repeats)
         yield between(run, repeated, total)
+
+
+def deliveries(sequence: RowSequence, positions: Positions, share: Share, done: int) -> Iterator[Delivery]:
+    """Yield what fills a share's output after its first `done` rows."""
+    wanted = share.outputs[done:]
+    for sources in share.mixer.sources(wanted) if wanted else ():
+        read = sources.start
+        for run in _wrapped(positions, share.inputs[sources.start : sources.stop]):
+            for group, rows in _by_piece(sequence, run):
+                places = share.mixer.places(range(read, read + len(rows)))
+                read += len(rows)
+                yield Delivery(group, rows, places, share.mixer.filled(read)).within(wanted)
+
+
+def _wrapped(positions: Positions, inputs: range) -> Iterator[Run]:
+    while inputs:
+        indices = range(inputs.start % len(positions), len(positions))[: len(inputs)]
+        yield from positions.at(indices)
+        inputs = inputs[len(indices) :]
+
+
+def _by_piece(sequence: RowSequence, run: Run) -> Iterator[tuple[RowGroup, Indices]]:
+    while len(run):
+        piece = sequence.piece_at(int(run[0]))
+        inside = between(run, piece.position, piece.position + len(piece.rows))
+        yield piece.group, piece.rows[as_indices(inside) - piece.position]
+        run = run[len(inside) :]

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from shardmill.reader.training.positions import Indices
+from shardmill.reader.index import Indices
 
 _REACH = 4  # blocks that a row may move, either way
 _SLICES = 2 * _REACH + 1

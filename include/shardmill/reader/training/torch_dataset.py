@@ -13,11 +13,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardmill.arrow.schemas import BFLOAT16, DTYPE, tensor_parts
 from shardmill.errors import SpecError
-from shardmill.reader.arrays import Array, Batch
+from shardmill.reader.buffer import Array, Batch
 from shardmill.reader.training import states
 from shardmill.reader.training.epoch import Batches
-from shardmill.reader.training.reading import Reading
 from shardmill.reader.training.sharding import Stage, left_after
+from shardmill.reader.training.states import Reading
 
 
 def distributed_rank() -> tuple[int, int]:

@@ -14,7 +14,6 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import chain
 
 from shardmill.errors import DamagedError, DiskFullError, NotFoundError
-from shardmill.inputs.listing import open_file
 from shardmill.metadata import paths
 from shardmill.metadata.records import Record
 from shardmill.names import unique_id
@@ -22,6 +21,7 @@ from shardmill.runtime.scratch import scratch
 from shardmill.runtime.threads import each
 from shardmill.storage.folder import FolderStorage
 from shardmill.storage.interface import Entry, ObjectStorage, crc32c
+from shardmill.storage.streams import open_file
 
 Condemned = set[tuple[str, str]]  # paths, each with a generation
 

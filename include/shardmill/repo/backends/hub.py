@@ -1,20 +1,35 @@
-"""The back end for the Hub, where one commit changes everything at once."""
+"""The back end for the Hub, where one commit changes everything at once, and each run's work waits on a branch."""
+
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from time import monotonic
 
 from shardmill.errors import ConflictError, NotFoundError, RepoMissingError
 from shardmill.metadata import paths
 from shardmill.metadata.card import render_card
 from shardmill.metadata.log_records import Commit
-from shardmill.metadata.paths import CommitId
+from shardmill.metadata.manifest import Receipt, Shard
+from shardmill.metadata.paths import CommitId, Note
 from shardmill.repo import head_file
-from shardmill.repo.backends.branch_staging import BRANCH_PREFIX, BranchStaging
 from shardmill.repo.destination import Destination, MissingShardsError, Update
 from shardmill.repo.log import Log
 from shardmill.repo.snapshot import Snapshot
-from shardmill.repo.staging import Staging
+from shardmill.repo.staging import Copies, Staging
 from shardmill.repo.stored_shards import fault, list_folders
 from shardmill.runtime.threads import each
 from shardmill.runtime.units import listed
-from shardmill.storage.interface import BranchingStorage, Copy, Delete, Edit, Write
+from shardmill.storage.interface import BranchingStorage, Copy, Delete, Edit, Storage, Write
+from shardmill.storage.retries import retried
+
+BRANCH_PREFIX = "shardmill-run-"
+
+# An upload costs two API calls however many files it has, and the Hub allows about 1,000 in five minutes. So small
+# shards wait in memory for company.
+_SMALL_SHARD = 4_000_000
+_BATCH_BYTES = 32_000_000
+_BATCH_FILES = 64
 
 
 class BranchingDestination(Destination):
@@ -85,3 +100,114 @@ def _manifest_edits(update: Update) -> list[Edit]:
     old = dict(zip(old_paths, each(storage.read_if_there, old_paths), strict=True))
     edits: list[Edit] = [Delete(path) for path, data in old.items() if data is not None and path not in new]
     return edits + [Write(path, data) for path, data in new.items() if old.get(path) != data]
+
+
+class BranchStaging(Staging):
+    storage: BranchingStorage
+
+    def __init__(self, storage: BranchingStorage, run: str, checkpoint_seconds: float) -> None:
+        super().__init__(storage, run)
+        self.branch = BRANCH_PREFIX + run
+        self._interval = checkpoint_seconds
+        self._last_checkpoint = monotonic()
+        self._has_branch = False
+        self._editing = threading.Lock()  # guards `_uncommitted`
+        self._batching = threading.Lock()  # so that no receipt overtakes its small shards
+        self._committing = threading.Lock()
+        self._recalled: list[str] = []  # earlier revisions of the main branch
+        self._small: dict[str, bytes] = {}  # not yet uploaded
+        self._uncommitted: list[Edit] = []
+        self._receipts: dict[str, list[Receipt]] = {}
+
+    def put(self, shard: Shard, file: Path) -> None:
+        if shard.size >= _SMALL_SHARD:
+            self._upload({shard.path: file})
+            return
+        data = file.read_bytes()
+        with self._batching:
+            self._small[shard.path] = data
+            if len(self._small) >= _BATCH_FILES or sum(map(len, self._small.values())) >= _BATCH_BYTES:
+                self._upload_small()
+
+    def write_note(self, note: Note, data: bytes = b"{}") -> None:
+        with self._editing:
+            self._uncommitted.append(Write(f"{self.folder}/{note}", data))
+
+    def write_receipt(self, attempt: str, receipt: Receipt) -> None:
+        with self._batching:
+            self._receipts.setdefault(attempt, []).append(receipt)
+            if monotonic() - self._last_checkpoint < self._interval:
+                return
+            self._last_checkpoint = monotonic()
+        self.flush()
+
+    def flush(self) -> None:
+        with self._batching:
+            self._upload_small()
+            while self._receipts:
+                self.write_receipts(*self._receipts.popitem())
+        with self._committing:
+            # In their order, so that shards are committed no later than the receipts that name them.
+            left = len(self._uncommitted)
+            while left:
+                left -= retried(partial(self._commit_next, left), conflicts=True)
+            self._last_checkpoint = monotonic()
+
+    def discard(self, notes: Sequence[Note] | None = None) -> None:
+        if notes is None or set(self.notes()) <= set(notes):
+            self.storage.delete_branch(self.branch)
+            self._has_branch = False
+
+    def views(self) -> list[Storage]:
+        return [self.storage.at(revision) for revision in (self.branch, *self._recalled)]
+
+    def recall(self, log: Log, shards: Collection[str]) -> None:
+        sought = set(shards)
+        for step in log.steps(skip_damage=True) if sought else ():
+            if isinstance(step, Commit):
+                removed = sought.intersection(step.removed)
+                sought -= removed
+            else:  # format 1 does not say which shards went
+                removed = {path for path in sought if paths.partition_of_shard(path) in step.partitions}
+            if removed and step.revision and step.revision not in self._recalled:
+                self._recalled.append(step.revision)
+            if not sought:
+                break
+
+    def copies_in(self, folder: str) -> Copies:
+        copies: Copies = {}
+        for storage in (*self.views(), self.storage):
+            for entry in storage.entries(folder):
+                copies.setdefault(entry.path, []).append(entry)
+        return copies
+
+    def _upload_small(self) -> None:
+        if self._small:
+            self._upload(self._small)
+            self._small = {}
+
+    def _upload(self, files: Mapping[str, Path | bytes]) -> None:
+        uploaded = self.storage.upload(files)
+        with self._editing:
+            self._uncommitted += uploaded
+
+    def _commit_next(self, most: int) -> int:
+        """Commit as many edits as the storage takes at once, and return their number.
+
+        This is safe to repeat after an unknown outcome: every path is named after its content or its attempt.
+        """
+        edits = self._uncommitted[: min(most, self.storage.files_a_commit)]
+        self.turn.wait()
+        try:
+            if not self._has_branch:
+                self.storage.create_branch(self.branch)
+                self._has_branch = True
+            self.storage.commit(edits, "Checkpoint", branch=self.branch)
+        except RepoMissingError:
+            raise
+        except NotFoundError:
+            self._has_branch = False
+            raise ConflictError(f"{self.storage.location}: another attempt at this run removed its branch.") from None
+        with self._editing:
+            del self._uncommitted[: len(edits)]
+        return len(edits)
