@@ -25,10 +25,10 @@ def push(locations: list[str], transfers: int) -> list[float]:
 
 def pull(location: str, transfers: int) -> list[float]:
     from shardmill.storage import gcs, hub  # noqa: F401
-    from shardmill.upkeep.pull import Selection, pull
+    from shardmill.upkeep.pull import Subset, pull
 
     with workspace() as folder, measuring() as measured:
-        pull(location, Path(folder, "copy"), Selection(), transfers)
+        pull(location, Path(folder, "copy"), Subset(), transfers)
     return [measured.seconds]
 
 

@@ -33,8 +33,8 @@ KINDS = {
 }
 # Every size at which shardmill cuts rows: into pieces, row groups, pages, and steps of hashing or decoding.
 _SMALL_CUTS = {
-    "PIECE_BYTES": 9_000,
-    "_PIECE_ROWS": 70,
+    "SLICE_BYTES": 9_000,
+    "_SLICE_ROWS": 70,
     "_BATCH_BYTES": 5_000,
     "_MEASURED_ROWS": 50,
     "GROUP_BYTES": 6_000,

@@ -8,7 +8,7 @@ from PIL import Image
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.sources.generator import Chunk, generated
+from shardmill.sources.generator import Chunk, call_generator
 from tests.places import load_dataset
 
 ROWS = [{"ids": [number] * number, "mask": [1] * number} for number in (3, 1, 2)]
@@ -36,7 +36,7 @@ def test_rows_of_lists_stay_whole_and_in_the_datasets_order(folder, form):
 
 def test_a_generator_may_return_a_dataset():
     dataset = datasets.Dataset.from_list(ROWS)
-    assert list(generated(lambda chunk: dataset, Chunk(0, "p", 0, {}))) == [dataset]
+    assert list(call_generator(lambda chunk: dataset, Chunk(0, "p", 0, {}))) == [dataset]
 
 
 @pytest.mark.parametrize("streamed", [False, True])

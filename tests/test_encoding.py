@@ -19,7 +19,7 @@ import shardmill
 from shardmill import ShardmillError
 from shardmill.arrow.digests import same_bits
 from shardmill.arrow.row_sums import RowHashes
-from shardmill.convert.casts import rounded
+from shardmill.convert.casts import round_floats
 from shardmill.parquet.wire import thrift
 from shardmill.parquet.wire.splice import read_footer
 from shardmill.parquet.wire.structs import OffsetIndex
@@ -211,7 +211,7 @@ def test_rounding_keeps_special_values_and_its_bound(seed, dtype, keep):
     info = np.finfo(dtype)
     special = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, info.max, -info.max, info.smallest_subnormal], dtype)
     values = np.concatenate([special, np.frombuffer(np.random.default_rng(seed).bytes(4000), dtype)])
-    result, loss = rounded(values, np.dtype(dtype), keep)
+    result, loss = round_floats(values, np.dtype(dtype), keep)
     finite, raw = np.isfinite(values), f"u{values.itemsize}"
     assert np.array_equal(result[~finite].view(raw), values[~finite].view(raw))
     assert np.isfinite(result[finite]).all() and np.array_equal(np.signbit(result), np.signbit(values))
@@ -224,7 +224,7 @@ def test_rounding_keeps_special_values_and_its_bound(seed, dtype, keep):
 
 def test_ten_kept_bits_round_exactly_as_float16_does():
     values = np.random.default_rng(0).uniform(1, 1000, 100_000).astype("f4")
-    assert np.array_equal(rounded(values, np.dtype("f4"), 10)[0], values.astype("f2"))
+    assert np.array_equal(round_floats(values, np.dtype("f4"), 10)[0], values.astype("f2"))
 
 
 @pytest.mark.parametrize("column", [{"keep_bits": 10}, {"dtype": "float16"}])

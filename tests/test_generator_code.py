@@ -16,7 +16,7 @@ from shardmill.pipeline.publish import publish
 from shardmill.pipeline.run import begin_shared, resume
 from shardmill.pipeline.streaming import build
 from shardmill.pipeline.verify_run import verify_stored
-from shardmill.runtime.threads import each
+from shardmill.runtime.threads import parallel_map
 from shardmill.sources.source import Worker
 from tests.projects import Project, ids, opened, restart_python, write
 
@@ -97,7 +97,7 @@ def test_receipts_list_the_modules_of_their_own_process_and_no_others(project, f
     deploy(project.folder / "helper.py", 10)
     write(project.folder / "lib/late.py", "import json, wave\n")
     spec(project, folder, top="import helper, numpy", body="if chunk.index: import lib.late").run("p")
-    manifest = json.loads(opened(folder.location).current().manifest("p").dump())
+    manifest = json.loads(opened(folder.location).current_snapshot().manifest("p").dump())
     assert list(manifest["modules"]) == ["helper.py", "rows.py"]
     assert [list(chunk["depends_on"].get("modules", {})) for chunk in manifest["chunks"]] == [[], ["lib/late.py"]]
 
@@ -127,7 +127,7 @@ def test_two_specs_never_share_a_helper_even_side_by_side(tmp_path, folder, monk
         deploy(project.folder / "helper.py", value)
         spec(project, place, **{where: "import helper"})
     monkeypatch.syspath_prepend(projects[0].folder)  # as in a notebook that was started there
-    each(lambda project: project.run("p"), projects)
+    parallel_map(lambda project: project.run("p"), projects)
     assert [ids(place) for place in places] == [[10, 11], [20, 21]]
 
 

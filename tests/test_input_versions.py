@@ -161,7 +161,7 @@ def test_a_far_folder_of_media_is_followed_and_not_named(project, folder, tmp_pa
     with TemporaryDirectory(suffix="private") as far:
         deliver(file := Path(far, "a.png"), "one")
         embedding(project, folder, "generator", file).run("p")
-        (receipt,) = opened(folder.location).current().manifest("p").chunks
+        (receipt,) = opened(folder.location).current_snapshot().manifest("p").chunks
         (name,) = json.loads(zlib.decompress(base64.b64decode(receipt.depends_on.embedded.names)))
         assert re.fullmatch(r"<\w+><far>/a\.png", name)
 

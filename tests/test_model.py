@@ -27,7 +27,7 @@ def test_a_dataset_agrees_with_a_simple_model(place, folder, monkeypatch):
 
         def read(self, location):
             found = {}
-            if opened(location).current().head.partitions:
+            if opened(location).current_snapshot().head.partitions:
                 for row in shardmill.load(location).to_table(["partition", "id"]).to_pylist():
                     found.setdefault(row["partition"], []).append(row["id"])
             return found

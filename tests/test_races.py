@@ -11,7 +11,7 @@ from shardmill.pipeline.publish import publish
 from shardmill.pipeline.run import begin_shared, resume
 from shardmill.pipeline.streaming import build
 from shardmill.pipeline.verify_run import verify_stored
-from shardmill.runtime.threads import each
+from shardmill.runtime.threads import parallel_map
 from shardmill.sources.source import Worker
 from tests.projects import ids, opened
 
@@ -28,7 +28,7 @@ class Tasks:
         self.worker = lambda: resume(ticket, Worker(project.folder))
 
     def build(self):
-        each(lambda chunks: build(self.worker(), chunks), self.ranges)
+        parallel_map(lambda chunks: build(self.worker(), chunks), self.ranges)
         return self
 
     def publish(self):

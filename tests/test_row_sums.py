@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import shardmill
 from shardmill.arrow.row_sums import sum_rows
 from shardmill.arrow.run_hashes import hash_runs
-from shardmill.arrow.schemas import conformed
+from shardmill.arrow.schemas import conform
 from shardmill.metadata.profile import profile_column
 from tests.id_tables import small_cuts
 from tests.random_tables import bits, random_table, schemas
@@ -59,7 +59,7 @@ def test_a_value_in_another_place_changes_the_sum(first, second):
 def test_columns_and_fields_that_a_later_batch_adds_leave_the_sum_alone():
     table = pa.table({"a": [{"x": 1}, None], "b": [[None], []]})
     wider = {"c": pa.string(), "a": pa.struct({"x": pa.int64(), "y": pa.string()}), "b": pa.list_(pa.int8())}
-    assert sum_rows(conformed(table, pa.schema(wider))) == sum_rows(table)
+    assert sum_rows(conform(table, pa.schema(wider))) == sum_rows(table)
 
 
 @pytest.mark.parametrize(

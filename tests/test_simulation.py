@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from shardmill.repo import commit, replication
-from shardmill.repo.lineage import Order
+from shardmill.repo.lineage import Precedence
 from shardmill.repo.repair.lost_head import LostHead
 from shardmill.repo.repair.salvage import Salvage
 from shardmill.repo.transaction import Transaction
@@ -45,7 +45,7 @@ def sync_copies_what_it_first_read(monkeypatch):
         return copy(self, lambda: source, *arguments)
 
     monkeypatch.setattr(Transaction, "copy", stale_copy)
-    monkeypatch.setattr(sync, "order_of", lambda *_: Order.DIVERGED)
+    monkeypatch.setattr(sync, "precedence_of", lambda *_: Precedence.DIVERGED)
 
 
 def a_drop_passes_over_a_replica_that_lacks_the_partition(monkeypatch):

@@ -152,7 +152,7 @@ HOLDERS = {
 @pytest.mark.parametrize("declared", [None, {"dtype": "int32", "shape": [None, 3, 2]}])
 @pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
 def test_a_slice_of_tensors_is_stored_whichever_library_holds_it(folder, monkeypatch, holder, declared):
-    monkeypatch.setattr("shardmill.convert.batches.PIECE_BYTES", 500)
+    monkeypatch.setattr("shardmill.convert.batches.SLICE_BYTES", 500)
     shardmill.push(holder(), folder.location, columns=declared and {"x": declared})
     assert shardmill.load(folder.location).to_table()["x"].to_pylist() == tensors_of(range(11, 37))
 

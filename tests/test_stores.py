@@ -14,7 +14,7 @@ import shardmill
 from shardmill.errors import ConflictError, NotFoundError
 from shardmill.metadata import paths
 from shardmill.metadata.paths import Note
-from shardmill.repo.stored_shards import fault
+from shardmill.repo.stored_shards import mismatch
 from shardmill.storage.interface import ObjectStorage, Write
 from shardmill.upkeep.audit import audit
 from tests.conftest import GCS, HUB, REAL
@@ -50,7 +50,7 @@ def rows_at(store):
 
 def test_a_new_store_is_empty(store):
     store.claim()
-    assert not store.current().exists
+    assert not store.current_snapshot().exists
     assert (store.storage.entries("data"), store.runs(), store.storage.stat("nothing")) == ([], [], None)
     with pytest.raises(NotFoundError):
         store.storage.read("nothing")
@@ -60,12 +60,12 @@ def test_listings_are_complete_and_give_checksums_that_tell_shards_apart(store):
     shardmill.push(
         {"id": np.random.default_rng(0).integers(2**62, size=1000)}, str(store.location), "p", shard_size=1000
     )
-    first, *others = shards = store.current().manifest("p").shards
+    first, *others = shards = store.current_snapshot().manifest("p").shards
     entries = store.storage.entries("data")
     assert len(shards) > 6
     assert [entry.path for entry in entries] == [shard.path for shard in shards]
-    assert fault(store.storage, entries[0], first) is None
-    assert "expected" in fault(store.storage, entries[0], others[0].model_copy(update={"size": first.size}))
+    assert mismatch(store.storage, entries[0], first) is None
+    assert "expected" in mismatch(store.storage, entries[0], others[0].model_copy(update={"size": first.size}))
     assert store.storage.entries("dat") == []
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.arrow.values import nested
+from shardmill.arrow.values import nest_values
 from shardmill.parquet.decoding import column_span
 from shardmill.parquet.lists.list_columns import ListColumn
 from shardmill.parquet.wire import thrift
@@ -147,7 +147,7 @@ def test_ragged_rows_come_back_from_flat_pages(tmp_path_factory, dtype, distinct
         if dtype == "?"
         else np.frombuffer(random.bytes(8 * distinct), dtype)
     )
-    items = nested(pa.array(pool[random.integers(distinct, size=offsets[-1] * math.prod(item_shape))]), item_shape)
+    items = nest_values(pa.array(pool[random.integers(distinct, size=offsets[-1] * math.prod(item_shape))]), item_shape)
     table = pa.table({"x": pa.ListArray.from_arrays(offsets, items, mask=pa.array([n is None for n in lengths]))})
     folder = Folder(tmp_path_factory.mktemp("ragged"))
     with pytest.MonkeyPatch.context() as patch:

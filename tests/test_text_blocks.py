@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardmill
-from shardmill.arrow.schemas import conformed
-from shardmill.convert.normalizer import Shaper
+from shardmill.arrow.schemas import conform
+from shardmill.convert.normalizer import Normalizer
 from shardmill.inputs.parsing import FileReader, InputFile
 from shardmill.inputs.spool import Spool
 from shardmill.spec import Column, ReadOptions
@@ -26,11 +26,11 @@ spool_sizes = st.sampled_from([0, 10**7])
 def read(kind, text, block_bytes, spool_size=10**7, columns=None, **options):
     file = InputFile("file", lambda: io.BytesIO(text.encode()))
     reader = FileReader(kind, ReadOptions(**options), columns or {}, Spool(spool_size))
-    shaper = Shaper(columns or {}, True)
+    normalizer = Normalizer(columns or {}, True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shardmill.inputs.formats.lines.BLOCK_BYTES", block_bytes)
-        tables = list(shaper.shape(reader.read(file, reader.infer([file])), file.name, file.folder, copy=False))
-    return pa.concat_tables(conformed(table, shaper.schema) for table in tables)
+        tables = list(normalizer.shape(reader.read(file, reader.infer([file])), file.name, file.folder, copy=False))
+    return pa.concat_tables(conform(table, normalizer.schema) for table in tables)
 
 
 @settings(max_examples=150)

@@ -25,7 +25,7 @@ from shardmill.storage import default_credentials
 from shardmill.upkeep.audit import audit_earlier
 from shardmill.upkeep.drop import Dropped, drop
 from shardmill.upkeep.gc import Collected, collect
-from shardmill.upkeep.pull import Pulled, Selection, pull
+from shardmill.upkeep.pull import Pulled, Subset, pull
 from shardmill.upkeep.sync import Synced, sync
 from shardmill.upkeep.verify import Verification, audit_all
 from shardmill.upkeep.versions import Diff, LogEntry, Restored, Tagged, delete_tag, diff, log_entries, restore, set_tag
@@ -182,8 +182,8 @@ class Repository:
             transfers: How many files are fetched at once.
         """
         _check_count("transfers", transfers)
-        selection = Selection(_names(splits) or (), first, last, config, snapshot)
-        return pull(self._read_from, folder, selection, transfers, self._progress)
+        subset = Subset(_names(splits) or (), first, last, config, snapshot)
+        return pull(self._read_from, folder, subset, transfers, self._progress)
 
     def show(
         self, rows: int = 5, *, split: str = "train", config: str | None = None, snapshot: Reference | None = None

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmill
-from shardmill.arrow.values import nested
+from shardmill.arrow.values import nest_values
 from tests.projects import ROOT
 
 pytestmark = pytest.mark.e2e
@@ -76,7 +76,7 @@ def columns():
                 pa.ListArray.from_arrays(offsets, values, mask=pa.array(np.arange(ROWS) == 3)),
             )
             if kind != "phrases" and dtype in ("uint8", "float16", "float32"):
-                yield f"{dtype} {kind} tensor", nested(pa.array(values), (20, 20))
+                yield f"{dtype} {kind} tensor", nest_values(pa.array(values), (20, 20))
     ramp = pa.array(np.cumsum(random.integers(9, size=ROWS)), mask=gaps)
     for kind in (pa.date32(), pa.time32("ms")):
         yield str(kind), ramp.cast(pa.int32()).cast(kind)

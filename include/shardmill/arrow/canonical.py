@@ -1,4 +1,4 @@
-"""Columns in their plain types, without what only concerns their layout in memory."""
+"""Columns in their canonical types, without what only concerns their layout in memory."""
 
 import json
 import re
@@ -9,19 +9,19 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.arrow.nesting import child_fields, with_children
-from shardmill.arrow.schemas import plain_type, quoted, with_dtype_of
+from shardmill.arrow.schemas import canonical_type, quoted, with_dtype_of
 from shardmill.arrow.selecting import take_rows
-from shardmill.arrow.shapes import shaped
-from shardmill.arrow.values import as_array, list_slots, nested, null_mask
+from shardmill.arrow.shapes import cast_to_shape
+from shardmill.arrow.values import as_array, list_slots, nest_values, null_mask
 from shardmill.errors import DataError
 from shardmill.spec import Column
 
 
-def plain(field: pa.Field, column: pa.ChunkedArray, copy: bool) -> pa.Array:
-    """Return the column as one array of a plain type; tensors in others' extension types become nested lists."""
-    kind = plain_type(field.type, field.name)
+def canonical_column(field: pa.Field, column: pa.ChunkedArray, copy: bool) -> pa.Array:
+    """Return the column as one array of a canonical type; tensors in others' extension types become nested lists."""
+    kind = canonical_type(field.type, field.name)
     try:
-        chunks = [plain_array(field.name, field, chunk) for chunk in column.chunks if len(chunk)]
+        chunks = [canonical_array(field.name, field, chunk) for chunk in column.chunks if len(chunk)]
         chunks = chunks or [pa.nulls(0, kind)]
         array = pa.concat_arrays(chunks) if copy else as_array(pa.chunked_array(chunks))
     except pa.ArrowException as error:
@@ -32,24 +32,24 @@ def plain(field: pa.Field, column: pa.ChunkedArray, copy: bool) -> pa.Array:
     if isinstance(field.type, pa.FixedShapeTensorType):
         return tensor_rows(field.name, field.type, array)
     if shape := _datasets_shape(field):
-        return shaped(field.name, array, Column(shape=shape))
+        return cast_to_shape(field.name, array, Column(shape=shape))
     return array
 
 
-def plain_array(column: str, field: pa.Field, array: pa.Array) -> pa.Array:
-    """Return a column, or a part at any depth within it, in its `plain_type`."""
-    kind = plain_type(field.type, column)
+def canonical_array(column: str, field: pa.Field, array: pa.Array) -> pa.Array:
+    """Return a column, or a part at any depth within it, in its `canonical_type`."""
+    kind = canonical_type(field.type, column)
     if array.type == kind:
         return array
     if child_fields(array.type):
-        return with_children(array, partial(plain_array, column))
+        return with_children(array, partial(canonical_array, column))
     # A slice is compacted before a cast, which would otherwise trip over the offsets of the whole.
     return pa.concat_arrays([array]).cast(kind)
 
 
-def plain_table(table: pa.Table) -> pa.Table:
-    """Return the table with every column in its plain type."""
-    arrays = [plain(field, table[field.name], copy=False) for field in table.schema]
+def canonical_table(table: pa.Table) -> pa.Table:
+    """Return the table with every column in its canonical type."""
+    arrays = [canonical_column(field, table[field.name], copy=False) for field in table.schema]
     fields = [
         with_dtype_of(field, pa.field(field.name, array.type))
         for field, array in zip(table.schema, arrays, strict=True)
@@ -93,4 +93,4 @@ def tensor_rows(column: str, kind: pa.FixedShapeTensorType, storage: pa.Array) -
         places = np.arange(len(values)).reshape(len(storage), *shape)
         values = take_rows(values, places.transpose(0, *(axis + 1 for axis in axes)).ravel())
         shape = [shape[axis] for axis in axes]
-    return pa.FixedSizeListArray.from_arrays(nested(values, shape[1:]), shape[0], mask=null_mask(storage))
+    return pa.FixedSizeListArray.from_arrays(nest_values(values, shape[1:]), shape[0], mask=null_mask(storage))

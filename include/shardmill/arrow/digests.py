@@ -27,7 +27,7 @@ class Digest:
         self._types: dict[FieldPath, str] = {}  # only where a value that is not null has been seen
 
     def update(self, table: pa.Table) -> None:
-        """Add the next rows, whose columns must have plain types."""
+        """Add the next rows, whose columns must have canonical types."""
         self.rows += len(table)
         for name, column in zip(table.column_names, table.columns, strict=True):
             for array in column.chunks:
@@ -71,7 +71,7 @@ def _type_name(kind: pa.DataType) -> str:
 
 
 def same_bits(first: pa.Array, second: pa.Array) -> bool:
-    """Whether two arrays of one plain type are the same. To Arrow's `equals`, -0.0 is 0.0 and NaN is never NaN."""
+    """Whether two arrays of one canonical type are the same. To Arrow's `equals`, -0.0 is 0.0 and NaN is never NaN."""
     kind = first.type
     if types.is_floating(kind):
         unsigned = pa.from_numpy_dtype(f"u{kind.byte_width}")

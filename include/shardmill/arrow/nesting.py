@@ -21,7 +21,7 @@ from shardmill.arrow.values import (
     run_indices,
 )
 
-Convert = Callable[[pa.Field, pa.Array], pa.Array]
+ConvertChild = Callable[[pa.Field, pa.Array], pa.Array]
 FieldPath = tuple[str, ...]  # a column's name, then a name for each struct field and "[]" for each list within it
 
 
@@ -36,7 +36,7 @@ def child_fields(kind: pa.DataType) -> list[pa.Field]:
     return [kind.field(index) for index in range(kind.num_fields)]
 
 
-def with_children(array: pa.Array, convert: Convert) -> pa.Array:
+def with_children(array: pa.Array, convert: ConvertChild) -> pa.Array:
     """Return the array with each child converted.
 
     Extension types, dictionaries and runs give way to their values, and lists of any layout become ordinary ones.
@@ -64,7 +64,7 @@ def with_children(array: pa.Array, convert: Convert) -> pa.Array:
     return pa.ListArray.from_arrays(offsets, convert(fields[0], list_items(lists)), mask=mask)
 
 
-def _decoded(field: pa.Field, values: pa.Array, indices: pa.Array, convert: Convert) -> pa.Array:
+def _decoded(field: pa.Field, values: pa.Array, indices: pa.Array, convert: ConvertChild) -> pa.Array:
     """Convert before taking: Arrow cannot take from every layout, and there are fewer values than rows."""
     return take_rows(convert(field, values), indices)
 
@@ -79,7 +79,7 @@ class Level:
 
 
 def walk_levels(array: pa.Array, path: FieldPath) -> Iterator[Level]:
-    """Yield each level of an array of a plain type, before the levels within it. A map counts as a list of entries."""
+    """Yield each level of an array of a canonical type, before the levels within it. A map is a list of entries."""
     if not len(array):
         return
     values = as_list(drop_nulls(array))

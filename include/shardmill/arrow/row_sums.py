@@ -26,13 +26,13 @@ _STEP_ROWS = 1 << 16  # so that the arrays with a number for each row stay in th
 
 
 class RowHashes:
-    """The hashes of some rows, whose columns may be added in any order and in any pieces."""
+    """The hashes of some rows, whose columns may be added in any order and in any fragments."""
 
     def __init__(self, rows: int) -> None:
         self._hashes = np.zeros(rows, np.uint64)
 
     def add(self, column: str, array: pa.Array, first_row: int) -> None:
-        """Add some rows of a column of a plain type."""
+        """Add some rows of a column of a canonical type."""
         for start in range(0, len(array), _STEP_ROWS):
             rows = array.slice(start, _STEP_ROWS)
             hashes = self._hashes[first_row + start :][: len(rows)]
@@ -52,7 +52,7 @@ class RowHashes:
 
 
 def sum_rows(table: pa.Table) -> int:
-    """Return the row sum of a table of plain types."""
+    """Return the row sum of a table of canonical types."""
     hashes = RowHashes(len(table))
     for name, column in zip(table.column_names, table.columns, strict=True):
         first_row = 0

@@ -1,4 +1,4 @@
-"""Arrow schemas as shardmill stores them: their plain form, their union, and how messages describe them."""
+"""Arrow schemas as shardmill stores them: their canonical form, their union, and how messages describe them."""
 
 import base64
 import json
@@ -59,34 +59,34 @@ def _list_size(kind: pa.DataType) -> int | None:
     return int(kind.list_size) if types.is_fixed_size_list(kind) else None
 
 
-def plain_type(kind: pa.DataType, column: str, depth: int = 0) -> pa.DataType:
+def canonical_type(kind: pa.DataType, column: str, depth: int = 0) -> pa.DataType:
     """Return the type without what only concerns memory: offset widths, views, encodings and nullability."""
     if depth > MAX_DEPTH:
         raise DataError(f"column {quoted(column)} nests more than {MAX_DEPTH} deep. Flatten it, or store it as text.")
 
-    def plain(inner: pa.DataType) -> pa.DataType:
-        return plain_type(inner, column, depth + 1)
+    def canonical(inner: pa.DataType) -> pa.DataType:
+        return canonical_type(inner, column, depth + 1)
 
     if isinstance(kind, pa.BaseExtensionType):
-        return plain(kind.storage_type)
+        return canonical(kind.storage_type)
     if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
-        return plain(kind.value_type)
+        return canonical(kind.value_type)
     if types.is_large_string(kind) or types.is_string_view(kind):
         return pa.string()
     if types.is_large_binary(kind) or types.is_binary_view(kind):
         return pa.binary()
     if types.is_decimal(kind):
-        return _plain_decimal(kind, column)
+        return _canonical_decimal(kind, column)
     if types.is_map(kind):
-        return pa.map_(plain(kind.key_type), plain(kind.item_type))
+        return pa.map_(canonical(kind.key_type), canonical(kind.item_type))
     if types.is_struct(kind) and kind.num_fields:
         if len({field.name for field in kind}) < kind.num_fields:
             raise DataError(f"column {quoted(column)} holds {kind}, in which a name appears twice. Rename one.")
-        return pa.struct([(field.name, plain(field.type)) for field in kind])
+        return pa.struct([(field.name, canonical(field.type)) for field in kind])
     if types.is_fixed_size_list(kind) and kind.list_size:
-        return pa.list_(plain(kind.value_type), kind.list_size)
+        return pa.list_(canonical(kind.value_type), kind.list_size)
     if types.is_list(kind) or types.is_large_list(kind) or is_list_view(kind):
-        return pa.list_(plain(kind.value_type))
+        return pa.list_(canonical(kind.value_type))
     if types.is_nested(kind) or types.is_interval(kind):
         raise DataError(
             f"column {quoted(column)} holds {kind}, which shardmill cannot store in Parquet. {_advice_for(kind)}"
@@ -94,7 +94,7 @@ def plain_type(kind: pa.DataType, column: str, depth: int = 0) -> pa.DataType:
     return kind
 
 
-def _plain_decimal(kind: pa.DataType, column: str) -> pa.DataType:
+def _canonical_decimal(kind: pa.DataType, column: str) -> pa.DataType:
     """Parquet wants a scale between zero and the precision."""
     scale = max(kind.scale, 0)
     precision = max(kind.precision - kind.scale, 0) + scale
@@ -117,7 +117,7 @@ def with_dtype_of(source: pa.Field, field: pa.Field) -> pa.Field:
     return field.with_metadata({**(field.metadata or {}), DTYPE: dtype}) if dtype else field
 
 
-def unified(schemas: Iterable[pa.Schema], where: str, grow: bool) -> pa.Schema:
+def unify(schemas: Iterable[pa.Schema], where: str, grow: bool) -> pa.Schema:
     """Return one schema that holds the rows of all, or raise a `DataError` that starts with `where`.
 
     A null type gives way to any other. Only with `grow` may a column be in some schemas and not in others.
@@ -194,7 +194,7 @@ def _unified_type(old: pa.DataType, new: pa.DataType, grow: bool, column: str) -
     return None
 
 
-def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Return the table with exactly the columns of `schema`; those that it lacks are null."""
     if len(schema) == 0:
         return table.select([])  # which keeps the number of rows

@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from pyarrow import types
 
-Rows = TypeVar("Rows", pa.Table, pa.ChunkedArray, pa.Array)
+Selectable = TypeVar("Selectable", pa.Table, pa.ChunkedArray, pa.Array)
 
 
-def take_rows(rows: Rows, indices: Any) -> Rows:
+def take_rows(rows: Selectable, indices: Any) -> Selectable:
     """Return the rows at these indices. A null index gives a null row."""
     return _without_offsets(rows).take(indices)
 
 
-def filter_rows(rows: Rows, mask: Any) -> Rows:
+def filter_rows(rows: Selectable, mask: Any) -> Selectable:
     """Return the rows at which an array of booleans is true.
 
     The mask cannot be an expression: Arrow would evaluate one on slices of its own.
@@ -25,14 +25,14 @@ def filter_rows(rows: Rows, mask: Any) -> Rows:
     return _without_offsets(rows).filter(mask if isinstance(mask, pa.Array | pa.ChunkedArray) else pa.array(mask))
 
 
-def drop_nulls(column: Rows) -> Rows:
+def drop_nulls(column: Selectable) -> Selectable:
     """Return the rows of a column that are not null."""
     if not column.null_count:
         return column
     return column[:0] if column.null_count == len(column) else _without_offsets(column).drop_null()
 
 
-def _without_offsets(rows: Rows) -> Rows:
+def _without_offsets(rows: Selectable) -> Selectable:
     if isinstance(rows, pa.Table):
         if not rows.num_columns:  # rebuilding it would lose its number of rows
             return rows

@@ -46,7 +46,7 @@ def shape_error(row: int, name: str, expected: str, found: Sequence[int | None],
     )
 
 
-def shaped(name: str, array: pa.Array, declared: Column) -> pa.Array:
+def cast_to_shape(name: str, array: pa.Array, declared: Column) -> pa.Array:
     """Return the column in its declared shape, or raise a `RowError` for the first row that does not fit."""
     if declared.shape is None:
         return array

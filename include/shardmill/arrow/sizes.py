@@ -98,7 +98,7 @@ def is_simple(kind: pa.DataType) -> bool:
 
 
 def table_size(table: pa.Table) -> int:
-    """Return the sum of `table_row_sizes`, for a table of plain types."""
+    """Return the sum of `table_row_sizes`, for a table of canonical types."""
     offset_columns = sum(not is_fixed_size(kind) for kind in table.schema.types)
     return sum(map(raw_size, table.columns)) + len(table) * (1 + _OFFSET_BYTES * offset_columns)
 

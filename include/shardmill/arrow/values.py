@@ -12,11 +12,11 @@ Sizes = NDArray[np.int64]
 
 
 def as_array(column: pa.ChunkedArray) -> pa.Array:
-    """Return a column as one array, copied only if it is in pieces."""
+    """Return a column as one array, copied only if it is in fragments."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-def nested(values: pa.Array, shape: Sequence[int]) -> pa.Array:
+def nest_values(values: pa.Array, shape: Sequence[int]) -> pa.Array:
     """Return flat values as rows of this shape, without a copy."""
     for size in reversed(shape):
         values = pa.FixedSizeListArray.from_arrays(values, size)
@@ -61,7 +61,7 @@ def is_bytes(kind: pa.DataType) -> bool:
 
 
 def byte_offsets(array: pa.Array) -> NDArray[np.int32]:
-    """Return where in its data each value of a plain string or binary array starts, and where the last ends."""
+    """Return where in its data each value of a canonical string or binary array starts, and where the last ends."""
     return np.frombuffer(array.buffers()[1], np.int32, count=array.offset + len(array) + 1)[array.offset :]
 
 

@@ -96,19 +96,19 @@ def rows_text(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def log_text(commits: "Sequence[LogEntry]") -> str:
-    from shardmill.runtime.units import listed
+    from shardmill.runtime.units import list_some
 
     rows = []
     for commit in commits:
         tags = f"[{', '.join(commit.tags)}]" if commit.tags else ""
-        details = [listed(list(commit.partitions), 3), commit.note and f"({commit.note})", tags]
+        details = [list_some(list(commit.partitions), 3), commit.note and f"({commit.note})", tags]
         time = f"{commit.time:%Y-%m-%dT%H:%M:%SZ}" if commit.time else "unknown"
         rows.append([commit.snapshot, time, commit.operation, f"{commit.rows:,}", " ".join(filter(None, details))])
     return table(["Snapshot", "Time", "Operation", "Rows", "Changed"], rows, right=(3,))
 
 
 def gc_text(results: "Mapping[str, Collected]", dry_run: bool) -> str:
-    from shardmill.runtime.units import counted, human_size, listed
+    from shardmill.runtime.units import counted, human_size, list_some
 
     lines = []
     for location, found in results.items():
@@ -120,7 +120,7 @@ def gc_text(results: "Mapping[str, Collected]", dry_run: bool) -> str:
         if found.postponed:
             lines.append(f"  All shards stay for now, since within the grace period {found.postponed}.")
         if found.unknown:
-            lines.append(f"  Left alone, since no commit accounts for them: {listed(list(found.unknown))}.")
+            lines.append(f"  Left alone, since no commit accounts for them: {list_some(list(found.unknown))}.")
     return "\n".join(lines)
 
 

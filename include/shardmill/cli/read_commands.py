@@ -6,13 +6,13 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 import shardmill
-from shardmill.cli.options import Config, Json, Location, LocationOrSpec, Snapshot, Transfers
+from shardmill.cli.options import Config, Json, LocationArgument, LocationOrSpecArgument, SnapshotOption, Transfers
 from shardmill.cli.output import inspection_text, rows_text, spinner, tokens_text
 from shardmill.cli.output import show as print_result
 
 
 def verify(
-    location: LocationOrSpec,
+    location: LocationOrSpecArgument,
     deep: Annotated[bool, Option("--deep", help="Also download and decode every shard.")] = False,
     repair: Annotated[bool, Option("--repair", help="First rebuild a damaged head or log. Deletes nothing.")] = False,
     snapshot: Annotated[
@@ -28,7 +28,7 @@ def verify(
     found.raise_problems()
 
 
-def status(location: LocationOrSpec, as_json: Json = False) -> None:
+def status(location: LocationOrSpecArgument, as_json: Json = False) -> None:
     """Say what needs attention, and exit with 1 if anything does."""
     with spinner() as progress:
         found = shardmill.Repository(location, progress=progress).status()
@@ -38,13 +38,13 @@ def status(location: LocationOrSpec, as_json: Json = False) -> None:
 
 
 def pull(
-    location: Location,
+    location: LocationArgument,
     folder: Annotated[Path, Argument(help="Empty, or the result of an earlier pull.")],
     split: Annotated[list[str] | None, Option(help="Only this split; give it again for more.")] = None,
     first: Annotated[str | None, Option(help="The first partition wanted.")] = None,
     last: Annotated[str | None, Option(help="The last partition wanted.")] = None,
     config: Config = None,
-    snapshot: Snapshot = None,
+    snapshot: SnapshotOption = None,
     transfers: Transfers = 8,
     as_json: Json = False,
 ) -> None:
@@ -58,11 +58,11 @@ def pull(
 
 
 def show(
-    location: Location,
+    location: LocationArgument,
     rows: Annotated[int, Option(min=1, max=10_000, help="How many rows to print.")] = 5,
     split: str = "train",
     config: Config = None,
-    snapshot: Snapshot = None,
+    snapshot: SnapshotOption = None,
     as_json: Json = False,
 ) -> None:
     """Print the first few rows, with tensors and media summarised."""
@@ -72,10 +72,10 @@ def show(
 
 
 def inspect(
-    location: Location,
+    location: LocationArgument,
     split: Annotated[str | None, Option(help="Only this split.")] = None,
     config: Config = None,
-    snapshot: Snapshot = None,
+    snapshot: SnapshotOption = None,
     exact: Annotated[bool, Option("--exact", help="Do not trust the card or the Hub's dataset server.")] = False,
     sample: Annotated[bool | None, Option(help="Decode a few row groups; by default only without a manifest.")] = None,
     server: Annotated[str | None, Option(help="The address of the Hub's dataset server.")] = None,
@@ -95,7 +95,7 @@ def tokens(
     column: Annotated[str, Option(help="The text column.")] = "text",
     split: str = "train",
     config: Config = None,
-    snapshot: Snapshot = None,
+    snapshot: SnapshotOption = None,
     exact: Annotated[bool, Option("--exact", help="Count every row.")] = False,
     precision: Annotated[
         float, Option(min=1e-6, max=0.5, help="Stop when the 95% range is within this fraction.")
@@ -129,7 +129,7 @@ def tokens(
 
 
 def report(
-    location: LocationOrSpec,
+    location: LocationOrSpecArgument,
     output: Annotated[Path, Option("--output", "-o", help="The HTML file to write.")],
     as_json: Json = False,
 ) -> None:

@@ -5,13 +5,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 import shardmill
-from shardmill.cli.options import SNAPSHOT_HELP, Json, LocationOrSpec, Snapshot
+from shardmill.cli.options import SNAPSHOT_HELP, Json, LocationOrSpecArgument, SnapshotOption
 from shardmill.cli.output import log_text, show, spinner, table
 from shardmill.errors import SpecError
 
 
 def log(
-    location: LocationOrSpec,
+    location: LocationOrSpecArgument,
     limit: Annotated[int | None, Option(min=1, help="Only the last so many commits.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -22,7 +22,7 @@ def log(
 
 
 def diff(
-    location: LocationOrSpec,
+    location: LocationOrSpecArgument,
     before: Annotated[str, Argument(metavar="SNAPSHOT", help=SNAPSHOT_HELP)],
     after: Annotated[str | None, Argument(metavar="[SNAPSHOT]", help="By default the current one.")] = None,
     as_json: Json = False,
@@ -34,9 +34,9 @@ def diff(
 
 
 def tag(
-    location: LocationOrSpec,
+    location: LocationOrSpecArgument,
     name: Annotated[str | None, Argument(metavar="[NAME]", help="Without one, the tags are listed.")] = None,
-    snapshot: Snapshot = None,
+    snapshot: SnapshotOption = None,
     delete: Annotated[bool, Option("--delete", help="Remove the tag.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -47,7 +47,10 @@ def tag(
         repository = shardmill.Repository(location)
         if name is None:
             tags = repository.tags()
-            result, text = {"tags": tags}, table(["Tag", "Snapshot"], list(tags.items()), ()) if tags else "No tags."
+            result, text = (
+                {"tags": tags},
+                table(["Tag", "Snapshot"], list(tags.items()), ()) if tags else "No tags.",
+            )
         else:
             tagged = repository.delete_tag(name) if delete else repository.tag(name, snapshot)
             result, text = tagged.model_dump(mode="json"), str(tagged)
@@ -55,7 +58,7 @@ def tag(
 
 
 def restore(
-    location: LocationOrSpec,
+    location: LocationOrSpecArgument,
     snapshot: Annotated[str, Option(help=SNAPSHOT_HELP)],
     partition: Annotated[list[str] | None, Option(help="Only this partition; give it again for more.")] = None,
     as_json: Json = False,

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 import shardmill
-from shardmill.cli.options import Config, Json, LocationOrSpec, Transfers, pairs
+from shardmill.cli.options import Config, Json, LocationOrSpecArgument, Transfers, pairs
 from shardmill.cli.output import gc_text, outcome_text, show, spinner
 from shardmill.errors import SpecError, disk_errors
-from shardmill.runtime.units import listed
+from shardmill.runtime.units import list_some
 
 if TYPE_CHECKING:
     from shardmill.pipeline.publish import Outcome
@@ -173,7 +173,9 @@ def sync(
 
 
 def drop(
-    location: LocationOrSpec, partition: Annotated[str, Option(help="The partition to remove.")], as_json: Json = False
+    location: LocationOrSpecArgument,
+    partition: Annotated[str, Option(help="The partition to remove.")],
+    as_json: Json = False,
 ) -> None:
     """Remove a partition."""
     with spinner() as progress:
@@ -182,7 +184,7 @@ def drop(
 
 
 def gc(
-    location: LocationOrSpec,
+    location: LocationOrSpecArgument,
     grace: Annotated[str, Option(help="Keep what was replaced, or last worked on, within this time.")] = "7d",
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
     as_json: Json = False,
@@ -212,7 +214,7 @@ def write_project(folder: Path) -> list[str]:
         for file in sorted(_TEMPLATE.rglob("*.txt"))
     }
     if existing := [name for name in sources if (folder / name).exists()]:
-        raise SpecError(f"{folder} already has {listed(existing)}. Nothing was written; choose another folder.")
+        raise SpecError(f"{folder} already has {list_some(existing)}. Nothing was written; choose another folder.")
     with disk_errors(folder):
         for name, source in sources.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

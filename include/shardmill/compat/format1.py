@@ -15,8 +15,8 @@ from shardmill.metadata.records import Natural, Record, damaged
 from shardmill.repo import head_file
 from shardmill.repo.snapshot import Snapshot, read_manifest, read_snapshot
 from shardmill.repo.stored_shards import shards_by_partition
-from shardmill.runtime.threads import each
-from shardmill.runtime.units import listed
+from shardmill.runtime.threads import parallel_map
+from shardmill.runtime.units import list_some
 from shardmill.storage.interface import BranchingStorage, Revision, Storage
 
 OPERATION = "format 1"  # it did not record what a commit was for
@@ -82,7 +82,7 @@ def read_history(storage: Storage) -> History:
             return damaged(where, "its content does not match its name", advice)
         return EarlierHead(record.head, datetime.fromtimestamp(record.time, UTC))
 
-    found = each(read, [entry.path for entry in storage.entries(paths.HISTORY) if is_history_file(entry.path)])
+    found = parallel_map(read, [entry.path for entry in storage.entries(paths.HISTORY) if is_history_file(entry.path)])
     earlier = [one for one in found if isinstance(one, EarlierHead)]
     earlier.sort(key=lambda one: (one.replaced, len(one.head.partitions)))  # times are whole seconds, and may tie
     return History(earlier, [one for one in found if isinstance(one, DamagedError)])
@@ -101,29 +101,29 @@ def _hub_history(storage: BranchingStorage) -> History:
         revisions = storage.revisions()[: _HUB_REVISIONS + 1]
     except NotFoundError:  # squashed just now
         revisions = []
-    return History([one for one in reversed(each(read, pairwise(revisions))) if one], [])
+    return History([one for one in reversed(parallel_map(read, pairwise(revisions))) if one], [])
 
 
-def fault(snapshot: Snapshot) -> str | None:
+def mismatch(snapshot: Snapshot) -> str | None:
     """Say how a head is at odds with `data/`. Only a commit that was cut short may have left other shards there."""
     surplus = surplus_shards(snapshot)
     if not surplus:
         return None
     if unknown := sorted(surplus - named_in_history(snapshot.storage, surplus)):
-        return f"neither it nor any earlier head names {listed(unknown, 3)}"
+        return f"neither it nor any earlier head names {list_some(unknown, 3)}"
     dropped = {path for path in surplus if paths.partition_of_shard(path) not in snapshot.head.partitions}
     if dropped and not _is_last_drop(snapshot, dropped):
         partitions = sorted(set(map(paths.partition_of_shard, dropped)))
-        return f"it lacks partition {listed(partitions)}, which its last commit cannot have dropped"
+        return f"it lacks partition {list_some(partitions)}, which its last commit cannot have dropped"
     return None
 
 
-def fault_against_manifests(snapshot: Snapshot) -> str | None:
+def mismatch_with_manifests(snapshot: Snapshot) -> str | None:
     """Say how a head is at odds with the manifests. If one of those is what is damaged, the head is not."""
     if not snapshot.is_format_1:
         return None
     storage, summaries = snapshot.storage, snapshot.head.partitions
-    manifests = each(lambda name: read_manifest(storage, name, summaries[name].manifest), summaries)
+    manifests = parallel_map(lambda name: read_manifest(storage, name, summaries[name].manifest), summaries)
     for (partition, summary), manifest in zip(summaries.items(), manifests, strict=True):
         if manifest and Summary.of(manifest) != summary:
             return f"its summary of partition {partition} differs from the manifest"

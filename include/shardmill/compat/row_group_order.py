@@ -5,14 +5,14 @@ from itertools import islice
 
 import numpy as np
 
-from shardmill.reader.buffer import Delivery
+from shardmill.reader.buffer import ReadTask
 from shardmill.reader.index import Indices, RowGroup
-from shardmill.reader.training.order import Order, Stream
+from shardmill.reader.training.order import EpochOrder, Stream
 
 _SHUFFLED_TOGETHER = 4
 
 
-def row_group_deliveries(groups: Sequence[RowGroup], order: Order, inputs: range, done: int) -> Iterator[Delivery]:
+def row_group_tasks(groups: Sequence[RowGroup], order: EpochOrder, inputs: range, done: int) -> Iterator[ReadTask]:
     """Yield what fills a reader's output after its first `done` rows. `inputs` are its positions in the epoch."""
     wanted = range(len(inputs))[done:]
     stretches = _stretches(groups, order, inputs)
@@ -25,10 +25,10 @@ def row_group_deliveries(groups: Sequence[RowGroup], order: Order, inputs: range
         for group, within in window:
             own_places, places = places[: len(within)], places[len(within) :]
             filled = start if len(places) else stop
-            yield Delivery(group, _chosen_rows(group, within, order), own_places, filled).within(wanted)
+            yield ReadTask(group, _chosen_rows(group, within, order), own_places, filled).within(wanted)
 
 
-def _stretches(groups: Sequence[RowGroup], order: Order, inputs: range) -> Iterator[tuple[RowGroup, range]]:
+def _stretches(groups: Sequence[RowGroup], order: EpochOrder, inputs: range) -> Iterator[tuple[RowGroup, range]]:
     """Yield each group that the inputs reach into, with the part of it that they cover."""
     groups = [groups[number] for number in _permutation(order, len(groups), Stream.GROUPS)]
     ends = np.cumsum([group.rows for group in groups])
@@ -40,12 +40,12 @@ def _stretches(groups: Sequence[RowGroup], order: Order, inputs: range) -> Itera
         inputs = inputs[len(within) :]
 
 
-def _chosen_rows(group: RowGroup, within: range, order: Order) -> Indices:
+def _chosen_rows(group: RowGroup, within: range, order: EpochOrder) -> Indices:
     """Readers that share a group take different random parts of it."""
     if len(within) == group.rows:
         return np.arange(group.rows)
     return _permutation(order, group.rows, Stream.ROWS_OF_A_SHARED_GROUP)[within.start : within.stop]
 
 
-def _permutation(order: Order, count: int, stream: Stream, *which: int) -> Indices:
+def _permutation(order: EpochOrder, count: int, stream: Stream, *which: int) -> Indices:
     return np.argsort(order.draws(count, stream, *which), kind="stable")

@@ -18,8 +18,8 @@ from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
 from shardmill.spec import Column
 
-PIECE_BYTES = 128_000_000  # far below the 2 GB that Arrow's 32-bit offsets allow
-_PIECE_ROWS = 1 << 20  # since a size or a split for each row may take more memory than the rows
+SLICE_BYTES = 128_000_000  # far below the 2 GB that Arrow's 32-bit offsets allow
+_SLICE_ROWS = 1 << 20  # since a size or a split for each row may take more memory than the rows
 _HOW_TO_PASS_ROWS = (
     "A dict is a batch, which maps each name to an array or a list with one value for each row. If this is one row, "
     "pass rows as `{name: [row[name] for row in rows] for name in rows[0]}`, or as a `datasets.Dataset`."
@@ -33,7 +33,7 @@ def is_batch(data: object) -> bool:
 
 
 def tables_of(batch: Any, columns: Mapping[str, Column]) -> Iterator[pa.Table]:
-    """A batch in pieces. Contiguous numeric arrays are not copied. A `RowError` counts from the piece's first row."""
+    """A batch in slices. Contiguous numeric arrays are not copied. A `RowError` counts from the slice's first row."""
     if isinstance(batch, np.ndarray):
         batch = {name: batch[name] for name in batch.dtype.names} if batch.dtype.names else {"data": batch}
     elif frames.is_frame(batch) and frames.is_pandas(batch):
@@ -43,24 +43,24 @@ def tables_of(batch: Any, columns: Mapping[str, Column]) -> Iterator[pa.Table]:
     if isinstance(batch, Mapping):
         return _from_columns(batch, columns)
     if hasattr(batch, "__arrow_c_stream__"):
-        return _pieces(_arrow_table(batch))
+        return _slices(_arrow_table(batch))
     raise DataError(
         f"expected a dict of columns, a DataFrame, or an Arrow table or batch, found {type(batch).__name__}."
     )
 
 
 def cuts(sizes: Sizes) -> Iterator[tuple[int, int]]:
-    """Return the start and stop of pieces of rows with these sizes."""
-    if len(sizes) and sizes.sum() <= PIECE_BYTES:
+    """Return the start and stop of slices of rows with these sizes."""
+    if len(sizes) and sizes.sum() <= SLICE_BYTES:
         return iter([(0, len(sizes))])
-    starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // PIECE_BYTES, prepend=-1))
+    starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // SLICE_BYTES, prepend=-1))
     return pairwise([*starts.tolist(), len(sizes)])
 
 
-def _pieces(table: pa.Table) -> Iterator[pa.Table]:
-    for first in range(0, len(table), _PIECE_ROWS):
-        rows = table.slice(first, _PIECE_ROWS)
-        if all(map(is_simple, rows.schema.types)) and table_size(rows) <= PIECE_BYTES:
+def _slices(table: pa.Table) -> Iterator[pa.Table]:
+    for first in range(0, len(table), _SLICE_ROWS):
+        rows = table.slice(first, _SLICE_ROWS)
+        if all(map(is_simple, rows.schema.types)) and table_size(rows) <= SLICE_BYTES:
             yield rows
         else:
             yield from (rows.slice(start, stop - start) for start, stop in cuts(table_row_sizes(rows)))
@@ -83,18 +83,18 @@ def _from_columns(batch: Mapping[Any, Any], columns: Mapping[str, Column]) -> It
     for start, stop in _cuts_of_columns(list(values.values()), max(counts, default=0)):
         fields, arrays = [], []
         for name, rows in values.items():
-            piece = rows[start:stop]
-            array = _array(name, piece, columns.get(name, Column()))
-            given = piece if isinstance(piece, list) else batch[name]
+            part = rows[start:stop]
+            array = _array(name, part, columns.get(name, Column()))
+            given = part if isinstance(part, list) else batch[name]
             fields.append(pa.field(name, array.type, metadata=_field_metadata(given, array.type)))
             arrays.append(array)
         yield pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 
 
 def _cuts_of_columns(columns: list[Any], count: int) -> Iterator[tuple[int, int]]:
-    # The type of Python's values is inferred for each piece, so those are not cut sooner than their size asks.
+    # The type of Python's values is inferred for each part, so those are not cut sooner than their size asks.
     has_objects = any(isinstance(rows, list) or getattr(rows, "dtype", None) == np.dtype(object) for rows in columns)
-    step = max(1, count) if has_objects else _PIECE_ROWS
+    step = max(1, count) if has_objects else _SLICE_ROWS
     for first in range(0, count, step):
         some_rows = columns if has_objects else [rows[first : first + step] for rows in columns]
         sizes = np.ones(min(step, count - first), np.int64) + sum(map(_sizes, some_rows))

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import types
 
-from shardmill.arrow.canonical import extension_name, extension_settings, plain_array, tensor_rows
+from shardmill.arrow.canonical import canonical_array, extension_name, extension_settings, tensor_rows
 from shardmill.arrow.nesting import child_fields, with_children
-from shardmill.arrow.schemas import DTYPE, describe, is_any_list, plain_type, quoted, tensor_parts
+from shardmill.arrow.schemas import DTYPE, canonical_type, describe, is_any_list, quoted, tensor_parts
 from shardmill.arrow.shapes import REFUSALS, arrow_type, first_refused
 from shardmill.arrow.values import null_mask
 from shardmill.convert.leaves import map_items
@@ -27,7 +27,7 @@ _TENSOR = "arrow.fixed_shape_tensor"
 _OLD_FREQUENCIES = {"A": "Y", "H": "h", "T": "min", "S": "s", "L": "ms", "U": "us", "N": "ns"}  # before pandas 2.2
 
 
-def typed(name: str, array: pa.Array, declared: Column) -> tuple[pa.Array, Loss | None]:
+def cast_to_dtype(name: str, array: pa.Array, declared: Column) -> tuple[pa.Array, Loss | None]:
     """Only floats may be rounded; any other cast must keep every value."""
     found = tensor_parts(array.type)[0]
     target = arrow_type(declared.dtype) if declared.dtype else found
@@ -41,7 +41,7 @@ def typed(name: str, array: pa.Array, declared: Column) -> tuple[pa.Array, Loss 
         if not types.is_floating(target):
             return _exactly(leaf, target)
         leaf = leaf if types.is_floating(leaf.type) else leaf.cast(pa.float64())
-        values, loss = rounded(np.asarray(leaf), np.dtype(describe(target)), declared.keep_bits)
+        values, loss = round_floats(np.asarray(leaf), np.dtype(describe(target)), declared.keep_bits)
         losses.append(loss)
         return pa.array(values, mask=np.asarray(leaf.is_null()) if leaf.null_count else None)
 
@@ -82,7 +82,7 @@ def _map_leaf(array: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.Ar
     return convert(array)
 
 
-def rounded(values: NDArray[Any], dtype: np.dtype[Any], keep_bits: int | None) -> tuple[NDArray[Any], Loss]:
+def round_floats(values: NDArray[Any], dtype: np.dtype[Any], keep_bits: int | None) -> tuple[NDArray[Any], Loss]:
     """`values` as `dtype` with at most `keep_bits` of mantissa. `OverflowError` if a finite one does not fit."""
     target = np.finfo(dtype)
     kept = min(keep_bits or target.nmant, target.nmant)
@@ -124,11 +124,11 @@ def _keep_bits(values: NDArray[Any], dropped: int, finite: NDArray[np.bool_]) ->
 
 
 def with_exact_types(table: pa.Table) -> pa.Table:
-    """Return the table with no column whose meaning would be lost by storing only its plain type."""
+    """Return the table with no column whose meaning would be lost by storing only its canonical type."""
     for index, field in enumerate(table.schema):
         if extension_name(field) == _TENSOR:  # `plain` gives a whole column of tensors its shape
             continue
-        storage_type = plain_type(field.type, field.name)  # which refuses a type that nests too deep to search
+        storage_type = canonical_type(field.type, field.name)  # which refuses a type that nests too deep to search
         if not _needs_conversion(field):
             continue
         exact_field, column = _exact_column(field, table.column(index))
@@ -153,21 +153,21 @@ def _exact_column(field: pa.Field, column: pa.ChunkedArray) -> tuple[pa.Field, p
     except (*REFUSALS, KeyError) as error:
         raise DataError(
             f"column {quoted(field.name)} holds {extension_name(field) or field.type}, which cannot be read: {error}. "
-            "Convert it to a plain type first."
+            "Convert it to an ordinary Arrow type first."
         ) from None
     return pa.field(field.name, exact.type, metadata=metadata or None), exact
 
 
 def _exact_array(column: str, field: pa.Field, array: pa.Array) -> pa.Array:
     if not _needs_conversion(field):
-        return plain_array(column, field, array)
+        return canonical_array(column, field, array)
     if field.type == pa.date64():
         array.validate(full=True)  # Parquet keeps only whole days, which is all that the type should hold
         return array
     convert = _CONVERSIONS.get(extension_name(field))
     if convert is None:
         return with_children(array, partial(_exact_array, column))
-    return convert(column, field, plain_array(column, field, array))
+    return convert(column, field, canonical_array(column, field, array))
 
 
 def _frequency(field: pa.Field) -> str:
@@ -198,7 +198,7 @@ def _intervals(column: str, field: pa.Field, bounds: pa.Array) -> pa.Array:
     return pa.StructArray.from_arrays(children, ["left", "right", "closed"], mask=null_mask(bounds))
 
 
-# Each takes the column's name, the extension's field, and its storage in a plain type.
+# Each takes the column's name, the extension's field, and its storage in a canonical type.
 _CONVERSIONS: dict[str, Callable[[str, pa.Field, pa.Array], pa.Array]] = {
     _PERIOD: _period_starts,
     "pandas.interval": _intervals,

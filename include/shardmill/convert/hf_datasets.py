@@ -23,7 +23,7 @@ from shardmill.metadata.features import (
     is_in_seconds,
     kind_and_settings,
     leaves,
-    reduced,
+    reduce_feature,
 )
 
 _MAPPED_ROWS = 4096  # at a time; they are views of the dataset's own memory or files
@@ -125,7 +125,7 @@ class SavedFeatures:
     def of(self, source: pa.Field, kind: pa.DataType) -> Feature | None:
         """Return what a column's own mark, or else its saved feature, adds to the type that it is stored as."""
         try:
-            return reduced(self._given(source), kind)
+            return reduce_feature(self._given(source), kind)
         except _MALFORMED:
             return None
 
@@ -138,26 +138,26 @@ class SavedFeatures:
 
     def _given(self, source: pa.Field) -> Feature:
         saved = self._saved.get(self._old_names.get(source.name, source.name))
-        return feature_of(source) or _imported(saved)
+        return feature_of(source) or _to_card_form(saved)
 
 
-def _imported(saved: Any) -> Feature:
+def _to_card_form(saved: Any) -> Feature:
     """Return the card's form of a feature that `datasets` saved as JSON."""
     if saved is None:
         return {}
     if isinstance(saved, list):
-        return {"list": _imported(saved[0])}
+        return {"list": _to_card_form(saved[0])}
     kind = saved.get("_type")
     if not isinstance(kind, str):  # a struct may have a field of that name
-        return {"struct": [{"name": name, **_imported(inner)} for name, inner in saved.items()]}
+        return {"struct": [{"name": name, **_to_card_form(inner)} for name, inner in saved.items()]}
     identity = {} if saved.get("id") is None else {"id": saved["id"]}
     if kind == "Value":
         return {"dtype": saved["dtype"], **identity}
     if kind in ("List", "LargeList", "Sequence"):
-        items = _imported(saved["feature"])
+        items = _to_card_form(saved["feature"])
         if kind == "Sequence" and "struct" in items:  # which meant a struct of lists
             fields = saved["feature"].items()
-            return {"struct": [{"name": name, "list": _imported(inner)} for name, inner in fields]}
+            return {"struct": [{"name": name, "list": _to_card_form(inner)} for name, inner in fields]}
         return {"large_list" if kind == "LargeList" else "list": items, **identity}
     if kind not in _SETTINGS:
         return {}  # in a card, it would keep the dataset from loading wherever it is not registered

@@ -12,14 +12,14 @@ from shardmill.arrow.selecting import take_rows
 from shardmill.convert.leaves import RowNumbers, map_leaves
 from shardmill.errors import DataError, RowError
 from shardmill.metadata.features import Feature, FeaturePath, for_every_item, kind_and_settings, label_feature, leaves
-from shardmill.runtime.units import listed
+from shardmill.runtime.units import list_some
 
 UNLABELLED = -1  # how `datasets` marks the rows of a test split
 
 LabelNames = dict[FeaturePath, list[str]]  # of each `ClassLabel` within a column
 
 
-def numbered(column: str, array: pa.Array, names: Sequence[str], own: LabelNames) -> tuple[pa.Array, Feature]:
+def number_labels(column: str, array: pa.Array, names: Sequence[str], own: LabelNames) -> tuple[pa.Array, Feature]:
     """Return a column of labels as int64, and its feature. `own` has the names that the column came with."""
     labels = _Labels(column, names, next(iter(own.values()), []))
     feature = for_every_item(label_feature(list(names)), array.type)
@@ -44,8 +44,8 @@ def check_same_labels(column: str, own: LabelNames, known: Feature | None) -> No
         is_in_struct = any(path)
         advice = "Renumber it" if is_in_struct else "To renumber it by name, declare it as `label`"
         raise DataError(
-            f"column {quoted(column)} has other class labels ({_listed(own[path])}) than in earlier rows "
-            f"({_listed(known_names)}). {advice} with the earlier names."
+            f"column {quoted(column)} has other class labels ({_list_names(own[path])}) than in earlier rows "
+            f"({_list_names(known_names)}). {advice} with the earlier names."
         )
 
 
@@ -54,8 +54,8 @@ def _are_placeholders(names: Sequence[str]) -> bool:
     return all(name in (str(number), f"LABEL_{number}") for number, name in enumerate(names))
 
 
-def _listed(names: Sequence[str]) -> str:
-    return listed([quoted(name) for name in names], 5)
+def _list_names(names: Sequence[str]) -> str:
+    return list_some([quoted(name) for name in names], 5)
 
 
 class _Labels:
@@ -106,8 +106,8 @@ class _Labels:
             return {UNLABELLED: UNLABELLED, **known}
         if self._numbers_are_ambiguous:
             raise DataError(
-                f"column {quoted(self._column)} holds numbers, and so do its label names ({_listed(self._names)}), so "
-                "a value could be a name or a position. Convert the column to text to have it read as names."
+                f"column {quoted(self._column)} holds numbers, and so do its label names ({_list_names(self._names)}), "
+                "so a value could be a name or a position. Convert the column to text to have it read as names."
             )
         return {number: number for number in range(UNLABELLED, len(self._names))}
 
@@ -115,11 +115,13 @@ class _Labels:
         if not isinstance(value, str) and value in range(len(self._own_names)):
             return (
                 f"column {quoted(self._column)} has {quoted(self._own_names[int(value)]):.80}, by the names that it "
-                f"came with, which is not one of its declared labels ({_listed(self._names)}). Spell `names` as the "
-                f"input does ({_listed(self._own_names)}), or convert the column to text with the declared names."
+                f"came with, which is not one of its declared labels ({_list_names(self._names)}). Spell `names` as "
+                f"the input does ({_list_names(self._own_names)}), or convert the column to text with the declared "
+                "names."
             )
         found = quoted(value) if isinstance(value, str) else str(value)
         return (
-            f"column {quoted(self._column)} has {found:.80}, which is not one of its labels ({_listed(self._names)}) "
-            f"or a number from 0 to {len(self._names) - 1}. Correct it, or add it to `names`."
+            f"column {quoted(self._column)} has {found:.80}, which is not one of its labels "
+            f"({_list_names(self._names)}) or a number from 0 to {len(self._names) - 1}. Correct it, or add it to "
+            "`names`."
         )

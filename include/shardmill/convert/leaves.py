@@ -16,7 +16,7 @@ Convert = Callable[[pa.Array, Feature, RowNumbers], pa.Array]
 
 
 def map_leaves(array: pa.Array, feature: Feature, convert: Convert, rows: RowNumbers | None = None) -> pa.Array:
-    """Return a plain column with its marked values converted. `convert` also gets their feature, and each one's row."""
+    """Return a column with its marked values converted. `convert` also gets their feature, and each one's row."""
     if rows is None:
         rows = np.arange(len(array))
     key = list_key(feature)
@@ -35,7 +35,7 @@ def map_leaves(array: pa.Array, feature: Feature, convert: Convert, rows: RowNum
 
 
 def map_items(lists: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.Array:
-    """Return plain lists, of fixed size or not, with the items of all rows converted at once.
+    """Return canonical lists, of fixed size or not, with the items of all rows converted at once.
 
     Arrow lets a null row have any items. They are nobody's values, so `convert` gets nulls in their place.
     """

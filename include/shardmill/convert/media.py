@@ -130,11 +130,11 @@ class MediaColumn:
             )
         return sizes
 
-    def embedded(self, array: pa.Array) -> pa.Array:
+    def embed(self, array: pa.Array) -> pa.Array:
         """Return the column with each file's bytes, and only its own name: where it lay is nobody else's business."""
-        return map_leaves(array, self._feature, self._embedded)
+        return map_leaves(array, self._feature, self._embed)
 
-    def _embedded(self, values: pa.Array, leaf: Feature, rows: RowNumbers) -> pa.Array:
+    def _embed(self, values: pa.Array, leaf: Feature, rows: RowNumbers) -> pa.Array:
         if not self._holds_media(values, leaf):
             return values
         media = self._as_media(values, rows)

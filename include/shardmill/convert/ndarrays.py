@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.arrow.schemas import quoted
-from shardmill.arrow.values import nested
+from shardmill.arrow.values import nest_values
 from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
 
@@ -56,7 +56,7 @@ def flat_array(values: NDArray[Any]) -> pa.Array:
 def _record_field(values: NDArray[Any]) -> pa.Array:
     if values.dtype == object:
         raise TypeError("a record holds Python objects. Convert the records to dicts")
-    return nested(flat_array(values.reshape(-1)), values.shape[1:])
+    return nest_values(flat_array(values.reshape(-1)), values.shape[1:])
 
 
 def _in_arrow_unit(times: NDArray[Any]) -> NDArray[Any]:
@@ -86,7 +86,7 @@ def exactly_as(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     return converted
 
 
-def joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+def concat_exactly(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """Concatenate arrays in a dtype that holds the values of all, or raise one of `REFUSALS`."""
     dtypes = {array.dtype for array in arrays}
     if len(dtypes) > 1:

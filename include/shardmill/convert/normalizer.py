@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.arrow import schemas
-from shardmill.arrow.canonical import plain
+from shardmill.arrow.canonical import canonical_column
 from shardmill.arrow.schemas import quoted
-from shardmill.arrow.shapes import shaped
+from shardmill.arrow.shapes import cast_to_shape
 from shardmill.arrow.sizes import table_row_sizes
 from shardmill.arrow.values import as_array
 from shardmill.convert.batches import cuts, tables_of
-from shardmill.convert.casts import fits_float32, typed, with_exact_types
+from shardmill.convert.casts import cast_to_dtype, fits_float32, with_exact_types
 from shardmill.convert.hf_datasets import (
     SavedFeatures,
     batches_in,
@@ -23,11 +23,11 @@ from shardmill.convert.hf_datasets import (
     feature_to_store,
     known_feature,
 )
-from shardmill.convert.labels import check_same_labels, numbered
+from shardmill.convert.labels import check_same_labels, number_labels
 from shardmill.convert.media import EmbeddedFiles, MediaColumn, has_media
 from shardmill.convert.pictures import with_pictures_encoded
 from shardmill.errors import DataError, RowError
-from shardmill.metadata.features import Feature, for_every_item, leaves, reduced, with_feature
+from shardmill.metadata.features import Feature, for_every_item, leaves, reduce_feature, with_feature
 from shardmill.metadata.manifest import Loss
 from shardmill.names import MAX_COLUMNS
 from shardmill.spec import Column
@@ -36,12 +36,12 @@ _MEDIA = ("image", "audio")
 _UNDECLARED = Column()
 
 
-def unrounded(columns: Mapping[str, Column]) -> dict[str, Column]:
+def without_rounding(columns: Mapping[str, Column]) -> dict[str, Column]:
     """An input keeps its name however it is rounded, or pushing it again with other settings would double it."""
     return {name: column.model_copy(update={"keep_bits": None}) for name, column in columns.items()}
 
 
-class Shaper:
+class Normalizer:
     """Applies a spec's `columns` to batches, and remembers their schema and what rounding has cost."""
 
     def __init__(self, columns: Mapping[str, Column], grow: bool, dataset_schema: pa.Schema | None = None) -> None:
@@ -64,17 +64,17 @@ class Shaper:
         """The undeclared float64 columns that would so far have lost nothing as float32."""
         return tuple(name for name, fits in self._fits_float32.items() if fits)
 
-    def shape(
+    def normalize(
         self, batches: Iterable[Any], where: str, folder: Path, copy: bool, first_row: int = 0
     ) -> Iterator[pa.Table]:
         """`copy` is for a source that may refill its arrays while earlier rows are still being encoded."""
         rows = first_row
         for batch in batches:
             try:
-                for piece, pictures in self._pieces(batch):
-                    table, media = self._converted(piece, pictures, folder, copy)
-                    for part in _embedded(table, media):
-                        yield self._conformed(part)
+                for table_slice, pictures in self._slices(batch):
+                    table, media = self._convert(table_slice, pictures, folder, copy)
+                    for part in _embed_media(table, media):
+                        yield self._conform(part)
                         rows += len(part)
                     self.url_columns |= {column.name for column in media.values() if column.has_urls}
             except DataError as error:
@@ -88,15 +88,15 @@ class Shaper:
                 f"{', '.join(map(quoted, self.schema.names))}."
             )
 
-    def _pieces(self, batch: Any) -> Iterator[tuple[pa.Table, Mapping[str, Feature]]]:
+    def _slices(self, batch: Any) -> Iterator[tuple[pa.Table, Mapping[str, Feature]]]:
         """Yield a batch as tables, each with the features of the columns that held PIL images."""
         for part in batches_in(batch):
             _check_width(_width(part))
             encoded, pictures = with_pictures_encoded(part, self.columns)
-            for piece in tables_of(encoded, self._columns_to_read):
-                yield piece, pictures
+            for table_slice in tables_of(encoded, self._columns_to_read):
+                yield table_slice, pictures
 
-    def _converted(
+    def _convert(
         self, table: pa.Table, pictures: Mapping[str, Feature], folder: Path, copy: bool
     ) -> tuple[pa.Table, dict[int, MediaColumn]]:
         """Return the table as it is declared, and by position the columns whose files are yet to be embedded."""
@@ -108,18 +108,20 @@ class Shaper:
         for position, (source, column) in enumerate(zip(table.schema, table.columns, strict=True)):
             name = source.name
             declared = self.columns.get(name, _UNDECLARED)
-            array = shaped(name, plain(source, column, copy), self._columns_to_read.get(name, _UNDECLARED))
+            array = cast_to_shape(
+                name, canonical_column(source, column, copy), self._columns_to_read.get(name, _UNDECLARED)
+            )
             feature: Feature | None
             if declared.names:
-                array, feature = numbered(name, array, declared.names, saved.label_names(source))
+                array, feature = number_labels(name, array, declared.names, saved.label_names(source))
             elif declared.dtype in _MEDIA:
                 feature = for_every_item({"dtype": declared.dtype}, array.type)
             elif name in pictures:
-                feature = reduced(pictures[name], array.type)
+                feature = reduce_feature(pictures[name], array.type)
             else:
                 known = known_feature(name, self.dataset_schema, self.schema)
                 check_same_labels(name, saved.label_names(source), known)
-                array = self._typed(name, array, declared)
+                array = self._cast(name, array, declared)
                 feature = None if declared.dtype else self._own_feature(source, array.type, saved)
                 check_whole_seconds(name, array, feature or known)
             if feature and has_media(feature):
@@ -130,8 +132,8 @@ class Shaper:
             arrays.append(array)
         return pa.Table.from_arrays(arrays, schema=pa.schema(fields)), media
 
-    def _typed(self, name: str, array: pa.Array, declared: Column) -> pa.Array:
-        array, loss = typed(name, array, declared)
+    def _cast(self, name: str, array: pa.Array, declared: Column) -> pa.Array:
+        array, loss = cast_to_dtype(name, array, declared)
         if loss:
             self.losses[name] = loss | self.losses.get(name)
         if not declared.dtype and self._fits_float32.get(name, True) and array.null_count < len(array):
@@ -147,15 +149,15 @@ class Shaper:
             return None  # it speaks only of lists, and the declared shape has the last word on those
         return feature_to_store(source.name, feature, self.dataset_schema, self.schema)
 
-    def _conformed(self, table: pa.Table) -> pa.Table:
+    def _conform(self, table: pa.Table) -> pa.Table:
         known = [] if self.schema is None else [self.schema]
-        schema = schemas.unified([*known, table.schema], "in this batch", self.grow)
+        schema = schemas.unify([*known, table.schema], "in this batch", self.grow)
         _check_width(len(schema))
         self.schema = schema
-        return table if table.schema.equals(schema, check_metadata=True) else schemas.conformed(table, schema)
+        return table if table.schema.equals(schema, check_metadata=True) else schemas.conform(table, schema)
 
 
-def _embedded(table: pa.Table, media: Mapping[int, MediaColumn]) -> Iterator[pa.Table]:
+def _embed_media(table: pa.Table, media: Mapping[int, MediaColumn]) -> Iterator[pa.Table]:
     """Yield the table with its files embedded, in parts of a bounded size."""
     if not media:
         yield table
@@ -167,7 +169,7 @@ def _embedded(table: pa.Table, media: Mapping[int, MediaColumn]) -> Iterator[pa.
         fields = list(table.schema)
         arrays = table.slice(start, stop - start).columns
         for position, column in media.items():
-            arrays[position] = column.embedded(as_array(arrays[position]))
+            arrays[position] = column.embed(as_array(arrays[position]))
             fields[position] = fields[position].with_type(arrays[position].type)
         yield pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 

@@ -33,7 +33,7 @@ def with_pictures_encoded(batch: Any, columns: Mapping[str, Column]) -> tuple[An
         may_hold_pictures = name not in columns or columns[name].dtype in (None, "image")
         if may_hold_pictures and (feature := _where_pictures_are(values)):
             features[name] = feature
-            encoded[key] = [_encoded(value, feature, name, row) for row, value in enumerate(values)]
+            encoded[key] = [_encode_pictures(value, feature, name, row) for row, value in enumerate(values)]
     return (_with_columns(batch, encoded) if encoded else batch), features
 
 
@@ -101,13 +101,16 @@ def _where_pictures_are(values: Iterable[Any], depth: int = 0) -> Feature | None
     return None
 
 
-def _encoded(value: Any, feature: Feature, name: str, row: int) -> Any:
+def _encode_pictures(value: Any, feature: Feature, name: str, row: int) -> Any:
     if value is None:
         return None
     if key := list_key(feature):
-        return [_encoded(item, feature[key], name, row) for item in value]
+        return [_encode_pictures(item, feature[key], name, row) for item in value]
     if marked := struct_fields(feature):
-        return {key: _encoded(item, marked[key], name, row) if key in marked else item for key, item in value.items()}
+        return {
+            key: _encode_pictures(item, marked[key], name, row) if key in marked else item
+            for key, item in value.items()
+        }
     if isinstance(value, str | os.PathLike):
         return {"bytes": None, "path": os.fspath(value)}
     if isinstance(value, bytes):
@@ -145,7 +148,7 @@ def _original_file(image: Any) -> bytes | None:
             data = Path(os.fsdecode(image.filename)).read_bytes()
         else:
             return None
-        saved = _opened(data)
+        saved = _open_picture(data)
         # An undecoded image cannot have been drawn on, so it need not take the memory of its pixels.
         is_same = _outline(saved) == _outline(image) if is_undecoded else _same_pixels(saved, image)
         asking_would_decode = is_undecoded and image.format in ("PNG", "TIFF")
@@ -179,7 +182,7 @@ def _lossless(image: Any) -> bytes | None:
         try:
             # Left to itself, Pillow would compress a TIFF as its source was, which may be as JPEG.
             image.save(file, kind, **options, **({"compression": "raw"} if kind == "TIFF" else {}))
-            if image.mode in _EXACT_AS_PNG or _look_the_same(_opened(file.getvalue()), image):
+            if image.mode in _EXACT_AS_PNG or _look_the_same(_open_picture(file.getvalue()), image):
                 return file.getvalue()
         except _PILLOW_ERRORS:
             continue
@@ -208,7 +211,7 @@ def _turn_upright(image: Any) -> Any:
     return image if _orientation(image) == _UPRIGHT else ImageOps.exif_transpose(image)
 
 
-def _opened(data: bytes) -> Any:
+def _open_picture(data: bytes) -> Any:
     return sys.modules["PIL.Image"].open(io.BytesIO(data))
 
 

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from shardmill.arrow.schemas import describe_shape, quoted, tensor_type
 from shardmill.arrow.selecting import take_rows
 from shardmill.arrow.shapes import REFUSALS, first_refused, shape_error
-from shardmill.arrow.values import nested
-from shardmill.convert.ndarrays import as_numpy, flat_array, if_imported, joined
+from shardmill.arrow.values import nest_values
+from shardmill.convert.ndarrays import as_numpy, concat_exactly, flat_array, if_imported
 from shardmill.errors import DataError, RowError
 from shardmill.names import MAX_DEPTH
 from shardmill.spec import Column
@@ -65,7 +65,7 @@ def from_array(name: str, rows: NDArray[Any]) -> pa.Array:
         array = ObjectConverter(name).convert(flat.tolist()) if flat.dtype == object else flat_array(flat)
     except REFUSALS as error:
         raise DataError(f"column {quoted(name)} is {rows.dtype}, which Parquet cannot hold: {error}.") from None
-    return nested(array, rows.shape[1:])
+    return nest_values(array, rows.shape[1:])
 
 
 def _from_arrays(name: str, rows: list[NDArray[Any] | None], declared: Column) -> pa.Array:
@@ -80,7 +80,7 @@ def _from_arrays(name: str, rows: list[NDArray[Any] | None], declared: Column) -
         if row.size and row.dtype.name != first.dtype.name and row.dtype.kind not in "SU" and not declared.dtype:
             raise RowError(index, f"column {quoted(name)} starts as {first.dtype} but this row is {row.dtype}.")
     try:
-        items = joined([row for _, row in present if row.size] or [first])
+        items = concat_exactly([row for _, row in present if row.size] or [first])
     except REFUSALS as error:
         raise DataError(f"column {quoted(name)} has rows of several dtypes, and {error}.") from None
     offsets = np.cumsum([0, *(0 if row is None else len(row) for row in rows)])
@@ -141,7 +141,7 @@ class ObjectConverter:
     def _lists(self, values: list[Any], kinds: set[type], depth: int) -> pa.Array:
         present = [value for value in values if value is not None]
         if all(issubclass(kind, np.ndarray) for kind in kinds) and _are_alike(present):
-            items = flat_array(joined(present))
+            items = flat_array(concat_exactly(present))
         else:
             items = self.convert(list(chain.from_iterable(present)), depth + 1)
         offsets = np.cumsum([0, *(0 if value is None else len(value) for value in values)])
@@ -287,7 +287,7 @@ def _times(values: list[Any], kinds: set[type]) -> pa.Array:
 
 
 def _numpy_times(values: list[Any], present: list[Any]) -> pa.Array:
-    times = flat_array(joined([np.array([_numpy_time(value)]) for value in present]))
+    times = flat_array(concat_exactly([np.array([_numpy_time(value)]) for value in present]))
     is_missing = np.array([value is None for value in values])
     return take_rows(times, pa.array(np.cumsum(~is_missing) - 1, mask=is_missing))
 

@@ -20,8 +20,8 @@ from shardmill.metadata import paths
 from shardmill.metadata.card import DamagedCardError, parse_card
 from shardmill.metadata.records import Record
 from shardmill.names import check_split
-from shardmill.runtime.threads import each
-from shardmill.runtime.units import listed
+from shardmill.runtime.threads import parallel_map
+from shardmill.runtime.units import list_some
 from shardmill.spec.keys import Format, ReadOptions, SourceSettings
 from shardmill.storage import open_storage
 from shardmill.storage.interface import Entry, Storage
@@ -129,7 +129,7 @@ def _delta_doubts(files: Files, read: Read) -> Iterator[str]:
     versions = sorted(name for name in files if re.fullmatch(r"_delta_log/\d{20}\.json", name))
     if not versions or versions != [f"_delta_log/{number:020}.json" for number in range(len(versions))]:
         yield "the start of its log is gone"
-    lines = [line for text in each(lambda name: read(files[name]), versions) for line in text.splitlines()]
+    lines = [line for text in parallel_map(lambda name: read(files[name]), versions) for line in text.splitlines()]
     actions = [json.loads(line) for line in lines if line.strip()]
     added = [action["add"] for action in actions if action.get("add")]
     if any(action.get("remove") for action in actions) or any(file.get("deletionVector") for file in added):
@@ -259,7 +259,7 @@ def _inputs_of(found: Found, pattern: str, options: ReadOptions) -> Iterator[Inp
         for name in names:
             splits_of.setdefault(name, []).append(split if found.kind == "folder" else None)
     if len(configs.entries) == 1 and (unnamed := [name for name in entries if name not in splits_of]):
-        log.warning("%s: left out what its card does not list: %s.", pattern, listed(unnamed))
+        log.warning("%s: left out what its card does not list: %s.", pattern, list_some(unnamed))
 
     is_media = options.format in layout.MEDIA_FOLDERS or (not options.format and all(map(layout.media_of, entries)))
     is_declared = bool(configs.entries[config].get("data_files"))
@@ -310,7 +310,7 @@ def _data_entries(found: Found, entries: list[Entry], kind: Format | None) -> li
             else ""
         )
         log.warning(
-            "%s: left out what is not %s data: %s.%s", found.storage.location, kind or "known", listed(others), hint
+            "%s: left out what is not %s data: %s.%s", found.storage.location, kind or "known", list_some(others), hint
         )
     return data
 
@@ -320,9 +320,11 @@ def _one_format(files: Sequence[Input]) -> Format:
     for file in files:
         names.setdefault(layout.format_of(file.path) or layout.collection_of(file.path), []).append(file.name)
     if None in names:
-        raise SpecError(f"{listed(names[None], 3)}: unknown format. Set `format`, or use one of {layout.EXTENSIONS}.")
+        raise SpecError(
+            f"{list_some(names[None], 3)}: unknown format. Set `format`, or use one of {layout.EXTENSIONS}."
+        )
     if len(names) > 1:
-        found = "; ".join(f"{kind}: {listed(paths, 2)}" for kind, paths in names.items())
+        found = "; ".join(f"{kind}: {list_some(paths, 2)}" for kind, paths in names.items())
         raise SpecError(f"the input mixes formats ({found}). Narrow it with a glob, or set `format`.")
     return next(filter(None, names))
 
@@ -339,7 +341,7 @@ def with_splits(files: Sequence[Input], given: Sequence[str] | None) -> list[Inp
         return [file.model_copy(update={"split": None}) for file in files]
     if named not in ([], ["train"]) and (unnamed := [file.name for file in files if not file.split]):
         raise SpecError(
-            f"some files name a split ({', '.join(named)}) but {listed(unnamed, 3)} do not. "
+            f"some files name a split ({', '.join(named)}) but {list_some(unnamed, 3)} do not. "
             "Move those into a split's folder, or name the files by a glob to put all in one split."
         )
     return list(files)

@@ -13,7 +13,7 @@ from shardmill.inputs import layout
 from shardmill.metadata import paths
 from shardmill.metadata.card import card_entries
 from shardmill.names import SPLIT
-from shardmill.runtime.units import listed
+from shardmill.runtime.units import list_some
 from shardmill.spec.keys import Format
 
 Keys = dict[str, int | str | None]
@@ -153,7 +153,7 @@ class Configs:
     def choose(self, config: str | None) -> str:
         """Return the name of the config that was asked for, or of the default one."""
         config = config or self.default
-        names = listed(list(self.entries), 20)
+        names = list_some(list(self.entries), 20)
         if config is None:
             raise SpecError(f"{self.where} has several configs; name one of {names} (--config).")
         if config not in self.entries:

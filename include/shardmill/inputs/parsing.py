@@ -103,23 +103,23 @@ class FileReader:
     def infer(self, files: Iterable[InputFile]) -> pa.Schema | None:
         """Return the types that hold every value of every file, or None for a format that states its own."""
         if not isinstance(self._format, UntypedFormat):
-            self._format.all_files = [partial(self._opened, file) for file in files]
+            self._format.all_files = [partial(self._open, file) for file in files]
             return None
         inference = self._format.inference()
         for file in files:
-            with self._opened(file) as stream:
+            with self._open(file) as stream:
                 self._spool.keep(file.name, inference.add(stream, file.name))
         return inference.schema()
 
     def read(self, file: InputFile, schema: pa.Schema | None) -> Iterator[Any]:
         """Yield a file's rows as batches, renamed and with its folder keys. `schema` is what `infer` returned."""
-        with self._explained(file):
+        with self._explain_errors(file):
             for batch in self._batches(file, schema):
                 if isinstance(batch, pa.Table):
                     check_rows(batch)
                 if self._options.rename or file.keys:
                     for table in tables_of(batch, self._columns):
-                        yield _with_keys(self._renamed(table, file), file.keys)
+                        yield _with_keys(self._rename(table, file), file.keys)
                 else:
                     yield batch
 
@@ -129,19 +129,19 @@ class FileReader:
             yield from self._parsed_anew(file, schema)
             return
         rows = rows_per_table(schema)
-        pieces = (table.slice(start, rows) for table in parsed for start in range(0, len(table), rows))
+        slices = (table.slice(start, rows) for table in parsed for start in range(0, len(table), rows))
         try:
-            yield from map_on_cores(partial(self._format.convert, schema=schema), pieces)
+            yield from map_on_cores(partial(self._format.convert, schema=schema), slices)
         except REFUSALS:
             for _ in self._parsed_anew(file, schema):  # only the text knows the line, and so raises a better error
                 pass
             raise
 
     def _parsed_anew(self, file: InputFile, schema: pa.Schema | None) -> Iterator[Any]:
-        with self._opened(file) as stream:
+        with self._open(file) as stream:
             yield from self._format.read(stream, file.name, schema)
 
-    def _renamed(self, table: pa.Table, file: InputFile) -> pa.Table:
+    def _rename(self, table: pa.Table, file: InputFile) -> pa.Table:
         new_names = self._options.rename
         absent = new_names.keys() - set(table.column_names)
         if absent:
@@ -152,12 +152,12 @@ class FileReader:
         return pa.Table.from_arrays(table.columns, schema=with_columns_renamed(table.schema, new_names))
 
     @contextmanager
-    def _opened(self, file: InputFile) -> Iterator[BinaryIO]:
+    def _open(self, file: InputFile) -> Iterator[BinaryIO]:
         """Open and decompress a file."""
-        with self._explained(file), ExitStack() as stack:
+        with self._explain_errors(file), ExitStack() as stack:
             stream = stack.enter_context(file.open())
             if compression := compression_of(file.name):
-                stream = stack.enter_context(_decompressed(stream, compression))
+                stream = stack.enter_context(_decompress(stream, compression))
                 if self._format.needs_seeking:
                     unpacked = stack.enter_context(TemporaryFile())
                     shutil.copyfileobj(stream, unpacked)
@@ -166,7 +166,7 @@ class FileReader:
             yield stream
 
     @contextmanager
-    def _explained(self, file: InputFile) -> Iterator[None]:
+    def _explain_errors(self, file: InputFile) -> Iterator[None]:
         """Turn whatever shows a file to be unreadable into a `DataError`."""
         read_errors: tuple[type[Exception], ...] = (*_READ_ERRORS, *self._format.parse_errors)
         try:
@@ -191,7 +191,7 @@ class FileReader:
             raise DataError(f"{file.name} cannot be read as {self._kind}: {error}") from None
 
 
-def _decompressed(stream: BinaryIO, compression: str) -> BinaryIO:
+def _decompress(stream: BinaryIO, compression: str) -> BinaryIO:
     if compression == "xz":  # which Arrow lacks
         return cast(BinaryIO, lzma.LZMAFile(stream))
     return cast(BinaryIO, pa.CompressedInputStream(stream, compression))

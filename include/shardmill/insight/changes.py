@@ -10,11 +10,11 @@ from datetime import timedelta
 from itertools import pairwise
 
 from shardmill.arrow import schemas
-from shardmill.insight.findings import Finding, Kind, Subject, moment_text
+from shardmill.insight.findings import Finding, FindingKind, Subject, moment_text
 from shardmill.metadata.head import Head, Summary, Totals
 from shardmill.metadata.log_records import Step
 from shardmill.names import APPENDED
-from shardmill.runtime.units import counted, listed
+from shardmill.runtime.units import counted, list_some
 from shardmill.spec.keys import Checks
 from shardmill.spec.periods import period_of
 
@@ -33,7 +33,7 @@ def find_changes(subject: Subject) -> list[Finding]:
     unseen = {name for step, _ in steps for name, change in step.partitions.items() if change.changes_manifest}
     accept = subject.command("tag", _ACCEPTED + head.snapshot[:8], "--snapshot", head.snapshot)
 
-    def finding(kind: Kind, text: str, partitions: Sequence[str], remedy: str = "") -> Finding:
+    def finding(kind: FindingKind, text: str, partitions: Sequence[str], remedy: str = "") -> Finding:
         is_news = not unseen.isdisjoint(partitions)
         advice = f"{remedy} If this is as it should be, {accept} says so." if is_news else ""
         return Finding(kind=kind, text=text + advice, partitions=tuple(partitions), needs_attention=is_news)
@@ -53,9 +53,9 @@ def find_changes(subject: Subject) -> list[Finding]:
         before, after = (head.partitions[name] for name in pair)
         where = f"change from partition {pair[0]} to {pair[1]}"
         if differences := _column_changes(head, before, after):
-            findings.append(finding("schema", f"The columns {where}: {listed(differences)}.", pair))
+            findings.append(finding("schema", f"The columns {where}: {list_some(differences)}.", pair))
         if differences := _split_changes(before, after, goes_by_groups):
-            findings.append(finding("splits", f"The splits {where}: {listed(differences)}.", pair))
+            findings.append(finding("splits", f"The splits {where}: {list_some(differences)}.", pair))
     return findings
 
 

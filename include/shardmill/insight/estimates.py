@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrow.canonical import plain_table
+from shardmill.arrow.canonical import canonical_table
 from shardmill.arrow.schemas import quoted
 from shardmill.arrow.sizes import raw_size
 from shardmill.arrow.values import as_array
@@ -19,7 +19,7 @@ from shardmill.parquet.writing.groups import encode_group
 from shardmill.parquet.writing.shards import GROUP_BYTES
 from shardmill.reader.data_files import DataFile
 from shardmill.reader.fetch import Fetcher
-from shardmill.runtime.threads import each
+from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import human_size
 from shardmill.spec import DestinationSettings, Settings
 
@@ -39,7 +39,7 @@ class Estimates:
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _GroupSample:
     schema: pa.Schema
     columns: dict[str, ColumnStats]
     rows: int
@@ -70,7 +70,7 @@ def estimate(files: Sequence[DataFile]) -> Estimates | None:
             picks.append((file, index, times / _SAMPLES * total / file.size * sum(sizes) / sizes[index]))
     if not picks:
         return None
-    samples = each(lambda pick: _sample(fetcher, pick[0], pick[1]), picks, workers=2)
+    samples = parallel_map(lambda pick: _sample(fetcher, pick[0], pick[1]), picks, workers=2)
     weighted = [(sample, weight) for sample, (_, _, weight) in zip(samples, picks, strict=True)]
     columns = merged_columns(
         {
@@ -98,11 +98,11 @@ def estimate(files: Sequence[DataFile]) -> Estimates | None:
     )
 
 
-def _sample(fetcher: Fetcher, file: DataFile, index: int) -> _Sample:
+def _sample(fetcher: Fetcher, file: DataFile, index: int) -> _GroupSample:
     footer = fetcher.footer(file)
     group, leaves = footer.metadata.row_group(index), leaves_of(footer.schema_arrow)
     raw, memory, first = Counter[str](), 0, None
-    for table in map(plain_table, fetcher.tables(file, index, list(leaves), GROUP_BYTES)):
+    for table in map(canonical_table, fetcher.tables(file, index, list(leaves), GROUP_BYTES)):
         first = table if first is None else first
         memory += table.nbytes
         raw.update({name: raw_size(table[name]) for name in leaves})
@@ -119,7 +119,7 @@ def _sample(fetcher: Fetcher, file: DataFile, index: int) -> _Sample:
     again = encode_group(first, _DEFAULTS).columns
     repacked = sum(stats.stored * (raw[name] / stats.raw if stats.raw else 1) for name, stats in again.items())
     narrow = {name: fits_float32(as_array(first[name])) for name in leaves}
-    return _Sample(first.schema, columns, group.num_rows, memory, repacked, narrow)
+    return _GroupSample(first.schema, columns, group.num_rows, memory, repacked, narrow)
 
 
 def _main_encoding(encodings: Sequence[str]) -> str:

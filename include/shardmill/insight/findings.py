@@ -10,13 +10,13 @@ from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log
 from shardmill.spec import Spec
 
-Kind = Literal["destination", "missing", "unfinished", "unusual", "replaced", "schema", "splits"]
+FindingKind = Literal["destination", "missing", "unfinished", "unusual", "replaced", "schema", "splits"]
 
 
 class Finding(Record):
     """One thing that is worth knowing about a dataset."""
 
-    kind: Kind
+    kind: FindingKind
     text: str  # whole sentences, with each advised command between backticks
     partitions: tuple[str, ...] = ()
     needs_attention: bool = True

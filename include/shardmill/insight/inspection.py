@@ -122,7 +122,7 @@ def _inspect_plain(
     facts: dict[str, Any] = {}
     if sample and files and (estimates := estimate(files)):
         try:
-            schema = schemas.unified(estimates.schemas, "the files differ", grow=True)
+            schema = schemas.unify(estimates.schemas, "the files differ", grow=True)
         except DataError as error:
             schema = estimates.schemas[0]
             notes.append(f"{error.finding.capitalize()} The first sample's schema is shown.")

@@ -12,7 +12,7 @@ from shardmill.locations import Connect
 from shardmill.names import MAX_PARTITIONS
 from shardmill.repo import open_destination
 from shardmill.repo.log import Log
-from shardmill.runtime.units import counted, listed
+from shardmill.runtime.units import counted, list_some
 from shardmill.spec import Spec
 from shardmill.spec.loading import load_folder
 from shardmill.spec.periods import period_of
@@ -77,7 +77,7 @@ def _published_upstream(subject: Subject, spec: Spec, cutoff: datetime, connect:
     upstream = load_folder(folder).specs.get(spec.after or "")
     if upstream is None:
         raise ShardmillError(f"this spec runs after {spec.after}, but no sound spec in {folder} has that name.")
-    log = Log(open_destination(next(iter(upstream.destinations.values())), connect).readable())
+    log = Log(open_destination(next(iter(upstream.destinations.values())), connect).snapshot_for_reading())
     latest_steps = takewhile(lambda step: step.time is not None and step.time > cutoff, log.steps(skip_damage=True))
     too_new = {name for step in latest_steps for name in step.partitions}
     first = min(subject.log.snapshot.head.partitions, default="")
@@ -108,4 +108,4 @@ def _gaps(partitions: Sequence[str]) -> list[Finding]:
 def _spans(missing: Collection[str], expected: Sequence[str]) -> str:
     """Name the missing partitions, with "first to last" for those that follow each other."""
     stretches = [list(names) for is_missing, names in groupby(expected, set(missing).__contains__) if is_missing]
-    return listed([f"{names[0]} to {names[-1]}" if names[1:] else names[0] for names in stretches], 10)
+    return list_some([f"{names[0]} to {names[-1]}" if names[1:] else names[0] for names in stretches], 10)

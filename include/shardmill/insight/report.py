@@ -17,7 +17,7 @@ from shardmill.insight.findings import Subject, moment_text
 from shardmill.insight.inspection import Inspection, inspect_snapshot
 from shardmill.insight.status import Assessment, Status
 from shardmill.metadata.head import Head
-from shardmill.runtime.units import counted, human_count, human_size, listed
+from shardmill.runtime.units import counted, human_count, human_size, list_some
 from shardmill.spec.periods import Period, period_of
 from shardmill.upkeep.versions import LogEntry, log_entries
 
@@ -77,7 +77,7 @@ def render_report(assessment: Assessment) -> str:
         "commas": "{:,}".format,
         "counted": counted,
         "human": human_count,
-        "listed": listed,
+        "listed": list_some,
         "moment": moment_text,
         "size": human_size,
         "with_code": _with_code,
@@ -130,9 +130,11 @@ def _charts(head: Head, status: Status) -> list[Chart]:
 
 def _with_code(text: str) -> Markup:
     """Escape a message, and set what it has between backticks as code."""
-    pieces = re.split(r"`([^`]+)`", text)
+    fragments = re.split(r"`([^`]+)`", text)
     code = Markup("<code>{}</code>")
-    return Markup().join(code.format(piece) if position % 2 else piece for position, piece in enumerate(pieces))
+    return Markup().join(
+        code.format(fragment) if position % 2 else fragment for position, fragment in enumerate(fragments)
+    )
 
 
 def axis_of(partitions: Collection[str]) -> Axis:

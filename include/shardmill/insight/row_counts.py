@@ -10,7 +10,7 @@ from shardmill.errors import ShardmillError
 from shardmill.metadata.card import card_entries
 from shardmill.reader.fetch import Fetcher
 from shardmill.reader.plain_index import PlainDataset
-from shardmill.runtime.threads import each
+from shardmill.runtime.threads import parallel_map
 
 _SERVER = "https://datasets-server.huggingface.co"
 
@@ -97,7 +97,7 @@ def _from_server(
 def _from_footers(dataset: PlainDataset, wanted: set[tuple[str, str]]) -> RowCounts:
     files = [(split, file) for config, split in sorted(wanted) for file in dataset.configs[config][split]]
     fetcher = Fetcher()
-    rows = each(lambda item: int(fetcher.footer(item[1]).metadata.num_rows), files, workers=16)
+    rows = parallel_map(lambda item: int(fetcher.footer(item[1]).metadata.num_rows), files, workers=16)
     folders = ["/".join(f"{key}={value}" for key, value in file.keys.items()) for _, file in files]
     return RowCounts(
         _summed((split, count) for (split, _), count in zip(files, rows, strict=True)),

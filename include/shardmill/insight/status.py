@@ -15,7 +15,7 @@ from shardmill.metadata.records import Record
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log
 from shardmill.runtime.progress import Listener
-from shardmill.runtime.units import counted, listed
+from shardmill.runtime.units import counted, list_some
 from shardmill.spec import Spec
 from shardmill.upkeep.audit import Audit
 from shardmill.upkeep.verify import Verification, audit_all, current_or_none
@@ -122,8 +122,8 @@ def _destination_findings(audit: Audit, spec_file: str | None) -> list[Finding]:
     if spec_file and (lost := list(audit.lost_partitions)):
         commands = [command("run", spec_file, "--partition", name) for name in lost]
         texts.append(
-            f"{audit.location}: no other destination can mend partition {listed(lost)}. "
-            f"To make the rows again: {listed(commands)}."
+            f"{audit.location}: no other destination can mend partition {list_some(lost)}. "
+            f"To make the rows again: {list_some(commands)}."
         )
     findings = [Finding(kind="destination", text=text, partitions=audit.damaged_partitions) for text in texts]
     notes = [f"{audit.location}: {note}." for note in audit.notes]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrow.canonical import plain_table
+from shardmill.arrow.canonical import canonical_table
 from shardmill.arrow.selecting import drop_nulls
 from shardmill.errors import SpecError
 from shardmill.metadata.records import Record
@@ -27,7 +27,7 @@ from shardmill.reader.index import Index, RowGroup, View
 from shardmill.reader.opening import open_index
 from shardmill.repo.log import Reference
 from shardmill.runtime.progress import Listener, Progress, log_progress
-from shardmill.runtime.threads import each, ordered_map
+from shardmill.runtime.threads import ordered_map, parallel_map
 from shardmill.runtime.units import counted, human_size
 
 _FIRST_GROUPS = 32  # fewer would judge the spread between groups too loosely
@@ -55,7 +55,7 @@ class Limits:
     max_bytes: int = 2_000_000_000
 
 
-class _Count(NamedTuple):
+class _TokenTotal(NamedTuple):
     tokens: float
     margin: float  # half of the 95% range
     sampled_rows: int
@@ -135,7 +135,9 @@ class _Population:
             if room < 1:
                 break
             batch = files[len(known) : len(known) + room]
-            self.bytes_read += sum(each(lambda file: footer_cost(file, self._index.fetcher.footer_bytes(file)), batch))
+            self.bytes_read += sum(
+                parallel_map(lambda file: footer_cost(file, self._index.fetcher.footer_bytes(file)), batch)
+            )
             known += batch
         self._charged.update(known)
         return known
@@ -177,17 +179,17 @@ class _Population:
     def texts(self, group: RowGroup) -> Iterator[pa.Array]:
         for table in self._index.fetcher.tables(group.file, group.number, [self._column], BATCH_BYTES):
             if table.num_columns:
-                check_text_column((table := plain_table(table)).schema, self._column)
+                check_text_column((table := canonical_table(table)).schema, self._column)
                 yield from table[0].cast(pa.large_string()).chunks
 
 
-def _count_all(population: _Population, counter: Counter, progress: Listener) -> _Count:
+def _count_all(population: _Population, counter: Counter, progress: Listener) -> _TokenTotal:
     tokens = 0
     groups = [group for group in population.groups if population.afford(group)]
     for number, arrays in enumerate(ordered_map(lambda group: list(population.texts(group)), groups, 2, 2), 1):
         tokens += sum(int(counter(drop_nulls(texts)).sum()) for texts in arrays)
         progress(Progress(f"Counted {number:,} of {counted(len(groups), 'row group')}.", number, len(groups)))
-    return _Count(tokens, 0, population.rows, "exact")
+    return _TokenTotal(tokens, 0, population.rows, "exact")
 
 
 class _Sampling:
@@ -198,10 +200,10 @@ class _Sampling:
         self._sizes: list[int] = []
         self._out_of_bytes = False
 
-    def run(self) -> _Count:
+    def run(self) -> _TokenTotal:
         groups, cap = self._population.groups, self._limits.max_rows
         if not groups or not self._population.size:
-            return _Count(0, 0, 0, "exact")
+            return _TokenTotal(0, 0, 0, "exact")
         count, draws = min(_FIRST_GROUPS, len(groups), cap // 2), min(_FIRST_DRAWS, cap)
         while True:
             self._draw(count, draws)
@@ -210,7 +212,7 @@ class _Sampling:
             self._progress(Progress(f"Sampled {counted(rows, 'row')} from {counted(len(self._samples), 'row group')}."))
             goal = (_MARGIN * self._limits.precision * tokens / quantile) ** 2
             if between + within <= goal and (tokens or len(self._samples) == len(groups)):
-                return _Count(tokens, margin, rows, "precision" if margin else "exact")
+                return _TokenTotal(tokens, margin, rows, "precision" if margin else "exact")
             count = len(self._samples)
             can_spread = not self._out_of_bytes and count < min(len(groups), cap // 2)
             can_deepen = draws < cap and within > max(goal - between, 0.1 * between)
@@ -221,7 +223,7 @@ class _Sampling:
                 draws = min(cap, ceil(draws * min(4, max(1.3, 1.1 * within / max(goal - between, goal / 4, 1)))))
             else:
                 by_bytes = self._out_of_bytes or (not self._population.complete and draws < cap)
-                return _Count(tokens, margin, rows, "max_bytes" if by_bytes else "max_rows")
+                return _TokenTotal(tokens, margin, rows, "max_bytes" if by_bytes else "max_rows")
 
     def _draw(self, count: int, draws: int) -> None:
         """Read groups up to `count`, and bring each up to its part of `draws`, within the cap on rows."""

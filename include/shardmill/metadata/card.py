@@ -97,7 +97,7 @@ class DamagedCardError(StoreError):
 
 
 @dataclass(frozen=True)
-class _Card:
+class _ParsedCard:
     """A README in its parts, each as it was written."""
 
     where: str
@@ -108,7 +108,7 @@ class _Card:
     newline: str
 
     @classmethod
-    def parse(cls, card: bytes | None, location: Location | str) -> "_Card":
+    def parse(cls, card: bytes | None, location: Location | str) -> "_ParsedCard":
         where = f"{location}/{paths.CARD}"
         try:
             text = (card or b"").decode("utf-8-sig")  # behind a byte order mark, `datasets` may overlook the keys
@@ -139,7 +139,7 @@ class _Card:
 
 def parse_card(card: bytes | None, where: Location | str) -> tuple[dict[str, Any], str]:
     """A card's YAML keys and its prose."""
-    parsed = _Card.parse(card, where)
+    parsed = _ParsedCard.parse(card, where)
     return parsed.keys, parsed.prose
 
 
@@ -151,7 +151,7 @@ def card_entries(keys: dict[str, Any], key: str) -> list[dict[str, Any]]:
 
 def check_editable(card: bytes | None, where: Location | str, about: About | None = None) -> None:
     """Refuse a card in which some dataset's keys could not be written without touching the user's."""
-    parsed = _Card.parse(card, where)
+    parsed = _ParsedCard.parse(card, where)
     keys = with_about(parsed.keys, parsed.prose, about, parsed.newline)[0] if about else parsed.keys
     parsed.rewrite(_with_entries(keys, {}), "")
     parsed.rewrite(_with_entries(keys, {key: {"description": "Any other entry"} for key in _OUR_KEYS}), "")
@@ -159,7 +159,7 @@ def check_editable(card: bytes | None, where: Location | str, about: About | Non
 
 def render_card(head: Head, card: bytes | None, where: Location | str, about: About | None = None) -> bytes:
     """`card` brought up to date with `head`, and with a spec. Rendering the result again changes nothing."""
-    parsed = _Card.parse(card, where)
+    parsed = _ParsedCard.parse(card, where)
     keys, prose, newline = parsed.keys, parsed.prose, parsed.newline
     if about:
         keys, prose = with_about(keys, prose, about, newline)
@@ -172,7 +172,7 @@ def render_card(head: Head, card: bytes | None, where: Location | str, about: Ab
     return parsed.rewrite(_with_entries(keys, _our_entries(head, parsed)), before + section + after)
 
 
-def _our_entries(head: Head, card: _Card) -> dict[str, dict[str, Any]]:
+def _our_entries(head: Head, card: _ParsedCard) -> dict[str, dict[str, Any]]:
     """Return our config's entry under each of our keys. A dataset without rows has none."""
     if not head.splits:
         return {}

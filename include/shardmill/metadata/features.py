@@ -21,7 +21,7 @@ FeaturePath = tuple[str | None, ...]  # a name for each struct field, and None f
 MEDIA = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 MEDIA_KINDS = frozenset({"image", "audio", "video", "pdf", "nifti", "mesh", "bio_sequence", "bio_structure"})
 
-# The dtypes that are stored as another: by shardmill, which keeps plain types, or by Parquet, which lacks them.
+# The dtypes that are stored as another: by shardmill, which keeps canonical types, or by Parquet, which lacks them.
 _STORED_AS = {
     "large_string": "string",
     "string_view": "string",
@@ -90,8 +90,8 @@ def for_every_item(leaf: Feature, kind: pa.DataType) -> Feature:
     return feature
 
 
-def reduced(feature: Feature | None, kind: pa.DataType) -> Feature | None:
-    """Return the parts of a feature that fit a plain type and say more than it does, or None if there are none."""
+def reduce_feature(feature: Feature | None, kind: pa.DataType) -> Feature | None:
+    """Return the parts of a feature that fit a canonical type and say more than it does, or None if there are none."""
     if not feature:
         return None
     if list_key(feature):
@@ -99,13 +99,13 @@ def reduced(feature: Feature | None, kind: pa.DataType) -> Feature | None:
     if "struct" in feature:
         return _reduced_struct(feature, kind) if types.is_struct(kind) else None
     is_changed_by_parquet = kind_and_settings(feature)[0] == "date64" or is_in_seconds(feature)
-    says_more = is_changed_by_parquet or feature != completed({}, kind)
+    says_more = is_changed_by_parquet or feature != complete_feature({}, kind)
     return feature if says_more and _leaf_fits(feature, kind) else None
 
 
 def _reduced_list(feature: Feature, kind: pa.DataType) -> Feature | None:
     key = list_key(feature) or "list"
-    items = reduced(feature[key], kind.value_type)
+    items = reduce_feature(feature[key], kind.value_type)
     identity = {"id": feature["id"]} if "id" in feature else {}
     if key == "large_list" and not types.is_fixed_size_list(kind):
         return {"large_list": items or {}, **identity}
@@ -118,7 +118,7 @@ def _reduced_struct(feature: Feature, kind: pa.StructType) -> Feature | None:
     given = struct_fields(feature)
     entries = []
     for field in kind:
-        if inner := reduced(given.get(field.name), field.type):
+        if inner := reduce_feature(given.get(field.name), field.type):
             entries.append({"name": field.name, **inner})
     return {"struct": entries} if entries else None
 
@@ -153,27 +153,31 @@ def _holds(kind: pa.DataType, dtype: str) -> bool:
 
 def card_features(schema: pa.Schema) -> list[Feature]:
     """Return the features of all columns in full, as `datasets` reads them from a card."""
-    return [{"name": field.name, **completed(feature_of(field) or {}, field.type)} for field in schema]
+    return [{"name": field.name, **complete_feature(feature_of(field) or {}, field.type)} for field in schema]
 
 
-def completed(feature: Feature, kind: pa.DataType) -> Feature:
+def complete_feature(feature: Feature, kind: pa.DataType) -> Feature:
     """Return a feature in full. The type says whatever the feature leaves out."""
     if "dtype" in feature and _leaf_fits(feature, kind):
         return feature
     key = list_key(feature)
     if key and is_any_list(kind):
-        return {**feature, key: completed(feature[key], kind.value_type)}
+        return {**feature, key: complete_feature(feature[key], kind.value_type)}
     leaf, shape = tensor_parts(kind)
     if _is_array(kind):
         return {"dtype": {f"array{len(shape)}_d": {"shape": list(shape), "dtype": _dtype(leaf)}}}
     if shape:
         length = {} if shape[0] is None else {"length": shape[0]}
-        return {"list": completed({}, kind.value_type), **length}
+        return {"list": complete_feature({}, kind.value_type), **length}
     if types.is_map(kind):
-        return {"list": completed({}, pa.struct([kind.key_field, kind.item_field]))}
+        return {"list": complete_feature({}, pa.struct([kind.key_field, kind.item_field]))}
     if types.is_struct(kind):
         given = struct_fields(feature)
-        return {"struct": [{"name": field.name, **completed(given.get(field.name, {}), field.type)} for field in kind]}
+        return {
+            "struct": [
+                {"name": field.name, **complete_feature(given.get(field.name, {}), field.type)} for field in kind
+            ]
+        }
     return {"dtype": _dtype(kind)}
 
 

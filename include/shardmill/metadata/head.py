@@ -152,7 +152,7 @@ class Head(StoredRecord):
 
     @cached_property
     def arrow_schema(self) -> pa.Schema:
-        return schemas.unified(map(schemas.load, self.schemas.values()), "the dataset", grow=True)
+        return schemas.unify(map(schemas.load, self.schemas.values()), "the dataset", grow=True)
 
     def schema_without(self, partitions: Container[str]) -> pa.Schema | None:
         """Return the schema of the other partitions, or None if they hold no rows."""
@@ -160,7 +160,7 @@ class Head(StoredRecord):
         names = dict.fromkeys(name for summary in others for name in summary.schemas)
         if not names:
             return None
-        return schemas.unified((schemas.load(self.schemas[name]) for name in names), "the dataset", grow=True)
+        return schemas.unify((schemas.load(self.schemas[name]) for name in names), "the dataset", grow=True)
 
     def partial_token_counts(self, split: str | None = None) -> list[str]:
         """Describe the token counts that some partitions have, for when they make no total."""

@@ -144,7 +144,7 @@ class Part(Record):
         )
 
 
-class _Splits(Record):
+class _WithSplits(Record):
     splits: dict[SplitName, Part]
 
     @property
@@ -185,7 +185,7 @@ class Dependencies(Record):
         return short_hash(self.model_dump())
 
 
-class Receipt(_Splits):
+class Receipt(_WithSplits):
     """What one attempt at one chunk made."""
 
     chunk: Natural
@@ -200,7 +200,7 @@ class Receipt(_Splits):
         return self.depends_on or Dependencies()
 
 
-class Manifest(_Splits, StoredRecord):
+class Manifest(_WithSplits, StoredRecord):
     """The shards of one partition."""
 
     partition: PartitionName

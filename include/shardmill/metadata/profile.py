@@ -60,7 +60,7 @@ def _range(low: float, high: float, mean: float) -> dict[str, Any]:
 
 
 def profile_column(column: pa.Array) -> Profile:
-    """Return the profile of an array of a plain type."""
+    """Return the profile of an array of a canonical type."""
     items, null_items, empty = as_list(column), 0, 0
     if types.is_list(items.type) or is_bytes(items.type):
         empty = len(items) - np.count_nonzero(lengths(items)) - items.null_count

@@ -45,7 +45,7 @@ class _Node:
     event: Any  # the parser's first for it
     start: int
     end: int
-    items: list["_Item"] = field(default_factory=list)
+    items: list["_YamlItem"] = field(default_factory=list)
 
     @property
     def is_flow(self) -> bool:
@@ -53,7 +53,7 @@ class _Node:
 
 
 @dataclass
-class _Item:
+class _YamlItem:
     """A mapping's key and value, or a list's element. In block style it runs from the key or dash to a line's end."""
 
     start: int
@@ -63,10 +63,10 @@ class _Item:
 
 
 @dataclass
-class _Change:
+class _TextEdit:
     """What becomes of an item. Without an `item` it is an addition, and without `new` a removal."""
 
-    item: _Item | None
+    item: _YamlItem | None
     key: str | None
     old: Any
     new: Any
@@ -117,7 +117,7 @@ class _Editor:
                 key, value = getattr(following, "value", None), self._read_node(next(events), events)
             elif not node.is_flow:
                 start = self._dashes[bisect_left(self._dashes, start) - 1]
-            node.items.append(_Item(start, value.end if node.is_flow else self._line_end(value.end), key, value))
+            node.items.append(_YamlItem(start, value.end if node.is_flow else self._line_end(value.end), key, value))
         if node.is_flow:
             assert following.end_mark  # only an event made by hand has none
             node.end = following.end_mark.index
@@ -125,7 +125,7 @@ class _Editor:
             node.start, node.end = node.items[0].start, node.items[-1].end
         return node
 
-    def _edit_collection(self, node: _Node, changes: list[_Change]) -> str:
+    def _edit_collection(self, node: _Node, changes: list[_TextEdit]) -> str:
         column = self._column(node.start)
         # What lies before an item: a comma or a line break, with any comments.
         gaps = {after.start: self._text[before.end : after.start] for before, after in pairwise(node.items)}
@@ -140,7 +140,7 @@ class _Editor:
             text += gap + line_break.join(lines) if lines else gap.rpartition("\n")[0].removesuffix("\r")
         return text.removeprefix(line_break)
 
-    def _edit_flow(self, node: _Node, changes: list[_Change], gaps: dict[int, str], column: int) -> str:
+    def _edit_flow(self, node: _Node, changes: list[_TextEdit], gaps: dict[int, str], column: int) -> str:
         text, displaced = "", []
         for change in changes:
             gap = gaps.get(change.item.start, ", ") if change.item else ", "
@@ -154,7 +154,7 @@ class _Editor:
         text += "".join(f" {comment}{self._line_break(column + 1)}" for comment in displaced)
         return self._text[node.start : node.items[0].start] + text + self._text[node.items[-1].end : node.end]
 
-    def _edit_item(self, change: _Change, column: int, is_flow: bool) -> tuple[str, list[str]]:
+    def _edit_item(self, change: _TextEdit, column: int, is_flow: bool) -> tuple[str, list[str]]:
         """Return an item's new text, and the comments that no longer have a place in it."""
         item = change.item
         if item and change.is_none:
@@ -234,19 +234,21 @@ def _check_top_level(root: _Node, old: dict[Any, Any], new: dict[Any, Any]) -> N
 def _hidden_keys(node: _Node, old: dict[Any, Any], new: dict[Any, Any]) -> list[Any]:
     """Return the keys that are to change, but that the text does not have exactly once."""
     counts = Counter(item.key for item in node.items)
-    return [key for key in old if counts[key] != 1 and not _Change(None, key, old[key], new.get(key, _ABSENT)).is_none]
+    return [
+        key for key in old if counts[key] != 1 and not _TextEdit(None, key, old[key], new.get(key, _ABSENT)).is_none
+    ]
 
 
-def _mapping_changes(node: _Node, old: dict[Any, Any], new: dict[Any, Any]) -> list[_Change]:
-    present = [_Change(item, item.key, old.get(item.key, _ABSENT), new.get(item.key, _ABSENT)) for item in node.items]
-    return present + [_Change(None, key, _ABSENT, value) for key, value in new.items() if key not in old]
+def _mapping_changes(node: _Node, old: dict[Any, Any], new: dict[Any, Any]) -> list[_TextEdit]:
+    present = [_TextEdit(item, item.key, old.get(item.key, _ABSENT), new.get(item.key, _ABSENT)) for item in node.items]
+    return present + [_TextEdit(None, key, _ABSENT, value) for key, value in new.items() if key not in old]
 
 
-def _list_changes(node: _Node, old: list[Any], new: list[Any]) -> list[_Change]:
+def _list_changes(node: _Node, old: list[Any], new: list[Any]) -> list[_TextEdit]:
     matcher = SequenceMatcher(a=list(map(repr, old)), b=list(map(repr, new)), autojunk=False)
     changes = []
     for _, old_start, old_end, new_start, new_end in matcher.get_opcodes():
         for was, becomes in zip_longest(range(old_start, old_end), range(new_start, new_end)):
             item, before = (None, _ABSENT) if was is None else (node.items[was], old[was])
-            changes.append(_Change(item, None, before, _ABSENT if becomes is None else new[becomes]))
+            changes.append(_TextEdit(item, None, before, _ABSENT if becomes is None else new[becomes]))
     return changes

@@ -9,6 +9,8 @@ import pyarrow.parquet as pq
 from shardmill.errors import DataError
 from shardmill.runtime.units import counted
 
+Span = tuple[int, int]  # of bytes in a file: the start and the length
+
 BATCH_BYTES = 64_000_000
 _MAX_BATCH_ROWS = 1 << 20
 _SAMPLE_ROWS = 32

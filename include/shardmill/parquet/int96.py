@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pyarrow import types
 
-from shardmill.arrow.canonical import plain
-from shardmill.arrow.schemas import is_any_list, plain_type, quoted, unified
+from shardmill.arrow.canonical import canonical_column
+from shardmill.arrow.schemas import canonical_type, is_any_list, quoted, unify
 from shardmill.arrow.selecting import drop_nulls
 from shardmill.arrow.values import as_list, list_slots, null_mask
 from shardmill.errors import DataError
@@ -25,10 +25,10 @@ from shardmill.parquet.wire import thrift
 from shardmill.parquet.wire.splice import MAGIC, file_ending, footer_bytes, view
 from shardmill.parquet.wire.structs import FIXED_LEN_BYTE_ARRAY, INT96, TypedFooter
 
-Unit = Literal["ns", "us"]
+TimeUnit = Literal["ns", "us"]
 _LAYOUT = np.dtype([("nanoseconds", "<i8"), ("day", "<i4")])
 _JULIAN_DAY_OF_1970 = 2_440_588
-_PER_SECOND: dict[Unit, int] = {"ns": 10**9, "us": 10**6}
+_PER_SECOND: dict[TimeUnit, int] = {"ns": 10**9, "us": 10**6}
 _SECONDS_PER_DAY = 86_400
 
 
@@ -42,7 +42,7 @@ class Fit:
     def __and__(self, other: "Fit") -> "Fit":
         return Fit(self.nanoseconds and other.nanoseconds, self.microseconds and other.microseconds)
 
-    def unit(self, where: object, column: str) -> Unit:
+    def unit(self, where: object, column: str) -> TimeUnit:
         """Return the finest unit that fits, or raise a `DataError` if none does."""
         if self.nanoseconds:
             return "ns"
@@ -68,7 +68,7 @@ class Int96Columns:
             schema = file.schema_arrow
             for name, leaves in leaves_of(schema).items():
                 if not positions.isdisjoint(leaves):
-                    self._types[name] = plain_type(schema.field(name).type, name)
+                    self._types[name] = canonical_type(schema.field(name).type, name)
         self.names = list(self._types)
         self._raw_metadata: pq.FileMetaData | None = None
 
@@ -88,19 +88,19 @@ class Int96Columns:
                     fits[name] &= _fit(leaf)
         return fits
 
-    def converted(self, raw: pa.Table, name: str, unit: Unit) -> pa.Table:
+    def converted(self, raw: pa.Table, name: str, unit: TimeUnit) -> pa.Table:
         """Return a raw table with one column as timestamps. What `unit` does not hold is cut off or wraps round."""
         column = _converted(_plain_column(raw, name), self._types[name], unit)
         position = raw.schema.get_field_index(name)
         return raw.set_column(position, raw.field(position).with_type(column.type), column)
 
-    def type_in(self, name: str, unit: Unit) -> pa.DataType:
+    def type_in(self, name: str, unit: TimeUnit) -> pa.DataType:
         """Return the type that `converted` gives a column."""
         raw_field = self.raw_metadata.schema.to_arrow_schema().field(name)
         no_rows = without_rows(pa.schema([raw_field]))
         return self.converted(no_rows, name, unit).field(name).type
 
-    def unit_in(self, name: str, known: pa.DataType | None) -> Unit | None:
+    def unit_in(self, name: str, known: pa.DataType | None) -> TimeUnit | None:
         """Return the unit that a column must have to join rows of the `known` type, if that settles it."""
         if known is None:
             return None
@@ -110,7 +110,7 @@ class Int96Columns:
 
 def _can_join(first: pa.DataType, second: pa.DataType) -> bool:
     try:
-        unified([pa.schema([("v", first)]), pa.schema([("v", second)])], "", grow=True)
+        unify([pa.schema([("v", first)]), pa.schema([("v", second)])], "", grow=True)
     except DataError:
         return False
     return True
@@ -133,7 +133,9 @@ def _with_int96_as_bytes(metadata: pq.FileMetaData) -> pq.FileMetaData:
 
 
 def _plain_column(table: pa.Table, name: str) -> pa.Array:
-    return plain(table.field(name), table[name], copy=True)  # a copy starts at offset 0, as `from_arrays` needs
+    return canonical_column(
+        table.field(name), table[name], copy=True
+    )  # a copy starts at offset 0, as `from_arrays` needs
 
 
 def _raw_leaves(raw: pa.Array, kind: pa.DataType) -> Iterator[pa.Array]:
@@ -149,7 +151,7 @@ def _raw_leaves(raw: pa.Array, kind: pa.DataType) -> Iterator[pa.Array]:
         yield from _raw_leaves(as_list(raw).flatten(), kind.field(0).type)
 
 
-def _converted(raw: pa.Array, kind: pa.DataType, unit: Unit) -> pa.Array:
+def _converted(raw: pa.Array, kind: pa.DataType, unit: TimeUnit) -> pa.Array:
     if raw.type == kind:
         return raw
     mask = null_mask(raw)
@@ -178,7 +180,7 @@ def _seconds_and_nanoseconds(raw: pa.Array) -> tuple[NDArray[np.int64], NDArray[
     return days * _SECONDS_PER_DAY + seconds, nanoseconds
 
 
-def _ticks(nanoseconds: NDArray[np.int64], unit: Unit) -> NDArray[np.int64]:
+def _ticks(nanoseconds: NDArray[np.int64], unit: TimeUnit) -> NDArray[np.int64]:
     return nanoseconds // (_PER_SECOND["ns"] // _PER_SECOND[unit])
 
 
@@ -188,7 +190,7 @@ def _fit(raw: pa.Array) -> Fit:
     return Fit(_in_range(seconds, nanoseconds, "ns"), are_whole_microseconds and _in_range(seconds, nanoseconds, "us"))
 
 
-def _in_range(seconds: NDArray[np.int64], nanoseconds: NDArray[np.int64], unit: Unit) -> bool:
+def _in_range(seconds: NDArray[np.int64], nanoseconds: NDArray[np.int64], unit: TimeUnit) -> bool:
     """Whether the earliest and the latest time can be counted in 64 bits."""
     if not len(seconds):
         return True

@@ -12,15 +12,13 @@ import pyarrow.parquet as pq
 from pyarrow import types
 
 from shardmill.arrow.values import as_array
-from shardmill.parquet.decoding import without_rows
+from shardmill.parquet.decoding import Span, without_rows
 from shardmill.parquet.lists.list_columns import ListColumn
 from shardmill.parquet.pieces import counts_its_rows
 from shardmill.parquet.wire import thrift
 from shardmill.parquet.wire.flat_pages import NotFlatError
 from shardmill.parquet.wire.splice import EncodedGroup, Page, split_pages, view
 from shardmill.parquet.wire.structs import DATA_PAGE, DICTIONARY_PAGE, ColumnChunk, ColumnMetaData, OffsetIndex
-
-Span = tuple[int, int]  # start and length
 
 
 class NotByPagesError(Exception):

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from shardmill.arrow.digests import Digest
-from shardmill.convert.normalizer import Shaper, unrounded
+from shardmill.convert.normalizer import Normalizer, without_rounding
 from shardmill.errors import SpecError
 from shardmill.inputs.discovery import Input, list_inputs, with_splits
 from shardmill.inputs.layout import MEDIA_FOLDERS
@@ -21,18 +21,18 @@ from shardmill.pipeline.generate import chunk_content
 from shardmill.pipeline.policies import WriteSplits
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, Progress
-from shardmill.sources.files import FileSource, survey_files
+from shardmill.sources.files import FileSource, fingerprint_files
 from shardmill.sources.media_folders import MediaSource
-from shardmill.sources.memory import MemorySource, Survey, batches_of, can_be_read_twice
+from shardmill.sources.memory import Fingerprint, MemorySource, batches_of, can_be_read_twice
 from shardmill.sources.source import Worker
-from shardmill.spec import ReadOptions, Settings, validated
+from shardmill.spec import ReadOptions, Settings, validate
 from shardmill.spec.keys import Format
 
 _SAMPLES = 16  # of the media files in a split; a later push that has any of them is refused
 
 
 @dataclass(frozen=True)
-class Surveyed:
+class Fingerprinted:
     """Rows that are ready to be planned."""
 
     source: FileSource | MediaSource | MemorySource
@@ -76,7 +76,7 @@ class Given(ABC):
         (self._default_split,) = settings.splits
 
     @abstractmethod
-    def survey(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Surveyed:
+    def fingerprint(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Fingerprinted:
         """Read the rows for a partition of the dataset that these snapshots show, the primary's first."""
 
 
@@ -85,16 +85,18 @@ class GivenBatches(Given):
         super().__init__(settings)
         self._batches = batches
 
-    def survey(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Surveyed:
+    def fingerprint(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Fingerprinted:
         if not can_be_read_twice(self._batches):
-            return Surveyed(MemorySource(batches=self._batches), {})
-        survey = Survey(self._settings.columns, self._settings.allow_new_columns, _dataset_schema(snapshots, partition))
+            return Fingerprinted(MemorySource(batches=self._batches), {})
+        fingerprint = Fingerprint(
+            self._settings.columns, self._settings.allow_new_columns, _dataset_schema(snapshots, partition)
+        )
         for batch in self._batches:
-            survey.add(batch)
-        digest = survey.digest.name()
-        source = MemorySource(batches=self._batches, digest=digest, rows=survey.digest.rows)
-        return Surveyed(
-            source, {self._default_split: {"the data": digest}} if source.rows else {}, survey.shaper.schema
+            fingerprint.add(batch)
+        digest = fingerprint.digest.name()
+        source = MemorySource(batches=self._batches, digest=digest, rows=fingerprint.digest.rows)
+        return Fingerprinted(
+            source, {self._default_split: {"the data": digest}} if source.rows else {}, fingerprint.normalizer.schema
         )
 
 
@@ -105,14 +107,16 @@ class GivenFiles(Given):
         self._inputs = inputs
         self._options = options
 
-    def survey(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Surveyed:
+    def fingerprint(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Fingerprinted:
         kind, inputs, options, settings = self._format, self._inputs, self._options, self._settings
-        survey = survey_files(inputs, kind, options, settings, _dataset_schema(snapshots, partition), progress)
+        fingerprint = fingerprint_files(
+            inputs, kind, options, settings, _dataset_schema(snapshots, partition), progress
+        )
         digests: dict[str, dict[str, str]] = {}
-        for file, digest in survey.digests:
+        for file, digest in fingerprint.digests:
             digests.setdefault(file.split or self._default_split, {})[file.name] = digest
-        source = FileSource.of(kind, inputs, settings.shard_size, options, Worker(), None, survey)
-        return Surveyed(source, digests, survey.shaped_schema, may_be_empty=kind in ("parquet", "arrow"))
+        source = FileSource.of(kind, inputs, settings.shard_size, options, Worker(), None, fingerprint)
+        return Fingerprinted(source, digests, fingerprint.shaped_schema, may_be_empty=kind in ("parquet", "arrow"))
 
 
 class GivenMedia(Given):
@@ -122,29 +126,29 @@ class GivenMedia(Given):
         super().__init__(settings)
         self._source = source
 
-    def survey(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Surveyed:
+    def fingerprint(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Fingerprinted:
         source = self._source
-        shaper = Shaper(unrounded(self._settings.columns), False, _dataset_schema(snapshots, partition))
+        normalizer = Normalizer(without_rounding(self._settings.columns), False, _dataset_schema(snapshots, partition))
         read = source.open("", Worker())
         digests: dict[str, Digest] = defaultdict(Digest)
         files: dict[str, set[str]] = defaultdict(set)  # the digest of each
         total = len(source.files)
         for chunk in source.chunks:
-            for own_split, table in read(chunk, shaper):
+            for own_split, table in read(chunk, normalizer):
                 split = own_split or self._default_split
                 digests[split].update(table)
                 files[split].update(map(xxhash.xxh3_128_hexdigest, pc.struct_field(table[0], "bytes").to_pylist()))
                 done = sum(digest.rows for digest in digests.values())
                 progress(Progress(f"Reading file {done} of {total}.", done, total))
-        shaper.finish("the input")
+        normalizer.finish("the input")
         recorded = {mark for snapshot in snapshots for _, mark in snapshot.head.holders()}
-        return Surveyed(
+        return Fingerprinted(
             source,
             {
                 split: {f"the {source.column} files of split {split}": digest.name()}
                 for split, digest in digests.items()
             },
-            shaper.schema,
+            normalizer.schema,
             samples={split: tuple(sorted(found)[:_SAMPLES]) for split, found in files.items()},
             repeats={split: tuple(sorted(found & recorded)) for split, found in files.items()},
         )
@@ -165,7 +169,7 @@ def given_rows(
     """Tell files from batches, and refuse what cannot be pushed before any destination is touched."""
     items = data if isinstance(data, list | tuple) else [data]
     if items and all(isinstance(item, str | os.PathLike) for item in items):
-        options = validated(ReadOptions, dict(read_options or {}), "push")
+        options = validate(ReadOptions, dict(read_options or {}), "push")
         kind, inputs = list_inputs([os.fspath(item) for item in items], options, {})
         inputs = with_splits(inputs, [split] if split else None)
         if kind in MEDIA_FOLDERS:

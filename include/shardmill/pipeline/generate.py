@@ -9,13 +9,13 @@ import pyarrow as pa
 from shardmill.arrow import schemas
 from shardmill.arrow.digests import Digest
 from shardmill.arrow.row_sums import add_row_sums, sum_rows
-from shardmill.convert.normalizer import Shaper
+from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import DataError, RowError
 from shardmill.metadata.manifest import Dependencies, Loss
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.pipeline.run import Run
-from shardmill.pipeline.splits import Splits, split_by_key, split_rows
+from shardmill.pipeline.splits import SplitTables, split_by_key, split_rows
 from shardmill.runtime.threads import ThreadPool
 from shardmill.sources.user_code import Modules
 from shardmill.storage.local_files import LocalNames
@@ -43,7 +43,7 @@ class Generation:
         self._index = index
         settings = run.plan.settings
         may_differ = run.plan.source.columns_may_differ or settings.allow_new_columns
-        self._shaper = Shaper(settings.columns, may_differ, run.plan.primary_schema)
+        self._normalizer = Normalizer(settings.columns, may_differ, run.plan.primary_schema)
         self._digests: dict[str, Digest] = defaultdict(Digest)
         self._rows = 0
         self._row_sum = 0
@@ -54,7 +54,7 @@ class Generation:
         self._tables.close()
 
     def _read(self) -> Generator[tuple[str | None, pa.Table], None, None]:
-        self._modules = yield from self._run.read_chunk(self._index, self._shaper)
+        self._modules = yield from self._run.read_chunk(self._index, self._normalizer)
 
     def __iter__(self) -> Iterator[tuple[str, pa.Table]]:
         with ThreadPool(1, "digest") as pool:
@@ -66,8 +66,8 @@ class Generation:
                 yield from splits
                 self._rows += len(table)
             digesting.result()
-        self._shaper.finish(f"chunk {self._index}")
-        for name in sorted(self._shaper.url_columns):
+        self._normalizer.finish(f"chunk {self._index}")
+        for name in sorted(self._normalizer.url_columns):
             log.warning(
                 "column %s names media by URL. The URLs are stored, and nothing is fetched.", schemas.quoted(name)
             )
@@ -84,10 +84,10 @@ class Generation:
         self._row_sum = add_row_sums(self._row_sum, sum_rows(table))
         for split, rows in splits:
             digest = self._digests[split]
-            if split not in self._plan.policy.contents:  # or else a survey has digested these rows
+            if split not in self._plan.policy.contents:  # or else `push` has digested these rows already
                 digest.update(rows)
 
-    def _split(self, table: pa.Table) -> Splits:
+    def _split(self, table: pa.Table) -> SplitTables:
         settings = self._plan.settings
         if settings.split_by is None:
             seed = int(short_hash("splits", self._plan.partition, self._index), 16)
@@ -99,21 +99,23 @@ class Generation:
             raise DataError(f"chunk {self._index}, row {row}: {error}") from None
 
     def tally(self) -> Tally:
-        shaper, tokens = self._shaper, self._plan.settings.tokens
-        surveyed = self._plan.policy.contents
+        normalizer, tokens = self._normalizer, self._plan.settings.tokens
+        fingerprinted = self._plan.policy.contents
         contents = {
-            split: chunk_content(surveyed.get(split) or digest.name(), shaper.schema, tokens.column if tokens else None)
+            split: chunk_content(
+                fingerprinted.get(split) or digest.name(), normalizer.schema, tokens.column if tokens else None
+            )
             for split, digest in self._digests.items()
         }
         inherited = self._plan.source.inherited_losses
-        losses = shaper.losses | {name: loss.then(shaper.losses.get(name)) for name, loss in inherited.items()}
-        embedded = shaper.embedded_files.record(LocalNames(self._run.worker.folder, self._plan.source.roots))
+        losses = normalizer.losses | {name: loss.then(normalizer.losses.get(name)) for name, loss in inherited.items()}
+        embedded = normalizer.embedded_files.record(LocalNames(self._run.worker.folder, self._plan.source.roots))
         return Tally(
             rows=self._rows,
             row_sum=self._row_sum,
             contents=contents,
             losses=losses,
-            fits_float32=shaper.fits_float32,
+            fits_float32=normalizer.fits_float32,
             depends_on=Dependencies(modules=dict(self._modules), embedded=embedded),
         )
 
@@ -123,8 +125,8 @@ class Generation:
         for location, stored in plan.dataset_schemas.items():
             known = schemas.load(stored)
             where = f"{location}: partition {plan.partition} does not fit the dataset"
-            ours = schemas.unified([known, schema], where, grow=True) if plan.source.columns_may_differ else schema
-            schemas.unified([known, ours], where, plan.settings.allow_new_columns)
+            ours = schemas.unify([known, schema], where, grow=True) if plan.source.columns_may_differ else schema
+            schemas.unify([known, ours], where, plan.settings.allow_new_columns)
 
 
 def chunk_content(digest: str, schema: pa.Schema | None, tokens_column: str | None) -> str:

@@ -10,7 +10,7 @@ from shardmill.metadata.records import Record
 from shardmill.names import short_hash, unique_id
 from shardmill.pipeline.plan import Plan
 from shardmill.repo.staging import Staging
-from shardmill.runtime.threads import each
+from shardmill.runtime.threads import parallel_map
 from shardmill.spec.keys import Checks
 
 _SHARED = "shared-"
@@ -148,7 +148,7 @@ class Journal:
 
     def _receipts_in(self, notes: Iterable[Note]) -> list[Receipt]:
         oldest_first = sorted(notes, key=lambda note: (note.time, note.attempt))
-        return [receipt for found in each(self._read_receipts, oldest_first) for receipt in found]
+        return [receipt for found in parallel_map(self._read_receipts, oldest_first) for receipt in found]
 
     def _read_receipts(self, note: Note) -> tuple[Receipt, ...]:
         try:

@@ -25,7 +25,7 @@ from shardmill.sources.memory import MemorySource
 from shardmill.sources.source import Worker
 from shardmill.spec import ReadOptions, Settings, Spec
 from shardmill.spec.keys import Checks
-from shardmill.spec.periods import Unit
+from shardmill.spec.periods import PeriodUnit
 from shardmill.spec.schedules import schedule_warnings
 
 CODE_KEYS = {"code", "version"}  # the part of a basis that a user can vouch for
@@ -51,7 +51,7 @@ class Job(Record):
     policy: WritePolicy
     spec: str | None = None  # its name; a push has none
     spec_file: str | None = None  # for the commands that messages advise
-    scheduled_by: Unit | None = None  # what names the partitions of a spec that runs by itself
+    scheduled_by: PeriodUnit | None = None  # what names the partitions of a spec that runs by itself
     about: About | None = None  # for the card
     force: bool = False  # reuse neither receipts nor published shards
     incremental: bool = False  # keep the published chunks whose recipes are unchanged

@@ -11,7 +11,7 @@ from shardmill.metadata.manifest import Manifest, Part
 from shardmill.metadata.records import Record
 from shardmill.repo.change import Wanted
 from shardmill.repo.snapshot import Snapshot
-from shardmill.runtime.units import listed
+from shardmill.runtime.units import list_some
 
 Contents = Mapping[str, str]  # by split, a digest of its values
 
@@ -34,7 +34,7 @@ class ReplacePartition(Record):
     def check_copies(self, replica: Snapshot, primary: Snapshot, copies: Wanted) -> None:
         """Refuse to give a replica these manifests, which may hold more than this write has made."""
 
-    def homes(self, head: Head, partition: str) -> list[str]:
+    def partitions_holding(self, head: Head, partition: str) -> list[str]:
         """Return the other partitions that make this write needless, since they hold all its rows."""
         return []
 
@@ -70,13 +70,13 @@ class WriteSplits(Record):
         occupied = [split for split, content in made.items() if present.get(split, content) != content]
         if occupied and not self.replace:
             raise SpecError(
-                f"{snapshot.location}: partition {partition} already holds other rows in split {listed(occupied)}. "
+                f"{snapshot.location}: partition {partition} already holds other rows in split {list_some(occupied)}. "
                 "Pass --replace (replace=True) to replace them, or choose another partition."
             )
         self._check_repeats(snapshot, partition)
         published = self._published_inputs(snapshot.head, partition)
         if 0 < len(published) < self._input_count and not self.may_double:
-            named = listed([f"{name} (in partition {home})" for name, home in published.items()], 10)
+            named = list_some([f"{name} (in partition {home})" for name, home in published.items()], 10)
             raise SpecError(
                 f"{snapshot.location}: some of these files are already published, and would be doubled: {named}. "
                 "Push only the new files, or push them all with --partition and --replace."
@@ -90,7 +90,7 @@ class WriteSplits(Record):
             if doubled := self._would_double(replica.head, primary.head, manifest):
                 raise SpecError(
                     f"{replica.location} would get partition {name} of {primary.location}, some of whose rows it "
-                    f"already holds in partition {listed(doubled)}. Push to it by itself."
+                    f"already holds in partition {list_some(doubled)}. Push to it by itself."
                 )
 
     def _check_repeats(self, snapshot: Snapshot, partition: str) -> None:
@@ -115,7 +115,7 @@ class WriteSplits(Record):
         found = {holders[mark] for mark in along if mark in holders}
         return sorted(name for name in found if primary.contents_of(name) != replica.contents_of(name))
 
-    def homes(self, head: Head, partition: str) -> list[str]:
+    def partitions_holding(self, head: Head, partition: str) -> list[str]:
         if not self.appends or self.may_double or partition in head.partitions:
             return []
         published = self._published_inputs(head, partition)

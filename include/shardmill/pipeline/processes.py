@@ -34,7 +34,7 @@ from shardmill.pipeline.run import Run
 from shardmill.pipeline.write import encode
 from shardmill.runtime.progress import Progress
 from shardmill.runtime.threads import ThreadPool
-from shardmill.runtime.units import listed
+from shardmill.runtime.units import list_some
 from shardmill.sources.local_modules import program_path
 from shardmill.sources.source import Worker
 
@@ -160,7 +160,7 @@ class Processes:
             worker.result()
         if unmade := sorted([*self._lost, *self._waiting]):
             raise GeneratorError(
-                f"chunk {listed(list(map(str, unmade)))} could not be made, since processes kept dying "
+                f"chunk {list_some(list(map(str, unmade)))} could not be made, since processes kept dying "
                 f"({self._last_death}). If memory ran out, use fewer. The other chunks are kept for the next run."
             )
 

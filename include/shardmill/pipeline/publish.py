@@ -17,7 +17,7 @@ from shardmill.repo.destination import Destination
 from shardmill.repo.lineage import compare
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
-from shardmill.runtime.units import counted, human_size, listed
+from shardmill.runtime.units import counted, human_size, list_some
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def _warnings(plan: Plan, committed: Committed, primary: Destination) -> list[st
         )
     _, *replicas = (results[-1].after for results in committed.results.values())
     differing = [replica for replica in replicas if replica.head.snapshot != committed.primary.snapshot]
-    differences = [found for replica in differing for found in compare(primary.current(), replica)]
+    differences = [found for replica in differing for found in compare(primary.current_snapshot(), replica)]
     return warnings + [f"{found.location}: {found.text}." for found in differences]
 
 
@@ -136,7 +136,7 @@ class Publication(Change):
         return self._plan.spec
 
     def at_primary(self, primary: Snapshot) -> Wanted:
-        if homes := self._policy.homes(primary.head, self._partition):
+        if homes := self._policy.partitions_holding(primary.head, self._partition):
             return {home: primary.manifest(home) for home in homes}
         if self._policy.contents.keys() - self._made.splits.keys():  # nothing was made, since there were homes
             raise CheckError(f"{primary.location}: the partition that held these rows has just changed. Push again.")
@@ -145,7 +145,7 @@ class Publication(Change):
         return {self._partition: self._keeping(kept, primary, self._made)}
 
     def at_replica(self, replica: Snapshot, primary: Snapshot, wanted: Wanted, lagging: Collection[str]) -> Wanted:
-        homes = self._policy.homes(replica.head, self._partition)
+        homes = self._policy.partitions_holding(replica.head, self._partition)
         if self._partition not in wanted and self._partition in replica.head.partitions:
             homes = [self._partition]  # it is named after these very rows
         if homes:
@@ -208,7 +208,7 @@ class Publication(Change):
             stored = snapshot.manifest(self._partition)
         except DamagedError as error:
             raise DamagedError(
-                f"{error.finding} This push would lose split {listed(sorted(kept))}.",
+                f"{error.finding} This push would lose split {list_some(sorted(kept))}.",
                 "Sync the partition from another destination, or drop it and push each of its splits again.",
             ) from None
         splits = new.splits | {split: stored.splits[split] for split in sorted(kept)}
@@ -222,11 +222,9 @@ class Publication(Change):
         return stored.with_splits(splits)
 
     def _check_splits_agree(self, splits: dict[str, Part]) -> None:
-        each_split = [
-            schemas.unified(map(schemas.load, part.schemas), name, grow=True) for name, part in splits.items()
-        ]
+        each_split = [schemas.unify(map(schemas.load, part.schemas), name, grow=True) for name, part in splits.items()]
         where = f"partition {self._partition}, between its splits"
-        schemas.unified(reversed(each_split), where, self.allow_new_columns)
+        schemas.unify(reversed(each_split), where, self.allow_new_columns)
 
 
 def _check_homes_are_free(replica: Snapshot, primary: Snapshot, homes: list[str]) -> None:

@@ -17,7 +17,7 @@ from shardmill.pipeline.verify_run import Verified
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, log_progress
 from shardmill.sources.source import Worker
-from shardmill.spec import Settings, validated
+from shardmill.spec import Settings, validate
 from shardmill.spec.keys import Checks, Compatibility, Effort
 
 
@@ -76,16 +76,16 @@ def push(
     rows = given_rows(data, reading, settings, split, partition)
     worker = Worker()
     claimed = claim(settings, worker.connect)
-    surveyed = rows.survey(list(claimed.snapshots.values()), partition, progress)
+    fingerprinted = rows.fingerprint(list(claimed.snapshots.values()), partition, progress)
 
-    if partition is None and surveyed.may_be_empty:
+    if partition is None and fingerprinted.may_be_empty:
         settings = settings.model_copy(update={"checks": Checks(min_rows=0)})
-    policy = surveyed.policy(settings, replace, appends=partition is None, force=force)
-    partition = partition or surveyed.partition_name()
+    policy = fingerprinted.policy(settings, replace, appends=partition is None, force=force)
+    partition = partition or fingerprinted.partition_name()
     for snapshot in claimed.snapshots.values():
-        if not policy.homes(snapshot.head, partition):
+        if not policy.partitions_holding(snapshot.head, partition):
             policy.check(snapshot, partition, policy.contents)
-    job = Job(partition=partition, settings=settings, source=surveyed.source, policy=policy, force=force)
+    job = Job(partition=partition, settings=settings, source=fingerprinted.source, policy=policy, force=force)
     run = begin(job, _without_needless_replicas(claimed, policy, partition), worker, progress)
     stored = None if force else _stored_already(run, policy, claimed.primary)
     if stored is None:
@@ -100,16 +100,16 @@ def push(
 def push_settings(to: PathOrUrl | Sequence[PathOrUrl], split: str, private: bool, given: Mapping[str, Any]) -> Settings:
     locations = dataset_locations(to)
     destinations = {f"to{number}": {"url": str(url), "private": private} for number, url in enumerate(locations, 1)}
-    return validated(Settings, {**given, "destinations": destinations, "splits": {check_split(split): 1.0}}, "push")
+    return validate(Settings, {**given, "destinations": destinations, "splits": {check_split(split): 1.0}}, "push")
 
 
 def _without_needless_replicas(claimed: Claim, policy: WriteSplits, partition: str) -> Claim:
     """Leave out the replicas that hold these rows in partitions of their own, so that nothing is sent to them."""
-    homes_at_primary = policy.homes(claimed.primary.head, partition)
+    homes_at_primary = policy.partitions_holding(claimed.primary.head, partition)
     needed = [
         key
         for key, snapshot in claimed.snapshots.items()
-        if policy.homes(snapshot.head, partition) in ([], homes_at_primary)
+        if policy.partitions_holding(snapshot.head, partition) in ([], homes_at_primary)
     ]
     return Claim({key: claimed.destinations[key] for key in needed}, {key: claimed.snapshots[key] for key in needed})
 
@@ -117,7 +117,7 @@ def _without_needless_replicas(claimed: Claim, policy: WriteSplits, partition: s
 def _stored_already(run: Run, policy: WriteSplits, primary: Snapshot) -> Manifest | None:
     """Return a manifest to publish without encoding anything, if the primary holds these very rows."""
     partition = run.plan.partition
-    if policy.homes(primary.head, partition):
+    if policy.partitions_holding(primary.head, partition):
         return Manifest(partition=partition, splits={})
     if not policy.contents or not policy.contents.items() <= primary.head.contents_of(partition).items():
         return None

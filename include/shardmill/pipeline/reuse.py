@@ -114,15 +114,15 @@ def find_reuse(
     # Without `incremental`, files are grouped as in a clean run, since splits may go by position.
     if acceptable and (job.incremental or isinstance(job.source, GeneratorSource)):
         reserved = frozenset(receipt.chunk for receipt in usable_published)
-        job = job.model_copy(update={"source": job.source.regrouped(Finished(acceptable, reserved))})
+        job = job.model_copy(update={"source": job.source.regroup_around(Finished(acceptable, reserved))})
     kept = _best_of_each_chunk(job, acceptable)
 
     elsewhere = _receipts_of_other_plans(job, primary, snapshots[0], journal)
-    warnings += _dropped("finished", {why_unusable: _not_among(kept, journal.receipts_of(unusable))})
-    warnings += _dropped("finished", _by_reason(review, _not_among(kept, [*unpublished, *elsewhere])))
+    warnings += _warn_of_dropped("finished", {why_unusable: _not_among(kept, journal.receipts_of(unusable))})
+    warnings += _warn_of_dropped("finished", _by_reason(review, _not_among(kept, [*unpublished, *elsewhere])))
     outdated = _by_reason(review, _not_among(kept, published))
     outdated.pop(_INPUTS_CHANGED, None)  # which is what `incremental` is for
-    warnings += _dropped("published", outdated)
+    warnings += _warn_of_dropped("published", outdated)
     return Reuse(
         job,
         unusable,
@@ -193,7 +193,7 @@ def _by_reason(review: _Review, receipts: Iterable[Receipt]) -> dict[str, list[R
     return reasons
 
 
-def _dropped(kind: str, reasons: Mapping[str, Sequence[Receipt]]) -> list[str]:
+def _warn_of_dropped(kind: str, reasons: Mapping[str, Sequence[Receipt]]) -> list[str]:
     return [
         f"Not reusing {counted(len(receipts), f'{kind} chunk')}, because {reason}."
         for reason, receipts in reasons.items()

@@ -26,7 +26,7 @@ from shardmill.repo.replication import Copier
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging, Turn
 from shardmill.runtime.progress import Listener, Progress, log_progress
-from shardmill.runtime.threads import each
+from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import counted, human_count, human_duration
 from shardmill.sources.source import ChunkReader, Worker
 from shardmill.spec import DestinationSettings, Settings
@@ -149,7 +149,7 @@ class Run:
 def claim(settings: Settings, connect: Connect) -> Claim:
     """Check every destination before hours of work."""
     destinations = _open_destinations(settings, connect)
-    snapshots = each(Destination.claim, destinations.values())
+    snapshots = parallel_map(Destination.claim, destinations.values())
     return Claim(destinations, dict(zip(destinations, snapshots, strict=True)))
 
 

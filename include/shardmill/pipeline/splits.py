@@ -13,10 +13,10 @@ from shardmill.arrow.selecting import take_rows
 from shardmill.arrow.values import as_array, is_bytes
 from shardmill.errors import DataError, RowError
 
-Splits = Iterator[tuple[str, pa.Table]]
+SplitTables = Iterator[tuple[str, pa.Table]]
 
 
-def split_rows(table: pa.Table, fractions: Mapping[str, float], seed: int, first_row: int) -> Splits:
+def split_rows(table: pa.Table, fractions: Mapping[str, float], seed: int, first_row: int) -> SplitTables:
     """Split by position, so that a row's split depends only on the seed and on the number of rows before it."""
     if len(fractions) == 1:
         return iter([(next(iter(fractions)), table)])
@@ -26,7 +26,7 @@ def split_rows(table: pa.Table, fractions: Mapping[str, float], seed: int, first
     return _by_draws(table, fractions, draws)
 
 
-def split_by_key(table: pa.Table, fractions: Mapping[str, float], column: str) -> Splits:
+def split_by_key(table: pa.Table, fractions: Mapping[str, float], column: str) -> SplitTables:
     """Split by a column, so that a row's split depends on that value alone. A `RowError` counts within the table."""
     keys = _keys(table, column).dictionary_encode()
     distinct_keys = keys.dictionary.to_numpy(zero_copy_only=False)
@@ -57,7 +57,7 @@ def _keys(table: pa.Table, column: str) -> pa.Array:
     )
 
 
-def _by_draws(table: pa.Table, fractions: Mapping[str, float], draws: NDArray[np.uint64]) -> Splits:
+def _by_draws(table: pa.Table, fractions: Mapping[str, float], draws: NDArray[np.uint64]) -> SplitTables:
     names = sorted(fractions)
     chosen = np.searchsorted(np.cumsum([fractions[name] for name in names[:-1]]), draws / 2.0**64, side="right")
     for index, name in enumerate(names):

@@ -75,7 +75,7 @@ def _check_room(run: Run, work: Path, index: int, chunk_bytes: int, next_bytes: 
 
 
 def encode_chunks(run: Run, chunks: Sequence[int], work: Path) -> None:
-    for index, folder in _generated(run, chunks, work).items():
+    for index, folder in _local_chunks(run, chunks, work).items():
         with disk_errors(work):
             if not (folder / _RECEIPT).exists():
                 receipt = _encode_chunk(run, index, folder)
@@ -102,7 +102,7 @@ def _encode_chunk(run: Run, index: int, folder: Path) -> Receipt:
 
 def upload_chunks(run: Run, chunks: Sequence[int], work: Path, destination: str) -> None:
     run.take_turns(chunks)
-    staging, local = run.stagings[destination], _generated(run, chunks, work)
+    staging, local = run.stagings[destination], _local_chunks(run, chunks, work)
     with Uploader([staging], run.plan.attempt, run.plan.settings.transfers, delete_sent=False) as uploader:
         for folder in local.values():
             with disk_errors(work):
@@ -124,7 +124,7 @@ def clean_up(run: Run, work: Path) -> None:
     run.retire()
 
 
-def _generated(run: Run, chunks: Sequence[int], work: Path) -> dict[int, Path]:
+def _local_chunks(run: Run, chunks: Sequence[int], work: Path) -> dict[int, Path]:
     """The chunks that are in the work folder. Any other must have been finished by an earlier attempt."""
     folders = {index: _chunk_folder(run, work, index) for index in chunks}
     local = {index: folder for index, folder in folders.items() if (folder / _TALLY).exists()}

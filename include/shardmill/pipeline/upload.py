@@ -12,7 +12,7 @@ from shardmill.metadata import paths
 from shardmill.metadata.manifest import Receipt, Shard
 from shardmill.repo.staging import Copies, Staging, Turn
 from shardmill.runtime.stopping import is_stop
-from shardmill.runtime.threads import ThreadPool, each
+from shardmill.runtime.threads import ThreadPool, parallel_map
 
 _SECONDS_FOR_RECEIPTS = 1
 _SECONDS_FOR_CHECKPOINT = 3
@@ -98,7 +98,7 @@ class Uploader:
         try:
             # Even after a failure, what is under way is finished and saved: the next attempt starts from there.
             self._join()
-            each(self._flush, self._lanes)
+            parallel_map(self._flush, self._lanes)
         except BaseException as late_error:
             if is_stop(late_error):
                 self._save_in_haste()

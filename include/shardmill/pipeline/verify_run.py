@@ -19,8 +19,8 @@ from shardmill.repo.destination import Destination
 from shardmill.repo.guards import check_fits, shard_faults
 from shardmill.repo.log import Log
 from shardmill.runtime.progress import Progress
-from shardmill.runtime.threads import each
-from shardmill.runtime.units import counted, human_size, listed
+from shardmill.runtime.threads import parallel_map
+from shardmill.runtime.units import counted, human_size, list_some
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +38,10 @@ def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
     manifest = _gather(plan, receipts)
     rows = _check_counts(plan, manifest, receipts)
     may_differ = plan.settings.allow_new_columns or plan.source.columns_may_differ
-    schemas.unified(map(schemas.load, manifest.schemas), f"partition {plan.partition}, between its chunks", may_differ)
-    snapshots = dict(zip(run.destinations, each(Destination.writable, run.destinations.values()), strict=True))
+    schemas.unify(map(schemas.load, manifest.schemas), f"partition {plan.partition}, between its chunks", may_differ)
+    snapshots = dict(
+        zip(run.destinations, parallel_map(Destination.snapshot_for_writing, run.destinations.values()), strict=True)
+    )
     _apply_checks(run, manifest, next(iter(snapshots.values())).head)
 
     def check_destination(key: str) -> None:
@@ -48,7 +50,7 @@ def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
         if faults := run.stagings[key].faults(manifest.shards, Log(snapshot)):
             raise shard_faults(destination.location, faults)
 
-    each(check_destination, run.destinations)
+    parallel_map(check_destination, run.destinations)
     warnings = _warnings(plan, manifest, receipts)
     for warning in warnings:
         log.warning("%s", warning)
@@ -76,7 +78,7 @@ def _apply_checks(run: Run, manifest: Manifest, primary: Head) -> None:
 def _gather(plan: Plan, receipts: Mapping[int, Receipt]) -> Manifest:
     if absent := [str(index) for index in plan.chunks if index not in receipts]:
         raise CheckError(
-            f"expected receipts for {counted(len(plan.chunks), 'chunk')}, found none for chunk {listed(absent)}."
+            f"expected receipts for {counted(len(plan.chunks), 'chunk')}, found none for chunk {list_some(absent)}."
         )
     parts: dict[str, list[Part]] = {}
     for index in plan.chunks:

@@ -35,7 +35,7 @@ def encode(
             run.progress(Progress(f"Encoded {encoded.shard.path} ({human_size(encoded.shard.size)})."))
             deliver(encoded)
     generated = tally()
-    splits = {split: _tallied(Part.join(parts[split]), split, generated) for split in sorted(parts)}
+    splits = {split: _with_tally(Part.join(parts[split]), split, generated) for split in sorted(parts)}
     receipt = Receipt(
         chunk=index,
         rows=generated.rows,
@@ -59,7 +59,7 @@ def encode(
     return receipt
 
 
-def _tallied(part: Part, split: str, tally: Tally) -> Part:
+def _with_tally(part: Part, split: str, tally: Tally) -> Part:
     """Return the part with what only the source knows: the digest of its values, and what rounding lost."""
     columns = {name: stats.model_copy(update={"loss": tally.losses.get(name)}) for name, stats in part.columns.items()}
     return part.model_copy(update={"content": tally.contents[split], "columns": columns})

@@ -26,19 +26,19 @@ Batch = dict[str, Array]
 
 
 @dataclass(frozen=True)
-class Delivery:
+class ReadTask:
     group: RowGroup
     rows: Indices  # within the group
     places: Indices
-    filled: int  # the place before which all are filled, once this delivery and all earlier ones have been made
+    filled: int  # the place before which all are filled, once this task and all earlier ones have run
 
-    def within(self, wanted: range) -> "Delivery":
+    def within(self, wanted: range) -> "ReadTask":
         """Return what goes to the wanted places, which then count from 0."""
         kept = (self.places >= wanted.start) & (self.places < wanted.stop)
-        return Delivery(self.group, self.rows[kept], self.places[kept] - wanted.start, self.filled - wanted.start)
+        return ReadTask(self.group, self.rows[kept], self.places[kept] - wanted.start, self.filled - wanted.start)
 
 
-class Output:
+class BatchBuffer:
     """It is kept in slabs of whole batches. A slab is made for its first row, and let go with its last batch."""
 
     def __init__(self, index: Index, schema: pa.Schema, rows: int, batch_size: int, slab_rows: int) -> None:
@@ -51,31 +51,31 @@ class Output:
         self._masks: dict[int, Batch] = defaultdict(dict)
         self._lock = threading.Lock()
 
-    def batches(self, deliveries: Iterable[Delivery], threads: int, ahead: int) -> Generator[Batch, None, None]:
-        """Make the deliveries in the background, and yield each batch as soon as it is whole."""
+    def batches(self, tasks: Iterable[ReadTask], threads: int, ahead: int) -> Generator[Batch, None, None]:
+        """Run the tasks in the background, and yield each batch as soon as it is whole."""
         start = 0
-        with closing(ordered_map(self._deliver, chain(deliveries, [None]), threads, ahead)) as progress:
+        with closing(ordered_map(self._read_into_places, chain(tasks, [None]), threads, ahead)) as progress:
             for filled in progress:
                 while start < self._rows and min(start + self._batch_size, self._rows) <= filled:
                     yield self._batch(start)
                     start += self._batch_size
 
-    def _deliver(self, delivery: Delivery | None) -> int:
-        """Return the place before which all are then filled. None comes after the last delivery."""
-        if delivery is None:
+    def _read_into_places(self, task: ReadTask | None) -> int:
+        """Return the place before which all are then filled. None comes after the last task."""
+        if task is None:
             return self._rows
-        if not len(delivery.rows):
-            return delivery.filled
-        span = range(int(delivery.rows.min()), int(delivery.rows.max()) + 1)
+        if not len(task.rows):
+            return task.filled
+        span = range(int(task.rows.min()), int(task.rows.max()) + 1)
         places = np.full(len(span), -1)
-        places[delivery.rows - span.start] = delivery.places
-        for table in self._index.tables(delivery.group, self._schema, _DECODE_BYTES, span):
+        places[task.rows - span.start] = task.places
+        for table in self._index.tables(task.group, self._schema, _DECODE_BYTES, span):
             own_places, places = places[: len(table)], places[len(table) :]
             if not (wanted := own_places >= 0).all():
                 table, own_places = filter_rows(table, wanted), own_places[wanted]
             if len(table):
                 self._put(table, own_places)
-        return delivery.filled
+        return task.filled
 
     def _put(self, table: pa.Table, places: Indices) -> None:
         slabs, offsets = np.divmod(places, self._slab_rows)
@@ -110,16 +110,16 @@ class Output:
 
 
 def take(index: Index, schema: pa.Schema, given: Any) -> Batch:
-    indices = _checked(given, index.num_rows)
+    indices = _check_indices(given, index.num_rows)
     if not len(indices):
         return {field.name: to_numpy(pa.nulls(0, field.type))[0] for field in schema}
     distinct, repeats = np.unique(indices, return_inverse=True)
-    output = Output(index, schema, len(distinct), batch_size=len(distinct), slab_rows=len(distinct))
-    (batch,) = output.batches(_deliveries(index, distinct), _TAKE_THREADS, ahead=_TAKE_THREADS)
+    buffer = BatchBuffer(index, schema, len(distinct), batch_size=len(distinct), slab_rows=len(distinct))
+    (batch,) = buffer.batches(_tasks_for_rows(index, distinct), _TAKE_THREADS, ahead=_TAKE_THREADS)
     return {name: values[repeats] for name, values in batch.items()}
 
 
-def _checked(given: Any, total: int) -> Indices:
+def _check_indices(given: Any, total: int) -> Indices:
     indices = np.asarray(given)
     if indices.ndim != 1 or (len(indices) and indices.dtype.kind not in "iu"):
         raise SpecError(f"`take` needs a list of row numbers, such as [3, 0], found {given!r:.80}.")
@@ -128,13 +128,13 @@ def _checked(given: Any, total: int) -> Indices:
     return indices.astype(np.intp) % max(1, total)
 
 
-def _deliveries(index: Index, indices: Indices) -> Iterator[Delivery]:
+def _tasks_for_rows(index: Index, indices: Indices) -> Iterator[ReadTask]:
     done = 0
     while done < len(indices):
         group, first = index.group_at(int(indices[done]))
         piece = next(piece for piece in group.pieces if indices[done] - first < piece.stop)
         stop = int(np.searchsorted(indices, first + piece.stop))
-        yield Delivery(group, indices[done:stop] - first, np.arange(done, stop), filled=0)
+        yield ReadTask(group, indices[done:stop] - first, np.arange(done, stop), filled=0)
         done = stop
 
 

@@ -17,7 +17,7 @@ _FILL_AFTER_EVICTING = 0.95
 
 
 class Cache:
-    """A piece is read whole into memory, so evicting it never disturbs a reader. The least recently used go first."""
+    """A block is read whole into memory, so evicting it never disturbs a reader. The least recently used go first."""
 
     def __init__(self, folder: Path, cap: int) -> None:
         self._folder, self._cap = folder.expanduser(), cap
@@ -68,14 +68,14 @@ class Cache:
 
     def _evict(self, down_to: int) -> int:
         """Return the size of what is left, with that of the total's own file."""
-        pieces = []
+        blocks = []
         with os.scandir(self._folder) as entries:
             for entry in entries:
                 if entry.name.endswith(_SUFFIX):
                     with suppress(FileNotFoundError):
-                        pieces.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
-        total = len(str(self._cap)) + sum(length for _, length, _ in pieces)
-        for _, length, name in sorted(pieces):
+                        blocks.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
+        total = len(str(self._cap)) + sum(length for _, length, _ in blocks)
+        for _, length, name in sorted(blocks):
             if total <= down_to:
                 break
             (self._folder / name).unlink(missing_ok=True)

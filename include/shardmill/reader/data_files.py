@@ -8,14 +8,13 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.arrow.canonical import plain_table
+from shardmill.arrow.canonical import canonical_table
 from shardmill.errors import CheckError, NotFoundError, StoreError
 from shardmill.inputs.layout import Keys
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Shard
-from shardmill.parquet.decoding import batch_rows, column_span, decode_group
+from shardmill.parquet.decoding import Span, batch_rows, column_span, decode_group
 from shardmill.parquet.lists.list_columns import decode_own_group
-from shardmill.parquet.page_ranges import Span
 from shardmill.parquet.pieces import dense_piece_rows
 from shardmill.parquet.wire.splice import DIGEST_KEY
 from shardmill.repo.snapshot import Snapshot
@@ -69,8 +68,8 @@ class DataFile(ABC):
         """Decode some columns of a row group, in tables of about `most` bytes."""
 
     @abstractmethod
-    def plain(self, table: pa.Table) -> pa.Table:
-        """Return decoded columns in their plain types."""
+    def to_canonical(self, table: pa.Table) -> pa.Table:
+        """Return decoded columns in their canonical types."""
 
     def damaged(self, how: str) -> CheckError:
         return CheckError(f"{self.name} is damaged: {how}.")
@@ -124,7 +123,7 @@ class ShardFile(DataFile):
     ) -> Iterator[pa.Table]:
         return decode_own_group(parquet, read, group, columns, batch_rows(parquet, group, columns, most))
 
-    def plain(self, table: pa.Table) -> pa.Table:
+    def to_canonical(self, table: pa.Table) -> pa.Table:
         return table
 
 
@@ -168,8 +167,8 @@ class PlainFile(DataFile):
     ) -> Iterator[pa.Table]:
         return decode_group(parquet, group, columns, most)
 
-    def plain(self, table: pa.Table) -> pa.Table:
-        return plain_table(table) if table.num_columns else table
+    def to_canonical(self, table: pa.Table) -> pa.Table:
+        return canonical_table(table) if table.num_columns else table
 
 
 def footer_cost(file: DataFile, footer: bytes) -> int:

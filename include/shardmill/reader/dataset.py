@@ -18,9 +18,9 @@ from shardmill.reader.index import Index, View
 from shardmill.reader.opening import open_index
 from shardmill.reader.scan import Scan
 from shardmill.reader.training.epoch import Batches
-from shardmill.reader.training.order import BY_ROW_GROUPS, Order, Shuffle
-from shardmill.reader.training.sharding import Layout, Remainder
-from shardmill.reader.training.states import Reading, Rows
+from shardmill.reader.training.order import BY_ROW_GROUPS, EpochOrder, Shuffle
+from shardmill.reader.training.sharding import Remainder, Sharding
+from shardmill.reader.training.states import EpochOptions, EpochRows
 from shardmill.repo.log import Reference
 from shardmill.runtime.scratch import cache_folder
 from shardmill.runtime.units import parse_size
@@ -164,9 +164,9 @@ class Dataset:
             filter: A pyarrow expression. Its columns are read once now, to find and count the rows that match.
             transform: A function that is given each batch in a background thread. Its result is yielded instead.
         """
-        layout = _layout(batch_size, rank, world_size, remainder, drop_last)
+        sharding = _sharding(batch_size, rank, world_size, remainder, drop_last)
         order = _order(shuffle, seed, epoch)
-        return Batches(self._reading(order, layout, rank, shuffle_bytes, columns, prefetch, filter, transform))
+        return Batches(self._options(order, sharding, rank, shuffle_bytes, columns, prefetch, filter, transform))
 
     def to_torch(
         self,
@@ -192,30 +192,32 @@ class Dataset:
         own_rank, own_world_size = distributed_rank()
         rank = own_rank if rank is None else rank
         world_size = own_world_size if world_size is None else world_size
-        layout = _layout(batch_size, rank, world_size, remainder, drop_last)
+        sharding = _sharding(batch_size, rank, world_size, remainder, drop_last)
         order = _order(shuffle, seed, epoch=0)
-        return TorchDataset(self._reading(order, layout, rank, shuffle_bytes, columns, prefetch, filter, transform))
+        return TorchDataset(self._options(order, sharding, rank, shuffle_bytes, columns, prefetch, filter, transform))
 
-    def _reading(
+    def _options(
         self,
-        order: Order,
-        layout: Layout,
+        order: EpochOrder,
+        sharding: Sharding,
         rank: int,
         shuffle_bytes: int | str,
         columns: Sequence[str] | None,
         prefetch: int,
         filter: "pa.compute.Expression | None",
         transform: Callable[[Batch], Any] | None,
-    ) -> Reading:
+    ) -> EpochOptions:
         _check_counts(1, prefetch=prefetch)
         self._columns(columns)
         if transform is not None and not callable(transform):
             raise SpecError(f"`transform` is a function of a batch, found {transform!r:.80}.")
         if order.shuffle == BY_ROW_GROUPS and filter is not None:
             raise SpecError(f"the order {BY_ROW_GROUPS!r} takes no filter. Use shuffle=True.")
-        rows = Rows.of(self._index, None if filter is None else Filter(filter, self._index.full_schema))
-        reading = Reading(rows, order, layout, int(rank), parse_size(shuffle_bytes), columns, int(prefetch), transform)
-        return reading.of_rows(rows, order)
+        rows = EpochRows.of(self._index, None if filter is None else Filter(filter, self._index.full_schema))
+        options = EpochOptions(
+            rows, order, sharding, int(rank), parse_size(shuffle_bytes), columns, int(prefetch), transform
+        )
+        return options.of_rows(rows, order)
 
     def _columns(self, names: Sequence[str] | None) -> pa.Schema:
         if names is not None and not len(names):
@@ -223,20 +225,20 @@ class Dataset:
         return self._index.select(names)
 
 
-def _layout(batch_size: int, rank: int, world_size: int, remainder: Remainder, drop_last: bool) -> Layout:
+def _sharding(batch_size: int, rank: int, world_size: int, remainder: Remainder, drop_last: bool) -> Sharding:
     _check_counts(0, rank=rank)
     _check_counts(rank + 1, world_size=world_size)
     _check_counts(1, batch_size=batch_size)
     if remainder not in get_args(Remainder):
         raise SpecError(f"`remainder` is one of {', '.join(get_args(Remainder))}, found {remainder!r}.")
-    return Layout(
+    return Sharding(
         int(world_size), workers=1, batch_size=int(batch_size), drop_last=bool(drop_last), remainder=remainder
     )
 
 
-def _order(shuffle: Shuffle, seed: int, epoch: int) -> Order:
+def _order(shuffle: Shuffle, seed: int, epoch: int) -> EpochOrder:
     _check_counts(0, seed=seed, epoch=epoch)
-    return Order(shuffle if shuffle == BY_ROW_GROUPS else bool(shuffle), int(seed), int(epoch))
+    return EpochOrder(shuffle if shuffle == BY_ROW_GROUPS else bool(shuffle), int(seed), int(epoch))
 
 
 def _check_counts(least: int, **counts: object) -> None:

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import xxhash
 
 from shardmill.names import short_hash
-from shardmill.parquet.decoding import column_span, leaves_of, refuse_if_null_tensor
-from shardmill.parquet.page_ranges import NotByPagesError, PageRange, Span, can_read_by_pages, decode_column
+from shardmill.parquet.decoding import Span, column_span, leaves_of, refuse_if_null_tensor
+from shardmill.parquet.page_ranges import NotByPagesError, PageRange, can_read_by_pages, decode_column
 from shardmill.parquet.wire.splice import read_footer
 from shardmill.reader.cache import Cache
 from shardmill.reader.data_files import DataFile, Digests
@@ -108,7 +108,7 @@ class Fetcher:
         fresh = {span: _fetch(file, span, digests) for span, data in cached.items() if data is None}
 
         with _blaming(file):
-            source = _Pieces(file.size, cached | fresh)
+            source = _SparseFile(file.size, cached | fresh)
             parquet = pq.ParquetFile(
                 source,
                 metadata=footer.metadata if decode_as is None else decode_as,
@@ -196,11 +196,11 @@ def _blaming(file: DataFile) -> Iterator[None]:
         raise file.damaged(str(error).rstrip(".\n")) from None
 
 
-class _Pieces(io.RawIOBase):
+class _SparseFile(io.RawIOBase):
     """A file of which only some ranges are at hand."""
 
-    def __init__(self, size: int, pieces: dict[Span, pa.Buffer]) -> None:
-        self._size, self._pieces, self._position = size, pieces, 0
+    def __init__(self, size: int, ranges: dict[Span, pa.Buffer]) -> None:
+        self._size, self._ranges, self._position = size, ranges, 0
 
     def readable(self) -> bool:
         return True
@@ -214,7 +214,7 @@ class _Pieces(io.RawIOBase):
         return self.range(self._position - size, size)
 
     def range(self, start: int, size: int) -> pa.Buffer:
-        for (first, length), data in self._pieces.items():
+        for (first, length), data in self._ranges.items():
             if first <= start < first + length:
                 found = data.slice(start - first, min(size, first + length - start))
                 # For files from old writers pyarrow asks for a little more than a column, and does not use it.

@@ -17,8 +17,8 @@ from shardmill.inputs.layout import Keys
 from shardmill.parquet.decoding import BATCH_BYTES
 from shardmill.reader.data_files import DataFile
 from shardmill.reader.index import Index, Indices, RowGroup
-from shardmill.runtime.threads import each, ordered_map
-from shardmill.runtime.units import listed
+from shardmill.runtime.threads import ordered_map, parallel_map
+from shardmill.runtime.units import list_some
 
 _MAX_FLOATS = 4  # each doubles the cases to try
 _FORMAT = ds.ParquetFileFormat()
@@ -32,7 +32,7 @@ class Filter:
         self.expression, self._schema = expression, schema
         if error := self._binding_error(schema):
             raise SpecError(
-                f"the filter cannot be applied: {error.splitlines()[0]}. The columns are {listed(schema.names, 50)}."
+                f"the filter cannot be applied: {error.splitlines()[0]}. The columns are {list_some(schema.names, 50)}."
             )
         self.columns = self._needed(list(schema), 0, len(schema))
 
@@ -100,11 +100,11 @@ class Filter:
         return reduce(and_, terms) if terms else ds.scalar(True)
 
 
-class Selection:
+class MatchingRows:
     """One bit for each row of every group that has a match."""
 
     def __init__(self, index: Index, matcher: Filter) -> None:
-        candidates = each(lambda file: matcher.groups_of(file, index), index.files(matcher.may_match))
+        candidates = parallel_map(lambda file: matcher.groups_of(file, index), index.files(matcher.may_match))
         groups = [group for found in candidates for group in found if group.rows]
         matches = ordered_map(lambda group: _matches(index, group, matcher), groups, _THREADS)
         self._bits = {group: bits for group, bits in zip(groups, matches, strict=True) if bits.any()}

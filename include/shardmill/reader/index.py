@@ -21,8 +21,8 @@ from shardmill.parquet.decoding import leaves_of
 from shardmill.reader.cache import Cache
 from shardmill.reader.data_files import DataFile
 from shardmill.reader.fetch import Fetcher, rows_without_columns
-from shardmill.runtime.threads import each
-from shardmill.runtime.units import listed
+from shardmill.runtime.threads import parallel_map
+from shardmill.runtime.units import list_some
 
 Indices = NDArray[np.intp]
 MayMatch = Callable[[Keys], bool]
@@ -110,7 +110,7 @@ class Index(ABC):
             known_keys = [key for key, value in file.keys.items() if value is not None]
             return columns_with_nulls(footer) | lacking_columns(self.schema, footer.schema_arrow, known_keys)
 
-        return set().union(*each(of_file, files))
+        return set().union(*parallel_map(of_file, files))
 
     def iter_files(self, may_match: MayMatch | None = None) -> Iterator[DataFile]:
         """Do what `files` does, but only as far as it is iterated."""
@@ -139,7 +139,9 @@ class Index(ABC):
     def all_groups(self) -> list[RowGroup]:
         """List, in order, every row group that has rows."""
         if self._all_groups is None:
-            self._all_groups = [group for groups in each(self.groups, self.files()) for group in groups if group.rows]
+            self._all_groups = [
+                group for groups in parallel_map(self.groups, self.files()) for group in groups if group.rows
+            ]
         return self._all_groups
 
     def select(self, columns: Iterable[str] | None) -> pa.Schema:
@@ -150,7 +152,7 @@ class Index(ABC):
         known_names = set(known.names)
         if unknown := [name for name in names if name not in known_names]:
             raise SpecError(
-                f"there is no column {schemas.quoted(unknown[0])}. The columns are {listed(known.names, 50)}."
+                f"there is no column {schemas.quoted(unknown[0])}. The columns are {list_some(known.names, 50)}."
             )
         return pa.schema([known.field(name) for name in dict.fromkeys(names)])
 
@@ -173,7 +175,7 @@ class Index(ABC):
             for name, column in paged.items():
                 table = table.append_column(name, column.slice(start, len(table)))
             start += len(table)
-            yield _conformed(table, group.file, schema) if schema.names else table
+            yield _conform_to_dataset(table, group.file, schema) if schema.names else table
 
     def _stored_tables(self, group: RowGroup, columns: list[str], batch_bytes: int) -> Iterator[pa.Table]:
         """Decode those of the columns that a row group has, in the file's own types."""
@@ -205,17 +207,17 @@ def _only_rows(tables: Iterable[pa.Table], rows: range) -> Iterator[pa.Table]:
 def check_split(location: object, split: str, known: Iterable[str]) -> None:
     names = list(known)
     if split not in names:
-        raise SpecError(f"{location} has no split {split!r}. It has {listed(names, 20) or 'no files'}.")
+        raise SpecError(f"{location} has no split {split!r}. It has {list_some(names, 20) or 'no files'}.")
 
 
-def _conformed(table: pa.Table, file: DataFile, schema: pa.Schema) -> pa.Table:
+def _conform_to_dataset(table: pa.Table, file: DataFile, schema: pa.Schema) -> pa.Table:
     """A folder's key fills in only for a column that the file lacks."""
-    table = file.plain(table)
+    table = file.to_canonical(table)
     for key, value in file.keys.items():
         if key in schema.names and key not in table.column_names:
             table = table.append_column(key, pa.repeat(value, len(table)))
     try:
-        return schemas.conformed(table, schema)
+        return schemas.conform(table, schema)
     except pa.ArrowException as error:
         raise DataError(f"{file.name} does not fit the schema: {error}") from None
 

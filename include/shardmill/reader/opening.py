@@ -8,7 +8,7 @@ from shardmill.locations import Location, PathOrUrl
 from shardmill.metadata import paths
 from shardmill.reader.index import Index, View
 from shardmill.reader.plain_index import PlainDataset, PlainIndex, read_plain
-from shardmill.reader.shard_index import OwnIndex
+from shardmill.reader.shard_index import ShardIndex
 from shardmill.repo import destination_at
 from shardmill.repo.log import Log, Reference, open_snapshot, resolve
 from shardmill.repo.snapshot import Snapshot
@@ -32,7 +32,7 @@ def locate(given: PathOrUrl, snapshot: Reference | None = None) -> Snapshot | Pl
 
 def open_index(given: PathOrUrl, view: View, snapshot: Reference | None = None) -> Index:
     source = locate(given, snapshot)
-    return PlainIndex(source, view) if isinstance(source, PlainDataset) else OwnIndex(source, view)
+    return PlainIndex(source, view) if isinstance(source, PlainDataset) else ShardIndex(source, view)
 
 
 def _location_of(given: PathOrUrl) -> Location:
@@ -46,5 +46,5 @@ def _current_snapshot(location: Location) -> Snapshot | None:
         could_have_head = Path(location.path).is_dir()
     else:
         could_have_head = location.can_hold_dataset and not glob.has_magic(location.path)
-    snapshot = destination_at(location).readable() if could_have_head else None
+    snapshot = destination_at(location).snapshot_for_reading() if could_have_head else None
     return snapshot if snapshot and snapshot.exists else None

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.arrow import schemas
-from shardmill.arrow.canonical import plain_table
+from shardmill.arrow.canonical import canonical_table
 from shardmill.errors import DataError, NotFoundError, SpecError, StoreError
 from shardmill.inputs import layout
 from shardmill.inputs.discovery import Found, find, read_card, without_table_logs
@@ -22,9 +22,9 @@ from shardmill.reader.data_files import DataFile, PlainFile
 from shardmill.reader.index import GroupFinder, Index, MayMatch, RowGroup, View, check_split
 from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import ordered_map
-from shardmill.runtime.units import listed
+from shardmill.runtime.units import list_some
 
-Splits = dict[str, list[PlainFile]]
+PlainSplits = dict[str, list[PlainFile]]
 _KEPT_FOOTERS = 16
 _SAMPLED_GROUPS = 32
 
@@ -35,13 +35,13 @@ class PlainDataset:
     found: Found
     card: dict[str, Any]
     declared: Configs
-    configs: dict[str, Splits]
+    configs: dict[str, PlainSplits]
 
-    def chosen(self, config: str | None) -> dict[str, Splits]:
+    def chosen(self, config: str | None) -> dict[str, PlainSplits]:
         """Return the named config, or all of them."""
         return self.configs if config is None else {config: self.splits(config)}
 
-    def splits(self, config: str | None) -> Splits:
+    def splits(self, config: str | None) -> PlainSplits:
         """Return the splits of the named config, or of the default one."""
         return self.configs[self.declared.choose(config)]
 
@@ -54,7 +54,7 @@ def read_plain(location: Location) -> PlainDataset:
         raise NotFoundError(f"{location} holds no dataset: there are no Parquet files.")
     if packed := [name for name in names if entries[name].is_gzipped]:
         raise StoreError(
-            f"{location}: {listed(packed, 3)} has `Content-Encoding: gzip`, so no part of it can be read alone.",
+            f"{location}: {list_some(packed, 3)} has `Content-Encoding: gzip`, so no part of it can be read alone.",
             "Upload it without that, or `push` it to a new place and read it there.",
         )
     keys = layout.folder_keys(names)
@@ -71,12 +71,12 @@ def _is_data(name: str) -> bool:
     return layout.format_of(name) == "parquet" and not layout.is_metadata(name)
 
 
-def _splits(declared: Configs, config: str, files: dict[str, PlainFile]) -> Splits:
+def _splits(declared: Configs, config: str, files: dict[str, PlainFile]) -> PlainSplits:
     names = declared.splits(config, list(files))
     if None not in names:
         return {str(split): [files[name] for name in own] for split, own in names.items()}
     if names.keys() - {None, "train"}:
-        unnamed = listed(names[None], 3)
+        unnamed = list_some(names[None], 3)
         raise SpecError(f"{declared.where}: some files name a split, but {unnamed} do not. Choose files by a glob.")
     chosen = {name for own in names.values() for name in own}
     return {"train": [file for name, file in files.items() if name in chosen]}
@@ -171,7 +171,7 @@ class PlainIndex(Index):
                 continue
             previous = own
             try:
-                union = schemas.unified([union, plain_table(without_rows(own)).schema], file.path, grow=True)
+                union = schemas.unify([union, canonical_table(without_rows(own)).schema], file.path, grow=True)
             except DataError as error:
                 raise DataError(error.finding, "Pass `schema` to say which to read.") from None
         return union

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardmill.arrow.schemas import conformed
+from shardmill.arrow.schemas import conform
 from shardmill.arrow.selecting import filter_rows
 from shardmill.reader.data_files import DataFile
 from shardmill.reader.filters import Filter
@@ -86,4 +86,4 @@ class Scan:
                 ids = first_id + np.arange(position, position + rows, dtype=np.uint64)
                 table = table.append_column(self.row_id_column, [ids])
             position += rows
-            yield conformed(filter_rows(table, self.filter.matches(table)) if self.filter else table, self.schema)
+            yield conform(filter_rows(table, self.filter.matches(table)) if self.filter else table, self.schema)

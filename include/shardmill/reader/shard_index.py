@@ -22,7 +22,7 @@ _MAIN_SHARE = 0.98  # of the stored bytes; with less, reading the other columns 
 _MAX_OLD_FOOTERS = 1000  # that are read only to learn of nulls
 
 
-class OwnIndex(Index):
+class ShardIndex(Index):
     def __init__(self, source: Snapshot, view: View) -> None:
         super().__init__(view)
         if view.config not in (None, "default"):
@@ -98,8 +98,8 @@ class OwnIndex(Index):
         if revision:  # on the Hub this finds even a snapshot that is older than the log
             pinned = read_snapshot(self._source.storage.at(revision))
             if pinned.exists and pinned.head.snapshot == snapshot:
-                return OwnIndex(pinned, self.view)
-        return OwnIndex(open_snapshot(Log(destination_at(self.location).readable()), snapshot), self.view)
+                return ShardIndex(pinned, self.view)
+        return ShardIndex(open_snapshot(Log(destination_at(self.location).snapshot_for_reading()), snapshot), self.view)
 
     def raw_bytes(self, column: str) -> int:
         self._read_parts(self._partitions)

@@ -11,7 +11,7 @@ from shardmill.metadata.log_records import Commit, Transition
 from shardmill.metadata.manifest import Manifest, Shard
 from shardmill.metadata.records import Record
 from shardmill.repo.snapshot import Snapshot
-from shardmill.runtime.units import counted, listed
+from shardmill.runtime.units import counted, list_some
 
 Wanted = Mapping[str, Manifest | None]  # what some partitions are to hold; None drops one
 
@@ -115,7 +115,7 @@ class Replacement(Record):
     def __str__(self) -> str:
         old = counted(self.old_rows, "row")
         what = f"Replaced {old} with {self.new_rows:,}" if self.new_rows else f"Removed {old}"
-        return f"{what} in partition {listed(list(self.partitions))} at {self.location}. To undo: `{self.undo}`"
+        return f"{what} in partition {list_some(list(self.partitions))} at {self.location}. To undo: `{self.undo}`"
 
 
 def replacements(results: Sequence[Result], spec_file: str | None = None) -> list[Replacement]:

@@ -19,10 +19,10 @@ from shardmill.repo.guards import check_fits, shard_faults
 from shardmill.repo.log import DamagedLogError, Log
 from shardmill.repo.snapshot import Snapshot, expired, read_manifest
 from shardmill.repo.staging import Staging
-from shardmill.repo.stored_shards import fault, list_folders
-from shardmill.runtime.threads import each
-from shardmill.runtime.units import listed
-from shardmill.storage.retries import retried
+from shardmill.repo.stored_shards import list_folders, mismatch
+from shardmill.runtime.threads import parallel_map
+from shardmill.runtime.units import list_some
+from shardmill.storage.retries import retry
 
 log = logging.getLogger(__name__)
 
@@ -37,24 +37,24 @@ def commit(destination: Destination, staging: Staging, decide: Callable[[Snapsho
     warnings: set[str] = set()
 
     def attempt() -> tuple[Proposal, Update]:
-        base = destination.writable()
+        base = destination.snapshot_for_writing()
         for proposal, update in tried:
             if update.commit and Log(base).has_landed(update.commit.id):
                 return proposal, update
         proposal, update = _prepare(base, decide)
         if update.commit and base.is_format_1:
             warnings.add(upgrade(destination, base, staging))
-            proposal, update = _prepare(destination.writable(), decide)
+            proposal, update = _prepare(destination.snapshot_for_writing(), decide)
         tried.append((proposal, update))
         _write(destination, staging, proposal, update)
         return proposal, update
 
-    proposal, update = retried(attempt, conflicts=True)
+    proposal, update = retry(attempt, conflicts=True)
     destination.settle(proposal.manifests, proposal.about)
     after = _read_back(destination, update.manifests)
     if update.commit and (missing := _missing_parts(after, update.commit)):
         raise CheckError(
-            f"{destination.location} accepted a commit, but {listed(missing, 3)} did not arrive.",
+            f"{destination.location} accepted a commit, but {list_some(missing, 3)} did not arrive.",
             "See whether a .gitignore there matches that, and run again. "
             + head_file.repair_advice(destination.location),
         )
@@ -149,7 +149,7 @@ def _write(destination: Destination, staging: Staging, proposal: Proposal, updat
     try:
         destination.write(update, staging)
     except MissingShardsError as error:
-        if destination.current().version != update.base.version:
+        if destination.current_snapshot().version != update.base.version:
             raise ConflictError(f"{destination.location}: another writer committed first.") from None
         earlier = proposal.restored or next(iter(proposal.tags.values()), None)
         if earlier and proposal.source is None:
@@ -169,7 +169,7 @@ def _missing_parts(after: Snapshot, record: Commit) -> list[str]:
         for partition, transition in record.partitions.items()
         if (name := transition.after.manifest) and name == after.head.manifest_of(partition)
     }
-    manifests = each(lambda partition: read_manifest(storage, partition, live[partition]), live)
+    manifests = parallel_map(lambda partition: read_manifest(storage, partition, live[partition]), live)
     missing = [paths.manifest(*entry) for entry, found in zip(live.items(), manifests, strict=True) if not found]
     try:
         next(history.commits(record.id))
@@ -185,18 +185,18 @@ def _read_back(destination: Destination, manifests: Sequence[Manifest]) -> Snaps
     """Check that the shards are in `data/`, unless their partition has been replaced already."""
     faults: list[str] = []
     for _ in range(5):
-        snapshot = destination.current()
+        snapshot = destination.current_snapshot()
         live = [manifest for manifest in manifests if snapshot.head.manifest_of(manifest.partition) == manifest.name]
         shards = [shard for manifest in live for shard in manifest.shards]
         listing = list_folders(snapshot.storage, (paths.folder_of(shard.path) for shard in shards))
         faults = [
             f"{shard.path} ({found})"
             for shard in shards
-            if (found := fault(snapshot.storage, listing.get(shard.path), shard))
+            if (found := mismatch(snapshot.storage, listing.get(shard.path), shard))
         ]
         if not faults:
             return snapshot
         destination.settle([manifest.partition for manifest in live])  # a slower writer may have moved them aside
     raise CheckError(
-        f"{destination.location}: after publishing, {listed(faults, 3)}. Run again to send what is missing."
+        f"{destination.location}: after publishing, {list_some(faults, 3)}. Run again to send what is missing."
     )

@@ -17,7 +17,7 @@ from shardmill.repo import head_file
 from shardmill.repo.log import list_commits
 from shardmill.repo.snapshot import Snapshot, read_snapshot
 from shardmill.repo.staging import Staging
-from shardmill.runtime.units import listed
+from shardmill.runtime.units import list_some
 from shardmill.storage.interface import Storage
 
 _NOT_DATA = re.compile(rf"{paths.META}/.*|(.*/)?\..*|README\.md|LICEN[CS]E(\.\w+)?|lost\+found/.*")
@@ -41,7 +41,7 @@ class MissingShardsError(StoreError):
     """An update names shards that are missing or damaged. `faults` says what is wrong with each."""
 
     def __init__(self, faults: dict[str, str]) -> None:
-        super().__init__(listed(list(faults)))
+        super().__init__(list_some(list(faults)))
         self.faults = faults
 
 
@@ -77,15 +77,15 @@ class Destination(ABC):
     def abandon_commits(self, cutoff: float) -> None:  # noqa: B027
         """Make sure that commits begun before `cutoff` that have not landed never will, and forget them."""
 
-    def readable(self) -> Snapshot:
+    def snapshot_for_reading(self) -> Snapshot:
         """Return the current snapshot after the checks that cost a reader little. It may not exist."""
         return self._checked(_fault_for_readers)
 
-    def current(self) -> Snapshot:
+    def current_snapshot(self) -> Snapshot:
         """Return the current snapshot, whose head is sound. It does not exist where nothing was ever published."""
         return self._checked(_fault)
 
-    def writable(self) -> Snapshot:
+    def snapshot_for_writing(self) -> Snapshot:
         """Return the current snapshot as the base of a change. No earlier head may have been put back in its place."""
         snapshot = self._checked(_fault, _overtaken_by_log)
         head_file.check_understood(snapshot.head, self.location)
@@ -93,7 +93,7 @@ class Destination(ABC):
 
     def audited(self) -> Snapshot:
         """Return the current snapshot after every check that there is, however many files that reads."""
-        return self._checked(_fault, _overtaken_by_log, format1.fault_against_manifests)
+        return self._checked(_fault, _overtaken_by_log, format1.mismatch_with_manifests)
 
     def published(self) -> Snapshot:
         """Return the audited snapshot of a dataset that must exist."""
@@ -108,16 +108,16 @@ class Destination(ABC):
     def claim(self) -> Snapshot:
         """Make sure that we can publish here without harming what is there, and return the current snapshot."""
         self.storage.prepare(self._private)
-        snapshot = self.writable()
+        snapshot = self.snapshot_for_writing()
         parse_card(snapshot.storage.read_if_there(paths.CARD), self.location)
         if snapshot.exists:
             return snapshot
         foreign = [entry.path for entry in snapshot.storage.entries() if not _NOT_DATA.fullmatch(entry.path)]
         if foreign:
-            snapshot = self.writable()  # a first publish may have just landed
+            snapshot = self.snapshot_for_writing()  # a first publish may have just landed
         if foreign and not snapshot.exists:
             raise StoreError(
-                f"{self.location} already holds files that shardmill did not write ({listed(foreign, 3)}), and "
+                f"{self.location} already holds files that shardmill did not write ({list_some(foreign, 3)}), and "
                 "publishing there would hide them. To import them, run "
                 f"`shardmill push {shlex.quote(str(self.location))} --to AN_EMPTY_PLACE`."
             )
@@ -154,7 +154,7 @@ def _fault(snapshot: Snapshot) -> str | None:
         return None
     if _has_log(snapshot.storage):
         return "it is in format 1, but the dataset has a log"
-    return format1.fault(snapshot)
+    return format1.mismatch(snapshot)
 
 
 def _fault_for_readers(snapshot: Snapshot) -> str | None:

@@ -13,7 +13,7 @@ from shardmill.names import MAX_PARTITIONS
 from shardmill.repo import head_file
 from shardmill.repo.change import Wanted
 from shardmill.repo.snapshot import Snapshot
-from shardmill.runtime.units import listed
+from shardmill.runtime.units import list_some
 from shardmill.storage.interface import Storage
 
 # One file of each kind. An ignore rule for one split or partition alone shows when its first file is sent.
@@ -37,12 +37,12 @@ def check_fits(base: Snapshot, wanted: Wanted, allow_new_columns: bool) -> None:
         if manifest is None or not manifest.schemas or head.manifest_of(partition) == manifest.name:
             continue
         where = f"{base.location}, partition {partition}"
-        own = schemas.unified(map(schemas.load, manifest.schemas), where, grow=True)
-        schema = own if schema is None else schemas.unified([schema, own], where, allow_new_columns)
+        own = schemas.unify(map(schemas.load, manifest.schemas), where, grow=True)
+        schema = own if schema is None else schemas.unify([schema, own], where, allow_new_columns)
 
 
 def shard_faults(location: Location, faults: Mapping[str, str]) -> CheckError:
-    named = listed([f"{path} ({fault})" for path, fault in faults.items()], 3)
+    named = list_some([f"{path} ({fault})" for path, fault in faults.items()], 3)
     return CheckError(f"{location} does not hold what was sent: {named}. Nothing was published there.")
 
 

@@ -18,7 +18,7 @@ _CHECKSUM_LENGTH = 35
 _FORMAT_1_KEYS = {"format", "schemas", "partitions"}
 
 
-class _Format(Record):
+class _FormatField(Record):
     format: int
 
 
@@ -36,7 +36,7 @@ def parse(data: bytes, location: Location) -> Head:
     sealed = _CHECKSUM.fullmatch(data[-_CHECKSUM_LENGTH:])
     if sealed and sealed[1].decode() != name_of_bytes(body):
         raise damaged_head(location, "it does not match its checksum")
-    found = _Format.parse(data, where, advice).format
+    found = _FormatField.parse(data, where, advice).format
     if found > FORMAT:
         doubt = "If no newer release has written there, the head is damaged: move it away, and then repair the dataset."
         raise StoreError(

@@ -11,10 +11,10 @@ from shardmill.metadata.manifest import Manifest
 from shardmill.names import APPENDED
 from shardmill.repo.log import Log
 from shardmill.repo.snapshot import Snapshot
-from shardmill.runtime.units import counted, listed
+from shardmill.runtime.units import counted, list_some
 
 
-class Order(Enum):
+class Precedence(Enum):
     """How one copy of a partition stands to another."""
 
     SAME = "same"
@@ -23,16 +23,16 @@ class Order(Enum):
     DIVERGED = "diverged"  # or of unknown order, as in format 1
 
 
-def order_of(ours: Log, theirs: Log, partition: str) -> Order:
+def precedence_of(ours: Log, theirs: Log, partition: str) -> Precedence:
     our_state = ours.snapshot.head.state_of(partition)
     their_state = theirs.snapshot.head.state_of(partition)
     if our_state.manifest == their_state.manifest:
-        return Order.SAME
+        return Precedence.SAME
     if descends_from(theirs, partition, our_state):
-        return Order.BEHIND
+        return Precedence.BEHIND
     if descends_from(ours, partition, their_state):
-        return Order.AHEAD
-    return Order.DIVERGED
+        return Precedence.AHEAD
+    return Precedence.DIVERGED
 
 
 def descends_from(log: Log, partition: str, earlier: PartitionState) -> bool:
@@ -94,9 +94,10 @@ def compare(primary: Snapshot, replica: Snapshot) -> list[Difference]:
     names = sorted({*primary.head.partitions, *replica.head.partitions})
     twins = _twins(primary.head, replica.head)
     names = [name for name in names if name not in twins]
-    orders = {name: order_of(replica_log, primary_log, name) for name in names}
+    orders = {name: precedence_of(replica_log, primary_log, name) for name in names}
     replica_lags, primary_lags, diverged = (
-        [name for name in names if orders[name] is order] for order in (Order.BEHIND, Order.AHEAD, Order.DIVERGED)
+        [name for name in names if orders[name] is order]
+        for order in (Precedence.BEHIND, Precedence.AHEAD, Precedence.DIVERGED)
     )
     # A drop at a replica alone is more likely a slip than a decision, and the primary has the last copy of those rows.
     slips = [
@@ -109,19 +110,19 @@ def compare(primary: Snapshot, replica: Snapshot) -> list[Difference]:
     found = _advice_for_lag(replica, primary, replica_lags) + _advice_for_lag(primary, replica, primary_lags)
     if slips:
         text = (
-            f"it differs from {primary.location} in partition {listed(slips)}, which was dropped here alone; "
+            f"it differs from {primary.location} in partition {list_some(slips)}, which was dropped here alone; "
             f"{_sync(primary, replica, slips)} brings that back. If the drop was meant, make it at both"
         )
         found.append(Difference(replica.location, text))
     if diverged:
         text = (
-            f"it differs from {primary.location} in partition {listed(diverged)}, and neither copy is known to be the "
-            "newer. Look at both, then sync from the one to keep, naming the partition with --partition"
+            f"it differs from {primary.location} in partition {list_some(diverged)}, and neither copy is known to be "
+            "the newer. Look at both, then sync from the one to keep, naming the partition with --partition"
         )
         found.append(Difference(replica.location, text))
     if twins:
         text = (
-            f"it holds rows of {primary.location} under other names (partition {listed(twins)}), so a sync of those "
+            f"it holds rows of {primary.location} under other names (partition {list_some(twins)}), so a sync of those "
             "would double them. To make the two alike, drop them from one and then sync"
         )
         found.append(Difference(replica.location, text))
@@ -140,8 +141,8 @@ def _advice_for_lag(behind: Snapshot, ahead: Snapshot, partitions: Sequence[str]
     published = [name for name in partitions if name in ahead.head.partitions]
     lacking = [name for name in published if name not in behind.head.partitions]
     outdated = [name for name in published if name in behind.head.partitions]
-    clauses = [f"lacks {counted(len(lacking), 'partition')} ({listed(lacking)})"] if lacking else []
-    clauses += [f"has older rows in partition {listed(outdated)}"] if outdated else []
+    clauses = [f"lacks {counted(len(lacking), 'partition')} ({list_some(lacking)})"] if lacking else []
+    clauses += [f"has older rows in partition {list_some(outdated)}"] if outdated else []
     texts = [f"it {' and '.join(clauses)}; {_sync(ahead, behind, published)} brings it level"] if clauses else []
     for name in partitions:
         if name not in ahead.head.partitions:

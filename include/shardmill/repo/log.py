@@ -15,8 +15,8 @@ from shardmill.metadata.records import damaged, name_of_bytes
 from shardmill.repo import head_file
 from shardmill.repo.snapshot import Snapshot, expired
 from shardmill.repo.stored_shards import missing_shards
-from shardmill.runtime.threads import each
-from shardmill.runtime.units import listed
+from shardmill.runtime.threads import parallel_map
+from shardmill.runtime.units import list_some
 from shardmill.storage.interface import ObjectStorage, Storage
 
 _READ_SINGLY = 4  # most walks end at once; a longer one reads ahead
@@ -114,7 +114,7 @@ class Log:
     def _read_ahead(self, wanted: CommitId) -> None:
         near = [other for other in self._listed_beside(wanted) if 0 <= wanted.number - other.number < _READ_AHEAD]
         unread = [other for other in near if other not in self._commits]
-        self._commits |= {commit.id: commit for commit in each(self._read_listed, unread) if commit}
+        self._commits |= {commit.id: commit for commit in parallel_map(self._read_listed, unread) if commit}
 
     def _read_listed(self, listed: CommitId) -> Commit | None:
         return parse_commit(self._storage.read_if_there(paths.commit(listed)), listed)
@@ -134,7 +134,7 @@ def list_commits(storage: Storage, folder: str) -> list[CommitId]:
 def pending_commits(storage: Storage) -> list[Commit]:
     """Read the records of commits that are under way, were lost, or have moves left to make. Oldest first."""
     listed = list_commits(storage, paths.PENDING) if isinstance(storage, ObjectStorage) else []
-    found = each(lambda one: parse_commit(storage.read_if_there(paths.pending(one)), one), listed)
+    found = parallel_map(lambda one: parse_commit(storage.read_if_there(paths.pending(one)), one), listed)
     return [commit for commit in found if commit]
 
 
@@ -179,7 +179,7 @@ def resolve(log: Log, reference: Reference) -> str:
     if moment is None:
         raise SpecError(
             f"{reference!r} is not a snapshot of {location}. Give an id of 20 hex digits from `shardmill log`, a time "
-            f"such as 2026-01-05T12:00Z, or a tag (it has {listed(list(head.tags), 10) or 'none'})."
+            f"such as 2026-01-05T12:00Z, or a tag (it has {list_some(list(head.tags), 10) or 'none'})."
         )
     last = moment if moment.microsecond else moment.replace(microsecond=999_999)  # the log shows whole seconds
     for step in log.steps():

@@ -18,7 +18,7 @@ from shardmill.repo.staging import Staging
 from shardmill.repo.stored_shards import download
 from shardmill.runtime.progress import Listener, Progress
 from shardmill.runtime.threads import ordered_map
-from shardmill.runtime.units import human_size, listed
+from shardmill.runtime.units import human_size, list_some
 from shardmill.storage.interface import Storage
 
 Choose = Callable[[Snapshot, Snapshot], Proposal]  # from the target's snapshot and the source's
@@ -96,7 +96,7 @@ def replicate(
         if not _has_changed(results[-1].proposal.source, read_source(), partitions):
             return results
     raise TransientError(
-        f"partition {listed(sorted(partitions))} changed each time it was copied to {target.location}."
+        f"partition {list_some(sorted(partitions))} changed each time it was copied to {target.location}."
     )
 
 

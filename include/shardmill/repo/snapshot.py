@@ -10,7 +10,7 @@ from shardmill.metadata.head import EMPTY, Head
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import damaged
 from shardmill.repo import head_file
-from shardmill.runtime.threads import each
+from shardmill.runtime.threads import parallel_map
 from shardmill.storage.interface import Storage
 
 
@@ -45,7 +45,7 @@ class Snapshot:
         return manifest
 
     def manifests(self, partitions: Iterable[str] | None = None) -> list[Manifest]:
-        return each(self.manifest, self.head.partitions if partitions is None else partitions)
+        return parallel_map(self.manifest, self.head.partitions if partitions is None else partitions)
 
     def expired_or(self, partition: str, damage: ShardmillError) -> ShardmillError:
         """Explain why a partition's file is missing. That is damage only if the dataset still holds the partition."""

@@ -89,7 +89,7 @@ class Staging(ABC):
     def fault(self, copies: Copies, shard: Shard) -> str | None:
         """Say what is wrong with a shard, unless one of its copies is right."""
         entries: Iterable[Entry | None] = copies.get(shard.path) or [None]
-        faults = [stored_shards.fault(self.storage, entry, shard) for entry in entries]
+        faults = [stored_shards.mismatch(self.storage, entry, shard) for entry in entries]
         return faults[0] if all(faults) else None
 
     def faults(self, shards: Collection[Shard], log: Log | None = None) -> dict[str, str]:

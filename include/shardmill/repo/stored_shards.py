@@ -12,7 +12,7 @@ from shardmill.metadata.manifest import Shard
 from shardmill.runtime.threads import ordered_map
 from shardmill.storage.interface import Entry, ObjectStorage, Storage, crc32c
 
-_PIECE = 16 << 20
+_BLOCK = 16 << 20
 
 
 def places(storage: Storage, path: str) -> Sequence[str]:
@@ -56,7 +56,7 @@ def missing_shards(storage: Storage, shards: Iterable[Shard]) -> set[str]:
     return missing
 
 
-def fault(storage: Storage, entry: Entry | None, shard: Shard) -> str | None:
+def mismatch(storage: Storage, entry: Entry | None, shard: Shard) -> str | None:
     """Say how a listed file differs from the shard that it should be, if it does."""
     if entry and entry.size != shard.size:
         return f"expected {shard.size:,} bytes, found {entry.size:,}"
@@ -88,12 +88,12 @@ def download(storage: Storage, shard: Shard, target: Path) -> None:
 def _download_rest(storage: Storage, shard: Shard, file: BinaryIO) -> str:
     """Append what `file` lacks, and return the checksum of the whole."""
 
-    def read_piece(start: int) -> bytes:
-        return read_shard(storage, shard.path, start, min(_PIECE, shard.size - start))
+    def read_block(start: int) -> bytes:
+        return read_shard(storage, shard.path, start, min(_BLOCK, shard.size - start))
 
     file.seek(0)
     checksum = crc32c(file)
-    for piece in ordered_map(read_piece, range(file.tell(), shard.size, _PIECE), workers=1, ahead=1):
-        file.write(piece)
-        checksum = google_crc32c.extend(checksum, piece)
+    for block in ordered_map(read_block, range(file.tell(), shard.size, _BLOCK), workers=1, ahead=1):
+        file.write(block)
+        checksum = google_crc32c.extend(checksum, block)
     return f"{checksum:08x}"

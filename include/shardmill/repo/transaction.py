@@ -26,8 +26,8 @@ from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging
 from shardmill.runtime.progress import Listener, Progress, log_progress
 from shardmill.runtime.scratch import scratch
-from shardmill.runtime.threads import each
-from shardmill.runtime.units import listed
+from shardmill.runtime.threads import parallel_map
+from shardmill.runtime.units import list_some
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Transaction:
     def commit(self, change: Change) -> Committed:
         """Make a change at every destination. If any of them refuses it, nothing is committed anywhere."""
         primary_key, *replica_keys = self.destinations
-        replicas = dict(zip(replica_keys, each(self._read_replica, replica_keys), strict=True))
+        replicas = dict(zip(replica_keys, parallel_map(self._read_replica, replica_keys), strict=True))
         self._check_no_obstacles(change.about)
         decided = commit(self.primary, self._staging(primary_key), partial(_decide, change, replicas))
         self.progress(Progress(f"Committed at {decided.after.location}."))
@@ -63,7 +63,7 @@ class Transaction:
                 if key not in self.stagings and not replicas[key].exists:
                     self.destinations[key].claim()
                 choose = partial(_follow, change, decided.proposal)
-                done = self._copy_to(key, self.primary.current, decided.proposal.manifests, choose)
+                done = self._copy_to(key, self.primary.current_snapshot, decided.proposal.manifests, choose)
             except ShardmillError as error:
                 failures.append(_lagging(error, change, decided, key))
             else:
@@ -156,7 +156,7 @@ class Transaction:
 
     def _read_replica(self, key: str) -> Snapshot:
         try:
-            return self.destinations[key].writable()
+            return self.destinations[key].snapshot_for_writing()
         except RepoMissingError:  # a spec's new destination, to which nothing has been published yet
             return Snapshot(self.destinations[key].storage, EMPTY, None, exists=False)
 
@@ -229,7 +229,7 @@ def _name(manifest: Manifest | None) -> str | None:
 def _lagging(error: ShardmillError, change: Change, decided: Result, key: str) -> ShardmillError:
     done = {"drop": "dropped", "restore": "restored"}.get(change.operation, "published")
     error.args = (
-        f"partition {listed(list(decided.proposal.manifests))} is {done} at {decided.after.location} but not at "
+        f"partition {list_some(list(decided.proposal.manifests))} is {done} at {decided.after.location} but not at "
         f"destination `{key}`: {error} Running again brings it level.",
     )
     return error

@@ -40,7 +40,7 @@ def sleep(seconds: float) -> None:
         time.sleep(min(left, _LOOK_SECONDS))
 
 
-def awaited(request: Callable[[], T], seconds: float = float("inf")) -> T:
+def call_with_timeout(request: Callable[[], T], seconds: float = float("inf")) -> T:
     """Return the result of a call that cannot be interrupted, or raise `TimeoutError`.
 
     It runs on a thread of its own, which is left behind after a stop or a time-out. So it may still take effect.

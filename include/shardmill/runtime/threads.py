@@ -78,7 +78,7 @@ def map_on_cores(function: Callable[[T], R], items: Iterable[T]) -> Generator[R,
     return ordered_map(function, items, threads, ahead=threads)
 
 
-def each(function: Callable[[T], R], items: Iterable[T], workers: int = 16) -> list[R]:
+def parallel_map(function: Callable[[T], R], items: Iterable[T], workers: int = 16) -> list[R]:
     """The results of `function` for all `items`, computed side by side."""
     items = list(items)
     if len(items) <= 1:

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from shardmill.arrow import schemas
 from shardmill.arrow.digests import Digest
-from shardmill.convert.normalizer import Shaper, unrounded
+from shardmill.convert.normalizer import Normalizer, without_rounding
 from shardmill.errors import DataError
 from shardmill.inputs import layout
 from shardmill.inputs.discovery import Input
@@ -27,7 +27,7 @@ from shardmill.repo import open_destination
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.caching import cached_property
 from shardmill.runtime.progress import Listener, Progress
-from shardmill.runtime.units import listed
+from shardmill.runtime.units import list_some
 from shardmill.sources.source import ChunkReader, Finished, Tables, Worker, input_key, pack_keys, regroup
 from shardmill.spec import DestinationSettings, ReadOptions, Settings
 from shardmill.spec.keys import Format
@@ -62,7 +62,7 @@ class FileGroups(Record):
     def weight(self, chunk: int) -> int:
         return sum(file.size for file in self.groups[chunk])
 
-    def regrouped(self, finished: Finished) -> Self:
+    def regroup_around(self, finished: Finished) -> Self:
         files = {file_key(file): file for file in self.files}
         groups = regroup(files, finished, partial(_by_size, shard_size=self.shard_size))
         return self.model_copy(update={"groups": groups})
@@ -73,7 +73,7 @@ def file_key(file: Input) -> int:
     return input_key(repr((file.known_as, file.size, file.version, file.split, file.keys, file.label)))
 
 
-def grouped(files: Sequence[Input], shard_size: int) -> dict[int, tuple[Input, ...]]:
+def group_files(files: Sequence[Input], shard_size: int) -> dict[int, tuple[Input, ...]]:
     return dict(enumerate(map(tuple, _by_size(files, shard_size))))
 
 
@@ -100,9 +100,9 @@ class FileSource(FileGroups):
     format: Format
     options: ReadOptions
     connection: str | None = None
-    common_schema: str | None = None  # of all the files together, where they were surveyed beforehand
+    common_schema: str | None = None  # of all the files together, where they were fingerprinted beforehand
     inherited_losses: dict[str, Loss] = {}
-    spool: Any = Field(None, exclude=True)  # that a survey has filled, which only the planning process has
+    spool: Any = Field(None, exclude=True)  # filled while they were fingerprinted, and only in the planning process
 
     @classmethod
     def of(
@@ -113,17 +113,17 @@ class FileSource(FileGroups):
         options: ReadOptions,
         worker: Worker,
         connection: str | None = None,
-        survey: "FileSurvey | None" = None,
+        fingerprint: "FilesFingerprint | None" = None,
     ) -> Self:
         losses = inherited_losses(inputs, worker.connect, connection)
         return cls(
             format=kind,
             options=options,
-            groups=grouped(inputs, shard_size),
+            groups=group_files(inputs, shard_size),
             shard_size=shard_size,
             connection=connection,
-            common_schema=survey.common_schema if survey else None,
-            spool=survey.spool if survey else None,
+            common_schema=fingerprint.common_schema if fingerprint else None,
+            spool=fingerprint.spool if fingerprint else None,
             inherited_losses={options.rename.get(name, name): loss for name, loss in losses.items()},
         )
 
@@ -136,18 +136,18 @@ class FileSource(FileGroups):
     def open(self, partition: str, worker: Worker) -> ChunkReader:
         credentials = worker.connect(self.connection)
 
-        def read(chunk: int, shaper: Shaper) -> Tables:
+        def read(chunk: int, normalizer: Normalizer) -> Tables:
             spool = self.spool or Spool(spool_size(self.shard_size))
-            reader = FileReader(self.format, self.options, shaper.columns, spool, shaper.dataset_schema)
+            reader = FileReader(self.format, self.options, normalizer.columns, spool, normalizer.dataset_schema)
             files = [input_file(planned, credentials) for planned in self.groups[chunk]]
             if self.common_schema is None:
                 schema = reader.infer(files)
             else:
                 schema = schemas.load(self.common_schema)
                 if not reader.infers:
-                    shaper.schema = schema
+                    normalizer.schema = schema
             for planned, file in zip(self.groups[chunk], files, strict=True):
-                for table in _tables(reader, file, schema, shaper):
+                for table in _tables(reader, file, schema, normalizer):
                     yield planned.split, table
             return {}
 
@@ -155,7 +155,7 @@ class FileSource(FileGroups):
 
 
 @dataclass(frozen=True)
-class FileSurvey:
+class FilesFingerprint:
     """What reading all the files has shown."""
 
     common_schema: str | None  # to read them with
@@ -164,36 +164,38 @@ class FileSurvey:
     spool: Spool
 
 
-def survey_files(
+def fingerprint_files(
     inputs: Sequence[Input],
     kind: Format,
     options: ReadOptions,
     settings: Settings,
     dataset_schema: pa.Schema | None,
     progress: Listener,
-) -> FileSurvey:
+) -> FilesFingerprint:
     """Read everything before anything is sent. That finds a bad row early, and gives all shards one schema."""
     spool = Spool(spool_size(settings.shard_size))
     reader = FileReader(kind, options, settings.columns, spool, dataset_schema)
-    shaper = Shaper(unrounded(settings.columns), True, dataset_schema)
+    normalizer = Normalizer(without_rounding(settings.columns), True, dataset_schema)
     files = [input_file(planned, {}) for planned in inputs]
     inferred = reader.infer(files)
     digests = []
     for number, (planned, file) in enumerate(zip(inputs, files, strict=True), 1):
         progress(Progress(f"Reading file {number} of {len(files)}: {file.name}", number - 1, len(files)))
         digest = Digest()
-        for table in _tables(reader, file, inferred, shaper):
+        for table in _tables(reader, file, inferred, normalizer):
             digest.update(table)
         if digest.rows:
             digests.append((planned, digest.name()))
-    shaper.finish("the input")
-    schema = shaper.schema if inferred is None else inferred
-    return FileSurvey(None if schema is None else schemas.dump(schema), shaper.schema, digests, spool)
+    normalizer.finish("the input")
+    schema = normalizer.schema if inferred is None else inferred
+    return FilesFingerprint(None if schema is None else schemas.dump(schema), normalizer.schema, digests, spool)
 
 
-def _tables(reader: FileReader, file: InputFile, schema: pa.Schema | None, shaper: Shaper) -> Iterator[pa.Table]:
+def _tables(
+    reader: FileReader, file: InputFile, schema: pa.Schema | None, normalizer: Normalizer
+) -> Iterator[pa.Table]:
     is_empty = True
-    for table in shaper.shape(reader.read(file, schema), file.name, file.folder, copy=False):
+    for table in normalizer.normalize(reader.read(file, schema), file.name, file.folder, copy=False):
         is_empty = False
         yield table
     if is_empty:
@@ -211,7 +213,9 @@ def inherited_losses(files: Sequence[Input], connect: Connect, connection: str |
     for root, shards in by_dataset.items():
         if not Location.parse(root).can_hold_dataset:
             continue
-        snapshot = open_destination(DestinationSettings(url=root, connection=connection), connect).readable()
+        snapshot = open_destination(
+            DestinationSettings(url=root, connection=connection), connect
+        ).snapshot_for_reading()
         if not snapshot.exists:
             continue
         partitions = set(map(paths.partition_of_shard, shards)) & snapshot.head.partitions.keys()
@@ -227,6 +231,6 @@ def _check_published(snapshot: Snapshot, shards: set[str], partitions: Sequence[
     published = {shard.path for manifest in snapshot.manifests(partitions) for shard in manifest.shards}
     if others := sorted(shards - published):
         raise DataError(
-            f"{snapshot.location} has files that are no part of its current snapshot ({listed(others, 3)}), as after a "
-            "publish that was cut short. `shardmill verify` there says what to do."
+            f"{snapshot.location} has files that are no part of its current snapshot ({list_some(others, 3)}), as "
+            "after a publish that was cut short. `shardmill verify` there says what to do."
         )

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from shardmill.convert.batches import is_batch
-from shardmill.convert.normalizer import Shaper
+from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import GeneratorError, ShardmillError, SpecError
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.sources.items import Items, list_items, local_files
 from shardmill.sources.source import ChunkReader, Finished, Tables, Worker
-from shardmill.sources.user_code import Code, described
+from shardmill.sources.user_code import Code, describe_error
 from shardmill.spec import expand
 from shardmill.spec.keys import SourceSettings
 
@@ -63,7 +63,7 @@ class GeneratorSource(Record):
         except (TypeError, ValueError) as error:
             raise SpecError(f"`params` are stored in the plan, so they must be JSON values: {error}.") from None
         _warn_of_undeclared(overrides, source.params)
-        reference, params = str(source.python), _expanded(source.params, overrides)
+        reference, params = str(source.python), _expand_params(source.params, overrides)
         code = Code.of(reference, worker.folder)
         code.load_function(reference, "source.python")
         if source.version is None and not code.is_visible:
@@ -96,14 +96,14 @@ class GeneratorSource(Record):
     def inputs(self, chunk: int) -> str:
         return self.items.groups[chunk].keys if self.items else ""
 
-    def regrouped(self, finished: Finished) -> Self:
-        return self.model_copy(update={"items": self.items.regrouped(finished)}) if self.items else self
+    def regroup_around(self, finished: Finished) -> Self:
+        return self.model_copy(update={"items": self.items.regroup_around(finished)}) if self.items else self
 
     def weight(self, chunk: int) -> int:
         return self.items.groups[chunk].count if self.items else 1
 
     def open(self, partition: str, worker: Worker) -> ChunkReader:
-        params = _expanded(self.params, self.overrides)
+        params = _expand_params(self.params, self.overrides)
         code = Code.of(self.reference, worker.folder)
         function = code.load_function(self.reference, "source.python")
         if not self._is_as_planned(params, code):
@@ -114,13 +114,13 @@ class GeneratorSource(Record):
             )
         credentials = worker.connect(self.items.connection) if self.items else {}
 
-        def read(index: int, shaper: Shaper) -> Tables:
+        def read(index: int, normalizer: Normalizer) -> Tables:
             own_params = copy.deepcopy(params)  # a generator may change them
             items = self.items.of_chunk(index, credentials) if self.items else []
             chunk = Chunk(index, partition, chunk_seed(partition, index), own_params, worker.number, items)
-            shaper.embedded_files.begin_generator(local_files(items))
-            with code.running(), closing(generated(function, chunk)) as batches:
-                for table in shaper.shape(batches, f"chunk {index}", Path(), copy=True):
+            normalizer.embedded_files.begin_generator(local_files(items))
+            with code.running(), closing(call_generator(function, chunk)) as batches:
+                for table in normalizer.normalize(batches, f"chunk {index}", Path(), copy=True):
                     yield None, table
             return code.modules
 
@@ -147,7 +147,7 @@ def _warn_of_undeclared(overrides: Iterable[str], declared: Collection[str]) -> 
         log.warning("The spec does not declare the param `%s` under `source.params`.%s", name, guess)
 
 
-def _expanded(params: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _expand_params(params: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     return {**expand(params, "source.params"), **overrides}
 
 
@@ -156,7 +156,7 @@ def chunk_seed(partition: str, index: int) -> int:
     return (int(short_hash(partition)[:8], 16) + index * 0x9E3779B1) % 2**32
 
 
-def generated(function: Callable[[Chunk], Any], chunk: Chunk) -> Generator[Any, None, None]:
+def call_generator(function: Callable[[Chunk], Any], chunk: Chunk) -> Generator[Any, None, None]:
     try:
         result = function(chunk)
         if result is None:
@@ -165,4 +165,4 @@ def generated(function: Callable[[Chunk], Any], chunk: Chunk) -> Generator[Any, 
     except ShardmillError:
         raise
     except Exception as error:
-        raise GeneratorError(f"chunk {chunk.index}: the generator raised {described(error)}") from error
+        raise GeneratorError(f"chunk {chunk.index}: the generator raised {describe_error(error)}") from error

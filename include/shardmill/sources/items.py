@@ -22,9 +22,9 @@ from shardmill.locations import SCHEMES, Credentials, Location, is_url
 from shardmill.metadata import paths
 from shardmill.metadata.records import Record
 from shardmill.names import MAX_ITEMS, MAX_SHARDS
-from shardmill.runtime.threads import each
+from shardmill.runtime.threads import parallel_map
 from shardmill.sources.source import Finished, Worker, input_key, pack_keys, regroup, unpack_keys
-from shardmill.sources.user_code import Code, described
+from shardmill.sources.user_code import Code, describe_error
 from shardmill.spec.keys import SourceSettings
 from shardmill.storage import open_storage
 from shardmill.storage.interface import Entry, Storage
@@ -128,13 +128,13 @@ class Items(Record):
         groups = dict(enumerate(map(_Group.of, _batched(items, per_chunk))))
         return cls(groups=groups, per_chunk=per_chunk, connection=connection, root=root)
 
-    def regrouped(self, finished: Finished) -> Self:
+    def regroup_around(self, finished: Finished) -> Self:
         items = {item.key: item for group in self.groups.values() for item in group.frozen()}
         chunks = regroup(items, finished, partial(_batched, size=self.per_chunk))
         return self.model_copy(update={"groups": {number: _Group.of(group) for number, group in chunks.items()}})
 
     def of_chunk(self, chunk: int, credentials: Credentials) -> list[Any]:
-        return [_thawed(item, credentials) for item in self.groups[chunk].frozen()]
+        return [_thaw(item, credentials) for item in self.groups[chunk].frozen()]
 
 
 def _batched(items: Sequence[Frozen], size: int) -> Iterator[Sequence[Frozen]]:
@@ -153,7 +153,7 @@ def _check_distinct(items: Sequence[Frozen]) -> None:
         seen.add(item.key)
 
 
-def _thawed(frozen: Frozen, credentials: Credentials) -> Any:
+def _thaw(frozen: Frozen, credentials: Credentials) -> Any:
     value, file = json.loads(frozen.line)
     if not isinstance(value, str):
         return value
@@ -173,7 +173,7 @@ def list_items(
         matches, root = _matches(pattern, credentials, is_trial)
         return Items.of(matches, source.items_per_chunk, source.connection, root)
     if isinstance(source.items, str):
-        values = _called(source.items, {"partition": partition, "params": params}, worker.folder)
+        values = _call_function(source.items, {"partition": partition, "params": params}, worker.folder)
     else:
         values = list(source.items or ())
     _check_count(len(values))
@@ -228,7 +228,7 @@ def _matches(pattern: str, credentials: Credentials, is_trial: bool) -> tuple[li
     return items, root if found.storage.location.is_local else None
 
 
-def _called(reference: str, offered: Mapping[str, Any], folder: Path) -> list[Any]:
+def _call_function(reference: str, offered: Mapping[str, Any], folder: Path) -> list[Any]:
     """Call the user's function with those of the offered arguments that it names."""
     code = Code.of(reference, folder)
     function = code.load_function(reference, "source.items")
@@ -246,7 +246,7 @@ def _called(reference: str, offered: Mapping[str, Any], folder: Path) -> list[An
     except ShardmillError:
         raise
     except Exception as error:
-        raise GeneratorError(f"source.items: {reference} raised {described(error)}") from error
+        raise GeneratorError(f"source.items: {reference} raised {describe_error(error)}") from error
 
 
 def _named_files(texts: Sequence[str], folder: Path, credentials: Credentials) -> dict[str, FileState]:
@@ -273,7 +273,7 @@ def _named_files(texts: Sequence[str], folder: Path, credentials: Credentials) -
         entries = _entries(storages[root], parent, remote[place].values())
         return {text: _state(storages[root], entries[path]) for text, path in remote[place].items() if path in entries}
 
-    for found in each(look_up, remote):
+    for found in parallel_map(look_up, remote):
         files |= found
     return files
 

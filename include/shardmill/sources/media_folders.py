@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from shardmill.arrow.selecting import take_rows
 from shardmill.convert.batches import tables_of
-from shardmill.convert.normalizer import Shaper
+from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import DataError
 from shardmill.inputs import layout
 from shardmill.inputs.discovery import Input
@@ -22,9 +22,9 @@ from shardmill.locations import Credentials, is_url
 from shardmill.metadata.features import MEDIA, with_feature
 from shardmill.metadata.manifest import Loss
 from shardmill.names import MAX_ROW_BYTES, short_hash
-from shardmill.runtime.threads import each
-from shardmill.runtime.units import listed
-from shardmill.sources.files import FileGroups, file_key, grouped
+from shardmill.runtime.threads import parallel_map
+from shardmill.runtime.units import list_some
+from shardmill.sources.files import FileGroups, file_key, group_files
 from shardmill.sources.source import ChunkReader, Tables, Worker
 from shardmill.spec import Column, ReadOptions
 
@@ -54,14 +54,14 @@ class MediaSource(FileGroups):
         metadata = [file for file in inputs if layout.is_media_metadata(file.path)]
         files = [file for file in inputs if not layout.is_media_metadata(file.path)]
         if too_large := [file.name for file in files if file.size > MAX_ROW_BYTES]:
-            raise DataError(f"{listed(too_large, 3)}: more than 1 GB, which is the limit for a row.")
+            raise DataError(f"{list_some(too_large, 3)}: more than 1 GB, which is the limit for a row.")
         labels = set() if metadata else {file.label for file in files}
         if None in labels and len(labels) > 1:
-            loose = listed([file.name for file in files if file.label is None], 3)
+            loose = list_some([file.name for file in files if file.label is None], 3)
             raise DataError(f"most files are labelled by a sub-folder, but {loose} lie in none. Move them into one.")
         return cls(
             column=column,
-            groups=grouped(files, shard_size),
+            groups=group_files(files, shard_size),
             shard_size=shard_size,
             metadata=tuple(metadata),
             labels=tuple(sorted(filter(None, labels))),
@@ -79,17 +79,19 @@ class MediaSource(FileGroups):
 
     def open(self, partition: str, worker: Worker) -> ChunkReader:
         credentials = worker.connect(self.connection)
-        described: list[_Metadata] = []  # read once, when the first shaper has said which columns are declared
+        described: list[_Metadata] = []  # read once, when the first normalizer has said which columns are declared
 
-        def read(chunk: int, shaper: Shaper) -> Tables:
+        def read(chunk: int, normalizer: Normalizer) -> Tables:
             if self.metadata and not described:
-                described.append(_Metadata(self, shaper.columns, credentials))
+                described.append(_Metadata(self, normalizer.columns, credentials))
             for split, files in groupby(self.groups[chunk], lambda file: file.split):
                 for batch in _batches(list(files)):
                     table = self._media(batch, credentials)
-                    table = described[0].joined(table, batch) if described else self._labelled(table, batch, shaper)
-                    table = self._renamed(table)
-                    for shaped in shaper.shape([table], f"the files from {batch[0].name} on", Path(), copy=False):
+                    table = described[0].join(table, batch) if described else self._add_labels(table, batch, normalizer)
+                    table = self._rename(table)
+                    for shaped in normalizer.normalize(
+                        [table], f"the files from {batch[0].name} on", Path(), copy=False
+                    ):
                         yield split, shaped
             return {}
 
@@ -97,26 +99,27 @@ class MediaSource(FileGroups):
 
     def _media(self, files: Sequence[Input], credentials: Credentials) -> pa.Table:
         read = partial(_content, credentials=credentials)
-        contents = each(read, files) if is_url(files[0].root) else list(map(read, files))  # threads only hide latency
+        is_remote = is_url(files[0].root)  # threads only hide latency
+        contents = parallel_map(read, files) if is_remote else list(map(read, files))
         names = [posixpath.basename(file.path) for file in files]
         array = pa.StructArray.from_arrays([pa.array(contents, pa.binary()), pa.array(names)], fields=list(MEDIA))
         return pa.table([array], pa.schema([with_feature(pa.field(self.column, MEDIA), {"dtype": self.column})]))
 
-    def _labelled(self, table: pa.Table, files: Sequence[Input], shaper: Shaper) -> pa.Table:
+    def _add_labels(self, table: pa.Table, files: Sequence[Input], normalizer: Normalizer) -> pa.Table:
         if not self.labels:
             return table
         names = pa.array([file.label for file in files])
-        if self.options.rename.get(_LABEL, _LABEL) in shaper.columns:  # its declaration says what they become
+        if self.options.rename.get(_LABEL, _LABEL) in normalizer.columns:  # its declaration says what they become
             return table.append_column(_LABEL, names)
         numbers = pc.index_in(names, pa.array(self.labels)).cast(pa.int64())
         feature = {"dtype": {"class_label": {"names": list(self.labels)}}}
         return table.append_column(with_feature(pa.field(_LABEL, pa.int64()), feature), numbers)
 
-    def _renamed(self, table: pa.Table) -> pa.Table:
+    def _rename(self, table: pa.Table) -> pa.Table:
         new_names = self.options.rename
         if absent := sorted(new_names.keys() - set(table.column_names)):
             raise DataError(
-                f"there is no column {absent[0]!r} to rename. The columns are {listed(table.column_names)}."
+                f"there is no column {absent[0]!r} to rename. The columns are {list_some(table.column_names)}."
             )
         fields = [field.with_name(new_names.get(field.name, field.name)) for field in table.schema]
         return pa.Table.from_arrays(table.columns, schema=pa.schema(fields))
@@ -128,7 +131,7 @@ class _Metadata:
     def __init__(self, source: MediaSource, columns: Mapping[str, Column], credentials: Credentials) -> None:
         formats = {layout.format_of(file.path) or "csv" for file in source.metadata}
         if len(formats) > 1:
-            raise DataError(f"{listed([file.name for file in source.metadata])}: keep one format of metadata.")
+            raise DataError(f"{list_some([file.name for file in source.metadata])}: keep one format of metadata.")
         old_names = {new: old for old, new in source.options.rename.items()}
         declared = {old_names.get(name, name): column for name, column in columns.items()}
         declared[_FILE_NAME] = Column(dtype="string")
@@ -151,7 +154,7 @@ class _Metadata:
         self._check(named, {_normal(file.name) for file in source.files})
         self._table = pa.concat_tables(tables, promote_options="default")
 
-    def joined(self, table: pa.Table, files: Sequence[Input]) -> pa.Table:
+    def join(self, table: pa.Table, files: Sequence[Input]) -> pa.Table:
         if not self._table.num_columns:
             return table
         rows = take_rows(self._table, [self._rows[_normal(file.name)] for file in files])
@@ -166,7 +169,7 @@ class _Metadata:
         for fault, names in faults.items():
             if names:
                 raise DataError(
-                    f"the folder's metadata {fault.format(listed(names, 3))}. Correct the one or the other."
+                    f"the folder's metadata {fault.format(list_some(names, 3))}. Correct the one or the other."
                 )
 
 

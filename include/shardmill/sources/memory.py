@@ -10,7 +10,7 @@ from pydantic import Field
 from shardmill.arrow.digests import Digest
 from shardmill.convert.batches import is_batch
 from shardmill.convert.hf_datasets import batches_in, is_streamed
-from shardmill.convert.normalizer import Shaper, unrounded
+from shardmill.convert.normalizer import Normalizer, without_rounding
 from shardmill.errors import DataError
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
@@ -31,17 +31,17 @@ def can_be_read_twice(batches: Iterable[Any]) -> bool:
     return not (isinstance(batches, Iterator) or hasattr(batches, "read_next_batch"))
 
 
-class Survey:
+class Fingerprint:
     """A reading of batches that only digests their values, which is how `push` knows rows that it has seen before."""
 
     def __init__(
         self, columns: Mapping[str, Column], allow_new_columns: bool, dataset_schema: pa.Schema | None
     ) -> None:
-        self.shaper = Shaper(unrounded(columns), allow_new_columns, dataset_schema)
+        self.normalizer = Normalizer(without_rounding(columns), allow_new_columns, dataset_schema)
         self.digest = Digest()
 
     def add(self, batch: Any) -> None:
-        for table in self.shaper.shape([batch], "the data", Path(), copy=False, first_row=self.digest.rows):
+        for table in self.normalizer.normalize([batch], "the data", Path(), copy=False, first_row=self.digest.rows):
             self.digest.update(table)
 
 
@@ -55,8 +55,8 @@ class MemorySource(Record):
 
     kind: Literal["memory"] = "memory"
     batches: Any = Field((), exclude=True)
-    digest: str | None = None  # of the values, by a survey; None if they can be read only once
-    rows: int = 0  # by that survey
+    digest: str | None = None  # of the values; None if they can be read only once
+    rows: int = 0  # that the digest covers
 
     @property
     def basis(self) -> Mapping[str, str] | None:
@@ -65,32 +65,32 @@ class MemorySource(Record):
     def inputs(self, chunk: int) -> str:
         return ""
 
-    def regrouped(self, finished: Finished) -> Self:
+    def regroup_around(self, finished: Finished) -> Self:
         return self
 
     def weight(self, chunk: int) -> int:
         return 1
 
     def open(self, partition: str, worker: Worker) -> ChunkReader:
-        def read(chunk: int, shaper: Shaper) -> Tables:
+        def read(chunk: int, normalizer: Normalizer) -> Tables:
             is_fixed = isinstance(self.batches, Sequence) and not any(map(is_streamed, self.batches))
-            batches = self.batches if is_fixed or self.digest is None else self._same_again(shaper)
-            for table in shaper.shape(batches, f"chunk {chunk}", Path(), copy=not is_fixed):
+            batches = self.batches if is_fixed or self.digest is None else self._same_again(normalizer)
+            for table in normalizer.normalize(batches, f"chunk {chunk}", Path(), copy=not is_fixed):
                 yield None, table
             return {}
 
         return read
 
-    def _same_again(self, shaper: Shaper) -> Iterator[Any]:
-        """The survey named the rows and this reading is stored; a loader that shuffles would make the name a lie."""
-        survey = Survey(shaper.columns, shaper.grow, shaper.dataset_schema)
+    def _same_again(self, normalizer: Normalizer) -> Iterator[Any]:
+        """The first reading named the rows and this one is stored; a loader that shuffles would make the name a lie."""
+        fingerprint = Fingerprint(normalizer.columns, normalizer.grow, normalizer.dataset_schema)
         for given in self.batches:
             for batch in batches_in(given):
-                survey.add(batch)
+                fingerprint.add(batch)
                 yield batch
-        if survey.digest.name() != self.digest:
+        if fingerprint.digest.name() != self.digest:
             once = "iter([data])" if isinstance(self.batches, Sequence) else "iter(data)"
             raise DataError(
-                f"the data gave other rows when it was read again ({self.rows:,}, then {survey.digest.rows:,}). "
+                f"the data gave other rows when it was read again ({self.rows:,}, then {fingerprint.digest.rows:,}). "
                 f"Nothing was published. To have it read once, push `{once}` with a `partition`."
             )

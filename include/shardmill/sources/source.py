@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardmill.convert.normalizer import Shaper
+from shardmill.convert.normalizer import Normalizer
 from shardmill.locations import Connect
 from shardmill.metadata.manifest import Loss, Receipt
 from shardmill.sources.user_code import Modules
@@ -20,7 +20,7 @@ from shardmill.storage import default_credentials
 Member = TypeVar("Member")
 # Yields each table with its split, where the source itself decides that. Returns the local modules that have run.
 Tables = Generator[tuple[str | None, pa.Table], None, Modules]
-ChunkReader = Callable[[int, Shaper], Tables]
+ChunkReader = Callable[[int, Normalizer], Tables]
 
 
 @dataclass(frozen=True)
@@ -105,11 +105,11 @@ class Source(Protocol):
     def inputs(self, chunk: int) -> str:
         """Return the packed keys of the chunk's own items or files, if it has any."""
 
-    def regrouped(self, finished: Finished) -> Self:
+    def regroup_around(self, finished: Finished) -> Self:
         """Return the same inputs in chunks of which as many as possible are finished already."""
 
     def weight(self, chunk: int) -> int:
         """Return a number in proportion to the chunk's expected size."""
 
     def open(self, partition: str, worker: Worker) -> ChunkReader:
-        """Do what a process needs to do once, and return the function that reads a chunk through a shaper."""
+        """Do what a process needs to do once, and return the function that reads a chunk through a normalizer."""

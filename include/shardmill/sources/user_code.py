@@ -52,7 +52,7 @@ class Code:
             except Exception as error:
                 if isinstance(error, OSError) and error.filename == str(self._script):
                     raise SpecError(f"{key}: {reference} cannot be loaded: {error}") from None
-                raise SpecError(f"{key}: importing {self._target} raised {described(error)}") from error
+                raise SpecError(f"{key}: importing {self._target} raised {describe_error(error)}") from error
             finally:
                 self._at_load |= {file: digest for file, digest in self._local.digests.items() if file not in known}
             self.is_visible = absolute(getattr(module, "__file__", None) or "") in self._at_load
@@ -129,7 +129,7 @@ def _file_digest(file: Path | None) -> str | None:
         return None
 
 
-def described(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """Return an error of the user's code in one line, with the innermost line of that code which it came through."""
     frames = [
         frame

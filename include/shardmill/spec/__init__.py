@@ -1,7 +1,7 @@
 """A dataset's spec. Airflow parses these every few seconds, so nothing here imports a heavy library."""
 
 from shardmill.spec.keys import Column, DestinationSettings, ReadOptions, Settings, SourceSettings, Spec, Tokens
-from shardmill.spec.loading import expand, load_spec, spec_file_of, validated
+from shardmill.spec.loading import expand, load_spec, spec_file_of, validate
 
 __all__ = [
     "Column",
@@ -14,5 +14,5 @@ __all__ = [
     "expand",
     "load_spec",
     "spec_file_of",
-    "validated",
+    "validate",
 ]

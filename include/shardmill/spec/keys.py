@@ -26,7 +26,7 @@ from shardmill.errors import SpecError
 from shardmill.locations import Location, allowed_locations, is_url
 from shardmill.names import MAX_SHARDS, check_partition, check_split
 from shardmill.runtime.units import parse_duration, parse_size
-from shardmill.spec.periods import Unit, name_of
+from shardmill.spec.periods import PeriodUnit, name_of
 
 MANTISSA_BITS = {"float16": 10, "float32": 23, "float64": 52}
 _DTYPE = (
@@ -286,7 +286,7 @@ class Spec(Settings):
     source: SourceSettings
     schedule: str | None = None
     after: SpecName | None = None
-    partition_by: Unit = "day"
+    partition_by: PeriodUnit = "day"
     start_date: date | None = None
     timezone: Annotated[str, _known(ZoneInfo, "a time zone such as UTC or Europe/Paris")] = "UTC"
     day_offset: Annotated[StrictInt, Field(ge=-3660, le=3660)] = 0

@@ -71,30 +71,30 @@ def load_spec(path: Path) -> Spec:
     if isinstance(values.get("source"), dict) and "params" in values["source"]:
         # Params are shown in Airflow and stored in the plan, so their variables wait until the generator is called.
         values["source"]["params"] = raw["source"]["params"]
-    spec = validated(Spec, values, str(path))
+    spec = validate(Spec, values, str(path))
 
     folder = path.resolve().parent
     destinations = {
-        key: entry.model_copy(update={"url": _anchored(entry.url, str(folder))})
+        key: entry.model_copy(update={"url": _anchor(entry.url, str(folder))})
         for key, entry in spec.destinations.items()
     }
     if len({entry.url for entry in destinations.values()}) < len(destinations):
         raise SpecError(f"{path}: destinations: two of them are the same place.")
     source, pattern_folder = spec.source, glob.escape(str(folder))
     if source.files:
-        source = source.model_copy(update={"files": tuple(_anchored(files, pattern_folder) for files in source.files)})
+        source = source.model_copy(update={"files": tuple(_anchor(files, pattern_folder) for files in source.files)})
     if source.items_glob:
-        source = source.model_copy(update={"items": _anchored(source.items_glob, pattern_folder)})
+        source = source.model_copy(update={"items": _anchor(source.items_glob, pattern_folder)})
     if source.wait and source.wait.marker:
-        wait = source.wait.model_copy(update={"marker": _anchored(source.wait.marker, pattern_folder)})
+        wait = source.wait.model_copy(update={"marker": _anchor(source.wait.marker, pattern_folder)})
         source = source.model_copy(update={"wait": wait})
     tokens = spec.tokens
     if tokens and tokens.tokenizer.endswith(".json"):
-        tokens = tokens.model_copy(update={"tokenizer": _anchored(tokens.tokenizer, str(folder))})
+        tokens = tokens.model_copy(update={"tokenizer": _anchor(tokens.tokenizer, str(folder))})
     return spec.model_copy(update={"destinations": destinations, "source": source, "tokens": tokens})
 
 
-def _anchored(location: str, folder: str) -> str:
+def _anchor(location: str, folder: str) -> str:
     return location if is_url(location) else os.path.normpath(Path(folder, Path(location).expanduser()))
 
 
@@ -154,7 +154,7 @@ def expand(value: Any, key: str = "") -> Any:
     return text
 
 
-def validated(model: type[Model], values: Any, where: str) -> Model:
+def validate(model: type[Model], values: Any, where: str) -> Model:
     """Build `model` from `values`, or raise a `SpecError` with a line for each mistake, which starts with `where`."""
     try:
         return model.model_validate(values)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Literal
 
-Unit = Literal["hour", "day", "month"]
+PeriodUnit = Literal["hour", "day", "month"]
 
-_FORMATS: dict[Unit, str] = {"hour": "%Y-%m-%dT%H", "day": "%Y-%m-%d", "month": "%Y-%m"}
+_FORMATS: dict[PeriodUnit, str] = {"hour": "%Y-%m-%dT%H", "day": "%Y-%m-%d", "month": "%Y-%m"}
 _REPEATED_HOUR = re.compile(r"(?<=T\d\d)[+-]\d{4}$")
 _NUMBERS = re.compile(r"\d+(?:[-_.Tt]\d+){0,3}")
 _WITHOUT_SEPARATORS = re.compile(r"(\d{4})(\d\d)(\d\d)(?:[Tt]?(\d\d))?")
@@ -18,7 +18,7 @@ _WITHOUT_SEPARATORS = re.compile(r"(\d{4})(\d\d)(\d\d)(?:[Tt]?(\d\d))?")
 class Period:
     """An hour, a day or a month, by the clock of a spec's time zone."""
 
-    unit: Unit
+    unit: PeriodUnit
     start: datetime
 
     @property
@@ -32,7 +32,7 @@ class Period:
         return self.start + (timedelta(days=1) if self.unit == "day" else timedelta(hours=1))
 
 
-def name_of(local: datetime, unit: Unit) -> str:
+def name_of(local: datetime, unit: PeriodUnit) -> str:
     """Name the period of a moment. The hour that comes again when the clocks go back has its offset added."""
     is_repeated = unit == "hour" and local.fold == 1
     return local.strftime(_FORMATS[unit] + ("%z" if is_repeated else ""))

@@ -22,9 +22,9 @@ from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 from shardmill.errors import ConflictError, NotFoundError, ShardmillError, StoreError, TransientError
 from shardmill.locations import Credentials, Location
 from shardmill.metadata import paths
-from shardmill.runtime.stopping import awaited
+from shardmill.runtime.stopping import call_with_timeout
 from shardmill.storage.interface import Entry, ObjectStorage
-from shardmill.storage.retries import PreconditionError, is_transient, retried, server_wait, timeout
+from shardmill.storage.retries import PreconditionError, is_transient, retry, server_wait, timeout
 
 _UPLOAD_BUFFER = 16 << 20  # the client's default holds 100 MiB for each upload
 _FIELDS = "items(name,size,generation,crc32c,contentEncoding),nextPageToken"
@@ -182,7 +182,7 @@ def _identity(credentials: Credentials) -> Any:
 
 
 class _UploadLostError(StoreError):
-    """The server has given an upload up, or refused its checksum. Sending the last piece again would not help."""
+    """The server has given an upload up, or refused its checksum. Sending the last block again would not help."""
 
 
 class _EachRequest(Retry):  # type: ignore[misc]
@@ -208,26 +208,26 @@ class GcsClient:
 
     def call(self, what: str, request: Callable[[Options], T]) -> T:
         """As `call_once`, but transient errors are retried."""
-        return retried(partial(self.call_once, what, request))
+        return retry(partial(self.call_once, what, request))
 
     def call_once(self, what: str, request: Callable[[Options], T]) -> T:
         options = {"retry": None, "timeout": timeout()}  # our own retries are logged, and honour waits
         with self._starting_over(what):
-            return awaited(partial(request, options))
+            return call_with_timeout(partial(request, options))
 
     def upload(self, what: str, send: Callable[[Options], object]) -> None:
         """Make an upload of several requests, each of which is retried by itself, so that the upload resumes."""
 
         def call_once(request: Callable[[], Any]) -> Any:
-            with self._translated(what):
-                return awaited(request)
+            with self._translate_errors(what):
+                return call_with_timeout(request)
 
         def attempt() -> None:
-            each_request = _EachRequest(lambda request: retried(partial(call_once, request)))
+            each_request = _EachRequest(lambda request: retry(partial(call_once, request)))
             with self._starting_over(what):
                 send({"retry": each_request, "timeout": timeout()})
 
-        retried(attempt)
+        retry(attempt)
 
     @property
     def _connection(self) -> _Connection:
@@ -238,13 +238,13 @@ class GcsClient:
     def _starting_over(self, what: str) -> Iterator[None]:
         """For a call that is tried again from its start, which may well mend a lost upload."""
         try:
-            with self._translated(what):
+            with self._translate_errors(what):
                 yield
         except _UploadLostError as error:
             raise TransientError(str(error)) from None
 
     @contextmanager
-    def _translated(self, what: str) -> Iterator[None]:
+    def _translate_errors(self, what: str) -> Iterator[None]:
         where = f"{self.location}: {what}"
         try:
             yield

@@ -25,10 +25,11 @@ from huggingface_hub.errors import BadRequestError
 
 from shardmill.errors import NotFoundError, RepoMissingError, SpecError, StoreError, TimedOutError
 from shardmill.locations import Credentials, Location
-from shardmill.runtime.units import counted, listed
+from shardmill.parquet.decoding import Span
+from shardmill.runtime.units import counted, list_some
 from shardmill.storage.hub_client import HubClient, XetRefusalError
 from shardmill.storage.interface import BranchingStorage, Copy, Delete, Edit, Entry, Revision, Uploaded, Write
-from shardmill.storage.retries import PreconditionError, retried, timeout
+from shardmill.storage.retries import PreconditionError, retry, timeout
 
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _PARENT_DIGITS = 40  # the Hub takes the start of an id, and older clients take no more than this
@@ -37,7 +38,6 @@ _FEWEST_FILES_A_COMMIT = 10
 # In a listing or an upload the client sits out a 429 by itself, for up to five minutes, so those get more time-outs.
 _PATIENCE = 5
 _BYTES_A_TIME_OUT = 10_000_000  # an upload that is slower than this has stalled
-Span = tuple[int, int]  # the start and the length
 
 _EXPIRED = (400, 401, 403, 404, 410)  # what a storage host may answer to an old signature
 _MAX_REDIRECTS = 10
@@ -71,7 +71,7 @@ class HubStorage(BranchingStorage):
             return sorted(map(_entry, files), key=lambda entry: entry.path)
 
         try:
-            return retried(attempt)
+            return retry(attempt)
         except RepoMissingError:
             raise
         except NotFoundError:
@@ -192,7 +192,7 @@ class HubStorage(BranchingStorage):
         if ignored := [addition.path_in_repo for addition in additions if addition._should_ignore]:
             raise StoreError(
                 f"{self.location}: the repo's .gitignore would leave files such as "
-                f"{listed(ignored, 3)} out of a commit.",
+                f"{list_some(ignored, 3)} out of a commit.",
                 "Remove the lines that match them, or the whole .gitignore, and run again.",
             )
 

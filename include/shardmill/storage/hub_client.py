@@ -21,8 +21,8 @@ from shardmill.errors import (
     TransientError,
 )
 from shardmill.locations import Credentials, Location
-from shardmill.runtime.stopping import awaited
-from shardmill.storage.retries import PreconditionError, is_transient, retried, server_wait, timeout
+from shardmill.runtime.stopping import call_with_timeout
+from shardmill.storage.retries import PreconditionError, is_transient, retry, server_wait, timeout
 
 T = TypeVar("T")
 try:
@@ -49,12 +49,12 @@ class HubClient:
 
     def call(self, what: str, request: Callable[[], T], patience: float = 1) -> T:
         """As `call_once`, but transient errors are retried."""
-        return retried(lambda: self.call_once(what, request, patience))
+        return retry(lambda: self.call_once(what, request, patience))
 
     def call_once(self, what: str, request: Callable[[], T], patience: float = 1) -> T:
         """Give a request `patience` times the time-out. Most of the client's calls would wait for ever."""
-        with translated(f"{self.location}: {what}"):
-            return awaited(request, patience * timeout())
+        with translate_errors(f"{self.location}: {what}"):
+            return call_with_timeout(request, patience * timeout())
 
     def send(self, method: str, url: str, headers: dict[str, str] | None = None, **options: Any) -> Any:
         """Make a request for which the client has no method, through its session and with its token."""
@@ -74,7 +74,7 @@ class XetRefusalError(StoreError):
 
 
 @contextmanager
-def translated(where: str) -> Iterator[None]:
+def translate_errors(where: str) -> Iterator[None]:
     try:
         yield
     except ShardmillError:

@@ -174,6 +174,6 @@ class BranchingStorage(Storage):
 def crc32c(file: BinaryIO) -> int:
     """Return the checksum of the rest of a file."""
     checksum = 0
-    while piece := file.read(1 << 18):
-        checksum = google_crc32c.extend(checksum, piece)
+    while block := file.read(1 << 18):
+        checksum = google_crc32c.extend(checksum, block)
     return checksum

@@ -9,7 +9,7 @@ import os
 import re
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from stat import S_ISREG
@@ -19,7 +19,7 @@ import xxhash
 
 from shardmill.names import short_hash
 from shardmill.runtime.scratch import cache_folder
-from shardmill.runtime.threads import each
+from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import counted, human_size
 
 log = logging.getLogger(__name__)
@@ -99,8 +99,8 @@ def _read_digests(statuses: Mapping[str, os.stat_result]) -> dict[str, str]:
         log.info("Reading %s (%s) to know them by their content.", counted(len(statuses), "file"), human_size(size))
     time.sleep(max(map(seconds_until_settled, statuses.values()), default=0))
     paths = list(statuses)
-    found: Sequence[FileVersion | None]
-    found = each(_read_version, paths, 4) if size > _WORTH_THREADS * len(paths) else list(map(_read_version, paths))
+    are_large = size > _WORTH_THREADS * len(paths)
+    found = parallel_map(_read_version, paths, 4) if are_large else [_read_version(path) for path in paths]
     versions = {path: version for path, version in zip(paths, found, strict=True) if version}
     undisturbed = {path: version for path, version in versions.items() if version.stamp == stamp_of(statuses[path])}
     remember_versions(undisturbed)

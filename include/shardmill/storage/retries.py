@@ -63,7 +63,7 @@ def server_wait(headers: Mapping[str, str]) -> float | None:
     return float(match[1]) if match else None
 
 
-def retried(action: Callable[[], T], conflicts: bool = False) -> T:
+def retry(action: Callable[[], T], conflicts: bool = False) -> T:
     """Call `action` until it stops raising `TransientError`, within bounds.
 
     A lost race is tried again only with `conflicts`, which says that `action` reads anew what it depends on.

@@ -21,10 +21,10 @@ from shardmill.parquet.decoding import decode_group
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log, open_snapshot
 from shardmill.repo.snapshot import Snapshot
-from shardmill.repo.stored_shards import download, fault, places, read_shard
+from shardmill.repo.stored_shards import download, mismatch, places, read_shard
 from shardmill.runtime.progress import Listener, Progress, log_progress
 from shardmill.runtime.scratch import scratch
-from shardmill.runtime.threads import each, ordered_map
+from shardmill.runtime.threads import ordered_map, parallel_map
 from shardmill.runtime.units import counted
 from shardmill.storage.interface import Entry, ObjectStorage, Storage
 
@@ -73,7 +73,7 @@ def _audit_reachable(destination: Destination, deep: bool, progress: Listener) -
             return Audit(location=location, problems=(_clause(error),))
         except ExpiredError as error:
             found = Audit(location=location, problems=(_clause(error),))
-        if not found.problems or destination.current().version == snapshot.version:
+        if not found.problems or destination.current_snapshot().version == snapshot.version:
             break
     return found
 
@@ -137,7 +137,7 @@ def _shards_of(snapshot: Snapshot) -> tuple[list[Shard], list[_Damage]]:
             return _Damage(partition, f"the head's summary of partition {partition} differs from its manifest")
         return manifest.shards
 
-    found = each(read, snapshot.head.partitions)
+    found = parallel_map(read, snapshot.head.partitions)
     shards = [shard for one in found if not isinstance(one, _Damage) for shard in one]
     return shards, [one for one in found if isinstance(one, _Damage)]
 
@@ -188,7 +188,7 @@ def _shard_damage(
 
 def _shard_fault(storage: Storage, entry: Entry | None, shard: Shard, folder: Path | None) -> str | None:
     """With a `folder` to download into, the whole shard is decoded."""
-    found = fault(storage, entry, shard)
+    found = mismatch(storage, entry, shard)
     if found or entry is None:
         return found
     try:

@@ -6,7 +6,7 @@ from shardmill.names import check_partition
 from shardmill.repo.change import Change, Replacement, Wanted, replacements
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
-from shardmill.runtime.units import counted, listed
+from shardmill.runtime.units import counted, list_some
 
 
 class Dropped(Record):
@@ -42,6 +42,6 @@ def drop(transaction: Transaction, partition: str, spec: str | None, spec_file: 
     dropped = [result.transitions[partition].before for result in committed.all if partition in result.transitions]
     if not dropped:
         primary = committed.primary.before
-        known = listed(list(primary.head.partitions)) or "none"
+        known = list_some(list(primary.head.partitions)) or "none"
         raise SpecError(f"{primary.location} has no partition {partition}. It has {known}.")
     return Dropped(partition=partition, rows=dropped[0].rows, replaced=tuple(replacements(committed.all, spec_file)))

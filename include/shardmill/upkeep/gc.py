@@ -17,8 +17,8 @@ from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log, pending_commits
 from shardmill.repo.snapshot import Snapshot, read_manifest
 from shardmill.repo.stored_shards import shards_by_partition
-from shardmill.runtime.threads import each
-from shardmill.runtime.units import listed
+from shardmill.runtime.threads import parallel_map
+from shardmill.runtime.units import list_some
 from shardmill.storage.interface import Entry, ObjectStorage
 
 _ManifestKey = tuple[str, str]  # a partition, and the name of one of its manifests
@@ -54,7 +54,7 @@ def collect(destination: Destination, grace: float, dry_run: bool = False) -> Co
     has_dataset = not destination.is_unused()
     if has_dataset:
         destination.published()
-        destination.writable()
+        destination.snapshot_for_writing()
     if has_dataset and not dry_run:
         destination.abandon_commits(cutoff)
         try:
@@ -81,8 +81,8 @@ def _remove_garbage(destination: Destination, cutoff: float, has_dataset: bool, 
             forget_spent_announcements(storage)
     dead = {run: notes for run, notes in runs.items() if not _is_live(notes, cutoff)}
     if not dry_run:
-        each(lambda run: destination.staging(run).discard(dead[run]), dead)
-    snapshot = destination.current()
+        parallel_map(lambda run: destination.staging(run).discard(dead[run]), dead)
+    snapshot = destination.current_snapshot()
     waits = isinstance(storage, ObjectStorage) and not garbage
     return Collected(
         postponed=_reason_to_wait(_partitions_in_work(runs, cutoff), Log(snapshot), cutoff) if waits else None,
@@ -117,7 +117,7 @@ def _garbage(destination: Destination, files: Sequence[Entry], cutoff: float) ->
     """Return those of the listed files that nothing needs. What is read here is read in the order of its life."""
     in_work = _partitions_in_work(_notes_by_run(destination, dry_run=True), cutoff)
     pending = pending_commits(destination.storage)
-    snapshot = destination.writable()
+    snapshot = destination.snapshot_for_writing()
     log = Log(snapshot)
 
     garbage = [entry for entry in files if (match := _PARTIAL.fullmatch(entry.path)) and int(match[1]) <= cutoff]
@@ -132,7 +132,7 @@ def _garbage(destination: Destination, files: Sequence[Entry], cutoff: float) ->
     unnamed = {entry: partition for entry, partition in candidates.items() if entry.path not in kept}
     concerned = set(unnamed.values())
     keys = sorted(key for key in needed if key[0] in concerned)
-    manifests = each(lambda key: read_manifest(snapshot.storage, *key), keys)
+    manifests = parallel_map(lambda key: read_manifest(snapshot.storage, *key), keys)
     kept_shards = {paths.held(shard.path) for manifest in filter(None, manifests) for shard in manifest.shards}
     # A manifest that cannot be read could name any of its partition's files.
     in_doubt = {partition for (partition, _), manifest in zip(keys, manifests, strict=True) if manifest is None}
@@ -160,8 +160,8 @@ def _needed_manifests(log: Log, pending: Sequence[Commit], cutoff: float) -> set
         earlier |= replaced
     if lost := [name for name, snapshot in head.tags.items() if snapshot in tagged]:
         raise StoreError(
-            f"{log.snapshot.location}: its log has lost the snapshot of tag {listed(lost)}, so `gc` cannot tell which "
-            "files that needs, and has removed nothing. Delete the tag to go on."
+            f"{log.snapshot.location}: its log has lost the snapshot of tag {list_some(lost)}, so `gc` cannot tell "
+            "which files that needs, and has removed nothing. Delete the tag to go on."
         )
     return {(name, manifest) for name, manifest in needed if manifest}
 

@@ -29,7 +29,7 @@ from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.progress import Listener, Progress, log_progress
 from shardmill.runtime.threads import ordered_map
-from shardmill.runtime.units import counted, human_size, listed
+from shardmill.runtime.units import counted, human_size, list_some
 from shardmill.storage.folder import FolderStorage
 from shardmill.storage.interface import Entry, Storage, crc32c
 from shardmill.storage.streams import open_file
@@ -52,7 +52,7 @@ class Pulled(Record):
 
 
 @dataclass(frozen=True)
-class Selection:
+class Subset:
     splits: Sequence[str] = ()
     first: str | None = None
     last: str | None = None
@@ -64,19 +64,19 @@ class Selection:
 
 
 def pull(
-    location: PathOrUrl, folder: PathOrUrl, selection: Selection, transfers: int = 8, progress: Listener = log_progress
+    location: PathOrUrl, folder: PathOrUrl, subset: Subset, transfers: int = 8, progress: Listener = log_progress
 ) -> Pulled:
-    source = locate(location, selection.snapshot)
+    source = locate(location, subset.snapshot)
     target = Location.parse(folder)
     if not target.is_local:
         raise SpecError(f"pull downloads into a local folder, found {target}. To copy a dataset there, use `sync`.")
     if isinstance(source, PlainDataset):
-        return _pull_plain(source, FolderStorage(target, {}), selection, transfers, progress)
-    return _pull_own(source, FolderStorage(target, {}), selection, transfers, progress)
+        return _pull_plain(source, FolderStorage(target, {}), subset, transfers, progress)
+    return _pull_own(source, FolderStorage(target, {}), subset, transfers, progress)
 
 
 @contextmanager
-def _reserved(target: FolderStorage, origin: Location) -> Iterator[None]:
+def _reserve(target: FolderStorage, origin: Location) -> Iterator[None]:
     """Make sure that the folder is empty or a copy of `origin`, and keep other pulls out of it."""
     known = target.read_if_there(paths.ORIGIN)
     if known is None and not destination_at(target.location).claim().exists:
@@ -91,35 +91,33 @@ def _reserved(target: FolderStorage, origin: Location) -> Iterator[None]:
 
 
 def _pull_plain(
-    source: PlainDataset, target: FolderStorage, selection: Selection, transfers: int, progress: Listener
+    source: PlainDataset, target: FolderStorage, subset: Subset, transfers: int, progress: Listener
 ) -> Pulled:
-    if selection.first or selection.last:
+    if subset.first or subset.last:
         raise SpecError("only a shardmill dataset has a range of partitions. Choose other files with a glob.")
-    chosen = chosen_files(source, selection.config, selection.splits)
-    with _reserved(target, source.location):
+    chosen = chosen_files(source, subset.config, subset.splits)
+    with _reserve(target, source.location):
         sizes = download_files(source, chosen, target, transfers, progress)
     return Pulled(folder=str(target.location), files=len(chosen), fetched_files=len(sizes), fetched_bytes=sum(sizes))
 
 
-def _pull_own(
-    source: Snapshot, target: FolderStorage, selection: Selection, transfers: int, progress: Listener
-) -> Pulled:
-    for split in selection.splits:
+def _pull_own(source: Snapshot, target: FolderStorage, subset: Subset, transfers: int, progress: Listener) -> Pulled:
+    for split in subset.splits:
         check_split(source.location, split, source.head.splits)
-    names = [name for name in source.head.partitions if selection.has_partition(name)]
+    names = [name for name in source.head.partitions if subset.has_partition(name)]
     if source.head.partitions and not names:
         raise SpecError(
-            f"{source.location} has no partition in that range. It has {listed(list(source.head.partitions))}."
+            f"{source.location} has no partition in that range. It has {list_some(list(source.head.partitions))}."
         )
     destination = destination_at(target.location)
     transaction = Transaction({"folder": destination}, transfers=transfers, progress=progress)
-    with _reserved(target, source.location):
+    with _reserve(target, source.location):
         if target.stat(paths.CARD) is None and (card := source.storage.read_if_there(paths.CARD)):
             target.write(paths.CARD, card)  # for its prose and licence; the commit corrects the rest
-        here = destination.writable()
-        wanted = {manifest.partition: _selected(manifest, selection, here) for manifest in source.manifests(names)}
+        here = destination.snapshot_for_writing()
+        wanted = {manifest.partition: _select_splits(manifest, subset, here) for manifest in source.manifests(names)}
         same = [name for name, manifest in wanted.items() if here.head.manifest_of(name) == manifest.name]
-        gone = [name for name in here.head.partitions if selection.has_partition(name) and name not in wanted]
+        gone = [name for name in here.head.partitions if subset.has_partition(name) and name not in wanted]
         due = [*gone, *sorted(wanted.keys() - set(same) | set(unsound(here, same)))]
         downloads = target.local_path(paths.DOWNLOADS)
         choose = partial(_choose, wanted=wanted)
@@ -134,11 +132,11 @@ def _pull_own(
     )
 
 
-def _selected(manifest: Manifest, selection: Selection, here: Snapshot) -> Manifest:
+def _select_splits(manifest: Manifest, subset: Subset, here: Snapshot) -> Manifest:
     """Splits that an earlier pull brought stay, and are kept current."""
-    if not selection.splits:
+    if not subset.splits:
         return manifest
-    splits = {*selection.splits, *here.head.contents_of(manifest.partition)}
+    splits = {*subset.splits, *here.head.contents_of(manifest.partition)}
     return manifest.with_splits({split: part for split, part in manifest.splits.items() if split in splits})
 
 

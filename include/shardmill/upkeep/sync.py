@@ -13,19 +13,19 @@ from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
 from shardmill.repo.change import Committed, Proposal, Replacement, replacements
 from shardmill.repo.destination import Destination
-from shardmill.repo.lineage import Order, lineage_of_copy, order_of
+from shardmill.repo.lineage import Precedence, lineage_of_copy, precedence_of
 from shardmill.repo.log import Log
 from shardmill.repo.snapshot import Snapshot
-from shardmill.repo.stored_shards import fault, list_folders
+from shardmill.repo.stored_shards import list_folders, mismatch
 from shardmill.repo.transaction import Transaction
-from shardmill.runtime.threads import each
-from shardmill.runtime.units import counted, human_size, listed
+from shardmill.runtime.threads import parallel_map
+from shardmill.runtime.units import counted, human_size, list_some
 from shardmill.storage.interface import Storage
 
 log = logging.getLogger(__name__)
 
 _PASSES = 3  # a later one takes what was published at the source during the one before
-Choose = Callable[[Sequence[str], Snapshot, Snapshot], Proposal]  # from the partitions, the target and the source
+ChooseBatch = Callable[[Sequence[str], Snapshot, Snapshot], Proposal]  # from the partitions, the target and the source
 
 _FILES_OF_EVERY_COMMIT = 3  # its record, the head and the card
 
@@ -45,9 +45,9 @@ class Synced(Record):
         copied = f"{counted(self.copied_shards, 'shard')} ({human_size(self.copied_bytes)})"
         lines = [f"Copied {copied}; {self.location} is at snapshot {self.snapshot}.", *map(str, self.replaced)]
         if self.only_at_target:
-            lines.append(f"Only there, and left as it is: partition {listed(list(self.only_at_target))}.")
+            lines.append(f"Only there, and left as it is: partition {list_some(list(self.only_at_target))}.")
         if self.newer_at_target:
-            newer = listed(list(self.newer_at_target))
+            newer = list_some(list(self.newer_at_target))
             lines.append(
                 f"Newer there, and left as it is: partition {newer}. To overrule one, name it with --partition."
             )
@@ -58,10 +58,10 @@ def sync(source: Destination, transaction: Transaction, partitions: Collection[s
     """Give the transaction's destination the source's partitions, copying only what is missing, older or damaged."""
     target = transaction.primary
     source.published()
-    snapshot = source.writable()  # what a newer release has added to the head would not reach the copy
+    snapshot = source.snapshot_for_writing()  # what a newer release has added to the head would not reach the copy
     if unknown := [name for name in partitions or () if name not in snapshot.head.partitions]:
         raise SpecError(
-            f"{source.location} has no partition {unknown[0]}. It has {listed(list(snapshot.head.partitions))}."
+            f"{source.location} has no partition {unknown[0]}. It has {list_some(list(snapshot.head.partitions))}."
         )
     commits = []
     try:
@@ -81,10 +81,12 @@ def sync(source: Destination, transaction: Transaction, partitions: Collection[s
         if number > 0 and not due:
             break
         choose = partial(_choose, start=start.head, are_named=partitions is not None)
-        commits += copy_in_batches(transaction, source.current, head, _in_need(target.current(), snapshot, due), choose)
+        commits += copy_in_batches(
+            transaction, source.current_snapshot, head, _in_need(target.current_snapshot(), snapshot, due), choose
+        )
         done |= {name: head.manifest_of(name) for name in due}
-        snapshot = source.current()
-    return _synced(snapshot, target.current(), commits)
+        snapshot = source.current_snapshot()
+    return _synced(snapshot, target.current_snapshot(), commits)
 
 
 def unsound(target: Snapshot, partitions: Sequence[str]) -> list[str]:
@@ -97,9 +99,9 @@ def unsound(target: Snapshot, partitions: Sequence[str]) -> list[str]:
             shards = target.manifest(partition).shards
         except (DamagedError, ExpiredError):
             return False
-        return not any(fault(target.storage, listing.get(shard.path), shard) for shard in shards)
+        return not any(mismatch(target.storage, listing.get(shard.path), shard) for shard in shards)
 
-    return [name for name, sound in zip(partitions, each(is_sound, partitions), strict=True) if not sound]
+    return [name for name, sound in zip(partitions, parallel_map(is_sound, partitions), strict=True) if not sound]
 
 
 def _in_need(target: Snapshot, source: Snapshot, partitions: Sequence[str]) -> list[str]:
@@ -113,16 +115,16 @@ def _choose(partitions: Sequence[str], target: Snapshot, source: Snapshot, start
     target_log, source_log = Log(target), Log(source)
     copied, dropped = [], []
     for name in partitions:
-        order = order_of(target_log, source_log, name)
+        order = precedence_of(target_log, source_log, name)
         state = target.head.state_of(name)
         if name not in source.head.partitions:
             # It was dropped at the source during the sync, which may have just put it here.
-            if order is Order.BEHIND and name not in start.partitions:
+            if order is Precedence.BEHIND and name not in start.partitions:
                 dropped.append(name)
             continue
         # A newer state gives way only if it was there before the sync, and is a drop or was named.
         gives_way = state == start.state_of(name) and (state.summary is None or are_named)
-        if order is not Order.AHEAD or gives_way:
+        if order is not Precedence.AHEAD or gives_way:
             copied.append(name)
     manifests: dict[str, Manifest | None] = dict(zip(copied, source.manifests(copied), strict=True))
     manifests |= dict.fromkeys(dropped)
@@ -142,7 +144,9 @@ def _synced(source: Snapshot, target: Snapshot, commits: Sequence[Committed]) ->
         copied_shards=len(copied),
         copied_bytes=sum(shard.size for shard in copied),
         only_at_target=tuple(name for name in target.head.partitions if name not in source.head.partitions),
-        newer_at_target=tuple(name for name in shared if order_of(target_log, source_log, name) is Order.AHEAD),
+        newer_at_target=tuple(
+            name for name in shared if precedence_of(target_log, source_log, name) is Precedence.AHEAD
+        ),
         replaced=tuple(replacements([result for committed in commits for result in committed.all])),
     )
 
@@ -152,7 +156,7 @@ def copy_in_batches(
     read_source: Callable[[], Snapshot],
     head: Head,
     partitions: Sequence[str],
-    choose: Choose,
+    choose: ChooseBatch,
     folder: Path | None = None,
 ) -> list[Committed]:
     """Copy partitions of the source, which has this head. There is always a commit: an empty one mends the card."""

@@ -11,7 +11,7 @@ from shardmill.repo.destination import Destination
 from shardmill.repo.lineage import compare
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, log_progress
-from shardmill.runtime.units import counted, listed
+from shardmill.runtime.units import counted, list_some
 from shardmill.upkeep.audit import Audit, audit
 
 _MOST_PROBLEMS = 20  # in a message
@@ -97,14 +97,14 @@ def _in_view_of(others: Sequence[Snapshot], snapshot: Snapshot, audits: Mapping[
         problems.append(f"it has no head, though {started[0].location} has; `{command}` gives it one")
     own_tags = sorted(name for name in snapshot.head.tags if any(name not in other.head.tags for other in others))
     return found.model_copy(update={"lost_partitions": tuple(lost)}).with_more(
-        problems, [f"it has tag {listed(own_tags)}, which another destination lacks"] if own_tags else []
+        problems, [f"it has tag {list_some(own_tags)}, which another destination lacks"] if own_tags else []
     )
 
 
 def current_or_none(destination: Destination) -> Snapshot | None:
     """Return None for a damaged head, and an empty snapshot for a repo that is not there yet."""
     try:
-        return destination.current()
+        return destination.current_snapshot()
     except RepoMissingError:
         return Snapshot(destination.storage, EMPTY, None, exists=False)
     except DamagedError:

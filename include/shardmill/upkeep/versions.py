@@ -15,7 +15,7 @@ from shardmill.repo.change import Change, Proposal, Replacement, Wanted, replace
 from shardmill.repo.log import Log, Reference, check_tag, open_snapshot, resolve, rewind
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
-from shardmill.runtime.units import counted, listed
+from shardmill.runtime.units import counted, list_some
 
 
 class LogEntry(Record):
@@ -131,7 +131,7 @@ class Tagged(Record):
     missing_at: tuple[str, ...] = ()  # the destinations that do not have the snapshot, and so have no tag
 
     def __str__(self) -> str:
-        where = listed(list(self.destinations))
+        where = list_some(list(self.destinations))
         if self.deleted:
             return f"Deleted tag {self.name} at {where}. It named snapshot {self.snapshot}, which `gc` may now remove."
         lines = [f"Tag {self.name} names snapshot {self.snapshot} at {where}."]
@@ -156,7 +156,7 @@ def delete_tag(transaction: Transaction, name: str) -> Tagged:
     deleted = [result.before for result in committed.all if result.commit]
     if not deleted:
         raise SpecError(
-            f"{primary.location} has no tag {name}. It has {listed(list(primary.head.tags), 10) or 'none'}."
+            f"{primary.location} has no tag {name}. It has {list_some(list(primary.head.tags), 10) or 'none'}."
         )
     locations = tuple(str(before.location) for before in deleted)
     return Tagged(name=name, snapshot=deleted[0].head.tags[name], deleted=True, destinations=locations)
@@ -193,7 +193,7 @@ class Restored(Record):
 
     def __str__(self) -> str:
         if self.changed:
-            summary = f"Restored partition {listed(list(self.partitions))} from snapshot {self.restored}."
+            summary = f"Restored partition {list_some(list(self.partitions))} from snapshot {self.restored}."
         else:
             summary = f"Nothing differs from snapshot {self.restored}."
         now = f"The dataset has {counted(self.rows, 'row')}, in snapshot {self.snapshot}."
@@ -239,7 +239,7 @@ def restore(
     for name in partitions or ():
         is_known = name in earlier.partitions or not log.snapshot.head.state_of(name).is_blank
         if not is_known:
-            known = listed(list(earlier.partitions)) or "none"
+            known = list_some(list(earlier.partitions)) or "none"
             raise SpecError(
                 f"snapshot {earlier.snapshot} has no partition {name}, nor has the dataset. It has {known}."
             )

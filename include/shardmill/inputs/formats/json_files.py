@@ -9,11 +9,11 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from shardmill.arrow.schemas import conformed, describe, quoted, tensor_parts
+from shardmill.arrow.schemas import conform, describe, quoted, tensor_parts
 from shardmill.arrow.shapes import REFUSALS, first_refused
 from shardmill.errors import DataError
 from shardmill.inputs.formats.base import UntypedFormat, check_columns, rows_per_table
-from shardmill.inputs.formats.json_rows import JsonFile, Rows, as_json, table_sized
+from shardmill.inputs.formats.json_rows import JsonFile, JsonRows, as_json, table_sized
 from shardmill.inputs.formats.lines import Block
 from shardmill.names import MAX_DEPTH
 from shardmill.runtime.threads import map_on_cores
@@ -36,7 +36,7 @@ class JsonFormat(UntypedFormat):
 
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[pa.Table | dict[str, Any]]:
         file = JsonFile(stream, name, self.options)
-        blocks = (piece for block in file.blocks() for piece in table_sized(block, schema))
+        blocks = (fragment for block in file.blocks() for fragment in table_sized(block, schema))
         if not self.can_convert(schema):
             yield from map(partial(self._by_python, file, schema), blocks)
             return
@@ -50,7 +50,7 @@ class JsonFormat(UntypedFormat):
         # A declared field goes to its dtype from the type that it was parsed in.
         typed_fields = (field for field in parsed.schema if field.type != pa.null())
         own_types = {field.name: field.type for field in typed_fields if self._declared(field.name)}
-        return conformed(parsed, pa.schema((field.name, own_types.get(field.name, field.type)) for field in schema))
+        return conform(parsed, pa.schema((field.name, own_types.get(field.name, field.type)) for field in schema))
 
     def _declared(self, name: str) -> Column | None:
         column = self.columns.get(name)
@@ -95,11 +95,11 @@ class _JsonInference:
 
     def add(self, stream: BinaryIO, name: str) -> Iterator[pa.Table | None]:
         file = JsonFile(stream, name, self._options)
-        blocks = ((piece, self._schema) for block in file.blocks() for piece in table_sized(block, self._schema))
+        blocks = ((fragment, self._schema) for block in file.blocks() for fragment in table_sized(block, self._schema))
         for block, table in map_on_cores(lambda pair: (pair[0], _by_arrow(file, *pair)), blocks):
             if table is None:
-                for piece in block.pieces(_LEARNED_BYTES):
-                    yield from self._learned(file, piece)
+                for fragment in block.fragments(_LEARNED_BYTES):
+                    yield from self._learned(file, fragment)
             else:
                 yield table
 
@@ -111,7 +111,7 @@ class _JsonInference:
             table = _by_arrow(file, block, self._schema)
             yield self._table_of(self._learn(file, block)) if table is None else table
 
-    def _learn(self, file: JsonFile, block: Block) -> Rows:
+    def _learn(self, file: JsonFile, block: Block) -> JsonRows:
         """Widen the types to hold a block's rows, and return those."""
         rows, numbers = file.rows(block)
         kinds = dict(zip(self._schema.names, self._schema.types, strict=True))
@@ -131,7 +131,7 @@ class _JsonInference:
         self._schema = pa.schema(kinds.items())
         return rows
 
-    def _table_of(self, rows: Rows) -> pa.Table | None:
+    def _table_of(self, rows: JsonRows) -> pa.Table | None:
         if len(rows) > rows_per_table(self._schema) or not _has_only_types(self._schema):
             return None
         try:
@@ -220,7 +220,7 @@ def _each_leaf(value: Any, convert: Callable[[Any], Any]) -> Any:
     return convert(value)
 
 
-def _keys(objects: Rows) -> list[str]:
+def _keys(objects: JsonRows) -> list[str]:
     keys = list(dict.fromkeys(chain.from_iterable(objects)))
     try:
         "".join(keys).encode()

@@ -18,7 +18,7 @@ from shardmill.inputs.formats.base import ROW_TOO_LARGE, TOO_DEEP, rows_per_tabl
 from shardmill.inputs.formats.lines import Block, contains, line_blocks, utf8_chunks
 from shardmill.spec import ReadOptions
 
-Rows = list[dict[str, Any]]
+JsonRows = list[dict[str, Any]]
 Fraction = type[float] | type[Decimal]
 _EXACT_INTEGERS = 2**53  # a float holds all up to here
 _DOUBTFUL_INTEGER = r"[:,\[]\s*(-0|-?\d{16,})\s*[,\]}]"
@@ -77,10 +77,10 @@ class JsonFile:
             return None
         return table
 
-    def rows(self, block: Block, fraction: Fraction = float) -> tuple[Rows, list[int]]:
+    def rows(self, block: Block, fraction: Fraction = float) -> tuple[JsonRows, list[int]]:
         """Parse a block by Python, and return the objects with their numbers."""
         decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=fraction)
-        rows: Rows = []
+        rows: JsonRows = []
         numbers: list[int] = []
         for number, line in enumerate(block.lines(), block.first_line):
             if line.isspace() and not self._is_array:
@@ -110,7 +110,7 @@ class JsonFile:
 
 def table_sized(block: Block, schema: pa.Schema) -> Iterator[Block]:
     """Cut a block into as many as it takes for each to make a table of bounded size."""
-    return block.pieces(1 + len(block.data) * rows_per_table(schema) // block.line_count)
+    return block.fragments(1 + len(block.data) * rows_per_table(schema) // block.line_count)
 
 
 def _filled_lines(data: bytes) -> int:

@@ -43,7 +43,7 @@ class Block:
     def lines(self) -> Iterator[str]:
         return map(bytes.decode, self.data.splitlines(keepends=True))
 
-    def pieces(self, size: int) -> Iterator["Block"]:
+    def fragments(self, size: int) -> Iterator["Block"]:
         """Cut this into blocks of about `size` bytes."""
         if self.line_count == 1 or len(self.data) <= size:
             return iter([self])
@@ -64,7 +64,7 @@ def utf8_chunks(stream: BinaryIO, encoding: str) -> Iterator[bytes]:
 
 
 def line_blocks(chunks: Iterable[bytes], first_line: int = 1, too_long: str = LINE_TOO_LONG) -> Iterator[Block]:
-    """Cut chunks anew, at the ends of lines. A line that is too long is refused before its pieces are joined."""
+    """Cut chunks anew, at the ends of lines. A line that is too long is refused before its fragments are joined."""
     open_line: list[memoryview] = []
     open_bytes = 0
     for chunk in chunks:
@@ -107,19 +107,19 @@ class LineReader(Iterator[str]):
 
     def take_block(self, least_bytes: int = 0) -> Block | None:
         """Return the lines that are waiting and those of the next blocks, at least one, or None at the end."""
-        pieces = list(self._waiting)
-        line_count = len(pieces)
+        fragments = list(self._waiting)
+        line_count = len(fragments)
         self._waiting.clear()
         for block in self._blocks:
-            pieces.append(block.data)
+            fragments.append(block.data)
             line_count += block.line_count
             least_bytes -= len(block.data)
             if least_bytes <= 0:
                 break
-        if not pieces:
+        if not fragments:
             return None
         self.next_line += line_count
-        return Block(b"".join(pieces), self.next_line - line_count, line_count)
+        return Block(b"".join(fragments), self.next_line - line_count, line_count)
 
     def put_back(self, data: bytes) -> None:
         """Undo the taking of these lines, which must be the last that were taken."""

@@ -22,7 +22,7 @@ class NpyFormat(InputFormat):
     """One array, whose first axis is the rows."""
 
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[NDArray[Any]]:
-        array = _Array(stream, "the array")
+        array = _StoredArray(stream, "the array")
         return array.blocks(_rows_per_batch(array.row_bytes))
 
 
@@ -39,7 +39,7 @@ class NpzFormat(InputFormat):
             for member in archive.namelist():
                 column = member.removesuffix(".npy")
                 member_stream = stack.enter_context(archive.open(member))
-                arrays[column] = _Array(member_stream, f"array {column}")
+                arrays[column] = _StoredArray(member_stream, f"array {column}")
 
             row_counts = {array.shape[0] for array in arrays.values()}
             if len(row_counts) > 1:
@@ -57,7 +57,7 @@ def _rows_per_batch(row_bytes: int) -> int:
     return max(1, BATCH_BYTES // max(1, row_bytes))
 
 
-class _Array:
+class _StoredArray:
     """An .npy stream whose header has been read."""
 
     def __init__(self, stream: IO[bytes], name: str) -> None:

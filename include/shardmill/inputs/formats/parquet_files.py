@@ -13,7 +13,7 @@ from shardmill.errors import DataError
 from shardmill.inputs.formats.base import InputFormat, check_columns, check_row_bytes
 from shardmill.inputs.formats.pandas_index import with_index_as_in_frame
 from shardmill.parquet.decoding import decode_group, least_row_bytes
-from shardmill.parquet.int96 import Fit, Int96Columns, Unit
+from shardmill.parquet.int96 import Fit, Int96Columns, TimeUnit
 
 _BATCH_BYTES = 16_000_000
 
@@ -47,7 +47,7 @@ class ParquetFormat(InputFormat):
                 table = int96.converted(table, column, unit)
             yield table
 
-    def _unit(self, int96: Int96Columns, column: str, fit: Fit, file: str, common_schema: pa.Schema | None) -> Unit:
+    def _unit(self, int96: Int96Columns, column: str, fit: Fit, file: str, common_schema: pa.Schema | None) -> TimeUnit:
         """Choose the unit of a column with INT96 timestamps: the one that other rows have, or the finest that fits."""
         new_name = self.options.rename.get(column, column)
         known_type = self.type_in_dataset(column)

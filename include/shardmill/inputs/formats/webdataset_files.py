@@ -14,7 +14,7 @@ from shardmill.inputs.formats.base import InputFormat
 from shardmill.metadata.features import MEDIA, with_feature
 from shardmill.names import MAX_ROW_BYTES
 
-Sample = dict[str, bytes]  # by what follows the first dot in each file's name
+TarSample = dict[str, bytes]  # by what follows the first dot in each file's name
 
 _KEY = "__key__"
 _BATCH_BYTES = 32_000_000
@@ -28,7 +28,7 @@ class WebDatasetFormat(InputFormat):
 
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[Any]:
         keys: list[str] = []
-        samples: list[Sample] = []
+        samples: list[TarSample] = []
         size = 0
         for key, sample in _samples(stream):
             keys.append(key)
@@ -40,7 +40,7 @@ class WebDatasetFormat(InputFormat):
         if samples:
             yield self._table(keys, samples)
 
-    def _table(self, keys: list[str], samples: list[Sample]) -> pa.Table:
+    def _table(self, keys: list[str], samples: list[TarSample]) -> pa.Table:
         table = pa.table({_KEY: keys})
         for column in dict.fromkeys(column for sample in samples for column in sample):
             values = [sample.get(column) for sample in samples]
@@ -69,8 +69,8 @@ class WebDatasetFormat(InputFormat):
         return array.cast(pa.string()) if ending in _TEXTS else array
 
 
-def _samples(stream: BinaryIO) -> Iterator[tuple[str, Sample]]:
-    current, sample = "", Sample()
+def _samples(stream: BinaryIO) -> Iterator[tuple[str, TarSample]]:
+    current, sample = "", TarSample()
     finished: set[str] = set()
     with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader) as archive:
         for member in archive:

@@ -13,7 +13,7 @@ import zstandard
 from numpy.typing import NDArray
 
 from shardmill.parquet.choice import ALIGNED_DICTIONARY, DICTIONARY, Choice, sample_runs
-from shardmill.parquet.wire.bit_packing import Bytes, packed, packed_header
+from shardmill.parquet.wire.bit_packing import ByteArray, pack_bits, packed_header
 from shardmill.parquet.wire.flat_pages import bare_pages, flat_table
 from shardmill.parquet.wire.splice import Page, view
 from shardmill.parquet.wire.structs import ENCODINGS
@@ -149,12 +149,12 @@ class FlatValues:
         content = _plain(entries)
         return [Page.of_dictionary(len(entries), len(content), _compressor(choice).compress(content.data))]
 
-    def _streams(self, encoding: str, runs: Sequence[slice]) -> list[Bytes]:
+    def _streams(self, encoding: str, runs: Sequence[slice]) -> list[ByteArray]:
         """Encode some of the values, as pieces that follow one another in a page."""
         if encoding in (DICTIONARY, ALIGNED_DICTIONARY) and self._dictionary:
             indices = _joined([self._dictionary.indices(run.start, run.stop) for run in runs])
             width = self._index_width(encoding)
-            return [np.frombuffer(bytes([width]) + packed_header(len(indices)), np.uint8), packed(indices, width)]
+            return [np.frombuffer(bytes([width]) + packed_header(len(indices)), np.uint8), pack_bits(indices, width)]
         values = _joined([self._values[run] for run in runs])
         if encoding == "PLAIN":
             return [_plain(values)]
@@ -165,7 +165,7 @@ class FlatValues:
         return [np.frombuffer(page.body, np.uint8)]
 
 
-def _plain(values: NDArray[Any]) -> Bytes:
+def _plain(values: NDArray[Any]) -> ByteArray:
     if values.dtype == bool:
         return np.packbits(values, bitorder="little")
     if values.dtype.kind in "iu" and values.itemsize < 4:  # Parquet has no narrower integers

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.arrow.values import Sizes, lengths, nested
+from shardmill.arrow.values import Sizes, lengths, nest_values
 from shardmill.parquet.lists.flat_encoding import PAGE_VALUES, PagePlan
 from shardmill.parquet.lists.tensors import Shape
-from shardmill.parquet.wire.bit_packing import packed_run, repeated_run, split_levels, unpacked, with_lengths
+from shardmill.parquet.wire.bit_packing import packed_run, repeated_run, split_levels, unpack_run, with_lengths
 from shardmill.parquet.wire.flat_pages import FlatDecoder, NotFlatError
 
 _NULL_ROW, _EMPTY_ROW = 0, 1  # definition levels
@@ -51,7 +51,7 @@ def decode_ragged(decoder: FlatDecoder, item_shape: Shape, rows: int) -> Iterato
         values = decoder.values_after(levels, page, content, int(value_counts.sum()))
         offsets = np.concatenate([[0], np.cumsum(value_counts // item_values)]).astype(np.int32)
         mask = pa.array(is_null) if is_null.any() else None
-        yield pa.ListArray.from_arrays(offsets, nested(values, item_shape), mask=mask)
+        yield pa.ListArray.from_arrays(offsets, nest_values(values, item_shape), mask=mask)
 
 
 def _levels(value_counts: Sizes, is_null: NDArray[np.bool_], item_shape: Shape) -> bytes:
@@ -81,12 +81,12 @@ def _rows(content: memoryview, level_count: int, item_shape: Shape) -> tuple[Siz
     """Return the number of values in each row of a page, and which rows are null, if `_levels` made its levels."""
     depth = 1 + len(item_shape)
     repetition_run, definition_run, _ = split_levels(content)
-    repetition = unpacked(repetition_run, level_count, depth.bit_length())
+    repetition = unpack_run(repetition_run, level_count, depth.bit_length())
     if repetition is None or repetition[0]:
         raise NotFlatError("the repetition levels are not one packed run from the start of a row")
     row_starts = np.flatnonzero(repetition == 0)
     value_counts = np.diff(row_starts, append=level_count)
-    definition = unpacked(definition_run, level_count, (2 * depth + 1).bit_length())
+    definition = unpack_run(definition_run, level_count, (2 * depth + 1).bit_length())
     if definition is None:
         return value_counts, np.zeros(len(row_starts), bool)
     row_definitions = definition[row_starts]

@@ -16,7 +16,7 @@ from functools import lru_cache
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrow.values import nested
+from shardmill.arrow.values import nest_values
 from shardmill.parquet.lists.flat_encoding import PAGE_VALUES, PagePlan
 from shardmill.parquet.wire.bit_packing import packed_run, repeated_run, split_levels, with_lengths
 from shardmill.parquet.wire.flat_pages import FlatDecoder, NotFlatError, bare_pages
@@ -49,13 +49,13 @@ def decode_dense(decoder: FlatDecoder, shape: Shape, rows: int) -> Iterator[pa.A
         raise NotFlatError("the pages have too many different lengths")
     for page in decoder.pages:
         levels = _levels(shape, page.num_values // values_per_row)
-        yield nested(decoder.values_after(levels, page, decoder.content(page), page.num_values), shape)
+        yield nest_values(decoder.values_after(levels, page, decoder.content(page), page.num_values), shape)
 
 
 @lru_cache(maxsize=128)
 def _levels(shape: Shape, rows: int) -> bytes:
     """Return the levels that a page of so many dense rows starts with."""
-    filler = nested(pa.array(np.zeros(rows * math.prod(shape), bool)), shape)
+    filler = nest_values(pa.array(np.zeros(rows * math.prod(shape), bool)), shape)
     (page,) = bare_pages(pa.table({"v": filler}), use_dictionary=False, max_rows_per_page=rows)
     _, _, values = split_levels(memoryview(page.body))
     return bytes(page.body[: len(page.body) - len(values)])
@@ -92,7 +92,7 @@ def decode_long_rows(decoder: FlatDecoder, leaf: pa.DataType, shape: Shape, rows
             values = decoder.values_after(_levels_within_row(shape, start, count), page, decoder.content(page), count)
             row[start : start + count] = np.asarray(values)
             start += count
-        yield nested(pa.array(row), shape)
+        yield nest_values(pa.array(row), shape)
 
 
 def _levels_within_row(shape: Shape, start: int, count: int) -> bytes:

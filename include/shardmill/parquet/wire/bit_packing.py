@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Bytes = NDArray[np.uint8]
+ByteArray = NDArray[np.uint8]
 _GROUP = 8  # packed numbers come in groups of so many, which take as many bytes as each number takes bits
 _LENGTH_BYTES = 4
 
@@ -17,16 +17,16 @@ def repeated_run(number: int, count: int) -> bytes:
 
 
 def packed_header(count: int) -> bytes:
-    """Return what stands before the `packed` bits of so many numbers."""
+    """Return what stands before the `pack_bits` bits of so many numbers."""
     return _varint(math.ceil(count / _GROUP) << 1 | 1)
 
 
 def packed_run(numbers: NDArray[np.unsignedinteger[Any]], width: int) -> bytes:
     """Encode numbers in `width` bits each, and leave any regularity to the page's compression."""
-    return packed_header(len(numbers)) + packed(numbers, width).tobytes()
+    return packed_header(len(numbers)) + pack_bits(numbers, width).tobytes()
 
 
-def packed(numbers: NDArray[np.unsignedinteger[Any]], width: int) -> Bytes:
+def pack_bits(numbers: NDArray[np.unsignedinteger[Any]], width: int) -> ByteArray:
     """Return numbers in `width` bits each, the lowest bit first, with zeros to fill the last group."""
     if len(numbers) % _GROUP:
         numbers = np.concatenate([numbers, np.zeros(-len(numbers) % _GROUP, numbers.dtype)])
@@ -44,7 +44,7 @@ def packed(numbers: NDArray[np.unsignedinteger[Any]], width: int) -> Bytes:
     return words.view(np.uint8)[:, :width].ravel()
 
 
-def unpacked(run: memoryview, count: int, width: int) -> Bytes | None:
+def unpack_run(run: memoryview, count: int, width: int) -> ByteArray | None:
     """Undo `packed_run` for at most 8 bits. Return None if these bytes are anything else."""
     header = packed_header(count)
     if run[: len(header)] != header or len(run) != len(header) + math.ceil(count / _GROUP) * width:

@@ -24,7 +24,7 @@ def flat_table(values: pa.Array) -> pa.Table:
 def bare_pages(table: pa.Table, **options: Any) -> Iterator[Page]:
     """Encode a table with one leaf as uncompressed pages. `options` go to pyarrow's writer."""
     (column,) = EncodedGroup.from_file(_bare_file(table, **options)).columns
-    (pages,) = column.pieces
+    (pages,) = column.fragments
     return split_pages(pages)
 
 

@@ -107,7 +107,7 @@ class EncodedColumn:
 
     metadata: ColumnMetaData
     start: int  # the offsets in `metadata` and `offset_index` count as if the first page began here
-    pieces: Sequence[Bytes]  # the pages with their headers, cut anywhere
+    fragments: Sequence[Bytes]  # the pages with their headers, cut anywhere
     column_index: bytes | None
     offset_index: OffsetIndex | None
 
@@ -133,8 +133,8 @@ class EncodedColumn:
         Parquet's own checksums leave out the page headers, where one wrong byte can change every value.
         """
         digest = xxhash.xxh3_64()
-        for piece in self.pieces:
-            digest.update(piece)
+        for fragment in self.fragments:
+            digest.update(fragment)
         self.metadata.key_value_metadata = [KeyValue(key=DIGEST_KEY, value=digest.hexdigest().encode())]
 
     def with_pages(self, pages: Sequence[Page], first_rows: Sequence[int] | None) -> "EncodedColumn":
@@ -142,12 +142,12 @@ class EncodedColumn:
 
         It has a page index if `first_rows` says with which row each data page starts.
         """
-        pieces: list[Bytes] = []
+        fragments: list[Bytes] = []
         locations: list[PageLocation] = []
         size = uncompressed_size = num_values = 0
         for page in pages:
             header = thrift.encode(page.header)
-            pieces += [header, page.body]
+            fragments += [header, page.body]
             page_size = len(header) + len(page.body)
             if not page.is_dictionary:
                 first_row = first_rows[len(locations)] if first_rows else 0
@@ -168,7 +168,7 @@ class EncodedColumn:
             dictionary_page_offset=0 if pages[0].is_dictionary else None,
         )
         offset_index = OffsetIndex(page_locations=locations) if first_rows else None
-        return EncodedColumn(metadata, start=0, pieces=pieces, column_index=None, offset_index=offset_index)
+        return EncodedColumn(metadata, start=0, fragments=fragments, column_index=None, offset_index=offset_index)
 
 
 @dataclass(frozen=True)
@@ -193,7 +193,7 @@ class EncodedGroup:
         splicer = Splicer()
         pages = splicer.add(self)
         indexes, footer = splicer.finish()
-        return joined([MAGIC, *pages, indexes, footer])
+        return concat_bytes([MAGIC, *pages, indexes, footer])
 
 
 def read_footer(file: Bytes) -> FileMetaData:
@@ -237,7 +237,7 @@ class Splicer:
             total_compressed_size=self.size - start,
         )
         self._groups.append(entry)
-        return [piece for column in group.columns for piece in column.pieces]
+        return [fragment for column in group.columns for fragment in column.fragments]
 
     def finish(self) -> tuple[bytes, bytes]:
         """Return the page indexes, and the footer with the bytes that end a file."""
@@ -279,12 +279,12 @@ def view(buffer: pa.Buffer) -> memoryview:
     return memoryview(buffer).cast("B")
 
 
-def joined(pieces: Sequence[Bytes]) -> pa.Buffer:
+def concat_bytes(fragments: Sequence[Bytes]) -> pa.Buffer:
     """Concatenate bytes in Arrow's pool, which saves the page faults of fresh memory, and without holding the GIL."""
-    buffer = pa.allocate_buffer(sum(map(len, pieces)))
+    buffer = pa.allocate_buffer(sum(map(len, fragments)))
     sink = pa.FixedSizeBufferWriter(buffer)
-    for piece in pieces:
-        sink.write(piece)
+    for fragment in fragments:
+        sink.write(fragment)
     return buffer
 
 

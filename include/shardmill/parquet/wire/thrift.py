@@ -39,19 +39,19 @@ class ThriftError(ValueError):
 class Struct:
     """A Thrift struct. A subclass declares a field as `name: Annotated[int, Field(3, I64)]`; None means absent."""
 
-    undeclared: dict[int, tuple["Kind", Any]] = field(default_factory=dict)  # the kind and value, by field id
+    undeclared: dict[int, tuple["FieldKind", Any]] = field(default_factory=dict)  # the kind and value, by field id
 
 
 @dataclass(frozen=True)
 class ListOf:
     """The kind of a field that holds a list."""
 
-    item: "Kind"
+    item: "FieldKind"
 
 
-Kind: TypeAlias = int | type[Struct] | ListOf  # an int is one of Thrift's type codes, such as I64
+FieldKind: TypeAlias = int | type[Struct] | ListOf  # an int is one of Thrift's type codes, such as I64
 AnyStruct = TypeVar("AnyStruct", bound=Struct)
-_declarations: dict[type[Struct], dict[int, tuple[str, Kind, int]]] = {}  # reading annotations is slow
+_declarations: dict[type[Struct], dict[int, tuple[str, FieldKind, int]]] = {}  # reading annotations is slow
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Field:
     """How an attribute of a struct is stored."""
 
     id: int
-    kind: Kind
+    kind: FieldKind
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def encode(value: Struct) -> bytes:
     return bytes(sink.getvalue())
 
 
-def _declared_fields(kind: type[Struct]) -> dict[int, tuple[str, Kind, int]]:
+def _declared_fields(kind: type[Struct]) -> dict[int, tuple[str, FieldKind, int]]:
     """Return the name, the kind and the type code of each declared field, by id."""
     if kind in _declarations:
         return _declarations[kind]
@@ -103,13 +103,13 @@ def _declared_fields(kind: type[Struct]) -> dict[int, tuple[str, Kind, int]]:
     return declared
 
 
-def _wire_type(kind: Kind) -> int:
+def _wire_type(kind: FieldKind) -> int:
     if isinstance(kind, int):
         return kind
     return int(TType.LIST if isinstance(kind, ListOf) else TType.STRUCT)
 
 
-def _read(protocol: TCompactProtocol, kind: Kind) -> Any:
+def _read(protocol: TCompactProtocol, kind: FieldKind) -> Any:
     if isinstance(kind, ListOf):
         return _read_list(protocol, kind.item).items
     if not isinstance(kind, int):
@@ -121,7 +121,7 @@ def _read(protocol: TCompactProtocol, kind: Kind) -> Any:
     return _SCALAR_READERS[kind](protocol)
 
 
-def _read_list(protocol: TCompactProtocol, item_kind: Kind | None) -> _TypedList:
+def _read_list(protocol: TCompactProtocol, item_kind: FieldKind | None) -> _TypedList:
     item_type, count = protocol.readListBegin()
     items = [_read(protocol, item_kind or item_type) for _ in range(count)]
     protocol.readListEnd()
@@ -131,7 +131,7 @@ def _read_list(protocol: TCompactProtocol, item_kind: Kind | None) -> _TypedList
 def _read_struct(protocol: TCompactProtocol, kind: type[AnyStruct]) -> AnyStruct:
     declared = _declared_fields(kind)
     values: dict[str, Any] = {}
-    undeclared: dict[int, tuple[Kind, Any]] = {}
+    undeclared: dict[int, tuple[FieldKind, Any]] = {}
     protocol.readStructBegin()
     while True:
         _, wire_type, field_id = protocol.readFieldBegin()
@@ -152,7 +152,7 @@ def _read_struct(protocol: TCompactProtocol, kind: type[AnyStruct]) -> AnyStruct
         raise ThriftError(f"a {kind.__name__} lacks a required field") from error
 
 
-def _write(protocol: TCompactProtocol, kind: Kind, value: Any) -> None:
+def _write(protocol: TCompactProtocol, kind: FieldKind, value: Any) -> None:
     if isinstance(value, Struct):
         _write_struct(protocol, value)
     elif isinstance(value, _TypedList):
@@ -163,7 +163,7 @@ def _write(protocol: TCompactProtocol, kind: Kind, value: Any) -> None:
         _SCALAR_WRITERS[kind](protocol, value)
 
 
-def _write_list(protocol: TCompactProtocol, item_kind: Kind, items: list[Any]) -> None:
+def _write_list(protocol: TCompactProtocol, item_kind: FieldKind, items: list[Any]) -> None:
     protocol.writeListBegin(_wire_type(item_kind), len(items))
     for item in items:
         _write(protocol, item_kind, item)

@@ -93,7 +93,7 @@ def _choose(leaf: pa.Array, settings: Settings, is_nested: bool, left_out: Seque
     """Take the encoding that is smallest at level 1, and then the level that earns its time."""
     if leaf.null_count == len(leaf):
         return Choice()
-    sample = _Sample(leaf, _SAMPLE_BYTES[settings.effort])
+    sample = _LeafSample(leaf, _SAMPLE_BYTES[settings.effort])
     encodings = [name for name in allowed_encodings(leaf.type, settings.compatibility) if name not in left_out]
     if settings.compatibility == "portable" and is_nested and types.is_string(leaf.type) and DICTIONARY in encodings:
         encodings = [DICTIONARY]  # fastparquet reads lists of plain text as null
@@ -107,7 +107,7 @@ def _choose(leaf: pa.Array, settings: Settings, is_nested: bool, left_out: Seque
     return at_best_level(best, best_size, sample.sizes, settings.effort)
 
 
-class _Sample:
+class _LeafSample:
     """Some of a leaf's values, to try choices on."""
 
     def __init__(self, leaf: pa.Array, size: int) -> None:

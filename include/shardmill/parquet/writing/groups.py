@@ -10,7 +10,7 @@ from pyarrow import types
 
 from shardmill.arrow.digests import same_bits
 from shardmill.arrow.row_sums import RowHashes
-from shardmill.arrow.schemas import conformed, quoted
+from shardmill.arrow.schemas import conform, quoted
 from shardmill.arrow.sizes import raw_size
 from shardmill.arrow.values import as_array
 from shardmill.errors import CheckError, DataError
@@ -62,7 +62,7 @@ def encode_group(table: pa.Table, settings: Settings) -> CheckedGroup:
         plans = {
             field.name: _plan(field, as_array(table[field.name]), settings, decoded_rows) for field in table.schema
         }
-        encoded = _assembled(table, plans, settings, decoded_rows)
+        encoded = _assemble(table, plans, settings, decoded_rows)
     except pa.ArrowException as error:
         refuse_if_null_tensor(error)
         raise DataError(f"Parquet cannot hold these rows: {error}") from None
@@ -105,7 +105,7 @@ def _choose_for_flat(flat: FlatValues, settings: Settings) -> Choice:
     return at_best_level(best, size, flat.sizes, settings.effort)
 
 
-def _assembled(
+def _assemble(
     table: pa.Table, plans: dict[str, _ColumnPlan], settings: Settings, decoded_rows: RowHashes
 ) -> EncodedGroup:
     """pyarrow writes the schema and most columns; those that have their pages are spliced in between them."""
@@ -154,7 +154,7 @@ def check_decoded(file: pa.Buffer, source: pa.Table, decoded_rows: RowHashes) ->
     parquet = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
     rows = 0
     for decoded in decode_rows(parquet, 0, source.column_names, step_rows(source)):
-        found = conformed(decoded, source.schema)
+        found = conform(decoded, source.schema)
         expected = source.slice(rows, len(found))
         for name, column, found_column in zip(source.column_names, expected.columns, found.columns, strict=True):
             _check_column(name, as_array(column), found_column.chunks, decoded_rows, first_row=rows)

@@ -15,7 +15,7 @@ import xxhash
 
 from shardmill.arrow import schemas
 from shardmill.arrow.row_sums import add_row_sums
-from shardmill.arrow.schemas import conformed, quoted
+from shardmill.arrow.schemas import conform, quoted
 from shardmill.arrow.sizes import row_sizes, table_row_sizes, table_size
 from shardmill.errors import CheckError, DataError, SpecError, disk_errors
 from shardmill.metadata import paths
@@ -56,7 +56,7 @@ def encode_shards(
     """Encode (split, table) pairs, whose schema may only grow, into files in `folder`."""
     group_bytes = min(GROUP_BYTES, settings.shard_size // 4)
     goes_to_folder = any(destination.location.is_local for destination in settings.destinations.values())
-    unfinished: dict[str, _ShardFile] = {}
+    unfinished: dict[str, _OpenShard] = {}
     shard_counts: dict[str, int] = defaultdict(int)
 
     def encode(row_group: tuple[str, pa.Table]) -> tuple[str, CheckedGroup]:
@@ -79,7 +79,7 @@ def encode_shards(
             if split in unfinished and not unfinished[split].has_room_for(group, settings.shard_size):
                 yield finish(split)
             if split not in unfinished:
-                unfinished[split] = _ShardFile(folder / f"{chunk}-{group_number}.shard", group.schema)
+                unfinished[split] = _OpenShard(folder / f"{chunk}-{group_number}.shard", group.schema)
             unfinished[split].add(group)
             # A folder takes the file itself, and waits until it is on disk. Most of that wait can pass while encoding.
             if goes_to_folder and syncing.done() and unfinished[split].splicer.size > _EARLY_SYNC_BYTES:
@@ -101,7 +101,7 @@ def _row_groups(tables: Iterable[tuple[str, pa.Table]], group_bytes: int) -> Ite
 
 
 @dataclass
-class _ShardFile:
+class _OpenShard:
     """A shard that is being written, with its running checksums and statistics."""
 
     file: Path
@@ -219,7 +219,7 @@ class Cutter:
             self._waiting_rows += len(table)
 
     def _take_waiting(self, schema: pa.Schema) -> pa.Table:
-        group = pa.concat_tables(conformed(table, schema) for table in self._waiting if len(table))
+        group = pa.concat_tables(conform(table, schema) for table in self._waiting if len(table))
         self._waiting = []
         self._waiting_bytes = 0
         self._waiting_rows = 0

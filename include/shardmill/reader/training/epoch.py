@@ -8,15 +8,15 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from shardmill.compat.row_group_order import row_group_deliveries
+from shardmill.compat.row_group_order import row_group_tasks
 from shardmill.errors import SpecError
 from shardmill.parquet.writing.shards import GROUP_BYTES
-from shardmill.reader.buffer import Delivery, Output
+from shardmill.reader.buffer import BatchBuffer, ReadTask
 from shardmill.reader.training import states
 from shardmill.reader.training.order import BY_ROW_GROUPS, Positions, sequence_of
-from shardmill.reader.training.sharding import deliveries, left_after
+from shardmill.reader.training.sharding import left_after, read_tasks
 from shardmill.reader.training.shuffle import BLOCKS_IN_MEMORY
-from shardmill.reader.training.states import Reading
+from shardmill.reader.training.states import EpochOptions
 from shardmill.runtime.threads import ordered_map
 
 
@@ -24,42 +24,42 @@ from shardmill.runtime.threads import ordered_map
 class _Reader:
     """One worker of one rank, at the point where it starts."""
 
-    reading: Reading
+    options: EpochOptions
     worker: int
-    done: int  # of its own rows, counted as a `Stage` counts them
+    done: int  # of its own rows, counted as a `Segment` counts them
     positions: Positions
     inputs: range  # its part of its rank's
 
     @classmethod
-    def of(cls, reading: Reading, turn: int) -> Self:
+    def of(cls, options: EpochOptions, turn: int) -> Self:
         """Return the worker whose batch comes so many turns from now."""
-        positions = left_after(reading.earlier, reading.rows.count, reading.order)
-        of_rank = reading.layout.rank_inputs(len(positions), reading.rank)
-        done, next_worker = reading.layout.turns(len(of_rank), reading.done)
-        worker = (next_worker + turn) % reading.layout.workers
-        part = reading.layout.worker_parts(len(of_rank))[worker]
-        return cls(reading, worker, done[worker], positions, of_rank[part.start : part.stop])
+        positions = left_after(options.earlier, options.rows.count, options.order)
+        of_rank = options.sharding.rank_inputs(len(positions), options.rank)
+        done, next_worker = options.sharding.turns(len(of_rank), options.done)
+        worker = (next_worker + turn) % options.sharding.workers
+        part = options.sharding.worker_parts(len(of_rank))[worker]
+        return cls(options, worker, done[worker], positions, of_rank[part.start : part.stop])
 
-    def deliveries(self, done: int) -> Iterator[Delivery]:
-        reading = self.reading
-        index, order = reading.rows.index, reading.order
+    def tasks(self, done: int) -> Iterator[ReadTask]:
+        options = self.options
+        index, order = options.rows.index, options.order
         if order.shuffle == BY_ROW_GROUPS:
-            return row_group_deliveries(index.all_groups(), order, self.inputs, done)
-        share = reading.layout.share(len(self.positions), reading.rank, self.worker, order, len(reading.earlier))
-        return deliveries(sequence_of(index, reading.rows.selection, order), self.positions, share, done)
+            return row_group_tasks(index.all_groups(), order, self.inputs, done)
+        share = options.sharding.share(len(self.positions), options.rank, self.worker, order, len(options.earlier))
+        return read_tasks(sequence_of(index, options.rows.matching, order), self.positions, share, done)
 
 
 class Batches(Iterator[Any]):
     """One epoch. Its threads end when it runs out, is closed, or is no longer referred to."""
 
-    def __init__(self, reading: Reading, worker: int = 0) -> None:
-        self._reader = _Reader.of(reading, worker)
+    def __init__(self, options: EpochOptions, worker: int = 0) -> None:
+        self._reader = _Reader.of(options, worker)
         self._worker = worker
         self._done = self._reader.done
         self._stream: Generator[Any, None, None] | None = None
 
     def __len__(self) -> int:
-        return math.ceil(len(self._reader.inputs) / self._reader.reading.layout.batch_size)
+        return math.ceil(len(self._reader.inputs) / self._reader.options.sharding.batch_size)
 
     def __next__(self) -> Any:
         if self._stream is None:
@@ -71,27 +71,27 @@ class Batches(Iterator[Any]):
         except BaseException:
             self._stream = None  # asking again goes on from the same row
             raise
-        self._done += self._reader.reading.layout.batch_size
+        self._done += self._reader.options.sharding.batch_size
         return batch
 
     def state_dict(self) -> dict[str, Any]:
         """Where this iterator stands, as plain JSON values. At a common step, any rank's state serves for all."""
         reader = self._reader
-        state = states.state_of(replace(reader.reading, done=self._done), min(self._done, len(reader.inputs)))
-        return state if reader.reading.layout.workers == 1 else {**state, "worker": reader.worker}
+        state = states.state_of(replace(reader.options, done=self._done), min(self._done, len(reader.inputs)))
+        return state if reader.options.sharding.workers == 1 else {**state, "worker": reader.worker}
 
     def load_state_dict(self, state: states.State) -> None:
         """Go on from a saved state: in its snapshot, with its seed and epoch, and with the rows not yet seen.
 
         The number of ranks and the batch size may differ from the state's. If they do not, the order is the same too.
         """
-        reading = states.rows_and_order(state, self._reader.reading)
+        options = states.rows_and_order(state, self._reader.options)
         if "stages" not in state:
-            reader = _resumed_from_first_release(state, reading, self._worker)
+            reader = _resumed_from_first_release(state, options, self._worker)
         elif "worker" in state:
-            reader = _resumed_worker(state, reading)
+            reader = _resumed_worker(state, options)
         else:
-            reader = _Reader.of(reading.after(states.stages_in(state)), self._worker)
+            reader = _Reader.of(options.after(states.segments_in(state)), self._worker)
         self.close()
         self._reader, self._done = reader, reader.done
 
@@ -107,21 +107,21 @@ class Batches(Iterator[Any]):
         self.close()
 
 
-def _resumed_worker(state: states.State, reading: Reading) -> _Reader:
-    """A loader that saves each worker's state knows nothing of the others' steps, so the layout must stay."""
-    *earlier, last = states.stages_in(state)
-    if last.layout != reading.layout:
+def _resumed_worker(state: states.State, options: EpochOptions) -> _Reader:
+    """A loader that saves each worker's state knows nothing of the others' steps, so the sharding must stay."""
+    *earlier, last = states.segments_in(state)
+    if last.sharding != options.sharding:
         raise SpecError(
             "the state is that of one loader worker, and resumes only with the same ranks, workers, batch size and "
             "`shuffle_bytes`. To change those, save the dataset's `state_after(steps)`."
         )
-    return replace(_Reader.of(replace(reading, earlier=tuple(earlier), done=0), state["worker"]), done=last.done)
+    return replace(_Reader.of(replace(options, earlier=tuple(earlier), done=0), state["worker"]), done=last.done)
 
 
-def _resumed_from_first_release(state: states.State, reading: Reading, worker: int) -> _Reader:
-    layout = reading.layout
-    states.check_same(state, rank=reading.rank, world_size=layout.world_size, remainder=layout.remainder)
-    reader = _Reader.of(replace(reading, earlier=(), done=0), worker)
+def _resumed_from_first_release(state: states.State, options: EpochOptions, worker: int) -> _Reader:
+    sharding = options.sharding
+    states.check_same(state, rank=options.rank, world_size=sharding.world_size, remainder=sharding.remainder)
+    reader = _Reader.of(replace(options, earlier=(), done=0), worker)
     if range(*state["share"]) != reader.inputs:
         raise SpecError("the state was saved with another batch size, `drop_last`, or number of loader workers.")
     return replace(reader, done=state["rows"])
@@ -129,22 +129,22 @@ def _resumed_from_first_release(state: states.State, reading: Reading, worker: i
 
 def _stream(reader: _Reader, done: int) -> Generator[Any, None, None]:
     """Yield a reader's batches after its first `done` rows."""
-    reading = reader.reading
-    index, layout = reading.rows.index, reading.layout
+    options = reader.options
+    index, sharding = options.rows.index, options.sharding
     rows = len(reader.inputs[done:])
     if not rows:
         return
-    threads = min(reading.prefetch, pa.cpu_count()) if index.location.is_local else reading.prefetch
-    slab_rows, ahead = int(GROUP_BYTES / index.row_bytes), reading.prefetch
-    if reading.order.shuffle is True:
+    threads = min(options.prefetch, pa.cpu_count()) if index.location.is_local else options.prefetch
+    slab_rows, ahead = int(GROUP_BYTES / index.row_bytes), options.prefetch
+    if options.order.shuffle is True:
         threads *= 1 if index.location.is_local else 2  # pieces are smaller than groups, so latency weighs more
         # Batches become whole a block at a time, so the next block is read while one is used.
-        slab_rows = layout.shuffle_rows // layout.workers // BLOCKS_IN_MEMORY
+        slab_rows = sharding.shuffle_rows // sharding.workers // BLOCKS_IN_MEMORY
         ahead = threads + math.ceil(slab_rows / index.mean_piece_rows)
 
-    output = Output(index, index.select(reading.columns), rows, layout.batch_size, slab_rows)
-    with closing(output.batches(reader.deliveries(done), threads, ahead)) as batches:
-        if reading.transform is None:
+    buffer = BatchBuffer(index, index.select(options.columns), rows, sharding.batch_size, slab_rows)
+    with closing(buffer.batches(reader.tasks(done), threads, ahead)) as batches:
+        if options.transform is None:
             yield from batches
         else:
-            yield from ordered_map(reading.transform, batches, reading.prefetch, reading.prefetch)
+            yield from ordered_map(options.transform, batches, options.prefetch, options.prefetch)

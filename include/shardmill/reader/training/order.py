@@ -11,12 +11,12 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.reader.filters import Selection
+from shardmill.reader.filters import MatchingRows
 from shardmill.reader.index import Index, Indices, RowGroup
 
 BY_ROW_GROUPS: Literal["row-groups"] = "row-groups"
 Shuffle = bool | Literal["row-groups"]
-Run = range | Indices
+PositionRun = range | Indices
 # The pieces of so many groups are interleaved. With more, a reader of a large dataset would open every file.
 _GROUPS_A_SPAN = 256
 
@@ -34,7 +34,7 @@ class Stream(IntEnum):
 
 
 @dataclass(frozen=True)
-class Order:
+class EpochOrder:
     shuffle: Shuffle
     seed: int
     epoch: int
@@ -52,11 +52,11 @@ class Order:
         return (keys & low_bits).view(np.intp)
 
 
-def as_indices(run: Run) -> Indices:
+def as_indices(run: PositionRun) -> Indices:
     return np.arange(run.start, run.stop) if isinstance(run, range) else run
 
 
-def between(run: Run, start: int, stop: int) -> Run:
+def between(run: PositionRun, start: int, stop: int) -> PositionRun:
     """Return the part of a run from one position up to another."""
     return run[bisect_left(run, start) : bisect_left(run, stop)]
 
@@ -64,14 +64,14 @@ def between(run: Run, start: int, stop: int) -> Run:
 class Positions:
     """The positions of an epoch that are still to be read. Readers share them out by their indices, from 0."""
 
-    def __init__(self, runs: Iterable[Run]) -> None:
+    def __init__(self, runs: Iterable[PositionRun]) -> None:
         self._runs = [run for run in runs if len(run)]
         self._starts = list(accumulate(map(len, self._runs), initial=0))  # the index of each run's first, and the count
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def at(self, indices: Run) -> Iterator[Run]:
+    def at(self, indices: PositionRun) -> Iterator[PositionRun]:
         """Yield the positions that have these indices."""
         while len(indices):
             number = bisect_right(self._starts, indices[0]) - 1
@@ -85,9 +85,9 @@ class Positions:
             else:
                 yield run[inside - start]
 
-    def only(self, indices: Iterable[Run]) -> "Positions":
+    def only(self, indices: Iterable[PositionRun]) -> "Positions":
         """Return those at these indices. Arrays that follow one another may be interleaved, and are merged."""
-        runs: list[Run] = []
+        runs: list[PositionRun] = []
         for is_range, neighbours in groupby((run for run in indices if len(run)), lambda run: isinstance(run, range)):
             alike = list(neighbours)
             runs += alike if is_range else [np.sort(np.concatenate(alike))]
@@ -107,10 +107,10 @@ class RowSequence(Protocol):
     def piece_at(self, position: int) -> Piece: ...
 
 
-def sequence_of(index: Index, selection: Selection | None, order: Order) -> RowSequence:
-    if selection is None and not order.shuffle:
+def sequence_of(index: Index, matching: MatchingRows | None, order: EpochOrder) -> RowSequence:
+    if matching is None and not order.shuffle:
         return _AsStored(index)
-    return _Rearranged(index.all_groups() if selection is None else selection.groups, selection, order)
+    return _Rearranged(index.all_groups() if matching is None else matching.groups, matching, order)
 
 
 @dataclass(frozen=True)
@@ -125,28 +125,28 @@ class _AsStored:
 
 
 class _Rearranged:
-    def __init__(self, groups: Sequence[RowGroup], selection: Selection | None, order: Order) -> None:
-        self._selection = selection
+    def __init__(self, groups: Sequence[RowGroup], matching: MatchingRows | None, order: EpochOrder) -> None:
+        self._matching = matching
         self._order = order
         pieces = [group.pieces if order.shuffle else [range(group.rows)] for group in groups]
         self._pieces = [(group, rows) for group, own in zip(groups, pieces, strict=True) for rows in own]
         self._numbers = np.arange(len(self._pieces))  # of the pieces, in the order of their positions
         if order.shuffle:
-            self._numbers = _interleaved(np.array(list(map(len, pieces)), np.intp), order)
-        counts = np.array([selection.count(*piece) if selection else len(piece[1]) for piece in self._pieces], np.intp)
+            self._numbers = _interleave(np.array(list(map(len, pieces)), np.intp), order)
+        counts = np.array([matching.count(*piece) if matching else len(piece[1]) for piece in self._pieces], np.intp)
         self._ends = np.cumsum(counts[self._numbers])
 
     def piece_at(self, position: int) -> Piece:
         place = int(np.searchsorted(self._ends, position, side="right"))
         number = int(self._numbers[place])
         group, span = self._pieces[number]
-        rows = self._selection.rows(group, span) if self._selection else np.arange(span.start, span.stop)
+        rows = self._matching.rows(group, span) if self._matching else np.arange(span.start, span.stop)
         if self._order.shuffle:  # so that readers who share a piece each get a random part of it
             rows = rows[self._order.permutation(len(rows), Stream.ROWS_OF_A_PIECE, number)]
         return Piece(group, int(self._ends[place]) - len(rows), rows)
 
 
-def _interleaved(piece_counts: Indices, order: Order) -> Indices:
+def _interleave(piece_counts: Indices, order: EpochOrder) -> Indices:
     """Return the numbers of the pieces in a random order in which neighbours come from different groups.
 
     The groups are dealt into spans. Within a span, a group of n pieces has one in each n-th of it.

@@ -1,4 +1,4 @@
-"""Layouts: how ranks and loader workers share what is left of an epoch, and what is left after they have read some."""
+"""Sharding: how ranks and loader workers share what is left of an epoch, and what is left after they have read some."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,10 +8,10 @@ from typing import Literal
 
 import numpy as np
 
-from shardmill.reader.buffer import Delivery
+from shardmill.reader.buffer import ReadTask
 from shardmill.reader.index import Indices, RowGroup
-from shardmill.reader.training.order import Order, Positions, RowSequence, Run, Stream, as_indices, between
-from shardmill.reader.training.shuffle import FullyMixed, Mixer, SlidingMixed, Unmixed
+from shardmill.reader.training.order import EpochOrder, PositionRun, Positions, RowSequence, Stream, as_indices, between
+from shardmill.reader.training.shuffle import FullShuffle, NoShuffle, Shuffler, WindowShuffle
 
 Remainder = Literal["drop", "repeat", "uneven"]
 
@@ -21,22 +21,22 @@ class Share:
     """What one worker of one rank reads."""
 
     inputs: range  # indices among the positions that are left; with `repeat` they may run past the end, and wrap around
-    mixer: Mixer
-    outputs: range  # those of the mixer's places that are this worker's
+    shuffler: Shuffler
+    outputs: range  # those of the shuffler's places that are this worker's
 
-    def unread(self, done: int) -> list[Run]:
+    def unread(self, done: int) -> list[PositionRun]:
         """Return the inputs that are still to come after so many rows."""
         wanted = self.outputs[done:]
         if not wanted:
             return []
-        unsettled = self.mixer.unsettled(wanted)
-        places = self.mixer.places(unsettled)
+        unsettled = self.shuffler.unsettled(wanted)
+        places = self.shuffler.places(unsettled)
         still_wanted = np.flatnonzero((places >= wanted.start) & (places < wanted.stop))
         return [self.inputs.start + unsettled.start + still_wanted, self.inputs[unsettled.stop :]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class Sharding:
     world_size: int
     workers: int  # of each rank; 1 where the rank reads for itself
     batch_size: int
@@ -44,7 +44,7 @@ class Layout:
     remainder: Remainder
     shuffle_rows: int = 0  # that a rank may hold in order to mix them
 
-    def reads_like(self, other: "Layout") -> bool:
+    def reads_like(self, other: "Sharding") -> bool:
         """Whether the two give the same rows in the same order."""
         ignores_batches = self.workers == 1 and not self.drop_last
         return other == (replace(self, batch_size=other.batch_size) if ignores_batches else self)
@@ -63,21 +63,21 @@ class Layout:
         cuts = [min(rows, batches * worker // self.workers * self.batch_size) for worker in range(self.workers + 1)]
         return [range(start, stop) for start, stop in pairwise(cuts)]
 
-    def share(self, total: int, rank: int, worker: int, order: Order, stage: int) -> Share:
-        """Return a worker's share of `total` positions. `stage` counts the layouts that the epoch has had before."""
+    def share(self, total: int, rank: int, worker: int, order: EpochOrder, segment: int) -> Share:
+        """Return a worker's share of `total` positions. `segment` counts the shardings that the epoch had before."""
         of_rank = self.rank_inputs(total, rank)
         part = self.worker_parts(len(of_rank))[worker]
         inputs = of_rank[part.start : part.stop]
 
         def permutations(first_input: int) -> Callable[[int, int], Indices]:
-            return lambda count, block: order.permutation(count, Stream.BLOCK, stage, first_input, block)
+            return lambda count, block: order.permutation(count, Stream.BLOCK, segment, first_input, block)
 
         if not order.shuffle or not inputs:
-            return Share(inputs, Unmixed(), range(len(inputs)))
+            return Share(inputs, NoShuffle(), range(len(inputs)))
         if len(of_rank) <= self.shuffle_rows:
-            return Share(of_rank, FullyMixed(len(of_rank), permutations(of_rank.start)), part)
-        mixer = SlidingMixed(len(inputs), self.shuffle_rows // self.workers, permutations(inputs.start))
-        return Share(inputs, mixer, range(len(inputs)))
+            return Share(of_rank, FullShuffle(len(of_rank), permutations(of_rank.start)), part)
+        shuffler = WindowShuffle(len(inputs), self.shuffle_rows // self.workers, permutations(inputs.start))
+        return Share(inputs, shuffler, range(len(inputs)))
 
     def turns(self, rank_rows: int, done: int) -> tuple[list[int], int]:
         """Return the rows that each worker has given when its rank has used `done`, and whose turn is next.
@@ -96,30 +96,30 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Stage:
-    """A part of an epoch that was read in one layout."""
+class Segment:
+    """A part of an epoch that was read in one sharding."""
 
-    layout: Layout
+    sharding: Sharding
     done: int  # steps times the batch size: the same on every rank, even on one whose last batch was short
 
 
-def left_after(stages: Sequence[Stage], total: int, order: Order) -> Positions:
-    """Return the positions of an epoch that no rank has read in any of these stages."""
+def left_after(segments: Sequence[Segment], total: int, order: EpochOrder) -> Positions:
+    """Return the positions of an epoch that no rank has read in any of these segments."""
     positions = Positions([range(total)])
-    for number, stage in enumerate(stages):
-        positions = positions.only(_unread(stage, len(positions), order, number))
+    for number, segment in enumerate(segments):
+        positions = positions.only(_unread(segment, len(positions), order, number))
     return positions
 
 
-def _unread(stage: Stage, total: int, order: Order, number: int) -> Iterator[Run]:
-    layout = stage.layout
-    runs: list[Run] = []
+def _unread(segment: Segment, total: int, order: EpochOrder, number: int) -> Iterator[PositionRun]:
+    sharding = segment.sharding
+    runs: list[PositionRun] = []
     end = 0
-    for rank in range(layout.world_size):
-        inputs = layout.rank_inputs(total, rank)
+    for rank in range(sharding.world_size):
+        inputs = sharding.rank_inputs(total, rank)
         runs.append(range(end, inputs.start))  # what was dropped is dealt out again
-        for worker, done in enumerate(layout.turns(len(inputs), stage.done)[0]):
-            runs += layout.share(total, rank, worker, order, number).unread(done)
+        for worker, done in enumerate(sharding.turns(len(inputs), segment.done)[0]):
+            runs += sharding.share(total, rank, worker, order, number).unread(done)
         end = inputs.stop
     runs.append(range(end, total))
 
@@ -132,26 +132,26 @@ def _unread(stage: Stage, total: int, order: Order, number: int) -> Iterator[Run
         yield between(run, repeated, total)
 
 
-def deliveries(sequence: RowSequence, positions: Positions, share: Share, done: int) -> Iterator[Delivery]:
+def read_tasks(sequence: RowSequence, positions: Positions, share: Share, done: int) -> Iterator[ReadTask]:
     """Yield what fills a share's output after its first `done` rows."""
     wanted = share.outputs[done:]
-    for sources in share.mixer.sources(wanted) if wanted else ():
+    for sources in share.shuffler.sources(wanted) if wanted else ():
         read = sources.start
-        for run in _wrapped(positions, share.inputs[sources.start : sources.stop]):
+        for run in _wrap_around(positions, share.inputs[sources.start : sources.stop]):
             for group, rows in _by_piece(sequence, run):
-                places = share.mixer.places(range(read, read + len(rows)))
+                places = share.shuffler.places(range(read, read + len(rows)))
                 read += len(rows)
-                yield Delivery(group, rows, places, share.mixer.filled(read)).within(wanted)
+                yield ReadTask(group, rows, places, share.shuffler.filled(read)).within(wanted)
 
 
-def _wrapped(positions: Positions, inputs: range) -> Iterator[Run]:
+def _wrap_around(positions: Positions, inputs: range) -> Iterator[PositionRun]:
     while inputs:
         indices = range(inputs.start % len(positions), len(positions))[: len(inputs)]
         yield from positions.at(indices)
         inputs = inputs[len(indices) :]
 
 
-def _by_piece(sequence: RowSequence, run: Run) -> Iterator[tuple[RowGroup, Indices]]:
+def _by_piece(sequence: RowSequence, run: PositionRun) -> Iterator[tuple[RowGroup, Indices]]:
     while len(run):
         piece = sequence.piece_at(int(run[0]))
         inside = between(run, piece.position, piece.position + len(piece.rows))

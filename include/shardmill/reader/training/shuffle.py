@@ -1,4 +1,4 @@
-"""Mixing: the place in a reader's output of each row of its input, which is a run of the epoch's sequence."""
+"""Shuffling: the place in a reader's output of each row of its input, which is a run of the epoch's sequence."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ BLOCKS_IN_MEMORY = _SLICES + 2  # those that are being filled, the next that is 
 _MAX_BLOCKS = 200_000
 
 
-class Mixer(Protocol):
+class Shuffler(Protocol):
     def places(self, inputs: range) -> Indices:
         """Return the place in the output of each of these rows of the input."""
 
@@ -29,7 +29,7 @@ class Mixer(Protocol):
         """Return those of the sources that may belong elsewhere. The sources after them all belong to `outputs`."""
 
 
-class Unmixed:
+class NoShuffle:
     def places(self, inputs: range) -> Indices:
         return np.arange(inputs.start, inputs.stop)
 
@@ -43,8 +43,8 @@ class Unmixed:
         return range(outputs.start, outputs.start)
 
 
-class FullyMixed:
-    """Any row may go anywhere. The workers of a rank share such a mixer, and each takes a part of its output."""
+class FullShuffle:
+    """Any row may go anywhere. The workers of a rank share such a shuffler, and each takes a part of its output."""
 
     def __init__(self, rows: int, permutation: Callable[[int, int], Indices]) -> None:
         self._rows = rows
@@ -64,7 +64,7 @@ class FullyMixed:
         return range(self._rows)
 
 
-class SlidingMixed:
+class WindowShuffle:
     """Mixes the rows within a window that slides over the input, so that reading goes on while batches are used.
 
     Input and output are cut into blocks. Each block of the input deals its rows in turn to the nine nearest blocks of

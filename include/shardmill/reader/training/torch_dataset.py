@@ -16,8 +16,8 @@ from shardmill.errors import SpecError
 from shardmill.reader.buffer import Array, Batch
 from shardmill.reader.training import states
 from shardmill.reader.training.epoch import Batches
-from shardmill.reader.training.sharding import Stage, left_after
-from shardmill.reader.training.states import Reading
+from shardmill.reader.training.sharding import Segment, left_after
+from shardmill.reader.training.states import EpochOptions
 
 
 def distributed_rank() -> tuple[int, int]:
@@ -38,12 +38,12 @@ class _ForLoader:
     bfloat16: set[str]
 
     @classmethod
-    def of(cls, reading: Reading) -> "_ForLoader":
-        index = reading.rows.index
-        schema = index.select(reading.columns)
+    def of(cls, options: EpochOptions) -> "_ForLoader":
+        index = options.rows.index
+        schema = index.select(options.columns)
         maskable = {field.name for field in schema if _is_masked_where_null(field.type)}
         bfloat16 = {field.name for field in schema if (field.metadata or {}).get(DTYPE) == BFLOAT16}
-        return cls(reading.transform, maskable and maskable & index.nullable_columns(), bfloat16)
+        return cls(options.transform, maskable and maskable & index.nullable_columns(), bfloat16)
 
     def __call__(self, batch: Any) -> Any:
         batch = batch | {name: np.ma.MaskedArray(batch[name], np.ma.getmaskarray(batch[name])) for name in self.masked}
@@ -84,9 +84,10 @@ def _as_bfloat16(values: Array | None) -> Any:
 class TorchDataset(IterableDataset):  # type: ignore[misc]
     """Yields whole batches: use it with `DataLoader(dataset, batch_size=None, num_workers=...)`."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading = replace(reading, transform=_ForLoader.of(reading))
-        self._resumed: tuple[Reading, list[Stage]] | None = None  # the epoch of a saved state, and how far it had come
+    def __init__(self, options: EpochOptions) -> None:
+        self._options = replace(options, transform=_ForLoader.of(options))
+        # The epoch of a saved state, and how far it had come.
+        self._resumed: tuple[EpochOptions, list[Segment]] | None = None
         # Workers hold a copy of everything else. They read the first of these, and write the second.
         self._epoch = torch.tensor(0).share_memory_()
         self._workers = torch.tensor(1).share_memory_()
@@ -111,9 +112,9 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
         """
         if not isinstance(steps, int) or steps < 0:
             raise SpecError(f"`steps` is the number of batches that have been used, found {steps!r}.")
-        reading = self._current(int(self._workers))
-        done = reading.done + steps * reading.layout.batch_size
-        return states.state_of(replace(reading, done=done), done)
+        options = self._current(int(self._workers))
+        done = options.done + steps * options.sharding.batch_size
+        return states.state_of(replace(options, done=done), done)
 
     def resume(self, state: states.State) -> None:
         """Set the epoch to the state's, and make it hold only the rows not yet seen. Call this before workers start.
@@ -122,16 +123,16 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
         """
         if "worker" in state or "stages" not in state:
             raise SpecError("`resume` takes a state from `state_after`, or from the `state_dict` of `batches`.")
-        reading = states.rows_and_order(state, self._reading)
-        self._resumed = reading, states.stages_in(state)
-        self.set_epoch(reading.order.epoch)
-        self._workers.fill_(self._resumed[1][-1].layout.workers)
+        options = states.rows_and_order(state, self._options)
+        self._resumed = options, states.segments_in(state)
+        self.set_epoch(options.order.epoch)
+        self._workers.fill_(self._resumed[1][-1].sharding.workers)
 
     def __len__(self) -> int:
-        reading = self._current(int(self._workers))
-        left = left_after(reading.earlier, reading.rows.count, reading.order)
-        inputs = reading.layout.rank_inputs(len(left), reading.rank)
-        return math.ceil(len(inputs[reading.done :]) / reading.layout.batch_size)
+        options = self._current(int(self._workers))
+        left = left_after(options.earlier, options.rows.count, options.order)
+        inputs = options.sharding.rank_inputs(len(left), options.rank)
+        return math.ceil(len(inputs[options.done :]) / options.sharding.batch_size)
 
     def __iter__(self) -> Batches:
         info = get_worker_info()
@@ -139,10 +140,10 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
         self._workers.fill_(workers)
         return Batches(self._current(workers), worker)
 
-    def _current(self, workers: int) -> Reading:
+    def _current(self, workers: int) -> EpochOptions:
         if self._resumed and self._resumed[0].order.epoch == self.epoch:
-            reading, stages = self._resumed
+            options, segments = self._resumed
         else:
-            reading = replace(self._reading, order=replace(self._reading.order, epoch=self.epoch))
-            stages = list(reading.stages)
-        return replace(reading, layout=replace(reading.layout, workers=workers)).after(stages)
+            options = replace(self._options, order=replace(self._options.order, epoch=self.epoch))
+            segments = list(options.segments)
+        return replace(options, sharding=replace(options.sharding, workers=workers)).after(segments)

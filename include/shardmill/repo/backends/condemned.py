@@ -18,7 +18,7 @@ from shardmill.metadata import paths
 from shardmill.metadata.records import Record
 from shardmill.names import unique_id
 from shardmill.runtime.scratch import scratch
-from shardmill.runtime.threads import each
+from shardmill.runtime.threads import parallel_map
 from shardmill.storage.folder import FolderStorage
 from shardmill.storage.interface import Entry, ObjectStorage, crc32c
 from shardmill.storage.streams import open_file
@@ -52,7 +52,7 @@ def sweep(storage: ObjectStorage, garbage: Sequence[Entry], look_again: Callable
         return storage.delete_exclusively(lambda: chain.from_iterable(confirm()))
     deleted = []
     for doomed in confirm():
-        outcomes = each(lambda entry: storage.delete(entry.path, entry.generation), doomed)
+        outcomes = parallel_map(lambda entry: storage.delete(entry.path, entry.generation), doomed)
         deleted += [entry for entry, is_gone in zip(doomed, outcomes, strict=True) if is_gone]
     storage.delete(announcement)
     return deleted
@@ -61,7 +61,7 @@ def sweep(storage: ObjectStorage, garbage: Sequence[Entry], look_again: Callable
 def forget_spent_announcements(storage: ObjectStorage) -> None:
     """Remove those that a `gc` which was killed has left, once it could delete nothing more if it were only paused."""
     for path, condemned in _announcements(storage).items():
-        if not any(each(lambda file: _is_unchanged(storage, file), sorted(condemned))):
+        if not any(parallel_map(lambda file: _is_unchanged(storage, file), sorted(condemned))):
             storage.delete(path)
 
 

@@ -17,11 +17,11 @@ from shardmill.repo.destination import Destination, MissingShardsError, Update
 from shardmill.repo.log import Log
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Copies, Staging
-from shardmill.repo.stored_shards import fault, list_folders
-from shardmill.runtime.threads import each
-from shardmill.runtime.units import listed
+from shardmill.repo.stored_shards import list_folders, mismatch
+from shardmill.runtime.threads import parallel_map
+from shardmill.runtime.units import list_some
 from shardmill.storage.interface import BranchingStorage, Copy, Delete, Edit, Storage, Write
-from shardmill.storage.retries import retried
+from shardmill.storage.retries import retry
 
 BRANCH_PREFIX = "shardmill-run-"
 
@@ -68,7 +68,7 @@ class BranchingDestination(Destination):
 def _message(commit: Commit | None) -> str:
     if commit is None:
         return "Mend the dataset's files"
-    return f"{commit.operation.capitalize()} {listed([*commit.partitions, *commit.tags]) or 'the dataset'}"
+    return f"{commit.operation.capitalize()} {list_some([*commit.partitions, *commit.tags]) or 'the dataset'}"
 
 
 def _shard_edits(update: Update, staging: Staging) -> list[Edit]:
@@ -78,12 +78,12 @@ def _shard_edits(update: Update, staging: Staging) -> list[Edit]:
     removed = update.commit.removed if update.commit else ()
     present = list_folders(storage, map(paths.folder_of, [*removed, *(shard.path for shard in shards)]))
     edits: list[Edit] = [Delete(path) for path in removed if path in present]
-    lacking = [shard for shard in shards if fault(storage, present.get(shard.path), shard)]
+    lacking = [shard for shard in shards if mismatch(storage, present.get(shard.path), shard)]
     if faults := staging.faults(lacking, Log(update.base)):
         raise MissingShardsError(faults)
     for view in staging.views():
         listing = list_folders(view, (paths.folder_of(shard.path) for shard in lacking))
-        found = {shard.path for shard in lacking if not fault(view, listing.get(shard.path), shard)}
+        found = {shard.path for shard in lacking if not mismatch(view, listing.get(shard.path), shard)}
         edits += [Copy(path, str(view.revision)) for path in sorted(found)]
         lacking = [shard for shard in lacking if shard.path not in found]
     if lacking:  # they have gone since the check
@@ -97,7 +97,7 @@ def _manifest_edits(update: Update) -> list[Edit]:
     changed = update.commit.partitions if update.commit else {}
     concerned = sorted({*changed, *(manifest.partition for manifest in update.manifests)} & head.partitions.keys())
     old_paths = [paths.manifest(partition, head.partitions[partition].manifest) for partition in concerned]
-    old = dict(zip(old_paths, each(storage.read_if_there, old_paths), strict=True))
+    old = dict(zip(old_paths, parallel_map(storage.read_if_there, old_paths), strict=True))
     edits: list[Edit] = [Delete(path) for path, data in old.items() if data is not None and path not in new]
     return edits + [Write(path, data) for path, data in new.items() if old.get(path) != data]
 
@@ -150,7 +150,7 @@ class BranchStaging(Staging):
             # In their order, so that shards are committed no later than the receipts that name them.
             left = len(self._uncommitted)
             while left:
-                left -= retried(partial(self._commit_next, left), conflicts=True)
+                left -= retry(partial(self._commit_next, left), conflicts=True)
             self._last_checkpoint = monotonic()
 
     def discard(self, notes: Sequence[Note] | None = None) -> None:

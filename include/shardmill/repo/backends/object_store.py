@@ -22,9 +22,9 @@ from shardmill.repo.log import DamagedLogError, Log, list_commits, pending_commi
 from shardmill.repo.snapshot import Snapshot, read_snapshot
 from shardmill.repo.staging import Copies, Staging
 from shardmill.repo.stored_shards import list_folders, shards_by_partition
-from shardmill.runtime.threads import each
+from shardmill.runtime.threads import parallel_map
 from shardmill.storage.interface import ObjectStorage, Storage
-from shardmill.storage.retries import retried
+from shardmill.storage.retries import retry
 
 _ROUNDS = 200  # of settling; each further one means that another writer got through
 
@@ -53,7 +53,7 @@ class ObjectDestination(Destination):
             if commit:
                 self.storage.delete(paths.pending(commit.id))
             raise MissingShardsError(faults)
-        each(self._store_manifest, needed)
+        parallel_map(self._store_manifest, needed)
         if commit:
             self.storage.swap(head_file.PATH, update.sealed_head, update.base.version)
 
@@ -61,7 +61,7 @@ class ObjectDestination(Destination):
         self.storage.write(paths.commit(CommitId(commit.number, commit.name)), commit.dump())
 
     def settle(self, partitions: Collection[str] | None, about: About | None = None) -> None:
-        snapshot = self.current()
+        snapshot = self.current_snapshot()
         head_file.check_understood(snapshot.head, self.location)
         if not snapshot.exists:
             return
@@ -136,8 +136,10 @@ class ObjectDestination(Destination):
             surplus |= found - wanted
             lacking |= wanted - found
         # Old shards go first: a glob may then miss rows for a moment, but never sees one twice.
-        each(lambda path: self._move_if_there(path, paths.held(path)), sorted(Log(snapshot).removed_among(surplus)))
-        each(lambda path: self._move_if_there(paths.held(path), path), sorted(lacking))
+        parallel_map(
+            lambda path: self._move_if_there(path, paths.held(path)), sorted(Log(snapshot).removed_among(surplus))
+        )
+        parallel_map(lambda path: self._move_if_there(paths.held(path), path), sorted(lacking))
 
     def _move_if_there(self, source: str, target: str) -> None:
         with suppress(NotFoundError):  # another writer has moved it
@@ -150,7 +152,7 @@ class ObjectDestination(Destination):
             if new != old:
                 self.storage.swap(paths.CARD, new, version)
 
-        retried(attempt, conflicts=True)
+        retry(attempt, conflicts=True)
 
 
 def _folders(head: Head, partitions: Iterable[str], commits: Iterable[Commit]) -> set[str]:
@@ -202,7 +204,7 @@ class ObjectStaging(Staging):
         notes = self.notes() if notes is None else notes
         # If this is cut short, no receipt outlives its refusal or its retirement.
         for kind in ("receipts", "refused", "failed", "retired", "done", "plan"):
-            each(self.storage.delete, [f"{self.folder}/{note}" for note in notes if note.kind == kind])
+            parallel_map(self.storage.delete, [f"{self.folder}/{note}" for note in notes if note.kind == kind])
 
     def views(self) -> list[Storage]:
         return [self.storage]

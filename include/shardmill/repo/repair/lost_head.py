@@ -11,7 +11,7 @@ from shardmill.metadata.log_records import Commit
 from shardmill.metadata.manifest import Manifest
 from shardmill.repo import head_file
 from shardmill.repo.repair.salvage import OPERATION, Salvage, shard_paths, states_of, successor, undo
-from shardmill.runtime.units import counted, listed
+from shardmill.runtime.units import counted, list_some
 
 _MOST_SHOWN = 12  # of the options that no record vouches for
 
@@ -248,11 +248,11 @@ class LostHead:
     def _unmatched(self, partitions: list[str]) -> CannotRebuildError:
         salvage = self._salvage
         strays = sorted(path for name in partitions for path in salvage.in_data[name] - salvage.published_shards(name))
-        what = listed(strays, 3) + ", which no manifest names," if strays else "those partitions' folders"
+        what = list_some(strays, 3) + ", which no manifest names," if strays else "those partitions' folders"
         return CannotRebuildError(
             f"{salvage.snapshot.location} has no log to rebuild its head from, and the shards of partition "
-            f"{listed(partitions)} match none of its manifests. Nothing was changed. Sync it from another destination; "
-            f"or move {what} out of the dataset, without deleting anything, and try again."
+            f"{list_some(partitions)} match none of its manifests. Nothing was changed. Sync it from another "
+            f"destination; or move {what} out of the dataset, without deleting anything, and try again."
         )
 
 
@@ -260,7 +260,9 @@ def _describe(option: Option, reference: Head, is_on_record: bool) -> str:
     """Say what an option holds, by how it differs from `reference`."""
     head = option.head
     if commit := option.pending:
-        return f"keeps the {commit.operation} of partition {listed(list(commit.partitions))} at {commit.time:%F %T} UTC"
+        return (
+            f"keeps the {commit.operation} of partition {list_some(list(commit.partitions))} at {commit.time:%F %T} UTC"
+        )
     if is_on_record:
         return "goes on without it"
     if head.snapshot == reference.snapshot:
@@ -272,7 +274,7 @@ def _describe(option: Option, reference: Head, is_on_record: bool) -> str:
         for name, summary in head.partitions.items()
         if summary.manifest != reference.manifest_of(name)
     ]
-    return listed(changes)
+    return list_some(changes)
 
 
 def _distinct(options: Sequence[Option]) -> list[Option]:

@@ -20,8 +20,8 @@ from shardmill.repo.repair.salvage import OPERATION, Salvage, undo
 from shardmill.repo.replication import Copier
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging
-from shardmill.runtime.units import counted, listed
-from shardmill.storage.retries import retried
+from shardmill.runtime.units import counted, list_some
+from shardmill.storage.retries import retry
 
 __all__ = ["CannotRebuildError", "copy_head", "mend_head"]
 
@@ -44,7 +44,7 @@ def mend_head(destination: Destination, staging: Staging, choice: str | None = N
         has_every_record = head is base and base.commit and len(salvage.commits) >= salvage.last_number
         return done if has_every_record else f"{done}; if a lost record set or deleted a tag, do that again"
 
-    done = retried(attempt, conflicts=True)
+    done = retry(attempt, conflicts=True)
     return done and "; ".join(filter(None, [done, mend_log(destination, staging)]))
 
 
@@ -61,7 +61,7 @@ def copy_head(destination: Destination, source: Snapshot, copier: Copier) -> Non
         if unknown := sorted(present - {shard.path for shard in shards}):
             raise StoreError(
                 f"{destination.location} has lost its head and holds shards that {source.location} does not: "
-                f"{listed(unknown, 3)}. Move those away, then sync again."
+                f"{list_some(unknown, 3)}. Move those away, then sync again."
             )
         lost = LostHead(salvage)
         try:
@@ -73,16 +73,14 @@ def copy_head(destination: Destination, source: Snapshot, copier: Copier) -> Non
         head = source.head.changed({}, tags=dict.fromkeys(source.head.tags))
         _commit_head(destination, copier.target, salvage, Option(head, lost.certain), lost.tags(None), manifests)
 
-    retried(attempt, conflicts=True)
+    retry(attempt, conflicts=True)
     mend_log(destination, copier.target)
 
 
 def _salvage(destination: Destination) -> Salvage | None:
     """Return what is left around a head that is damaged; None if the head is sound."""
     storage = destination.storage.latest()
-    version = storage.read_versioned(head_file.PATH)[
-        1
-    ]  # first, so that a head that is mended meanwhile is not replaced
+    _, version = storage.read_versioned(head_file.PATH)  # first, or a head that is mended meanwhile would be replaced
     try:
         destination.audited()
     except DamagedError:
@@ -159,7 +157,7 @@ def mend_log(destination: Destination, staging: Staging) -> str | None:
     """Bridge each gap that damaged records leave in the log, and say what was done."""
 
     def attempt() -> str | None:
-        snapshot = destination.writable()
+        snapshot = destination.snapshot_for_writing()
         if snapshot.is_format_1:
             if not format1.read_history(snapshot.storage).damage:
                 return None
@@ -168,7 +166,7 @@ def mend_log(destination: Destination, staging: Staging) -> str | None:
         salvage = Salvage(snapshot)
         stand_ins = list(_stand_ins(salvage))
         for commit in (*salvage.recalled, *stand_ins):
-            destination.write_stand_in(destination.writable(), commit)
+            destination.write_stand_in(destination.snapshot_for_writing(), commit)
         done = []
         if salvage.recalled:
             done.append(f"took commit {_numbers(salvage.recalled)} of its log from an earlier revision")
@@ -176,7 +174,7 @@ def mend_log(destination: Destination, staging: Staging) -> str | None:
             done.append(f"worked out commit {_numbers(stand_ins)} of its log from those before and after it")
         return "; ".join(done) or None
 
-    return retried(attempt, conflicts=True)
+    return retry(attempt, conflicts=True)
 
 
 def _stand_ins(salvage: Salvage) -> Iterator[Commit]:
@@ -218,4 +216,4 @@ def _find_gaps(salvage: Salvage) -> tuple[list[_Gap], set[str]]:
 
 
 def _numbers(commits: list[Commit]) -> str:
-    return listed([str(number) for number in sorted(commit.number for commit in commits)])
+    return list_some([str(number) for number in sorted(commit.number for commit in commits)])

@@ -20,7 +20,7 @@ from shardmill.repo.log import DamagedLogError, Log, list_commits, parse_commit,
 from shardmill.repo.snapshot import Snapshot, read_manifest, read_snapshot
 from shardmill.repo.stored_shards import shards_by_partition
 from shardmill.runtime.caching import cached_property
-from shardmill.runtime.threads import each
+from shardmill.runtime.threads import parallel_map
 from shardmill.storage.interface import BranchingStorage, Storage
 
 OPERATION = "repair"
@@ -172,7 +172,9 @@ class Salvage:
         """Every sound manifest, by partition."""
         files = [PurePosixPath(entry.path) for entry in self.storage.entries(paths.MANIFESTS)]
         found: dict[str, list[Manifest]] = {}
-        for manifest in filter(None, each(lambda one: read_manifest(self.storage, one.parent.name, one.stem), files)):
+        for manifest in filter(
+            None, parallel_map(lambda one: read_manifest(self.storage, one.parent.name, one.stem), files)
+        ):
             found.setdefault(manifest.partition, []).append(manifest)
         return found
 
