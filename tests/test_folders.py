@@ -66,63 +66,26 @@ def test_a_readme_that_is_no_card_does_not_stop_a_push(source, folder):
     assert ids(folder) == [1]
 
 
-def delta(*versions):
-    files = {f"_delta_log/{number:020}.json": "\n".join(map(json.dumps, actions)) for number, actions in versions}
-    return files | {"a.parquet": [1], "b.parquet": [2]}
-
-
-def iceberg(*operations, live_files=2):
-    snapshots = [
-        {"snapshot-id": number, "summary": {"operation": operation, "total-data-files": str(live_files)}}
-        for number, operation in enumerate(operations)
-    ]
-    table = json.dumps({"current-snapshot-id": len(operations) - 1, "snapshots": snapshots})
-    files = {"metadata/v9.metadata.json": "{}", "metadata/v10.metadata.json": table, "metadata/snap-1.avro": ""}
-    return files | {"data/a.parquet": [1], "data/b.parquet": [2]}
-
-
-def hudi(first, second, *timeline):
-    files = {f".hoodie/{name}": "{}" for name in ("hoodie.properties", *timeline)}
-    return files | {f"{first}.parquet": [1], f"{second}.parquet": [2]}
-
-
-ADD_A, ADD_B = {"add": {"path": "a.parquet"}}, {"add": {"path": "b.parquet"}}
-APPENDED_TABLES = {
-    "Delta": delta((0, [ADD_A]), (1, [ADD_B])),
-    "Iceberg": iceberg("append", "append"),
-    "Hudi": hudi("a-0_0-1-0_100", "b-0_0-2-0_200", "100.commit", "200.commit"),
-}
-CHANGED_TABLES = {
-    "Delta removal": delta((0, [ADD_A]), (1, [{"remove": {"path": "a.parquet"}}, ADD_B])),
-    "Delta deletion vector": delta((0, [ADD_A, {"add": {"path": "b.parquet", "deletionVector": {"cardinality": 1}}}])),
-    "Delta cleaned log": delta((10, [ADD_A, ADD_B])),
-    "Delta failed write": delta((0, [ADD_A])),
-    "Iceberg overwrite": iceberg("append", "overwrite"),
-    "Iceberg expired overwrite": iceberg("append", live_files=1),
-    "Hudi update": hudi("a-0_0-1-0_100", "a-0_0-2-0_200", "100.commit", "200.commit"),
-    "Hudi failed write": hudi("a-0_0-1-0_100", "b-0_0-2-0_200", "100.commit", "200.inflight"),
+TABLE_LOGS = {
+    "Delta": "_delta_log/00000000000000000000.json",
+    "Iceberg": "metadata/v10.metadata.json",
+    "Iceberg in a catalog": "metadata/00001-9a1b-77c2.gz.metadata.json",
+    "Hudi": ".hoodie/hoodie.properties",
 }
 
 
-def store_table(place, files):
-    for name, content in files.items():
-        place.put(name, content.encode() if isinstance(content, str) else parquet_bytes({"id": content}))
-
-
-@pytest.mark.parametrize("name", APPENDED_TABLES)
-def test_a_table_whose_log_shows_only_appends_is_taken(source, folder, name):
-    store_table(source, APPENDED_TABLES[name])
-    shardmill.push(source.location, folder.location)
-    assert ids(source) == ids(folder) == [1, 2]
-
-
-@pytest.mark.parametrize("name", CHANGED_TABLES)
-def test_a_table_that_may_hold_removed_rows_is_refused_by_name(source, folder, name):
-    store_table(source, {f"inner/{path}": content for path, content in CHANGED_TABLES[name].items()})
+@pytest.mark.parametrize("name", TABLE_LOGS)
+@pytest.mark.parametrize("root", ["source", "source/inner"])
+def test_a_table_that_may_hold_removed_rows_is_refused_by_name(source, folder, name, root):
+    inside = "" if root == "source" else "inner/"
+    source.put(inside + TABLE_LOGS[name], b"{}")
+    source.put(f"{inside}a.parquet", parquet_bytes({"id": [1]}))
+    source.put(f"{inside}data/b.parquet", parquet_bytes({"id": [2]}))
     for take in (lambda: shardmill.push(source.location, folder.location), lambda: shardmill.load(source.location)):
-        with pytest.raises(ShardmillError, match=f"source/inner is a table in the {name.split()[0]} format"):
+        with pytest.raises(ShardmillError, match=f"{root} is a table in the {name.split()[0]} format"):
             take()
-    assert shardmill.load(f"{source.location}/**/*.parquet").num_rows == 2
+    shardmill.push(f"{source.location}/**/*.parquet", folder.location)
+    assert shardmill.load(f"{source.location}/**/*.parquet").to_table()["id"].to_pylist() == ids(folder) == [1, 2]
 
 
 @pytest.mark.parametrize("pattern", ["", "/data/train/*/*.parquet"])

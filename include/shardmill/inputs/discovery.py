@@ -1,14 +1,12 @@
 """Finding input files by name, folder or glob in any storage, each with its version, split and label."""
 
 import glob
-import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
 
@@ -20,7 +18,6 @@ from shardmill.metadata import paths
 from shardmill.metadata.card import DamagedCardError, parse_card
 from shardmill.metadata.records import Record
 from shardmill.names import check_split
-from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
 from shardmill.spec.keys import Format, ReadOptions, SourceSettings
 from shardmill.storage import open_storage
@@ -29,11 +26,12 @@ from shardmill.storage.local_files import file_versions
 
 log = logging.getLogger(__name__)
 
-Files = Mapping[str, Entry]  # of one table, named from its root
-Read = Callable[[Entry], bytes]
 
-_ICEBERG_FOLDER = "metadata/"
-_HUDI_FILE = re.compile(r"(?P<group>.*)_[^_/]*_(?P<instant>\d+)\.parquet")
+_TABLE_MARKERS = {
+    "Delta": re.compile(r"(|.*/)_delta_log/.+"),
+    "Iceberg": re.compile(r"(|.*/)metadata/(?:v\d+|\d+-[0-9a-f-]+)(?:\.gz)?\.metadata\.json"),
+    "Hudi": re.compile(r"(|.*/)\.hoodie/hoodie\.properties"),
+}
 
 
 @dataclass(frozen=True)
@@ -99,76 +97,18 @@ def read_card(found: Found, where: str) -> dict[str, Any]:
     return parse_card(found.storage.read(cards[0].path), where)[0] if cards else {}
 
 
-def without_table_logs(found: Found) -> list[Entry]:
-    """Return a folder's files, less Iceberg's own. Refuse a table whose files may hold more than its rows."""
-    files = {found.relative(entry): entry for entry in found.entries}
-    for kind, (marker, find_doubt) in _KINDS.items() if found.kind == "folder" else ():
-        for root in sorted({match[1] for name in files if (match := re.fullmatch(f"(|.*/){marker}", name))}):
-            inside = {name.removeprefix(root): entry for name, entry in files.items() if name.startswith(root)}
-            try:
-                doubt = next(find_doubt(inside, lambda entry: found.storage.read(entry.path)), None)
-            except (ValueError, LookupError, TypeError, AttributeError):
-                doubt = "its log cannot be read"
-            if doubt:
-                where = "/".join(filter(None, [str(found.storage.location), found.base, root])).rstrip("/")
+def refuse_table_formats(found: Found) -> None:
+    """Refuse a folder with a Delta, Iceberg or Hudi table. Only the table's log says which of its files count."""
+    if found.kind != "folder":
+        return
+    for name, marker in _TABLE_MARKERS.items():
+        for entry in found.entries:
+            if match := marker.fullmatch(found.relative(entry)):
+                where = "/".join(filter(None, [str(found.storage.location), found.base, match[1]])).rstrip("/")
                 raise DataError(
-                    f"{where} is a table in the {kind} format, and {doubt}. So its Parquet files may hold rows that "
-                    "the table does not. Export it with a reader of that format, or name the files by a glob to take "
-                    "them all."
+                    f"{where} is a table in the {name} format, so its Parquet files may hold rows that the table has "
+                    "removed. Export it with a reader of that format, or name the files by a glob to take them all."
                 )
-            if kind == "Iceberg":
-                files = {name: entry for name, entry in files.items() if not name.startswith(root + _ICEBERG_FOLDER)}
-    return list(files.values())
-
-
-def _data_files(files: Files) -> set[str]:
-    return {name for name in files if layout.format_of(name) == "parquet" and not layout.is_metadata(name)}
-
-
-def _delta_doubts(files: Files, read: Read) -> Iterator[str]:
-    versions = sorted(name for name in files if re.fullmatch(r"_delta_log/\d{20}\.json", name))
-    if not versions or versions != [f"_delta_log/{number:020}.json" for number in range(len(versions))]:
-        yield "the start of its log is gone"
-    lines = [line for text in parallel_map(lambda name: read(files[name]), versions) for line in text.splitlines()]
-    actions = [json.loads(line) for line in lines if line.strip()]
-    added = [action["add"] for action in actions if action.get("add")]
-    if any(action.get("remove") for action in actions) or any(file.get("deletionVector") for file in added):
-        yield "its log shows that rows were removed or rewritten"
-    settings = [action["metaData"].get("configuration") or {} for action in actions if action.get("metaData")]
-    if any(one.get("delta.columnMapping.mode", "none") != "none" for one in settings):
-        yield "only its log has the names of its columns"
-    if _data_files(files) != {unquote(file["path"]) for file in added}:
-        yield "its files are not those that its log has added"
-
-
-def _iceberg_doubts(files: Files, read: Read) -> Iterator[str]:
-    names = [name for name in files if name.startswith(_ICEBERG_FOLDER) and name.endswith(".metadata.json")]
-    table = json.loads(read(files[max(names, key=layout.natural_order)]))
-    summaries = {snapshot["snapshot-id"]: snapshot["summary"] for snapshot in table.get("snapshots", ())}
-    if any(summary["operation"] != "append" for summary in summaries.values()):
-        yield "its log shows that rows were removed or rewritten"
-    current = summaries.get(table.get("current-snapshot-id"), {"total-data-files": 0})
-    if int(current.get("total-delete-files", 0)) or int(current["total-data-files"]) != len(_data_files(files)):
-        yield "its files are not those that its log has added"
-
-
-def _hudi_doubts(files: Files, read: Read) -> Iterator[str]:
-    timeline = [match for name in files if (match := re.fullmatch(r"\.hoodie/(?:timeline/)?(\d+)[\d_]*\.(\w+)", name))]
-    versions = [_HUDI_FILE.fullmatch(name) for name in _data_files(files)]
-    groups = {version["group"] for version in versions if version}
-    if len(groups) < len(versions) or any(match[2] in ("deltacommit", "replacecommit") for match in timeline):
-        yield "its log or its files show that rows were removed or rewritten"
-    if {version["instant"] for version in versions if version} - {
-        match[1] for match in timeline if match[2] == "commit"
-    }:
-        yield "its files are not those that its log has added"
-
-
-_KINDS: dict[str, tuple[str, Callable[[Files, Read], Iterator[str]]]] = {
-    "Delta": (r"_delta_log/.+", _delta_doubts),
-    "Iceberg": (rf"{_ICEBERG_FOLDER}(?:v\d+|\d+-[0-9a-f-]+)(?:\.gz)?\.metadata\.json", _iceberg_doubts),
-    "Hudi": (r"\.hoodie/hoodie\.properties", _hudi_doubts),
-}
 
 
 class Input(Record):
@@ -209,7 +149,7 @@ def awaited_input(source: SourceSettings, partition: str, credentials: Credentia
     patterns = input_patterns([source.items_glob] if source.items_glob else source.files, partition)
     for pattern in patterns:
         found = find(Location.parse(pattern), credentials)
-        if not _data_entries(found, found.entries, source.format):
+        if not _data_entries(found, source.format):
             return pattern
     return None
 
@@ -250,8 +190,8 @@ def _with_local_versions(files: Sequence[Input], is_trial: bool) -> list[Input]:
 
 
 def _inputs_of(found: Found, pattern: str, options: ReadOptions) -> Iterator[Input]:
-    candidates = without_table_logs(found)
-    entries = {found.relative(entry): entry for entry in _data_entries(found, candidates, options.format)}
+    refuse_table_formats(found)
+    entries = {found.relative(entry): entry for entry in _data_entries(found, options.format)}
     configs = _configs_of(found, pattern)
     config = configs.choose(options.config)
     splits_of: dict[str, list[str | None]] = {}
@@ -291,11 +231,11 @@ def _configs_of(found: Found, pattern: str) -> Configs:
     return Configs.of(card, pattern)
 
 
-def _data_entries(found: Found, entries: list[Entry], kind: Format | None) -> list[Entry]:
+def _data_entries(found: Found, kind: Format | None) -> list[Entry]:
     """Return the files that hold rows. In a folder, tables come before tars, images and audio unless `kind` is one."""
     if found.kind == "file":
-        return entries
-    entries = [entry for entry in entries if not layout.is_metadata(found.relative(entry))]
+        return found.entries
+    entries = [entry for entry in found.entries if not layout.is_metadata(found.relative(entry))]
     if found.kind == "glob":
         return entries
     tables = [entry for entry in entries if (own := layout.format_of(entry.path)) and kind in (None, own)]

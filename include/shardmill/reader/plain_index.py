@@ -12,7 +12,7 @@ from shardmill.arrow import schemas
 from shardmill.arrow.canonical import canonical_table
 from shardmill.errors import DataError, NotFoundError, SpecError, StoreError
 from shardmill.inputs import layout
-from shardmill.inputs.discovery import Found, find, read_card, without_table_logs
+from shardmill.inputs.discovery import Found, find, read_card, refuse_table_formats
 from shardmill.inputs.layout import Configs
 from shardmill.locations import Location
 from shardmill.names import short_hash
@@ -48,7 +48,8 @@ class PlainDataset:
 
 def read_plain(location: Location) -> PlainDataset:
     found = find(location)
-    entries = {found.relative(entry): entry for entry in without_table_logs(found)}
+    refuse_table_formats(found)
+    entries = {found.relative(entry): entry for entry in found.entries}
     names = [name for name in entries if found.kind == "file" or _is_data(name)]
     if not names:
         raise NotFoundError(f"{location} holds no dataset: there are no Parquet files.")
