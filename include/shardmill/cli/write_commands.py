@@ -10,6 +10,7 @@ import shardmill
 from shardmill.cli.options import Config, Json, LocationOrSpecArgument, Transfers, pairs
 from shardmill.cli.output import gc_text, outcome_text, show, spinner
 from shardmill.errors import SpecError, disk_errors
+from shardmill.input_formats import FORMATS
 from shardmill.runtime.units import list_some
 
 if TYPE_CHECKING:
@@ -95,10 +96,7 @@ def push(
     allow_new_columns: Annotated[
         bool, Option("--allow-new-columns", help="Let the columns differ from the dataset's.")
     ] = False,
-    file_format: Annotated[
-        str | None,
-        Option("--format", help="npy, npz, parquet, arrow, json, csv, text, webdataset, imagefolder or audiofolder."),
-    ] = None,
+    file_format: Annotated[str | None, Option("--format", help=f"One of {', '.join(FORMATS)}.")] = None,
     config: Config = None,
     encoding: Annotated[str, Option(help="Of text files.")] = "utf-8",
     delimiter: Annotated[str | None, Option(help="Of a table; by default sniffed.")] = None,

@@ -18,6 +18,7 @@ from shardmill.arrow.selecting import take_rows
 from shardmill.arrow.values import Sizes, null_mask
 from shardmill.convert.leaves import RowNumbers, map_leaves
 from shardmill.errors import RowError, disk_errors
+from shardmill.input_formats import MEDIA_EXTENSIONS
 from shardmill.metadata.features import MEDIA, MEDIA_KINDS, Feature, kind_and_settings, leaves
 from shardmill.metadata.manifest import Embedded
 from shardmill.names import MAX_ROW_BYTES, short_hash
@@ -33,13 +34,6 @@ from shardmill.storage.local_files import (
 )
 
 _FOLDERS = r"(?s)^.*[/\\]"
-_SUFFIXES = frozenset(
-    """
-    apng avif bmp dcm exr gif heic heif ico j2k jfif jp2 jpeg jpg jxl pbm pgm png pnm ppm psd tga tif tiff webp
-    aac aif aiff au caf flac m4a mp3 oga ogg opus sph wav wma avi flv m4v mkv mov mp4 mpeg mpg ogv webm wmv
-    pdf nii glb gltf obj off ply stl cif ent mmcif pdb embl fa faa fasta fastq fna fq gb gbk genbank
-    """.split()  # noqa: SIM905
-)
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"II*\0", b"MM\0*", b"RIFF", b"fLaC", b"OggS", b"ID3", b"%PDF")
 
 
@@ -206,7 +200,7 @@ class MediaColumn:
     def _looks_like_media(self, file: Path, row: int) -> bool:
         """An input from elsewhere could name any file on this machine, such as a key, and so have it published."""
         suffix = file.name.lower().removesuffix(".gz").rpartition(".")[2]
-        return suffix in _SUFFIXES or self._read(file, row, size=4).startswith(_SIGNATURES)
+        return suffix in MEDIA_EXTENSIONS or self._read(file, row, size=4).startswith(_SIGNATURES)
 
     def _read(self, file: Path, row: int, size: int | None = None) -> bytes:
         """Return a file to embed or, given a size, its first bytes."""

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from fsspec.utils import glob_translate
 
 from shardmill.errors import DataError, NotFoundError, SpecError
+from shardmill.input_formats import FORMAT_BY_EXTENSION, FORMATS
 from shardmill.inputs import layout
 from shardmill.inputs.layout import Configs, Keys, natural_order
 from shardmill.locations import Credentials, Location, is_url
@@ -19,7 +20,7 @@ from shardmill.metadata.card import DamagedCardError, parse_card
 from shardmill.metadata.records import Record
 from shardmill.names import check_split
 from shardmill.runtime.units import list_some
-from shardmill.spec.keys import Format, ReadOptions, SourceSettings
+from shardmill.spec.keys import ReadOptions, SourceSettings
 from shardmill.storage import open_storage
 from shardmill.storage.interface import Entry, Storage
 from shardmill.storage.local_files import file_versions
@@ -156,7 +157,7 @@ def awaited_input(source: SourceSettings, partition: str, credentials: Credentia
 
 def list_inputs(
     patterns: Sequence[str], options: ReadOptions, credentials: Credentials, is_trial: bool = False
-) -> tuple[Format, list[Input]]:
+) -> tuple[str, list[Input]]:
     """Return the format and the files of an input. A file that two patterns name, or a link repeats, counts once."""
     files: list[Input] = []
     taken: set[str] = set()
@@ -201,7 +202,7 @@ def _inputs_of(found: Found, pattern: str, options: ReadOptions) -> Iterator[Inp
     if len(configs.entries) == 1 and (unnamed := [name for name in entries if name not in splits_of]):
         log.warning("%s: left out what its card does not list: %s.", pattern, list_some(unnamed))
 
-    is_media = options.format in layout.MEDIA_FOLDERS or (not options.format and all(map(layout.media_of, entries)))
+    is_media = bool(FORMATS[options.format].media) if options.format else all(map(layout.media_of, entries))
     is_declared = bool(configs.entries[config].get("data_files"))
     for (name, entry), folder_keys in zip(entries.items(), layout.folder_keys(list(entries)), strict=True):
         by_name = layout.split_of(name) if found.kind == "folder" else None
@@ -231,21 +232,25 @@ def _configs_of(found: Found, pattern: str) -> Configs:
     return Configs.of(card, pattern)
 
 
-def _data_entries(found: Found, kind: Format | None) -> list[Entry]:
+def _data_entries(found: Found, kind: str | None) -> list[Entry]:
     """Return the files that hold rows. In a folder, tables come before tars, images and audio unless `kind` is one."""
     if found.kind == "file":
         return found.entries
     entries = [entry for entry in found.entries if not layout.is_metadata(found.relative(entry))]
     if found.kind == "glob":
         return entries
-    tables = [entry for entry in entries if (own := layout.format_of(entry.path)) and kind in (None, own)]
-    collected = [entry for entry in entries if (own := layout.collection_of(entry.path)) and kind in (None, own)]
-    if collected and kind in layout.MEDIA_FOLDERS:
+    tables: list[Entry] = []
+    collected: list[Entry] = []
+    for entry in entries:
+        own = layout.format_of(entry.path)
+        if own and kind in (None, own):
+            (collected if FORMATS[own].is_collection else tables).append(entry)
+    if collected and kind and FORMATS[kind].media:
         collected += [entry for entry in entries if layout.is_media_metadata(entry.path)]
     data = tables or collected or entries
     if others := sorted({found.relative(entry) for entry in entries} - {found.relative(entry) for entry in data}):
         hint = (
-            f" To take those instead, set `format` to {layout.collection_of(collected[0].path)} (--format)."
+            f" To take those instead, set `format` to {layout.format_of(collected[0].path)} (--format)."
             if tables and collected
             else ""
         )
@@ -255,14 +260,13 @@ def _data_entries(found: Found, kind: Format | None) -> list[Entry]:
     return data
 
 
-def _one_format(files: Sequence[Input]) -> Format:
-    names: dict[Format | None, list[str]] = {}
+def _one_format(files: Sequence[Input]) -> str:
+    names: dict[str | None, list[str]] = {}
     for file in files:
-        names.setdefault(layout.format_of(file.path) or layout.collection_of(file.path), []).append(file.name)
+        names.setdefault(layout.format_of(file.path), []).append(file.name)
     if None in names:
-        raise SpecError(
-            f"{list_some(names[None], 3)}: unknown format. Set `format`, or use one of {layout.EXTENSIONS}."
-        )
+        known = ", ".join(f".{end}" for end, name in FORMAT_BY_EXTENSION.items() if not FORMATS[name].media)
+        raise SpecError(f"{list_some(names[None], 3)}: unknown format. Set `format`, or use one of {known}.")
     if len(names) > 1:
         found = "; ".join(f"{kind}: {list_some(paths, 2)}" for kind, paths in names.items())
         raise SpecError(f"the input mixes formats ({found}). Narrow it with a glob, or set `format`.")

@@ -9,28 +9,16 @@ from urllib.parse import unquote
 from fsspec.utils import glob_translate
 
 from shardmill.errors import SpecError
+from shardmill.input_formats import FORMAT_BY_EXTENSION, FORMATS
 from shardmill.inputs import layout
 from shardmill.metadata import paths
 from shardmill.metadata.card import card_entries
 from shardmill.names import SPLIT
 from shardmill.runtime.units import list_some
-from shardmill.spec.keys import Format
 
 Keys = dict[str, int | str | None]
 
-_FORMATS: dict[str, Format] = {
-    **dict.fromkeys(("parquet", "pq"), "parquet"),
-    **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), "arrow"),
-    **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
-    **dict.fromkeys(("csv", "tsv"), "csv"),
-    **{"npy": "npy", "npz": "npz", "txt": "text"},
-}
 _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
-_MEDIA = {
-    **dict.fromkeys(("png", "jpg", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "pbm", "avif"), "image"),
-    **dict.fromkeys(("wav", "flac", "mp3", "ogg", "opus", "m4a", "aif", "aiff"), "audio"),
-}
-MEDIA_FOLDERS: dict[Format, str] = {"imagefolder": "image", "audiofolder": "audio"}
 _METADATA = re.compile(
     r"""(.*/)?(
         (\.|~\$).*                                          # hidden files and folders, and Office's lock files
@@ -53,7 +41,6 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
-EXTENSIONS = ", ".join(f".{extension}" for extension in (*_FORMATS, "tar"))
 FilesBySplit = dict[str | None, list[str]]  # the files of each split; under None, those for which nothing names one
 
 
@@ -70,20 +57,16 @@ def extension_of(path: str) -> str:
     return parts[-1] if parts else ""
 
 
-def format_of(path: str) -> Format | None:
-    return _FORMATS.get(extension_of(path))
+def format_of(path: str) -> str | None:
+    """Return the name of the format that a file's extension stands for. Media are never compressed."""
+    name = FORMAT_BY_EXTENSION.get(extension_of(path))
+    return None if name and FORMATS[name].media and compression_of(path) else name
 
 
 def media_of(path: str) -> str | None:
     """Return "image" or "audio" for a file of that kind."""
-    return _MEDIA.get(path.lower().rpartition(".")[2])
-
-
-def collection_of(path: str) -> Format | None:
-    """Return the format of a file that is data only where no table lies beside it, or when that is asked for."""
-    if extension_of(path) == "tar":
-        return "webdataset"
-    return next((kind for kind, media in MEDIA_FOLDERS.items() if media == media_of(path)), None)
+    name = format_of(path)
+    return FORMATS[name].media if name else None
 
 
 def is_media_metadata(path: str) -> bool:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 from tempfile import TemporaryFile
 from typing import Any, BinaryIO, cast
 
@@ -18,15 +19,22 @@ from shardmill.arrow.shapes import REFUSALS
 from shardmill.convert.batches import tables_of
 from shardmill.convert.hf_datasets import with_columns_renamed
 from shardmill.errors import DataError
+from shardmill.input_formats import FORMATS
 from shardmill.inputs.discovery import Input
-from shardmill.inputs.formats import FORMATS
-from shardmill.inputs.formats.base import ROW_LIMIT, TOO_DEEP, LimitError, UntypedFormat, check_rows, rows_per_table
+from shardmill.inputs.formats.base import (
+    ROW_LIMIT,
+    TOO_DEEP,
+    InputFormat,
+    LimitError,
+    UntypedFormat,
+    check_rows,
+    rows_per_table,
+)
 from shardmill.inputs.layout import Keys, compression_of
 from shardmill.inputs.spool import Spool
 from shardmill.locations import Credentials, Location
 from shardmill.runtime.threads import map_on_cores
 from shardmill.spec import Column, ReadOptions
-from shardmill.spec.keys import Format
 from shardmill.storage import open_storage
 from shardmill.storage.interface import Entry
 from shardmill.storage.local_files import FileVersion, has_version
@@ -81,7 +89,7 @@ class FileReader:
 
     def __init__(
         self,
-        kind: Format,
+        kind: str,
         options: ReadOptions,
         columns: Mapping[str, Column],
         spool: Spool,
@@ -93,7 +101,8 @@ class FileReader:
         # Columns are declared under their new names, but a format sees them before they are renamed.
         names_in_file = {new: old for old, new in options.rename.items()}
         self._columns = {names_in_file.get(name, name): column for name, column in columns.items()}
-        self._format = FORMATS[kind](options, self._columns, dataset_schema)
+        parser: type[InputFormat] = resolve_name(f"shardmill.inputs.formats.{FORMATS[kind].parser}")
+        self._format = parser(options, self._columns, dataset_schema)
 
     @property
     def infers(self) -> bool:

@@ -14,8 +14,8 @@ import xxhash
 from shardmill.arrow.digests import Digest
 from shardmill.convert.normalizer import Normalizer, without_rounding
 from shardmill.errors import SpecError
+from shardmill.input_formats import FORMATS
 from shardmill.inputs.discovery import Input, list_inputs, with_splits
-from shardmill.inputs.layout import MEDIA_FOLDERS
 from shardmill.names import APPENDED, short_hash
 from shardmill.pipeline.generate import chunk_content
 from shardmill.pipeline.policies import WriteSplits
@@ -26,7 +26,6 @@ from shardmill.sources.media_folders import MediaSource
 from shardmill.sources.memory import Fingerprint, MemorySource, batches_of, can_be_read_twice
 from shardmill.sources.source import Worker
 from shardmill.spec import ReadOptions, Settings, validate
-from shardmill.spec.keys import Format
 
 _SAMPLES = 16  # of the media files in a split; a later push that has any of them is refused
 
@@ -101,7 +100,7 @@ class GivenBatches(Given):
 
 
 class GivenFiles(Given):
-    def __init__(self, kind: Format, inputs: list[Input], options: ReadOptions, settings: Settings) -> None:
+    def __init__(self, kind: str, inputs: list[Input], options: ReadOptions, settings: Settings) -> None:
         super().__init__(settings)
         self._format = kind
         self._inputs = inputs
@@ -116,7 +115,7 @@ class GivenFiles(Given):
         for file, digest in fingerprint.digests:
             digests.setdefault(file.split or self._default_split, {})[file.name] = digest
         source = FileSource.of(kind, inputs, settings.shard_size, options, Worker(), None, fingerprint)
-        return Fingerprinted(source, digests, fingerprint.shaped_schema, may_be_empty=kind in ("parquet", "arrow"))
+        return Fingerprinted(source, digests, fingerprint.shaped_schema, may_be_empty=FORMATS[kind].may_be_empty)
 
 
 class GivenMedia(Given):
@@ -172,8 +171,8 @@ def given_rows(
         options = validate(ReadOptions, dict(read_options or {}), "push")
         kind, inputs = list_inputs([os.fspath(item) for item in items], options, {})
         inputs = with_splits(inputs, [split] if split else None)
-        if kind in MEDIA_FOLDERS:
-            return GivenMedia(MediaSource.of(MEDIA_FOLDERS[kind], inputs, settings.shard_size, options), settings)
+        if media := FORMATS[kind].media:
+            return GivenMedia(MediaSource.of(media, inputs, settings.shard_size, options), settings)
         return GivenFiles(kind, inputs, options, settings)
     if read_options:
         raise SpecError("`read_options` are for files, but push was given batches.")

@@ -10,8 +10,8 @@ from pydantic import Field
 
 from shardmill.arrow import schemas
 from shardmill.errors import CheckError, SpecError
+from shardmill.input_formats import FORMATS
 from shardmill.inputs.discovery import input_patterns, list_inputs, with_splits
-from shardmill.inputs.layout import MEDIA_FOLDERS
 from shardmill.metadata import paths
 from shardmill.metadata.card import About
 from shardmill.metadata.manifest import Dependencies, Receipt, Recipe
@@ -195,6 +195,6 @@ def _file_source(spec: Spec, partition: str, worker: Worker, is_trial: bool) -> 
     patterns = input_patterns(spec.source.files, partition)
     kind, files = list_inputs(patterns, options, worker.connect(connection), is_trial)
     files = with_splits(files, list(spec.splits) if "splits" in spec.model_fields_set else None)
-    if kind in MEDIA_FOLDERS:
-        return MediaSource.of(MEDIA_FOLDERS[kind], files, spec.shard_size, options, connection)
+    if media := FORMATS[kind].media:
+        return MediaSource.of(media, files, spec.shard_size, options, connection)
     return FileSource.of(kind, files, spec.shard_size, options, worker, connection)

@@ -30,7 +30,6 @@ from shardmill.runtime.progress import Listener, Progress
 from shardmill.runtime.units import list_some
 from shardmill.sources.source import ChunkReader, Finished, Tables, Worker, input_key, pack_keys, regroup
 from shardmill.spec import DestinationSettings, ReadOptions, Settings
-from shardmill.spec.keys import Format
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +96,7 @@ class FileSource(FileGroups):
     columns_may_differ: ClassVar[bool] = True
 
     kind: Literal["files"] = "files"
-    format: Format
+    format: str
     options: ReadOptions
     connection: str | None = None
     common_schema: str | None = None  # of all the files together, where they were fingerprinted beforehand
@@ -107,7 +106,7 @@ class FileSource(FileGroups):
     @classmethod
     def of(
         cls,
-        kind: Format,
+        kind: str,
         inputs: Sequence[Input],
         shard_size: int,
         options: ReadOptions,
@@ -166,7 +165,7 @@ class FilesFingerprint:
 
 def fingerprint_files(
     inputs: Sequence[Input],
-    kind: Format,
+    kind: str,
     options: ReadOptions,
     settings: Settings,
     dataset_schema: pa.Schema | None,

@@ -23,6 +23,7 @@ from pydantic import (
 )
 
 from shardmill.errors import SpecError
+from shardmill.input_formats import FORMATS
 from shardmill.locations import Location, allowed_locations, is_url
 from shardmill.names import MAX_SHARDS, check_partition, check_split
 from shardmill.runtime.units import parse_duration, parse_size
@@ -65,7 +66,6 @@ Count = Annotated[StrictInt, Field(ge=1)]
 Identifier = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,99}$")]
 SpecName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
 Strings = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-Format = Literal["npy", "npz", "parquet", "arrow", "json", "csv", "text", "webdataset", "imagefolder", "audiofolder"]
 Effort = Literal["fast", "balanced", "max"]
 Compatibility = Literal["standard", "portable"]
 Stage = Literal["plan", "generate", "encode", "upload", "build", "verify", "publish", "cleanup"]
@@ -124,7 +124,7 @@ class Column(Section):
 class ReadOptions(Section):
     """How input files are read, where the files cannot say so themselves."""
 
-    format: Format | None = None
+    format: Annotated[str, _known(FORMATS.__getitem__, f"one of {', '.join(FORMATS)}")] | None = None
     config: str | None = None
     encoding: Annotated[str, _known(codecs.lookup, "a text encoding such as utf-8, utf-16 or cp1252")] = "utf-8"
     delimiter: str | None = Field(None, min_length=1, max_length=1)

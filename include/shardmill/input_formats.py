@@ -1,0 +1,46 @@
+"""The formats of input files. To add one, write its parser in `inputs/formats/`, and give it a line in `FORMATS`.
+
+Specs and the command line's help read this table too, so it names the parsers without importing them.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class FormatEntry:
+    """One format, and the files that are in it."""
+
+    extensions: str  # separated by spaces
+    parser: str | None = None  # a subclass of `InputFormat` in `inputs/formats/`, as module:name
+    media: str | None = None  # in place of a parser: each file makes one row, in a column of this name
+    is_collection: bool = False  # its files are data only where no table lies beside them, or when that is asked for
+    may_be_empty: bool = False  # a file without rows is well formed, and so is no sign of a fault
+
+
+FORMATS = {
+    "parquet": FormatEntry("parquet pq", "parquet_files:ParquetFormat", may_be_empty=True),
+    "arrow": FormatEntry("arrow arrows feather ipc", "arrow_files:ArrowFormat", may_be_empty=True),
+    "json": FormatEntry("json jsonl ndjson", "json_files:JsonFormat"),
+    "csv": FormatEntry("csv tsv", "csv_files:CsvFormat"),
+    "npy": FormatEntry("npy", "numpy_files:NpyFormat"),
+    "npz": FormatEntry("npz", "numpy_files:NpzFormat"),
+    "text": FormatEntry("txt", "text_files:TextFormat"),
+    "webdataset": FormatEntry("tar", "webdataset_files:WebDatasetFormat", is_collection=True),
+    "imagefolder": FormatEntry(
+        "png jpg jpeg webp gif bmp tif tiff ppm pgm pbm avif", media="image", is_collection=True
+    ),
+    "audiofolder": FormatEntry("wav flac mp3 ogg opus m4a aif aiff", media="audio", is_collection=True),
+}
+
+# A cell may name such a file to have it embedded, but a folder of them is no input.
+_OTHER_MEDIA = """
+    apng dcm exr heic heif ico j2k jfif jp2 jxl pnm psd tga  aac au caf oga sph wma
+    avi flv m4v mkv mov mp4 mpeg mpg ogv webm wmv  pdf nii glb gltf obj off ply stl
+    cif ent mmcif pdb embl fa faa fasta fastq fna fq gb gbk genbank
+"""
+
+FORMAT_BY_EXTENSION = {extension: name for name, entry in FORMATS.items() for extension in entry.extensions.split()}
+MEDIA_EXTENSIONS = {
+    *(extension for extension, name in FORMAT_BY_EXTENSION.items() if FORMATS[name].media),
+    *_OTHER_MEDIA.split(),
+}
