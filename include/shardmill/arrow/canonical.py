@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrow.nesting import child_fields, with_children
+from shardmill.arrow.nesting import child_fields, map_children
 from shardmill.arrow.schemas import canonical_type, quoted, with_dtype_of
 from shardmill.arrow.selecting import take_rows
 from shardmill.arrow.shapes import cast_to_shape
@@ -42,7 +42,7 @@ def canonical_array(column: str, field: pa.Field, array: pa.Array) -> pa.Array:
     if array.type == kind:
         return array
     if child_fields(array.type):
-        return with_children(array, partial(canonical_array, column))
+        return map_children(array, partial(canonical_array, column))
     # A slice is compacted before a cast, which would otherwise trip over the offsets of the whole.
     return pa.concat_arrays([array]).cast(kind)
 

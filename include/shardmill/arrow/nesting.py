@@ -1,7 +1,9 @@
 """Nested arrays: walking through their levels, and putting them together again around other children."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -22,11 +24,13 @@ from shardmill.arrow.values import (
 )
 
 ConvertChild = Callable[[pa.Field, pa.Array], pa.Array]
+RowOf = Callable[[int], int]  # from the place of a value within a column to the number of its row
 FieldPath = tuple[str, ...]  # a column's name, then a name for each struct field and "[]" for each list within it
+InnerPath = tuple[str | None, ...]  # within a column: a name for each struct field, and None for each list
 
 
 def child_fields(kind: pa.DataType) -> list[pa.Field]:
-    """Return the fields that `with_children` converts in an array of this type; none for a leaf."""
+    """Return the fields that `map_children` converts in an array of this type; none for a leaf."""
     if isinstance(kind, pa.BaseExtensionType):
         return [pa.field("storage", kind.storage_type)]
     if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
@@ -36,7 +40,7 @@ def child_fields(kind: pa.DataType) -> list[pa.Field]:
     return [kind.field(index) for index in range(kind.num_fields)]
 
 
-def with_children(array: pa.Array, convert: ConvertChild) -> pa.Array:
+def map_children(array: pa.Array, convert: ConvertChild) -> pa.Array:
     """Return the array with each child converted.
 
     Extension types, dictionaries and runs give way to their values, and lists of any layout become ordinary ones.
@@ -67,6 +71,47 @@ def with_children(array: pa.Array, convert: ConvertChild) -> pa.Array:
 def _decoded(field: pa.Field, values: pa.Array, indices: pa.Array, convert: ConvertChild) -> pa.Array:
     """Convert before taking: Arrow cannot take from every layout, and there are fewer values than rows."""
     return take_rows(convert(field, values), indices)
+
+
+def map_at(
+    array: pa.Array, path: InnerPath, convert: Callable[[pa.Array, RowOf], pa.Array], row_of: RowOf = int
+) -> pa.Array:
+    """Return a column of a canonical type with its values at one path converted, or unchanged if it has no such path.
+
+    Arrow lets a null row have any items or fields. They are nobody's values, so `convert` gets nulls in their place.
+    """
+    if not path:
+        return convert(array, row_of)
+    name, rest = path[0], path[1:]
+    if not (is_any_list(array.type) if name is None else types.is_struct(array.type)):
+        return array
+
+    parent_of = cache(partial(_parent_finder, array))  # most conversions never ask for a row
+
+    def convert_child(field: pa.Field, child: pa.Array) -> pa.Array:
+        if name not in (None, field.name):
+            return child
+        return map_at(_blank_null_rows(array, child), rest, convert, lambda place: row_of(parent_of()(place)))
+
+    return map_children(array, convert_child)
+
+
+def _parent_finder(array: pa.Array) -> RowOf:
+    """Return a function from a place in one of an array's children to the row of the array that holds it."""
+    if types.is_list(array.type):
+        return partial(bisect_right, np.cumsum(lengths(array)))
+    slots = int(getattr(array.type, "list_size", 1))
+    return lambda place: place // slots
+
+
+def _blank_null_rows(array: pa.Array, child: pa.Array) -> pa.Array:
+    """The items of a list of varying length need nothing, since `map_children` leaves out those of null rows."""
+    if not array.null_count or child.null_count == len(child) or types.is_list(array.type):
+        return child
+    is_hidden = np.repeat(np.asarray(array.is_null()), len(child) // len(array))
+    # Flattening a struct adds its nulls to those of its field, of any type, without copying the values.
+    (blanked,) = pa.StructArray.from_arrays([child], ["item"], mask=pa.array(is_hidden)).flatten()
+    return blanked
 
 
 @dataclass(frozen=True)

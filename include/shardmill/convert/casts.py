@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from shardmill.arrow.canonical import canonical_array, extension_name, extension_settings, tensor_rows
-from shardmill.arrow.nesting import child_fields, with_children
+from shardmill.arrow.nesting import RowOf, child_fields, map_at, map_children
 from shardmill.arrow.schemas import DTYPE, canonical_type, describe, is_any_list, quoted, tensor_parts
 from shardmill.arrow.shapes import REFUSALS, arrow_type, first_refused
 from shardmill.arrow.values import null_mask
-from shardmill.convert.leaves import map_items
 from shardmill.errors import CheckError, DataError, RowError
 from shardmill.metadata.manifest import Loss
 from shardmill.spec import Column
@@ -29,7 +28,7 @@ _OLD_FREQUENCIES = {"A": "Y", "H": "h", "T": "min", "S": "s", "L": "ms", "U": "u
 
 def cast_to_dtype(name: str, array: pa.Array, declared: Column) -> tuple[pa.Array, Loss | None]:
     """Only floats may be rounded; any other cast must keep every value."""
-    found = tensor_parts(array.type)[0]
+    found, shape = tensor_parts(array.type)
     target = arrow_type(declared.dtype) if declared.dtype else found
     if declared.keep_bits and not (types.is_floating(target) or types.is_null(target)):
         raise DataError(f"column {quoted(name)} is {describe(array.type)}, but `keep_bits` is for floats.")
@@ -37,7 +36,7 @@ def cast_to_dtype(name: str, array: pa.Array, declared: Column) -> tuple[pa.Arra
         return array, None
     losses: list[Loss] = []
 
-    def convert(leaf: pa.Array) -> pa.Array:
+    def convert(leaf: pa.Array, _: RowOf) -> pa.Array:
         if not types.is_floating(target):
             return _exactly(leaf, target)
         leaf = leaf if types.is_floating(leaf.type) else leaf.cast(pa.float64())
@@ -45,10 +44,11 @@ def cast_to_dtype(name: str, array: pa.Array, declared: Column) -> tuple[pa.Arra
         losses.append(loss)
         return pa.array(values, mask=np.asarray(leaf.is_null()) if leaf.null_count else None)
 
+    innermost = (None,) * len(shape)
     try:
-        converted = _map_leaf(array, convert)
+        converted = map_at(array, innermost, convert)
     except REFUSALS as error:
-        row = first_refused(array, lambda rows: _map_leaf(rows, convert))
+        row = first_refused(array, lambda rows: map_at(rows, innermost, convert))
         value = f"{array[row].as_py()!r:.80}"
         raise RowError(
             row, f"column {quoted(name)} is declared {describe(target)}, which cannot hold {value}: {error}."
@@ -74,12 +74,6 @@ def fits_float32(array: pa.Array) -> bool:
     with np.errstate(all="ignore"):
         parts = (np.asarray(part) for part in (array[:1000], array[1000:]))  # most columns give themselves away at once
         return all(np.array_equal(part.astype(np.float32), part, equal_nan=True) for part in parts)
-
-
-def _map_leaf(array: pa.Array, convert: Callable[[pa.Array], pa.Array]) -> pa.Array:
-    if is_any_list(array.type):
-        return map_items(array, lambda items: _map_leaf(items, convert))
-    return convert(array)
 
 
 def round_floats(values: NDArray[Any], dtype: np.dtype[Any], keep_bits: int | None) -> tuple[NDArray[Any], Loss]:
@@ -166,7 +160,7 @@ def _exact_array(column: str, field: pa.Field, array: pa.Array) -> pa.Array:
         return array
     convert = _CONVERSIONS.get(extension_name(field))
     if convert is None:
-        return with_children(array, partial(_exact_array, column))
+        return map_children(array, partial(_exact_array, column))
     return convert(column, field, canonical_array(column, field, array))
 
 

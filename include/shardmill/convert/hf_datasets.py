@@ -11,18 +11,18 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from shardmill.arrow.nesting import InnerPath, RowOf
 from shardmill.arrow.schemas import quoted
 from shardmill.convert.labels import LabelNames, label_names
-from shardmill.convert.leaves import RowNumbers, map_leaves
 from shardmill.errors import DataError, RowError
 from shardmill.metadata.features import (
     MEDIA_KINDS,
     Feature,
-    FeaturePath,
     feature_of,
     is_in_seconds,
     kind_and_settings,
     leaves,
+    map_marked,
     reduce_feature,
 )
 
@@ -205,25 +205,25 @@ def known_feature(name: str, *schemas: pa.Schema | None) -> Feature | None:
 def check_whole_seconds(name: str, array: pa.Array, feature: Feature | None) -> None:
     """Refuse milliseconds where the feature says seconds, since `datasets` could then load none of the dataset."""
 
-    def check(values: pa.Array, leaf: Feature, rows: RowNumbers) -> pa.Array:
+    def check(leaf: Feature, values: pa.Array, row_of: RowOf) -> pa.Array:
         if is_in_seconds(leaf) and getattr(values.type, "unit", None) == "ms":
             ticks = values.view(pa.int32() if types.is_time32(values.type) else pa.int64())
             fractional = np.flatnonzero(np.asarray(ticks.fill_null(0)) % 1000)
             if len(fractional):
                 raise RowError(
-                    int(rows[fractional[0]]),
+                    row_of(fractional[0]),
                     f"column {quoted(name)} has a fraction of a second, but its `datasets` feature is "
                     f"{leaf['dtype']}. Round it to seconds, or push it to a new dataset with its dtype declared.",
                 )
         return values
 
     if feature and any(is_in_seconds(leaf) for _, leaf in leaves(feature)):
-        map_leaves(array, feature, check)
+        map_marked(array, feature, check)
 
 
-def _meanings(feature: Feature | None) -> dict[FeaturePath, object]:
+def _meanings(feature: Feature | None) -> dict[InnerPath, object]:
     """Return what the values cannot be understood without: the names of labels, and the settings of media."""
-    meanings: dict[FeaturePath, object] = {}
+    meanings: dict[InnerPath, object] = {}
     for path, leaf in leaves(feature):
         kind, settings = kind_and_settings(leaf)
         if kind == "class_label" or kind in MEDIA_KINDS:

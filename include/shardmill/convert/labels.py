@@ -7,23 +7,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from shardmill.arrow.nesting import InnerPath, RowOf
 from shardmill.arrow.schemas import describe, quoted
 from shardmill.arrow.selecting import take_rows
-from shardmill.convert.leaves import RowNumbers, map_leaves
 from shardmill.errors import DataError, RowError
-from shardmill.metadata.features import Feature, FeaturePath, for_every_item, kind_and_settings, label_feature, leaves
+from shardmill.metadata.features import Feature, for_every_item, kind_and_settings, label_feature, leaves, map_marked
 from shardmill.runtime.units import list_some
 
 UNLABELLED = -1  # how `datasets` marks the rows of a test split
 
-LabelNames = dict[FeaturePath, list[str]]  # of each `ClassLabel` within a column
+LabelNames = dict[InnerPath, list[str]]  # of each `ClassLabel` within a column
 
 
 def number_labels(column: str, array: pa.Array, names: Sequence[str], own: LabelNames) -> tuple[pa.Array, Feature]:
     """Return a column of labels as int64, and its feature. `own` has the names that the column came with."""
     labels = _Labels(column, names, next(iter(own.values()), []))
     feature = for_every_item(label_feature(list(names)), array.type)
-    return map_leaves(array, feature, lambda values, _, rows: labels.numbers(values, rows)), feature
+    return map_marked(array, feature, lambda _, values, row_of: labels.numbers(values, row_of)), feature
 
 
 def label_names(feature: Feature | None) -> LabelNames:
@@ -71,7 +71,7 @@ class _Labels:
             for name, number in self._positions.items()
         )
 
-    def numbers(self, values: pa.Array, rows: RowNumbers) -> pa.Array:
+    def numbers(self, values: pa.Array, row_of: RowOf) -> pa.Array:
         """Look each value up among those that are allowed, which also checks it."""
         if values.null_count == len(values):
             return pa.nulls(len(values), pa.int64())
@@ -90,7 +90,7 @@ class _Labels:
             )
         if places.null_count > values.null_count:
             first = pc.index(pc.and_(places.is_null(), values.is_valid()), True).as_py()
-            raise RowError(int(rows[first]), self._refusal(values[first].as_py()))
+            raise RowError(row_of(first), self._refusal(values[first].as_py()))
         return take_rows(numbers, places)
 
     def _by_text(self) -> dict[str, int | None]:

@@ -13,13 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from shardmill.arrow.nesting import RowOf
 from shardmill.arrow.schemas import describe, quoted
 from shardmill.arrow.selecting import take_rows
 from shardmill.arrow.values import Sizes, null_mask
-from shardmill.convert.leaves import RowNumbers, map_leaves
 from shardmill.errors import RowError, disk_errors
 from shardmill.input_formats import MEDIA_EXTENSIONS
-from shardmill.metadata.features import MEDIA, MEDIA_KINDS, Feature, kind_and_settings, leaves
+from shardmill.metadata.features import MEDIA, MEDIA_KINDS, Feature, kind_and_settings, leaves, map_marked
 from shardmill.metadata.manifest import Embedded
 from shardmill.names import MAX_ROW_BYTES, short_hash
 from shardmill.storage.local_files import (
@@ -109,13 +109,13 @@ class MediaColumn:
         """Return the bytes that embedding will add to each row."""
         sizes = np.zeros(len(array), np.int64)
 
-        def measure(values: pa.Array, leaf: Feature, rows: RowNumbers) -> pa.Array:
+        def measure(leaf: Feature, values: pa.Array, row_of: RowOf) -> pa.Array:
             if self._holds_media(values, leaf):
-                for index, file in self._files(self._as_media(values, rows), rows):
-                    sizes[rows[index]] += file.stat().st_size
+                for index, file in self._files(self._as_media(values, row_of), row_of):
+                    sizes[row_of(index)] += file.stat().st_size
             return values
 
-        map_leaves(array, self._feature, measure)
+        map_marked(array, self._feature, measure)
         if sizes.max(initial=0) > MAX_ROW_BYTES:
             raise RowError(
                 int(sizes.argmax()),
@@ -126,20 +126,20 @@ class MediaColumn:
 
     def embed(self, array: pa.Array) -> pa.Array:
         """Return the column with each file's bytes, and only its own name: where it lay is nobody else's business."""
-        return map_leaves(array, self._feature, self._embed)
+        return map_marked(array, self._feature, self._embed)
 
-    def _embed(self, values: pa.Array, leaf: Feature, rows: RowNumbers) -> pa.Array:
+    def _embed(self, leaf: Feature, values: pa.Array, row_of: RowOf) -> pa.Array:
         if not self._holds_media(values, leaf):
             return values
-        media = self._as_media(values, rows)
-        files = dict(self._files(media, rows))
+        media = self._as_media(values, row_of)
+        files = dict(self._files(media, row_of))
         if not files and not self._is_declared:
             return values
         data, paths = media.flatten()
         is_file = np.zeros(len(media), bool)
         is_file[list(files)] = True
         if files:
-            contents = [self._read(file, int(rows[index])) for index, file in files.items()]
+            contents = [self._read(file, row_of(index)) for index, file in files.items()]
             data = pc.replace_with_mask(data, is_file, pa.array(contents, pa.binary()))
         names = pc.replace_substring_regex(paths, _FOLDERS, "")
         if self._is_declared:
@@ -153,7 +153,7 @@ class MediaColumn:
         has_both_fields = types.is_struct(values.type) and values.type.num_fields == 2
         return self._is_declared or (has_both_fields and _is_media_struct(values.type))
 
-    def _as_media(self, values: pa.Array, rows: RowNumbers) -> pa.StructArray:
+    def _as_media(self, values: pa.Array, row_of: RowOf) -> pa.StructArray:
         """Return paths, bytes, or structs with either, as structs with both."""
         if values.type == MEDIA:
             return values
@@ -166,18 +166,18 @@ class MediaColumn:
         elif types.is_binary(values.type) or types.is_fixed_size_binary(values.type):
             given = {"bytes": values}
         else:
-            row = int(rows[pc.index(values.is_valid(), True).as_py()])
+            row = row_of(pc.index(values.is_valid(), True).as_py())
             found = describe(values.type)
             raise RowError(row, f"column {quoted(self.name)} takes paths or encoded bytes, found {found}.")
         children = [given.get(field.name, pa.nulls(len(values))).cast(field.type) for field in MEDIA]
         return pa.StructArray.from_arrays(children, fields=list(MEDIA), mask=null_mask(values))
 
-    def _files(self, media: pa.StructArray, rows: RowNumbers) -> Iterator[tuple[int, Path]]:
+    def _files(self, media: pa.StructArray, row_of: RowOf) -> Iterator[tuple[int, Path]]:
         """Yield the place and the file of each value that is to be embedded."""
         data, paths = media.flatten()
         places = pc.indices_nonzero(pc.and_(data.is_null(), paths.is_valid()))
         for index, path in zip(places.to_pylist(), take_rows(paths, places).to_pylist(), strict=True):
-            if self._embeds(path, int(rows[index])):
+            if self._embeds(path, row_of(index)):
                 yield index, self._folder / path
 
     def _embeds(self, path: str, row: int) -> bool:

@@ -7,16 +7,17 @@ feature stays true when a struct gains a field.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import types
 
+from shardmill.arrow.nesting import InnerPath, RowOf, map_at
 from shardmill.arrow.schemas import FEATURE, is_any_list, tensor_parts
 
 Feature = dict[str, Any]
-FeaturePath = tuple[str | None, ...]  # a name for each struct field, and None for each list
 
 MEDIA = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 MEDIA_KINDS = frozenset({"image", "audio", "video", "pdf", "nifti", "mesh", "bio_sequence", "bio_structure"})
@@ -69,7 +70,7 @@ def is_in_seconds(leaf: Feature) -> bool:
     return kind_and_settings(leaf)[0].startswith(("time32[s", "timestamp[s"))
 
 
-def leaves(feature: Feature | None, path: FeaturePath = ()) -> Iterator[tuple[FeaturePath, Feature]]:
+def leaves(feature: Feature | None, path: InnerPath = ()) -> Iterator[tuple[InnerPath, Feature]]:
     """Yield the features within this one that are neither lists nor structs, and where they are."""
     if not feature:
         return
@@ -80,6 +81,13 @@ def leaves(feature: Feature | None, path: FeaturePath = ()) -> Iterator[tuple[Fe
             yield from leaves(inner, (*path, name))
     else:
         yield path, feature
+
+
+def map_marked(array: pa.Array, feature: Feature, convert: Callable[[Feature, pa.Array, RowOf], pa.Array]) -> pa.Array:
+    """Return a column with the values that its feature marks converted, however deep in lists and structs they lie."""
+    for path, leaf in leaves(feature):
+        array = map_at(array, path, partial(convert, leaf))
+    return array
 
 
 def for_every_item(leaf: Feature, kind: pa.DataType) -> Feature:
