@@ -41,7 +41,9 @@ def test_rows_are_compared_with_the_median_of_recent_partitions(project, folder,
     if is_usual:
         assert project.run("d", range(rows)).changed
     else:
-        with pytest.raises(ShardmillError, match=f"count of 100, the median of 3 recent .* a row count of {rows}"):
+        with pytest.raises(
+            ShardmillError, match=f"count of 100, the median of 3 neighbouring .* a row count of {rows}"
+        ):
             project.run("d", range(rows))
 
 

@@ -4,15 +4,15 @@ Any of these may be meant. So each needs attention for a week after it was publi
 """
 
 import math
-import statistics
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from itertools import pairwise
 
 from shardmill.arrow import schemas
 from shardmill.insight.findings import Finding, FindingKind, Subject, moment_text
-from shardmill.metadata.head import Head, Summary, Totals
+from shardmill.metadata.head import Head, Summary
 from shardmill.metadata.log_records import Step
+from shardmill.metadata.outliers import OutlierFinder
 from shardmill.names import APPENDED
 from shardmill.runtime.units import counted, list_some
 from shardmill.spec.keys import Checks
@@ -20,8 +20,6 @@ from shardmill.spec.periods import period_of
 
 _ACCEPTED = "accepted-"  # starts the name of a tag which says that all up to its snapshot has been seen
 _NEWS = timedelta(days=7)
-_NEIGHBOURS = 4  # on each side
-_LEAST_NEIGHBOURS = 3
 _ROWS_FACTOR, _RATIO_FACTOR = 3, 2  # unless the spec's checks have others
 _LEAST_RAW_BYTES = 100_000  # below this, the size ratio is mostly that of the footers
 _LEAST_SPLIT_ROWS = 5  # a split that should get fewer may be empty by chance
@@ -74,28 +72,14 @@ def _unseen_steps(subject: Subject) -> Iterator[tuple[Step, str | None]]:
 def _unusual(head: Head, checks: Checks) -> Iterator[tuple[str, str]]:
     """Yield each partition of a period that is far from the median of its neighbours, with a sentence on it."""
     totals = {name: summary.totals for name, summary in head.partitions.items() if period_of(name)}
-    names = list(totals)
-    for position, name in enumerate(names):
-        first = max(0, min(position - _NEIGHBOURS, len(names) - 2 * _NEIGHBOURS - 1))
-        neighbours = [totals[other] for other in names[first : first + 2 * _NEIGHBOURS + 1] if other != name]
-        if len(neighbours) >= _LEAST_NEIGHBOURS and (oddity := _oddity(totals[name], neighbours, checks)):
-            yield name, f"Partition {name} has {oddity}."
-
-
-def _oddity(own: Totals, neighbours: Sequence[Totals], checks: Checks) -> str | None:
-    usual_rows = statistics.median(other.rows for other in neighbours)
-    if _are_far_apart(own.rows, usual_rows, checks.max_rows_factor or _ROWS_FACTOR):
-        return f"{counted(own.rows, 'row')}, where {usual_rows:,.0f} is usual"
-    ratios = [other.ratio for other in neighbours if other.ratio]
-    if own.ratio and ratios and (own.raw >= _LEAST_RAW_BYTES or checks.max_ratio_factor):
-        usual_ratio = statistics.median(ratios)
-        if _are_far_apart(own.ratio, usual_ratio, checks.max_ratio_factor or _RATIO_FACTOR):
-            return f"a size ratio of {own.ratio:.3f}, where {usual_ratio:.3f} is usual"
-    return None
-
-
-def _are_far_apart(one: float, other: float, factor: float) -> bool:
-    return one > factor * other or other > factor * one
+    finder = OutlierFinder(totals)
+    for name, own in totals.items():
+        ratio_factor = checks.max_ratio_factor or (_RATIO_FACTOR if own.raw >= _LEAST_RAW_BYTES else None)
+        outlier = finder.find(name, own, checks.max_rows_factor or _ROWS_FACTOR, ratio_factor)
+        if outlier and outlier.measure == "rows":
+            yield name, f"Partition {name} has {counted(own.rows, 'row')}, where {outlier.usual:,.0f} is usual."
+        elif outlier:
+            yield name, f"Partition {name} has a size ratio of {outlier.found:.3f}, where {outlier.usual:.3f} is usual."
 
 
 def _taken_over(subject: Subject, steps: Sequence[tuple[Step, str | None]]) -> Iterator[tuple[str, str, str]]:

@@ -3,15 +3,14 @@
 import logging
 import math
 import shlex
-import statistics
-from bisect import bisect
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from datetime import datetime
 
 from shardmill.arrow import schemas
 from shardmill.errors import CheckError, SpecError
 from shardmill.metadata.head import Head, Summary, Totals
 from shardmill.metadata.manifest import Manifest, Receipt, merged_columns
+from shardmill.metadata.outliers import OutlierFinder
 from shardmill.names import MAX_SHARDS
 from shardmill.parquet.decoding import leaves_of
 from shardmill.pipeline.plan import Job, Plan
@@ -23,8 +22,6 @@ from shardmill.spec.periods import name_of, period_of, readings
 log = logging.getLogger(__name__)
 
 _PAGE_ALLOWANCE = 64  # bytes of headers that a leaf column takes in a row group, however few its values
-_RECENT_PARTITIONS = 7
-_LEAST_HISTORY = 3  # fewer partitions say too little about what is usual
 _MANY_SHARDS = 500  # as many as the Hub's own viewer copies in one commit
 _MARGIN = 1.1  # a shard ends on a row group, so it may fall short of its size
 _EXAMPLE = datetime(2026, 1, 5, 14)
@@ -57,39 +54,19 @@ def apply_checks(plan: Plan, manifest: Manifest, primary: Head) -> None:
             f"found {totals.rows:,}."
         )
     _check_ratio(plan, manifest)
-    recent = _recent(primary, plan.partition)
-    if checks.max_rows_factor and not plan.is_trial:
-        usual_rows = [other.rows for other in recent]
-        _check_usual(
-            plan.partition, "max_rows_factor", checks.max_rows_factor, "a row count of {:,.0f}", totals.rows, usual_rows
-        )
-    if checks.max_ratio_factor and totals.ratio:
-        usual_ratios = [other.ratio for other in recent if other.ratio]
-        _check_usual(
-            plan.partition,
-            "max_ratio_factor",
-            checks.max_ratio_factor,
-            "a size ratio of {:.3f}",
-            totals.ratio,
-            usual_ratios,
-        )
+    _check_usual(plan, totals, primary)
 
 
-def _recent(head: Head, partition: str) -> list[Totals]:
-    """Return the partitions with rows whose names come just before this one's or, where those are few, just after."""
-    names = sorted(name for name, summary in head.partitions.items() if name != partition and summary.totals.rows)
-    first = max(0, bisect(names, partition) - _RECENT_PARTITIONS)
-    return [head.partitions[name].totals for name in names[first : first + _RECENT_PARTITIONS]]
-
-
-def _check_usual(partition: str, key: str, factor: float, phrase: str, found: float, recent: Sequence[float]) -> None:
-    if len(recent) < _LEAST_HISTORY:
-        return
-    usual = statistics.median(recent)
-    if not usual / factor <= found <= usual * factor:
+def _check_usual(plan: Plan, totals: Totals, primary: Head) -> None:
+    checks = plan.settings.checks
+    finder = OutlierFinder({name: one.totals for name, one in primary.partitions.items() if one.totals.rows})
+    rows_factor = None if plan.is_trial else checks.max_rows_factor
+    if outlier := finder.find(plan.partition, totals, rows_factor, checks.max_ratio_factor):
+        phrase = {"rows": "a row count of {:,.0f}", "ratio": "a size ratio of {:.3f}"}[outlier.measure]
         raise CheckError(
-            f"partition {partition}: expected {phrase.format(usual)}, the median of {len(recent)} recent partitions, "
-            f"to within a factor of {factor:g} (`{key}`), found {phrase.format(found)}."
+            f"partition {plan.partition}: expected {phrase.format(outlier.usual)}, the median of {outlier.neighbours} "
+            f"neighbouring partitions, to within a factor of {outlier.factor:g} (`max_{outlier.measure}_factor`), "
+            f"found {phrase.format(outlier.found)}."
         )
 
 
