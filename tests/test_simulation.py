@@ -7,11 +7,12 @@ import sys
 import pytest
 
 from shardmill.repo import commit, replication
+from shardmill.repo.backends import object_store
 from shardmill.repo.lineage import Precedence
 from shardmill.repo.repair.lost_head import LostHead
 from shardmill.repo.repair.salvage import Salvage
 from shardmill.repo.transaction import Transaction
-from shardmill.upkeep import gc, sync
+from shardmill.upkeep import sync
 from tests.projects import ROOT
 from tests.simulation.schedule import failure_of, failures_of
 
@@ -34,7 +35,7 @@ def gc_deletes_what_it_first_listed(monkeypatch):
     def sweep(storage, garbage, look_again):
         return [entry for entry in garbage if storage.delete(entry.path)]
 
-    monkeypatch.setattr(gc, "sweep", sweep)
+    monkeypatch.setattr(object_store, "sweep", sweep)
 
 
 def sync_copies_what_it_first_read(monkeypatch):

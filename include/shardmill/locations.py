@@ -24,13 +24,22 @@ class Scheme:
     container: str = ""  # a pattern for the name of a bucket or repo
     example: str = "a folder"
     has_revisions: bool = False  # its container takes @revision, and is one dataset as a whole
+    shards_a_commit: int | None = None  # past which the one commit that publishes a partition may time out
+    link_label: str | None = None  # of the button that leads to a publish, in Airflow
 
 
 FOLDER = Scheme("folder", "shardmill.storage.folder:FolderStorage")
 SCHEMES = [
-    Scheme("gcs", "shardmill.storage.gcs:GcsStorage", "gs://", r"[^/]+", "gs://bucket/prefix"),
+    Scheme("gcs", "shardmill.storage.gcs:GcsStorage", "gs://", r"[^/]+", "gs://bucket/prefix", link_label="Bucket"),
     Scheme(
-        "hub", "shardmill.storage.hub:HubStorage", "hf://datasets/", r"[^/@]+/[^/@]+", "hf://datasets/owner/name", True
+        "hub",
+        "shardmill.storage.hub:HubStorage",
+        "hf://datasets/",
+        r"[^/@]+/[^/@]+",
+        "hf://datasets/owner/name",
+        has_revisions=True,
+        shards_a_commit=500,  # as many as the Hub's own viewer copies in one commit
+        link_label="Hub commit",
     ),
 ]
 

@@ -43,6 +43,7 @@ class Repository:
         location: A folder, `gs://bucket/prefix` or `hf://datasets/owner/name`; a list of those; or the path of a
             spec, which stands for all its destinations. Those that only read rows take plain Parquet too.
         progress: Called with each step of a long operation, from any thread. By default the steps are logged.
+        connect: Gives the credentials of a spec's `connection`, by its id. By default each client finds its own.
     """
 
     def __init__(
@@ -50,10 +51,10 @@ class Repository:
         location: PathOrUrl | Sequence[PathOrUrl],
         *,
         progress: Listener = log_progress,
-        _connect: Connect = default_credentials,
+        connect: Connect = default_credentials,
     ) -> None:
         self._progress = progress
-        self._connect = _connect
+        self._connect = connect
         self._spec_file = spec_file_of(location)
         self._spec = load_spec(Path(self._spec_file)) if self._spec_file else None
         if self._spec:
@@ -66,6 +67,10 @@ class Repository:
 
     def __repr__(self) -> str:
         return f"<shardmill repository {', '.join(self._locations)}>"
+
+    def is_unused(self) -> bool:
+        """Whether nothing was ever published at any of the destinations."""
+        return all(destination.is_unused() for destination in self._destinations().values())
 
     def log(self, limit: int | None = None) -> list[LogEntry]:
         """Return the primary's commits, newest first: all of them, or the last `limit`."""
@@ -282,9 +287,6 @@ class Repository:
 
     def _transaction(self) -> Transaction:
         return Transaction(self._destinations(), progress=self._progress)
-
-    def _is_unused(self) -> bool:
-        return all(destination.is_unused() for destination in self._destinations().values())
 
 
 def _has_own_files(destination: Destination) -> bool:

@@ -29,8 +29,8 @@ def add_audit_tasks(spec: Spec, file: Path, default_args: Mapping[str, Any]) -> 
 
 class _UpkeepOperator(SpecOperator):
     def repository(self) -> "shardmill.Repository":
-        repository = shardmill.Repository(self.spec_file, _connect=credentials)
-        if repository._is_unused():
+        repository = shardmill.Repository(self.spec_file, connect=credentials)
+        if repository.is_unused():
             raise AirflowSkipException("Nothing has been published yet.")
         return repository
 

@@ -276,12 +276,9 @@ class VerifyOperator(StageOperator):
 class PublishOperator(StageOperator):
     """Commit the partition at every destination, and read it back."""
 
-    def __init__(self, *, kinds: dict[str, str], **kwargs: Any) -> None:
+    def __init__(self, *, link_labels: dict[str, str | None], **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        labels = {"gcs": "Bucket", "hub": "Hub commit"}
-        self.operator_extra_links = [
-            DestinationLink(key, labels[kind]) for key, kind in kinds.items() if kind in labels
-        ]
+        self.operator_extra_links = [DestinationLink(key, label) for key, label in link_labels.items() if label]
 
     def perform(self, context: Context) -> dict[str, Any]:
         from shardmill.pipeline.publish import publish

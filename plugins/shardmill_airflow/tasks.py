@@ -69,7 +69,7 @@ def add_tasks(
         ]
         work = [generate, encode, uploads]
     verify = operators.VerifyOperator(**planned("verify"))
-    kinds = {key: destination.kind for key, destination in spec.destinations.items()}
-    publish = operators.PublishOperator(kinds=kinds, outlets=outlets(spec.name), **planned("publish"))
+    labels = {key: destination.location.scheme.link_label for key, destination in spec.destinations.items()}
+    publish = operators.PublishOperator(link_labels=labels, outlets=outlets(spec.name), **planned("publish"))
     chain(*work, verify, publish, operators.CleanupOperator(**planned("cleanup")))
     return publish

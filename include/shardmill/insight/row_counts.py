@@ -1,6 +1,5 @@
 """Row counts of a plain Parquet dataset, by the cheapest source that has them."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -11,8 +10,6 @@ from shardmill.metadata.card import card_entries
 from shardmill.reader.fetch import Fetcher
 from shardmill.reader.plain_index import PlainDataset
 from shardmill.runtime.threads import parallel_map
-
-_SERVER = "https://datasets-server.huggingface.co"
 
 
 @dataclass(frozen=True)
@@ -71,16 +68,10 @@ def _from_card(dataset: PlainDataset, wanted: set[tuple[str, str]]) -> RowCounts
 def _from_server(
     dataset: PlainDataset, config: str | None, wanted: set[tuple[str, str]], server: str | None
 ) -> RowCounts | None:
-    from shardmill.storage.hub import HubStorage  # late, so that other stores do not wait for its client
-
-    storage = dataset.found.storage
-    if not isinstance(storage, HubStorage) or dataset.location.path or dataset.location.revision:
-        return None  # the server knows only whole repos, at their main branch
-    server = server or os.environ.get("SHARDMILL_DATASETS_SERVER")
-    if not server and storage.client.api.endpoint != "https://huggingface.co":
-        return None  # a token for another Hub is not to be sent to this one's server
-    query = {"dataset": storage.client.repo["repo_id"], **({"config": config} if config else {})}
-    answer = storage.client.get_json(f"{(server or _SERVER).rstrip('/')}/size", query)
+    is_whole_repo = not dataset.location.path and not dataset.location.revision  # which is all that the server knows
+    answer = dataset.found.storage.ask_row_counts(config, server) if is_whole_repo else None
+    if answer is None:
+        return None
     splits, partial = answer["size"]["splits"], bool(answer.get("partial"))
     # Of a large dataset the server converts only the start; `num_rows` then counts that alone.
     estimated = [

@@ -22,7 +22,6 @@ from shardmill.spec.periods import name_of, period_of, readings
 log = logging.getLogger(__name__)
 
 _PAGE_ALLOWANCE = 64  # bytes of headers that a leaf column takes in a row group, however few its values
-_MANY_SHARDS = 500  # as many as the Hub's own viewer copies in one commit
 _MARGIN = 1.1  # a shard ends on a row group, so it may fall short of its size
 _EXAMPLE = datetime(2026, 1, 5, 14)
 
@@ -91,7 +90,9 @@ def _check_ratio(plan: Plan, manifest: Manifest) -> None:
 
 def commit_size_warning(job: Job, receipts: Collection[Receipt]) -> str | None:
     """Judge the whole partition by these of its chunks. With none, each split of each chunk counts as one shard."""
-    if all(destination.kind != "hub" for destination in job.settings.destinations.values()):
+    limits = (destination.location.scheme.shards_a_commit for destination in job.settings.destinations.values())
+    limit = min(filter(None, limits), default=None)
+    if limit is None:
         return None
     chunks = job.source.chunks
     least = len(chunks) * len(job.settings.splits)
@@ -99,25 +100,25 @@ def commit_size_warning(job: Job, receipts: Collection[Receipt]) -> str | None:
     whole_weight = sum(max(1, job.source.weight(chunk)) for chunk in chunks)
     made = sum(len(receipt.shards) for receipt in receipts)
     shards = round(made * whole_weight / known_weight) if receipts else least
-    if shards <= _MANY_SHARDS:
+    if shards <= limit:
         return None
     return (
         f"Partition {job.partition} comes to about {shards:,} shards, which are published in one commit. The Hub gives "
-        f"a commit 60 seconds, and may not manage more than {_MANY_SHARDS}. {_advice(job, receipts, least)}"
+        f"a commit 60 seconds, and may not manage more than {limit}. {_size_advice(job, receipts, least, limit)}"
     )
 
 
-def _advice(job: Job, receipts: Collection[Receipt], least: int) -> str:
+def _size_advice(job: Job, receipts: Collection[Receipt], least: int, limit: int) -> str:
     is_generated = isinstance(job.source, GeneratorSource)
-    if least <= _MANY_SHARDS:
+    if least <= limit:
         largest = max(
             sum(shard.size for shard in part.shards) for receipt in receipts for part in receipt.splits.values()
         )
-        size = largest / (_MANY_SHARDS // least)
+        size = largest / (limit // least)
     elif not is_generated:  # files are grouped into chunks by `shard_size`
-        size = job.settings.shard_size * least / _MANY_SHARDS
+        size = job.settings.shard_size * least / limit
     else:
-        most = max(1, _MANY_SHARDS // len(job.settings.splits))
+        most = max(1, limit // len(job.settings.splits))
         return f"No shard spans two chunks, so use at most {most} larger ones, or more partitions."
     return f"`shard_size: {_rounded_up(_MARGIN * size)}` would do, or more partitions."
 

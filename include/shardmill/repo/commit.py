@@ -153,7 +153,7 @@ def _write(destination: Destination, staging: Staging, proposal: Proposal, updat
             raise ConflictError(f"{destination.location}: another writer committed first.") from None
         earlier = proposal.restored or next(iter(proposal.tags.values()), None)
         if earlier and proposal.source is None:
-            raise expired(destination.location, earlier) from None
+            raise expired(destination.storage, earlier) from None
         raise shard_faults(destination.location, error.faults) from None
 
 

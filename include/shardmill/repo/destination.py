@@ -18,7 +18,7 @@ from shardmill.repo.log import list_commits
 from shardmill.repo.snapshot import Snapshot, read_snapshot
 from shardmill.repo.staging import Staging
 from shardmill.runtime.units import list_some
-from shardmill.storage.interface import Storage
+from shardmill.storage.interface import Entry, Storage
 
 _NOT_DATA = re.compile(rf"{paths.META}/.*|(.*/)?\..*|README\.md|LICEN[CS]E(\.\w+)?|lost\+found/.*")
 _LOOKS = 20  # at a head that is replaced each time that we look
@@ -76,6 +76,14 @@ class Destination(ABC):
 
     def abandon_commits(self, cutoff: float) -> None:  # noqa: B027
         """Make sure that commits begun before `cutoff` that have not landed never will, and forget them."""
+
+    def kept_files(self) -> list[Entry]:
+        """List the files among which `gc` looks for garbage. A storage that keeps earlier revisions has none."""
+        return []
+
+    def sweep(self, garbage: Sequence[Entry], look_again: Callable[[], Collection[Entry]]) -> list[Entry]:
+        """Delete those of `garbage` that `look_again` also returns and that no writer takes back. Return them."""
+        return []
 
     def snapshot_for_reading(self) -> Snapshot:
         """Return the current snapshot after the checks that cost a reader little. It may not exist."""

@@ -17,7 +17,7 @@ from shardmill.repo.snapshot import Snapshot, expired
 from shardmill.repo.stored_shards import missing_shards
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
-from shardmill.storage.interface import ObjectStorage, Storage
+from shardmill.storage.interface import Storage
 
 _READ_SINGLY = 4  # most walks end at once; a longer one reads ahead
 _READ_AHEAD = 64
@@ -93,9 +93,7 @@ class Log:
 
     def _read(self, wanted: CommitId) -> Commit:
         path = paths.commit(wanted)
-        places = [path]
-        if isinstance(self._storage, ObjectStorage):
-            places += [paths.pending(wanted), path]  # it may move while we look
+        places = self._storage.places_to_look(path, paths.pending(wanted))
         data = next((found for found in map(self._storage.read_if_there, places) if found is not None), None)
         commit = parse_commit(data, wanted) or self._stand_in_for(wanted)
         if commit is None:
@@ -133,7 +131,7 @@ def list_commits(storage: Storage, folder: str) -> list[CommitId]:
 
 def pending_commits(storage: Storage) -> list[Commit]:
     """Read the records of commits that are under way, were lost, or have moves left to make. Oldest first."""
-    listed = list_commits(storage, paths.PENDING) if isinstance(storage, ObjectStorage) else []
+    listed = list_commits(storage, paths.PENDING)
     found = parallel_map(lambda one: parse_commit(storage.read_if_there(paths.pending(one)), one), listed)
     return [commit for commit in found if commit]
 
@@ -220,7 +218,7 @@ def open_snapshot(log: Log, snapshot: str, partitions: Collection[str] | None = 
     storage = current.storage.at(first_removal.revision) if gone and first_removal else current.storage
     earlier = Snapshot(storage, version.head, None, exists=True)
     if missing_shards(storage, [shard for manifest in earlier.manifests(gone) for shard in manifest.shards]):
-        raise expired(current.location, snapshot)
+        raise expired(current.storage, snapshot)
     return earlier
 
 

@@ -52,7 +52,7 @@ class Snapshot:
         now = read_snapshot(self.storage.latest())
         was_replaced = now.exists and now.head.manifest_of(partition) != self.head.manifest_of(partition)
         was_squashed = now.storage.revision != self.storage.revision and not self.storage.read_if_there(head_file.PATH)
-        return expired(self.location, self.head.snapshot) if was_replaced or was_squashed else damage
+        return expired(self.storage, self.head.snapshot) if was_replaced or was_squashed else damage
 
 
 def read_snapshot(storage: Storage) -> Snapshot:
@@ -72,8 +72,8 @@ def read_manifest(storage: Storage, partition: str, name: str | None) -> Manifes
     return manifest if (manifest.partition, manifest.name) == (partition, name) else None
 
 
-def expired(location: Location, snapshot: str) -> ExpiredError:
-    cause = "the repo's history was squashed" if location.scheme.has_revisions else "`gc` has removed some of its files"
+def expired(storage: Storage, snapshot: str) -> ExpiredError:
     return ExpiredError(
-        f"snapshot {snapshot} of {location} has expired: {cause}. The dataset as it is now is unharmed."
+        f"snapshot {snapshot} of {storage.location} has expired: {storage.why_files_expire}. "
+        "The dataset as it is now is unharmed."
     )

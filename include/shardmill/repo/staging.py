@@ -64,6 +64,9 @@ class Staging(ABC):
     def recall(self, log: Log, shards: Collection[str]) -> None:  # noqa: B027
         """Count as staged those of these shards that a commit has removed, and that the destination still keeps."""
 
+    def start_ageing(self) -> None:  # noqa: B027
+        """Leave a note of the time in a run that has none, so that `gc` can later tell that it is abandoned."""
+
     def take_back(self, manifests: Sequence[Manifest]) -> None:  # noqa: B027
         """Make sure that no `gc` which is under way deletes these manifests or their shards."""
 

@@ -10,16 +10,14 @@ from shardmill.errors import CheckError, NotFoundError, disk_errors
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Shard
 from shardmill.runtime.threads import ordered_map
-from shardmill.storage.interface import Entry, ObjectStorage, Storage, crc32c
+from shardmill.storage.interface import Entry, Storage, crc32c
 
 _BLOCK = 16 << 20
 
 
 def places(storage: Storage, path: str) -> Sequence[str]:
     """Return where to look for a shard, in turn."""
-    if isinstance(storage, ObjectStorage):
-        return (path, paths.held(path)) * 2  # twice, since it may move while we look
-    return (path,)
+    return storage.places_to_look(path, paths.held(path))
 
 
 def read_shard(storage: Storage, path: str, start: int, length: int) -> bytes:

@@ -126,10 +126,6 @@ class FolderStorage(ObjectStorage):
             return self._unlink(path, generation)
 
     def delete_exclusively(self, choose: Callable[[], Iterable[Entry]]) -> list[Entry]:
-        """Delete the files that `choose` returns, and return them. No file changes from its start until they are gone.
-
-        `choose` may only read. A file that no longer has the generation of its entry stays.
-        """
         with disk_errors(self.root), self._locked():
             return [entry for entry in choose() if self._unlink(entry.path, entry.generation)]
 

@@ -33,6 +33,7 @@ from shardmill.storage.retries import PreconditionError, retry, timeout
 
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _PARENT_DIGITS = 40  # the Hub takes the start of an id, and older clients take no more than this
+_DATASET_SERVER = "https://datasets-server.huggingface.co"
 _PAGE = 1000  # entries of a listing
 _FEWEST_FILES_A_COMMIT = 10
 # In a listing or an upload the client sits out a 429 by itself, for up to five minutes, so those get more time-outs.
@@ -113,6 +114,15 @@ class HubStorage(BranchingStorage):
                 raise SpecError(f"{self.location} would refuse the spec's `card`: {reasons}") from None
 
         self.client.call("checking the card", request)
+
+    def ask_row_counts(self, config: str | None, server: str | None) -> Any:
+        """It is asked only once, since the caller has other ways to the answer."""
+        server = server or os.environ.get("SHARDMILL_DATASETS_SERVER")
+        if not server and self.client.api.endpoint != "https://huggingface.co":
+            return None  # a token for another Hub is not to be sent to this one's server
+        url = f"{(server or _DATASET_SERVER).rstrip('/')}/size"
+        query = {"dataset": self.location.container, **({"config": config} if config else {})}
+        return self.client.call_once(url, lambda: self.client.send("GET", url, params=query).json())
 
     def check_paths(self, paths: Sequence[str]) -> None:
         additions = [CommitOperationAdd(path, b"") for path in paths]  # the client asks about these, and sends nothing

@@ -64,10 +64,6 @@ class HubClient:
             hf_raise_for_status(response)
         return response
 
-    def get_json(self, url: str, query: dict[str, str]) -> Any:
-        """Ask one of the Hub's side services, once: its callers have other ways to the answer."""
-        return self.call_once(url, lambda: self.send("GET", url, params=query).json())
-
 
 class XetRefusalError(StoreError):
     """An upload was forbidden. Xet's client keeps the status, and drops the server's reason."""

@@ -1,15 +1,15 @@
 """What every storage provides, and the two ways in which one can be written."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, ClassVar, Literal, Self
 
 import google_crc32c
 
-from shardmill.errors import NotFoundError
+from shardmill.errors import NotFoundError, StoreError
 from shardmill.locations import Location
 
 
@@ -26,8 +26,17 @@ class Entry:
     is_gzipped: bool = False  # by the store, as `Content-Encoding` says; size and checksum are of the packed bytes
 
 
+@dataclass(frozen=True)
+class Revision:
+    id: str
+    time: datetime
+
+
 class Storage(ABC):
     """The files at a location. Paths are relative to it. Requests time out, and transient errors are retried."""
+
+    family: ClassVar[Literal["objects", "branches"]]  # the two ways in which a storage can be written
+    why_files_expire: ClassVar[str]  # for a message about a snapshot whose files have gone
 
     location: Location
     revision: str | None = None  # set on a storage that is pinned to one moment
@@ -71,6 +80,18 @@ class Storage(ABC):
         """Return this storage pinned to a revision, if it has them and one is given."""
         return self
 
+    def revisions(self) -> list[Revision]:
+        """List the commits of the main branch, newest first; none if the storage keeps no earlier revisions."""
+        return []
+
+    def places_to_look(self, path: str, waiting: str) -> Sequence[str]:
+        """Return where to look, in turn, for a file that a change in several steps moves between two paths."""
+        return (path,)
+
+    def ask_row_counts(self, config: str | None, server: str | None) -> Any:
+        """Return the answer of a dataset server on the sizes of the splits, or None if the storage has no such."""
+        return None
+
     def checksummed(self, entry: Entry) -> Entry | None:
         """Return the entry with a checksum, where the listing gave none. None means that the file has gone."""
         return entry
@@ -85,6 +106,19 @@ class Storage(ABC):
 
 class ObjectStorage(Storage):
     """A storage in which one file at a time changes atomically."""
+
+    family = "objects"
+    why_files_expire = "`gc` has removed some of its files"
+
+    def places_to_look(self, path: str, waiting: str) -> Sequence[str]:
+        return (path, waiting) * 2  # twice, since it may move while we look
+
+    def delete_exclusively(self, choose: Callable[[], Iterable[Entry]]) -> list[Entry]:
+        """Delete the files that `choose` returns, and return them. No file changes from its start until they are gone.
+
+        `choose` may only read. A file that no longer has the generation of its entry stays.
+        """
+        raise StoreError(f"{self.location} is full, and has no lock under which files could be deleted safely.")
 
     @abstractmethod
     def write(self, path: str, data: bytes) -> None: ...
@@ -136,15 +170,11 @@ class Delete:
 Edit = Write | Uploaded | Copy | Delete
 
 
-@dataclass(frozen=True)
-class Revision:
-    id: str
-    time: datetime
-
-
 class BranchingStorage(Storage):
     """A storage like a git repo, in which one commit changes any number of files and earlier revisions are kept."""
 
+    family = "branches"
+    why_files_expire = "the repo's history was squashed"
     files_a_commit = 100  # as the Hub advises
 
     @abstractmethod
@@ -156,8 +186,7 @@ class BranchingStorage(Storage):
         """Raise `ConflictError` if the branch has moved on from `parent`. Not retried: read back first."""
 
     @abstractmethod
-    def revisions(self) -> list[Revision]:
-        """List the commits of the main branch, newest first."""
+    def revisions(self) -> list[Revision]: ...
 
     @abstractmethod
     def branches(self) -> list[str]: ...

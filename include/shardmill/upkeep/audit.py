@@ -26,7 +26,7 @@ from shardmill.runtime.progress import Listener, Progress, log_progress
 from shardmill.runtime.scratch import scratch
 from shardmill.runtime.threads import ordered_map, parallel_map
 from shardmill.runtime.units import counted
-from shardmill.storage.interface import Entry, ObjectStorage, Storage
+from shardmill.storage.interface import Entry, Storage
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _audit_reachable(destination: Destination, deep: bool, progress: Listener) -
 def audit_earlier(snapshot: Snapshot, deep: bool = False, progress: Listener = log_progress) -> Audit:
     """Check the manifests and shards of any snapshot, wherever they lie now."""
     storage = snapshot.storage
-    folders = [paths.HELD, paths.DATA] if isinstance(storage, ObjectStorage) else [paths.DATA]
+    folders = reversed(dict.fromkeys(places(storage, paths.DATA)))  # so that a published copy counts before another
     listing = {paths.unheld(entry.path): entry for folder in folders for entry in storage.entries(folder)}
     shards, damage = _shards_of(snapshot)
     damage += _shard_damage(storage, shards, listing, deep, progress)
@@ -106,8 +106,7 @@ def _audit_current(snapshot: Snapshot, deep: bool, progress: Listener) -> Audit:
     if not _card_is_current(snapshot):
         problems.append(f"{paths.CARD} does not describe the current snapshot; the next publish or sync rewrites it")
     try:
-        if snapshot.head.commit or isinstance(storage, ObjectStorage):  # format 1 on the Hub has no records to read
-            list(log.steps())
+        list(log.steps())
     except DamagedError as error:
         return _audit_of(snapshot, damage, [*problems, _clause(error)])
     return _audit_of(snapshot, damage, problems).with_more(notes=list(_expired_tags(log)))

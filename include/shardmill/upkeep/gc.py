@@ -12,14 +12,13 @@ from shardmill.metadata.log_records import Commit
 from shardmill.metadata.paths import Note
 from shardmill.metadata.records import Record
 from shardmill.names import PARTITION
-from shardmill.repo.backends.condemned import forget_spent_announcements, sweep
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log, pending_commits
 from shardmill.repo.snapshot import Snapshot, read_manifest
 from shardmill.repo.stored_shards import shards_by_partition
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
-from shardmill.storage.interface import Entry, ObjectStorage
+from shardmill.storage.interface import Entry
 
 _ManifestKey = tuple[str, str]  # a partition, and the name of one of its manifests
 
@@ -67,23 +66,19 @@ def collect(destination: Destination, grace: float, dry_run: bool = False) -> Co
 
 
 def _remove_garbage(destination: Destination, cutoff: float, has_dataset: bool, dry_run: bool) -> Collected:
-    storage = destination.storage
     # Files are listed first, so that whoever wrote one is seen later: as a live run, a pending commit, or in the head.
-    files = storage.entries(paths.META) if isinstance(storage, ObjectStorage) else []
+    files = destination.kept_files()
     runs = _notes_by_run(destination, dry_run)
     if not has_dataset and not runs and not files:
         raise destination.no_dataset()
-    garbage: list[Entry] = []
-    if isinstance(storage, ObjectStorage):
-        garbage = _garbage(destination, files, cutoff)
-        if not dry_run:
-            garbage = sweep(storage, garbage, look_again=lambda: _garbage(destination, files, cutoff))
-            forget_spent_announcements(storage)
+    garbage = _garbage(destination, files, cutoff) if files else []
+    if not dry_run:
+        garbage = destination.sweep(garbage, look_again=lambda: _garbage(destination, files, cutoff))
     dead = {run: notes for run, notes in runs.items() if not _is_live(notes, cutoff)}
     if not dry_run:
         parallel_map(lambda run: destination.staging(run).discard(dead[run]), dead)
     snapshot = destination.current_snapshot()
-    waits = isinstance(storage, ObjectStorage) and not garbage
+    waits = files and not garbage
     return Collected(
         postponed=_reason_to_wait(_partitions_in_work(runs, cutoff), Log(snapshot), cutoff) if waits else None,
         runs=tuple(dead),
@@ -99,9 +94,8 @@ def _notes_by_run(destination: Destination, dry_run: bool) -> dict[str, list[Not
         if re.fullmatch(r".+-[0-9a-f]{20}", run):
             staging = destination.staging(run)
             found[run] = staging.notes()
-            if not found[run] and not dry_run and not isinstance(destination.storage, ObjectStorage):
-                staging.write_note(Note("gc", "plan", int(time.time())))  # a branch without a commit ages from now
-                staging.flush()
+            if not found[run] and not dry_run:
+                staging.start_ageing()
     return found
 
 

@@ -19,7 +19,6 @@ from shardmill.metadata.records import Record
 from shardmill.names import unique_id
 from shardmill.runtime.scratch import scratch
 from shardmill.runtime.threads import parallel_map
-from shardmill.storage.folder import FolderStorage
 from shardmill.storage.interface import Entry, ObjectStorage, crc32c
 from shardmill.storage.streams import open_file
 
@@ -47,8 +46,6 @@ def sweep(storage: ObjectStorage, garbage: Sequence[Entry], look_again: Callable
     try:
         storage.write(announcement, _Announcement(files={entry.path: entry.generation for entry in garbage}).dump())
     except DiskFullError:
-        if not isinstance(storage, FolderStorage):
-            raise
         return storage.delete_exclusively(lambda: chain.from_iterable(confirm()))
     deleted = []
     for doomed in confirm():

@@ -1,6 +1,7 @@
 """The back end for the Hub, where one commit changes everything at once, and each run's work waits on a branch."""
 
 import threading
+import time
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -157,6 +158,10 @@ class BranchStaging(Staging):
         if notes is None or set(self.notes()) <= set(notes):
             self.storage.delete_branch(self.branch)
             self._has_branch = False
+
+    def start_ageing(self) -> None:
+        self.write_note(Note("gc", "plan", int(time.time())))
+        self.flush()
 
     def views(self) -> list[Storage]:
         return [self.storage.at(revision) for revision in (self.branch, *self._recalled)]

@@ -4,7 +4,7 @@ A commit stores its record in `pending/`, swaps the head, moves shards into and 
 record to the log. So a record that is still pending tells the next writer which moves may be left.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,14 +16,14 @@ from shardmill.metadata.log_records import Commit
 from shardmill.metadata.manifest import Manifest, Shard
 from shardmill.metadata.paths import CommitId, Note
 from shardmill.repo import head_file
-from shardmill.repo.backends.condemned import Condemned, condemned_files, take_back
+from shardmill.repo.backends.condemned import Condemned, condemned_files, forget_spent_announcements, sweep, take_back
 from shardmill.repo.destination import Destination, MissingShardsError, Update
 from shardmill.repo.log import DamagedLogError, Log, list_commits, pending_commits
 from shardmill.repo.snapshot import Snapshot, read_snapshot
 from shardmill.repo.staging import Copies, Staging
 from shardmill.repo.stored_shards import list_folders, shards_by_partition
 from shardmill.runtime.threads import parallel_map
-from shardmill.storage.interface import ObjectStorage, Storage
+from shardmill.storage.interface import Entry, ObjectStorage, Storage
 from shardmill.storage.retries import retry
 
 _ROUNDS = 200  # of settling; each further one means that another writer got through
@@ -100,6 +100,14 @@ class ObjectDestination(Destination):
             return
         for commit in undecided:
             self.storage.delete(paths.pending(commit.id))
+
+    def kept_files(self) -> list[Entry]:
+        return self.storage.entries(paths.META)
+
+    def sweep(self, garbage: Sequence[Entry], look_again: Callable[[], Collection[Entry]]) -> list[Entry]:
+        deleted = sweep(self.storage, garbage, look_again)
+        forget_spent_announcements(self.storage)
+        return deleted
 
     def _store_manifest(self, manifest: Manifest) -> None:
         path = paths.manifest(manifest.partition, manifest.name)

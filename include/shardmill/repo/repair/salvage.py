@@ -21,7 +21,7 @@ from shardmill.repo.snapshot import Snapshot, read_manifest, read_snapshot
 from shardmill.repo.stored_shards import shards_by_partition
 from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import parallel_map
-from shardmill.storage.interface import BranchingStorage, Storage
+from shardmill.storage.interface import Storage
 
 OPERATION = "repair"
 _MOST_TRIES = 20_000  # sets of manifests that are compared with one snapshot's id
@@ -291,7 +291,7 @@ def _step(before: Head, after: Head) -> Step:
 
 def _revisions_of(storage: Storage) -> list[Storage]:
     """Return a repo at each of its revisions, newest first. Other storages have none."""
-    return [storage.at(one.id) for one in storage.revisions()] if isinstance(storage, BranchingStorage) else []
+    return [storage.at(one.id) for one in storage.revisions()]
 
 
 def _last_commit_in_revisions(storage: Storage) -> CommitId | None:
