@@ -87,7 +87,7 @@ class Repository:
 
     def tags(self) -> dict[str, str]:
         """Return the primary's tags, each with the id of its snapshot."""
-        return dict(self._primary().published().head.tags)
+        return dict(self._primary().audited_snapshot().head.tags)
 
     def delete_tag(self, name: str) -> Tagged:
         """Remove a tag from every destination."""
@@ -271,7 +271,7 @@ class Repository:
 
     def _check_found(self, verification: Verification) -> None:
         if verification.found_no_dataset:
-            self._primary().published()  # raises, and says why
+            self._primary().audited_snapshot()  # raises, and says why
 
     def _destinations(self) -> dict[str, Destination]:
         """Each operation opens them anew, so that it trusts nothing that an earlier one has read."""
@@ -283,7 +283,7 @@ class Repository:
         return next(iter(self._destinations().values()))
 
     def _log(self) -> Log:
-        return Log(self._primary().published())
+        return Log(self._primary().audited_snapshot())
 
     def _transaction(self) -> Transaction:
         return Transaction(self._destinations(), progress=self._progress)

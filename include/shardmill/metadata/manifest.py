@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, computed_field, model_validator
 
-from shardmill.errors import StoreError
+from shardmill.errors import DamagedError, StoreError
 from shardmill.metadata import paths
 from shardmill.metadata.profile import Profile
 from shardmill.metadata.records import Name, Natural, Record, StoredRecord
@@ -221,6 +221,15 @@ class Manifest(_WithSplits, StoredRecord):
             return self
         self.check_understood()
         return Manifest(partition=self.partition, splits=dict(sorted(splits.items())))
+
+    @classmethod
+    def parse_if_sound(cls, data: bytes | None, partition: str, name: str | None) -> "Manifest | None":
+        """Return the manifest in these bytes, unless it is absent, damaged, or not the one that is meant."""
+        try:
+            manifest = cls.parse(data or b"", partition)
+        except DamagedError:
+            return None
+        return manifest if (manifest.partition, manifest.name) == (partition, name) else None
 
     def check_understood(self) -> None:
         """Refuse to take this manifest apart if it says more than this release could keep."""

@@ -10,6 +10,7 @@ from shardmill.names import PARTITION, SPLIT, unique_id
 CARD = "README.md"
 DATA = "data"
 META = "_shardmill"
+HEAD = f"{META}/head.json"
 HELD = f"{META}/held"
 LOG = f"{META}/log"
 PENDING = f"{META}/pending"
@@ -73,6 +74,15 @@ def place_of(path: str) -> Place | None:
     """The split and partition of a shard's path, or None for a path that shardmill would not have written."""
     match = _SHARD.fullmatch(path)
     return Place(*match.groups()) if match else None
+
+
+def shards_by_partition(files: Iterable[str]) -> dict[str, set[str]]:
+    """Return those of these paths that are named like shards, by partition."""
+    found: dict[str, set[str]] = {}
+    for path in files:
+        if place := place_of(path):
+            found.setdefault(place.partition, set()).add(path)
+    return found
 
 
 def held(path: str) -> str:

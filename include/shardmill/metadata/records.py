@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import shlex
 from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
 from shardmill.errors import DamagedError, ShardmillError
+from shardmill.locations import Location
+from shardmill.metadata import paths
 from shardmill.runtime.caching import cached_property
 
 Natural = Annotated[int, Field(ge=0)]
@@ -68,6 +71,14 @@ def name_of_bytes(data: bytes) -> str:
 
 def damaged(where: str, how: str, advice: str = "") -> DamagedError:
     return DamagedError(f"{where} is damaged ({how}).", advice)
+
+
+def damaged_head(location: Location, how: str) -> DamagedError:
+    return damaged(f"{location}/{paths.HEAD}", how, repair_advice(location))
+
+
+def repair_advice(location: Location) -> str:
+    return f"`shardmill verify {shlex.quote(str(location))} --repair` mends it, and deletes nothing."
 
 
 def _dotted(path: tuple[int | str, ...]) -> str:

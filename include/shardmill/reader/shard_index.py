@@ -7,6 +7,7 @@ from itertools import accumulate
 import pyarrow as pa
 
 from shardmill.arrow import schemas
+from shardmill.compat import format1
 from shardmill.errors import SpecError
 from shardmill.inputs.layout import Keys
 from shardmill.metadata.manifest import Part
@@ -88,10 +89,10 @@ class ShardIndex(Index):
         found = {column for summary in self._summaries.values() for column in summary.nulls}
         for name in {name for partition in self._partitions for name in head.partitions[partition].schemas}:
             found |= lacking_columns(self.schema, schemas.load(head.schemas[name]))
-        of_format_1 = [name for name in self._partitions if head.state_of(name).lineage.counter == 0]
-        if sum(self._summaries[name].shards for name in of_format_1) <= _MAX_OLD_FOOTERS:
-            self._read_parts(of_format_1)
-            found |= self._nulls_by_footers([file for name in of_format_1 for file in self._files_of(name)])
+        unrecorded = sorted(format1.partitions_with_unknown_nulls(head) & self._summaries.keys())
+        if sum(self._summaries[name].shards for name in unrecorded) <= _MAX_OLD_FOOTERS:
+            self._read_parts(unrecorded)
+            found |= self._nulls_by_footers([file for name in unrecorded for file in self._files_of(name)])
         return found
 
     def at(self, snapshot: str, revision: str | None) -> Index:

@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
-from shardmill.compat import format1
+from shardmill.compat.format1 import Format1
 from shardmill.errors import CheckError, ConflictError, DamagedError, ExpiredError
 from shardmill.metadata import paths
 from shardmill.metadata.card import render_card
 from shardmill.metadata.head import Head, schemas_of
 from shardmill.metadata.log_records import Commit, Transition, changed_schemas
 from shardmill.metadata.manifest import Manifest
+from shardmill.metadata.records import repair_advice
 from shardmill.repo import head_file
 from shardmill.repo.change import Proposal, Result
 from shardmill.repo.destination import Destination, MissingShardsError, Update
@@ -42,7 +43,7 @@ def commit(destination: Destination, staging: Staging, decide: Callable[[Snapsho
             if update.commit and Log(base).has_landed(update.commit.id):
                 return proposal, update
         proposal, update = _prepare(base, decide)
-        if update.commit and base.is_format_1:
+        if update.commit and base.format1:
             warnings.add(upgrade(destination, base, staging))
             proposal, update = _prepare(destination.snapshot_for_writing(), decide)
         tried.append((proposal, update))
@@ -55,28 +56,15 @@ def commit(destination: Destination, staging: Staging, decide: Callable[[Snapsho
     if update.commit and (missing := _missing_parts(after, update.commit)):
         raise CheckError(
             f"{destination.location} accepted a commit, but {list_some(missing, 3)} did not arrive.",
-            "See whether a .gitignore there matches that, and run again. "
-            + head_file.repair_advice(destination.location),
+            "See whether a .gitignore there matches that, and run again. " + repair_advice(destination.location),
         )
     return Result(proposal, update.base, after, update.commit, tuple(warnings))
 
 
 def upgrade(destination: Destination, base: Snapshot, staging: Staging) -> str:
     """Turn format 1 into today's format with one commit that changes no partition. Return the warning that is due."""
-    destination.published()  # its checksum is about to vouch for this head
-    history = format1.read_history(base.storage)
-    for damage in history.damage:
-        log.warning("%s The upgrade leaves that earlier snapshot out of the log.", damage.finding)
-    record = Commit(
-        operation="upgrade",
-        time=now(),
-        snapshot=base.head.snapshot,
-        revision=base.storage.revision,
-        number=1,
-        removed=tuple(sorted(format1.named_in_history(base.storage, format1.surplus_shards(base)))),
-        base=base.head.at_commit(None),
-        earlier=tuple(history.steps(base.head)),
-    )
+    destination.audited_snapshot()  # its checksum is about to vouch for this head
+    record = Format1(base.storage, base.head).upgrade_record(now())
     warning = (
         f"{destination.location} is being upgraded from format 1. The release that wrote it will no longer read it."
     )
@@ -161,7 +149,7 @@ def _missing_parts(after: Snapshot, record: Commit) -> list[str]:
     """Return the files of a commit, apart from its shards, that a snapshot which was read afterwards lacks."""
     history, storage = Log(after), after.storage
     if not history.has_landed(record.id):
-        return [head_file.PATH]
+        return [paths.HEAD]
     if storage.revision is None:  # each file had a request of its own, which the storage has acknowledged
         return []
     live = {

@@ -6,13 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from shardmill.compat import format1
 from shardmill.errors import NotFoundError, RepoMissingError, StoreError
 from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.card import About, parse_card
 from shardmill.metadata.log_records import Commit
 from shardmill.metadata.manifest import Manifest
+from shardmill.metadata.records import damaged_head
 from shardmill.repo import head_file
 from shardmill.repo.log import list_commits
 from shardmill.repo.snapshot import Snapshot, read_snapshot
@@ -87,31 +87,27 @@ class Destination(ABC):
 
     def snapshot_for_reading(self) -> Snapshot:
         """Return the current snapshot after the checks that cost a reader little. It may not exist."""
-        return self._checked(_fault_for_readers)
+        return self._read_checked(_mismatch_for_readers)
 
     def current_snapshot(self) -> Snapshot:
         """Return the current snapshot, whose head is sound. It does not exist where nothing was ever published."""
-        return self._checked(_fault)
+        return self._read_checked(_mismatch)
 
     def snapshot_for_writing(self) -> Snapshot:
         """Return the current snapshot as the base of a change. No earlier head may have been put back in its place."""
-        snapshot = self._checked(_fault, _overtaken_by_log)
+        snapshot = self._read_checked(_mismatch, _overtaken_by_log)
         head_file.check_understood(snapshot.head, self.location)
         return snapshot
 
-    def audited(self) -> Snapshot:
+    def audited_snapshot(self, must_exist: bool = True) -> Snapshot:
         """Return the current snapshot after every check that there is, however many files that reads."""
-        return self._checked(_fault, _overtaken_by_log, format1.mismatch_with_manifests)
-
-    def published(self) -> Snapshot:
-        """Return the audited snapshot of a dataset that must exist."""
-        snapshot = self.audited()
-        if not snapshot.exists:
+        snapshot = self._read_checked(_mismatch, _overtaken_by_log, _mismatch_with_manifests)
+        if must_exist and not snapshot.exists:
             raise self.no_dataset()
         return snapshot
 
     def no_dataset(self) -> NotFoundError:
-        return NotFoundError(f"{self.location} holds no shardmill dataset: {head_file.PATH} is not there.")
+        return NotFoundError(f"{self.location} holds no shardmill dataset: {paths.HEAD} is not there.")
 
     def claim(self) -> Snapshot:
         """Make sure that we can publish here without harming what is there, and return the current snapshot."""
@@ -135,11 +131,11 @@ class Destination(ABC):
         """Whether nothing was ever published here, as opposed to the head being lost."""
         try:
             storage = self.storage.latest()
-            return storage.read_if_there(head_file.PATH) is None and not _signs_of_publishing(storage)
+            return storage.read_if_there(paths.HEAD) is None and not _signs_of_publishing(storage)
         except RepoMissingError:
             return True
 
-    def _checked(self, *checks: _HeadCheck) -> Snapshot:
+    def _read_checked(self, *checks: _HeadCheck) -> Snapshot:
         """A check looks at other files after the head, so a fault counts only if the head has not moved meanwhile."""
         snapshot = read_snapshot(self.storage.latest())
         for _ in range(_LOOKS):
@@ -150,25 +146,29 @@ class Destination(ABC):
             if snapshot.version == judged.version:
                 break
         if not snapshot.exists:
-            raise head_file.damaged_head(self.location, f"{head_file.PATH} is not there, though {fault}")
-        raise head_file.damaged_head(self.location, str(fault))
+            raise damaged_head(self.location, f"{paths.HEAD} is not there, though {fault}")
+        raise damaged_head(self.location, str(fault))
 
 
-def _fault(snapshot: Snapshot) -> str | None:
+def _mismatch(snapshot: Snapshot) -> str | None:
     """Say how a head that parses is at odds with the files around it. A checksum makes that needless."""
     if not snapshot.exists:
         return _signs_of_publishing(snapshot.storage)
-    if not snapshot.is_format_1:
+    if not snapshot.format1:
         return None
     if _has_log(snapshot.storage):
         return "it is in format 1, but the dataset has a log"
-    return format1.mismatch(snapshot)
+    return snapshot.format1.mismatch()
 
 
-def _fault_for_readers(snapshot: Snapshot) -> str | None:
+def _mismatch_with_manifests(snapshot: Snapshot) -> str | None:
+    return snapshot.format1.mismatch_with_manifests() if snapshot.format1 else None
+
+
+def _mismatch_for_readers(snapshot: Snapshot) -> str | None:
     if not snapshot.exists:  # shards that were copied without their metadata can be read as plain files
         return "the dataset has a log" if snapshot.storage.entries(paths.LOG) else None
-    return None if snapshot.head.partitions else _fault(snapshot)
+    return None if snapshot.head.partitions else _mismatch(snapshot)
 
 
 def _overtaken_by_log(snapshot: Snapshot) -> str | None:

@@ -10,7 +10,6 @@ from shardmill.metadata import paths
 from shardmill.metadata.card import About, check_editable
 from shardmill.metadata.paths import CommitId
 from shardmill.names import MAX_PARTITIONS
-from shardmill.repo import head_file
 from shardmill.repo.change import Wanted
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import list_some
@@ -18,7 +17,7 @@ from shardmill.storage.interface import Storage
 
 # One file of each kind. An ignore rule for one split or partition alone shows when its first file is sent.
 _SAMPLE_PATHS = (
-    head_file.PATH,
+    paths.HEAD,
     paths.CARD,
     paths.shard("SPLIT", "NAME", 0, 0, "0" * 64),
     paths.manifest("NAME", "0" * 20),

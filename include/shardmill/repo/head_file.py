@@ -1,21 +1,17 @@
 """The head's file: where it is, its checksum, and the formats that can be read. Only `repo` may import this."""
 
-import json
 import re
-import shlex
 from functools import lru_cache
 
-from shardmill.errors import DamagedError, StoreError
+from shardmill.compat import format1
+from shardmill.errors import StoreError
 from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.head import FORMAT, WRITER, Head
-from shardmill.metadata.records import Record, damaged, name_of_bytes
-
-PATH = f"{paths.META}/head.json"
+from shardmill.metadata.records import Record, damaged_head, name_of_bytes, repair_advice
 
 _CHECKSUM = re.compile(rb',"checksum":"([0-9a-f]{20})"\}')
 _CHECKSUM_LENGTH = 35
-_FORMAT_1_KEYS = {"format", "schemas", "partitions"}
 
 
 class _FormatField(Record):
@@ -31,7 +27,7 @@ def seal(head: Head) -> bytes:
 @lru_cache(maxsize=4)  # a publish reads the same head several times
 def parse(data: bytes, location: Location) -> Head:
     """Check and parse a head of any format that this release reads."""
-    where, advice = f"{location}/{PATH}", repair_advice(location)
+    where, advice = f"{location}/{paths.HEAD}", repair_advice(location)
     body = data[:-_CHECKSUM_LENGTH]
     sealed = _CHECKSUM.fullmatch(data[-_CHECKSUM_LENGTH:])
     if sealed and sealed[1].decode() != name_of_bytes(body):
@@ -48,15 +44,7 @@ def parse(data: bytes, location: Location) -> Head:
         return Head.parse(body + b"}", where, advice)
     if found != 1:
         raise damaged_head(location, "it has no checksum")
-
-    # Format 1 has no checksum, but no release ever added a key to it, so an unknown one is a misspelt one.
-    head = Head.parse(data, where, advice)
-    if unknown := sorted(head.model_fields_set - _FORMAT_1_KEYS) + head.unknown_fields:
-        raise damaged_head(location, f"format 1 has no key {unknown[0]!r}")
-    pairs = dict(json.loads(data, object_pairs_hook=list)).get("partitions", [])
-    if [name for name, _ in pairs] != sorted(head.partitions):
-        raise damaged_head(location, "its partitions are out of order, or one is there twice")
-    return head
+    return format1.parse_head(data, location)
 
 
 def check_understood(head: Head, location: Location) -> None:
@@ -68,14 +56,6 @@ def check_understood(head: Head, location: Location) -> None:
     else:
         return
     raise StoreError(
-        f"{location}/{PATH} {reason}, which this release of shardmill does not know. It can read the dataset, but "
-        "not change or sync it. Upgrade shardmill."
+        f"{location}/{paths.HEAD} {reason}, which this release of shardmill does not know. It can read the dataset, "
+        "but not change or sync it. Upgrade shardmill."
     )
-
-
-def damaged_head(location: Location, how: str) -> DamagedError:
-    return damaged(f"{location}/{PATH}", how, repair_advice(location))
-
-
-def repair_advice(location: Location) -> str:
-    return f"`shardmill verify {shlex.quote(str(location))} --repair` mends it, and deletes nothing."

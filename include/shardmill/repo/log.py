@@ -5,14 +5,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from shardmill.compat import format1
 from shardmill.errors import DamagedError, ExpiredError, SpecError
 from shardmill.metadata import paths
 from shardmill.metadata.head import Head, PartitionState
 from shardmill.metadata.log_records import Commit, Step
 from shardmill.metadata.paths import CommitId
-from shardmill.metadata.records import damaged, name_of_bytes
-from shardmill.repo import head_file
+from shardmill.metadata.records import damaged, name_of_bytes, repair_advice
 from shardmill.repo.snapshot import Snapshot, expired
 from shardmill.repo.stored_shards import missing_shards
 from shardmill.runtime.threads import parallel_map
@@ -42,7 +40,6 @@ class Log:
         self._storage = snapshot.storage
         self._commits: dict[CommitId, Commit] = {}
         self._listings: dict[str, list[CommitId]] = {}
-        self._format_1_history: format1.History | None = None
 
     def commits(self, start: CommitId | None = None) -> Iterator[Commit]:
         """Yield the commits newest first, from the head's or from `start`. Format 1 has none."""
@@ -58,11 +55,8 @@ class Log:
 
     def steps(self, skip_damage: bool = False) -> Iterator[Step]:
         """Yield the whole history, newest first, that of format 1 included. `skip_damage` ends it at a bad record."""
-        if self.snapshot.is_format_1:
-            history = self._format_1_history = self._format_1_history or format1.read_history(self._storage)
-            if history.damage and not skip_damage:
-                raise history.damage[0]
-            yield from history.steps(self.snapshot.head)
+        if self.snapshot.format1:
+            yield from self.snapshot.format1.steps(skip_damage)
         try:
             for commit in self.commits():
                 yield commit
@@ -81,8 +75,8 @@ class Log:
 
     def removed_among(self, shards: set[str]) -> set[str]:
         """Return those of these shards that some commit has removed from the dataset."""
-        if self.snapshot.is_format_1:
-            return format1.named_in_history(self._storage, shards)
+        if self.snapshot.format1:
+            return self.snapshot.format1.removed_among(shards)
         unexplained = set(shards)
         for step in self.steps(skip_damage=True) if shards else ():
             if isinstance(step, Commit):
@@ -98,7 +92,7 @@ class Log:
         commit = parse_commit(data, wanted) or self._stand_in_for(wanted)
         if commit is None:
             how = "it is missing" if data is None else "its content does not match its name"
-            error = damaged(f"{self._storage.location}/{path}", how, head_file.repair_advice(self._storage.location))
+            error = damaged(f"{self._storage.location}/{path}", how, repair_advice(self._storage.location))
             raise DamagedLogError(error, wanted)
         return commit
 

@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from shardmill.errors import DamagedError, ExpiredError, ShardmillError
+from shardmill.compat.format1 import Format1
+from shardmill.errors import ExpiredError, ShardmillError
 from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.head import EMPTY, Head
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import damaged
 from shardmill.repo import head_file
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import parallel_map
 from shardmill.storage.interface import Storage
 
@@ -27,9 +29,10 @@ class Snapshot:
     def location(self) -> Location:
         return self.storage.location
 
-    @property
-    def is_format_1(self) -> bool:
-        return self.exists and self.head.format == 1
+    @cached_property
+    def format1(self) -> Format1 | None:
+        """What stands in for the log, if the dataset has not been upgraded from format 1."""
+        return Format1(self.storage, self.head) if self.exists and self.head.format == 1 else None
 
     def manifest(self, partition: str) -> Manifest:
         name = self.head.partitions[partition].manifest
@@ -51,13 +54,13 @@ class Snapshot:
         """Explain why a partition's file is missing. That is damage only if the dataset still holds the partition."""
         now = read_snapshot(self.storage.latest())
         was_replaced = now.exists and now.head.manifest_of(partition) != self.head.manifest_of(partition)
-        was_squashed = now.storage.revision != self.storage.revision and not self.storage.read_if_there(head_file.PATH)
+        was_squashed = now.storage.revision != self.storage.revision and not self.storage.read_if_there(paths.HEAD)
         return expired(self.storage, self.head.snapshot) if was_replaced or was_squashed else damage
 
 
 def read_snapshot(storage: Storage) -> Snapshot:
     """Read the head in a storage, as it is pinned. Where there is none, the snapshot is empty."""
-    data, version = storage.read_versioned(head_file.PATH)
+    data, version = storage.read_versioned(paths.HEAD)
     head = EMPTY if data is None else head_file.parse(data, storage.location)
     return Snapshot(storage, head, version, exists=data is not None)
 
@@ -65,11 +68,7 @@ def read_snapshot(storage: Storage) -> Snapshot:
 def read_manifest(storage: Storage, partition: str, name: str | None) -> Manifest | None:
     """Return a stored manifest, unless it is missing or damaged."""
     data = storage.read_if_there(paths.manifest(partition, name)) if name else None
-    try:
-        manifest = Manifest.parse(data or b"", partition)
-    except DamagedError:
-        return None
-    return manifest if (manifest.partition, manifest.name) == (partition, name) else None
+    return Manifest.parse_if_sound(data, partition, name)
 
 
 def expired(storage: Storage, snapshot: str) -> ExpiredError:

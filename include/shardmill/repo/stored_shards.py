@@ -35,15 +35,6 @@ def list_folders(storage: Storage, folders: Iterable[str]) -> dict[str, Entry]:
     return {entry.path: entry for folder in paths.covering(folders) for entry in storage.entries(folder)}
 
 
-def shards_by_partition(entries: Iterable[Entry]) -> dict[str, set[str]]:
-    """Return the paths of those listed files that are named like shards, by partition."""
-    found: dict[str, set[str]] = {}
-    for entry in entries:
-        if place := paths.place_of(entry.path):
-            found.setdefault(place.partition, set()).add(entry.path)
-    return found
-
-
 def missing_shards(storage: Storage, shards: Iterable[Shard]) -> set[str]:
     """Return the paths of those shards that are in none of their places. Their content is not checked."""
     missing = {shard.path for shard in shards}

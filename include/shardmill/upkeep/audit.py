@@ -67,7 +67,7 @@ def _audit_reachable(destination: Destination, deep: bool, progress: Listener) -
         return Audit(location=location, notes=("it holds no shardmill dataset",))
     for _ in range(3):  # what a publish moves while we look is no fault
         try:
-            snapshot = destination.published()
+            snapshot = destination.audited_snapshot()
             found = _audit_current(snapshot, deep, progress)
         except DamagedError as error:
             return Audit(location=location, problems=(_clause(error),))

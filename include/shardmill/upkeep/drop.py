@@ -37,7 +37,7 @@ class Drop(Change):
 
 def drop(transaction: Transaction, partition: str, spec: str | None, spec_file: str | None) -> Dropped:
     """Remove a partition from every destination that has it. Its files stay until `gc`."""
-    transaction.primary.published()
+    transaction.primary.audited_snapshot()
     committed = transaction.commit(Drop(check_partition(partition), spec))  # also finishes a drop that was cut short
     dropped = [result.transitions[partition].before for result in committed.all if partition in result.transitions]
     if not dropped:

@@ -15,7 +15,6 @@ from shardmill.names import PARTITION
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log, pending_commits
 from shardmill.repo.snapshot import Snapshot, read_manifest
-from shardmill.repo.stored_shards import shards_by_partition
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
 from shardmill.storage.interface import Entry
@@ -52,7 +51,7 @@ def collect(destination: Destination, grace: float, dry_run: bool = False) -> Co
     cutoff = time.time() - grace
     has_dataset = not destination.is_unused()
     if has_dataset:
-        destination.published()
+        destination.audited_snapshot()
         destination.snapshot_for_writing()
     if has_dataset and not dry_run:
         destination.abandon_commits(cutoff)
@@ -189,7 +188,7 @@ def _unknown_data(snapshot: Snapshot) -> list[str]:
     """Return the files in `data/` that no manifest of the head names."""
     entries = snapshot.storage.entries(paths.DATA)
     known: set[str] = set()
-    for partition, present in shards_by_partition(entries).items():
+    for partition, present in paths.shards_by_partition(entry.path for entry in entries).items():
         summary = snapshot.head.partitions.get(partition)
         if summary and summary.files == files_name(present):
             known |= present

@@ -57,7 +57,7 @@ class Synced(Record):
 def sync(source: Destination, transaction: Transaction, partitions: Collection[str] | None = None) -> Synced:
     """Give the transaction's destination the source's partitions, copying only what is missing, older or damaged."""
     target = transaction.primary
-    source.published()
+    source.audited_snapshot()
     snapshot = source.snapshot_for_writing()  # what a newer release has added to the head would not reach the copy
     if unknown := [name for name in partitions or () if name not in snapshot.head.partitions]:
         raise SpecError(

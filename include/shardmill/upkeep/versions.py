@@ -141,7 +141,7 @@ class Tagged(Record):
 def set_tag(transaction: Transaction, name: str, reference: Reference | None) -> Tagged:
     """Tag a snapshot of the primary, at each destination that has it."""
     check_tag(name)
-    log = Log(transaction.primary.published())
+    log = Log(transaction.primary.audited_snapshot())
     snapshot = log.snapshot.head.snapshot if reference is None else resolve(log, reference)
     committed = transaction.commit_each(partial(_propose_tag, name, snapshot, transaction.primary.location))
     tagged = [str(result.before.location) for result in committed.all if result.proposal.tags]
@@ -151,7 +151,7 @@ def set_tag(transaction: Transaction, name: str, reference: Reference | None) ->
 
 
 def delete_tag(transaction: Transaction, name: str) -> Tagged:
-    primary = transaction.primary.published()
+    primary = transaction.primary.audited_snapshot()
     committed = transaction.commit_each(lambda _: Proposal("tag", tags={name: None}))
     deleted = [result.before for result in committed.all if result.commit]
     if not deleted:
@@ -234,7 +234,7 @@ class Restore(Change):
 def restore(
     transaction: Transaction, reference: Reference, partitions: Sequence[str] | None, spec_file: str | None
 ) -> Restored:
-    log = Log(transaction.primary.published())
+    log = Log(transaction.primary.audited_snapshot())
     earlier = rewind(log, resolve(log, reference)).head
     for name in partitions or ():
         is_known = name in earlier.partitions or not log.snapshot.head.state_of(name).is_blank

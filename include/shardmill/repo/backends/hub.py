@@ -46,7 +46,7 @@ class BranchingDestination(Destination):
         base, commit = update.base, update.commit
         edits = _shard_edits(update, staging) + _manifest_edits(update)
         if commit:
-            edits += [Write(paths.commit(commit.id), commit.dump()), Write(head_file.PATH, update.sealed_head)]
+            edits += [Write(paths.commit(commit.id), commit.dump()), Write(paths.HEAD, update.sealed_head)]
         if commit or base.exists:
             head = head_file.parse(update.sealed_head, self.location) if commit else base.head
             old_card = base.storage.read_if_there(paths.CARD)

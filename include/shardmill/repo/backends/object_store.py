@@ -21,7 +21,7 @@ from shardmill.repo.destination import Destination, MissingShardsError, Update
 from shardmill.repo.log import DamagedLogError, Log, list_commits, pending_commits
 from shardmill.repo.snapshot import Snapshot, read_snapshot
 from shardmill.repo.staging import Copies, Staging
-from shardmill.repo.stored_shards import list_folders, shards_by_partition
+from shardmill.repo.stored_shards import list_folders
 from shardmill.runtime.threads import parallel_map
 from shardmill.storage.interface import Entry, ObjectStorage, Storage
 from shardmill.storage.retries import retry
@@ -55,7 +55,7 @@ class ObjectDestination(Destination):
             raise MissingShardsError(faults)
         parallel_map(self._store_manifest, needed)
         if commit:
-            self.storage.swap(head_file.PATH, update.sealed_head, update.base.version)
+            self.storage.swap(paths.HEAD, update.sealed_head, update.base.version)
 
     def write_stand_in(self, base: Snapshot, commit: Commit) -> None:
         self.storage.write(paths.commit(CommitId(commit.number, commit.name)), commit.dump())
@@ -66,7 +66,7 @@ class ObjectDestination(Destination):
         if not snapshot.exists:
             return
         unsettled = self._unsettled_commits(Log(snapshot))
-        folders = None if partitions is None or snapshot.is_format_1 else _folders(snapshot.head, partitions, unsettled)
+        folders = None if partitions is None or snapshot.format1 else _folders(snapshot.head, partitions, unsettled)
         # A writer that acts on a stale head does harm only until it looks at the head again, which it always does.
         for _ in range(_ROUNDS):
             self._move_shards(snapshot, folders)
@@ -85,7 +85,7 @@ class ObjectDestination(Destination):
 
     def abandon_commits(self, cutoff: float) -> None:
         old = [commit for commit in pending_commits(self.storage) if commit.time and commit.time.timestamp() <= cutoff]
-        data, version = self.storage.read_versioned(head_file.PATH) if old else (None, None)
+        data, version = self.storage.read_versioned(paths.HEAD) if old else (None, None)
         if data is None:
             return
         last = head_file.parse(data, self.location).commit
@@ -93,9 +93,7 @@ class ObjectDestination(Destination):
         if not undecided:
             return
         try:
-            self.storage.swap(
-                head_file.PATH, data, version
-            )  # the same head under a new version, which their swaps fail on
+            self.storage.swap(paths.HEAD, data, version)  # the same head under a new version, which their swaps fail on
         except TransientError:
             return
         for commit in undecided:
@@ -131,7 +129,7 @@ class ObjectDestination(Destination):
     def _move_shards(self, snapshot: Snapshot, folders: set[str] | None) -> None:
         """Make some folders of `data/`, or all of it, hold the head's shards and none that a commit has removed."""
         listing = list_folders(self.storage, [paths.DATA] if folders is None else folders)
-        present = shards_by_partition(listing.values())
+        present = paths.shards_by_partition(listing)
         if folders is None:
             partitions = {*present, *snapshot.head.partitions}
         else:

@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from shardmill.compat import format1
+from shardmill.compat.format1 import Format1
 from shardmill.errors import StoreError
+from shardmill.metadata import paths
 from shardmill.metadata.head import EMPTY, Head, PartitionState, Summary, files_name
 from shardmill.metadata.log_records import Commit
 from shardmill.metadata.manifest import Manifest
-from shardmill.repo import head_file
 from shardmill.repo.repair.salvage import OPERATION, Salvage, shard_paths, states_of, successor, undo
 from shardmill.runtime.units import counted, list_some
 
@@ -103,7 +103,7 @@ class LostHead:
 
     def _named_in_remains(self, options: Sequence[Option]) -> Option | None:
         """Return the option whose commit the damaged head still names, unless a later commit has landed."""
-        remains = self._salvage.storage.read_if_there(head_file.PATH) or b""
+        remains = self._salvage.storage.read_if_there(paths.HEAD) or b""
         for option in reversed(options):
             commit = option.head.commit
             if commit and commit.number >= self._salvage.last_number and commit.name.encode() in remains:
@@ -189,8 +189,7 @@ class LostHead:
 
     def _was_dropped_in_format_1(self, partition: str) -> bool:
         """Whether the last commit of format 1 removed the partition's only version, and so put none in its place."""
-        history = format1.read_history(self._salvage.storage).heads
-        last = {earlier.head.manifest_of(partition) for earlier in history if earlier.replaced == history[-1].replaced}
+        last = Format1(self._salvage.storage, EMPTY).last_replaced_manifests(partition)
         only, *others = self._salvage.manifests[partition]
         return only.name in last and not others
 

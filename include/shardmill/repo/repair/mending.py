@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from shardmill.compat import format1
+from shardmill.compat.format1 import Format1
 from shardmill.errors import DamagedError, StoreError
+from shardmill.metadata import paths
 from shardmill.metadata.head import EMPTY, Head
-from shardmill.metadata.log_records import Commit, Step, changed_schemas, transitions
+from shardmill.metadata.log_records import Commit, changed_schemas, transitions
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.paths import CommitId
 from shardmill.repo import head_file
@@ -80,9 +81,9 @@ def copy_head(destination: Destination, source: Snapshot, copier: Copier) -> Non
 def _salvage(destination: Destination) -> Salvage | None:
     """Return what is left around a head that is damaged; None if the head is sound."""
     storage = destination.storage.latest()
-    _, version = storage.read_versioned(head_file.PATH)  # first, or a head that is mended meanwhile would be replaced
+    _, version = storage.read_versioned(paths.HEAD)  # first, or a head that is mended meanwhile would be replaced
     try:
-        destination.audited()
+        destination.audited_snapshot(must_exist=False)
     except DamagedError:
         return Salvage(Snapshot(storage, EMPTY, version, exists=False))
     return None
@@ -109,7 +110,8 @@ def _commit_head(
     head = option.head.changed({}, tags=tags).at_commit(None)
     parent = option.base.commit
     base = option.base if parent else head
-    earlier = [] if parent else _steps_of_format_1(salvage, head)
+    before_the_log = Format1(salvage.storage, head)
+    earlier = before_the_log.steps() if not parent and before_the_log.has_history else []
     if option.head is not option.base or not parent or parent.number < salvage.last_number:
         # Commits after `base` are no ancestors of this one, so tags on their snapshots need another way there.
         kept = [commit for commit in salvage.commits if parent and commit.number <= parent.number]
@@ -138,11 +140,6 @@ def _commit_head(
         raise shard_faults(destination.location, error.faults) from None
 
 
-def _steps_of_format_1(salvage: Salvage, head: Head) -> list[Step]:
-    history = format1.read_history(salvage.storage)
-    return history.steps(head) if history.heads else []
-
-
 @dataclass(frozen=True)
 class _Gap:
     """One or more unreadable records in a row, and the heads on either side of them."""
@@ -158,8 +155,8 @@ def mend_log(destination: Destination, staging: Staging) -> str | None:
 
     def attempt() -> str | None:
         snapshot = destination.snapshot_for_writing()
-        if snapshot.is_format_1:
-            if not format1.read_history(snapshot.storage).damage:
+        if snapshot.format1:
+            if not snapshot.format1.has_damaged_history:
                 return None
             upgrade(destination, snapshot, staging)
             return "started a log without the damaged records of earlier snapshots"

@@ -18,7 +18,6 @@ from shardmill.metadata.paths import CommitId
 from shardmill.repo.lineage import succeeding
 from shardmill.repo.log import DamagedLogError, Log, list_commits, parse_commit, pending_commits
 from shardmill.repo.snapshot import Snapshot, read_manifest, read_snapshot
-from shardmill.repo.stored_shards import shards_by_partition
 from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import parallel_map
 from shardmill.storage.interface import Storage
@@ -180,7 +179,7 @@ class Salvage:
 
     @cached_property
     def in_data(self) -> dict[str, set[str]]:
-        return shards_by_partition(self.storage.entries(paths.DATA))
+        return paths.shards_by_partition(entry.path for entry in self.storage.entries(paths.DATA))
 
     @cached_property
     def held(self) -> set[str]:
