@@ -27,10 +27,23 @@ def test_reading_gc_and_a_write_that_changes_nothing_never_upgrade(cli, place, t
     assert not shardmill.push({"id": [20, 21]}, place.location, "c").changed
     assert not shardmill.push({"id": [20, 21]}, place.location).changed
     assert "has no partition b" in cli.error("drop", place.location, "--partition", "b")
-    cli.json("gc", place.location, "--grace", CENTURY)
-    cli.json("gc", place.location, "--grace", "0")
+    files = place.files()
+    assert "in format 1, which `gc` leaves alone" in cli("gc", place.location, "--grace", "0").out
+    assert place.files() == files
     assert place.head() == head and ids(place) == [100, 101, 20, 21]
-    assert {path.split("/")[1] for path in place.files() if "/" in path} <= {"head.json", "manifests", "train", "lock"}
+    assert not [path for path in place.files() if "/log/" in path or "/pending/" in path]
+
+
+def test_the_advice_of_gc_upgrades_and_the_history_files_stay_for_one_grace_period(cli, object_store):
+    def history():
+        return [path for path in object_store.files() if "/history/" in path]
+
+    records = store_replaced(object_store) or history()
+    assert records and cli.follow(cli("gc", object_store.location).out) == 1 and format_of(object_store) == 2
+    Repository(object_store.location).gc("1h")
+    assert history() == records
+    Repository(object_store.location).gc(0)
+    assert history() == [] and ids(object_store) == [100, 101, 20, 21]
 
 
 def test_the_first_change_upgrades_with_a_warning_and_touches_no_shard(place, caplog):
@@ -42,7 +55,6 @@ def test_the_first_change_upgrades_with_a_warning_and_touches_no_shard(place, ca
     assert shardmill.push({"id": [40]}, place.location, "e").warnings == ()
 
     Repository(place.location).gc(CENTURY)
-    assert not [path for path in place.files() if "/history/" in path]
     assert resumed(place, revision) == resumed(place, None) == REST_OF_EARLY_EPOCH
     assert Repository(place.location).verify(deep=True).ok
 
@@ -83,8 +95,8 @@ def test_an_upgrade_cut_short_at_any_request_leaves_a_dataset_that_opens_whole(p
     assert formats == {1, 2}
 
 
-@pytest.mark.parametrize("upgrading", [False, True])
-def test_a_format_1_publish_that_was_cut_short_is_finished(object_store, upgrading):
+@pytest.mark.parametrize("by", ["the same rows", "new rows", "the advice of verify"])
+def test_a_format_1_publish_that_was_cut_short_is_finished(cli, object_store, by):
     store_replaced(object_store)
     files = object_store.files()
     for path in [path for path in files if "partition=a" in path]:  # as they were before the shards were moved
@@ -94,8 +106,14 @@ def test_a_format_1_publish_that_was_cut_short_is_finished(object_store, upgradi
         object_store.put(path, None)
         object_store.put(other, files[path])
     assert ids(object_store) == [100, 101, 20, 21] != object_store.globbed()
-    shardmill.push({"id": [30] if upgrading else [20, 21]}, object_store.location, "d" if upgrading else "c")
-    assert object_store.globbed() == ids(object_store) and format_of(object_store) == 1 + upgrading
+    if by == "the same rows":
+        shardmill.push({"id": [20, 21]}, object_store.location, "c")
+    elif by == "new rows":
+        shardmill.push({"id": [30]}, object_store.location, "d")
+    else:
+        assert cli.follow(Repository(object_store.location).verify().problems[0]) == 1
+    assert object_store.globbed() == ids(object_store) and Repository(object_store.location).verify().ok
+    assert format_of(object_store) == (1 if by == "the same rows" else 2)
 
 
 def test_an_emptied_dataset_takes_new_rows(folder):

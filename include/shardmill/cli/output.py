@@ -118,7 +118,7 @@ def gc_text(results: "Mapping[str, Collected]", dry_run: bool) -> str:
         if dry_run:
             lines += [f"  {name}" for name in (*found.files, *found.runs)]
         if found.postponed:
-            lines.append(f"  All shards stay for now, since within the grace period {found.postponed}.")
+            lines.append(f"  All shards stay for now, since {found.postponed}.")
         if found.unknown:
             lines.append(f"  Left alone, since no commit accounts for them: {list_some(list(found.unknown))}.")
     return "\n".join(lines)

@@ -99,7 +99,7 @@ def _audit_current(snapshot: Snapshot, deep: bool, progress: Listener) -> Audit:
         shard for shard in shards if shard.path not in listing and any(map(storage.stat, places(storage, shard.path)))
     ]
     problems += [
-        f"{shard.path}: its publish was cut short before it reached data/; {_gc(storage)} finishes that"
+        f"{shard.path}: its publish was cut short before it reached data/; {_finishing_command(snapshot)} finishes that"
         for shard in waiting
     ]
     damage += _shard_damage(storage, [shard for shard in shards if shard not in waiting], listing, deep, progress)
@@ -148,7 +148,8 @@ def _stray_files(log: Log, unnamed: set[str], unreadable: set[str]) -> Iterator[
     removed = log.removed_among(shards - in_doubt)
     for path in sorted(unnamed - in_doubt):
         if path in removed:
-            yield f"{path} was replaced, but a glob would still read it; {_gc(log.snapshot.storage)} finishes that"
+            command = _finishing_command(log.snapshot)
+            yield f"{path} was replaced, but a glob would still read it; {command} finishes that"
         elif path.endswith(".parquet"):
             yield f"{path} is in no manifest, but a glob would read it; move it away"
 
@@ -219,8 +220,11 @@ def _decoding_fault(storage: Storage, entry: Entry, shard: Shard, copy: Path) ->
         copy.unlink(missing_ok=True)
 
 
-def _gc(storage: Storage) -> str:
-    return f"`shardmill gc {shlex.quote(str(storage.location))}`"
+def _finishing_command(snapshot: Snapshot) -> str:
+    """Return a command that makes the moves which a commit has left undone."""
+    if snapshot.format1:
+        return f"the upgrade by {snapshot.format1.upgrade_command}"
+    return f"`shardmill gc {shlex.quote(str(snapshot.location))}`"
 
 
 def _clause(error: Exception) -> str:

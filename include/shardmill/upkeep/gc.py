@@ -21,10 +21,9 @@ from shardmill.storage.interface import Entry
 
 _ManifestKey = tuple[str, str]  # a partition, and the name of one of its manifests
 
-_OLD_PARTIAL = r"\.[0-9a-f]{32}\.partial"  # format 1 kept these beside their targets
 _OF_A_PARTITION = re.compile(
-    rf"{paths.HELD}/[^/]+/partition=({PARTITION})/(?:\d{{9}}-[0-9a-f]{{16}}\.held|{_OLD_PARTIAL})"
-    rf"|{paths.MANIFESTS}/({PARTITION})/(?:[0-9a-f]{{20}}\.json|{_OLD_PARTIAL})"
+    rf"{paths.HELD}/[^/]+/partition=({PARTITION})/(?:\d{{9}}-[0-9a-f]{{16}}\.held|{format1.PARTIAL_NAME})"
+    rf"|{paths.MANIFESTS}/({PARTITION})/(?:[0-9a-f]{{20}}\.json|{format1.PARTIAL_NAME})"
 )
 _PARTIAL = re.compile(rf"{paths.PARTIAL}/([0-9]+)-[0-9a-f]+")
 _IN_USE = re.compile(
@@ -51,7 +50,9 @@ def collect(destination: Destination, grace: float, dry_run: bool = False) -> Co
     cutoff = time.time() - grace
     has_dataset = not destination.is_unused()
     if has_dataset:
-        destination.audited_snapshot()
+        if old := destination.audited_snapshot().format1:
+            reason = f"the dataset is in format 1, which `gc` leaves alone until {old.upgrade_command} has upgraded it"
+            return Collected(runs=(), files=(), bytes=0, postponed=reason)
         destination.snapshot_for_writing()
     if has_dataset and not dry_run:
         destination.abandon_commits(cutoff)
@@ -114,7 +115,7 @@ def _garbage(destination: Destination, files: Sequence[Entry], cutoff: float) ->
     log = Log(snapshot)
 
     garbage = [entry for entry in files if (match := _PARTIAL.fullmatch(entry.path)) and int(match[1]) <= cutoff]
-    garbage += _expired_history(snapshot, files, cutoff)
+    garbage += _expired_history(log, files, cutoff)
     if _reason_to_wait(in_work, log, cutoff):
         return garbage
     owners = {entry: match[1] or match[2] for entry in files if (match := _OF_A_PARTITION.fullmatch(entry.path))}
@@ -162,21 +163,21 @@ def _needed_manifests(log: Log, pending: Sequence[Commit], cutoff: float) -> set
 def _reason_to_wait(in_work: set[str], log: Log, cutoff: float) -> str | None:
     """Say what, within the grace period, gives any shard or manifest the benefit of the doubt."""
     if paths.EVERY_PARTITION in in_work:
-        return "a sync or another copy to this destination has not finished"
-    commits = (commit for commit in log.commits() if commit.time and commit.time.timestamp() > cutoff)
-    if any(commit.operation == "repair" for commit in commits):
-        return "the dataset was repaired, which may have left something out"
+        return "a sync or another copy to this destination began within the grace period, and has not finished"
+    if _has_recent(log, "repair", cutoff):
+        return "the dataset was repaired within the grace period, which may have left something out"
     return None
 
 
-def _expired_history(snapshot: Snapshot, files: Sequence[Entry], cutoff: float) -> list[Entry]:
-    """Return the records of format 1 that are old, or all of them once the log has taken them over."""
+def _expired_history(log: Log, files: Sequence[Entry], cutoff: float) -> list[Entry]:
+    """Return the history files of format 1, a grace period after the upgrade: an old `gc` may have needed them."""
     records = [entry for entry in files if format1.is_history_file(entry.path)]
-    if not snapshot.is_format_1:
-        return records
-    history = format1.read_history(snapshot.storage).heads
-    old = {paths.history(earlier.head.snapshot) for earlier in history if earlier.replaced.timestamp() <= cutoff}
-    return [entry for entry in records if entry.path in old]
+    is_needed = records and (log.snapshot.format1 or _has_recent(log, format1.UPGRADE, cutoff))
+    return [] if is_needed else records
+
+
+def _has_recent(log: Log, operation: str, cutoff: float) -> bool:
+    return any(one.operation == operation and one.time and one.time.timestamp() > cutoff for one in log.commits())
 
 
 def _is_unknown(path: str) -> bool:
