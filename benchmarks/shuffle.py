@@ -83,7 +83,7 @@ def main() -> None:
     rows = []
     with workspace() as folder:
         fresh(push_classes, folder / "classes")
-        for shuffle, workers in [(True, 0), (True, 4), ("row-groups", 0)]:
+        for shuffle, workers in [(True, 0), (True, 4)]:
             fresh(touch_memory)
             classes, seconds, peak = fresh(mixing, folder / "classes", shuffle, workers)
             rows.append([shuffle, workers, f"{classes:.1f}", f"{seconds:.1f}", "" if workers else f"{peak / 1e6:.0f}"])
@@ -93,7 +93,6 @@ def main() -> None:
         "A true shuffle, in memory": None,
         "`shuffle=True`": {"shuffle": True},
         '`shuffle_bytes="100MB"`': {"shuffle": True, "shuffle_bytes": "100MB"},
-        '`shuffle="row-groups"`': {"shuffle": "row-groups"},
     }
     with workspace() as folder:
         images, labels = fashion_mnist("train")

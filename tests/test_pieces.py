@@ -127,7 +127,6 @@ def mean_classes(batches):
 
 def test_a_batch_mixes_as_many_pieces_as_its_memory_holds(classes):
     dataset = shardmill.load(classes.location)
-    assert mean_classes(dataset.batches(128, "row-groups", columns=["label"])) == 4
     assert mean_classes(dataset.batches(128, True, shuffle_bytes="17MB", columns=["label"])) > 9  # four groups' worth
     assert mean_classes(dataset.batches(128, True, columns=["label"])) == 12
 

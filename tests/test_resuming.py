@@ -27,6 +27,14 @@ def dataset(tmp_path_factory):
     return shardmill.load(folder.location)
 
 
+def in_row_group_order(dataset, batch_size):
+    """Batches that go on from a state which format 2 saved with `shuffle="row-groups"`, before the first step."""
+    batches = dataset.batches(batch_size, True)
+    state = batches.state_dict()
+    batches.load_state_dict(state | {"shuffle": "row-groups", "stages": [state["stages"][0] | {"shuffle_rows": 0}]})
+    return batches
+
+
 def negated(batch):
     return {"id": -batch["id"]}
 
@@ -107,7 +115,7 @@ def test_no_row_is_lost_or_repeated_however_often_the_layout_changes(
         unseen -= {row for epoch in epochs for batch in epoch[:steps] for row in batch}
 
 
-@given(layout=LAYOUTS, shuffle=st.sampled_from([False, True, "row-groups"]), more_steps=st.integers(0, 5))
+@given(layout=LAYOUTS, shuffle=st.sampled_from([False, True]), more_steps=st.integers(0, 5))
 def test_in_the_same_layout_the_order_is_exact(dataset, layout, shuffle, more_steps):
     pytest.importorskip("torch")
 
@@ -147,7 +155,7 @@ def test_any_ranks_state_resumes_on_other_ranks_without_torch(dataset):
 )
 def test_a_refused_state_leaves_the_iterator_as_it_was(folder, options, message):
     push_ids(folder, range(20), "a")
-    saved = shardmill.load(folder.location).batches(2, "row-groups")
+    saved = in_row_group_order(shardmill.load(folder.location), 2)
     next(saved)
     push_ids(folder, range(100, 110), "a")
     batches, untouched = (shardmill.load(folder.location).batches(2, **options) for _ in range(2))
@@ -157,13 +165,18 @@ def test_a_refused_state_leaves_the_iterator_as_it_was(folder, options, message)
     assert batches.state_dict() == untouched.state_dict() and ids_of(batches) == ids_of(untouched)
 
 
-@pytest.mark.parametrize("shuffle", [True, "row-groups"])
-def test_the_order_stays_exact_after_an_append_of_rows_of_another_size(folder, shuffle):
+def test_the_order_of_row_groups_can_no_longer_be_asked_for(dataset):
+    with pytest.raises(ShardmillError, match="`shuffle` is True or False, found 'row-groups'"):
+        dataset.batches(2, "row-groups")
+
+
+@pytest.mark.parametrize("is_by_row_groups", [False, True])
+def test_the_order_stays_exact_after_an_append_of_rows_of_another_size(folder, is_by_row_groups):
     def start():
-        return shardmill.load(folder.location).batches(4, shuffle, shuffle_bytes="8kB")
+        return shardmill.load(folder.location).batches(4, True, shuffle_bytes="8kB")
 
     shardmill.push({"id": range(200), "text": ["a"] * 200}, folder.location, "a")
-    next(first := start())
+    next(first := in_row_group_order(shardmill.load(folder.location), 4) if is_by_row_groups else start())
     shardmill.push({"id": [999], "text": ["a" * 50_000]}, folder.location, "b")
     (second := start()).load_state_dict(first.state_dict())
     assert ids_of(second) == ids_of(first)

@@ -16,20 +16,18 @@ from typing import Any
 from shardmill.inputs.discovery import Input
 from shardmill.metadata.manifest import Dependencies, Receipt, Recipe
 from shardmill.names import short_hash
-from shardmill.pipeline.plan import Job
 from shardmill.sources.files import FileGroups, file_key
 from shardmill.sources.generator import GeneratorSource
 from shardmill.sources.items import FileState
 from shardmill.sources.media_folders import MediaSource
-from shardmill.sources.source import Worker, input_key, pack_keys, unpack_keys
+from shardmill.sources.source import Source, Worker, input_key, pack_keys, unpack_keys
 from shardmill.sources.user_code import Code
 
 
-def upgrade_receipts(receipts: Sequence[Receipt], job: Job, worker: Worker) -> list[Receipt]:
+def upgrade_receipts(receipts: Sequence[Receipt], source: Source, worker: Worker) -> list[Receipt]:
     """Return published receipts, those of format 2 with today's digest for each thing that has not changed."""
     if all(receipt.depends_on for receipt in receipts):
         return list(receipts)
-    source = job.source
     former_basis: dict[str, str] = {}
     modules: dict[str, str] = {}
     if isinstance(source, MediaSource):
@@ -39,8 +37,8 @@ def upgrade_receipts(receipts: Sequence[Receipt], job: Job, worker: Worker) -> l
         digests = sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
         former_basis["code"] = short_hash(source.reference, short_hash(digests))
         modules = Code.of(source.reference, worker.folder).modules_in(files) | source.modules
-    today = {(name, digest): job.basis[name] for name, digest in former_basis.items()}
-    keys = _keys_today(job)
+    today = {(name, digest): (source.basis or {})[name] for name, digest in former_basis.items()}
+    keys = _keys_today(source)
 
     def upgrade(receipt: Receipt) -> Receipt:
         recipe = Recipe(
@@ -52,12 +50,12 @@ def upgrade_receipts(receipts: Sequence[Receipt], job: Job, worker: Worker) -> l
     return [receipt if receipt.depends_on else upgrade(receipt) for receipt in receipts]
 
 
-def _keys_today(job: Job) -> dict[int, int]:
-    """Return the key of each of the job's inputs, by the key that it had."""
-    if isinstance(job.source, FileGroups):
-        return {_former_file_key(file): file_key(file) for file in job.source.files}
-    if isinstance(job.source, GeneratorSource) and job.source.items:
-        items = (item for group in job.source.items.groups.values() for item in group.frozen())
+def _keys_today(source: Source) -> dict[int, int]:
+    """Return the key of each of the source's inputs, by the key that it had."""
+    if isinstance(source, FileGroups):
+        return {_former_file_key(file): file_key(file) for file in source.files}
+    if isinstance(source, GeneratorSource) and source.items:
+        items = (item for group in source.items.groups.values() for item in group.frozen())
         return {_former_item_key(item.line): item.key for item in items}
     return {}
 

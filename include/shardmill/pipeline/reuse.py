@@ -106,7 +106,7 @@ def find_reuse(
     if job.spec is None or job.is_trial:  # the name of such a run stands for all of its inputs
         return Reuse(job, unusable, confirmed)
     published, warnings = _published_receipts(job, snapshots[0])
-    published = upgrade_receipts(published, job, worker)
+    published = upgrade_receipts(published, job.source, worker)
     usable_published = [receipt for receipt in published if not review.objection(receipt)]
 
     # Those that need no vouching come first.

@@ -18,7 +18,7 @@ from shardmill.reader.index import Index, View
 from shardmill.reader.opening import open_index
 from shardmill.reader.scan import Scan
 from shardmill.reader.training.epoch import Batches
-from shardmill.reader.training.order import BY_ROW_GROUPS, EpochOrder, Shuffle
+from shardmill.reader.training.order import EpochOrder
 from shardmill.reader.training.sharding import Remainder, Sharding
 from shardmill.reader.training.states import EpochOptions, EpochRows
 from shardmill.repo.log import Reference
@@ -132,7 +132,7 @@ class Dataset:
     def batches(
         self,
         batch_size: int,
-        shuffle: Shuffle = False,
+        shuffle: bool = False,
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
@@ -150,7 +150,7 @@ class Dataset:
 
         Args:
             batch_size: The rows in a batch.
-            shuffle: Whether to mix the rows. "row-groups" gives the weaker order of the first release.
+            shuffle: Whether to mix the rows.
             seed: With `epoch`, it decides the order.
             rank: This process's number, from 0.
             world_size: The number of ranks that share the epoch.
@@ -171,7 +171,7 @@ class Dataset:
     def to_torch(
         self,
         batch_size: int,
-        shuffle: Shuffle = False,
+        shuffle: bool = False,
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
@@ -211,8 +211,6 @@ class Dataset:
         self._columns(columns)
         if transform is not None and not callable(transform):
             raise SpecError(f"`transform` is a function of a batch, found {transform!r:.80}.")
-        if order.shuffle == BY_ROW_GROUPS and filter is not None:
-            raise SpecError(f"the order {BY_ROW_GROUPS!r} takes no filter. Use shuffle=True.")
         rows = EpochRows.of(self._index, None if filter is None else Filter(filter, self._index.full_schema))
         options = EpochOptions(
             rows, order, sharding, int(rank), parse_size(shuffle_bytes), columns, int(prefetch), transform
@@ -236,9 +234,11 @@ def _sharding(batch_size: int, rank: int, world_size: int, remainder: Remainder,
     )
 
 
-def _order(shuffle: Shuffle, seed: int, epoch: int) -> EpochOrder:
+def _order(shuffle: bool, seed: int, epoch: int) -> EpochOrder:
     _check_counts(0, seed=seed, epoch=epoch)
-    return EpochOrder(shuffle if shuffle == BY_ROW_GROUPS else bool(shuffle), int(seed), int(epoch))
+    if isinstance(shuffle, str):  # any text would count as true
+        raise SpecError(f"`shuffle` is True or False, found {shuffle!r}.")
+    return EpochOrder(bool(shuffle), int(seed), int(epoch))
 
 
 def _check_counts(least: int, **counts: object) -> None:

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import pyarrow as pa
 
-from shardmill.compat.row_group_order import row_group_tasks
+from shardmill.compat.saved_states import BY_ROW_GROUPS, RowGroupOrder, check_share, upgrade_state
 from shardmill.errors import SpecError
 from shardmill.parquet.writing.shards import GROUP_BYTES
 from shardmill.reader.buffer import BatchBuffer, ReadTask
 from shardmill.reader.training import states
-from shardmill.reader.training.order import BY_ROW_GROUPS, Positions, sequence_of
+from shardmill.reader.training.order import Positions, sequence_of
 from shardmill.reader.training.sharding import left_after, read_tasks
 from shardmill.reader.training.shuffle import BLOCKS_IN_MEMORY
 from shardmill.reader.training.states import EpochOptions
@@ -44,9 +44,15 @@ class _Reader:
         options = self.options
         index, order = options.rows.index, options.order
         if order.shuffle == BY_ROW_GROUPS:
-            return row_group_tasks(index.all_groups(), order, self.inputs, done)
+            return self._tasks_by_row_groups(done)
         share = options.sharding.share(len(self.positions), options.rank, self.worker, order, len(options.earlier))
         return read_tasks(sequence_of(index, options.rows.matching, order), self.positions, share, done)
+
+    def _tasks_by_row_groups(self, done: int) -> Iterator[ReadTask]:
+        groups, order = self.options.rows.index.all_groups(), self.options.order
+        reads = RowGroupOrder([group.rows for group in groups], order.seed, order.epoch).reads(self.inputs, done)
+        for number, rows, places, filled in reads:
+            yield ReadTask(groups[number], rows, places, filled).within(range(len(self.inputs))[done:])
 
 
 class Batches(Iterator[Any]):
@@ -85,13 +91,14 @@ class Batches(Iterator[Any]):
 
         The number of ranks and the batch size may differ from the state's. If they do not, the order is the same too.
         """
-        options = states.rows_and_order(state, self._reader.options)
-        if "stages" not in state:
-            reader = _resumed_from_first_release(state, options, self._worker)
-        elif "worker" in state:
+        own = self._reader.options
+        state = upgrade_state(state, asdict(own.sharding), own.rank, self._worker)
+        options = states.rows_and_order(state, own)
+        if "worker" in state:
             reader = _resumed_worker(state, options)
         else:
             reader = _Reader.of(options.after(states.segments_in(state)), self._worker)
+        check_share(state, reader.inputs)
         self.close()
         self._reader, self._done = reader, reader.done
 
@@ -116,15 +123,6 @@ def _resumed_worker(state: states.State, options: EpochOptions) -> _Reader:
             "`shuffle_bytes`. To change those, save the dataset's `state_after(steps)`."
         )
     return replace(_Reader.of(replace(options, earlier=tuple(earlier), done=0), state["worker"]), done=last.done)
-
-
-def _resumed_from_first_release(state: states.State, options: EpochOptions, worker: int) -> _Reader:
-    sharding = options.sharding
-    states.check_same(state, rank=options.rank, world_size=sharding.world_size, remainder=sharding.remainder)
-    reader = _Reader.of(replace(options, earlier=(), done=0), worker)
-    if range(*state["share"]) != reader.inputs:
-        raise SpecError("the state was saved with another batch size, `drop_last`, or number of loader workers.")
-    return replace(reader, done=state["rows"])
 
 
 def _stream(reader: _Reader, done: int) -> Generator[Any, None, None]:

@@ -14,19 +14,15 @@ from numpy.typing import NDArray
 from shardmill.reader.filters import MatchingRows
 from shardmill.reader.index import Index, Indices, RowGroup
 
-BY_ROW_GROUPS: Literal["row-groups"] = "row-groups"
-Shuffle = bool | Literal["row-groups"]
 PositionRun = range | Indices
 # The pieces of so many groups are interleaved. With more, a reader of a large dataset would open every file.
 _GROUPS_A_SPAN = 256
 
 
 class Stream(IntEnum):
-    """Each use of random numbers has a stream of its own."""
+    """Each use of random numbers has a stream of its own. Their numbers must stay, since they decide the order."""
 
     GROUPS = 0
-    ROWS_OF_A_SHARED_GROUP = 1
-    WINDOW = 2
     PIECES_OF_A_GROUP = 3
     PIECES_OF_A_ROUND = 4
     ROWS_OF_A_PIECE = 5
@@ -35,7 +31,7 @@ class Stream(IntEnum):
 
 @dataclass(frozen=True)
 class EpochOrder:
-    shuffle: Shuffle
+    shuffle: bool | Literal["row-groups"]  # the latter only in an epoch that was resumed; see `compat`
     seed: int
     epoch: int
 

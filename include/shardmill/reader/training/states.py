@@ -4,16 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
+from shardmill.compat.saved_states import BY_ROW_GROUPS
 from shardmill.errors import SpecError
 from shardmill.reader.buffer import Batch
 from shardmill.reader.filters import Filter, MatchingRows
 from shardmill.reader.index import Index
-from shardmill.reader.training.order import BY_ROW_GROUPS, EpochOrder
+from shardmill.reader.training.order import EpochOrder
 from shardmill.reader.training.sharding import Segment, Sharding
 
 State = Mapping[str, Any]
-_KEYS = ("snapshot", "revision", "split", "shuffle", "seed", "epoch", "rows")
-_KEYS_OF_FIRST_RELEASE = ("rank", "world_size", "remainder", "share")
+_KEYS = ("snapshot", "revision", "split", "shuffle", "seed", "epoch", "rows", "stages")
 
 
 @dataclass(frozen=True)
@@ -81,22 +81,21 @@ def state_of(options: EpochOptions, rows: int) -> dict[str, Any]:
 
 def rows_and_order(state: State, options: EpochOptions) -> EpochOptions:
     """Return the options in the state's snapshot, with its seed and epoch, or refuse a state of other rows."""
-    required = _KEYS if "stages" in state else (*_KEYS, *_KEYS_OF_FIRST_RELEASE)
-    if missing := [key for key in required if key not in state]:
+    if missing := [key for key in _KEYS if key not in state]:
         raise SpecError(f"this is not a state from `state_dict()`: it has no {missing[0]!r}.")
     rows, view = options.rows, options.rows.index.view
-    check_same(state, split=view.split, first=view.first, last=view.last)
+    _check_same(state, split=view.split, first=view.first, last=view.last)
     if bool(state["shuffle"]) != bool(options.order.shuffle):
-        check_same(state, shuffle=options.order.shuffle)
+        _check_same(state, shuffle=options.order.shuffle)
     if state["snapshot"] != rows.index.snapshot:
         rows = EpochRows.of(rows.index.at(state["snapshot"], state["revision"]), rows.filter)
     if state.get("filter") != _filter_digest(rows):
         raise SpecError("the state was saved with another filter: the rows that match are not the same.")
-    shuffle = state["shuffle"] if "stages" in state else state["shuffle"] and BY_ROW_GROUPS
-    return options.of_rows(rows, EpochOrder(shuffle, state["seed"], state["epoch"]))
+    return options.of_rows(rows, EpochOrder(state["shuffle"], state["seed"], state["epoch"]))
 
 
 def segments_in(state: State) -> list[Segment]:
+    """A state calls them its stages."""
     try:
         return [
             Segment(Sharding(**{key: value for key, value in segment.items() if key != "done"}), segment["done"])
@@ -106,7 +105,7 @@ def segments_in(state: State) -> list[Segment]:
         raise SpecError(f"the state's stages are not as this release of shardmill saves them: {error}.") from None
 
 
-def check_same(state: State, **own: object) -> None:
+def _check_same(state: State, **own: object) -> None:
     for key, value in own.items():
         if state.get(key) != value:
             raise SpecError(f"the state was saved with {key}={state.get(key)!r}, but this iterator has {value!r}.")
