@@ -402,9 +402,10 @@ def test_a_damaged_history_record_of_format_1_is_reported_and_the_advice_mends_i
     record = paths_in(filled(object_store, 1), "history")[0]
     object_store.put(record, object_store.files()[record][:30])
     files = object_store.files()
-    assert f"{record} is damaged" in cli.error("gc", object_store.location, "--grace", "0")
+    cli.json("gc", object_store.location, "--grace", "0")
     assert object_store.files().items() >= files.items()
-    cli.follow(cli.error("verify", object_store.location))
+    assert f"{record} is damaged" in (error := cli.error("verify", object_store.location))
+    cli.follow(error)
     cli.json("gc", object_store.location, "--grace", "0")
     assert ids(object_store) == [100, 101, 20, 21] and paths_in(object_store, "held") == []
 

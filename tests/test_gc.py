@@ -179,7 +179,7 @@ def test_gc_says_why_it_leaves_the_shards_of_an_unfinished_sync(cli, folder, gcs
         shardmill.push({"id": [1]}, folder.location, name)
     gcs.server.fail_next("upload", 403, matching="partition=b")
     cli.error("sync", folder.location, gcs.location)
-    assert "a sync or another copy to this destination has not finished" in cli("gc", gcs.location).out
+    assert "a sync or another copy to this destination began within the grace period" in cli("gc", gcs.location).out
     assert cli.json("sync", folder.location, gcs.location)["copied_shards"] == 1
 
 

@@ -170,7 +170,7 @@ def test_a_fault_between_the_source_and_the_shards_is_never_published(tmp_path, 
 
 WITHOUT_SAFE_SELECTION = """
 import sys, pathlib
-from shardmill.tables import selecting
+from shardmill.arrow import selecting
 from tests.test_right_values import check_values
 
 selecting._without_offsets = lambda rows: rows

@@ -2,14 +2,14 @@
 
 import re
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
-
 from shardmill.errors import SpecError
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def parse_size(value: int | str) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError  # late, so that `--help` need not wait for it
+
     try:
         return int(TypeAdapter(ByteSize).validate_python(_whole(value, r"\d+(\.\d+)? ?[A-Za-z]*")))
     except (ValidationError, ValueError):
