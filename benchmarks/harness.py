@@ -79,7 +79,7 @@ def workspace() -> Iterator[Path]:
 
 def start_servers() -> tuple[Any, Any]:
     """In this process. Those started by `fresh` from now on are their clients."""
-    from tests.servers import GcsServer, HubServer, client_environment
+    from tests.support.servers import GcsServer, HubServer, client_environment
 
     gcs, hub = GcsServer(), HubServer()
     os.environ |= {**client_environment(gcs, hub), "HF_HOME": str(STATE / "hf")}

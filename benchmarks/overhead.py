@@ -27,8 +27,8 @@ def timed(*command: str) -> list[float]:
 
 
 def main() -> None:
-    from tests.airflow_home import Home
     from tests.e2e.stack import cluster
+    from tests.support.airflow_home import Home
 
     with workspace() as folder:
         home = Home(folder / "home")

@@ -24,8 +24,8 @@ REPO = "hf://datasets/acme/corpus"
 def publish_all(folder: Path) -> tuple[int, Counter[str]]:
     """Return the number of shards, and how often a request was tried again for each reason."""
     import shardmill.repo.backends.hub
-    from tests.hub_tasks import run_as_tasks
-    from tests.projects import Project
+    from tests.support.hub_tasks import run_as_tasks
+    from tests.support.projects import Project
 
     reasons: Counter[str] = Counter()
 
@@ -43,7 +43,7 @@ def publish_all(folder: Path) -> tuple[int, Counter[str]]:
 
 
 def reference_workload(hub: Any) -> list[list[object]]:
-    from tests.servers.hub_limits import Limits
+    from tests.support.servers.hub_limits import Limits
 
     hub.limits = limits = Limits.documented(SCALE)
     os.environ["HF_HUB_VERBOSITY"] = "error"  # or the client logs each wait

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from shardmill import ShardmillError
-from tests.servers import QUIET_CLIENTS, GcsServer, HubServer, client_environment
+from tests.support.servers import QUIET_CLIENTS, GcsServer, HubServer, client_environment
 
 # The clients read their settings when they are imported, so the servers start before any test module loads.
 GCS, HUB = GcsServer(), HubServer()
 REAL = {kind: os.environ.get(f"SHARDMILL_TEST_{kind.upper()}") for kind in ("gcs", "hub")}
-GUARD = Path(__file__).with_name("loopback")
+GUARD = Path(__file__).with_name("support") / "loopback"
 HOME = tempfile.mkdtemp(prefix="shardmill-tests-")
 atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 
@@ -60,14 +60,14 @@ def _clean_slate(tmp_path, monkeypatch):
 
 @pytest.fixture
 def folder(tmp_path):
-    from tests.places import Folder
+    from tests.support.places import Folder
 
     return Folder(tmp_path / "dataset")
 
 
 @pytest.fixture
 def gcs():
-    from tests.places import Bucket
+    from tests.support.places import Bucket
 
     return Bucket(GCS)
 
@@ -86,7 +86,7 @@ def no_emulator(monkeypatch):
 
 @pytest.fixture
 def hub():
-    from tests.places import Repo
+    from tests.support.places import Repo
 
     return Repo(HUB)
 
@@ -122,13 +122,13 @@ def remote(request):
 
 @pytest.fixture
 def project(tmp_path):
-    from tests.projects import Project
+    from tests.support.projects import Project
 
     return Project(tmp_path / "project")
 
 
 @pytest.fixture
 def cli(monkeypatch, capfd):
-    from tests.projects import Cli
+    from tests.support.projects import Cli
 
     return Cli(monkeypatch, capfd)

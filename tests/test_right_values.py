@@ -15,7 +15,7 @@ from pyarrow.compute import field
 
 import shardmill
 from shardmill.errors import CheckError
-from tests.id_tables import KINDS, checked_ids, id_table, small_cuts
+from tests.support.id_tables import KINDS, checked_ids, id_table, small_cuts
 
 COLUMNS = [*KINDS, *(f"{name}_nulls" for name in KINDS)]
 IDS = range(1000, 1240)
@@ -24,7 +24,7 @@ WAYS = [
     *product(["arrow file", "parquet file", "generator"], [False, True]),
 ]
 GENERATOR = """
-from tests.id_tables import id_table
+from tests.support.id_tables import id_table
 
 def generate(chunk):
     table = id_table(chunk.params["columns"], range(990, 1240)).slice(10 + 120 * chunk.index, 120)

@@ -3,7 +3,7 @@
 import shutil
 from contextlib import contextmanager
 
-from tests.projects import ROOT
+from tests.support.projects import ROOT
 
 SCREENSHOTS = ROOT / ".state" / "screenshots"
 QUIET = [

@@ -17,8 +17,8 @@ from urllib.parse import quote
 import psutil
 import requests
 
-from tests.airflow_home import AIRFLOW
-from tests.projects import ROOT
+from tests.support.airflow_home import AIRFLOW
+from tests.support.projects import ROOT
 
 
 def free_port():

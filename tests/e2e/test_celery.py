@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from tests.airflow_home import Home
-from tests.projects import ids
+from tests.support.airflow_home import Home
+from tests.support.projects import ids
 
 pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("live")]  # one Airflow at a time
 GENERATOR = """

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.projects import ROOT
+from tests.support.projects import ROOT
 
 pytestmark = pytest.mark.e2e
 

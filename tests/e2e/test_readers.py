@@ -12,7 +12,7 @@ import pytest
 
 import shardmill
 from shardmill.arrow.values import nest_values
-from tests.projects import ROOT
+from tests.support.projects import ROOT
 
 pytestmark = pytest.mark.e2e
 

@@ -5,8 +5,9 @@ import pytest
 
 import shardmill
 from tests.e2e.chromium import blank_page, shoot
-from tests.places import store_partitions
-from tests.test_health import NIGHTLY, night
+from tests.insight.test_health import NIGHTLY
+from tests.support.nights import night
+from tests.support.places import store_partitions
 
 pytestmark = pytest.mark.e2e
 LONG_NAME = "speech_features_of_all_our_recordings_" * 2

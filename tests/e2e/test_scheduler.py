@@ -6,9 +6,9 @@ from urllib.parse import quote
 import pytest
 
 import shardmill
-from tests.airflow_home import Home
 from tests.e2e.chromium import browser, shoot
-from tests.flights import flights_of, sorted_rows
+from tests.support.airflow_home import Home
+from tests.support.flights import flights_of, sorted_rows
 
 pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("live")]  # one Airflow at a time
 

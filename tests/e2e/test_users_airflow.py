@@ -6,8 +6,8 @@ import json
 import pytest
 
 import shardmill
-from tests.airflow_home import Home
 from tests.e2e.chromium import browser, shoot
+from tests.support.airflow_home import Home
 
 pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("live")]  # one Airflow at a time
 ECHO = "def generate(chunk): yield {'day': [chunk.partition], 'params': [repr(chunk.params)]}"

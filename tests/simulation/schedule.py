@@ -12,14 +12,14 @@ from pathlib import Path
 from unittest.mock import patch
 
 from shardmill import Repository, locations
-from tests.places import Folder, parquet_bytes
-from tests.releases import FIXTURES
 from tests.simulation import memory
 from tests.simulation.damage import HEAD, damage
 from tests.simulation.memory import Disk, Memory
 from tests.simulation.model import Model, Violation, require
 from tests.simulation.operations import Drop, Gc, Push, Read, Repair, Restore, Run, Sync, Tag, urls
 from tests.simulation.scheduler import Hazards, InlineExecutor, Scheduler
+from tests.support.places import Folder, parquet_bytes
+from tests.support.releases import FIXTURES
 
 START = 4_000_000_000  # long after the fixtures were written
 STRAY = "data/train/partition=a/000000099-0123456789abcdef.parquet"

@@ -1,0 +1,77 @@
+"""What Airflow finds when it parses the DAG files: the DAGs, their settings, and import errors."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.airflow.conftest import counter
+
+pytestmark = pytest.mark.xdist_group("airflow")
+
+
+def test_a_broken_spec_is_an_import_error_that_spares_the_others(home, airflow, folder):
+    stages = {"generate": {"queue": "gpu", "retries": 5}}
+    counter(home, folder, "good", mode="staged", description="<b>[x](y)</b>", airflow={"pool": "p", "stages": stages})
+    counter(home, folder, "typo", shard_sise="1MB")
+    counter(home, folder, "cron", schedule="at night")
+    dags, errors, documentation, tasks = airflow("""
+bag = parse()
+tasks = {task.task_id: [task.pool, task.queue, task.retries] for task in bag.dags["good"].tasks}
+result = sorted(bag.dags), list(bag.import_errors.values()), bag.dags["good"].doc_md, tasks
+""")
+    assert dags == ["good", "shardmill_audit"]
+    assert "typo.yaml: shard_sise: unknown key" in errors[0] and "cron.yaml: schedule: expected a cron" in errors[0]
+    assert (tasks["generate"], tasks["encode"]) == (["p", "gpu", 5], ["p", "default", 2])
+    assert "<b>" not in documentation and "](" not in documentation and "Destination to" in documentation
+
+
+def test_the_users_arguments_reach_every_dag_and_the_second_file_does_not_undo_them(home, airflow, folder):
+    pod = {"pod_override": {"spec": {"nodeSelector": {"gpu": "yes"}}}}
+    stages = {"build": {"timeout": "6h", "retries": 5, "executor_config": pod}}
+    counter(home, folder, "tuned", airflow={"timeout": "10m", "stages": stages})
+    counter(home, folder.another(), "derived", after="tuned")
+    arguments = '{"owner": "ml", "retries": 7}, tags=["audio"], max_active_runs=3'
+    with home.dag_file("shardmill_dags.py", f"globals().update(build_dags({str(home.specs)!r}, {arguments}))"):
+        errors, dags, tasks = airflow("""
+bag = parse()
+dags = {name: [dag.owner, sorted(dag.tags), dag.max_active_runs] for name, dag in bag.dags.items()}
+tasks = {t.task_id: [t.retries, t.execution_timeout.seconds, t.executor_config] for t in bag.dags["tuned"].tasks}
+result = bag.import_errors, dags, tasks
+""")
+    names = ["derived", "tuned", "shardmill_audit", "shardmill_announce"]
+    assert errors == {} and dags == {name: ["ml", ["audio", "shardmill"], 3] for name in names}
+    pod["pod_override"]["spec"]["containers"] = [{"name": "base"}]  # without which Kubernetes' client refuses it
+    assert (tasks["plan"], tasks["build"]) == ([7, 600, {}], [5, 21_600, pod])
+
+
+@pytest.mark.parametrize("argument", ["schedule='@daily'", "max_active_run=1", "catchup=True"])
+def test_a_wrong_argument_of_build_dags_is_an_import_error(home, airflow, folder, argument):
+    counter(home, folder, "sound", schedule="@daily")
+    with home.dag_file("shardmill_dags.py", f"globals().update(build_dags({str(home.specs)!r}, {argument}))"):
+        (error,) = airflow("result = list(parse().import_errors.values())")
+    assert argument.partition("=")[0] in error
+
+
+def test_a_new_project_has_no_import_error(airflow, cli, tmp_path):
+    cli.json("init", tmp_path / "new")
+    found = airflow(f"bag = DagBag({str(tmp_path / 'new' / 'dags')!r})\nresult = sorted(bag.dags), bag.import_errors")
+    assert found == [["example", "shardmill_audit"], {}]
+
+
+def test_parsing_imports_no_heavy_library_and_makes_no_request(home, gcs, hub):
+    home.example("flights", gcs, hub)
+    script = f"""
+import runpy, sys
+import airflow.sdk
+from airflow.sdk import DAG, BaseOperator
+before = set(sys.modules)
+assert "flights" in runpy.run_path("{home.folder}/dags/shardmill_dags.py")
+heavy = {{"numpy", "pyarrow", "pandas", "duckdb", "huggingface_hub", "google.cloud.storage"}}
+print(heavy & (set(sys.modules) - before))
+"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], env=home.environment, text=True).splitlines()[-1]
+        == "set()"
+    )
+    assert gcs.server.requests == hub.server.requests == []

@@ -1,0 +1,129 @@
+"""Folders as inputs: cards, other tools' tables, and shardmill's own datasets. push and load see them alike."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import yaml
+
+import shardmill
+from shardmill import Repository, ShardmillError
+from tests.support.places import Folder, parquet_bytes
+from tests.support.projects import ids
+from tests.support.tokenizer import TOKENIZER
+
+
+@pytest.fixture
+def source(tmp_path):
+    return Folder(tmp_path / "source")
+
+
+def with_files(place, **files):
+    for name, rows in files.items():
+        place.put(f"{name.replace('__', '/')}.parquet", parquet_bytes({"id": rows}))
+    return place
+
+
+def with_card(place, *configs):
+    place.put("README.md", f"---\n{yaml.safe_dump({'configs': list(configs)})}---\n".encode())
+    return place
+
+
+FIT_AND_HOLDOUT = {"data_files": [{"split": "train", "path": "fit.*"}, {"split": "test", "path": ["holdout.*"]}]}
+
+
+def test_the_cards_splits_outrank_the_files_names(place, folder, caplog):
+    with_card(with_files(place, fit=[1], holdout=[2], test_draft=[3]), FIT_AND_HOLDOUT)
+    shardmill.push(place.location, (pushed := folder.another()).location)
+    assert (ids(pushed), ids(pushed, "test")) == (ids(place), ids(place, "test")) == ([1], [2])
+    assert "left out what its card does not list: test_draft.parquet" in caplog.text
+
+
+def test_a_card_gives_the_splits_of_text_files_too(source, folder):
+    for name, row in {"fit.csv": 1, "holdout.csv": 2}.items():
+        with_card(source, FIT_AND_HOLDOUT).put(name, f"id\n{row}\n".encode())
+    shardmill.push(source.location, folder.location)
+    assert (ids(folder), ids(folder, "test")) == ([1], [2])
+
+
+def test_a_folder_with_several_configs_needs_one_named(cli, project, source, folder):
+    with_files(source, north__train=[1], south__train=[2], south__test=[3])
+    with_card(source, {"config_name": "north", "data_files": "north/*"}, {"config_name": "south", "data_dir": "south"})
+    assert "has several configs; name one of north, south" in cli.error(
+        "push", source.location, "--to", folder.location
+    )
+    assert "has no config 'west'" in cli.error("push", source.location, "--to", folder.location, "--config", "west")
+    cli.json("push", source.location, "--to", folder.location, "--config", "south")
+    assert (ids(folder), ids(folder, "test")) == ([2], [3])
+    project.spec(other := folder.another(), source={"files": source.location, "config": "north"}).run("p")
+    assert ids(other) == [1]
+
+
+def test_a_readme_that_is_no_card_does_not_stop_a_push(source, folder):
+    with_files(source, train=[1]).put("README.md", b"---\n: not [yaml\n---\n")
+    shardmill.push(source.location, folder.location)
+    assert ids(folder) == [1]
+
+
+TABLE_LOGS = {
+    "Delta": "_delta_log/00000000000000000000.json",
+    "Iceberg": "metadata/v10.metadata.json",
+    "Iceberg in a catalog": "metadata/00001-9a1b-77c2.gz.metadata.json",
+    "Hudi": ".hoodie/hoodie.properties",
+}
+
+
+@pytest.mark.parametrize("name", TABLE_LOGS)
+@pytest.mark.parametrize("root", ["source", "source/inner"])
+def test_a_table_that_may_hold_removed_rows_is_refused_by_name(source, folder, name, root):
+    inside = "" if root == "source" else "inner/"
+    source.put(inside + TABLE_LOGS[name], b"{}")
+    source.put(f"{inside}a.parquet", parquet_bytes({"id": [1]}))
+    source.put(f"{inside}data/b.parquet", parquet_bytes({"id": [2]}))
+    for take in (lambda: shardmill.push(source.location, folder.location), lambda: shardmill.load(source.location)):
+        with pytest.raises(ShardmillError, match=f"{root} is a table in the {name.split()[0]} format"):
+            take()
+    shardmill.push(f"{source.location}/**/*.parquet", folder.location)
+    assert shardmill.load(f"{source.location}/**/*.parquet").to_table()["id"].to_pylist() == ids(folder) == [1, 2]
+
+
+@pytest.mark.parametrize("pattern", ["", "/data/train/*/*.parquet"])
+def test_a_rounded_column_is_still_marked_rounded_after_repacking(place, folder, pattern):
+    def loss(place, column):
+        (summary,) = json.loads(place.head())["partitions"].values()
+        return summary["losses"][column]
+
+    values = np.random.default_rng(0).random(100, np.float32)
+    shardmill.push({"x": values}, place.location, columns={"x": {"keep_bits": 10}})
+    shardmill.push(place.location + pattern, (same := folder.another()).location, read_options={"rename": {"x": "y"}})
+    assert loss(same, "y") == loss(place, "x") and b"Column y is rounded" in same.files()["README.md"]
+
+    shardmill.push(place.location + pattern, (coarser := folder.another()).location, columns={"x": {"keep_bits": 5}})
+    error = np.abs(np.array(ids(coarser, column="x")) - values).max()
+    assert loss(place, "x")["absolute"] < error <= loss(coarser, "x")["absolute"]
+
+
+def test_a_dataset_whose_publish_was_cut_short_is_not_pushed_with_its_old_rows(gcs, folder):
+    shardmill.push({"id": [1]}, gcs.location, "a")
+    gcs.server.fail_always("move", 403)
+    with pytest.raises(ShardmillError):
+        shardmill.push({"id": [2]}, gcs.location, "a", replace=True)
+    with pytest.raises(ShardmillError, match="no part of its current snapshot"):
+        shardmill.push(gcs.location, folder.location)
+
+
+def test_a_token_count_that_covers_some_partitions_says_so(project, folder):
+    (project.folder / "tokenizer.json").write_text(json.dumps(TOKENIZER))
+    project.spec(folder, tokens={"tokenizer": "tokenizer.json"}).run("a", {"text": ["a b c"]})
+    counted = Repository(folder.location).inspect().tokens.count
+    project.spec(folder).run("b", {"text": ["a b"]})
+    (note,) = Repository(folder.location).inspect().notes
+    assert f"holds {counted:.0f} tokens" in note and "in the 1 of 2 partitions" in note
+    assert b"in the 1 of 2 partitions" in folder.files()["README.md"]
+
+
+@pytest.mark.parametrize("name", ["partition", "Partition"])
+def test_a_column_that_is_named_like_the_folders_draws_a_warning(folder, name):
+    (warning,) = shardmill.push(pa.table({name: [5, 6]}), folder.location, "a").warnings
+    assert f'"{name}" is named like the folders' in warning

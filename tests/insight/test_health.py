@@ -1,0 +1,304 @@
+"""`status` and `report`. Each command that they advise is run, and must leave the dataset healthy."""
+
+import html.parser
+import json
+import re
+from datetime import datetime, timedelta
+
+import numpy as np
+import pytest
+
+import shardmill
+from shardmill.errors import ShardmillError
+from shardmill.insight.report import axis_of, chart
+from shardmill.runtime.units import human_count
+from tests.support.nights import NIGHTLY, NOW, night
+from tests.support.places import store_partitions
+from tests.support.projects import Project, ids
+
+
+def publish(project, *nights, rows=10):
+    for ago in nights:
+        project.run(night(ago), range(rows))
+    return project
+
+
+@pytest.fixture
+def later(monkeypatch):
+    """Make the assessment believe that some time has passed."""
+
+    def move(**delay):
+        class Clock(datetime):
+            @classmethod
+            def now(cls, zone):
+                return datetime.now(zone) + timedelta(**delay)
+
+        monkeypatch.setattr("shardmill.insight.status.datetime", Clock)
+
+    return move
+
+
+@pytest.fixture
+def mend(cli):
+    """Check that `status` asks for attention, follow its advice, and return what it said."""
+
+    def run(target, commands=None):
+        before = cli("status", target)
+        assert before.code == 1 and "attention" in before.out.splitlines()[0], before.out
+        followed = cli.follow(before.out)
+        assert followed == commands if commands else followed, before.out
+        after = cli("status", target)
+        assert after.code == 0 and "Healthy" in after.out, after.out
+        return before.out
+
+    return run
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, target, file):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], set(), ""
+        self.status = shardmill.Repository(target).report(file)
+        self.feed(file.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_a_sound_nightly_dataset_is_healthy(cli, project, place):
+    publish(project.spec(place, schedule=NIGHTLY), 1, 0)
+    status = cli.json("status", project.path)
+    assert (status["ok"], status["attention"], status["notes"], status["rows"]) == (True, [], [], 20)
+
+
+def test_a_pipeline_that_has_stopped_needs_attention(project, gcs, hub, mend):
+    publish(project.spec(gcs, hub, schedule=NIGHTLY), 6, 4, 3)
+    for ago in (5, 2, 1, 0):
+        project.upstream(night(ago), range(10))
+    said = mend(project.path, commands=1)
+    assert "4 partitions are missing" in said and f"{night(5)}, {night(2)} to {night(0)}." in said
+    assert "paused or failing" in said and len(ids(hub)) == 70
+
+
+def test_one_missing_night_gets_its_own_command_and_a_dropped_one_is_not_missed(cli, project, folder, mend):
+    publish(project.spec(folder, schedule=NIGHTLY), 3, 2, 0).upstream(night(1), range(10))
+    cli.json("drop", project.path, "--partition", night(2))
+    assert f"--partition {night(1)}` makes it" in mend(project.path, commands=1)
+    assert cli("run", project.path, "--missing").out == "No partition is missing.\n"
+
+
+def test_a_weekly_dataset_misses_no_days_with_its_spec_or_without(project, folder):
+    weekly = f"{NIGHTLY[:-1]}{(NOW - timedelta(hours=6)):%w}"
+    publish(project.spec(folder, schedule=weekly), 21, 14, 7, 0)
+    for target in (project.path, folder.location):
+        status = shardmill.Repository(target).status()
+        assert status.ok and status.notes == ()
+
+
+@pytest.mark.parametrize(
+    ("keys", "missing"),
+    [
+        ({"day_offset": -1}, [2, 1]),
+        ({"start_date": night(1)}, [1, 0]),
+        ({"schedule": f"{NOW.minute} {NOW.hour} * * *", "start_date": f"{NOW:%Y-%m-%d}"}, []),  # only just due
+    ],
+)
+def test_what_is_due_follows_the_spec(project, folder, keys, missing):
+    publish(project.spec(folder, **{"schedule": NIGHTLY} | keys), 3)
+    assert shardmill.Repository(project.path).status().missing == tuple(map(night, missing))
+
+
+def test_without_a_schedule_a_gap_is_only_noted(project, folder):
+    publish(project.spec(folder), 9, 8, 5)
+    status = shardmill.Repository(folder.location).status()
+    assert status.ok and f"{night(7)} to {night(6)}" in status.notes[0].text
+
+
+def test_nights_that_a_spec_may_skip_are_only_noted_until_they_are_the_latest(project, folder, tmp_path):
+    source = {"files": f"{tmp_path}/{{partition}}.csv", "wait": {"timeout": "1m", "then": "skip"}}
+    project.spec(folder, schedule=NIGHTLY, source=source)
+    for ago in (3, 1):
+        (tmp_path / f"{night(ago)}.csv").write_text("id\n1\n")
+        project.run(night(ago))
+    status = shardmill.Repository(project.path).status()
+    assert status.missing == (night(0),) and status.notes[0].partitions == (night(2),)
+
+
+def test_a_derived_dataset_misses_what_its_upstream_has(project, folder, mend, later):
+    publish(project.spec(folder, name="raw"), 2, 1, 0)
+    derived = project.folder / "derived.yaml"
+    derived.write_text("{name: derived, after: raw, source: {python: 'rows.py:generate'}, destinations: {to: out}}")
+    shardmill.run(derived, night(2))
+    assert shardmill.Repository(derived).status().ok  # its runs may not have begun yet
+    later(hours=2)
+    assert f"which raw has published: {night(1)} to {night(0)}." in mend(derived)
+    project.path.unlink()
+    assert "no sound spec" in shardmill.Repository(derived).status().attention[0].text
+
+
+@pytest.mark.parametrize("keys", [{}, {"schedule": NIGHTLY}])
+def test_a_dataset_that_was_never_published_is_not_healthy(project, place, mend, keys):
+    project.spec(place, code="def generate(chunk): yield {'id': [1]}", **keys)
+    mend(project.path, commands=1)
+
+
+def test_an_odd_night_is_named_and_can_be_made_again_or_accepted(cli, project, folder, mend):
+    publish(project.spec(folder, schedule=NIGHTLY), 4, 3, 1, 0, rows=100)
+    publish(project, 2, rows=3)
+    assert f"Partition {night(2)} has 3 rows, where 100 is usual" in mend(project.path, commands=2)
+    assert f"Note: Partition {night(2)} has 3 rows" in cli("status", project.path).out
+
+    publish(project, 2, rows=4).upstream(night(2), range(100))
+    mend(project.path, commands=2)
+    assert shardmill.Repository(project.path).status().notes == ()
+
+
+def test_a_night_of_zeros_is_unusual_for_a_week(folder, later):
+    noise = [np.random.default_rng(seed).random(20_000) for seed in range(3)]
+    for ago, values in enumerate([np.zeros(20_000), *noise]):
+        shardmill.push({"x": values}, folder.location, night(ago))
+    repository = shardmill.Repository(folder.location)
+    (finding,) = repository.status().attention
+    assert finding.partitions == (night(0),) and "a size ratio of 0.0" in finding.text
+    later(days=8)
+    assert repository.status().ok
+
+
+@pytest.mark.parametrize("by_spec", [True, False])
+def test_a_partition_that_another_spec_replaced_can_be_brought_back(project, folder, tmp_path, mend, by_spec):
+    project.spec(folder).run("a", [1, 2])
+    Project(tmp_path / "other").spec(folder, name="intruder").run("a", [3])
+    said = mend(project.path if by_spec else folder.location, commands=2)
+    assert "another spec, intruder, replaced its 2 rows with 1 at 20" in said and ids(folder) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("keys", "columns", "change"),
+    [
+        ({"allow_new_columns": True}, ["id", "x", "extra"], '"extra" is new'),
+        ({"allow_new_columns": True}, ["id"], '"x" is gone'),
+        ({"columns": {"x": {"keep_bits": 4}}}, ["id", "x"], '"x" is now rounded'),
+        ({"splits": {"train": 0.9, "test": 0.1}}, ["id", "x"], "test goes from 0.0% of the rows to"),
+    ],
+)
+def test_a_change_of_columns_or_splits_needs_attention(project, folder, mend, keys, columns, change):
+    values = [number / 7 for number in range(500)]
+    project.spec(folder).run(night(1), {"id": values, "x": values})
+    project.spec(folder, **keys).run(night(0), dict.fromkeys(columns, values))
+    said = mend(project.path, commands=1)
+    assert f"from partition {night(1)} to {night(0)}" in said and change in said
+
+
+def test_a_small_split_that_is_empty_by_chance_is_no_change(project, folder):
+    publish(project.spec(folder, splits={"train": 0.98, "test": 0.02}), *range(8), rows=40)
+    assert 0 < len({path.split("/")[2] for path in folder.shards() if "/test/" in path}) < 8
+    assert shardmill.Repository(project.path).status().ok
+
+
+def test_a_destination_that_lags_is_brought_level(project, gcs, hub, mend):
+    publish(project.spec(gcs, hub), 2)
+    publish(project.spec(gcs), 1, 0)
+    assert f"lacks 2 partitions ({night(1)}, {night(0)})" in mend(project.spec(gcs, hub).path, commands=1)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_damaged_shard_is_mended_from_a_copy_or_made_again(project, place, mend, copies):
+    publish(project.spec(*[place, place.another()][:copies]), 0)
+    place.put(min(place.shards()), None)
+    assert ("shardmill sync" if copies == 2 else "shardmill run") in mend(project.path, commands=1)
+
+
+def test_a_damaged_primary_still_gets_a_page_with_the_replicas_figures(project, gcs, hub, tmp_path, mend):
+    publish(project.spec(gcs, hub), 1, 0)
+    assert Page(project.path, tmp_path / "page.html").status.ok
+    gcs.flip_byte("_shardmill/head.json", 30)
+    page = Page(project.path, tmp_path / "page.html")
+    assert "1 thing needs attention" in page.text and "Healthy" not in page.text
+    assert f"The figures are those of {hub.location}" in page.text
+    mend(project.path, commands=1)
+
+
+@pytest.mark.parametrize("part", ["manifests", "log", "head.json"])
+def test_damage_at_the_only_destination_still_gets_a_page(project, folder, tmp_path, mend, part):
+    publish(project.spec(folder), 1, 0)
+    folder.flip_byte(min(path for path in folder.files() if path.startswith(f"_shardmill/{part}")), 30)
+    assert "is damaged" in Page(project.path, tmp_path / "page.html").text
+    mend(project.path)
+
+
+@pytest.mark.parametrize("status", [403, 503])
+@pytest.mark.parametrize("is_primary", [True, False])
+def test_a_destination_that_does_not_answer_is_one_finding(cli, project, folder, gcs, tmp_path, status, is_primary):
+    publish(project.spec(*([gcs, folder] if is_primary else [folder, gcs])), 0)
+    gcs.server.fail_always(status=status)
+    page = Page(project.path, tmp_path / "page.html")
+    (finding,) = page.status.attention
+    assert f"{gcs.location}: it does not answer" in finding.text and page.status.rows == 10
+    verified = cli("verify", project.path)
+    assert verified.code == 1 and finding.text in verified.err and f"{folder.location}: sound" in verified.out
+
+
+def test_a_location_with_no_dataset_does_not_leave_an_old_page_standing(project, folder, tmp_path):
+    publish(project.spec(folder), 0)
+    Page(folder.location, file := tmp_path / "page.html")
+    with pytest.raises(ShardmillError, match="holds no shardmill dataset"):
+        Page(folder.another().location, file)
+    assert "Nothing has been published" in file.read_text()
+
+
+def test_a_run_that_failed_is_shown_with_its_progress_and_finished_with_its_params(project, place, mend):
+    project.spec(place, source={"python": "rows.py:generate", "chunks": 3, "params": {"word": "a"}})
+    project.upstream("v1", [1], [2], [3], fail_at=2)
+    with pytest.raises(ShardmillError):
+        project.run("v1", params={"word": "it's 5"})
+    project.upstream().calls()
+    assert re.search(r"partition v1 is unfinished. It failed at .* with 2 of 3 chunks done", mend(project.path, 1))
+    assert project.calls() == [2]
+
+
+def test_a_silent_run_is_under_way_at_first_and_later_needs_attention(project, folder, mend, later):
+    publish(project.spec(folder, schedule=NIGHTLY), 1).upstream(night(0), range(10)).planned(night(0))
+    status = shardmill.Repository(project.path).status()
+    assert status.ok and "seems to be under way: 0 of 1 chunk done" in status.notes[0].text
+    later(hours=2)
+    assert "has shown no progress since" in mend(project.path)
+
+
+def test_the_page_is_self_contained_and_users_text_stays_text(cli, project, gcs, hub, tmp_path):
+    hostile = '<img src=x onerror="alert(1)">`<b>`'
+    project.spec(gcs, hub, allow_new_columns=True, columns={"x": {"keep_bits": 4}})
+    project.run("2026-01-01", {"x": [0.1]})
+    project.run("2026-01-03", {"x": [0.3], hostile: [1]})
+    cli.json("tag", project.path, "v1")
+    page = Page(project.path, tmp_path / "report.html")
+    assert hostile in page.text
+    assert not {"img", "b", "script", "link"} & set(page.tags) and not {"src", "href"} & page.attributes
+    assert page.tags.count("rect") == 4 and page.text.count("verified") == 2
+    assert "rounded, by up to" in page.text and "tag  v1 on" in page.text
+
+
+def test_a_chart_has_a_real_time_axis_and_true_labels():
+    rows = {"2026-01-01": 12_000_000, "2026-01-02": 1, "2026-01-10": 6_000_000}
+    drawn = chart("Rows", axis_of(rows), rows, {}, str, human_count)
+    assert [tick.label for tick in drawn.y_ticks] == ["0", "5M", "10M", "15M"]
+    assert [(round(bar.slot.left), round(bar.height)) for bar in drawn.bars] == [(1, 80), (11, 0), (91, 40)]
+    assert [(tick.label, tick.position) for tick in drawn.x_ticks] == [("Jan 1", 5), ("Jan 5", 45), ("Jan 9", 85)]
+
+
+@pytest.mark.parametrize("pattern", ["%Y-%m-%dT%H", "%Y-%m-%d", "%Y-%m"])
+def test_every_span_of_time_gets_a_few_labels(pattern):
+    start = datetime(2026, 1, 30, 23)
+    for hours in [0, *(round(1.3**power) for power in range(60))]:
+        ticks = axis_of({f"{moment:{pattern}}" for moment in (start, start + timedelta(hours=hours))}).ticks
+        assert 1 <= len(ticks) <= 4 and all(0 <= tick.position <= 100 for tick in ticks), hours
+
+
+def test_the_page_of_a_thousand_partitions_is_small(folder, tmp_path):
+    store_partitions(folder, [{"id": [ago]} for ago in range(1000)], [night(ago) for ago in range(1000)])
+    page = Page(folder.location, file := tmp_path / "report.html")
+    assert page.tags.count("rect") == 2000 and file.stat().st_size < 300_000
+    assert json.loads(page.status.model_dump_json())["partitions"] == 1000

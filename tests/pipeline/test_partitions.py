@@ -1,0 +1,126 @@
+"""How runs name their partitions, and what is done about a name or a schedule that would double or lose rows."""
+
+from datetime import UTC, datetime, timedelta
+from itertools import islice
+
+import pytest
+
+import shardmill
+from shardmill.errors import GeneratorError, SpecError
+from shardmill.spec import load_spec
+from shardmill.spec.loading import load_folder
+from shardmill.spec.schedules import due_partitions
+from tests.support.projects import Project, ids
+
+NIGHTLY = "0 2 * * *"
+
+
+@pytest.mark.parametrize(
+    ("keys", "partition"),
+    [
+        ({}, "2026-03-01"),
+        ({"partition_by": "hour"}, "2026-03-01T03"),
+        ({"partition_by": "hour", "timezone": "America/New_York"}, "2026-02-28T22"),
+        ({"partition_by": "hour", "day_offset": -1}, "2026-02-28T03"),
+        ({"partition_by": "month"}, "2026-03"),
+        ({"partition_by": "month", "day_offset": -1}, "2026-02"),
+    ],
+)
+def test_a_run_is_named_after_its_period(project, folder, keys, partition):
+    spec = load_spec(project.spec(folder, **keys).path)
+    assert spec.partition(None, datetime(2026, 3, 1, 3, 30, tzinfo=UTC)) == partition
+
+
+@pytest.mark.parametrize("day", [datetime(2026, 3, 7, tzinfo=UTC), datetime(2026, 10, 31, tzinfo=UTC)])
+@pytest.mark.parametrize("offset", [0, -1])
+def test_every_hour_has_a_partition_of_its_own_when_the_clocks_change(project, folder, day, offset):
+    keys = {"schedule": "0 * * * *", "partition_by": "hour", "timezone": "America/New_York", "day_offset": offset}
+    spec = load_spec(project.spec(folder, **keys).path)
+    names = [spec.partition(None, day + timedelta(hours=hour)) for hour in range(96)]
+    assert names == sorted(set(names))
+    assert list(islice(due_partitions(spec, day + timedelta(hours=95.5)), 96)) == names[::-1]
+
+
+@pytest.mark.parametrize(
+    ("keys", "warns"),
+    [
+        ({"schedule": "@hourly"}, True),
+        ({"schedule": "0 2,14 * * 1"}, True),
+        ({"schedule": "@hourly", "partition_by": "day"}, False),
+        ({"schedule": "@hourly", "partition_by": "hour"}, False),
+        ({"schedule": NIGHTLY}, False),
+        ({"schedule": "0 2 30 2 *"}, False),
+    ],
+)
+def test_a_schedule_that_overwrites_its_own_day_warns_unless_that_is_meant(project, folder, keys, warns):
+    outcome = project.spec(folder, **keys).run("2026-01-05", [1])
+    assert sum("set `partition_by: hour`" in warning for warning in outcome.warnings) == warns
+
+
+@pytest.mark.parametrize("twin", ["2026-1-5", "20260105", "2026_01_05", "2026.01.05", "05-01-2026", "26-01-05"])
+def test_a_published_day_in_another_spelling_is_refused(project, folder, twin):
+    project.spec(folder, schedule=NIGHTLY).run("2026-01-05", [1])
+    with pytest.raises(SpecError, match="another way.*run partition 2026-01-05"):
+        project.run(twin, [1])
+    assert ids(folder) == [1]
+
+
+@pytest.mark.parametrize(
+    ("partition", "warns"),
+    [
+        *((name, True) for name in ("2026-1-6", "2026-02-30", "20226-01-06", "2026-01-06T03", "2026-01")),
+        *((name, False) for name in ("2026-01-06", "v1", "1.2.3", "2026", "2026-01-06-extra")),
+    ],
+)
+def test_any_other_mistyped_date_draws_a_warning(project, folder, partition, warns):
+    outcome = project.spec(folder, schedule=NIGHTLY).run(partition, [1])
+    assert ["looks like a mistyped date" in warning for warning in outcome.warnings] == [True] * warns
+
+
+def test_the_nightly_run_does_not_double_a_mistyped_day_and_its_advice_works(cli, project, folder):
+    project.spec(folder, schedule=NIGHTLY).run("2026-1-5", [1])
+    project.run("2026-1-5", [2])  # a name that is there already can always be run again
+    project.upstream("2026-01-05", [2])
+    assert cli.follow(cli.error("run", project.path, "--partition", "2026-01-05")) == 1
+    project.run("2026-01-05")
+    assert ids(folder) == [2]
+
+
+def test_a_spec_without_a_schedule_may_name_its_partitions_as_it_likes(project, folder):
+    assert project.spec(folder).run("20260105", [1]).warnings == ()
+    assert "spells the published partition 20260105" in project.run("2026-01-05", [2]).warnings[0]
+
+
+def test_after_excludes_a_schedule_and_a_circle(tmp_path):
+    links = {"a": "b", "b": "a", "c": "c", "d": "a", "e": "elsewhere"}
+    for name, after in links.items():
+        text = f"{{name: {name}, after: {after}, source: {{python: 'x.py:y'}}, destinations: {{to: {name}}}}}"
+        (tmp_path / f"{name}.yaml").write_text(text)
+    (tmp_path / "f.yaml").write_text(text.replace("name: e", "name: f, schedule: '@daily'"))
+    found = load_folder(tmp_path)
+    assert list(found.specs) == ["d", "e"]
+    assert "either on a `schedule` or `after`" in found.problems[0]
+    assert ["would never end" in problem for problem in found.problems[1:]] == [True] * 3
+
+
+def test_a_generators_error_is_one_line_with_its_own_innermost_line(project, folder):
+    (project.folder / "helper.py").write_text("import json\n\ndef parse(text):\n    return json.loads(text)\n")
+    project.spec(folder, code="import helper\ndef generate(chunk):\n    yield helper.parse('{')\n")
+    with pytest.raises(GeneratorError, match=r"^chunk 0: the generator raised JSONDecodeError: .*helper.py, line 4\)$"):
+        project.run("a")
+
+
+def test_one_of_anything_is_singular(cli, project, folder, tmp_path):
+    messages = []
+    project.spec(folder).run("a", [1], progress=lambda event: messages.append(event.message))
+    repository = shardmill.Repository(folder.location, progress=lambda event: messages.append(event.message))
+    messages += map(str, [repository.status(), repository.verify(), repository.pull(tmp_path / "pulled")])
+    text = "\n".join([*messages, cli("inspect", folder.location).out])
+    assert not [noun for noun in ("shards", "rows", "files", "chunks", "partitions") if f" 1 {noun}" in text]
+    assert "Chunk 0" not in text
+
+
+def test_a_spec_can_be_loaded_in_place_of_its_primary(tmp_path, folder):
+    project = Project(tmp_path / "other").spec(folder, folder.another())
+    project.run("a", [1, 2])
+    assert shardmill.load(project.path).to_table()["id"].to_pylist() == [1, 2]

@@ -1,0 +1,198 @@
+"""The PyTorch dataset. Skipped where torch is not installed; CI installs it."""
+
+import json
+import pickle
+import subprocess
+import sys
+from itertools import islice
+
+import ml_dtypes
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyarrow.compute import field
+
+import shardmill
+from tests.support.places import parquet_bytes
+from tests.support.training import ids_of, push_ids
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+def loader(dataset, workers, **options):
+    return torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=workers, **options)
+
+
+@pytest.mark.parametrize("workers", [0, 1, 5])
+def test_two_ranks_get_five_rows_each_with_any_number_of_workers(gcs, workers):
+    push_ids(gcs, range(7), "a")
+    push_ids(gcs, range(7, 10), "b")
+    dataset = shardmill.load(gcs.location)
+    shares = [list(loader(dataset.to_torch(2, True, rank=rank, world_size=2), workers)) for rank in (0, 1)]
+    assert [sorted(len(batch["id"]) for batch in share) for share in shares] == [[1, 2, 2]] * 2
+    assert sorted(ids_of(shares[0] + shares[1])) == list(range(10))
+    assert shares[0][0]["x"].dtype == torch.float32
+
+
+def test_tensors_are_columns_and_scalar_tensors_are_values(folder):
+    weights = torch.tensor([0.5, 1.5], requires_grad=True)
+    data = {
+        "x": torch.ones(2, 3, dtype=torch.float16),
+        "label": list(torch.tensor([8, 2], dtype=torch.int16)),
+        "boxes": [{"score": weight, "corners": torch.ones(1, 2)} for weight in weights],
+    }
+    shardmill.push(data, folder.location)
+    batch = next(shardmill.load(folder.location).batches(2))
+    assert (batch["x"].dtype, batch["label"].dtype, batch["label"].tolist()) == ("float16", "int16", [8, 2])
+    assert batch["boxes"].tolist() == [{"score": score, "corners": [[1, 1]]} for score in (0.5, 1.5)]
+
+
+@pytest.mark.parametrize("form", [lambda rows: rows, list, lambda rows: [list(row) for row in rows]])
+def test_every_bfloat16_is_stored_as_float32_and_comes_back_bit_for_bit(folder, form):
+    bits = torch.arange(-(2**15), 2**15).to(torch.int16).reshape(4, -1)
+    bits = bits if form is list else bits[:, 1::61].contiguous()
+    shardmill.push({"x": form(bits.view(torch.bfloat16))}, folder.location)
+    dataset = shardmill.load(folder.location)
+    assert next(dataset.batches(4))["x"][0].dtype == "float32"
+    (batch,) = loader(dataset.to_torch(4), 0)
+    rows = torch.stack(list(batch["x"]))
+    assert rows.dtype == torch.bfloat16 and torch.equal(rows.view(torch.int16), bits)
+
+
+def test_bfloat16_of_ml_dtypes_comes_back_as_bfloat16(folder):
+    values = np.array([1.5, -3e38], ml_dtypes.bfloat16)
+    shardmill.push({"array": values, "scalars": list(values)}, folder.location)
+    for column in next(iter(shardmill.load(folder.location).to_torch(2))).values():
+        assert column.dtype == torch.bfloat16 and column.tolist() == values.astype("f4").tolist()
+
+
+def test_a_column_is_bfloat16_only_while_all_its_values_are(folder):
+    def dtype(place):
+        return next(iter(loader(shardmill.load(place.location).to_torch(1), 0)))["x"].dtype
+
+    narrow, wide = {"x": torch.ones(1, dtype=torch.bfloat16)}, {"x": torch.tensor([0.1])}
+    shardmill.push([narrow, narrow], folder.location, "a")
+    assert dtype(folder) == torch.bfloat16
+    shardmill.push(wide, folder.location, "b")
+    assert dtype(folder) == torch.float32
+    other = folder.another()
+    shardmill.push([narrow, wide, narrow], other.location)
+    assert dtype(other) == torch.float32
+
+
+def test_set_epoch_reaches_persistent_spawned_workers(hub):
+    shardmill.push({"id": range(200), "at": np.arange(200).astype("M8[ms]"), "s": ["a"] * 200}, hub.location)
+    dataset = shardmill.load(hub.location).to_torch(16, shuffle=True)
+    batches, orders = loader(dataset, 2, persistent_workers=True, multiprocessing_context="spawn"), []
+    for epoch in (0, 1, 0):
+        dataset.set_epoch(epoch)
+        orders.append(ids_of(batches))
+    assert orders[0] == orders[2] != orders[1] and sorted(orders[1]) == list(range(200))
+    assert len(batches) == 13
+
+
+def test_ranks_are_taken_from_torch_distributed(folder, tmp_path, monkeypatch):
+    push_ids(folder, range(101), "a")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    script = f"""
+import sys, torch, shardmill
+torch.distributed.init_process_group("gloo", "file://{tmp_path}/rendezvous", rank=int(sys.argv[1]), world_size=2)
+seen = []
+dataset = shardmill.load({folder.location!r}).to_torch(8, shuffle=True)
+for batch in torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=2):
+    torch.distributed.all_reduce(torch.ones(1))  # hangs if one rank has more steps than the other
+    seen += batch["id"].tolist()
+print(seen)
+"""
+    ranks = [subprocess.Popen([sys.executable, "-c", script, str(rank)], stdout=subprocess.PIPE) for rank in (0, 1)]
+    first, second = (json.loads(rank.communicate(timeout=120)[0].splitlines()[-1]) for rank in ranks)
+    assert len(first) == len(second) == 50 and not set(first) & set(second)
+
+
+def test_an_epoch_resumes_on_more_ranks_under_torch_distributed(folder, tmp_path, monkeypatch):
+    push_ids(folder, range(120), "a")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    script = f"""
+import json, pathlib, sys, torch, shardmill
+rank, world, workers = map(int, sys.argv[1:])
+torch.distributed.init_process_group("gloo", f"file://{tmp_path}/meet{{world}}", rank=rank, world_size=world)
+saved, seen = pathlib.Path("{tmp_path}/state.json"), []
+dataset = shardmill.load({folder.location!r}).to_torch(4 + world, shuffle=True, shuffle_bytes="12kB")
+if world == 3:
+    dataset.resume(json.loads(saved.read_text()))
+for step, batch in enumerate(torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=workers), 1):
+    torch.distributed.all_reduce(torch.ones(1))
+    seen += batch["id"].tolist()
+    if world == 2 and step == 3:
+        if rank == 1:
+            saved.write_text(json.dumps(dataset.state_after(step)))
+        break
+print(seen)
+"""
+    seen = []
+    for world, workers in [(2, 2), (3, 0)]:
+        commands = [[sys.executable, "-c", script, str(rank), str(world), str(workers)] for rank in range(world)]
+        ranks = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
+        seen += [json.loads(rank.communicate(timeout=120)[0].splitlines()[-1]) for rank in ranks]
+    assert list(map(len, seen)) == [18, 18, 28, 28, 28] and sorted(np.concatenate(seen)) == list(range(120))
+
+
+def test_a_real_loader_resumes_in_the_middle_of_a_round_of_its_workers(folder):
+    push_ids(folder, range(100), "a")
+    first, second = (shardmill.load(folder.location).to_torch(7, True, shuffle_bytes="12kB") for _ in range(2))
+    first.set_epoch(2)
+    whole = list(loader(first, 3))
+    second.resume(first.state_after(4))
+    assert second.epoch == 2 and ids_of(loader(second, 3)) == ids_of(whole[4:])
+    second.set_epoch(3)
+    assert sorted(ids_of(loader(second, 0))) == list(range(100))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stateful_loader_resumes_in_the_same_order(folder, workers):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+
+    def start():
+        dataset = shardmill.load(folder.location).to_torch(7, True, shuffle_bytes="12kB", filter=field("id") > 3)
+        return stateful.StatefulDataLoader(dataset, batch_size=None, num_workers=workers)
+
+    push_ids(folder, range(100), "a")
+    first, second = start(), start()
+    seen = ids_of(islice(first, 5))
+    second.load_state_dict(first.state_dict())
+    assert seen + ids_of(second) == ids_of(start()) and sorted(ids_of(second)) == list(range(4, 100))
+
+
+def test_workers_that_are_forked_while_the_parent_prefetches_read(gcs):
+    shardmill.push({"id": np.arange(400_000)}, gcs.location, shard_size="20kB")
+    dataset = shardmill.load(gcs.location)
+    for epoch in range(4):
+        with dataset.batches(10, True, epoch=epoch, shuffle_bytes="4MB") as training:
+            next(training)
+            assert sum(len(batch["id"]) for batch in loader(dataset.to_torch(50_000, True), 2, timeout=60)) == 400_000
+
+
+def test_set_epoch_reaches_the_persistent_workers_of_an_unpickled_dataset(folder):
+    push_ids(folder, range(50), "a")
+    dataset = pickle.loads(pickle.dumps(shardmill.load(folder.location).to_torch(8, shuffle=True)))
+    batches = loader(dataset, 1, persistent_workers=True)
+    first = ids_of(batches)
+    dataset.set_epoch(1)
+    assert first != ids_of(batches)
+
+
+@pytest.mark.parametrize("writer", ["shardmill", "pyarrow"])
+def test_a_column_is_the_same_kind_of_object_in_every_batch(folder, writer):
+    pairs = pa.list_(pa.float32(), 2)
+    first = {"id": [0, 1], "n": [5, 6], "t": pa.array([[1, 2], [3, 4]], pairs), "early": [1.5, 2.5]}
+    second = {"id": [2, 3], "n": [7, None], "t": pa.array([None, [5, 6]], pairs)}
+    for name, columns in {"a": first, "b": second}.items():
+        if writer == "shardmill":
+            shardmill.push(columns, folder.location, name, allow_new_columns=True)
+        else:
+            folder.put(f"{name}.parquet", parquet_bytes(columns))
+    batches = list(loader(shardmill.load(folder.location).to_torch(1), 1))
+    kinds = {name: {type(batch[name]) for batch in batches} for name in first}
+    assert kinds == {"id": {torch.Tensor}} | {name: {np.ma.MaskedArray} for name in ("n", "t", "early")}
+    assert [batch["n"].tolist() for batch in batches] == [[5], [6], [7], [None]]

@@ -1,0 +1,530 @@
+"""Damaged metadata is called damaged, stops every writer, costs no file, and can be mended as the message says."""
+
+import json
+import re
+
+import pytest
+
+import shardmill
+from shardmill import Repository, ShardmillError
+from shardmill.metadata.records import name_of_bytes
+from shardmill.pipeline.local import complete
+from tests.support.faults import before_first_write
+from tests.support.places import parquet_bytes
+from tests.support.projects import GENERATOR, ids
+from tests.support.releases import store_fixture, store_replaced
+
+HEAD = "_shardmill/head.json"
+STRAY = "data/train/partition=z/000000000-0123456789abcdef.parquet"
+
+
+def filled(place, format):
+    """Partition a with 100 and 101, and c with 20 and 21, after a replacement and a drop."""
+    if format == 1:
+        store_replaced(place)
+        return place
+    for name, rows in {"a": range(6), "b": range(10, 13), "c": [20, 21]}.items():
+        shardmill.push({"id": rows}, place.location, name)
+    shardmill.push({"id": [100, 101]}, place.location, "a", replace=True)
+    Repository(place.location).drop("b")
+    return place
+
+
+def paths_in(place, folder):
+    return sorted(path for path in place.files() if path.startswith(f"_shardmill/{folder}/"))
+
+
+HARM = {
+    "one bit": lambda head: head.replace(b'"partitions"', b'"partitionr"'),
+    "emptied": lambda head: b'{"format":1}',
+    "cut": lambda head: head[:40],
+    "blank": lambda head: b"",
+}
+
+
+@pytest.mark.parametrize("format", [1, 2])
+@pytest.mark.parametrize("harm", HARM)
+def test_a_damaged_head_stops_everything_until_it_is_repaired(cli, place, harm, format):
+    filled(place, format)
+    files = place.files()
+    place.put(HEAD, HARM[harm](place.head()))
+    damaged = place.files()
+    with pytest.raises(ShardmillError, match=r"head\.json is damaged"):
+        shardmill.load(place.location)
+    with pytest.raises(ShardmillError, match=r"head\.json is damaged"):
+        shardmill.push({"id": [1]}, place.location, "d")
+    for command in (["gc", "--grace", "0"], ["drop", "--partition", "a"], ["inspect"], ["verify"]):
+        message = cli.error(command[0], place.location, *command[1:])
+        assert "head.json is damaged" in message
+    assert place.files() == damaged
+
+    assert cli.follow(message) == 1
+    assert ids(place) == place.globbed() == [100, 101, 20, 21]
+    assert files.keys() <= place.files().keys()
+
+
+def test_no_single_bit_of_a_head_can_change_unnoticed(folder):
+    shardmill.push({"id": [1]}, folder.location, "a")
+    head = folder.head()
+    for position in range(len(head)):
+        folder.put(HEAD, head[:position] + bytes([head[position] ^ 1 << position % 8]) + head[position + 1 :])
+        with pytest.raises(ShardmillError, match="is damaged"):
+            shardmill.load(folder.location)
+
+
+def test_an_earlier_head_that_was_put_back_is_damage(cli, place):
+    shardmill.push({"id": [1]}, place.location, "a")
+    earlier = place.head()
+    shardmill.push({"id": [2]}, place.location, "b")
+    place.put(HEAD, earlier)
+    with pytest.raises(ShardmillError, match="the log has later commits"):
+        shardmill.push({"id": [3]}, place.location, "c")
+    cli.follow(cli.error("gc", place.location, "--grace", "0"))
+    assert ids(place) == [1, 2]
+
+
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_head_that_is_deleted_during_a_run_refuses_the_publish(cli, project, place, format):
+    project.spec(filled(place, format), code=GENERATOR).upstream("d", [30])
+    run = project.planned("d")
+    place.put(HEAD, None)
+    with pytest.raises(ShardmillError, match=r"head\.json is not there, though there are shards") as refusal:
+        complete(run)
+    assert place.head() is None
+    cli.follow(str(refusal.value))
+    project.run("d")
+    assert ids(place) == place.globbed() == [100, 101, 20, 21, 30]
+
+
+def test_a_head_that_is_deleted_at_the_moment_of_the_commit_refuses_it(cli, place, monkeypatch):
+    shardmill.push({"id": [1]}, place.location, "a")
+    before_first_write(place, monkeypatch, "head.json", lambda: place.put(HEAD, None))
+    with pytest.raises(ShardmillError, match=r"head\.json is not there") as refusal:
+        shardmill.push({"id": [2]}, place.location, "b")
+    assert place.globbed() == [1]
+    advice = str(refusal.value)
+    if not hasattr(place, "repo"):  # its record was stored, and might have landed
+        question = cli.error("verify", place.location, "--repair")
+        assert "keeps the push of partition b" in question
+        advice = question.splitlines()[-1]
+    cli.follow(advice)
+    assert ids(place) == [1]
+    shardmill.push({"id": [2]}, place.location, "b")
+    assert ids(place) == place.globbed() == [1, 2]
+
+
+@pytest.mark.parametrize(("choice", "rows"), [(1, [2]), (2, [1])])
+def test_where_the_last_step_is_in_doubt_repair_asks_and_deletes_nothing(cli, gcs, choice, rows):
+    shardmill.push({"id": [1]}, gcs.location, "a")
+    gcs.server.fail_always("move", 403)
+    with pytest.raises(ShardmillError):
+        shardmill.push({"id": [2]}, gcs.location, "a", replace=True)
+    gcs.server.faults.clear()
+    gcs.put(HEAD, None)
+    files = gcs.files()
+    question = cli.error("verify", gcs.location, "--repair").splitlines()
+    assert gcs.files() == files and len(question) == 3
+    cli.follow(question[choice])
+    cli.json("gc", gcs.location)
+    assert ids(gcs) == gcs.globbed() == rows
+    assert len(gcs.shards()) + len(paths_in(gcs, "held")) == 2
+
+
+def test_a_commit_whose_shards_have_begun_to_move_has_landed(cli, gcs):
+    shardmill.push({"id": [1]}, gcs.location, "a")
+    gcs.server.fail_always("move", 403, matching="pending")
+    with pytest.raises(ShardmillError):
+        shardmill.push({"id": [2]}, gcs.location, "b")
+    gcs.server.faults.clear()
+    gcs.put(HEAD, None)
+    assert cli.json("verify", gcs.location, "--repair")["rows"] == 2
+
+
+def test_a_first_publish_that_crashed_has_published_nothing(cli, gcs):
+    gcs.server.fail_always("upload", 403, matching='head.json"')
+    with pytest.raises(ShardmillError):
+        shardmill.push({"id": [1]}, gcs.location, "a")
+    gcs.server.faults.clear()
+    assert "holds no shardmill dataset" in cli.error("verify", gcs.location)
+    shardmill.push({"id": [2]}, gcs.location, "b")
+    cli.json("gc", gcs.location, "--grace", "0")
+    assert ids(gcs) == [2] and paths_in(gcs, "held") == paths_in(gcs, "pending") == []
+
+
+def test_an_emptied_dataset_whose_head_is_lost_is_not_taken_for_a_new_one(cli, place):
+    shardmill.push({"id": [1]}, place.location, "a")
+    Repository(place.location).drop("a")
+    place.put(HEAD, None)
+    cli.follow(cli.error("gc", place.location, "--grace", "0"))
+    assert cli.json("verify", place.location)["rows"] == 0
+
+
+@pytest.mark.parametrize("lost", [slice(1, 3), slice(0, 4)], ids=["two records", "all but the last"])
+def test_with_the_head_and_part_of_the_log_lost_the_last_record_proves_what_is_published(cli, place, lost):
+    for path in [HEAD, *paths_in(filled(place, 2), "log")[lost]]:
+        place.put(path, None)
+    assert "from its log" in cli("verify", place.location, "--repair").out
+    shardmill.push({"id": [30]}, place.location, "d")
+    assert ids(place) == place.globbed() == [100, 101, 20, 21, 30]
+    assert cli.json("verify", place.location)["ok"]
+
+
+def blank(place, *numbers):
+    """Empty the head, and the records of the log with these numbers."""
+    records = paths_in(place, "log")
+    for path in (HEAD, *(records[number - 1] for number in numbers)):
+        place.put(path, b"")
+
+
+def replace(place, partition, row):
+    return shardmill.push({"id": [row]}, place.location, partition, replace=True).snapshot
+
+
+def ids_at(place, snapshot):
+    return shardmill.load(place.location, snapshot=snapshot).to_table()["id"].to_pylist()
+
+
+def answer(cli, place, words):
+    """Let a repair ask, and give the one answer that has these words."""
+    files = place.files()
+    question = cli.error("verify", place.location, "--repair")
+    assert place.files() == files
+    (line,) = [line for line in question.splitlines() if words in line]
+    cli.follow(line)
+    cli.json("gc", place.location, "--grace", "0")
+
+
+def test_without_a_log_the_shards_say_what_is_published(cli, folder):
+    Repository(filled(folder, 2).location).gc(grace=0)
+    for path in [HEAD, *paths_in(folder, "log")]:
+        folder.put(path, None)
+    assert "from the shards in data/" in cli("verify", folder.location, "--repair").out
+    assert ids(folder) == folder.globbed() == [100, 101, 20, 21]
+
+
+@pytest.mark.parametrize(
+    ("words", "rows"), [("keeps 2 partitions", [100, 101, 20, 21]), ("partition b", [100, 101, 10, 11, 12, 20, 21])]
+)
+def test_without_a_log_a_partition_whose_shards_are_held_is_neither_dropped_nor_kept_unasked(cli, folder, words, rows):
+    for path in [HEAD, *paths_in(filled(folder, 2), "log")]:
+        folder.put(path, None)
+    answer(cli, folder, words)
+    assert ids(folder) == folder.globbed() == rows
+
+
+@pytest.mark.parametrize("content", [None, b""], ids=["missing", "blank"])
+@pytest.mark.parametrize(
+    ("words", "rows"), [("drops partition b", [100, 101, 20, 21]), ("as commit 4", [100, 101, 10, 11, 12, 20, 21])]
+)
+def test_a_drop_whose_record_was_lost_with_the_head_is_neither_kept_nor_undone_unasked(
+    cli, folder, content, words, rows
+):
+    for path in (HEAD, paths_in(filled(folder, 2), "log")[-1]):
+        folder.put(path, content)
+    answer(cli, folder, words)
+    assert ids(folder) == folder.globbed() == rows
+
+
+def test_a_restore_whose_record_was_lost_with_the_head_is_not_undone_unasked(cli, folder):
+    first, _ = replace(folder, "a", 1), replace(folder, "a", 2)
+    Repository(folder.location).restore(first)
+    blank(folder, 3)
+    answer(cli, folder, first)
+    assert ids(folder) == folder.globbed() == [1]
+
+
+def replace_until_the_old_shard_has_left(gcs):
+    """Partition b holds 1. Partition a holds 3 in place of 2, and neither of those shards is in data/."""
+    replace(gcs, "b", 1)
+    replace(gcs, "a", 2)
+    gcs.server.fail_always("move", 403, skip=1)
+    with pytest.raises(ShardmillError, match="403"):
+        replace(gcs, "a", 3)
+    gcs.server.faults.clear()
+    assert (ids(gcs), gcs.globbed()) == ([3, 1], [1])
+
+
+@pytest.mark.parametrize("numbers", [[], [1]])
+def test_a_pending_record_is_used_though_older_ones_are_damaged(cli, gcs, numbers):
+    replace_until_the_old_shard_has_left(gcs)
+    blank(gcs, *numbers)
+    assert cli.json("verify", gcs.location, "--repair")["ok"]
+    cli.json("gc", gcs.location, "--grace", "0")
+    assert ids(gcs) == gcs.globbed() == [3, 1]
+
+
+def test_rows_whose_pending_record_is_damaged_are_offered(cli, gcs):
+    replace_until_the_old_shard_has_left(gcs)
+    manifest = gcs.published()["a"]
+    gcs.put(paths_in(gcs, "pending")[0], b"")
+    blank(gcs)
+    answer(cli, gcs, manifest)
+    assert ids(gcs) == gcs.globbed() == [3, 1]
+
+
+def test_sync_does_not_mend_a_head_at_the_cost_of_rows_that_its_source_never_had(cli, folder, gcs):
+    replace(folder, "b", 1)
+    replace_until_the_old_shard_has_left(gcs)
+    blank(gcs, 1, 2)
+    files = gcs.files()
+    question = cli.error("sync", folder.location, gcs.location)
+    assert gcs.files() == files
+    cli.follow(next(line for line in question.splitlines() if "keeps the push" in line))
+    assert ids(gcs) == gcs.globbed() == [3, 1]
+
+
+def test_a_head_that_sync_mends_keeps_its_tags(cli, folder):
+    good = folder.another()
+    for place in (good, folder):
+        replace(place, "a", 1)
+        Repository(place.location).tag("v1")
+        replace(place, "a", 2)
+        replace(place, "a", 1)
+        replace(place, "a", 2)
+    blank(folder, 5)
+    cli.json("sync", good.location, folder.location)
+    cli.json("gc", folder.location, "--grace", "0")
+    assert (ids(folder), ids_at(folder, "v1")) == ([2], [1]) and cli.json("verify", folder.location)["ok"]
+
+
+@pytest.mark.parametrize("numbers", [[1], [2], [1, 2, 3], [2, 3], [1, 3, 5], [1, 2, 3, 5]], ids=str)
+@pytest.mark.parametrize("is_head_damaged", [True, False])
+def test_a_tag_that_a_sound_record_names_keeps_its_rows(cli, folder, numbers, is_head_damaged):
+    snapshots = [replace(folder, "z", 0), replace(folder, "a", 1), replace(folder, "a", 2)]
+    Repository(folder.location).tag("v1", snapshots[1])
+    replace(folder, "a", 3)
+    replace(folder, "b", 4)
+    head = folder.head()
+    blank(folder, *numbers)
+    if not is_head_damaged:
+        folder.put(HEAD, head)
+    assert cli.json("verify", folder.location, "--repair")["ok"]
+    assert ids_at(folder, snapshots[2]) == [2, 0]  # the tag's own record lies between the gaps
+    cli.json("gc", folder.location, "--grace", "0")
+    assert (ids(folder), ids_at(folder, "v1")) == ([3, 4, 0], [1, 0])
+
+
+def test_a_tag_whose_record_is_still_pending_is_kept(cli, gcs):
+    first, _ = replace(gcs, "a", 1), replace(gcs, "a", 2)
+    gcs.server.fail_always("move", 403)
+    with pytest.raises(ShardmillError, match="403"):
+        Repository(gcs.location).tag("v1", first)
+    gcs.server.faults.clear()
+    blank(gcs)
+    assert cli.json("verify", gcs.location, "--repair")["ok"]
+    cli.json("gc", gcs.location, "--grace", "0")
+    assert (ids(gcs), ids_at(gcs, "v1")) == ([2], [1])
+
+
+def test_on_the_hub_lost_records_come_back_from_earlier_revisions(cli, hub):
+    replace(hub, "a", 1)
+    Repository(hub.location).tag("v1")
+    replace(hub, "a", 2)
+    records = {path: hub.files()[path] for path in paths_in(hub, "log")}
+    for path in (HEAD, *records):
+        hub.put(path, None)
+    assert cli.json("verify", hub.location, "--repair")["ok"]
+    assert (ids(hub), ids_at(hub, "v1")) == ([2], [1]) and records.items() <= hub.files().items()
+
+
+@pytest.mark.parametrize("numbers", [[1, 2, 3], [1, 2, 3, 4]], ids=str)
+def test_a_replica_that_missed_a_restore_does_not_look_newer_once_the_records_of_it_are_lost(cli, folder, numbers):
+    both = [folder.location, folder.another().location]
+    first, _ = (shardmill.push({"id": [row]}, both, "a", replace=True).snapshot for row in (1, 2))
+    Repository(folder.location).restore(first)
+    last = shardmill.push({"id": [3]}, both, "b").snapshot
+    blank(folder, *numbers)
+    Repository(folder.location).verify(repair=True, snapshot=last)
+    (problem,) = Repository(both).verify().problems
+    assert "neither copy is known" in problem and ids(folder) == [1, 3]
+
+
+def test_a_replica_that_missed_a_drop_does_not_look_newer_once_the_records_of_it_are_lost(cli, folder):
+    replica = folder.another()
+    shardmill.push({"id": [1]}, [folder.location, replica.location], "a")
+    Repository(folder.location).drop("a")
+    shardmill.push({"id": [2]}, [folder.location, replica.location], "b")
+    blank(folder, 1, 2)
+    (problem,) = Repository([folder.location, replica.location]).verify(repair=True).problems
+    assert "neither copy is known" in problem and ids(folder) == [2]
+
+
+def test_sync_mends_a_head_that_cannot_be_rebuilt_in_place(cli, folder, remote):
+    good = filled(folder, 1)
+    filled(remote, 1).put(HEAD, b"")
+    remote.put(next(path for path in paths_in(remote, "manifests") if "/c/" in path), None)
+    assert "match none of its manifests" in cli.error("verify", remote.location, "--repair")
+    assert cli.json("sync", good.location, remote.location)["copied_shards"] == 0
+    assert cli.json("verify", remote.location)["rows"] == 4
+
+
+@pytest.mark.parametrize("rows", [[1, 2], [3]], ids=["the same rows", "other rows"])
+@pytest.mark.parametrize("content", [None, b'{"spl'], ids=["missing", "cut"])
+def test_running_a_partition_again_mends_its_manifest(cli, project, place, content, rows):
+    project.spec(place).run("a", [1, 2])
+    place.put(paths_in(place, "manifests")[0], content)
+    assert "Run or push partition a again" in cli.error("verify", place.location)
+    project.run("b", [7])
+    cli.json("gc", place.location, "--grace", "0")
+    project.run("a", rows)
+    assert ids(place) == place.globbed() == [*rows, 7]
+    assert cli.json("verify", place.location, "--deep")["ok"]
+
+
+def test_pushing_again_mends_a_manifest_unless_that_would_lose_another_split(place):
+    shardmill.push({"id": [1]}, place.location, "a")
+    place.put(paths_in(place, "manifests")[0], None)
+    shardmill.push({"id": [1]}, place.location, "a")
+    assert ids(place) == [1]
+    shardmill.push({"id": [2]}, place.location, "a", split="test")
+    place.put(f"_shardmill/manifests/a/{place.published()['a']}.json", b"")
+    with pytest.raises(ShardmillError, match="would lose split test"):
+        shardmill.push({"id": [1]}, place.location, "a")
+    assert sorted(place.globbed()) == [1, 2]
+
+
+@pytest.mark.parametrize("numbers", [[0], [3], [4], [1, 3]])
+def test_a_damaged_log_is_reported_and_the_advice_mends_it(cli, place, numbers):
+    records = paths_in(filled(place, 2), "log")
+    for number in numbers:
+        place.put(records[number], place.files()[records[number]][:30])
+    assert ids(place) == [100, 101, 20, 21]
+    message = cli.error("verify", place.location)
+    assert f"{records[numbers[-1]]} is damaged" in message
+    cli.follow(message)
+    cli.json("gc", place.location, "--grace", "0")
+    place.put(HEAD, None)
+    assert "from its log" in cli("verify", place.location, "--repair").out
+    assert ids(place) == place.globbed() == [100, 101, 20, 21]
+
+
+def test_a_damaged_history_record_of_format_1_is_reported_and_the_advice_mends_it(cli, object_store):
+    record = paths_in(filled(object_store, 1), "history")[0]
+    object_store.put(record, object_store.files()[record][:30])
+    files = object_store.files()
+    cli.json("gc", object_store.location, "--grace", "0")
+    assert object_store.files().items() >= files.items()
+    assert f"{record} is damaged" in (error := cli.error("verify", object_store.location))
+    cli.follow(error)
+    cli.json("gc", object_store.location, "--grace", "0")
+    assert ids(object_store) == [100, 101, 20, 21] and paths_in(object_store, "held") == []
+
+
+def test_a_shard_that_no_commit_removed_stays_and_is_reported(cli, place):
+    beside = STRAY.replace("=z", "=a")
+    shardmill.push({"id": [1]}, place.location, "a")
+    for path in (STRAY, beside):
+        place.put(path, parquet_bytes({"id": [9]}))
+    shardmill.push({"id": [2]}, place.location, "a", replace=True)
+    cli.json("drop", place.location, "--partition", "a")
+    (collected,) = cli.json("gc", place.location, "--grace", "0")["destinations"].values()
+    assert sorted(place.shards()) == collected["unknown"] == [beside, STRAY]
+
+
+def with_new_field_in_manifest(place):
+    """As a later release might write it, with its own spacing too."""
+    old = f"_shardmill/manifests/a/{place.published()['a']}.json"
+    manifest = json.loads(place.files()[old])
+    manifest["splits"]["train"]["shards"][0]["origin"] = "a later release"
+    data = json.dumps(manifest, indent=1).encode()
+    place.put(re.sub(r"\w+\.json", f"{name_of_bytes(data)}.json", old), data)
+    place.edit_head(lambda head: head["partitions"]["a"].update(manifest=name_of_bytes(data)))
+    return data
+
+
+def test_a_manifest_with_an_unknown_field_is_read_and_copied_byte_for_byte_or_refused(cli, place, tmp_path):
+    shardmill.push({"id": [1]}, place.location, "a")
+    data = with_new_field_in_manifest(place)
+    pushed, synced = place.another(), place.another()
+    shardmill.push({"id": [1]}, [place.location, pushed.location], "a")
+    cli.json("sync", place.location, synced.location)
+    for copy in (place, pushed, synced):
+        assert ids(copy) == [1] and data in copy.files().values()
+    with pytest.raises(ShardmillError, match=r"has the field 'splits.train.shards.0.origin'.*Upgrade shardmill"):
+        shardmill.push({"id": [2]}, place.location, "a", split="test")
+    assert place.published() == synced.published()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda head: head.update(owner="a later release"),
+        lambda head: head["partitions"]["a"]["splits"]["train"].update(sorted_by="id"),
+        lambda head: head.update(writer=4),
+    ],
+    ids=["field", "inner field", "writer"],
+)
+def test_a_head_from_a_later_release_is_read_but_never_written(cli, place, edit, tmp_path):
+    shardmill.push({"id": [1]}, place.location, "a")
+    place.edit_head(edit)
+    files, other = place.files(), place.another()
+    assert ids(place) == [1] and cli.json("verify", place.location)["ok"]
+    assert cli.json("pull", place.location, tmp_path / "pulled")["fetched_files"] == 1
+    with pytest.raises(ShardmillError, match="Upgrade shardmill"):
+        shardmill.push({"id": [2]}, [other.location, place.location], "b")
+    for command in (["gc", "--grace", "0"], ["drop", "--partition", "a"], ["sync", other.location]):
+        assert "Upgrade shardmill" in cli.error(command[0], place.location, *command[1:])
+    assert place.files() == files and other.head() is None
+
+
+def test_a_format_1_head_that_does_not_account_for_a_shard_is_damaged(cli, folder):
+    store_fixture(folder, "format-1").put(STRAY, parquet_bytes({"id": [9]}))
+    assert f"neither it nor any earlier head names {STRAY}" in cli.error("gc", folder.location, "--grace", "0")
+    assert STRAY in folder.files()
+
+
+MISSPELLINGS = {
+    "partition": (b'"c":{"manifest"', b'"g":{"manifest"'),
+    "repeated partition": (b'"c":{"manifest"', b'"a":{"manifest"'),
+    "manifest": (b'"manifest":"ccffe5', b'"manifest":"ccffe7'),
+    "split": (b'"train"', b'"traio"'),
+    "rows": (b'"rows":2', b'"rows":3'),
+}
+
+
+@pytest.mark.parametrize("what", MISSPELLINGS)
+def test_one_wrong_bit_in_a_value_of_a_format_1_head_costs_no_file(cli, place, what):
+    filled(place, 1).put(HEAD, place.head().replace(*MISSPELLINGS[what], 1))
+    files = {path: data for path, data in place.files().items() if "/runs/" not in path}
+    with pytest.raises(ShardmillError, match=r"head\.json is damaged"):
+        shardmill.push({"id": [1]}, place.location, "d")
+    message = cli.error("gc", place.location, "--grace", "0")
+    assert "head.json is damaged" in message and files.items() <= place.files().items()
+    cli.follow(message)
+    assert ids(place) == [100, 101, 20, 21]
+
+
+def test_an_earlier_head_that_is_put_back_during_a_run_refuses_the_publish(cli, project, place):
+    project.spec(place).run("a", [1])
+    earlier = place.head()
+    project.run("b", [2])
+    run = project.upstream("c", [3]).planned("c")
+    place.put(HEAD, earlier)
+    with pytest.raises(ShardmillError, match="the log has later commits") as refusal:
+        complete(run)
+    cli.follow(str(refusal.value))
+    project.run("c")
+    assert ids(place) == [1, 2, 3]
+
+
+def test_a_partition_whose_record_was_lost_with_the_head_is_found_again(cli, place):
+    shardmill.push({"id": [30]}, filled(place, 2).location, "d")
+    for path in (HEAD, paths_in(place, "log")[-1]):
+        place.put(path, None)
+    assert cli.json("verify", place.location, "--repair")["ok"]
+    assert ids(place) == [100, 101, 20, 21, 30]
+
+
+def test_a_stray_shard_in_format_1_is_named_as_the_one_file_to_move(cli, folder):
+    stray = STRAY.replace("=z", "=c")
+    filled(folder, 1).put(stray, parquet_bytes({"id": [9]}))
+    assert f"move {stray}, which no manifest names, out" in cli.error("verify", folder.location, "--repair")
+    folder.put(stray, None)
+    assert cli.json("verify", folder.location)["ok"]
+
+
+def test_verify_names_the_destination_that_can_mend_a_shard(cli, project, gcs, hub):
+    project.spec(gcs, hub).run("a", [1])
+    gcs.put(min(gcs.shards()), None)
+    assert cli.follow(cli.error("verify", project.path)) == 1
+    assert gcs.shards() == hub.shards()

@@ -1,0 +1,103 @@
+"""A short batch of the simulation, and proof that it can fail. `make soak` runs many more."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from shardmill.repo import commit, replication
+from shardmill.repo.backends import object_store
+from shardmill.repo.lineage import Precedence
+from shardmill.repo.repair.lost_head import LostHead
+from shardmill.repo.repair.salvage import Salvage
+from shardmill.repo.transaction import Transaction
+from shardmill.upkeep import sync
+from tests.simulation.schedule import failure_of, failures_of
+from tests.support.projects import ROOT
+
+
+@pytest.mark.parametrize("first", [0, 100])
+@pytest.mark.slow
+def test_no_schedule_breaks_a_guarantee_or_a_rule(first):
+    assert failures_of(range(first, first + 100)) == []
+
+
+def test_a_seed_gives_the_same_schedule_in_any_process():
+    command = [sys.executable, "-m", "tests.simulation", "--replay", "7"]
+    first, second = (
+        subprocess.check_output(command, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": salt}) for salt in "12"
+    )
+    assert first == second and first.count(b"\n") > 100
+
+
+def gc_deletes_what_it_first_listed(monkeypatch):
+    def sweep(storage, garbage, look_again):
+        return [entry for entry in garbage if storage.delete(entry.path)]
+
+    monkeypatch.setattr(object_store, "sweep", sweep)
+
+
+def sync_copies_what_it_first_read(monkeypatch):
+    copy = Transaction.copy
+
+    def stale_copy(self, read_source, *arguments):
+        source = read_source()
+        return copy(self, lambda: source, *arguments)
+
+    monkeypatch.setattr(Transaction, "copy", stale_copy)
+    monkeypatch.setattr(sync, "precedence_of", lambda *_: Precedence.DIVERGED)
+
+
+def a_drop_passes_over_a_replica_that_lacks_the_partition(monkeypatch):
+    transitions = commit._transitions
+
+    def without_lineages(base, proposal):
+        return {name: change for name, change in transitions(base, proposal).items() if change.changes_manifest}
+
+    monkeypatch.setattr(commit, "_transitions", without_lineages)
+    monkeypatch.setattr(replication, "_has_changed", lambda *_: False)
+
+
+def repair_believes_data_without_asking(monkeypatch):
+    monkeypatch.setattr(LostHead, "_is_data_enough", lambda *_: True)
+
+
+def repair_passes_over_pending_records(monkeypatch):
+    monkeypatch.setattr(LostHead, "_was_prepared", lambda *_: False)
+
+
+def repair_gives_up_the_records_below_a_gap(monkeypatch):
+    segments_below = Salvage.segments_below
+
+    def only_the_newest(salvage, number):
+        return segments_below(salvage, number)[:1] if number > salvage.last_number else []
+
+    monkeypatch.setattr(Salvage, "segments_below", only_the_newest)
+
+
+@pytest.mark.parametrize(
+    ("remove_guard", "kinds", "broken_rule", "first_seed"),
+    [
+        (gc_deletes_what_it_first_listed, ["push", "gc"], "the head is whole", 0),
+        (sync_copies_what_it_first_read, ["run", "drop", "sync"], "a copy is never stale", 0),
+        (a_drop_passes_over_a_replica_that_lacks_the_partition, ["run", "drop"], "destinations agree: ({}, {'a'", 390),
+        (
+            repair_believes_data_without_asking,
+            ["push", "drop", "repair"],
+            "a repair loses no rows and brings none back",
+            0,
+        ),
+        (repair_passes_over_pending_records, ["push", "drop", "repair"], "a repair loses no rows", 0),
+        (repair_gives_up_the_records_below_a_gap, ["push", "tag", "repair"], "a repair uses every sound record", 0),
+    ],
+)
+@pytest.mark.slow
+def test_the_simulation_notices_when_a_guard_is_taken_out(
+    remove_guard, kinds, broken_rule, first_seed, monkeypatch, tmp_path
+):
+    remove_guard(monkeypatch)
+    seeds = range(first_seed, first_seed + 2000)  # some races take one schedule in several hundred
+    seed = next(seed for seed in seeds if broken_rule in (failure_of(seed, tmp_path, kinds) or ""))
+    monkeypatch.undo()
+    assert failure_of(seed, tmp_path, kinds) is None
