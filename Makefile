@@ -3,11 +3,14 @@ NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 PORT ?= 8080
 IN_PARALLEL := --quiet --numprocesses 2 --dist loadgroup
+# The tests whose results depend on the versions of the libraries.
+CLOSE_TO_LIBRARIES := arrow cli convert inputs metadata parquet spec storage airflow/test_parsing.py \
+	reader/test_scan.py reader/test_pieces.py test_right_values.py
 
 export AIRFLOW_HOME := $(CURDIR)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo up test test-lowest test-e2e soak lint bench bench-quick
+.PHONY: install demo up test test-slow test-lowest test-e2e soak lint bench bench-quick
 
 install: .venv/installed
 
@@ -45,8 +48,11 @@ up: install
 test: install
 	$(BIN)/pytest $(IN_PARALLEL)
 
+test-slow: install
+	$(BIN)/pytest $(IN_PARALLEL) -m "slow and not e2e"
+
 test-lowest: .venv/lowest/installed
-	.venv/lowest/bin/pytest $(IN_PARALLEL) -m "not e2e and not slow"
+	.venv/lowest/bin/pytest $(IN_PARALLEL) $(addprefix tests/,$(CLOSE_TO_LIBRARIES))
 
 # Needs PostgreSQL, Redis and Chromium on the machine; see docs/development.md.
 test-e2e: .venv/installed-extra .venv/old-readers/installed

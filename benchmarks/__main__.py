@@ -11,6 +11,7 @@ PARTS = (
     "scale",
     "quotas",
     "read",
+    "wide",
     "shuffle",
     "tokens",
     "overhead",

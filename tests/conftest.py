@@ -1,4 +1,5 @@
 import atexit
+import importlib.util
 import os
 import runpy
 import shutil
@@ -8,7 +9,6 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from shardmill import ShardmillError
 from tests.support.servers import QUIET_CLIENTS, GcsServer, HubServer, client_environment
 
 # The clients read their settings when they are imported, so the servers start before any test module loads.
@@ -39,15 +39,12 @@ def pytest_collection_modifyitems(items):
         items[:] = [item for item in items if item.path.name == "test_stores.py"]
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    """The oldest pyarrow that shardmill takes has one fault, which shardmill names."""
-    try:
-        return (yield)
-    except ShardmillError as error:
-        if "Upgrade pyarrow to 26" in str(error):
-            pytest.skip(str(error))
-        raise
+def pytest_terminal_summary(terminalreporter):
+    if not importlib.util.find_spec("torch"):
+        terminalreporter.write_line(
+            "PyTorch is not installed, so the tests of `to_torch` and of torch tensors were skipped. "
+            "To run them: .venv/bin/pip install torch torchdata"
+        )
 
 
 @pytest.fixture(autouse=True)
@@ -105,12 +102,17 @@ def each_transfer(request):
     return request.param
 
 
-@pytest.fixture(params=["folder", "gcs", "hub"])
+def _slow(*kinds):
+    return [pytest.param(kind, marks=pytest.mark.slow) for kind in kinds]
+
+
+@pytest.fixture(params=["folder", *_slow("gcs", "hub")])
 def place(request):
+    """`make test` tries logic on a folder. Each remote store has the contract in `storage/test_stores.py` there."""
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["folder", "gcs"])
+@pytest.fixture(params=["folder", *_slow("gcs")])
 def object_store(request):
     return request.getfixturevalue(request.param)
 

@@ -38,8 +38,16 @@ def states(run):
     return {task: state for task, state, *_ in run["tasks"]}
 
 
+def has_only_signed_requests(gcs):
+    return {"Bearer" in one.headers["Authorization"] for one in gcs.server.requests if one.route != "token"} == {True}
+
+
 @pytest.mark.parametrize(
-    ("mode", "stages"), [("staged", ["generate", "encode", "upload_gcs", "upload_hub"]), ("streaming", ["build"])]
+    ("mode", "stages"),
+    [
+        ("staged", ["generate", "encode", "upload_gcs", "upload_hub"]),
+        pytest.param("streaming", ["build"], marks=pytest.mark.slow),
+    ],
 )
 def test_flights_reach_both_destinations_and_every_reader(home, airflow, gcs, hub, folder, cli, mode, stages):
     name = home.example("flights", name=f"flights_{mode}", mode=mode, destinations=both(gcs, hub), airflow={"tasks": 2})
@@ -68,14 +76,13 @@ def test_flights_reach_both_destinations_and_every_reader(home, airflow, gcs, hu
     ]
     assert [sorted_rows(rows) for rows in readers] == [expected] * 7
 
-    assert all(
-        "Bearer" in request.headers["Authorization"] for request in gcs.server.requests if request.route != "token"
-    )
+    assert has_only_signed_requests(gcs)
     stored = b"".join([*gcs.files().values(), *(f.data for files in hub.repo.commits.values() for f in files.values())])
     written = stored.decode("latin1") + airflow.log + (home.folder / ".state" / "airflow.db").read_text("latin1")
     assert HUB.WRITE_TOKEN not in written and KEY.decode().splitlines()[1] not in written
 
 
+@pytest.mark.slow
 def test_spectrograms_come_up_in_datasets_as_array2d(home, airflow, gcs, hub):
     source = {"python": "spectrograms.py:generate", "chunks": 2, "params": {"wav_folder": "", "tones": 20}}
     name = home.example("spectrograms", source=source, mode="staged", destinations=both(gcs, hub), airflow={"tasks": 1})
@@ -93,6 +100,7 @@ def test_spectrograms_come_up_in_datasets_as_array2d(home, airflow, gcs, hub):
 
 
 @pytest.mark.parametrize("mode", ["staged", "streaming"])
+@pytest.mark.slow
 def test_an_incremental_dag_makes_only_new_items_and_takes_the_users_word_for_new_code(home, airflow, gcs, hub, mode):
     def run(words, comment="", **form):
         code = f"import uuid  # {comment}\ndef generate(chunk): yield {{'id': chunk.items, 'call': [uuid.uuid4().hex]}}"
@@ -145,7 +153,7 @@ def test_the_form_gives_a_trial_and_params_that_stay_text(home, airflow, gcs):
     trial = airflow.run(name, partition="a", limit=2)
     assert (trial["state"], states(trial)["verify"], states(trial)["publish"]) == ("success", "success", "skipped")
     assert "Trial, nothing published: partition a, 2 rows" in airflow.log
-    assert all(path.endswith(".held") for path in gcs.files())
+    assert {path.rpartition(".")[2] for path in gcs.files()} == {"held"}
 
     airflow.run(name, partition="b", param_word="${SECRET} {{ ds }}")
     assert ids(gcs, column="word") == ["${SECRET} {{ ds }}"] * 3
@@ -162,6 +170,7 @@ def test_the_form_gives_a_trial_and_params_that_stay_text(home, airflow, gcs):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_terminal_error_fails_in_plan_and_is_not_retried(home, airflow, folder, destination, message):
     run = airflow.run(counter(home, folder, "terminal", destinations={"to": destination}), partition="a")
     assert ["plan", "failed", 1, None] in run["tasks"] and message in airflow.log
@@ -195,6 +204,7 @@ def generate(chunk):
     assert "Reusing 2 of 3 chunks" in airflow.log and ids(hub) == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_staged_mode_stops_early_when_the_partition_will_not_fit(home, airflow, folder):
     size = shutil.disk_usage(home.folder).free // 5000
     (home.specs / "large.py").write_text(f"import numpy\ndef generate(chunk): yield {{'x': numpy.zeros({size // 8})}}")
@@ -204,6 +214,7 @@ def test_staged_mode_stops_early_when_the_partition_will_not_fit(home, airflow, 
 
 
 @pytest.mark.parametrize(("then", "state"), [("skip", "skipped"), ("fail", "failed")])
+@pytest.mark.slow
 def test_a_wait_for_input_ends_as_the_spec_says(home, airflow, folder, tmp_path, then, state):
     wait = {"timeout": "0s", "then": then, "marker": f"{tmp_path}/{{partition}}/_SUCCESS"}
     name = counter(home, folder, f"wait_{then}", source={"files": f"{tmp_path}/{{partition}}", "wait": wait})
@@ -214,6 +225,7 @@ def test_a_wait_for_input_ends_as_the_spec_says(home, airflow, folder, tmp_path,
     assert airflow.run(name, partition="a")["state"] == "success" and ids(folder) == [1]
 
 
+@pytest.mark.slow
 def test_input_that_may_not_be_read_is_not_skipped_as_late(home, airflow, folder, gcs):
     source = {"files": f"{gcs.location}/*.csv", "wait": {"timeout": "0s", "then": "skip"}}
     gcs.server.fail_always(status=403)
@@ -223,6 +235,7 @@ def test_input_that_may_not_be_read_is_not_skipped_as_late(home, airflow, folder
     )
 
 
+@pytest.mark.slow
 def test_the_audit_verifies_before_it_collects(home, airflow, folder, gcs):
     for name, place in {"sound": gcs, "damaged": folder}.items():
         shardmill.push({"id": [1]}, place.location)
@@ -242,9 +255,10 @@ def test_the_audit_verifies_before_it_collects(home, airflow, folder, gcs):
 def test_a_connection_to_gcs_needs_no_google_provider(home, airflow, gcs):
     name = counter(home, gcs, "own_type", destinations={"to": {"url": gcs.location, "connection": "own_type"}})
     assert airflow.run(name, partition="a")["state"] == "success" and KEY.decode().splitlines()[1] not in airflow.log
-    assert all("Bearer" in one.headers["Authorization"] for one in gcs.server.requests if one.route != "token")
+    assert has_only_signed_requests(gcs)
 
 
+@pytest.mark.slow
 def test_a_schedule_that_overwrites_its_day_warns_on_the_page_and_in_the_run(home, airflow, folder):
     name = counter(home, folder, "hourly", schedule="0 * * * *")
     tags, documentation = airflow(f"dag = parse().dags[{name!r}]\nresult = list(dag.tags), dag.doc_md")
@@ -258,6 +272,7 @@ def test_a_schedule_that_overwrites_its_day_warns_on_the_page_and_in_the_run(hom
     assert list(by_hour.published()) == ["2026-01-05T14", "2026-01-05T15"] and "more than once" not in airflow.log
 
 
+@pytest.mark.slow
 def test_a_failures_cause_is_an_error_line_of_its_own_that_says_what_to_clear(home, airflow, folder):
     (home.specs / "faulty.py").write_text("def rate():\n    return 1 / 0\ndef generate(chunk):\n    yield rate()\n")
     name = counter(home, folder, "faulty", source={"python": "faulty.py:generate"}, airflow={"retries": 0})
@@ -266,6 +281,7 @@ def test_a_failures_cause_is_an_error_line_of_its_own_that_says_what_to_clear(ho
     assert "ZeroDivisionError" in line and "faulty.py, line 2)" in line and "clear the task `plan`" in line
 
 
+@pytest.mark.slow
 def test_a_group_runs_twice_in_a_users_dag_and_ignores_that_dags_params(home, airflow, folder):
     spec = str(home.specs / f"{counter(home, folder, 'in.group', mode='staged')}.yaml")
     code = f"""
@@ -283,6 +299,7 @@ with DAG("blank"):
     assert list(folder.published()) == ["by-task", "left-2026-01-05"]
 
 
+@pytest.mark.slow
 def test_the_derived_example_is_made_from_the_same_day_of_flights(home, airflow, folder):
     home.example("flights", folder)
     shardmill.run(home.specs / "flights.yaml", "2026-01-05")
@@ -293,6 +310,7 @@ def test_the_derived_example_is_made_from_the_same_day_of_flights(home, airflow,
     assert not shardmill.run(home.specs / "delays.yaml", "2026-01-05").changed
 
 
+@pytest.mark.slow
 def test_params_arrive_exactly_and_in_their_declared_types(home, airflow, folder):
     (home.specs / "echo.py").write_text("def generate(chunk): yield {'params': [repr(chunk.params)]}")
     declared = {"seed": 1, "rate": 0.5, "sizes": [10, 20], "word": "x", "flag": False, "free": None, "n": "${N:-5}"}

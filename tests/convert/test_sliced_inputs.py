@@ -17,6 +17,7 @@ import pytest
 import shardmill
 from shardmill.arrow.schemas import tensor_type
 from shardmill.metadata.features import MEDIA, with_feature
+from tests.support.marks import needs_null_tensors
 
 EPOCH = dt.datetime(1970, 1, 1)
 NUMBERS = 20  # each value is made from a number below this
@@ -109,7 +110,7 @@ def nested_feature(dtype, nesting):
 
 
 @pytest.mark.parametrize("cuts", [(11, 37), (3, 4, 4, 21, 40)], ids=["slice", "chunks"])
-@pytest.mark.parametrize("nulls", [0, 0.2])
+@pytest.mark.parametrize("nulls", [0, pytest.param(0.2, marks=needs_null_tensors)])
 @pytest.mark.parametrize("conversion", CONVERSIONS.values(), ids=CONVERSIONS)
 def test_each_row_is_converted_from_its_own_values(folder, tmp_path, monkeypatch, conversion, nulls, cuts):
     monkeypatch.chdir(tmp_path)
@@ -149,7 +150,9 @@ HOLDERS = {
 }
 
 
-@pytest.mark.parametrize("declared", [None, {"dtype": "int32", "shape": [None, 3, 2]}])
+@pytest.mark.parametrize(
+    "declared", [pytest.param(None, marks=needs_null_tensors), {"dtype": "int32", "shape": [None, 3, 2]}]
+)
 @pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
 def test_a_slice_of_tensors_is_stored_whichever_library_holds_it(folder, monkeypatch, holder, declared):
     monkeypatch.setattr("shardmill.convert.batches.SLICE_BYTES", 500)
@@ -157,6 +160,7 @@ def test_a_slice_of_tensors_is_stored_whichever_library_holds_it(folder, monkeyp
     assert shardmill.load(folder.location).to_table()["x"].to_pylist() == tensors_of(range(11, 37))
 
 
+@needs_null_tensors
 def test_what_lies_under_a_null_row_is_no_part_of_the_rows(folder):
     def with_null_row(hidden):
         return {"x": pa.FixedSizeListArray.from_arrays(pa.array([*hidden, 1.0, 2.0]), 2, mask=pa.array([True, False]))}

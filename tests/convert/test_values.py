@@ -19,6 +19,7 @@ import shardmill
 from shardmill import ShardmillError
 from shardmill.arrow.digests import Digest
 from shardmill.arrow.sizes import row_sizes
+from tests.support.marks import needs_null_tensors
 from tests.support.places import Folder, load_dataset
 from tests.support.projects import ids
 from tests.support.random_tables import bits, random_table, schemas
@@ -86,6 +87,7 @@ def test_tensors_keep_dtype_and_shape_in_every_reader(folder, shape):
     assert load_dataset(folder, split="train").to_dict() == expected
 
 
+@needs_null_tensors
 def test_other_types_load_in_datasets(folder):
     table = pa.table(
         {

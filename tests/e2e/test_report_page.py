@@ -5,8 +5,7 @@ import pytest
 
 import shardmill
 from tests.e2e.chromium import blank_page, shoot
-from tests.insight.test_health import NIGHTLY
-from tests.support.nights import night
+from tests.support.nights import NIGHTLY, night
 from tests.support.places import store_partitions
 
 pytestmark = pytest.mark.e2e

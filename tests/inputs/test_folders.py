@@ -107,7 +107,7 @@ def test_a_rounded_column_is_still_marked_rounded_after_repacking(place, folder,
 def test_a_dataset_whose_publish_was_cut_short_is_not_pushed_with_its_old_rows(gcs, folder):
     shardmill.push({"id": [1]}, gcs.location, "a")
     gcs.server.fail_always("move", 403)
-    with pytest.raises(ShardmillError):
+    with pytest.raises(ShardmillError, match="moving data/.*: 403"):
         shardmill.push({"id": [2]}, gcs.location, "a", replace=True)
     with pytest.raises(ShardmillError, match="no part of its current snapshot"):
         shardmill.push(gcs.location, folder.location)

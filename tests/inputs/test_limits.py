@@ -5,7 +5,6 @@ import io
 import json
 import subprocess
 import sys
-import time
 
 import duckdb
 import numpy as np
@@ -74,6 +73,7 @@ def test_a_typed_file_that_nests_too_deep_is_refused(refusal, extension, depth):
 
 
 @on_linux
+@pytest.mark.slow
 def test_a_line_of_gigabytes_in_a_small_file_is_refused_within_the_memory_cap(tmp_path, folder):
     path = tmp_path / "a.txt.gz"
     path.write_bytes(gzip.compress(b"a" * 10**7) * 500)
@@ -143,20 +143,16 @@ def test_delimiters_between_quotes_are_not_columns(cli, tmp_path, folder):
     assert shardmill.load(folder.location).to_table().to_pydict() == {"n": [1], "t": ["a," * 60_000]}
 
 
-def test_reading_takes_time_in_proportion_to_the_columns(tmp_path):
-    def seconds(columns):
-        path = tmp_path / f"{columns}.parquet"
-        pq.write_table(pa.table([pa.array([1])] * columns, NAMES[:columns]), path)
-        start = time.process_time()
-        assert shardmill.load(str(path)).to_table(filter=pc.field("c7") == 1).shape == (1, columns)
-        return time.process_time() - start
-
-    seconds(10)  # for the imports
-    assert seconds(5000) < 12 * seconds(1000)
+def test_a_wide_table_is_read_with_a_filter(tmp_path):
+    """`make bench PARTS=wide` shows that the time grows only in proportion."""
+    table = pa.table([pa.array([number, -1]) for number in range(5000)], NAMES[:5000])
+    pq.write_table(table, tmp_path / "wide.parquet")
+    assert shardmill.load(tmp_path / "wide.parquet").to_table(filter=pc.field("c7") == 7) == table[:1]
 
 
 @on_linux
 @pytest.mark.parametrize("row", ["values.tobytes()", "values.reshape(10_000, 20_000)"])
+@pytest.mark.slow
 def test_a_row_of_200_megabytes_is_stored_in_little_memory(folder, row):
     code = f"""
 import numpy as np, shardmill
@@ -195,6 +191,7 @@ def test_rows_that_are_spread_over_pages_are_ordinary_parquet(folder, monkeypatc
 
 
 @on_linux
+@pytest.mark.slow
 def test_millions_of_tiny_rows_in_one_batch_take_little_memory(folder):
     code = """
 import numpy as np, pyarrow, shardmill

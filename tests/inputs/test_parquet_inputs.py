@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmill
+from tests.support.marks import needs_null_tensors
 
 NEAR = datetime(1969, 7, 20, 20, 17, 40, 123456)
 FAR = [datetime(9999, 12, 31, 23, 59, 59, 999999), datetime(1, 1, 1, 6, 30)]
@@ -56,7 +57,7 @@ def _write_raw_int96(path, day, nanoseconds):
     return path
 
 
-@pytest.mark.parametrize("store_schema", [True, False])
+@pytest.mark.parametrize("store_schema", [pytest.param(True, marks=needs_null_tensors), False])
 def test_int96_keeps_any_year_at_any_depth(inputs, push, store_schema):
     columns = {name: pa.array([wrap(NEAR), None, *map(wrap, FAR)], kind) for name, (kind, wrap) in NESTINGS.items()}
     path = _write_int96(inputs / "a.parquet", columns, store_schema=store_schema, row_group_size=3)

@@ -253,7 +253,7 @@ def test_a_location_with_no_dataset_does_not_leave_an_old_page_standing(project,
 def test_a_run_that_failed_is_shown_with_its_progress_and_finished_with_its_params(project, place, mend):
     project.spec(place, source={"python": "rows.py:generate", "chunks": 3, "params": {"word": "a"}})
     project.upstream("v1", [1], [2], [3], fail_at=2)
-    with pytest.raises(ShardmillError):
+    with pytest.raises(ShardmillError, match="the upstream service is down"):
         project.run("v1", params={"word": "it's 5"})
     project.upstream().calls()
     assert re.search(r"partition v1 is unfinished. It failed at .* with 2 of 3 chunks done", mend(project.path, 1))
@@ -297,6 +297,7 @@ def test_every_span_of_time_gets_a_few_labels(pattern):
         assert 1 <= len(ticks) <= 4 and all(0 <= tick.position <= 100 for tick in ticks), hours
 
 
+@pytest.mark.slow
 def test_the_page_of_a_thousand_partitions_is_small(folder, tmp_path):
     store_partitions(folder, [{"id": [ago]} for ago in range(1000)], [night(ago) for ago in range(1000)])
     page = Page(folder.location, file := tmp_path / "report.html")

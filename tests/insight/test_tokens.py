@@ -65,6 +65,7 @@ def test_a_cap_on_rows_ends_the_sampling_with_a_wider_range(cli, by_length, toke
 
 
 @pytest.mark.parametrize("own", [True, False])
+@pytest.mark.slow
 def test_the_byte_budget_holds_however_many_files_there_are(cli, gcs, tokenizer, own):
     if own:
         shardmill.push({"text": TEXTS}, gcs.location, shard_size="20kB", effort="fast")

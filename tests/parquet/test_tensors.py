@@ -19,6 +19,7 @@ from shardmill.parquet.lists.list_columns import ListColumn
 from shardmill.parquet.wire import thrift
 from shardmill.parquet.wire.splice import read_footer, split_pages, view
 from shardmill.parquet.wire.structs import OffsetIndex, PageHeader
+from tests.support.marks import needs_null_tensors
 from tests.support.places import Folder, load_dataset
 from tests.support.random_tables import bits
 
@@ -109,7 +110,7 @@ def test_rows_of_tens_of_millions_of_values(folder, shape):
     assert np.array_equal(next(shardmill.load(folder.location).batches(2))["x"], values)
 
 
-@pytest.mark.parametrize("null", ["value", "row"])
+@pytest.mark.parametrize("null", ["value", pytest.param("row", marks=needs_null_tensors)])
 def test_one_null_among_dense_rows_stays_where_it_is(folder, null):
     values = tensor("noise", "f4", (1000,))
     hole = np.arange(values.size) == values.size - 5
@@ -194,3 +195,10 @@ def test_a_fault_in_encoding_flat_pages_stops_the_push(folder, monkeypatch):
     with pytest.raises(ShardmillError, match='column "x" does not decode to what was encoded'):
         shardmill.push({"x": tensor("few", "f4", (100,))}, folder.location)
     assert not folder.shards()
+
+
+@pytest.mark.skipif(pa.cpp_version_info.major >= 26, reason="only pyarrow 25 has the fault")
+def test_with_pyarrow_25_a_null_tensor_is_refused_with_the_way_out(folder):
+    with pytest.raises(shardmill.ShardmillError, match="Upgrade pyarrow to 26"):
+        shardmill.push({"x": pa.array([[1, 2], None], pa.list_(pa.int8(), 2))}, folder.location)
+    assert folder.head() is None

@@ -62,6 +62,7 @@ def test_three_processes_load_a_model_each_and_give_the_snapshot_of_one(cli, pro
     assert spec(project, folder, chunks=7).run("p").snapshot == outcome["snapshot"]
 
 
+@pytest.mark.slow
 def test_a_chunk_whose_process_dies_is_made_again_in_a_new_one(project, folder, caplog):
     (project.folder / "fail-2").write_text("once")
     spec(project, folder, chunks=5).run("p", processes=2)
@@ -69,6 +70,7 @@ def test_a_chunk_whose_process_dies_is_made_again_in_a_new_one(project, folder, 
     assert "died in chunk 2 (signal 9" in caplog.text and shardmill.Repository(folder.location).verify(deep=True).ok
 
 
+@pytest.mark.slow
 def test_a_chunk_that_always_kills_its_process_costs_no_other(project, folder):
     (project.folder / "fail-1").write_text("always")
     with pytest.raises(ShardmillError, match=r"chunk 1 could not be made, since processes kept dying \(signal 9"):
@@ -85,6 +87,7 @@ def test_the_error_of_a_generator_reaches_the_user(cli, project, folder):
     assert "chunk 0: the generator raised RuntimeError: no such input" in error and "rows.py, line" in error
 
 
+@pytest.mark.slow
 def test_a_destination_that_refuses_ends_every_process(project, gcs):
     gcs.server.fail_always("upload", 403, matching="held")
     with pytest.raises(ShardmillError, match="403"):
@@ -93,6 +96,7 @@ def test_a_destination_that_refuses_ends_every_process(project, gcs):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_no_process_outlives_its_run(project, folder, ending):
     spec(project, folder, chunks=4, together=99)  # so they wait for ever
     command = [sys.executable, "-m", "shardmill", "run", project.path, "--processes", "2"]
@@ -106,6 +110,7 @@ def test_no_process_outlives_its_run(project, folder, ending):
     assert len(processes) == 2 and all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
 
 
+@pytest.mark.slow
 def test_input_files_are_read_in_processes_too(project, folder, tmp_path):
     for number in range(3):
         (tmp_path / f"{number}.csv").write_text("id\n" + "".join(f"{number * 3000 + row}\n" for row in range(3000)))

@@ -37,6 +37,7 @@ def lasting_files(place):
 
 
 @pytest.mark.parametrize("kind", ["folder", "gcs"])
+@pytest.mark.slow
 def test_a_run_killed_in_its_fourth_chunk_resumes_there(project, kind, request, tmp_path):
     place = request.getfixturevalue(kind)
     project.spec(clean := place.another(), chunks=5).run(DAY, *FIVE_CHUNKS)
@@ -81,7 +82,7 @@ def test_receipts_are_not_reused_after_a_change(project, folder, change):
 
 def test_a_run_that_died_after_publishing_does_not_hide_a_correction(project, gcs):
     gcs.server.fail_always("delete", 403)
-    with pytest.raises(ShardmillError):
+    with pytest.raises(ShardmillError, match="deleting .*: 403 injected"):
         project.spec(gcs).run(DAY, [1])
     gcs.server.faults.clear()
     assert gcs.globbed() == [1] and [path for path in gcs.files() if ".receipts." in path]
@@ -91,7 +92,7 @@ def test_a_run_that_died_after_publishing_does_not_hide_a_correction(project, gc
 
 def test_receipts_that_force_discarded_stay_discarded(project, folder):
     failed_at_chunk_three(project, folder)
-    with pytest.raises(TransientError):
+    with pytest.raises(TransientError, match="the upstream service is down"):
         project.upstream(fail_at=1).run(DAY, force=True)
     project.upstream().calls()
     project.run(DAY)
@@ -118,7 +119,7 @@ def generate(chunk):
     project.spec(gcs, hub, chunks=3, code=code, shard_size=3000)
     hub.server.fail_always("upload", 403)
     gcs.server.fail_always("upload", 403, matching="000020001-")
-    with pytest.raises(ShardmillError):
+    with pytest.raises(ShardmillError, match="uploading .*: 403 injected"):
         project.run(DAY)
     hub.server.faults.clear()
     gcs.server.faults.clear()
@@ -188,7 +189,7 @@ def test_transient_errors_are_retried_a_bounded_number_of_times_and_others_not_a
     for status, error, requests in [(503, TransientError, 4), (403, StoreError, 1)]:
         gcs.server.reset()
         gcs.server.fail_always(status=status)
-        with pytest.raises(error):
+        with pytest.raises(error, match="injected fault"):
             shardmill.push({"id": [1]}, gcs.location)
         assert len(gcs.server.requests) == requests
     assert len([record for record in caplog.records if record.levelno == logging.WARNING]) == 3
@@ -221,7 +222,7 @@ def test_dying_at_each_step_of_a_publish_leaves_old_or_new_rows(project, place, 
             continue
         target = published_once()
         outage.begin(step, after_applying)
-        with pytest.raises(ShardmillError):
+        with pytest.raises(ShardmillError, match="the machine died|400"):
             project.run(DAY)
         outage.end()
         seen.append(ids(target))
@@ -232,6 +233,7 @@ def test_dying_at_each_step_of_a_publish_leaves_old_or_new_rows(project, place, 
     assert old in seen and new in seen
 
 
+@pytest.mark.slow
 def test_a_run_gets_through_a_server_that_fails_at_random(project, remote):
     rng = random.Random(4)
     for skip in range(2, 40, 4):

@@ -55,7 +55,7 @@ def test_work_that_another_writer_has_overtaken_is_named(project, folder):
 def test_the_user_can_vouch_for_mended_code_even_after_starting_without(cli, project, place):
     crash(project, place)
     edit_code(project)
-    with pytest.raises(ShardmillError):
+    with pytest.raises(ShardmillError, match="the upstream service is down"):
         project.upstream(fail_at=1).run("p")
     project.upstream().calls()
     outcome = cli.json("run", project.path, "--partition", "p", "--keep-finished")
@@ -65,7 +65,7 @@ def test_the_user_can_vouch_for_mended_code_even_after_starting_without(cli, pro
 def test_the_users_word_outlasts_another_crash(project, place):
     crash(project, place)
     edit_code(project)
-    with pytest.raises(ShardmillError):
+    with pytest.raises(ShardmillError, match="the upstream service is down"):
         project.upstream(fail_at=3).run("p", keep_finished=True)
     assert project.upstream().run("p").warnings == () and project.calls() == [3, 3]
 
@@ -167,6 +167,7 @@ def test_a_trial_neither_uses_nor_disturbs_published_chunks(project, folder):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_any_history_of_edits_and_crashes_ends_with_the_rows_of_the_files(project, folder, seed):
     choice, files = random.Random(seed), {"first": 0}
     project.files(**files)

@@ -17,6 +17,7 @@ def keys_in_test(keys):
     return dict(split_by_key(pa.table({"key": keys}), FRACTIONS, "key"))["test"]["key"].to_pylist()
 
 
+@pytest.mark.slow
 def test_no_key_is_in_two_splits_across_overlapping_nights_and_a_deletion(project, folder):
     project.spec(folder, chunks=2, splits=FRACTIONS, split_by="id")
     for night in range(30):

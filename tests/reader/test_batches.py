@@ -15,6 +15,7 @@ from pyarrow.compute import field
 
 import shardmill
 from shardmill import ShardmillError
+from tests.support.marks import needs_null_tensors
 from tests.support.places import Folder, store_partitions
 from tests.support.training import ids_of, push_ids
 
@@ -33,6 +34,7 @@ def test_batches_are_writable_arrays_of_the_stored_dtype_and_shape(thousand):
     assert [list(batch) for batch in thousand.batches(300, columns=["id"], drop_last=True)] == [["id"]] * 3
 
 
+@needs_null_tensors
 def test_nulls_are_masked_and_the_dtype_stays(folder):
     tensor = pa.array([[1, 2], None, [3, 4]], pa.list_(pa.int8(), 2))
     shardmill.push({"n": [2**60 + 1, None, 3], "t": tensor, "s": ["a", None, "c"]}, folder.location)
@@ -53,7 +55,9 @@ def test_a_shuffle_is_seeded_differs_by_epoch_and_mixes_shards(thousand):
     assert sorted(order()) == list(range(1000))
     assert len({tuple(order(seed=seed, epoch=epoch)) for seed in (0, 1) for epoch in (0, 1)}) == 4
     assert np.ptp(order()[:64]) > 200 and np.mean(np.diff(order()) == 1) < 0.05
-    assert all((batch["x"][:, 0, 0] // 2 == batch["id"]).all() for batch in thousand.batches(64, shuffle=True))
+    batches = list(thousand.batches(64, shuffle=True))
+    assert [row for batch in batches for row in batch["x"][:, 0, 0] // 2] == ids_of(batches)
+    assert len(ids_of(batches)) == thousand.num_rows
 
 
 @given(world=st.integers(1, 7), shuffle=st.booleans(), remainder=st.sampled_from(["drop", "repeat", "uneven"]))
@@ -170,10 +174,11 @@ def test_partitions_a_filter_and_a_transform_compose(folder):
 def test_an_error_in_a_transform_reaches_the_loop_in_its_turn(thousand):
     batches = thousand.batches(1, transform=lambda batch: 1 // (2 - int(batch["id"][0])))
     assert [next(batches), next(batches)] == [0, 1]
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError, match="by zero"):
         next(batches)
 
 
+@pytest.mark.slow
 def test_the_first_rows_of_a_thousand_partitions_take_few_requests(hub, folder):
     store_partitions(folder, [{"id": np.arange(start, start + 100)} for start in range(0, 100_000, 100)])
     hub.server.put(hub.name, folder.files())

@@ -11,6 +11,7 @@ import shardmill
 from shardmill import ShardmillError
 from shardmill.parquet.wire.splice import read_footer
 from tests.support.id_tables import checked_ids, id_table, small_cuts
+from tests.support.marks import needs_null_tensors
 from tests.support.places import Folder, parquet_bytes
 
 ROWS = 600
@@ -46,7 +47,9 @@ def plain(values):
     return [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
 
 
-@pytest.mark.parametrize("kind", COLUMNS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=needs_null_tensors if kind == "tensors with a null" else ()) for kind in COLUMNS]
+)
 def test_a_shuffle_and_take_give_the_stored_values_and_fetch_only_their_pages(gcs, kind):
     shardmill.push({"id": np.arange(ROWS), "x": COLUMNS[kind]()}, gcs.location, effort="fast")
     size = sum(map(len, gcs.shards().values()))
@@ -66,6 +69,7 @@ def test_a_shuffle_and_take_give_the_stored_values_and_fetch_only_their_pages(gc
 
 
 @pytest.mark.parametrize("kind", ["tensors", "ragged", "bytes"])
+@pytest.mark.slow
 def test_no_wrong_bit_in_a_page_or_its_index_gives_wrong_values(folder, kind):
     shardmill.push({"x": COLUMNS[kind]()}, folder.location, effort="fast")
     ((path, data),) = folder.shards().items()
@@ -80,7 +84,8 @@ def test_no_wrong_bit_in_a_page_or_its_index_gives_wrong_values(folder, kind):
             file.seek(position)
             file.write(bytes([data[position] ^ (2, 16)[number % 2]]))
             try:
-                assert all(map(np.array_equal, shardmill.load(folder.location).take(rows)["x"], expected))
+                found = shardmill.load(folder.location).take(rows)["x"]
+                assert len(found) == len(rows) and all(map(np.array_equal, found, expected))
             except ShardmillError as error:
                 assert "is damaged" in str(error) and position not in index
                 refusals += 1

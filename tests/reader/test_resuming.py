@@ -76,6 +76,7 @@ LAYOUTS = st.fixed_dictionaries(
     is_filtered=st.booleans(),
     seed=st.integers(0, 9),
 )
+@pytest.mark.slow
 def test_no_row_is_lost_or_repeated_however_often_the_layout_changes(
     dataset, layouts, shuffle, remainder, drop_last, is_filtered, seed
 ):
@@ -116,6 +117,7 @@ def test_no_row_is_lost_or_repeated_however_often_the_layout_changes(
 
 
 @given(layout=LAYOUTS, shuffle=st.sampled_from([False, True]), more_steps=st.integers(0, 5))
+@pytest.mark.slow
 def test_in_the_same_layout_the_order_is_exact(dataset, layout, shuffle, more_steps):
     pytest.importorskip("torch")
 

@@ -77,6 +77,7 @@ filters = st.recursive(
 
 @settings(max_examples=200)
 @given(expression=filters)
+@pytest.mark.slow
 def test_any_filter_gives_what_filtering_in_memory_gives(days, expression):
     dataset, everything = days
     assert dataset.to_table(["id"], expression)["id"].to_pylist() == everything.filter(expression)["id"].to_pylist()
@@ -122,6 +123,7 @@ def test_batch_sizes_follow_the_decoded_bytes_even_behind_a_dictionary(folder):
     assert sum(sizes) > 10**7 and max(sizes) < 1_100_000
 
 
+@pytest.mark.slow
 def test_over_two_gigabytes_in_a_nested_column_of_one_row_group(folder):
     piece = pa.table({"x": [[bytes(2**20)]] * 100})
     short = pa.table({"x": [[b""]] * 40})  # so that a sample of the first rows is misleading
@@ -174,6 +176,7 @@ def test_a_repo_that_datasets_pushed_is_read_by_config_and_split(hub):
         shardmill.load(hub.location, "test", config="fr")
 
 
+@pytest.mark.slow
 def test_a_small_column_or_one_day_of_thirty_transfers_under_five_percent(remote):
     random = np.random.default_rng(0)
     for day in range(30):
@@ -202,7 +205,7 @@ def test_a_transient_read_error_repeats_no_row(remote):
     for skip, status in [(3, 503), (5, DROP), (8, 500)]:
         remote.server.fail_next("download", status, skip=skip)
     assert sorted(dataset.to_table()["id"].to_pylist()) == list(range(5000))
-    assert all(fault.times == 0 for fault in remote.server.faults)
+    assert {fault.times for fault in remote.server.faults} == {0}
 
 
 class Trap:

@@ -81,6 +81,7 @@ def test_a_column_is_bfloat16_only_while_all_its_values_are(folder):
     assert dtype(other) == torch.float32
 
 
+@pytest.mark.slow
 def test_set_epoch_reaches_persistent_spawned_workers(hub):
     shardmill.push({"id": range(200), "at": np.arange(200).astype("M8[ms]"), "s": ["a"] * 200}, hub.location)
     dataset = shardmill.load(hub.location).to_torch(16, shuffle=True)
@@ -92,6 +93,7 @@ def test_set_epoch_reaches_persistent_spawned_workers(hub):
     assert len(batches) == 13
 
 
+@pytest.mark.slow
 def test_ranks_are_taken_from_torch_distributed(folder, tmp_path, monkeypatch):
     push_ids(folder, range(101), "a")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -110,6 +112,7 @@ print(seen)
     assert len(first) == len(second) == 50 and not set(first) & set(second)
 
 
+@pytest.mark.slow
 def test_an_epoch_resumes_on_more_ranks_under_torch_distributed(folder, tmp_path, monkeypatch):
     push_ids(folder, range(120), "a")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -164,6 +167,7 @@ def test_a_stateful_loader_resumes_in_the_same_order(folder, workers):
     assert seen + ids_of(second) == ids_of(start()) and sorted(ids_of(second)) == list(range(4, 100))
 
 
+@pytest.mark.slow
 def test_workers_that_are_forked_while_the_parent_prefetches_read(gcs):
     shardmill.push({"id": np.arange(400_000)}, gcs.location, shard_size="20kB")
     dataset = shardmill.load(gcs.location)

@@ -117,7 +117,7 @@ def test_a_head_that_is_deleted_at_the_moment_of_the_commit_refuses_it(cli, plac
 def test_where_the_last_step_is_in_doubt_repair_asks_and_deletes_nothing(cli, gcs, choice, rows):
     shardmill.push({"id": [1]}, gcs.location, "a")
     gcs.server.fail_always("move", 403)
-    with pytest.raises(ShardmillError):
+    with pytest.raises(ShardmillError, match="moving data/.*: 403"):
         shardmill.push({"id": [2]}, gcs.location, "a", replace=True)
     gcs.server.faults.clear()
     gcs.put(HEAD, None)
@@ -133,7 +133,7 @@ def test_where_the_last_step_is_in_doubt_repair_asks_and_deletes_nothing(cli, gc
 def test_a_commit_whose_shards_have_begun_to_move_has_landed(cli, gcs):
     shardmill.push({"id": [1]}, gcs.location, "a")
     gcs.server.fail_always("move", 403, matching="pending")
-    with pytest.raises(ShardmillError):
+    with pytest.raises(ShardmillError, match="moving _shardmill/pending/.*: 403"):
         shardmill.push({"id": [2]}, gcs.location, "b")
     gcs.server.faults.clear()
     gcs.put(HEAD, None)
@@ -142,7 +142,7 @@ def test_a_commit_whose_shards_have_begun_to_move_has_landed(cli, gcs):
 
 def test_a_first_publish_that_crashed_has_published_nothing(cli, gcs):
     gcs.server.fail_always("upload", 403, matching='head.json"')
-    with pytest.raises(ShardmillError):
+    with pytest.raises(ShardmillError, match="writing _shardmill/head.json: 403"):
         shardmill.push({"id": [1]}, gcs.location, "a")
     gcs.server.faults.clear()
     assert "holds no shardmill dataset" in cli.error("verify", gcs.location)
@@ -404,7 +404,8 @@ def test_a_damaged_history_record_of_format_1_is_reported_and_the_advice_mends_i
     files = object_store.files()
     cli.json("gc", object_store.location, "--grace", "0")
     assert object_store.files().items() >= files.items()
-    assert f"{record} is damaged" in (error := cli.error("verify", object_store.location))
+    error = cli.error("verify", object_store.location)
+    assert f"{record} is damaged" in error
     cli.follow(error)
     cli.json("gc", object_store.location, "--grace", "0")
     assert ids(object_store) == [100, 101, 20, 21] and paths_in(object_store, "held") == []

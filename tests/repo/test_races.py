@@ -116,6 +116,7 @@ def test_twin_runs_both_succeed_and_leave_nothing_for_a_third_to_reuse(project, 
     assert opened(place.location).runs() == []
 
 
+@pytest.mark.slow
 def test_eight_processes_write_at_once(folder, gcs, hub):
     places = [folder, gcs, hub]
     script = """
@@ -142,6 +143,7 @@ for turn in range(2):
         ("gcs", "upload", "pending/"),
     ],
 )
+@pytest.mark.slow
 def test_a_412_while_nothing_has_moved_is_given_up_within_a_minute(request, monkeypatch, store, route, matching):
     place, waits = request.getfixturevalue(store), []
     shardmill.push({"id": [1]}, place.location, "a")
@@ -156,6 +158,7 @@ def test_a_412_while_nothing_has_moved_is_given_up_within_a_minute(request, monk
     assert ids(place) == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_writer_that_loses_many_races_in_a_row_still_lands(remote):
     def move_the_head():
         remote.put("_shardmill/head.json", remote.head())

@@ -107,6 +107,7 @@ def test_a_sync_that_is_overtaken_ends_as_its_source_now_is(new, old, monkeypatc
 
 @pytest.mark.parametrize("replica_is_new", [False, True])
 @pytest.mark.parametrize("first", ["drop", "publish"])
+@pytest.mark.slow
 def test_after_a_drop_races_a_publish_both_have_the_partition_or_neither(
     project, new, old, monkeypatch, first, replica_is_new
 ):
@@ -140,6 +141,7 @@ def test_a_lost_primary_is_refilled_from_the_replica(cli, project, new, old):
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["as they were", "reordered"])
+@pytest.mark.slow
 def test_the_advice_for_destinations_that_lag_leaves_both_complete_and_newest(cli, project, new, old, order):
     for name in "abcd":
         project.spec(old, new).run(name, [0])

@@ -48,6 +48,7 @@ def started(arguments, until):
 
 
 @pytest.mark.parametrize(("number", "processes"), [(signal.SIGTERM, "1"), (signal.SIGINT, "1"), (signal.SIGTERM, "2")])
+@pytest.mark.slow
 def test_a_stopped_run_saves_a_checkpoint_on_the_hub(project, hub, number, processes):
     project.spec(hub, chunks=3, code=STUCK_IN_ITS_THIRD_CHUNK)
     with started(command(project, "--processes", processes), (project.folder / "reached").exists) as process:
@@ -68,6 +69,7 @@ def test_a_stopped_run_saves_a_checkpoint_on_the_hub(project, hub, number, proce
         ("hub", "xet_block", "", {"status": HANG}),
     ],
 )
+@pytest.mark.slow
 def test_one_ctrl_c_ends_a_program_that_is_waiting_for_a_server(project, request, xet, kind, route, matching, fault):
     place = request.getfixturevalue(kind)
     project.spec(place, chunks=2).upstream("a", *(rows := [[time.time_ns()], [2]]))

@@ -37,7 +37,7 @@ def test_a_file_that_arrives_between_a_crash_and_the_rerun_shifts_no_other(proje
 
 def test_a_resumed_run_gives_the_snapshot_of_one_that_never_stopped(project, folder):
     project.items(folder, per_chunk=2).files(**dict(zip("abcdefg", range(7), strict=True))).upstream(fail_at_item="e")
-    with pytest.raises(ShardmillError):
+    with pytest.raises(ShardmillError, match="the upstream service is down"):
         project.run("p")
     resumed = project.upstream().run("p")
     assert resumed.reused_chunks == 2
@@ -46,7 +46,7 @@ def test_a_resumed_run_gives_the_snapshot_of_one_that_never_stopped(project, fol
 
 def test_a_finished_chunk_whose_file_has_changed_is_made_again_with_a_word(project, folder):
     project.items(folder, per_chunk=2).files(a=1, b=2, c=3, d=4, e=5).upstream(fail_at_item="e")
-    with pytest.raises(ShardmillError):
+    with pytest.raises(ShardmillError, match="the upstream service is down"):
         project.run("p")
     outcome = project.files(b=20).upstream().run("p")
     assert sorted(ids(folder)) == [1, 3, 4, 5, 20] and outcome.reused_chunks == 1
@@ -158,6 +158,7 @@ def many(): return range(10_001)
     assert not folder.shards()
 
 
+@pytest.mark.slow
 def test_many_items_are_planned_and_one_more_makes_one_chunk(project, folder):
     code = """
 import pathlib

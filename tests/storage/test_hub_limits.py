@@ -65,6 +65,7 @@ def test_a_request_that_is_never_answered_times_out(hub, monkeypatch):
         shardmill.push({"id": [1]}, hub.location)
 
 
+@pytest.mark.slow
 def test_sixteen_tasks_that_end_together_take_turns(project, gcs, hub, monkeypatch):
     monkeypatch.setenv("SHARDMILL_RETRY_WAIT", "0.1")
     hub.server.limits = Limits.documented(scale=0.2)
@@ -72,6 +73,7 @@ def test_sixteen_tasks_that_end_together_take_turns(project, gcs, hub, monkeypat
     assert ids(hub) == list(range(16)) and 17 <= requests_to(hub, "commit") <= 32
 
 
+@pytest.mark.slow
 def test_the_quotas_of_commits_and_requests_are_waited_out(project, gcs, hub, each_transfer, caplog):
     hub.server.limits = limits = Limits(quotas={"commits": Quota(128, 3600), "api": Quota(1000, 300)})
 
@@ -86,6 +88,7 @@ def test_the_quotas_of_commits_and_requests_are_waited_out(project, gcs, hub, ea
 
 
 @pytest.mark.parametrize(("most_files", "time_outs"), [(100, 0), (30, 2)])
+@pytest.mark.slow
 def test_checkpoints_are_bounded_and_shrink_after_a_time_out(project, hub, most_files, time_outs):
     hub.server.limits = limits = Limits(most_files=most_files)
     project.spec(hub, chunks=120, code=ONE_ROW)
@@ -97,6 +100,7 @@ def test_checkpoints_are_bounded_and_shrink_after_a_time_out(project, hub, most_
 
 
 @pytest.mark.parametrize("most_files", [100, 30])
+@pytest.mark.slow
 def test_a_sync_goes_in_commits_that_the_hub_takes(folder, hub, most_files):
     store_partitions(folder, [{"id": [number]} for number in range(120)])
     hub.server.limits = limits = Limits(most_files=most_files)
@@ -104,6 +108,7 @@ def test_a_sync_goes_in_commits_that_the_hub_takes(folder, hub, most_files):
     assert hub.published() == folder.published() and limits.counts["timed out"] == (0 if most_files == 100 else 2)
 
 
+@pytest.mark.slow
 def test_more_shards_than_one_request_may_ask_about_are_published(hub):
     rows = np.random.default_rng(0).integers(2**62, size=140_000)
     assert shardmill.push({"id": rows}, hub.location, shard_size=1000).shards > 1000
@@ -115,6 +120,7 @@ def test_too_many_chunks_for_one_commit_draw_a_warning_at_the_plan(project, hub,
     assert "about 600 shards" in caplog.text and "at most 500 larger ones" in caplog.text
 
 
+@pytest.mark.slow
 def test_too_many_shards_draw_a_warning_after_the_first_chunk_with_a_size_that_does(project, hub, caplog):
     source = {"python": "rows.py:generate", "chunks": 100, "params": {"rows": 20_000}}
     project.spec(hub, code=NOISE, source=source, shard_size="10kB").run("a", limit=1)

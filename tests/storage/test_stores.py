@@ -22,7 +22,7 @@ from tests.support.projects import opened
 from tests.support.servers.hub_limits import Limits
 
 
-@pytest.fixture(params=["folder", "gcs", "hub", "hub with Xet and limits"])
+@pytest.fixture(params=["folder", "gcs", "hub", pytest.param("hub with Xet and limits", marks=pytest.mark.slow)])
 def store(request):
     kind, _, as_in_production = request.param.partition(" ")
     if as_in_production and any(REAL.values()):
@@ -52,7 +52,7 @@ def test_a_new_store_is_empty(store):
     store.claim()
     assert not store.current_snapshot().exists
     assert (store.storage.entries("data"), store.runs(), store.storage.stat("nothing")) == ([], [], None)
-    with pytest.raises(NotFoundError):
+    with pytest.raises(NotFoundError, match="nothing"):
         store.storage.read("nothing")
 
 
@@ -83,7 +83,7 @@ def test_a_write_on_a_stale_version_is_refused(store):
     storage = store.storage
     stale = storage.read_versioned("README.md")[1]
     shardmill.push({"id": [2]}, str(store.location), "b")
-    with pytest.raises(ConflictError):
+    with pytest.raises(ConflictError, match="another writer changed|412"):
         if isinstance(storage, ObjectStorage):
             storage.swap("README.md", b"Late.", stale)
         else:

@@ -48,7 +48,7 @@ def test_what_a_killed_gc_announced_is_forgotten_by_the_next(gcs):
     for row in (1, 2):
         shardmill.push({"id": [row]}, gcs.location, "p", replace=True)
     gcs.server.fail_always("delete", 403)
-    with pytest.raises(ShardmillError):
+    with pytest.raises(ShardmillError, match="deleting _shardmill/manifests/.*: 403"):
         Repository(gcs.location).gc(grace=0)
     gcs.server.faults.clear()
     assert "condemned" in private_files(gcs)
@@ -186,7 +186,7 @@ def test_gc_says_why_it_leaves_the_shards_of_an_unfinished_sync(cli, folder, gcs
 def test_a_publish_finishes_the_moves_that_an_earlier_one_left(gcs):
     shardmill.push({"id": [1]}, gcs.location, "a")
     gcs.server.fail_always("move", 403)
-    with pytest.raises(ShardmillError):
+    with pytest.raises(ShardmillError, match="moving data/.*: 403"):
         shardmill.push({"id": [2]}, gcs.location, "a", replace=True)
     gcs.server.faults.clear()
     assert (ids(gcs), gcs.globbed()) == ([2], [1])

@@ -124,7 +124,7 @@ def test_gc_spares_a_live_run_and_what_is_not_ours(cli, project, place):
     project.spec(place, chunks=2).upstream("b", [1], [2], fail_at=1)
 
     def fail():
-        with pytest.raises(ShardmillError):
+        with pytest.raises(ShardmillError, match="the upstream service is down"):
             project.run("b")
         return project.calls()
 
@@ -138,7 +138,7 @@ def test_gc_spares_a_live_run_and_what_is_not_ours(cli, project, place):
 
 
 def test_pending_work_ages_from_its_newest_receipt(cli, project, folder):
-    with pytest.raises(ShardmillError):
+    with pytest.raises(ShardmillError, match="the upstream service is down"):
         project.spec(folder, chunks=2).upstream("b", [1], [2], fail_at=1).run("b")
     (plan,) = folder.root.rglob("*.plan.*")
     plan.rename(plan.with_name(plan.name.replace(plan.name.split(".")[2], str(int(time.time()) - 30 * 86400))))

@@ -26,7 +26,7 @@ OPERATION = "repair"
 _MOST_TRIES = 20_000  # sets of manifests that are compared with one snapshot's id
 
 States = Mapping[str, PartitionState]  # by partition
-Segment = list[Commit]  # sound records, newest first, each followed by its parent's
+CommitRun = list[Commit]  # sound records, newest first, each followed by its parent's
 
 
 class Salvage:
@@ -37,7 +37,7 @@ class Salvage:
         self.storage = snapshot.storage
         self.recalled: list[Commit] = []  # the records that only an earlier revision of a repo has intact
         self._log = Log(snapshot)
-        self._segments: dict[CommitId, Segment] = {}
+        self._segments: dict[CommitId, CommitRun] = {}
         # Pending records are listed first, since one may move to the log meanwhile.
         self.pending_ids = list_commits(self.storage, paths.PENDING)
         self.pending = pending_commits(self.storage)
@@ -46,10 +46,10 @@ class Salvage:
         unreadable = set(self.pending_ids) - {commit.id for commit in self.pending}
         self.last_number = max([0, *(one.number for one in self.landed), *(one.number - 1 for one in unreadable)])
 
-    def segment_from(self, top: CommitId) -> Segment:
+    def segment_from(self, top: CommitId) -> CommitRun:
         """Return this commit and its ancestors, as far as their records can be read."""
         if top not in self._segments:
-            segment: Segment = []
+            segment: CommitRun = []
             wanted: CommitId | None = top
             while wanted and (commit := self._read(wanted)):
                 segment.append(commit)
@@ -57,7 +57,7 @@ class Salvage:
             self._segments[top] = segment
         return self._segments[top]
 
-    def segments_below(self, number: int) -> list[Segment]:
+    def segments_below(self, number: int) -> list[CommitRun]:
         """Return the sound records of all commits that landed before this number, newest first."""
         segments = []
         for top in reversed(self.landed):
@@ -76,7 +76,7 @@ class Salvage:
         found = (self.head_after(segment, hint) for segment in self.segments_below(number))
         return next(filter(None, found), EMPTY)
 
-    def head_after(self, segment: Segment, hint: Head | None = None) -> Head | None:
+    def head_after(self, segment: CommitRun, hint: Head | None = None) -> Head | None:
         """Return the head, without tags, that a segment led to. `hint` is a later one; without it, `data/` serves."""
         commits = _oldest_first([segment, *self.segments_below(_gap_below(segment))])
         known = states_of(commits[0].base or EMPTY)
@@ -255,13 +255,13 @@ def shard_paths(manifest: Manifest) -> set[str]:
     return {shard.path for shard in manifest.shards}
 
 
-def _gap_below(segment: Segment) -> int:
+def _gap_below(segment: CommitRun) -> int:
     """Return the number of the unreadable record at which a segment ends; 0 if it reaches the start of the log."""
     parent = segment[-1].parent
     return parent.number if parent else 0
 
 
-def _oldest_first(segments: Sequence[Segment]) -> list[Commit]:
+def _oldest_first(segments: Sequence[CommitRun]) -> list[Commit]:
     return [commit for segment in reversed(segments) for commit in reversed(segment)]
 
 

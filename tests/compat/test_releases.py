@@ -1,0 +1,112 @@
+"""What the earlier releases store, when they really run, works in this one. They come from the git history."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import shardmill
+from tests.support.projects import ROOT, write
+
+pytestmark = pytest.mark.e2e
+
+COMMITS = {1: "2dd639a", 2: "449d6f3"}
+START = """
+import itertools, json, sys, numpy as np, shardmill
+assert "release" in shardmill.__file__
+"""
+STORE = """
+for name, first in [("a", 0), ("b", 1000), ("c", 600), ("b", 300)]:
+    ids = np.arange(first, first + 300)
+    rows = {"id": ids, "x": (ids[:, None, None] + np.arange(6).reshape(2, 3) / 8).astype("f4")}
+    shardmill.push(rows, "dataset", name, replace=True, shard_size="1kB")
+"""
+SAVE_STATE = """
+shuffle, rank = json.loads(sys.argv[1])
+batches = shardmill.load("dataset").batches(16, shuffle, 5, rank, 2, epoch=1)
+list(itertools.islice(batches, 3))
+print(json.dumps([batches.state_dict(), [batch["id"].tolist() for batch in batches]]))
+"""
+GENERATOR = """
+import helper
+
+def generate(chunk):
+    print(chunk.index, file=open("calls", "a"))
+    yield {"id": [helper.SCALE * int(item.read_bytes()) for item in chunk.items]}
+"""
+
+
+def tensor_of(ids):
+    return (ids[:, None, None] + np.arange(6).reshape(2, 3) / 8).astype("f4")
+
+
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+    """Return a function that runs code in the release of a format, and returns what it prints."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(format, code, *arguments):
+        source = tmp_path / f"release-{format}"
+        if not source.exists():
+            archive = subprocess.run(["git", "archive", COMMITS[format], "include"], cwd=ROOT, capture_output=True)
+            if archive.returncode:
+                pytest.skip(f"this checkout lacks commit {COMMITS[format]}")
+            source.mkdir()
+            subprocess.run(["tar", "--extract", "--directory", source], input=archive.stdout, check=True)
+        environment = os.environ | {"PYTHONPATH": f"{source / 'include'}{os.pathsep}{os.environ['PYTHONPATH']}"}
+        return subprocess.check_output([sys.executable, "-c", START + code, *arguments], env=environment, text=True)
+
+    return run
+
+
+@pytest.mark.parametrize("format", COMMITS)
+def test_a_dataset_opens_whole_and_takes_new_rows(release, format):
+    release(format, STORE)
+    assert not shardmill.push({"id": np.arange(300), "x": tensor_of(np.arange(300))}, "dataset").changed
+    for rows in (900, 901):
+        (batch,) = shardmill.load("dataset").batches(1000)
+        assert_array_equal(batch["id"], np.arange(rows))
+        assert_array_equal(batch["x"], tensor_of(batch["id"]))
+        assert shardmill.Repository("dataset").verify(deep=True).ok
+        shardmill.push({"id": np.array([900]), "x": tensor_of(np.array([900]))}, "dataset", "d")
+
+
+def test_the_release_of_format_2_reads_what_this_one_has_written(release):
+    shardmill.push({"id": [1, 2]}, "dataset")
+    assert release(2, 'print(shardmill.load("dataset").to_table().to_pydict())') == "{'id': [1, 2]}\n"
+
+
+@pytest.mark.parametrize(("format", "shuffle"), [(1, False), (1, True), (2, False), (2, True), (2, "row-groups")])
+def test_a_saved_state_ends_its_epoch_as_that_release_would(release, format, shuffle):
+    release(format, STORE)
+    for rank in range(2):
+        state, rest = json.loads(release(format, SAVE_STATE, json.dumps([shuffle, rank])))
+        found = []
+        for steps in (2, 1000):  # the second state is this release's own
+            batches = shardmill.load("dataset").batches(16, bool(shuffle), rank=rank, world_size=2)
+            batches.load_state_dict(state)
+            found += [batch for _, batch in zip(range(steps), batches, strict=False)]
+            state = json.loads(json.dumps(batches.state_dict()))
+        assert [batch["id"].tolist() for batch in found] == rest and len(rest) == 26
+        for batch in found:
+            assert_array_equal(batch["x"], tensor_of(batch["id"]))
+
+
+def test_an_incremental_dataset_runs_again_without_a_call_of_its_generator(release, tmp_path):
+    source = "{python: 'make.py:generate', items: 'in/*.txt'}"
+    write(tmp_path / "spec.yaml", f"name: a\nincremental: true\nsource: {source}\ndestinations: {{main: dataset}}\n")
+    for name, text in {"make.py": GENERATOR, "helper.py": "SCALE = 10", "in/1.txt": "1", "in/2.txt": "2"}.items():
+        write(tmp_path / name, text)
+    release(2, 'shardmill.run("spec.yaml", "p")')
+    Path("calls").unlink()
+
+    assert shardmill.run("spec.yaml", "p").reused_chunks == 2 and not Path("calls").exists()
+    write(tmp_path / "in" / "3.txt", "3")
+    shardmill.run("spec.yaml", "p")
+    assert Path("calls").read_text() == "2\n"
+    assert shardmill.load("dataset").to_table()["id"].to_pylist() == [10, 20, 30]
