@@ -65,6 +65,11 @@ class TransientError(ShardmillError):
     def __init__(self, message: str, wait: float | None = None) -> None:
         super().__init__(message)
         self.wait = wait  # seconds, when the server named them
+        self.retries_exhausted = False  # so that a loop further out does not start on it again
+
+    def give_up(self, attempts: int) -> None:
+        self.retries_exhausted = True
+        self.add_note(f"Gave up after {attempts} attempts.")
 
 
 class ConflictError(TransientError):

@@ -83,8 +83,7 @@ class _Policy:
         self._refusals: Counter[str | None] = Counter()  # by the version that a write was made on
 
     def allows_retry(self, error: BaseException) -> bool:
-        inner_loop_gave_up = hasattr(error, "__notes__")
-        if not isinstance(error, TransientError) or inner_loop_gave_up:
+        if not isinstance(error, TransientError) or error.retries_exhausted:
             return False
         if isinstance(error, ConflictError):
             if not self._retries_conflicts:
@@ -97,7 +96,7 @@ class _Policy:
             self._failures += 1
             attempts, limit = self._failures, self._retries
         if attempts > limit or (error.wait or 0) > _LONGEST_SERVER_WAIT:
-            error.add_note(f"Gave up after {attempts} attempts.")
+            error.give_up(attempts)
             return False
         return True
 
@@ -111,7 +110,7 @@ class _Policy:
             "way, refuses the write itself or serves old reads. Check the service's status and any proxy or policy, "
             "and run again; finished chunks are kept.",
         )
-        error.add_note(f"Gave up after {_REFUSALS_OF_ONE_VERSION} attempts.")
+        error.give_up(_REFUSALS_OF_ONE_VERSION)
         return True
 
     def wait(self, state: RetryCallState) -> float:
