@@ -148,3 +148,18 @@ def test_a_partition_of_misread_values_is_mended_by_replacing_it(folder, tmp_pat
     (partition,) = json.loads(folder.head())["partitions"]
     shardmill.push(data, folder.location, partition, replace=True)
     assert shardmill.load(folder.location).to_table().to_pylist() == right_rows
+
+
+@pytest.mark.parametrize(
+    ("options", "state", "message"),
+    [
+        ({"world_size": 2}, {}, "saved with world_size=1, but this iterator has 2"),
+        ({"drop_last": True}, {}, "saved with another batch size, `drop_last`, or number of loader workers"),
+        ({}, {"stages": [{"ranks": 8}]}, "stages are not as this release of shardmill saves them"),
+    ],
+)
+def test_a_state_that_cannot_be_followed_is_refused(folder, options, state, message):
+    store_replaced(folder)
+    batches = shardmill.load(folder.location).batches(2, shuffle=True, **options)
+    with pytest.raises(shardmill.ShardmillError, match=message):
+        batches.load_state_dict(EARLY_STATE | state)

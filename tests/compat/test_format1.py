@@ -83,7 +83,7 @@ def test_an_upgrade_cut_short_at_any_request_leaves_a_dataset_that_opens_whole(p
             continue
         revision = store_replaced(target := place.another())
         outage.begin(step, after_applying)
-        with pytest.raises(ShardmillError, match="the machine died|400"):
+        with pytest.raises(ShardmillError, match=Outage.MESSAGE):
             drop(target)
         outage.end()
         formats.add(format_of(target))

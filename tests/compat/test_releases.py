@@ -97,8 +97,10 @@ def test_a_saved_state_ends_its_epoch_as_that_release_would(release, format, shu
             assert_array_equal(batch["x"], tensor_of(batch["id"]))
 
 
-def test_an_incremental_dataset_runs_again_without_a_call_of_its_generator(release, tmp_path):
-    source = "{python: 'make.py:generate', items: 'in/*.txt'}"
+@pytest.mark.parametrize("code", ["make.py", "make"])
+def test_an_incremental_dataset_runs_again_without_a_call_of_its_generator(release, tmp_path, monkeypatch, code):
+    monkeypatch.syspath_prepend(tmp_path)
+    source = f"{{python: '{code}:generate', items: 'in/*.txt'}}"
     write(tmp_path / "spec.yaml", f"name: a\nincremental: true\nsource: {source}\ndestinations: {{main: dataset}}\n")
     for name, text in {"make.py": GENERATOR, "helper.py": "SCALE = 10", "in/1.txt": "1", "in/2.txt": "2"}.items():
         write(tmp_path / name, text)

@@ -9,6 +9,8 @@ import yaml
 
 import shardmill
 from shardmill import Repository, ShardmillError
+from shardmill.inputs.discovery import awaited_input
+from shardmill.spec.keys import SourceSettings
 from tests.support.places import Folder, parquet_bytes
 from tests.support.projects import ids
 from tests.support.tokenizer import TOKENIZER
@@ -127,3 +129,16 @@ def test_a_token_count_that_covers_some_partitions_says_so(project, folder):
 def test_a_column_that_is_named_like_the_folders_draws_a_warning(folder, name):
     (warning,) = shardmill.push(pa.table({name: [5, 6]}), folder.location, "a").warnings
     assert f'"{name}" is named like the folders' in warning
+
+
+@pytest.mark.parametrize("marker", [None, "_SUCCESS"])
+def test_a_wait_ends_at_the_marker_or_else_at_the_first_file_with_rows(folder, marker):
+    wait = {"timeout": 60, "then": "fail", "marker": marker and f"{folder.location}/{{partition}}/{marker}"}
+    source = SourceSettings(files=f"{folder.location}/{{partition}}", wait=wait)
+    awaited = f"{folder.location}/p/{marker}" if marker else f"{folder.location}/p"
+    folder.put("p/README.md", b"No rows yet.")
+    assert awaited_input(source, "p", {}) == awaited
+    folder.put("p/a.csv", b"id\n1\n")
+    assert awaited_input(source, "p", {}) == (awaited if marker else None)
+    folder.put("p/_SUCCESS", b"")
+    assert awaited_input(source, "p", {}) is None

@@ -222,7 +222,7 @@ def test_dying_at_each_step_of_a_publish_leaves_old_or_new_rows(project, place, 
             continue
         target = published_once()
         outage.begin(step, after_applying)
-        with pytest.raises(ShardmillError, match="the machine died|400"):
+        with pytest.raises(ShardmillError, match=Outage.MESSAGE):
             project.run(DAY)
         outage.end()
         seen.append(ids(target))

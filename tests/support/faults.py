@@ -47,6 +47,10 @@ def before_first_write(place, monkeypatch, path, action, deleting=False):
 class Outage:
     """A step is a request to a server, or a change to a folder, which has no server to fail in its place."""
 
+    MESSAGE = (
+        "the machine died|400|Invalid metadata"  # the Hub's client takes a 400 on the card for a fault of the card
+    )
+
     def __init__(self, place, monkeypatch):
         self._server = place.server
         self.end()
