@@ -104,7 +104,7 @@ def test_a_nightly_run_a_backfill_and_a_typed_partition_each_reach_both_kinds_of
 
     def expect(*days):
         for name in ("nightly", "derived"):
-            until(lambda name=name: heard(name) >= set(days), 600, f"events of {name}")
+            until(lambda name=name: heard(name) >= set(days), 300, f"events of {name}")
             assert heard(name) == set(days) and len(airflow.runs(f"reads_{name}")) <= len(days)
         runs = airflow.finished("derived", len(days), 120)
         assert sorted(run["partition_key"] for run in runs) == sorted(days)
@@ -116,7 +116,10 @@ def test_a_nightly_run_a_backfill_and_a_typed_partition_each_reach_both_kinds_of
     yesterday = str(dt.date.fromisoformat(scheduled["logical_date"][:10]) - dt.timedelta(1))
     expect(yesterday)
 
-    airflow.api("POST", "backfills", dag_id="nightly", from_date="2026-01-05T00:00Z", to_date="2026-01-07T23:59Z")
+    # One run at a time: Airflow holds back an event that comes just as it starts a consumer.
+    dates = {"from_date": "2026-01-05T00:00Z", "to_date": "2026-01-07T23:59Z"}
+    airflow.api("POST", "backfills", dag_id="nightly", max_active_runs=1, **dates)
+    expect(yesterday, "2026-01-04", "2026-01-05", "2026-01-06")
     airflow.trigger("nightly", partition="v1")
     expect(yesterday, "2026-01-04", "2026-01-05", "2026-01-06", "v1")
     assert airflow.api("GET", "importErrors")["import_errors"] == []
