@@ -1,9 +1,11 @@
 """The names and counts that users choose, and the limits on them."""
 
+import difflib
 import hashlib
 import json
 import re
 import secrets
+from collections.abc import Collection
 
 from shardmill.errors import SpecError
 
@@ -40,6 +42,17 @@ def check_split(name: str) -> str:
 def _fits(pattern: str, name: str) -> bool:
     # A folder whose name ends in .parquet would be caught by readers' globs.
     return re.fullmatch(pattern, name) is not None and len(name.encode()) <= 100 and not name.endswith(".parquet")
+
+
+def unknown_name(name: str, known: Collection[str]) -> str:
+    """Say that a name is not among those known, and which is nearest."""
+    nearest = difflib.get_close_matches(str(name), known, n=1, cutoff=0)
+    return f"`{name}` is not known. " + (f"Did you mean `{nearest[0]}`?" if nearest else "There are none.")
+
+
+def natural_order(name: str) -> list[tuple[str, int]]:
+    """A sort key that puts part-2 before part-10."""
+    return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]*)", name)] + [(name, 0)]
 
 
 def short_hash(*content: object) -> str:

@@ -102,9 +102,10 @@ class Repository:
         """
         return restore(self._transaction(), snapshot, _names(partitions), self._spec_file)
 
-    def drop(self, partition: str) -> Dropped:
-        """Remove a partition from every destination. Until `gc` removes its files, `restore` brings it back."""
-        return drop(self._transaction(), partition, self._spec.name if self._spec else None, self._spec_file)
+    def drop(self, partition: Names) -> Dropped:
+        """Remove a partition, or several, from every destination. Until `gc` removes the files, `restore` undoes it."""
+        spec = self._spec.name if self._spec else None
+        return drop(self._transaction(), _names(partition) or [], spec, self._spec_file)
 
     def verify(self, deep: bool = False, *, repair: bool = False, snapshot: Reference | None = None) -> Verification:
         """Check each destination, and that they agree. The result has `ok`, and `problems` with advice.

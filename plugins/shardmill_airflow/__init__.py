@@ -17,7 +17,7 @@ __all__ = ["build_dags", "check_specs", "task_group"]
 def build_dags(
     folder: str | Path, default_args: Mapping[str, Any] | None = None, **dag_arguments: Any
 ) -> "dict[str, DAG]":
-    """Return a DAG for each sound spec in a folder, and the weekly audit, by id.
+    """Return, by id, two DAGs for each sound spec in a folder, its own and one for trials, and the weekly audit.
 
     Args:
         folder: The folder of specs.

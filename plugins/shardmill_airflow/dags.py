@@ -14,7 +14,7 @@ from shardmill.spec.schedules import check_schedule
 from shardmill_airflow.audit import AUDIT, add_audit_tasks
 from shardmill_airflow.documentation import WARNING_TAG, documentation, page_warnings
 from shardmill_airflow.events import ANNOUNCER, add_announcer_task, add_relay_task
-from shardmill_airflow.form import form
+from shardmill_airflow.form import TRIAL, form
 from shardmill_airflow.tasks import add_tasks
 
 Arguments = Mapping[str, Any]  # the user's, for every DAG
@@ -24,9 +24,10 @@ _FROM_SPECS = ("dag_id", "schedule", "description", "doc_md")
 def checked_folder(folder: Path) -> SpecFolder:
     """Return the specs that make a DAG, and what is wrong with the others. Airflow does not get to see those DAGs."""
     found = load_folder(folder)
+    taken = {AUDIT, ANNOUNCER, *(name + TRIAL for name in found.specs)}
     for name in list(found.specs):
         try:
-            if name in (AUDIT, ANNOUNCER):
+            if name in taken:
                 raise SpecError(f"name: another DAG is already called {name}.")
             check_schedule(found.specs[name])
             _spec_dag(name, found, {"auto_register": False})
@@ -40,7 +41,7 @@ def folder_dags(folder: Path, arguments: Arguments) -> dict[str, DAG]:
     for key in arguments.keys() & _FROM_SPECS:
         raise SpecError(f"build_dags does not take `{key}`, which each spec decides. `task_group` leaves it to you.")
     found = checked_folder(folder)
-    dags = [_spec_dag(name, found, arguments) for name in found.specs]
+    dags = [make(name, found, arguments) for name in found.specs for make in (_spec_dag, _trial_dag)]
     if found.specs:
         dags.append(_audit_dag(found, arguments))
     if followers := [name for name, spec in found.specs.items() if spec.after]:
@@ -61,15 +62,35 @@ def _spec_dag(name: str, folder: SpecFolder, arguments: Arguments) -> DAG:
         "tags": [WARNING_TAG] if warnings else [],
         "doc_md": documentation(spec, warnings),
         "schedule": _timetable(spec),
-        "params": {**(arguments.get("params") or {}), **form(spec)},
+        "params": {**(arguments.get("params") or {}), **form(spec, is_trial=False)},
     }
     if day := spec.start_date:
         own["start_date"] = pendulum.datetime(day.year, day.month, day.day, tz=spec.timezone)
     with _dag(name, arguments, **own) as dag:
-        publish = add_tasks(spec, folder.files[name], dag.default_args, {"has_form": True})
+        add_tasks(spec, folder.files[name], dag.default_args, _request(arguments, is_trial=False))
         if spec.after:
-            add_relay_task(publish)
+            add_relay_task(dag.get_task("publish"))
     return dag
+
+
+def _trial_dag(name: str, folder: SpecFolder, arguments: Arguments) -> DAG:
+    """It has no schedule, so it can stay unpaused, takes no backfill, and uses up none of the spec's dates."""
+    spec = folder.specs[name]
+    own: dict[str, Any] = {
+        "description": f"Tries the first chunks of {name}, and publishes nothing.",
+        "tags": ["trial"],
+        "schedule": None,
+        "catchup": False,
+        "is_paused_upon_creation": False,
+        "params": {**(arguments.get("params") or {}), **form(spec, is_trial=True)},
+    }
+    with _dag(name + TRIAL, arguments, **own) as dag:
+        add_tasks(spec, folder.files[name], dag.default_args, _request(arguments, is_trial=True))
+    return dag
+
+
+def _request(arguments: Arguments, is_trial: bool) -> dict[str, Any]:
+    return {"has_form": True, "is_trial": is_trial, "users_params": list(arguments.get("params") or ())}
 
 
 def _timetable(spec: Spec) -> CronTriggerTimetable | PartitionedAssetTimetable | None:

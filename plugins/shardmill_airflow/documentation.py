@@ -6,16 +6,14 @@ from shardmill.names import as_markdown
 from shardmill.runtime.units import counted, human_size
 from shardmill.spec import SourceSettings, Spec
 from shardmill.spec.loading import SpecFolder
-from shardmill.spec.schedules import schedule_warnings
 
 WARNING_TAG = "Warning: see Dag Docs"  # of all that a DAG can say, only its tags are shown without a click
 
 
 def page_warnings(spec: Spec, folder: SpecFolder) -> list[str]:
-    warnings = schedule_warnings(spec)
     if spec.after and spec.after not in folder.specs:
-        warnings.append(f"This runs after {spec.after}, but no sound spec in its folder has that name.")
-    return warnings
+        return [f"This runs after {spec.after}, but no sound spec in its folder has that name."]
+    return []
 
 
 def documentation(spec: Spec, warnings: Sequence[str]) -> str:

@@ -29,7 +29,7 @@ def emit(context: Context, name: str, outcome: Mapping[str, Any]) -> None:
         _emit_without_key(context, name, outcome)
 
 
-def add_relay_task(publish: BaseOperator) -> None:
+def add_relay_task(publish: Any) -> None:
     conf = {"spec": publish.dag_id, "outcome": publish.output}
     RelayOperator(task_id="announce", trigger_dag_id=ANNOUNCER, logical_date=None, conf=conf, retries=2)
 

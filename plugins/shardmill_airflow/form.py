@@ -1,4 +1,4 @@
-"""The trigger form, and reading a generator's params back from it.
+"""The trigger form, and reading back what a run asks for.
 
 A typed field would pass through JavaScript, which rounds large integers, turns 2.0 into 2 and the items of an edited
 list into text. So each param is a text field, and is parsed here. The form also stores all its defaults in the run's
@@ -6,55 +6,46 @@ conf. A hidden field records what they were, so that they are not taken for over
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from airflow.sdk import Param
+from pydantic import StrictBool
 
 from shardmill.errors import SpecError
-from shardmill.names import PARTITION, short_hash
-from shardmill.spec import Spec, expand
+from shardmill.names import PARTITION, short_hash, unknown_name
+from shardmill.spec import Spec, expand, validate
+from shardmill.spec.keys import Count, Section
+from shardmill.spec.params import KINDS, check_params, parse_param
 
 _PARAM = "param_"
 _DEFAULTS = "defaults_"
-_KINDS = {
-    bool: "true or false",
-    int: "an integer",
-    float: "a number",
-    str: "text",
-    list: "a list in JSON, such as [10, 30]",
-    dict: 'a mapping in JSON, such as {"size": 10}',
-}
+_LINEAGE = "openlineage"  # Airflow adds this key when another DAG triggers the run
+TRIAL = ".trial"  # ends the id of the DAG that tries a spec
 
 
-def form(spec: Spec) -> dict[str, Param]:
-    fields = {
-        "partition": Param(
-            None,
-            type=["null", "string"],
-            pattern=f"^({PARTITION})?$",
-            title="Partition",
-            description=f"A date such as 2026-01-05 or a name such as v1. If empty, the run's own {spec.partition_by}.",
+class Request(Section):
+    """What a run's conf asks for. It is read from there, since Airflow can be told not to put it into `params`."""
+
+    partition: str | None = None
+    force: StrictBool = False
+    keep_finished: StrictBool = False
+    limit: Count | None = None
+    params: dict[str, Any] = {}
+
+
+def form(spec: Spec, is_trial: bool) -> dict[str, Param]:
+    partition = Param(
+        None,
+        type=["null", "string"],
+        pattern=f"^({PARTITION})?$",
+        title="Partition",
+        description=(
+            f"A date such as 2026-01-05 or a name such as v1. If empty, the run's own {spec.partition_by}. "
+            "Leave it empty in a backfill."
         ),
-        "force": Param(False, type="boolean", title="Force", description="Make every chunk again, finished or not."),
-        "keep_finished": Param(
-            False,
-            type="boolean",
-            title="Keep finished chunks",
-            description="Reuse finished chunks although the generator's code has changed.",
-        ),
-        "limit": Param(
-            None,
-            type=["null", "integer"],
-            minimum=1,
-            title="Chunk limit",
-            description=(
-                "Makes this run a trial of so many chunks, which publishes nothing. Take care: a backfill ignores this "
-                'form, and publishes, unless "Override parameters" is ticked. Unpausing the DAG also starts its latest '
-                "scheduled run, which publishes. `shardmill run --limit` tries a paused spec."
-            ),
-        ),
-    }
+    )
+    fields = {"partition": partition, **(_trial_fields() if is_trial else _run_fields())}
     shown = _shown(spec)
     for name, value in shown.items():
         fields[_PARAM + name] = _field(name, value, spec.source.params[name])
@@ -63,14 +54,53 @@ def form(spec: Spec) -> dict[str, Param]:
     return fields
 
 
-def overrides(spec: Spec, conf: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the params that a run's conf sets, each in the type that the spec gives it. Text stays as it was typed."""
-    declared = expand(spec.source.params, "source.params")
-    current = _shown(spec)
-    recorded = [key for key in (_defaults_key(current), *conf) if key in conf and key.startswith(_DEFAULTS)]
-    shown = json.loads(conf[recorded[0]]) if recorded else current
+def _run_fields() -> dict[str, Param]:
+    return {
+        "force": _switch("Force", "Make every chunk again, finished or not."),
+        "keep_finished": _switch(
+            "Keep finished chunks", "Reuse finished chunks although the generator's code has changed."
+        ),
+    }
+
+
+def _trial_fields() -> dict[str, Param]:
+    description = "So many chunks are made, uploaded and verified. Nothing is published."
+    return {"limit": Param(1, type="integer", minimum=1, title="Chunk limit", description=description)}
+
+
+def _switch(title: str, description: str) -> Param:
+    return Param(False, type="boolean", title=title, description=description)
+
+
+def read_request(spec: Spec, run: Any, is_trial: bool, users_params: Collection[str]) -> Request:
+    """Return what a run of a spec's own DAG asks for. `users_params` are those that were given to `build_dags`."""
+    conf: Mapping[str, Any] = run.conf or {}
+    if conf.get("limit") is not None and not is_trial:
+        raise SpecError(f"this DAG publishes, and takes no `limit`. For a trial, trigger {spec.name}{TRIAL}.")
+    fields = form(spec, is_trial)
+    known = [key for key in (*fields, *users_params) if not key.startswith(_DEFAULTS)]
+    for key, value in conf.items():
+        is_untouched = value is None or value == _recorded(spec, conf).get(key.removeprefix(_PARAM))
+        is_outdated = is_untouched and (key.startswith(_PARAM) or key == "limit")  # the form has since lost that field
+        if not (key in known or key.startswith(_DEFAULTS) or key == _LINEAGE or is_outdated):
+            raise SpecError(f"the run's conf: key {unknown_name(key, known)} Nothing was published.")
+    given = {key: conf[key] for key in Request.model_fields.keys() & fields.keys() if conf.get(key) is not None}
+    defaults = {"limit": 1} if is_trial else {}
+    request = validate(Request, defaults | given | {"params": _overrides(spec, conf)}, "the run's conf")
+    if request.partition and run.run_type == "backfill":
+        raise SpecError(
+            f"this backfill would send every one of its dates to partition {request.partition}. "
+            "Start it again with Partition left empty."
+        )
+    return request
+
+
+def _overrides(spec: Spec, conf: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the params that a run's conf sets. Each is text from the form, or any JSON value from the API."""
+    recorded = _recorded(spec, conf)
+    shown = recorded or _shown(spec)
     found = {}
-    for name, default in declared.items():
+    for name, default in expand(spec.source.params, "source.params").items():
         if _PARAM + name not in conf:
             continue
         given = conf[_PARAM + name]
@@ -78,8 +108,14 @@ def overrides(spec: Spec, conf: Mapping[str, Any]) -> dict[str, Any]:
             given = ""  # the form sends an emptied field as null
         is_emptied = given is None or (given == "" and not isinstance(default, str))
         if not is_emptied and given != shown.get(name):
-            found[name] = _parsed(name, given, default)
-    return found
+            found[name] = parse_param(spec, name, given) if isinstance(given, str) else given
+    return check_params(spec, found)
+
+
+def _recorded(spec: Spec, conf: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults that the form showed when it made this conf; none if the conf came from elsewhere."""
+    keys = [key for key in (_defaults_key(_shown(spec)), *conf) if key in conf and key.startswith(_DEFAULTS)]
+    return json.loads(conf[keys[0]]) if keys else {}
 
 
 def _shown(spec: Spec) -> dict[str, str | bool]:
@@ -102,25 +138,5 @@ def _field(name: str, shown: str | bool, value: Any) -> Param:
     if isinstance(shown, bool):
         return Param(shown, type=["null", "boolean"], title=name, section="Generator")
     layout: dict[str, Any] = {"format": "multiline"} if "\n" in shown else {}
-    expected = f"Takes {_KINDS[type(value)]}." if isinstance(value, list | dict) else None
+    expected = f"Takes {KINDS[type(value)]}." if isinstance(value, list | dict) else None
     return Param(shown, description=expected, title=name, section="Generator", **layout)
-
-
-def _parsed(name: str, given: Any, default: Any) -> Any:
-    """`given` is text from the form, or any JSON value from the API."""
-    kind = type(default)
-    value = _json_or_text(given) if isinstance(given, str) and kind is not str else given
-    if kind is float and type(value) is int and abs(value) <= 2**53:
-        return float(value)
-    if kind is int and type(value) is float and value.is_integer() and abs(value) < 2**53:
-        return int(value)
-    if kind in _KINDS and type(value) is not kind:
-        raise SpecError(f"param `{name}`: expected {_KINDS[kind]}, as the spec has, found {given!r:.80}.")
-    return value
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text

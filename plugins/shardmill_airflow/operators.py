@@ -5,7 +5,7 @@ The library is imported inside `perform`, which keeps pyarrow and the clients ou
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,10 +25,10 @@ from shardmill.errors import (
 from shardmill.runtime.stopping import Stopped
 from shardmill.spec import Spec, load_spec
 from shardmill_airflow.events import emit
-from shardmill_airflow.form import overrides
+from shardmill_airflow.form import Request, read_request
 from shardmill_airflow.hooks import credentials
 from shardmill_airflow.links import BucketLink, DestinationLink, RepoLink
-from shardmill_airflow.runs import label_task, partition_of, rendered_partition, work_folder
+from shardmill_airflow.runs import check_timetable, label_task, partition_of, rendered_partition, work_folder
 
 if TYPE_CHECKING:
     from shardmill.pipeline.run import Run
@@ -94,18 +94,33 @@ class RequestReader(SpecOperator):
 
     template_fields: Sequence[str] = ("partition",)
 
-    def __init__(self, *, has_form: bool = False, partition: str | XComArg | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        has_form: bool = False,
+        is_trial: bool = False,
+        users_params: Sequence[str] = (),
+        partition: str | XComArg | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.has_form = has_form
+        self.is_trial = is_trial
+        self.users_params = users_params
         self.partition = partition
         self._has_partition = partition is not None  # rendering may turn it into None
+        self._is_chosen_by_task = isinstance(partition, XComArg)
 
-    def form(self, context: Context) -> Mapping[str, Any]:
-        return context["params"] if self.has_form else {}
-
-    def requested_partition(self, spec: Spec, context: Context) -> str:
-        named = rendered_partition(self.partition) if self._has_partition else self.form(context).get("partition")
-        return partition_of(spec, context["dag_run"], named)
+    def request(self, spec: Spec, context: Context) -> tuple[str, Request]:
+        """Return the run's partition, and what else it asks for."""
+        run = context["dag_run"]
+        if self.has_form:
+            request = read_request(spec, run, self.is_trial, self.users_params)
+            return partition_of(spec, run, request.partition), request
+        partition = partition_of(spec, run, rendered_partition(self.partition) if self._has_partition else None)
+        if not self._is_chosen_by_task:
+            check_timetable(spec, self.dag, partition)
+        return partition, Request()
 
 
 class WaitForInputSensor(BaseSensorOperator, RequestReader):
@@ -129,7 +144,7 @@ class WaitForInputSensor(BaseSensorOperator, RequestReader):
 
         with self.failing_clearly():
             spec = self.spec()
-            partition = self.requested_partition(spec, context)
+            partition, _ = self.request(spec, context)
             awaited = awaited_input(spec.source, partition, credentials(spec.source.connection))
         if awaited:
             self.log.info("Waiting for %s", awaited)
@@ -144,18 +159,18 @@ class PlanOperator(RequestReader):
         from shardmill.pipeline.run import begin_shared
 
         spec = self.spec()
-        form = self.form(context)
-        params = overrides(spec, context["dag_run"].conf or {}) if self.has_form else {}
-        if params:
-            self.log.info("This run overrides the spec's params with %s", json.dumps(params, ensure_ascii=False))
+        partition, request = self.request(spec, context)
+        if request.params:
+            overrides = json.dumps(request.params, ensure_ascii=False)
+            self.log.info("This run overrides the spec's params with %s", overrides)
         job = spec_job(
             spec,
-            self.requested_partition(spec, context),
+            partition,
             self.worker(),
-            params=params,
-            force=bool(form.get("force")),
-            keep_finished=bool(form.get("keep_finished")),
-            limit=form.get("limit"),
+            params=request.params,
+            force=request.force,
+            keep_finished=request.keep_finished,
+            limit=request.limit,
             max_tasks=spec.airflow.tasks,
             spec_file=self.spec_file,
         )
@@ -268,9 +283,13 @@ class VerifyOperator(StageOperator):
     """Check row counts, checksums, schemas and size ratios at every destination."""
 
     def perform(self, context: Context) -> None:
+        from shardmill.pipeline.publish import trial_outcome
         from shardmill.pipeline.verify_run import verify_stored
 
-        verify_stored(self.with_current_checks(self.planned(context)))
+        run = self.with_current_checks(self.planned(context))
+        verified = verify_stored(run)
+        if run.plan.is_trial:
+            self.log.info("%s", trial_outcome(run, verified))
 
 
 class PublishOperator(StageOperator):
@@ -282,15 +301,11 @@ class PublishOperator(StageOperator):
 
     def perform(self, context: Context) -> dict[str, Any]:
         from shardmill.pipeline.publish import publish
-        from shardmill.pipeline.staged import clean_up
         from shardmill.pipeline.verify_run import verify_stored
 
         run = self.with_current_checks(self.planned(context))
         outcome = publish(run, verify_stored(run), work_folder())
         self.log.info("%s", outcome)
-        if run.plan.is_trial:  # skipped, so that no asset event says that something was published
-            clean_up(run, work_folder())
-            raise AirflowSkipException("This was a trial.")
         self.links = outcome.links
         summary = outcome.model_dump(mode="json")
         emit(context, self.outlets[0].name, summary)

@@ -31,16 +31,15 @@ def spec_group(
     return group
 
 
-def add_tasks(
-    spec: Spec, file: Path, default_args: Mapping[str, Any], request: Mapping[str, Any]
-) -> operators.PublishOperator:
-    """Add the tasks to the current DAG or group, and return `publish`. `request` has arguments of a `RequestReader`."""
+def add_tasks(spec: Spec, file: Path, default_args: Mapping[str, Any], request: Mapping[str, Any]) -> None:
+    """Add the tasks to the current DAG or group. `request` has the arguments of a `RequestReader`."""
+    is_trial = request.get("is_trial")
 
     def arguments(stage: Stage) -> dict[str, Any]:
         return task_arguments(spec, file, stage, default_args)
 
     plan = operators.PlanOperator(task_id="plan", **request, **arguments("plan"))
-    if wait := spec.source.wait:
+    if (wait := spec.source.wait) and not is_trial:
         sensor = operators.WaitForInputSensor(
             task_id="wait_for_input",
             mode="reschedule",
@@ -69,7 +68,11 @@ def add_tasks(
         ]
         work = [generate, encode, uploads]
     verify = operators.VerifyOperator(**planned("verify"))
+    cleanup = operators.CleanupOperator(**planned("cleanup"))
+    if is_trial:  # it has no task that could publish
+        chain(*work, verify, cleanup)
+        return
+
     labels = {key: destination.location.scheme.link_label for key, destination in spec.destinations.items()}
     publish = operators.PublishOperator(link_labels=labels, outlets=outlets(spec.name), **planned("publish"))
-    chain(*work, verify, publish, operators.CleanupOperator(**planned("cleanup")))
-    return publish
+    chain(*work, verify, publish, cleanup)

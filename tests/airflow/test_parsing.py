@@ -20,7 +20,7 @@ bag = parse()
 tasks = {task.task_id: [task.pool, task.queue, task.retries] for task in bag.dags["good"].tasks}
 result = sorted(bag.dags), list(bag.import_errors.values()), bag.dags["good"].doc_md, tasks
 """)
-    assert dags == ["good", "shardmill_audit"]
+    assert dags == ["good", "good.trial", "shardmill_audit"]
     assert "typo.yaml: shard_sise: unknown key" in errors[0] and "cron.yaml: schedule: expected a cron" in errors[0]
     assert (tasks["generate"], tasks["encode"]) == (["p", "gpu", 5], ["p", "default", 2])
     assert "<b>" not in documentation and "](" not in documentation and "Destination to" in documentation
@@ -40,7 +40,8 @@ tasks = {t.task_id: [t.retries, t.execution_timeout.seconds, t.executor_config] 
 result = bag.import_errors, dags, tasks
 """)
     names = ["derived", "tuned", "shardmill_audit", "shardmill_announce"]
-    assert errors == {} and dags == {name: ["ml", ["audio", "shardmill"], 3] for name in names}
+    trials = {name: ["ml", ["audio", "shardmill", "trial"], 3] for name in ("derived.trial", "tuned.trial")}
+    assert errors == {} and dags == {name: ["ml", ["audio", "shardmill"], 3] for name in names} | trials
     pod["pod_override"]["spec"]["containers"] = [{"name": "base"}]  # without which Kubernetes' client refuses it
     assert (tasks["plan"], tasks["build"]) == ([7, 600, {}], [5, 21_600, pod])
 
@@ -56,7 +57,7 @@ def test_a_wrong_argument_of_build_dags_is_an_import_error(home, airflow, folder
 def test_a_new_project_has_no_import_error(airflow, cli, tmp_path):
     cli.json("init", tmp_path / "new")
     found = airflow(f"bag = DagBag({str(tmp_path / 'new' / 'dags')!r})\nresult = sorted(bag.dags), bag.import_errors")
-    assert found == [["example", "shardmill_audit"], {}]
+    assert found == [["example", "example.trial", "shardmill_audit"], {}]
 
 
 def test_parsing_imports_no_heavy_library_and_makes_no_request(home, gcs, hub):

@@ -148,15 +148,49 @@ result = [[partition_of(spec, run) for run in kind] for kind in (runs, with_keys
     assert [event["key"] for event in events(airflow, name)] == ["2026-01-05"] * 3 + [None] * 3
 
 
-def test_the_form_gives_a_trial_and_params_that_stay_text(home, airflow, gcs):
-    name = counter(home, gcs, "form", chunks=3, airflow={"tasks": 1})
-    trial = airflow.run(name, partition="a", limit=2)
-    assert (trial["state"], states(trial)["verify"], states(trial)["publish"]) == ("success", "success", "skipped")
-    assert "Trial, nothing published: partition a, 2 rows" in airflow.log
+def test_a_trial_has_a_dag_of_its_own_that_cannot_publish(home, airflow, gcs):
+    name = counter(home, gcs, "form", chunks=3, schedule="@daily", airflow={"tasks": 1})
+    trial = airflow.run(f"{name}.trial", logical_date="2026-01-05T00:00Z", limit=2)
+    assert states(trial) == dict.fromkeys(["plan", "build", "verify", "cleanup"], "success")
+    assert "Trial, nothing published: partition 2026-01-05, 2 rows" in airflow.log
     assert {path.rpartition(".")[2] for path in gcs.files()} == {"held"}
+    assert airflow("dag = parse().dags['form.trial']\nresult = dag.schedule, dag.is_paused_upon_creation") == [
+        None,
+        False,
+    ]
 
-    airflow.run(name, partition="b", param_word="${SECRET} {{ ds }}")
+    airflow.run(name, logical_date="2026-01-05T00:00Z", param_word="${SECRET} {{ ds }}")
     assert ids(gcs, column="word") == ["${SECRET} {{ ds }}"] * 3
+
+
+def test_a_conf_is_taken_as_meant_or_refused(home, airflow, folder):
+    spec = str(home.specs / f"{counter(home, folder, 'conf')}.yaml")
+    outdated = {"limit": None, "param_gone": "x", "defaults_0": '{"gone": "x", "word": "y"}', "param_word": "y"}
+    cases = [
+        ("manual", {"word": "a"}, "key `word` is not known. Did you mean `param_word`?"),
+        ("manual", {"partiton": "a"}, "Did you mean `partition`?"),
+        ("manual", {"param_wort": "a"}, "Did you mean `param_word`?"),
+        ("manual", {"limit": 1}, "For a trial, trigger conf.trial"),
+        ("manual", {"force": "false"}, "force: expected a valid boolean"),
+        ("backfill", {"partition": "a"}, "would send every one of its dates to partition a"),
+        ("backfill", {"partition": None, "force": True, "team": "ml"}, "partition=None force=True"),
+        ("manual", outdated, "params={}"),
+    ]
+    found = airflow(f"""
+import pathlib, shardmill, types
+from shardmill.spec import load_spec
+from shardmill_airflow.form import read_request
+result = []
+for kind, conf, _ in {cases!r}:
+    try:
+        run = types.SimpleNamespace(run_type=kind, conf=conf)
+        result.append(str(read_request(load_spec(pathlib.Path({spec!r})), run, False, ["team"])))
+    except shardmill.ShardmillError as error:
+        result.append(str(error))
+""")
+    for (*_, expected), text in zip(cases, found, strict=True):
+        assert expected in text
+    assert states(airflow.run("conf", partiton="a"))["plan"] == "failed" and folder.files() == {}
 
 
 @pytest.mark.parametrize(
@@ -259,17 +293,34 @@ def test_a_connection_to_gcs_needs_no_google_provider(home, airflow, gcs):
 
 
 @pytest.mark.slow
-def test_a_schedule_that_overwrites_its_day_warns_on_the_page_and_in_the_run(home, airflow, folder):
-    name = counter(home, folder, "hourly", schedule="0 * * * *")
-    tags, documentation = airflow(f"dag = parse().dags[{name!r}]\nresult = list(dag.tags), dag.doc_md")
-    assert "Warning: see Dag Docs" in tags and "fires more than once a day" in documentation
-    airflow.run(name, logical_date="2026-01-05T14:00Z")
-    assert "fires more than once a day" in airflow.log
+def test_a_schedule_that_would_overwrite_its_day_gets_no_dag_until_it_has_a_partition_for_each_hour(
+    home, airflow, folder
+):
+    counter(home, folder, "hourly", schedule="0 * * * *")
+    dags, (error,) = airflow("bag = parse()\nresult = list(bag.dags), list(bag.import_errors.values())")
+    assert dags == [] and "set `partition_by: hour`" in error
 
-    name = counter(home, by_hour := folder.another(), "by_hour", schedule="0 * * * *", partition_by="hour")
+    name = counter(home, folder, "hourly", schedule="0 * * * *", partition_by="hour")
     for hour in (14, 15):
         airflow.run(name, logical_date=f"2026-01-05T{hour}:00Z")
-    assert list(by_hour.published()) == ["2026-01-05T14", "2026-01-05T15"] and "more than once" not in airflow.log
+    assert list(folder.published()) == ["2026-01-05T14", "2026-01-05T15"]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "partition"),
+    [("'@hourly'", None), ("datetime.timedelta(hours=12)", "{{ ds }}"), ("'@weekly'", "2026-01")],
+)
+@pytest.mark.slow
+def test_a_group_is_refused_in_a_dag_that_runs_twice_in_its_partition(home, airflow, folder, schedule, partition):
+    spec = str(home.specs / f"{counter(home, folder, 'often')}.yaml")
+    code = (
+        f"import datetime\nwith DAG('users', schedule={schedule}):\n    task_group({spec!r}, partition={partition!r})"
+    )
+    with home.dag_file("users.py", code):
+        assert states(airflow.run("users", logical_date="2026-01-05T10:00Z"))["often.plan"] == "failed"
+        assert "the schedule of the DAG users fires more than once" in airflow.log and folder.files() == {}
+        counter(home, folder, "often", refresh=True)
+        assert airflow.run("users", logical_date="2026-01-05T10:00Z")["state"] == "success"
 
 
 @pytest.mark.slow

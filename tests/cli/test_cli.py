@@ -124,14 +124,6 @@ def test_init_writes_this_projects_own_files_and_overwrites_nothing(cli, tmp_pat
     assert "already has airflow.cfg" in cli.error("init", tmp_path / "new")
 
 
-def test_a_param_that_the_spec_does_not_declare_draws_a_warning_with_the_nearest_name(cli, project, folder):
-    source = {"python": "rows.py:generate", "params": {"scale": 1, "temperature": 0.5}}
-    project.spec(folder, source=source).upstream("p", [1])
-    result = cli("run", project.path, "--partition", "p", "--param", "temprature=1", "--param", "scale=2")
-    assert result.code == 0 and result.err.count("warning") == 1
-    assert "does not declare the param `temprature` under `source.params`. Did you mean `temperature`?" in result.err
-
-
 def test_show_prints_rows_with_tensors_and_media_summarised(cli, folder):
     rows = {
         "id": [1, 2, 3],

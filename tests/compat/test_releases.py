@@ -112,3 +112,28 @@ def test_an_incremental_dataset_runs_again_without_a_call_of_its_generator(relea
     shardmill.run("spec.yaml", "p")
     assert Path("calls").read_text() == "2\n"
     assert shardmill.load("dataset").to_table()["id"].to_pylist() == [10, 20, 30]
+
+
+def test_a_state_of_a_range_ends_its_epoch_with_the_partitions_that_it_had(release):
+    code = """
+for number, name in enumerate(["2026-01-05", "2026-01-06", "warmup"]):
+    shardmill.push({"id": np.arange(4) + 10 * number}, "dataset", name)
+batches = shardmill.load("dataset", first="2026-01-06").batches(2, True)
+next(batches)
+print(json.dumps([batches.state_dict(), [batch["id"].tolist() for batch in batches]]))
+"""
+    state, rest = json.loads(release(2, code))
+    found = []
+    for steps in (1, 1000):  # the second state is this release's own
+        batches = shardmill.load("dataset", first="2026-01-06").batches(2, True)
+        batches.load_state_dict(state)
+        found += [batch["id"].tolist() for _, batch in zip(range(steps), batches, strict=False)]
+        state = batches.state_dict()
+    assert found == rest and len(rest) == 3
+
+
+def test_a_dataset_keeps_the_column_partition_that_it_has(release):
+    release(2, 'shardmill.push({"partition": ["left"]}, "dataset", "a")')
+    shardmill.push({"partition": ["middle"]}, "dataset", "a", replace=True)
+    shardmill.push({"partition": ["right"]}, "dataset", "b")
+    assert shardmill.load("dataset").to_table()["partition"].to_pylist() == ["middle", "right"]

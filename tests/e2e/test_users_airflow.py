@@ -62,7 +62,8 @@ def airflow(tmp_path_factory):
         (home.specs / name).write_text(code)
     write_spec(home, "nightly", schedule="0 2 * * *", day_offset=-1, start_date="2020-01-01")
     write_spec(home, "derived", "copy_day.py:generate", after="nightly")
-    write_spec(home, "hourly", schedule="0 * * * *")
+    write_spec(home, "orphan", after="nowhere")
+    write_spec(home, "tried", schedule="0 2 * * *")
     write_spec(home, "grouped")
     write_spec(home, "form", params=PARAMS)
     write_spec(home, "mended", "mended.py:generate", checks={"min_rows": 2})
@@ -166,7 +167,7 @@ def test_the_form_passes_params_exactly_and_its_defaults_are_no_overrides(airflo
         page.goto(f"{airflow.url}/dags/form")
         page.get_by_role("button", name="Trigger").first.click()
         page.fill("#element_partition", "a")
-        page.get_by_text('unless "Override parameters" is ticked').wait_for()
+        page.get_by_text("Leave it empty in a backfill").wait_for()
         page.get_by_role("button", name="Generator").click()
         for name, text in {"seed": "1234567890123456789", "rate": "2.0", "sizes": "[10, 30]", "word": ""}.items():
             page.fill(f"#element_param_{name}", text)
@@ -184,16 +185,25 @@ def test_the_form_passes_params_exactly_and_its_defaults_are_no_overrides(airflo
     assert published(airflow, "form", "params") == {"a": repr(PARAMS | typed | {"whole": 3.0})}
 
 
-def test_the_ui_warns_of_an_hourly_overwrite_and_makes_a_connection_to_gcs(airflow):
+def test_a_trial_leaves_its_spec_paused_and_publishes_nothing(airflow):
     from tests.e2e.stack import until
 
-    until(lambda: "hourly" in [dag["dag_id"] for dag in airflow.api("GET", "dags")["dags"]], 180, "the parse")
+    until(lambda: "tried.trial" in [dag["dag_id"] for dag in airflow.api("GET", "dags")["dags"]], 180, "the parse")
+    airflow.trigger("tried.trial")
+    assert outcome(airflow, "tried.trial") == "success" and airflow.runs("tried") == []
+    assert shardmill.Repository(airflow.home.folder / "tried").is_unused()
+
+
+def test_the_ui_warns_of_a_missing_upstream_and_makes_a_connection_to_gcs(airflow):
+    from tests.e2e.stack import until
+
+    until(lambda: "orphan" in [dag["dag_id"] for dag in airflow.api("GET", "dags")["dags"]], 180, "the parse")
     with browser(airflow) as page:
-        page.goto(f"{airflow.url}/dags/hourly")
+        page.goto(f"{airflow.url}/dags/orphan")
         page.get_by_text("Warning: see Dag Docs").first.wait_for()
         page.get_by_role("button", name="Dag Docs").click()
-        page.get_by_text("fires more than once a day").first.wait_for()
-        shoot(page, "hourly")
+        page.get_by_text("no sound spec in its folder").first.wait_for()
+        shoot(page, "orphan")
 
         page.goto(f"{airflow.url}/connections")
         page.get_by_role("button", name="Add Connection").click()

@@ -42,19 +42,35 @@ def test_every_hour_has_a_partition_of_its_own_when_the_clocks_change(project, f
 
 
 @pytest.mark.parametrize(
-    ("keys", "warns"),
+    ("keys", "advice"),
     [
-        ({"schedule": "@hourly"}, True),
-        ({"schedule": "0 2,14 * * 1"}, True),
-        ({"schedule": "@hourly", "partition_by": "day"}, False),
-        ({"schedule": "@hourly", "partition_by": "hour"}, False),
-        ({"schedule": NIGHTLY}, False),
-        ({"schedule": "0 2 30 2 *"}, False),
+        ({"schedule": "@hourly"}, "set `partition_by: hour`"),
+        ({"schedule": "0 2,14 * * 1"}, "set `partition_by: hour`"),
+        ({"schedule": "@hourly", "partition_by": "day"}, "set `partition_by: hour`"),
+        ({"schedule": "0 0 1,31 * *", "partition_by": "month"}, "set `partition_by: day`"),
+        ({"schedule": "@monthly", "partition_by": "month", "day_offset": -30}, "set `partition_by: day`"),
+        ({"schedule": "*/30 * * * *", "partition_by": "hour"}, "run at most once an hour"),
     ],
 )
-def test_a_schedule_that_overwrites_its_own_day_warns_unless_that_is_meant(project, folder, keys, warns):
-    outcome = project.spec(folder, **keys).run("2026-01-05", [1])
-    assert sum("set `partition_by: hour`" in warning for warning in outcome.warnings) == warns
+def test_a_schedule_that_fires_twice_in_a_partition_is_refused_unless_it_refreshes(project, folder, keys, advice):
+    with pytest.raises(SpecError, match=f"{advice}. If replacing is meant, set `refresh: true`"):
+        project.spec(folder, **keys).run("2026-01-05", [1])
+    assert folder.files() == {}
+    project.spec(folder, refresh=True, **keys).run("2026-01-05")
+    assert ids(folder) == [1]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"schedule": "@hourly", "partition_by": "hour", "timezone": "America/New_York"},
+        {"schedule": "@monthly", "partition_by": "month", "day_offset": -1},
+        {"schedule": NIGHTLY},
+        {"schedule": "0 2 30 2 *"},
+    ],
+)
+def test_a_schedule_that_fires_once_in_a_partition_needs_no_key(project, folder, keys):
+    assert project.spec(folder, **keys).run("v1", [1]).warnings == ()
 
 
 @pytest.mark.parametrize("twin", ["2026-1-5", "20260105", "2026_01_05", "2026.01.05", "05-01-2026", "26-01-05"])
@@ -124,3 +140,11 @@ def test_a_spec_can_be_loaded_in_place_of_its_primary(tmp_path, folder):
     project = Project(tmp_path / "other").spec(folder, folder.another())
     project.run("a", [1, 2])
     assert shardmill.load(project.path).to_table()["id"].to_pylist() == [1, 2]
+
+
+def test_two_specs_with_one_name_are_both_named_and_neither_is_taken(tmp_path):
+    for file, name in {"a.yaml": "same", "b.yml": "same", "c.yaml": "other"}.items():
+        (tmp_path / file).write_text(f"{{name: {name}, source: {{python: 'x.py:y'}}, destinations: {{to: out}}}}")
+    found = load_folder(tmp_path)
+    (problem,) = found.problems
+    assert list(found.specs) == ["other"] and "a.yaml" in problem and "b.yml" in problem

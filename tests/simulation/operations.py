@@ -39,7 +39,7 @@ class Run(Operation):
         if not spec.exists():
             (self.folder / "rows.py").write_text(GENERATOR)
             destinations = ", ".join(f"{disk}: '{url}'" for disk, url in zip(self.disks, urls(self.disks), strict=True))
-            source = "{python: 'rows.py:generate', chunks: 2}"
+            source = "{python: 'rows.py:generate', chunks: 2, params: {rows: []}}"
             spec.write_text(f"name: simulated\nsource: {source}\neffort: fast\ndestinations: {{{destinations}}}")
         return shardmill.run(spec, self.partition, {"rows": self.rows})
 

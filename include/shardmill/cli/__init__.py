@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from shardmill.cli import read_commands, version_commands, write_commands
+from shardmill.cli.options import StrictCommand
 from shardmill.cli.signals import ended_by_signals
 from shardmill.errors import ShardmillError
 
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (*write_commands.COMMANDS, *version_commands.COMMANDS, *read_commands.COMMANDS):
-    app.command()(command)
+    app.command(cls=StrictCommand)(command)
 
 
 def _print_version(is_asked: bool) -> None:

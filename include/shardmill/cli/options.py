@@ -1,8 +1,10 @@
 """Arguments that several commands share."""
 
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from shardmill.errors import SpecError
 
@@ -19,7 +21,24 @@ Transfers = Annotated[int, Option(min=1, max=64, help="Transfers at once.")]
 Config = Annotated[str | None, Option(help="The config of a dataset that has several.")]
 
 
+class StrictCommand(TyperCommand):
+    """Refuses an option that takes one value and is given twice, of which the last would silently win."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not option.multiple:
+                raise SpecError(f"{'/'.join([*option.opts, *option.secondary_opts])} is given twice. Give it once.")
+        return super().parse_args(ctx, args)
+
+
 def pairs(items: list[str] | None, flag: str) -> dict[str, str]:
-    if malformed := [item for item in items or () if "=" not in item]:
-        raise SpecError(f"{flag} takes NAME=VALUE, found {malformed[0]!r}.")
-    return dict(item.split("=", 1) for item in items or ())
+    found: dict[str, str] = {}
+    for item in items or ():
+        name, equals, value = item.partition("=")
+        if not equals:
+            raise SpecError(f"{flag} takes NAME=VALUE, found {item!r}.")
+        if name in found:
+            raise SpecError(f"{flag} names {name!r} twice. Give it once.")
+        found[name] = value
+    return found

@@ -22,7 +22,7 @@ def run(
     spec: Annotated[Path, Argument(help="The spec's YAML file.")],
     partition: Annotated[str | None, Option(help="The partition to publish; by default today's.")] = None,
     param: Annotated[
-        list[str] | None, Option(help="NAME=VALUE for the generator; VALUE is JSON, or else text.")
+        list[str] | None, Option(help="NAME=VALUE for one of the spec's params, in the type that it has there.")
     ] = None,
     force: Annotated[bool, Option("--force", help="Make every chunk again, finished or not.")] = False,
     keep_finished: Annotated[
@@ -38,7 +38,7 @@ def run(
     """Run a spec's whole pipeline, without Airflow."""
     if missing and partition:
         raise SpecError("give either --partition or --missing.")
-    params = {name: _json_or_text(value) for name, value in pairs(param, "--param").items()}
+    params = _params(spec, pairs(param, "--param"))
 
     def run_one(name: str | None) -> "Outcome":
         with spinner() as progress:
@@ -61,6 +61,14 @@ def run(
         names = shardmill.Repository(spec, progress=progress).status().missing
     outcomes = [run_one(name) for name in names]
     show({"runs": outcomes}, as_json, "\n".join(map(str, outcomes)) or "No partition is missing.")
+
+
+def _params(file: Path, typed: dict[str, str]) -> dict[str, Any]:
+    from shardmill.spec import load_spec
+    from shardmill.spec.params import parse_param
+
+    spec = load_spec(file)
+    return {name: parse_param(spec, name, text) for name, text in typed.items()}
 
 
 def _json_or_text(value: str) -> Any:
@@ -172,10 +180,10 @@ def sync(
 
 def drop(
     location: LocationOrSpecArgument,
-    partition: Annotated[str, Option(help="The partition to remove.")],
+    partition: Annotated[list[str], Option(help="The partition to remove; give it again for more.")],
     as_json: Json = False,
 ) -> None:
-    """Remove a partition."""
+    """Remove partitions, in one commit."""
     with spinner() as progress:
         dropped = shardmill.Repository(location, progress=progress).drop(partition)
     show(dropped, as_json)

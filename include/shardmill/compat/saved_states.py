@@ -4,7 +4,7 @@ That order takes whole row groups, and mixes the rows within each four. Format 1
 as `shuffle="row-groups"`. It is kept so that a saved epoch ends with just the rows that it has not seen.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal
@@ -36,6 +36,15 @@ def check_share(state: Mapping[str, Any], inputs: range) -> None:
     """Format 1 saved a reader's positions in the epoch, in place of the options that gave it those."""
     if "share" in state and range(*state["share"]) != inputs:
         raise SpecError("the state was saved with another batch size, `drop_last`, or number of loader workers.")
+
+
+def has_text_range(state: Mapping[str, Any]) -> bool:
+    """Format 2 took every partition whose name lay between `first` and `last` as text. Its epoch ends with those."""
+    return bool(state.get("first") or state.get("last")) and "range" not in state
+
+
+def text_range(partitions: Iterable[str], first: str | None, last: str | None) -> list[str]:
+    return [name for name in partitions if (first or name) <= name <= (last or name)]
 
 
 @dataclass(frozen=True)

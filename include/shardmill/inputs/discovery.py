@@ -3,6 +3,7 @@
 import glob
 import logging
 import re
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +14,13 @@ from fsspec.utils import glob_translate
 from shardmill.errors import DataError, NotFoundError, SpecError
 from shardmill.input_formats import FORMAT_BY_EXTENSION, FORMATS
 from shardmill.inputs import layout
-from shardmill.inputs.layout import Configs, Keys, natural_order
+from shardmill.inputs.layout import Configs, Keys
 from shardmill.locations import Credentials, Location, is_url
 from shardmill.metadata import paths
 from shardmill.metadata.card import DamagedCardError, parse_card
 from shardmill.metadata.records import Record
-from shardmill.names import check_split
-from shardmill.runtime.units import list_some
+from shardmill.names import check_split, natural_order
+from shardmill.runtime.units import human_duration, list_some
 from shardmill.spec.keys import ReadOptions, SourceSettings
 from shardmill.storage import open_storage
 from shardmill.storage.interface import Entry, Storage
@@ -142,16 +143,25 @@ def input_patterns(patterns: Sequence[str], partition: str) -> list[str]:
     return [pattern.replace("{partition}", partition) for pattern in patterns]
 
 
+def missing_marker(source: SourceSettings, partition: str, credentials: Credentials) -> str | None:
+    """Return the marker that says that a partition's input is complete, if the source has one and it is not there."""
+    if source.wait is None or source.wait.marker is None:
+        return None
+    (marker,) = input_patterns([source.wait.marker], partition)
+    return None if find(Location.parse(marker), credentials).entries else marker
+
+
 def awaited_input(source: SourceSettings, partition: str, credentials: Credentials) -> str | None:
-    """A pattern that matches nothing yet: the marker's if there is one, or else any of the source's."""
-    if source.wait and source.wait.marker:
-        (marker,) = input_patterns([source.wait.marker], partition)
-        return None if find(Location.parse(marker), credentials).entries else marker
-    patterns = input_patterns([source.items_glob] if source.items_glob else source.files, partition)
-    for pattern in patterns:
+    """Say what a run still waits for: its marker or, without one, inputs that have stopped changing."""
+    if source.wait is None or source.wait.marker:
+        return missing_marker(source, partition, credentials)
+    for pattern in input_patterns(source.patterns, partition):
         found = find(Location.parse(pattern), credentials)
         if not _data_entries(found, source.format):
             return pattern
+        seconds = source.wait.still_seconds
+        if seconds and time.time() - found.storage.last_change(found.entries) < seconds:
+            return f"{pattern} to stay unchanged for {human_duration(seconds)}"
     return None
 
 

@@ -113,11 +113,6 @@ def is_own_shard(path: str) -> bool:
     return paths.place_of(f"{paths.DATA}/" + "/".join(path.split("/")[-3:])) is not None
 
 
-def natural_order(path: str) -> list[tuple[str, int]]:
-    """A sort key that puts part-2 before part-10."""
-    return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]*)", path)] + [(path, 0)]
-
-
 @dataclass(frozen=True)
 class Configs:
     """What a folder's card says of its data files, or else what their names do."""

@@ -52,6 +52,10 @@ def shard_folder(split: str, partition: str) -> str:
     return f"{DATA}/{split}/partition={partition}"
 
 
+def is_named_like_the_folders(column: str) -> bool:
+    return column.lower() == "partition"  # DuckDB ignores case
+
+
 def partition_of_folder(folder: str) -> str:
     return folder.rpartition("/partition=")[2]
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shlex
+from functools import cached_property
 from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
@@ -10,7 +11,6 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 from shardmill.errors import DamagedError, ShardmillError
 from shardmill.locations import Location
 from shardmill.metadata import paths
-from shardmill.runtime.caching import cached_property
 
 Natural = Annotated[int, Field(ge=0)]
 Name = Annotated[str, Field(pattern=r"^[0-9a-f]{8,64}$")]

@@ -12,6 +12,7 @@ from shardmill.arrow.row_sums import add_row_sums, sum_rows
 from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import DataError, RowError
 from shardmill.metadata.manifest import Dependencies, Loss
+from shardmill.metadata.paths import is_named_like_the_folders
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.pipeline.run import Run
@@ -122,6 +123,12 @@ class Generation:
     def _check_drift(self, schema: pa.Schema) -> None:
         """Refuse before anything is uploaded. A column that some input files lack is judged once all have been seen."""
         plan = self._plan
+        for name in set(filter(is_named_like_the_folders, schema.names)) - set(plan.columns_like_the_folders):
+            raise DataError(
+                f"column {schemas.quoted(name)} is named like the dataset's folders, so DuckDB and Polars would give "
+                "the folder's name in place of its values.",
+                f"Give it another name. For files, `rename: {{{name}: NEW}}` or --rename {name}=NEW does that.",
+            )
         for location, stored in plan.dataset_schemas.items():
             known = schemas.load(stored)
             where = f"{location}: partition {plan.partition} does not fit the dataset"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import DataError, GeneratorError, SpecError, StoreError, TransientError
+from shardmill.inputs.discovery import missing_marker
 from shardmill.locations import PathOrUrl
 from shardmill.pipeline.journal import record_failure
 from shardmill.pipeline.plan import spec_job
@@ -52,6 +53,11 @@ def run(
     loaded = load_spec(file)
     worker = Worker(file.resolve().parent)
     partition = loaded.partition(partition, datetime.now(UTC))
+    if limit is None and (marker := missing_marker(loaded.source, partition, worker.connect(loaded.source.connection))):
+        raise SpecError(
+            f"{marker} is not there, so the input of partition {partition} may be incomplete. Nothing was published.",
+            "Run again once it is there, or remove `source.wait.marker`.",
+        )
     job = spec_job(
         loaded,
         partition,

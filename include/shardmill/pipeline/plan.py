@@ -25,8 +25,9 @@ from shardmill.sources.memory import MemorySource
 from shardmill.sources.source import Worker
 from shardmill.spec import ReadOptions, Settings, Spec
 from shardmill.spec.keys import Checks
+from shardmill.spec.params import check_params
 from shardmill.spec.periods import PeriodUnit
-from shardmill.spec.schedules import schedule_warnings
+from shardmill.spec.schedules import check_schedule
 
 CODE_KEYS = {"code", "version"}  # the part of a basis that a user can vouch for
 _SHAPE_SHARDS = {
@@ -103,6 +104,7 @@ class Plan(Job):
     bases: dict[str, dict[str, str]]  # by location: the partition's contents by split
     base_state: str  # the id of the partition's state at the primary
     dataset_schemas: dict[str, str]  # by location: the schema of the other partitions, if they hold rows
+    columns_like_the_folders: tuple[str, ...]  # that the dataset has already, and so may keep
     retired: tuple[str, ...]  # attempts whose receipts are not to be reused
     kept: tuple[Receipt, ...] = ()  # published chunks, and those that the user has vouched for
     confirmed: tuple[str, ...] = ()  # the names of receipts' dependencies that were found to be unchanged
@@ -165,9 +167,11 @@ def spec_job(
     """Return the work that a spec describes for one partition."""
     if force and keep_finished:
         raise SpecError("a run cannot both be forced, which makes every chunk again, and keep its finished chunks.")
+    check_schedule(spec)
+    overrides = check_params(spec, params or {})
     source: GeneratorSource | FileSource | MediaSource
     if spec.source.python:
-        source = GeneratorSource.of(spec.source, partition, params or {}, worker, is_trial=limit is not None)
+        source = GeneratorSource.of(spec.source, partition, overrides, worker, is_trial=limit is not None)
     else:
         source = _file_source(spec, partition, worker, is_trial=limit is not None)
     about = About(**dict(spec.card), description=spec.description)
@@ -185,7 +189,6 @@ def spec_job(
         keep_finished=keep_finished,
         limit=limit,
         max_tasks=max_tasks,
-        warnings=tuple(schedule_warnings(spec)),
     )
 
 

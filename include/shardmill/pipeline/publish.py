@@ -56,7 +56,7 @@ def publish(run: Run, verified: Verified, work: Path | None = None, reused_chunk
     """Commit the partition at every destination, unless the run is a trial."""
     plan = run.plan
     if plan.is_trial:
-        return _outcome(run, [verified.manifest], reused_chunks=reused_chunks, warnings=verified.warnings)
+        return trial_outcome(run, verified)
     transaction = Transaction(run.destinations, run.stagings, plan.settings.transfers, work, run.progress)
     committed = transaction.commit(Publication(run, verified.manifest))
     warnings = _warnings(plan, committed, transaction.primary)
@@ -73,6 +73,10 @@ def publish(run: Run, verified: Verified, work: Path | None = None, reused_chunk
         warnings=(*verified.warnings, *committed.warnings, *warnings),
         replaced=tuple(replacements(committed.all, plan.spec_file)),
     )
+
+
+def trial_outcome(run: Run, verified: Verified) -> Outcome:
+    return _outcome(run, [verified.manifest], warnings=verified.warnings)
 
 
 def _warnings(plan: Plan, committed: Committed, primary: Destination) -> list[str]:

@@ -13,7 +13,7 @@ from shardmill.locations import Connect
 from shardmill.metadata.card import render_card
 from shardmill.metadata.head import EMPTY
 from shardmill.metadata.manifest import Receipt
-from shardmill.metadata.paths import Note
+from shardmill.metadata.paths import Note, is_named_like_the_folders
 from shardmill.metadata.records import Record
 from shardmill.metadata.token_counts import load_counter
 from shardmill.pipeline.checks import check_shard_limit, check_spelling, commit_size_warning
@@ -203,6 +203,7 @@ def _begin(job: Job, claimed: Claim, worker: Worker, progress: Listener, attempt
         bases={location: head.contents_of(job.partition) for location, head in heads.items()},
         base_state=claimed.primary.head.state_of(job.partition).id,
         dataset_schemas={location: schemas.dump(schema) for location, schema in others.items() if schema is not None},
+        columns_like_the_folders=tuple(filter(is_named_like_the_folders, claimed.primary.head.arrow_schema.names)),
         retired=tuple(sorted(journal.retired_attempts | reuse.unusable)),
         kept=(*reuse.published, *reuse.vouched),
         confirmed=tuple(sorted(reuse.confirmed)),

@@ -121,10 +121,7 @@ def _warnings(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt]) -
     ]
     if not manifest.shards:
         warnings.append(f"Partition {plan.partition} has no rows.")
-    warnings += [
-        f"Column {schemas.quoted(name)} is named like the folders; read globs with hive partitioning turned off."
-        for name in fields
-        if name.lower() == "partition"  # DuckDB ignores case
-    ]
+    elif len(plan.settings.splits) > 1 and (empty := sorted(plan.settings.splits.keys() - manifest.splits.keys())):
+        warnings.append(f"Split {list_some(empty)} gets no rows in partition {plan.partition}.")
     too_large = commit_size_warning(plan, receipts.values())
     return [*warnings, too_large] if too_large else warnings

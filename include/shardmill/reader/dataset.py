@@ -53,7 +53,7 @@ def load(
             shardmill dataset or plain Parquet files. The path of a spec stands for its primary.
         split: The split to read.
         snapshot: An earlier snapshot of a shardmill dataset: its id, a tag, or a time.
-        first: The first partition to read, in the order of their names.
+        first: The first partition to read. A period selects periods, by time, and another name other names.
         last: The last partition to read.
         config: The config, of a plain dataset whose card names several.
         schema: The columns and types to read, in place of the stored ones.

@@ -54,6 +54,7 @@ class View:
     cache: Cache | None = None
     first: str | None = None  # of the partitions
     last: str | None = None
+    is_text_range: bool = False  # as only a state of format 2 asks
 
 
 class Index(ABC):
@@ -121,8 +122,8 @@ class Index(ABC):
         """List the files in order. `may_match` spares the partitions whose folder keys rule them out."""
 
     @abstractmethod
-    def at(self, snapshot: str, revision: str | None) -> "Index":
-        """Return the same view of the snapshot that a saved state names."""
+    def at(self, snapshot: str, revision: str | None, view: View) -> "Index":
+        """Return a view of the snapshot that a saved state names."""
 
     def raw_bytes(self, column: str) -> int | None:
         """Return a column's size before encoding, if it is recorded."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -20,7 +21,6 @@ from shardmill.parquet.decoding import BATCH_BYTES, decoded_size, without_rows
 from shardmill.parquet.int96 import Fit, Int96Columns
 from shardmill.reader.data_files import DataFile, PlainFile
 from shardmill.reader.index import GroupFinder, Index, MayMatch, RowGroup, View, check_split
-from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import ordered_map
 from shardmill.runtime.units import list_some
 
@@ -125,8 +125,8 @@ class PlainIndex(Index):
             size += sum(decoded_size(metadata.column(leaf)) for leaf in range(metadata.num_columns))
         return size / max(1, sum(group.rows for group in sample))
 
-    def at(self, snapshot: str, revision: str | None) -> Index:
-        earlier = PlainIndex(read_plain(self.location.at(revision)), self.view)
+    def at(self, snapshot: str, revision: str | None, view: View) -> Index:
+        earlier = PlainIndex(read_plain(self.location.at(revision)), view)
         if earlier.snapshot != snapshot:
             raise StoreError(f"the files of {self.location} have changed since this state was saved.")
         return earlier

@@ -7,7 +7,7 @@ from itertools import accumulate
 import pyarrow as pa
 
 from shardmill.arrow import schemas
-from shardmill.compat import format1
+from shardmill.compat import format1, saved_states
 from shardmill.errors import SpecError
 from shardmill.inputs.layout import Keys
 from shardmill.metadata.manifest import Part
@@ -37,9 +37,9 @@ class ShardIndex(Index):
         self.revision = source.storage.revision
         self._source = source
         self._summaries = {
-            name: summary.splits[view.split]
-            for name, summary in source.head.partitions.items()
-            if view.split in summary.splits and (view.first or name) <= name <= (view.last or name)
+            name: source.head.partitions[name].splits[view.split]
+            for name in _partitions_in(source, view)
+            if view.split in source.head.partitions[name].splits
         }
         self._partitions = list(self._summaries)
         self._first_rows = list(accumulate((summary.rows for summary in self._summaries.values()), initial=0))
@@ -95,12 +95,12 @@ class ShardIndex(Index):
             found |= self._nulls_by_footers([file for name in unrecorded for file in self._files_of(name)])
         return found
 
-    def at(self, snapshot: str, revision: str | None) -> Index:
+    def at(self, snapshot: str, revision: str | None, view: View) -> Index:
         if revision:  # on the Hub this finds even a snapshot that is older than the log
             pinned = read_snapshot(self._source.storage.at(revision))
             if pinned.exists and pinned.head.snapshot == snapshot:
-                return ShardIndex(pinned, self.view)
-        return ShardIndex(open_snapshot(Log(destination_at(self.location).snapshot_for_reading()), snapshot), self.view)
+                return ShardIndex(pinned, view)
+        return ShardIndex(open_snapshot(Log(destination_at(self.location).snapshot_for_reading()), snapshot), view)
 
     def raw_bytes(self, column: str) -> int:
         self._read_parts(self._partitions)
@@ -128,3 +128,9 @@ class ShardIndex(Index):
     def _read_parts(self, partitions: Sequence[str]) -> None:
         for manifest in self._source.manifests(name for name in partitions if name not in self._parts):
             self._parts[manifest.partition] = manifest.splits[self.view.split]
+
+
+def _partitions_in(source: Snapshot, view: View) -> list[str]:
+    if view.is_text_range:
+        return saved_states.text_range(source.head.partitions, view.first, view.last)
+    return source.partitions_between(view.first, view.last)

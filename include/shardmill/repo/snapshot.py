@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from shardmill.compat.format1 import Format1
-from shardmill.errors import ExpiredError, ShardmillError
+from shardmill.errors import ExpiredError, ShardmillError, SpecError
 from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.head import EMPTY, Head
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import damaged
 from shardmill.repo import head_file
-from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import parallel_map
+from shardmill.runtime.units import list_some
+from shardmill.spec.periods import partitions_between
 from shardmill.storage.interface import Storage
 
 
@@ -49,6 +51,16 @@ class Snapshot:
 
     def manifests(self, partitions: Iterable[str] | None = None) -> list[Manifest]:
         return parallel_map(self.manifest, self.head.partitions if partitions is None else partitions)
+
+    def partitions_between(self, first: str | None, last: str | None) -> list[str]:
+        """Return the partitions in a range, which must have some. With neither end, that is all of them."""
+        names = partitions_between(self.head.partitions, first, last)
+        if (first or last) and not names:
+            raise SpecError(
+                f"{self.location} has no partition from {first or 'the first'} to {last or 'the last'}. "
+                f"It has {list_some(list(self.head.partitions)) or 'none'}."
+            )
+        return names
 
     def expired_or(self, partition: str, damage: ShardmillError) -> ShardmillError:
         """Explain why a partition's file is missing. That is damage only if the dataset still holds the partition."""

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -25,7 +25,6 @@ from shardmill.metadata.records import Record
 from shardmill.names import MAX_SHARDS, short_hash
 from shardmill.repo import open_destination
 from shardmill.repo.snapshot import Snapshot
-from shardmill.runtime.caching import cached_property
 from shardmill.runtime.progress import Listener, Progress
 from shardmill.runtime.units import list_some
 from shardmill.sources.source import ChunkReader, Finished, Tables, Worker, input_key, pack_keys, regroup

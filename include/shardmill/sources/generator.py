@@ -1,10 +1,7 @@
 """Users' Python generators: what they are given, and calling them."""
 
 import copy
-import difflib
-import json
-import logging
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,8 +18,6 @@ from shardmill.sources.source import ChunkReader, Finished, Tables, Worker
 from shardmill.sources.user_code import Code, describe_error
 from shardmill.spec import expand
 from shardmill.spec.keys import SourceSettings
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -58,11 +53,6 @@ class GeneratorSource(Record):
         cls, source: SourceSettings, partition: str, overrides: Mapping[str, Any], worker: Worker, is_trial: bool
     ) -> Self:
         """Freeze a generator and its items as they are now, and fail if it cannot be loaded."""
-        try:
-            json.dumps(dict(overrides))
-        except (TypeError, ValueError) as error:
-            raise SpecError(f"`params` are stored in the plan, so they must be JSON values: {error}.") from None
-        _warn_of_undeclared(overrides, source.params)
         reference, params = str(source.python), _expand_params(source.params, overrides)
         code = Code.of(reference, worker.folder)
         code.load_function(reference, "source.python")
@@ -137,14 +127,6 @@ def _basis(reference: str, version: str | None, params: Mapping[str, Any], code:
     if version is None:
         return {"code": short_hash(reference, code.digest), "params": short_hash(params)}
     return {"version": short_hash(version), "params": short_hash(params)}
-
-
-def _warn_of_undeclared(overrides: Iterable[str], declared: Collection[str]) -> None:
-    """The generator gets such a param all the same, but it is more often a mistyped name."""
-    for name in sorted(set(overrides) - set(declared)):
-        nearest = difflib.get_close_matches(name, list(declared), n=1, cutoff=0)
-        guess = f" Did you mean `{nearest[0]}`?" if nearest else ""
-        log.warning("The spec does not declare the param `%s` under `source.params`.%s", name, guess)
 
 
 def _expand_params(params: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

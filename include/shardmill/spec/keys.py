@@ -140,6 +140,18 @@ class Wait(Section):
     timeout: Annotated[int, _checked(parse_duration)]
     then: Literal["fail", "skip"]
     marker: str | None = None
+    still_for: Annotated[int, _checked(parse_duration)] | None = None
+
+    @property
+    def still_seconds(self) -> float:
+        """How long the inputs must have been unchanged, where no marker says that they are complete."""
+        return min(300, self.timeout / 2) if self.still_for is None else self.still_for
+
+    @model_validator(mode="after")
+    def _one_sign(self) -> Self:
+        if self.marker and self.still_for is not None:
+            raise ValueError("give either `marker` or `still_for`")
+        return self
 
 
 class SourceSettings(ReadOptions):
@@ -160,6 +172,11 @@ class SourceSettings(ReadOptions):
             return None
         is_function = not is_url(self.items) and re.fullmatch(r"(.+\.py|[\w.]+):\w+", self.items)
         return None if is_function else self.items
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        """Those of `files`, or the glob of `items`."""
+        return (self.items_glob,) if self.items_glob else self.files
 
     @field_validator("items", mode="before")
     @classmethod
@@ -292,17 +309,19 @@ class Spec(Settings):
     day_offset: Annotated[StrictInt, Field(ge=-3660, le=3660)] = 0
     mode: Literal["staged", "streaming"] = "staged"
     incremental: StrictBool = False
+    refresh: StrictBool = False
     airflow: Airflow = Airflow()
 
-    @field_validator("source", "incremental")
+    @field_validator("source", "incremental", "refresh")
     @classmethod
     def _splits_survive_new_inputs(cls, value: SourceSettings | bool, info: ValidationInfo) -> SourceSettings | bool:
         inputs_move = value.items is not None if isinstance(value, SourceSettings) else value
         goes_by_position = len(info.data.get("splits", ())) > 1 and info.data.get("split_by", "") is None
         if inputs_move and goes_by_position:
             raise ValueError(
-                "with `items` or `incremental`, several splits need `split_by`, since a row's position changes with "
-                "the inputs. Set it to a column that identifies a row or its group, such as the item's name"
+                "with `items`, `incremental` or `refresh`, several splits need `split_by`, since a row's position "
+                "changes with the inputs. Set it to a column that identifies a row or its group, such as the item's "
+                "name"
             )
         return value
 

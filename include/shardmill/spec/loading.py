@@ -214,17 +214,21 @@ class SpecFolder:
 
 def load_folder(folder: Path) -> SpecFolder:
     found = SpecFolder(problems=[] if folder.is_dir() else [f"{folder} is not a folder of specs."])
+    files_by_name: dict[str, list[str]] = {}
     for file in sorted(path for path in folder.resolve().glob("[!.]*") if path.suffix.lower() in SUFFIXES):
         try:
             spec = load_spec(file)
         except SpecError as error:
             found.problems.append(str(error))
             continue
-        if spec.name in found.specs:
-            found.problems.append(f"{file}: name: another DAG is already called {spec.name}.")
-        else:
-            found.specs[spec.name] = spec
-            found.files[spec.name] = file
+        found.specs.setdefault(spec.name, spec)
+        found.files.setdefault(spec.name, file)
+        files_by_name.setdefault(spec.name, []).append(str(file))
+    for name, (_, *others) in files_by_name.items():
+        if others:
+            found.refuse(
+                name, f"name: {name} is also the name of {', '.join(others)}, so neither gets a DAG. Rename one."
+            )
     for name in [name for name in found.specs if _follows_itself(name, found.specs)]:
         found.refuse(name, f"after: this leads back to {name}, so its runs would never end.")
     return found

@@ -51,7 +51,8 @@ class FolderStorage(ObjectStorage):
             status = os.stat(f"{self.location.path}/{path}")  # noqa: PTH116 (listings call this for every file)
             if not S_ISDIR(status.st_mode):
                 version = f"{status.st_size}-{status.st_mtime_ns}"
-                return Entry(path, status.st_size, version, generation=f"{status.st_ino}-{status.st_ctime_ns}")
+                generation = f"{status.st_ino}-{status.st_ctime_ns}"
+                return Entry(path, status.st_size, version, generation=generation, changed=status.st_ctime)
         return None
 
     def read(self, path: str, start: int = 0, length: int | None = None) -> bytes:

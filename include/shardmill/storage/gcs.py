@@ -27,7 +27,7 @@ from shardmill.storage.interface import Entry, ObjectStorage
 from shardmill.storage.retries import PreconditionError, is_transient, retry, server_wait, timeout
 
 _UPLOAD_BUFFER = 16 << 20  # the client's default holds 100 MiB for each upload
-_FIELDS = "items(name,size,generation,crc32c,contentEncoding),nextPageToken"
+_FIELDS = "items(name,size,generation,updated,crc32c,contentEncoding),nextPageToken"
 T = TypeVar("T")
 Options = dict[str, Any]  # for one of the client's methods
 
@@ -145,6 +145,7 @@ class GcsStorage(ObjectStorage):
             version=generation,
             crc32c=base64.b64decode(blob.crc32c).hex() if blob.crc32c else None,
             generation=generation,
+            changed=blob.updated.timestamp(),
             is_gzipped=blob.content_encoding == "gzip",
         )
 

@@ -4,7 +4,7 @@ import copy
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
@@ -179,6 +179,10 @@ class HubStorage(BranchingStorage):
     def revisions(self) -> list[Revision]:
         commits = self.client.call("listing commits", lambda: self.client.api.list_repo_commits(**self._where))
         return [Revision(commit.commit_id, commit.created_at) for commit in commits]
+
+    def last_change(self, entries: Iterable[Entry]) -> float:
+        """A listing has no times, so this is that of the repo's last commit."""
+        return self.revisions()[0].time.timestamp()
 
     def branches(self) -> list[str]:
         refs = self.client.call("listing branches", lambda: self.client.api.list_repo_refs(**self.client.repo))

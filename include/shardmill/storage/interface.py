@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Literal, Self
@@ -23,6 +23,7 @@ class Entry:
     sha256: str | None = None
     crc32c: str | None = None
     generation: str = ""  # in an object storage: changes whenever the file is written or moved, and never recurs
+    changed: float = field(default=0, compare=False)  # in an object storage: when it came or was last written
     is_gzipped: bool = False  # by the store, as `Content-Encoding` says; size and checksum are of the packed bytes
 
 
@@ -83,6 +84,10 @@ class Storage(ABC):
     def revisions(self) -> list[Revision]:
         """List the commits of the main branch, newest first; none if the storage keeps no earlier revisions."""
         return []
+
+    def last_change(self, entries: Iterable[Entry]) -> float:
+        """Return the Unix time since which none of these files has come or changed."""
+        return max(entry.changed for entry in entries)
 
     def places_to_look(self, path: str, waiting: str) -> Sequence[str]:
         """Return where to look, in turn, for a file that a change in several steps moves between two paths."""

@@ -1,4 +1,6 @@
-"""Removing a partition."""
+"""Removing partitions."""
+
+from collections.abc import Sequence
 
 from shardmill.errors import SpecError
 from shardmill.metadata.records import Record
@@ -12,7 +14,7 @@ from shardmill.runtime.units import counted, list_some
 class Dropped(Record):
     """What a drop did."""
 
-    partition: str
+    partition: str  # several are separated by commas
     rows: int
     replaced: tuple[Replacement, ...]
 
@@ -24,24 +26,34 @@ class Dropped(Record):
 class Drop(Change):
     operation = "drop"
 
-    def __init__(self, partition: str, spec: str | None) -> None:
-        self._partition = partition
+    def __init__(self, partitions: Sequence[str], spec: str | None) -> None:
+        self._partitions = partitions
         self._spec = spec
 
     def at_primary(self, primary: Snapshot) -> Wanted:
-        return {self._partition: None}
+        return dict.fromkeys(self._partitions)
 
     def spec_of(self, partition: str) -> str | None:
         return self._spec
 
 
-def drop(transaction: Transaction, partition: str, spec: str | None, spec_file: str | None) -> Dropped:
-    """Remove a partition from every destination that has it. Its files stay until `gc`."""
-    transaction.primary.audited_snapshot()
-    committed = transaction.commit(Drop(check_partition(partition), spec))  # also finishes a drop that was cut short
-    dropped = [result.transitions[partition].before for result in committed.all if partition in result.transitions]
-    if not dropped:
-        primary = committed.primary.before
-        known = list_some(list(primary.head.partitions)) or "none"
-        raise SpecError(f"{primary.location} has no partition {partition}. It has {known}.")
-    return Dropped(partition=partition, rows=dropped[0].rows, replaced=tuple(replacements(committed.all, spec_file)))
+def drop(transaction: Transaction, partitions: Sequence[str], spec: str | None, spec_file: str | None) -> Dropped:
+    """Remove partitions from every destination that has them, in one commit. Their files stay until `gc`."""
+    primary = transaction.primary.audited_snapshot()
+    if not partitions:
+        raise SpecError("name at least one partition to drop.")
+    for name in map(check_partition, partitions):
+        used = (destination for destination in transaction.destinations.values() if not destination.is_unused())
+        if all(destination.current_snapshot().head.state_of(name).is_blank for destination in used):
+            raise _no_partition(primary, name)
+    committed = transaction.commit(Drop(partitions, spec))  # also finishes a drop that was cut short
+    rows = {name: one.before.rows for result in reversed(committed.all) for name, one in result.transitions.items()}
+    if not rows:
+        raise _no_partition(committed.primary.before, partitions[0])
+    replaced = tuple(replacements(committed.all, spec_file))
+    return Dropped(partition=", ".join(sorted(rows)), rows=sum(rows.values()), replaced=replaced)
+
+
+def _no_partition(primary: Snapshot, name: str) -> SpecError:
+    known = list_some(list(primary.head.partitions)) or "none"
+    return SpecError(f"{primary.location} has no partition {name}. It has {known}.")

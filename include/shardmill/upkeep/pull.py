@@ -29,7 +29,8 @@ from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.progress import Listener, Progress, log_progress
 from shardmill.runtime.threads import ordered_map
-from shardmill.runtime.units import counted, human_size, list_some
+from shardmill.runtime.units import counted, human_size
+from shardmill.spec.periods import partitions_between
 from shardmill.storage.folder import FolderStorage
 from shardmill.storage.interface import Entry, Storage, crc32c
 from shardmill.storage.streams import open_file
@@ -58,9 +59,6 @@ class Subset:
     last: str | None = None
     config: str | None = None
     snapshot: Reference | None = None
-
-    def has_partition(self, name: str) -> bool:
-        return (self.first or name) <= name <= (self.last or name)
 
 
 def pull(
@@ -104,11 +102,7 @@ def _pull_plain(
 def _pull_own(source: Snapshot, target: FolderStorage, subset: Subset, transfers: int, progress: Listener) -> Pulled:
     for split in subset.splits:
         check_split(source.location, split, source.head.splits)
-    names = [name for name in source.head.partitions if subset.has_partition(name)]
-    if source.head.partitions and not names:
-        raise SpecError(
-            f"{source.location} has no partition in that range. It has {list_some(list(source.head.partitions))}."
-        )
+    names = source.partitions_between(subset.first, subset.last)
     destination = destination_at(target.location)
     transaction = Transaction({"folder": destination}, transfers=transfers, progress=progress)
     with _reserve(target, source.location):
@@ -117,7 +111,9 @@ def _pull_own(source: Snapshot, target: FolderStorage, subset: Subset, transfers
         here = destination.snapshot_for_writing()
         wanted = {manifest.partition: _select_splits(manifest, subset, here) for manifest in source.manifests(names)}
         same = [name for name, manifest in wanted.items() if here.head.manifest_of(name) == manifest.name]
-        gone = [name for name in here.head.partitions if subset.has_partition(name) and name not in wanted]
+        gone = [
+            name for name in partitions_between(here.head.partitions, subset.first, subset.last) if name not in wanted
+        ]
         due = [*gone, *sorted(wanted.keys() - set(same) | set(unsound(here, same)))]
         downloads = target.local_path(paths.DOWNLOADS)
         choose = partial(_choose, wanted=wanted)

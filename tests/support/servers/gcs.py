@@ -6,7 +6,8 @@ import itertools
 import json
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
 import google_crc32c
 
@@ -22,6 +23,7 @@ class Stored:
     crc32c: str
     written: float
     encoding: str | None = None
+    updated: datetime = field(default_factory=lambda: datetime.now(UTC))
 
 
 def checksum(data):
@@ -85,6 +87,7 @@ class GcsServer(Server):
     def _resource(self, bucket, name):
         found = self.buckets[bucket][name]
         facts = {"size": str(len(found.data)), "generation": str(found.generation), "crc32c": found.crc32c}
+        facts["updated"] = found.updated.isoformat(timespec="milliseconds").replace("+00:00", "Z")
         facts |= {"contentEncoding": found.encoding} if found.encoding else {}
         return {"kind": "storage#object", "bucket": bucket, "name": name, "metageneration": "1", **facts}
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-from shardmill.compat.saved_states import BY_ROW_GROUPS
+from shardmill.compat.saved_states import BY_ROW_GROUPS, has_text_range
 from shardmill.errors import SpecError
 from shardmill.reader.buffer import Batch
 from shardmill.reader.filters import Filter, MatchingRows
@@ -76,6 +76,8 @@ def state_of(options: EpochOptions, rows: int) -> dict[str, Any]:
     state = {"snapshot": index.snapshot, "revision": index.revision, "split": index.view.split, **asdict(options.order)}
     segments = [{**asdict(segment.sharding), "done": segment.done} for segment in options.segments]
     choice = {"first": index.view.first, "last": index.view.last, "filter": _filter_digest(options.rows)}
+    if (index.view.first or index.view.last) and not index.view.is_text_range:
+        choice["range"] = "by kind"
     return {**state, "rows": rows, "stages": segments, **{key: value for key, value in choice.items() if value}}
 
 
@@ -83,12 +85,14 @@ def rows_and_order(state: State, options: EpochOptions) -> EpochOptions:
     """Return the options in the state's snapshot, with its seed and epoch, or refuse a state of other rows."""
     if missing := [key for key in _KEYS if key not in state]:
         raise SpecError(f"this is not a state from `state_dict()`: it has no {missing[0]!r}.")
-    rows, view = options.rows, options.rows.index.view
+    rows, view = options.rows, replace(options.rows.index.view, is_text_range=has_text_range(state))
+    if view.is_text_range:
+        view = replace(view, first=state.get("first"), last=state.get("last"))
     _check_same(state, split=view.split, first=view.first, last=view.last)
     if bool(state["shuffle"]) != bool(options.order.shuffle):
         _check_same(state, shuffle=options.order.shuffle)
-    if state["snapshot"] != rows.index.snapshot:
-        rows = EpochRows.of(rows.index.at(state["snapshot"], state["revision"]), rows.filter)
+    if state["snapshot"] != rows.index.snapshot or view != rows.index.view:
+        rows = EpochRows.of(rows.index.at(state["snapshot"], state["revision"], view), rows.filter)
     if state.get("filter") != _filter_digest(rows):
         raise SpecError("the state was saved with another filter: the rows that match are not the same.")
     return options.of_rows(rows, EpochOrder(state["shuffle"], state["seed"], state["epoch"]))
