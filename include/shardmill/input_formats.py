@@ -3,6 +3,7 @@
 Specs and the command line's help read this table too, so it names the parsers without importing them.
 """
 
+import re
 from dataclasses import dataclass
 
 
@@ -44,3 +45,28 @@ MEDIA_EXTENSIONS = {
     *(extension for extension, name in FORMAT_BY_EXTENSION.items() if FORMATS[name].media),
     *_OTHER_MEDIA.split(),
 }
+
+
+_SIGNATURES = {
+    "png apng": rb"\x89PNG",
+    "jpg jpeg jfif": rb"\xff\xd8\xff",
+    "gif": rb"GIF8",
+    "bmp": rb"BM.{4}\0{4}",
+    "tif tiff": rb"II[*+]\0|MM\0[*+]",
+    "ppm pgm pbm pnm": rb"P[1-7]\s",
+    "webp wav avi": rb"(RIFF|RF64).{4}(WEBP|WAVE|AVI )",
+    "avif heic heif m4a m4v mov mp4": rb".{4}ftyp",
+    "flac": rb"fLaC",
+    "mp3 aac": rb"ID3|\xff[\xe0-\xfd]",
+    "ogg opus oga ogv": rb"OggS",
+    "aif aiff": rb"FORM.{4}AIF",
+    "mkv webm": rb"\x1a\x45\xdf\xa3",
+    "pdf": rb"%PDF",
+}
+SIGNATURE_BYTES = 12
+
+
+def extensions_that_fit(first_bytes: bytes) -> set[str]:
+    """Return the extensions of the media formats whose files start so."""
+    fitting = [extensions for extensions, pattern in _SIGNATURES.items() if re.match(pattern, first_bytes, re.DOTALL)]
+    return {extension for extensions in fitting for extension in extensions.split()}

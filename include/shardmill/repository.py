@@ -20,8 +20,8 @@ from shardmill.repo.log import Log, Reference, open_snapshot, resolve
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.progress import Listener, log_progress
 from shardmill.runtime.units import parse_duration, parse_size
-from shardmill.spec import load_spec, spec_file_of
-from shardmill.storage import default_credentials
+from shardmill.spec import DestinationSettings, load_spec, spec_file_of
+from shardmill.storage.connections import credentials_for_writing, default_credentials
 from shardmill.upkeep.audit import audit_earlier
 from shardmill.upkeep.drop import Dropped, drop
 from shardmill.upkeep.gc import Collected, collect
@@ -43,7 +43,8 @@ class Repository:
         location: A folder, `gs://bucket/prefix` or `hf://datasets/owner/name`; a list of those; or the path of a
             spec, which stands for all its destinations. Those that only read rows take plain Parquet too.
         progress: Called with each step of a long operation, from any thread. By default the steps are logged.
-        connect: Gives the credentials of a spec's `connection`, by its id. By default each client finds its own.
+        own_credentials: Write with the environment's credentials, although a destination names a `connection`.
+        connect: Gives the credentials of a spec's `connection`, by its id, for reading and for writing.
     """
 
     def __init__(
@@ -51,10 +52,12 @@ class Repository:
         location: PathOrUrl | Sequence[PathOrUrl],
         *,
         progress: Listener = log_progress,
-        connect: Connect = default_credentials,
+        own_credentials: bool = False,
+        connect: Connect | None = None,
     ) -> None:
         self._progress = progress
-        self._connect = connect
+        self._connect = connect or default_credentials
+        self._connect_to_write = connect or (default_credentials if own_credentials else credentials_for_writing)
         self._spec_file = spec_file_of(location)
         self._spec = load_spec(Path(self._spec_file)) if self._spec_file else None
         if self._spec:
@@ -120,7 +123,7 @@ class Repository:
             log = self._log()
             return Verification.of([audit_earlier(open_snapshot(log, resolve(log, snapshot)), deep, self._progress)])
         mended = self._transaction().repair(None if snapshot is None else str(snapshot)) if repair else {}
-        destinations = self._destinations()
+        destinations = self._destinations(to_write=repair)
         audits = audit_all(list(destinations.values()), deep, self._progress)
         found = Verification.of(
             [audit.with_more(notes=mended.get(key, ())) for key, audit in zip(destinations, audits, strict=True)]
@@ -144,11 +147,13 @@ class Repository:
             dry_run: Only say what would go.
         """
         seconds = parse_duration(grace)
-        destinations = list(self._destinations().values())
+        destinations = list(self._destinations(to_write=not dry_run).values())
         used = [destination for destination in destinations if _has_own_files(destination)]
         return {str(one.location): collect(one, seconds, dry_run) for one in used or destinations[:1]}
 
-    def sync(self, to: PathOrUrl, partitions: Names | None = None, *, transfers: int = 8) -> Synced:
+    def sync(
+        self, to: PathOrUrl, partitions: Names | None = None, *, transfers: int = 8, private: bool | None = None
+    ) -> Synced:
         """Give another location what it lacks of the primary. This removes no partition.
 
         A partition that is known to be newer there stays, unless it is named. Any other that differs is replaced.
@@ -157,11 +162,15 @@ class Repository:
             to: The location to fill or mend.
             partitions: Only these; by default all.
             transfers: How many shards are copied at once.
+            private: False lets a public Hub repo get its first rows, or creates one. True refuses any public repo.
         """
         _check_count("transfers", transfers)
         location = Location.of_dataset(to)
-        own = [one for one in self._destinations().values() if one.location == location]
-        target = own[0] if own else destination_at(location)  # one of a spec's has its settings
+        own = [one for one in self._spec.destinations.values() if one.location == location] if self._spec else []
+        settings = own[0] if own else DestinationSettings(url=str(location))
+        if private is not None:
+            settings = settings.model_copy(update={"private": private})
+        target = open_destination(settings, self._connect_to_write)
         transaction = Transaction({str(location): target}, transfers=transfers, progress=self._progress)
         return sync(self._primary(), transaction, _names(partitions))
 
@@ -274,10 +283,11 @@ class Repository:
         if verification.found_no_dataset:
             self._primary().audited_snapshot()  # raises, and says why
 
-    def _destinations(self) -> dict[str, Destination]:
+    def _destinations(self, to_write: bool = False) -> dict[str, Destination]:
         """Each operation opens them anew, so that it trusts nothing that an earlier one has read."""
         if self._spec:
-            return {key: open_destination(entry, self._connect) for key, entry in self._spec.destinations.items()}
+            connect = self._connect_to_write if to_write else self._connect
+            return {key: open_destination(entry, connect) for key, entry in self._spec.destinations.items()}
         return {str(location): destination_at(location) for location in dataset_locations(self._locations)}
 
     def _primary(self) -> Destination:
@@ -287,7 +297,7 @@ class Repository:
         return Log(self._primary().audited_snapshot())
 
     def _transaction(self) -> Transaction:
-        return Transaction(self._destinations(), progress=self._progress)
+        return Transaction(self._destinations(to_write=True), progress=self._progress)
 
 
 def _has_own_files(destination: Destination) -> bool:

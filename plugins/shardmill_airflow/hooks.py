@@ -1,18 +1,14 @@
 """From Airflow connections to the credentials that the stores take."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from airflow.sdk import BaseHook, Connection
+from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.log import mask_secret
 
 from shardmill.errors import SpecError
-
-# Each of these selects an identity in a way that shardmill does not follow. Ignoring one would run as somebody else.
-_UNSUPPORTED = ("impersonation_chain", "key_secret_name", "credential_config_file", "idp_issuer_url", "is_anonymous")
+from shardmill.storage.connections import Connection
 
 
 class HuggingFaceHook(BaseHook):
@@ -54,47 +50,8 @@ def credentials(connection_id: str | None) -> Mapping[str, Any]:
         connection = BaseHook.get_connection(connection_id)
     except AirflowNotFoundException:
         raise SpecError(f"Airflow has no connection {connection_id!r}. Add it under Admin > Connections.") from None
-    if connection.conn_type == HuggingFaceHook.conn_type:
-        if not connection.password:
-            raise SpecError(f"connection {connection_id!r} has no token.")
-        host = connection.host and (connection.host if "://" in connection.host else f"https://{connection.host}")
-        return {"token": connection.password, "endpoint": host.rstrip("/") if host else None}
-    if connection.conn_type == GcsHook.conn_type:
-        if connection.host and connection.password:
-            raise SpecError(f"connection {connection_id!r} has both a key and a key file. Keep one.")
-        return _service_account(f"connection {connection_id!r}", connection.login, connection.host, connection.password)
-    if connection.conn_type == "google_cloud_platform":
-        return _google(connection)
-    raise SpecError(
-        f"connection {connection_id!r} is {connection.conn_type}; expected huggingface, shardmill_gcs or "
-        "google_cloud_platform."
-    )
-
-
-def _google(connection: Connection) -> Mapping[str, Any]:
-    """Read directly: the Google provider would add over a hundred packages."""
-    extra = {
-        key.removeprefix("extra__google_cloud_platform__"): value for key, value in connection.extra_dejson.items()
-    }
-    where = f"connection {connection.conn_id!r}"
-    if unsupported := [key for key in _UNSUPPORTED if extra.get(key)]:
-        raise SpecError(
-            f"{where} sets {unsupported[0]}, which shardmill does not support. Use key_path or keyfile_dict."
-        )
-    if extra.get("key_path") and extra.get("keyfile_dict"):
-        raise SpecError(f"{where} sets both key_path and keyfile_dict. Keep one.")
-    return _service_account(where, extra.get("project"), extra.get("key_path"), extra.get("keyfile_dict"))
-
-
-def _service_account(where: str, project: str | None, key_file: str | None, key: Any) -> Mapping[str, Any]:
-    try:
-        key = Path(key_file).read_text() if key_file else key
-        key = dict(json.loads(key) if isinstance(key, str) else key) if key else None
-    except OSError as error:
-        raise SpecError(f"{where}: {key_file}: {error.strerror}.") from None
-    except (ValueError, TypeError):
-        raise SpecError(f"{where}: its key is not a JSON object.") from None
-    if key and key.get("private_key"):
-        key["private_key"] = key["private_key"].replace("\\n", "\n")  # pasting into the form escapes it twice
-        mask_secret(key["private_key"])
-    return {"project": project or (key or {}).get("project_id"), "key": key}
+    fields = {name: getattr(connection, name) for name in ("conn_type", "host", "login", "password")}
+    found = Connection(conn_id=connection_id, extra=connection.extra_dejson, **fields).credentials()
+    if private_key := (found.get("key") or {}).get("private_key"):
+        mask_secret(private_key)
+    return found

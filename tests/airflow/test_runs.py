@@ -1,5 +1,6 @@
 """The DAGs, run by Airflow itself against the test servers."""
 
+import json
 import shutil
 
 import datasets
@@ -217,7 +218,7 @@ def test_a_transient_error_is_retried_and_a_spec_variable_stays_out_of_the_plan(
     gcs.server.before_next("move", lambda: plans.extend(data for path, data in gcs.files().items() if ".plan." in path))
     assert ["build", "success", 2, "chunks 0-0"] in airflow.run(name, partition="a")["tasks"]
     assert ids(gcs, column="word") == ["s3cr3t-value"]
-    assert b"${SECRET}" in plans[0] and b"s3cr3t" not in plans[0]
+    assert json.loads(plans[0])["sealed"] and b"SECRET" not in plans[0] and b"s3cr3t" not in plans[0]
 
 
 def test_sigterm_ends_a_task_with_a_checkpoint_from_which_its_next_try_goes_on(home, airflow, gcs, hub):

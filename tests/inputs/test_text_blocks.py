@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import shardmill
 from shardmill.arrow.schemas import conform
+from shardmill.convert.media_paths import OWN_PATHS
 from shardmill.convert.normalizer import Normalizer
 from shardmill.inputs.parsing import FileReader, InputFile
 from shardmill.inputs.spool import Spool
@@ -29,7 +30,7 @@ def read(kind, text, block_bytes, spool_size=10**7, columns=None, **options):
     normalizer = Normalizer(columns or {}, True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shardmill.inputs.formats.lines.BLOCK_BYTES", block_bytes)
-        tables = list(normalizer.normalize(reader.read(file, reader.infer([file])), file.name, file.folder, copy=False))
+        tables = list(normalizer.normalize(reader.read(file, reader.infer([file])), file.name, OWN_PATHS, copy=False))
     return pa.concat_tables(conform(table, normalizer.schema) for table in tables)
 
 

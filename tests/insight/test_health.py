@@ -250,14 +250,18 @@ def test_a_location_with_no_dataset_does_not_leave_an_old_page_standing(project,
     assert "Nothing has been published" in file.read_text()
 
 
-def test_a_run_that_failed_is_shown_with_its_progress_and_finished_with_its_params(project, place, mend):
+def test_a_run_that_failed_is_shown_with_its_progress_and_finished_with_its_params(project, place):
     project.spec(place, source={"python": "rows.py:generate", "chunks": 3, "params": {"word": "a"}})
     project.upstream("v1", [1], [2], [3], fail_at=2)
     with pytest.raises(ShardmillError, match="the upstream service is down"):
         project.run("v1", params={"word": "it's 5"})
     project.upstream().calls()
-    assert re.search(r"partition v1 is unfinished. It failed at .* with 2 of 3 chunks done", mend(project.path, 1))
-    assert project.calls() == [2]
+    (finding,) = shardmill.Repository(project.path).status().attention
+    assert re.search(
+        r"v1 is unfinished. It failed at .* 2 of 3 chunks done.* values that it had for word", finding.text
+    )
+    project.run("v1", params={"word": "it's 5"})
+    assert project.calls() == [2] and shardmill.Repository(project.path).status().ok
 
 
 def test_a_silent_run_is_under_way_at_first_and_later_needs_attention(project, folder, mend, later):

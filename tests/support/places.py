@@ -113,7 +113,7 @@ class Repo(Place):
         return {path: file.data for path, file in self.repo.files().items()} if self.name in self.server.repos else {}
 
     def put(self, path, data):
-        self.server.put(self.name, {path: data})
+        self.server.put(self.name, {path: data}, private=True)
 
     def stamps(self):
         sent = [request.target for request in self.server.requests if request.route == "upload"]

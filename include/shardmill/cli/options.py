@@ -18,6 +18,13 @@ LocationOrSpecArgument = Annotated[
 SNAPSHOT_HELP = "A snapshot's id, a tag, or a time such as 2026-01-05T12:00Z."
 SnapshotOption = Annotated[str | None, Option(help=f"{SNAPSHOT_HELP} By default the current one.")]
 Transfers = Annotated[int, Option(min=1, max=64, help="Transfers at once.")]
+Private = Annotated[
+    bool | None,
+    Option("--private/--public", help="Of a Hub repo. A new one is private, and a public one needs --public at first."),
+]
+OwnCredentials = Annotated[
+    bool, Option("--own-credentials", help="Write with the environment's credentials, not the spec's connections.")
+]
 Config = Annotated[str | None, Option(help="The config of a dataset that has several.")]
 
 

@@ -6,7 +6,15 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 import shardmill
-from shardmill.cli.options import Config, Json, LocationArgument, LocationOrSpecArgument, SnapshotOption, Transfers
+from shardmill.cli.options import (
+    Config,
+    Json,
+    LocationArgument,
+    LocationOrSpecArgument,
+    OwnCredentials,
+    SnapshotOption,
+    Transfers,
+)
 from shardmill.cli.output import inspection_text, rows_text, spinner, tokens_text
 from shardmill.cli.output import show as print_result
 
@@ -18,11 +26,13 @@ def verify(
     snapshot: Annotated[
         str | None, Option(help="Check only this one. With --repair: the one to go on from, if it asks.")
     ] = None,
+    own_credentials: OwnCredentials = False,
     as_json: Json = False,
 ) -> None:
     """Check that head, log, manifests, files, checksums, footers and card agree."""
     with spinner() as progress:
-        found = shardmill.Repository(location, progress=progress).verify(deep, repair=repair, snapshot=snapshot)
+        repository = shardmill.Repository(location, progress=progress, own_credentials=own_credentials)
+        found = repository.verify(deep, repair=repair, snapshot=snapshot)
     if as_json or str(found):
         print_result(found, as_json)
     found.raise_problems()

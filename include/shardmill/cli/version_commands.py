@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import shardmill
-from shardmill.cli.options import SNAPSHOT_HELP, Json, LocationOrSpecArgument, SnapshotOption
+from shardmill.cli.options import SNAPSHOT_HELP, Json, LocationOrSpecArgument, OwnCredentials, SnapshotOption
 from shardmill.cli.output import log_text, show, spinner, table
 from shardmill.errors import SpecError
 
@@ -38,13 +38,14 @@ def tag(
     name: Annotated[str | None, Argument(metavar="[NAME]", help="Without one, the tags are listed.")] = None,
     snapshot: SnapshotOption = None,
     delete: Annotated[bool, Option("--delete", help="Remove the tag.")] = False,
+    own_credentials: OwnCredentials = False,
     as_json: Json = False,
 ) -> None:
     """Name a snapshot, so that gc keeps it."""
     if (name is None and (delete or snapshot)) or (delete and snapshot):
         raise SpecError("give a NAME, with either --snapshot or --delete; or none of them, to list the tags.")
     with spinner():
-        repository = shardmill.Repository(location)
+        repository = shardmill.Repository(location, own_credentials=own_credentials)
         if name is None:
             tags = repository.tags()
             result, text = (
@@ -61,11 +62,13 @@ def restore(
     location: LocationOrSpecArgument,
     snapshot: Annotated[str, Option(help=SNAPSHOT_HELP)],
     partition: Annotated[list[str] | None, Option(help="Only this partition; give it again for more.")] = None,
+    own_credentials: OwnCredentials = False,
     as_json: Json = False,
 ) -> None:
     """Go back to an earlier snapshot, by a new commit."""
     with spinner() as progress:
-        restored = shardmill.Repository(location, progress=progress).restore(snapshot, partition)
+        repository = shardmill.Repository(location, progress=progress, own_credentials=own_credentials)
+        restored = repository.restore(snapshot, partition)
     show(restored, as_json)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 import shardmill
-from shardmill.cli.options import Config, Json, LocationOrSpecArgument, Transfers, pairs
+from shardmill.cli.options import Config, Json, LocationOrSpecArgument, OwnCredentials, Private, Transfers, pairs
 from shardmill.cli.output import gc_text, outcome_text, show, spinner
 from shardmill.errors import SpecError, disk_errors
 from shardmill.input_formats import FORMATS
@@ -33,6 +33,7 @@ def run(
     missing: Annotated[
         bool, Option("--missing", help="Run each partition that `status` finds missing, oldest first.")
     ] = False,
+    own_credentials: OwnCredentials = False,
     as_json: Json = False,
 ) -> None:
     """Run a spec's whole pipeline, without Airflow."""
@@ -50,6 +51,7 @@ def run(
                 keep_finished=keep_finished,
                 limit=limit,
                 processes=processes,
+                own_credentials=own_credentials,
                 progress=progress,
             )
 
@@ -114,7 +116,10 @@ def push(
     skip_rows: Annotated[int | None, Option(help="The lines above a table's header.")] = None,
     names: Annotated[str | None, Option(help="Comma-separated column names for a table without a header.")] = None,
     transfers: Transfers = 4,
-    private: Annotated[bool, Option("--private/--public", help="For a Hub repo that has to be created.")] = True,
+    media_root: Annotated[
+        Path | None, Option(help="A folder, besides the input's own, whose files its cells may name.")
+    ] = None,
+    private: Private = None,
     force: Annotated[
         bool, Option("--force", help="Discard receipts, and push files that are already published.")
     ] = False,
@@ -151,6 +156,7 @@ def push(
             private=private,
             force=force,
             config=config,
+            media_root=media_root,
             read_options=reading,
             progress=progress,
         )
@@ -170,22 +176,27 @@ def sync(
     target: Annotated[str, Argument(metavar="TO")],
     partition: Annotated[list[str] | None, Option(help="Only this partition; give it again for more.")] = None,
     transfers: Transfers = 8,
+    private: Private = None,
+    own_credentials: OwnCredentials = False,
     as_json: Json = False,
 ) -> None:
     """Copy what is missing, older or damaged from one destination to another."""
     with spinner() as progress:
-        synced = shardmill.Repository(source, progress=progress).sync(target, partition, transfers=transfers)
+        repository = shardmill.Repository(source, progress=progress, own_credentials=own_credentials)
+        synced = repository.sync(target, partition, transfers=transfers, private=private)
     show(synced, as_json)
 
 
 def drop(
     location: LocationOrSpecArgument,
     partition: Annotated[list[str], Option(help="The partition to remove; give it again for more.")],
+    own_credentials: OwnCredentials = False,
     as_json: Json = False,
 ) -> None:
     """Remove partitions, in one commit."""
     with spinner() as progress:
-        dropped = shardmill.Repository(location, progress=progress).drop(partition)
+        repository = shardmill.Repository(location, progress=progress, own_credentials=own_credentials)
+        dropped = repository.drop(partition)
     show(dropped, as_json)
 
 
@@ -193,12 +204,14 @@ def gc(
     location: LocationOrSpecArgument,
     grace: Annotated[str, Option(help="Keep what was replaced, or last worked on, within this time.")] = "7d",
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
+    own_credentials: OwnCredentials = False,
     as_json: Json = False,
 ) -> None:
     """Remove replaced shards, and the work of abandoned runs."""
 
     with spinner() as progress:
-        results = shardmill.Repository(location, progress=progress).gc(grace, dry_run=dry_run)
+        repository = shardmill.Repository(location, progress=progress, own_credentials=own_credentials)
+        results = repository.gc(grace, dry_run=dry_run)
     show({"dry_run": dry_run, "destinations": results}, as_json, gc_text(results, dry_run))
 
 

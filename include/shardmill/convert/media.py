@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,7 +18,8 @@ from shardmill.arrow.nesting import RowOf
 from shardmill.arrow.schemas import describe, quoted
 from shardmill.arrow.selecting import take_rows
 from shardmill.arrow.values import Sizes, null_mask
-from shardmill.errors import RowError, disk_errors
+from shardmill.convert.media_paths import MediaPaths, extensions_of_content
+from shardmill.errors import DataError, RowError, disk_errors
 from shardmill.input_formats import MEDIA_EXTENSIONS
 from shardmill.metadata.features import MEDIA, MEDIA_KINDS, Feature, kind_and_settings, leaves, map_marked
 from shardmill.metadata.manifest import Embedded
@@ -34,7 +36,7 @@ from shardmill.storage.local_files import (
 )
 
 _FOLDERS = r"(?s)^.*[/\\]"
-_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"II*\0", b"MM\0*", b"RIFF", b"fLaC", b"OggS", b"ID3", b"%PDF")
+_LOCAL_URL = re.compile(r"(?i)(^|::)(file|local)://|::(?!\w+://)")  # such as zip://a.png::/data/all.zip
 
 
 class EmbeddedFiles:
@@ -97,11 +99,11 @@ class MediaColumn:
     say so, they are trusted less: a file that is plainly not media is never read, and a URL stays a URL.
     """
 
-    def __init__(self, name: str, feature: Feature, is_declared: bool, folder: Path, files: EmbeddedFiles) -> None:
+    def __init__(self, name: str, feature: Feature, is_declared: bool, paths: MediaPaths, files: EmbeddedFiles) -> None:
         self.name = name
         self._feature = feature
         self._is_declared = is_declared
-        self._folder = folder
+        self._paths = paths
         self._embedded_files = files
         self.has_urls = False  # among the values so far
 
@@ -133,8 +135,6 @@ class MediaColumn:
             return values
         media = self._as_media(values, row_of)
         files = dict(self._files(media, row_of))
-        if not files and not self._is_declared:
-            return values
         data, paths = media.flatten()
         is_file = np.zeros(len(media), bool)
         is_file[list(files)] = True
@@ -144,7 +144,7 @@ class MediaColumn:
         names = pc.replace_substring_regex(paths, _FOLDERS, "")
         if self._is_declared:
             return pa.StructArray.from_arrays([data, names], fields=list(MEDIA), mask=null_mask(data))
-        paths = pc.if_else(is_file, names, paths)
+        paths = pc.if_else(data.is_valid(), names, paths)
         return pa.StructArray.from_arrays([data, paths], fields=list(MEDIA), mask=null_mask(media))
 
     def _holds_media(self, values: pa.Array, leaf: Feature) -> bool:
@@ -177,38 +177,29 @@ class MediaColumn:
         data, paths = media.flatten()
         places = pc.indices_nonzero(pc.and_(data.is_null(), paths.is_valid()))
         for index, path in zip(places.to_pylist(), take_rows(paths, places).to_pylist(), strict=True):
-            if self._embeds(path, row_of(index)):
-                yield index, self._folder / path
+            if not self._is_declared and "://" in path and not _LOCAL_URL.search(path):
+                self.has_urls = True
+            else:
+                yield index, self._file(path, row_of(index))
 
-    def _embeds(self, path: str, row: int) -> bool:
-        file, column = self._folder / path, f"column {quoted(self.name)}"
-        if self._is_declared:
-            if not _is_file(file):
-                raise RowError(row, f"{column} names {file}, which is not a file.")
-            return True
-        if "://" in path:
-            self.has_urls = True
-            return False
+    def _file(self, path: str, row: int) -> Path:
+        column = f"column {quoted(self.name)}"
+        try:
+            file = self._paths.file_at(path)
+        except (DataError, OSError, ValueError) as error:
+            raise RowError(row, f"{column} names {error}") from None
         if not _is_file(file):
-            advice = "Put the file there, or save the input with its media embedded."
-            raise RowError(row, f"{column} names {file}, which is not a file. {advice}")
-        if not self._looks_like_media(file, row):
+            advice = "" if self._is_declared else " Put the file there, or save the input with its media embedded."
+            raise RowError(row, f"{column} names {file}, which is not a file.{advice}")
+        suffix = file.name.lower().removesuffix(".gz").rpartition(".")[2]
+        if not (self._is_declared or suffix in MEDIA_EXTENSIONS or extensions_of_content(file)):
             advice = "To publish it, give it the suffix of its format."
             raise RowError(row, f"{column} names {file}, which does not look like media. {advice}")
-        return True
+        return file
 
-    def _looks_like_media(self, file: Path, row: int) -> bool:
-        """An input from elsewhere could name any file on this machine, such as a key, and so have it published."""
-        suffix = file.name.lower().removesuffix(".gz").rpartition(".")[2]
-        return suffix in MEDIA_EXTENSIONS or self._read(file, row, size=4).startswith(_SIGNATURES)
-
-    def _read(self, file: Path, row: int, size: int | None = None) -> bytes:
-        """Return a file to embed or, given a size, its first bytes."""
+    def _read(self, file: Path, row: int) -> bytes:
         try:
-            if size is None:
-                return self._embedded_files.read(file)
-            with file.open("rb") as stream:
-                return stream.read(size)
+            return self._embedded_files.read(file)
         except OSError as error:
             message = f"column {quoted(self.name)} names {file}, which cannot be read: {error.strerror}."
             raise RowError(row, message) from None

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from shardmill.convert.hf_datasets import (
 )
 from shardmill.convert.labels import check_same_labels, number_labels
 from shardmill.convert.media import EmbeddedFiles, MediaColumn, has_media
+from shardmill.convert.media_paths import MediaPaths
 from shardmill.convert.pictures import with_pictures_encoded
 from shardmill.errors import DataError, RowError
 from shardmill.metadata.features import Feature, for_every_item, leaves, reduce_feature, with_feature
@@ -65,14 +65,14 @@ class Normalizer:
         return tuple(name for name, fits in self._fits_float32.items() if fits)
 
     def normalize(
-        self, batches: Iterable[Any], where: str, folder: Path, copy: bool, first_row: int = 0
+        self, batches: Iterable[Any], where: str, paths: MediaPaths, copy: bool, first_row: int = 0
     ) -> Iterator[pa.Table]:
         """`copy` is for a source that may refill its arrays while earlier rows are still being encoded."""
         rows = first_row
         for batch in batches:
             try:
                 for table_slice, pictures in self._slices(batch):
-                    table, media = self._convert(table_slice, pictures, folder, copy)
+                    table, media = self._convert(table_slice, pictures, paths, copy)
                     for part in _embed_media(table, media):
                         yield self._conform(part)
                         rows += len(part)
@@ -97,7 +97,7 @@ class Normalizer:
                 yield table_slice, pictures
 
     def _convert(
-        self, table: pa.Table, pictures: Mapping[str, Feature], folder: Path, copy: bool
+        self, table: pa.Table, pictures: Mapping[str, Feature], paths: MediaPaths, copy: bool
     ) -> tuple[pa.Table, dict[int, MediaColumn]]:
         """Return the table as it is declared, and by position the columns whose files are yet to be embedded."""
         _check_width(table.num_columns)
@@ -126,7 +126,7 @@ class Normalizer:
                 check_whole_seconds(name, array, feature or known)
             if feature and has_media(feature):
                 is_declared = bool(declared.dtype) or name in pictures
-                media[position] = MediaColumn(name, feature, is_declared, folder, self.embedded_files)
+                media[position] = MediaColumn(name, feature, is_declared, paths, self.embedded_files)
             field = with_feature(pa.field(name, array.type), feature) if feature else pa.field(name, array.type)
             fields.append(field if declared.dtype else schemas.with_dtype_of(source, field))
             arrays.append(array)

@@ -18,6 +18,7 @@ from shardmill.arrow.schemas import quoted
 from shardmill.arrow.shapes import REFUSALS
 from shardmill.convert.batches import tables_of
 from shardmill.convert.hf_datasets import with_columns_renamed
+from shardmill.convert.media_paths import MediaPaths
 from shardmill.errors import DataError
 from shardmill.input_formats import FORMATS
 from shardmill.inputs.discovery import Input
@@ -32,12 +33,12 @@ from shardmill.inputs.formats.base import (
 )
 from shardmill.inputs.layout import Keys, compression_of
 from shardmill.inputs.spool import Spool
-from shardmill.locations import Credentials, Location
+from shardmill.locations import Credentials, Location, is_url
 from shardmill.runtime.threads import map_on_cores
 from shardmill.spec import Column, ReadOptions
 from shardmill.storage import open_storage
 from shardmill.storage.interface import Entry
-from shardmill.storage.local_files import FileVersion, has_version
+from shardmill.storage.local_files import FileVersion, absolute, has_version
 from shardmill.storage.streams import open_content
 
 _READ_ERRORS = (pa.ArrowException, OSError, ValueError, EOFError, lzma.LZMAError)
@@ -50,7 +51,6 @@ class InputFile:
 
     name: str
     open: Callable[[], AbstractContextManager[BinaryIO]]
-    folder: Path = Path()  # from which the relative paths in an image or audio column start
     keys: Keys = field(default_factory=dict)  # from its key=value folders; they become columns
 
 
@@ -77,8 +77,15 @@ def input_file(planned: Input, credentials: Credentials) -> InputFile:
             yield stream
         unchanged()
 
-    local = storage.local_path(planned.path)
-    return InputFile(planned.name, opened, local.parent if local else Path(), planned.keys)
+    return InputFile(planned.name, opened, planned.keys)
+
+
+def media_paths(planned: Input, options: ReadOptions) -> MediaPaths:
+    """The cells of an input file reach the folder that it was listed from, and `media_root`."""
+    named = (absolute(Path(options.media_root).expanduser()),) if options.media_root else ()
+    if is_url(planned.root):
+        return MediaPaths(named[0] if named else Path(), named)
+    return MediaPaths(absolute(planned.name).parent, (absolute(planned.root), *named))
 
 
 class FileReader:

@@ -73,7 +73,7 @@ def assess(
     subject = next(_subjects(destinations, audits, spec, spec_file, now), None)
     if subject:
         runs = unfinished_runs(subject) if subject.destination is destinations[0] else []
-        under_way = [run.plan.partition for run in runs if run.is_under_way(now)]
+        under_way = [run.partition for run in runs if run.is_under_way(now)]
         findings += find_missing(subject, under_way, connect)
         findings += [finding_of(run, subject) for run in runs]
         findings += find_changes(subject)[::-1]  # the latest first

@@ -1,19 +1,16 @@
 """Runs that have begun and have not published."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
 
 from shardmill.errors import RepoMissingError
-from shardmill.insight.findings import Finding, Subject, command, moment_text
+from shardmill.insight.findings import Finding, Subject, moment_text
 from shardmill.metadata import paths
 from shardmill.metadata.paths import Note
-from shardmill.pipeline.journal import Journal
-from shardmill.pipeline.plan import Plan
-from shardmill.runtime.units import counted
-from shardmill.sources.generator import GeneratorSource
+from shardmill.pipeline.journal import Journal, Outline
+from shardmill.runtime.units import counted, list_some
 
 _LEAST_PATIENCE = 3600  # seconds without a new note, after which a run may be taken for dead
 _SLOWER_THAN_EVER = 3  # times its longest pause so far
@@ -21,7 +18,8 @@ _SLOWER_THAN_EVER = 3  # times its longest pause so far
 
 @dataclass(frozen=True)
 class UnfinishedRun:
-    plan: Plan  # of its latest attempt
+    partition: str
+    plan: Outline  # of its latest attempt
     notes: Sequence[Note]  # oldest first
     finished_chunks: int
 
@@ -31,7 +29,8 @@ class UnfinishedRun:
 
     def is_under_way(self, now: datetime) -> bool:
         """A process that was killed says nothing, so this goes by how long the run has been silent."""
-        times = [note.time for note in self.notes if note.attempt == self.plan.attempt]
+        latest = next(note.attempt for note in reversed(self.notes) if note.kind == "plan")
+        times = [note.time for note in self.notes if note.attempt == latest]
         longest_pause = max((later - earlier for earlier, later in pairwise(times)), default=0)
         silence = now.timestamp() - self.notes[-1].time
         return not self.has_failed and silence < max(_LEAST_PATIENCE, _SLOWER_THAN_EVER * longest_pause)
@@ -50,37 +49,38 @@ def unfinished_runs(subject: Subject) -> list[UnfinishedRun]:
         attempts = journal.open_attempts - journal.stale_attempts(subject.log.snapshot.head.state_of(partition).id)
         plan = journal.latest_plan(attempts)
         if plan and not plan.is_trial:
-            receipts = [*plan.kept, *journal.receipts_of(attempts)]
-            finished = {receipt.chunk for receipt in receipts if receipt.made_from.basis == plan.basis}
-            found.append(UnfinishedRun(plan, journal.notes_of(attempts), len(finished & set(plan.chunks))))
+            receipts = [receipt for receipt in journal.receipts_of(attempts) if receipt.made_from.basis == plan.basis]
+            finished = {*plan.kept, *(receipt.chunk for receipt in receipts)} & set(plan.chunks)
+            found.append(UnfinishedRun(partition, plan, journal.notes_of(attempts), len(finished)))
     found.sort(key=lambda run: run.notes[-1].time)
-    return list({run.plan.partition: run for run in found}.values())
+    return list({run.partition: run for run in found}.values())
 
 
 def finding_of(run: UnfinishedRun, subject: Subject) -> Finding:
     plan = run.plan
-    what = f"A {plan.policy.operation} of partition {plan.partition}"
+    what = f"A {'run' if plan.spec else 'push'} of partition {run.partition}"
     progress = f"{run.finished_chunks:,} of {counted(len(plan.chunks), 'chunk')} done"
     last_sign = moment_text(datetime.fromtimestamp(run.notes[-1].time, UTC))
     if run.is_under_way(subject.now):
         text = f"{what} is unfinished, and seems to be under way: {progress} at {last_sign}."
-        return Finding(kind="unfinished", text=text, partitions=(plan.partition,), needs_attention=False)
+        return Finding(kind="unfinished", text=text, partitions=(run.partition,), needs_attention=False)
 
     ending = "failed at" if run.has_failed else "has shown no progress since"
     text = f"{what} is unfinished. It {ending} {last_sign}, with {progress}."
     if plan.spec:
         condition = "Once the cause is mended" if run.has_failed else "If it is no longer running"
-        text += f" {condition}, {_resuming(plan, subject)} finishes it."
+        text += f" {condition}, {_resuming(run, subject)} finishes it."
     else:
         text += " Push the same input again to finish it, or leave it to `gc`."
-    is_needed = plan.incremental or plan.partition not in subject.log.snapshot.head.partitions
+    is_needed = plan.incremental or run.partition not in subject.log.snapshot.head.partitions
     needs_attention = bool(plan.spec and is_needed)
-    return Finding(kind="unfinished", text=text, partitions=(plan.partition,), needs_attention=needs_attention)
+    return Finding(kind="unfinished", text=text, partitions=(run.partition,), needs_attention=needs_attention)
 
 
-def _resuming(plan: Plan, subject: Subject) -> str:
-    is_ours = subject.spec and subject.spec.name == plan.spec
-    spec_file = subject.spec_file if is_ours else plan.spec_file
-    overrides = plan.source.overrides if isinstance(plan.source, GeneratorSource) else {}
-    params = [word for name, value in overrides.items() for word in ("--param", f"{name}={json.dumps(value)}")]
-    return command("run", spec_file or "SPEC", "--partition", plan.partition, *params)
+def _resuming(run: UnfinishedRun, subject: Subject) -> str:
+    """The destination knows neither where a spec lies, nor the values of a run's params."""
+    if run.plan.overridden:
+        return f"the same run, with the values that it had for {list_some(list(run.plan.overridden))},"
+    if subject.spec and subject.spec.name == run.plan.spec:
+        return subject.command("run", "--partition", run.partition)
+    return f"a run of the spec {run.plan.spec} for that partition"

@@ -1,16 +1,21 @@
 """The journal: the notes that attempts at one plan leave at the primary, and which receipts among them still count."""
 
 import time
+import zlib
 from collections.abc import Collection, Iterable, Sequence
+from typing import Self
+
+from cryptography.fernet import Fernet, InvalidToken
 
 from shardmill.errors import DamagedError, NotFoundError
 from shardmill.metadata.manifest import Receipt, Receipts
 from shardmill.metadata.paths import Note
-from shardmill.metadata.records import Record
+from shardmill.metadata.records import Record, damaged
 from shardmill.names import short_hash, unique_id
 from shardmill.pipeline.plan import Plan
 from shardmill.repo.staging import Staging
 from shardmill.runtime.threads import parallel_map
+from shardmill.sources.generator import GeneratorSource
 from shardmill.spec.keys import Checks
 
 _SHARED = "shared-"
@@ -44,12 +49,38 @@ def record_failure(staging: Staging, plan: Plan) -> None:
     staging.flush()
 
 
-class _Outline(Record):
-    """The few fields of a stored plan that a later attempt needs."""
+class Outline(Record):
+    """What a destination is told of a plan. It has no local path, no expanded variable and no param's value."""
 
-    base_state: str | None = None
+    base_state: str
     spec: str | None = None
-    limit: int | None = None
+    is_trial: bool = False
+    incremental: bool = False
+    basis: dict[str, str] = {}
+    chunks: tuple[int, ...]
+    kept: tuple[int, ...] = ()  # the chunks that need not be made
+    overridden: tuple[str, ...] = ()  # the names of the params that the run was given
+    sealed: str | None = None  # the whole plan, for workers that have its key
+
+    @classmethod
+    def of(cls, plan: Plan, key: str | None) -> Self:
+        return cls(
+            base_state=plan.base_state,
+            spec=plan.spec,
+            is_trial=plan.is_trial,
+            incremental=plan.incremental,
+            basis=plan.basis,
+            chunks=tuple(plan.chunks),
+            kept=tuple(receipt.chunk for receipt in plan.kept),
+            overridden=tuple(plan.source.overrides) if isinstance(plan.source, GeneratorSource) else (),
+            sealed=Fernet(key).encrypt(zlib.compress(plan.dump(), level=1)).decode() if key else None,
+        )
+
+    def unseal(self, key: str) -> Plan:
+        try:
+            return Plan.parse(zlib.decompress(Fernet(key).decrypt(self.sealed or "")), "the plan")
+        except (InvalidToken, ValueError):
+            raise damaged("the plan", "this run's key does not open it") from None
 
 
 class Journal:
@@ -76,12 +107,14 @@ class Journal:
 
         Their work has been published or overtaken, even if their run died before it could say so.
         """
-        return {attempt for attempt, plan in self._open_plans().items() if plan.base_state != state}
+        return {attempt for attempt, plan in self._open_plans().items() if plan is None or plan.base_state != state}
 
     def unfinished_spec_runs(self, state: str) -> set[str]:
         """Return the open attempts that are neither stale, nor pushes, nor trials."""
         plans = self._open_plans().items()
-        return {attempt for attempt, plan in plans if plan.base_state == state and plan.spec and plan.limit is None}
+        return {
+            attempt for attempt, plan in plans if plan and plan.base_state == state and plan.spec and not plan.is_trial
+        }
 
     def has_failed(self, checks: Checks) -> bool:
         """Whether the rows of an open attempt were refused by these very checks."""
@@ -97,13 +130,10 @@ class Journal:
         """Return all the notes of these attempts, oldest first."""
         return sorted((note for note in self._notes if note.attempt in attempts), key=lambda note: note.time)
 
-    def latest_plan(self, attempts: Collection[str]) -> Plan | None:
-        """Return the plan of the last of these attempts, unless it is gone or another release wrote it."""
+    def latest_plan(self, attempts: Collection[str]) -> Outline | None:
+        """Return the plan of the last of these attempts."""
         notes = [note for note in self.notes_of(attempts) if note.kind == "plan"]
-        try:
-            return Plan.parse(self._staging.read_note(notes[-1]), str(notes[-1])) if notes else None
-        except (NotFoundError, DamagedError):
-            return None
+        return self._read_outline(notes[-1]) if notes else None
 
     def receipts_of(self, attempts: Collection[str]) -> list[Receipt]:
         """Return all the receipts that these attempts have left, oldest first."""
@@ -156,13 +186,14 @@ class Journal:
         except (NotFoundError, DamagedError):  # its chunks are simply made again
             return ()
 
-    def _open_plans(self) -> dict[str, _Outline]:
+    def _open_plans(self) -> dict[str, Outline | None]:
         open_attempts = self.open_attempts
         notes = [note for note in self._notes if note.kind == "plan" and note.attempt in open_attempts]
         return {note.attempt: self._read_outline(note) for note in notes}
 
-    def _read_outline(self, note: Note) -> _Outline:
+    def _read_outline(self, note: Note) -> Outline | None:
+        """Return None if it is gone, or another release wrote it."""
         try:
-            return _Outline.parse(self._staging.read_note(note), str(note))
+            return Outline.parse(self._staging.read_note(note), str(note))
         except (NotFoundError, DamagedError):
-            return _Outline()
+            return None

@@ -18,6 +18,7 @@ from shardmill.pipeline.verify_run import verify
 from shardmill.runtime.progress import Listener, log_progress
 from shardmill.sources.source import Worker
 from shardmill.spec import load_spec
+from shardmill.storage.connections import credentials_for_writing, default_credentials
 
 _MAX_PROCESSES = 256
 
@@ -31,6 +32,7 @@ def run(
     keep_finished: bool = False,
     limit: int | None = None,
     processes: int = 1,
+    own_credentials: bool = False,
     progress: Listener = log_progress,
 ) -> Outcome:
     """Generate, encode, upload, verify and publish one partition of a spec, without Airflow.
@@ -43,6 +45,7 @@ def run(
         keep_finished: Reuse finished chunks although the code has changed, since that does not affect their rows.
         limit: Make it a trial of this many chunks, which publishes nothing.
         processes: Make the chunks in so many new processes, each with its own `chunk.worker`; 1 uses this one.
+        own_credentials: Write with the environment's credentials, although a destination names a `connection`.
         progress: Called with each step, from any thread. By default the steps are logged.
     """
     if limit is not None and limit < 1:
@@ -68,7 +71,8 @@ def run(
         limit=limit,
         spec_file=str(file.absolute()),
     )
-    return complete(begin(job, claim(job.settings, worker.connect), worker, progress), processes)
+    connect = default_credentials if own_credentials else credentials_for_writing
+    return complete(begin(job, claim(job.settings, connect), worker, progress), processes)
 
 
 def complete(run: Run, processes: int = 1) -> Outcome:

@@ -1,5 +1,6 @@
 """Pushing rows from memory or from files, without a spec."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,9 +35,10 @@ def push(
     compatibility: Compatibility = "standard",
     allow_new_columns: bool = False,
     transfers: int = 4,
-    private: bool = True,
+    private: bool | None = None,
     force: bool = False,
     config: str | None = None,
+    media_root: PathOrUrl | None = None,
     read_options: Mapping[str, Any] | None = None,
     progress: Listener = log_progress,
 ) -> Outcome:
@@ -55,9 +57,10 @@ def push(
         compatibility: "standard", or "portable" for larger files that Spark and fastparquet read too.
         allow_new_columns: Let the columns differ from those of the dataset's other partitions.
         transfers: How many shards are sent at once.
-        private: Whether a Hub repo that has to be created is private.
+        private: False lets a public Hub repo get its first rows, or creates one. True refuses any public repo.
         force: Discard receipts, and publish rows even though another partition holds them.
         config: The config to take, of a folder whose card names several.
+        media_root: A folder, besides the input's own, whose files the input's cells may name.
         read_options: How files are read, with the keys of a spec's `source`, such as `format` or `delimiter`.
         progress: Called with each step, from any thread. By default the steps are logged.
     """
@@ -72,7 +75,8 @@ def push(
     settings = push_settings(to, "train" if split is None else split, private, storing)
     if partition is not None:
         check_partition(partition)
-    reading = {**(read_options or {}), **({"config": config} if config else {})}
+    named = {"config": config, "media_root": media_root and os.fspath(media_root)}
+    reading = {**(read_options or {}), **{key: value for key, value in named.items() if value}}
     rows = given_rows(data, reading, settings, split, partition)
     worker = Worker()
     claimed = claim(settings, worker.connect)
@@ -97,7 +101,9 @@ def push(
     return outcome.model_copy(update={"destinations": locations})
 
 
-def push_settings(to: PathOrUrl | Sequence[PathOrUrl], split: str, private: bool, given: Mapping[str, Any]) -> Settings:
+def push_settings(
+    to: PathOrUrl | Sequence[PathOrUrl], split: str, private: bool | None, given: Mapping[str, Any]
+) -> Settings:
     locations = dataset_locations(to)
     destinations = {f"to{number}": {"url": str(url), "private": private} for number, url in enumerate(locations, 1)}
     return validate(Settings, {**given, "destinations": destinations, "splits": {check_split(split): 1.0}}, "push")

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from cryptography.fernet import Fernet
+
 from shardmill.arrow import schemas
 from shardmill.errors import DamagedError, NotFoundError
 from shardmill.locations import Connect
@@ -17,7 +19,7 @@ from shardmill.metadata.paths import Note, is_named_like_the_folders
 from shardmill.metadata.records import Record
 from shardmill.metadata.token_counts import load_counter
 from shardmill.pipeline.checks import check_shard_limit, check_spelling, commit_size_warning
-from shardmill.pipeline.journal import Journal, new_attempt, retire_attempts
+from shardmill.pipeline.journal import Journal, Outline, new_attempt, retire_attempts
 from shardmill.pipeline.plan import Job, Plan
 from shardmill.pipeline.reuse import find_reuse
 from shardmill.repo import open_destination
@@ -82,6 +84,7 @@ class Ticket(Record):
     destination: DestinationSettings
     run: str
     note: str
+    key: str = ""  # that the plan is sealed with; no destination has it
 
 
 @dataclass
@@ -155,22 +158,23 @@ def claim(settings: Settings, connect: Connect) -> Claim:
 
 def begin(job: Job, claimed: Claim, worker: Worker, progress: Listener = log_progress) -> Run:
     """Plan a job that this process will carry out alone."""
-    return _begin(job, claimed, worker, progress, new_attempt(None))[0]
+    return _begin(job, claimed, worker, progress, new_attempt(None), key=None)[0]
 
 
 def begin_shared(job: Job, worker: Worker, owner: str) -> tuple[Plan, Ticket]:
     """Plan a job for other processes, which `resume` it. `owner` names their Airflow run."""
-    run, note = _begin(job, claim(job.settings, worker.connect), worker, log_progress, new_attempt(owner))
+    key = Fernet.generate_key().decode()
+    run, note = _begin(job, claim(job.settings, worker.connect), worker, log_progress, new_attempt(owner), key)
     run.primary_staging.flush()
     primary = next(iter(job.settings.destinations.values()))
-    return run.plan, Ticket(destination=primary, run=run.plan.run, note=str(note))
+    return run.plan, Ticket(destination=primary, run=run.plan.run, note=str(note), key=key)
 
 
 def resume(ticket: Ticket, worker: Worker) -> Run:
     """Take up a plan that another process has stored."""
     destination = open_destination(ticket.destination, worker.connect)
     try:
-        plan = Plan.parse(destination.staging(ticket.run).read_note(ticket.note), ticket.note)
+        plan = Outline.parse(destination.staging(ticket.run).read_note(ticket.note), ticket.note).unseal(ticket.key)
     except (NotFoundError, DamagedError):
         raise NotFoundError(
             f"{destination.location} no longer holds this run's plan: the run has finished, `gc` removed it, or "
@@ -183,7 +187,9 @@ def _open_destinations(settings: Settings, connect: Connect) -> dict[str, Destin
     return {key: open_destination(entry, connect) for key, entry in settings.destinations.items()}
 
 
-def _begin(job: Job, claimed: Claim, worker: Worker, progress: Listener, attempt: str) -> tuple[Run, Note]:
+def _begin(
+    job: Job, claimed: Claim, worker: Worker, progress: Listener, attempt: str, key: str | None
+) -> tuple[Run, Note]:
     if job.settings.tokens:
         load_counter(job.settings.tokens.tokenizer)  # fails now if it cannot be had
     if job.about:
@@ -216,7 +222,7 @@ def _begin(job: Job, claimed: Claim, worker: Worker, progress: Listener, attempt
     primary, *replicas = run.stagings.values()
     retire_attempts(primary, reuse.unusable)
     note = Note(attempt, "plan", int(time.time()))
-    primary.write_note(note, plan.dump())
+    primary.write_note(note, Outline.of(plan, key).dump())
     if reuse.vouched:  # so that the user's word still holds after a crash
         primary.write_receipts(attempt, reuse.vouched)
     for staging in replicas:

@@ -5,7 +5,8 @@ from shardmill.repo.backends.hub import BranchingDestination
 from shardmill.repo.backends.object_store import ObjectDestination
 from shardmill.repo.destination import Destination
 from shardmill.spec import DestinationSettings
-from shardmill.storage import default_credentials, open_storage
+from shardmill.storage import open_storage
+from shardmill.storage.connections import default_credentials
 
 _BACK_ENDS: dict[str, type[Destination]] = {"objects": ObjectDestination, "branches": BranchingDestination}
 
@@ -19,4 +20,4 @@ def open_destination(settings: DestinationSettings, connect: Connect = default_c
 def destination_at(location: Location) -> Destination:
     """Return the destination at a location, with the environment's credentials."""
     storage = open_storage(location)
-    return _BACK_ENDS[storage.family](storage, private=True)
+    return _BACK_ENDS[storage.family](storage, private=None)

@@ -20,6 +20,7 @@ class Change(ABC):
     """A change to some partitions. It is asked again after each lost race, so asking must have no effect."""
 
     operation: str  # as the log will call it
+    adds_rows = True
     allow_new_columns = True
     restored: str | None = None  # the earlier snapshot that its manifests come from
     about: About | None = None  # for the card

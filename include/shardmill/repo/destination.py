@@ -48,7 +48,7 @@ class MissingShardsError(StoreError):
 class Destination(ABC):
     """A place that holds a dataset, or is to. Only a `Transaction` calls the methods that change its head."""
 
-    def __init__(self, storage: Storage, private: bool) -> None:
+    def __init__(self, storage: Storage, private: bool | None) -> None:
         self.storage = storage
         self._private = private
 
@@ -109,9 +109,25 @@ class Destination(ABC):
     def no_dataset(self) -> NotFoundError:
         return NotFoundError(f"{self.location} holds no shardmill dataset: {paths.HEAD} is not there.")
 
+    def check_audience(self) -> None:
+        """Refuse to put rows before the public unasked. A dataset that its owner has opened goes on as before."""
+        if self._private is False or not self.storage.is_public():
+            return
+        if self._private:
+            raise StoreError(
+                f"{self.location} is public, but is said to be private. Nothing was sent.",
+                "Make it private in its settings or, to publish to everyone, say --public or `private: false`.",
+            )
+        if self.is_unused():
+            raise StoreError(
+                f"{self.location} is public, so everyone could read these rows. Nothing was sent.",
+                "If that is meant, pass --public, or set `private: false`. If not, make it private in its settings.",
+            )
+
     def claim(self) -> Snapshot:
         """Make sure that we can publish here without harming what is there, and return the current snapshot."""
-        self.storage.prepare(self._private)
+        self.storage.prepare(private=self._private is not False)
+        self.check_audience()
         snapshot = self.snapshot_for_writing()
         parse_card(snapshot.storage.read_if_there(paths.CARD), self.location)
         if snapshot.exists:

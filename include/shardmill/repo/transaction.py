@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -51,6 +51,8 @@ class Transaction:
         primary_key, *replica_keys = self.destinations
         replicas = dict(zip(replica_keys, parallel_map(self._read_replica, replica_keys), strict=True))
         self._check_no_obstacles(change.about)
+        if change.adds_rows:
+            self._check_audiences()
         decided = commit(self.primary, self._staging(primary_key), partial(_decide, change, replicas))
         self.progress(Progress(f"Committed at {decided.after.location}."))
 
@@ -153,6 +155,11 @@ class Transaction:
     def _check_no_obstacles(self, about: About | None = None) -> None:
         for destination in self.destinations.values():
             check_no_obstacles(destination.storage, about)
+
+    def _check_audiences(self) -> None:
+        for destination in self.destinations.values():
+            with suppress(RepoMissingError):  # a new destination
+                destination.check_audience()
 
     def _read_replica(self, key: str) -> Snapshot:
         try:

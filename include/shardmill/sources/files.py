@@ -12,11 +12,12 @@ from pydantic import Field
 
 from shardmill.arrow import schemas
 from shardmill.arrow.digests import Digest
+from shardmill.convert.media_paths import MediaPaths
 from shardmill.convert.normalizer import Normalizer, without_rounding
 from shardmill.errors import DataError
 from shardmill.inputs import layout
 from shardmill.inputs.discovery import Input
-from shardmill.inputs.parsing import FileReader, InputFile, input_file
+from shardmill.inputs.parsing import FileReader, InputFile, input_file, media_paths
 from shardmill.inputs.spool import Spool, spool_size
 from shardmill.locations import Connect, Location
 from shardmill.metadata import paths
@@ -29,6 +30,7 @@ from shardmill.runtime.progress import Listener, Progress
 from shardmill.runtime.units import list_some
 from shardmill.sources.source import ChunkReader, Finished, Tables, Worker, input_key, pack_keys, regroup
 from shardmill.spec import DestinationSettings, ReadOptions, Settings
+from shardmill.storage.local_files import absolute
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,8 @@ class FileGroups(Record):
 
     groups: dict[int, tuple[Input, ...]]
     shard_size: int
+    options: ReadOptions
+    connection: str | None = None
 
     @property
     def chunks(self) -> Sequence[int]:
@@ -52,7 +56,8 @@ class FileGroups(Record):
     @cached_property
     def roots(self) -> Sequence[Path]:
         local = {(file.root_number, file.root) for file in self.files if file.stamp}
-        return [Path(root) for _, root in sorted(local)]
+        named = [absolute(self.options.media_root)] if self.options.media_root else []
+        return [*(Path(root) for _, root in sorted(local)), *named]
 
     def inputs(self, chunk: int) -> str:
         return pack_keys(map(file_key, self.groups[chunk]))
@@ -96,8 +101,6 @@ class FileSource(FileGroups):
 
     kind: Literal["files"] = "files"
     format: str
-    options: ReadOptions
-    connection: str | None = None
     common_schema: str | None = None  # of all the files together, where they were fingerprinted beforehand
     inherited_losses: dict[str, Loss] = {}
     spool: Any = Field(None, exclude=True)  # filled while they were fingerprinted, and only in the planning process
@@ -127,9 +130,8 @@ class FileSource(FileGroups):
 
     @property
     def basis(self) -> Mapping[str, str] | None:
-        options = self.options.model_dump(exclude_defaults=True)
         losses = {name: loss.model_dump() for name, loss in self.inherited_losses.items()}
-        return {"reading": short_hash(self.format, options, self.common_schema, losses)}
+        return {"reading": short_hash(self.format, self.options.as_basis(), self.common_schema, losses)}
 
     def open(self, partition: str, worker: Worker) -> ChunkReader:
         credentials = worker.connect(self.connection)
@@ -145,7 +147,7 @@ class FileSource(FileGroups):
                 if not reader.infers:
                     normalizer.schema = schema
             for planned, file in zip(self.groups[chunk], files, strict=True):
-                for table in _tables(reader, file, schema, normalizer):
+                for table in _tables(reader, file, schema, normalizer, media_paths(planned, self.options)):
                     yield planned.split, table
             return {}
 
@@ -180,7 +182,7 @@ def fingerprint_files(
     for number, (planned, file) in enumerate(zip(inputs, files, strict=True), 1):
         progress(Progress(f"Reading file {number} of {len(files)}: {file.name}", number - 1, len(files)))
         digest = Digest()
-        for table in _tables(reader, file, inferred, normalizer):
+        for table in _tables(reader, file, inferred, normalizer, media_paths(planned, options)):
             digest.update(table)
         if digest.rows:
             digests.append((planned, digest.name()))
@@ -190,10 +192,10 @@ def fingerprint_files(
 
 
 def _tables(
-    reader: FileReader, file: InputFile, schema: pa.Schema | None, normalizer: Normalizer
+    reader: FileReader, file: InputFile, schema: pa.Schema | None, normalizer: Normalizer, media: MediaPaths
 ) -> Iterator[pa.Table]:
     is_empty = True
-    for table in normalizer.normalize(reader.read(file, schema), file.name, file.folder, copy=False):
+    for table in normalizer.normalize(reader.read(file, schema), file.name, media, copy=False):
         is_empty = False
         yield table
     if is_empty:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from shardmill.convert.batches import is_batch
+from shardmill.convert.media_paths import OWN_PATHS
 from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import GeneratorError, ShardmillError, SpecError
 from shardmill.metadata.manifest import Loss
@@ -41,7 +42,7 @@ class GeneratorSource(Record):
     kind: Literal["generator"] = "generator"
     reference: str  # file.py:function or module:function
     version: str | None  # stands for the code, if the spec gives one
-    params: dict[str, Any]  # the spec's, with their variables unexpanded, since a plan is stored
+    params: dict[str, Any]  # the spec's, with their variables unexpanded: each worker has its own
     overrides: dict[str, Any]  # given for this run
     basis: dict[str, str]
     modules: dict[str, str]  # that loading it imports; each receipt adds those that are imported later
@@ -110,7 +111,7 @@ class GeneratorSource(Record):
             chunk = Chunk(index, partition, chunk_seed(partition, index), own_params, worker.number, items)
             normalizer.embedded_files.begin_generator(local_files(items))
             with code.running(), closing(call_generator(function, chunk)) as batches:
-                for table in normalizer.normalize(batches, f"chunk {index}", Path(), copy=True):
+                for table in normalizer.normalize(batches, f"chunk {index}", OWN_PATHS, copy=True):
                     yield None, table
             return code.modules
 

@@ -4,7 +4,6 @@ import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 from typing import ClassVar, Literal, Self
 
 import pyarrow as pa
@@ -12,11 +11,12 @@ import pyarrow.compute as pc
 
 from shardmill.arrow.selecting import take_rows
 from shardmill.convert.batches import tables_of
+from shardmill.convert.media_paths import OWN_PATHS, MediaPaths
 from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import DataError
 from shardmill.inputs import layout
 from shardmill.inputs.discovery import Input
-from shardmill.inputs.parsing import FileReader, input_file
+from shardmill.inputs.parsing import FileReader, input_file, media_paths
 from shardmill.inputs.spool import Spool
 from shardmill.locations import Credentials, is_url
 from shardmill.metadata.features import MEDIA, with_feature
@@ -27,6 +27,7 @@ from shardmill.runtime.units import list_some
 from shardmill.sources.files import FileGroups, file_key, group_files
 from shardmill.sources.source import ChunkReader, Tables, Worker
 from shardmill.spec import Column, ReadOptions
+from shardmill.storage.local_files import absolute
 
 _FILE_NAME = "file_name"  # the column of a metadata file that names each row's file
 _LABEL = "label"
@@ -44,8 +45,6 @@ class MediaSource(FileGroups):
     column: str  # image or audio
     metadata: tuple[Input, ...]  # the tables that describe the files
     labels: tuple[str, ...]  # the names of the sub-folders, if there is no metadata
-    options: ReadOptions
-    connection: str | None = None
 
     @classmethod
     def of(
@@ -72,7 +71,7 @@ class MediaSource(FileGroups):
     @property
     def basis(self) -> Mapping[str, str] | None:
         return {
-            "reading": short_hash(self.column, self.options.model_dump(exclude_defaults=True)),
+            "reading": short_hash(self.column, self.options.as_basis()),
             "labels": short_hash(self.labels),
             "metadata": short_hash(list(map(file_key, self.metadata))),
         }
@@ -84,13 +83,17 @@ class MediaSource(FileGroups):
         def read(chunk: int, normalizer: Normalizer) -> Tables:
             if self.metadata and not described:
                 described.append(_Metadata(self, normalizer.columns, credentials))
-            for split, files in groupby(self.groups[chunk], lambda file: file.split):
+
+            def place(file: Input) -> tuple[str | None, MediaPaths]:
+                return file.split, described[0].paths_of(file) if described else OWN_PATHS
+
+            for (split, paths), files in groupby(self.groups[chunk], place):
                 for batch in _batches(list(files)):
                     table = self._media(batch, credentials)
                     table = described[0].join(table, batch) if described else self._add_labels(table, batch, normalizer)
                     table = self._rename(table)
                     for shaped in normalizer.normalize(
-                        [table], f"the files from {batch[0].name} on", Path(), copy=False
+                        [table], f"the files from {batch[0].name} on", paths, copy=False
                     ):
                         yield split, shaped
             return {}
@@ -100,10 +103,22 @@ class MediaSource(FileGroups):
     def _media(self, files: Sequence[Input], credentials: Credentials) -> pa.Table:
         read = partial(_content, credentials=credentials)
         is_remote = is_url(files[0].root)  # threads only hide latency
+        if not is_remote:
+            self._check_links(files)
         contents = parallel_map(read, files) if is_remote else list(map(read, files))
         names = [posixpath.basename(file.path) for file in files]
         array = pa.StructArray.from_arrays([pa.array(contents, pa.binary()), pa.array(names)], fields=list(MEDIA))
         return pa.table([array], pa.schema([with_feature(pa.field(self.column, MEDIA), {"dtype": self.column})]))
+
+    def _check_links(self, files: Sequence[Input]) -> None:
+        for _, group in groupby(files, lambda file: file.root):
+            first, *others = group
+            paths = media_paths(first, self.options)
+            try:
+                for file in (first, *others):
+                    paths.file_at(str(absolute(file.name)))
+            except DataError as error:
+                raise DataError(f"the input has {error}") from None
 
     def _add_labels(self, table: pa.Table, files: Sequence[Input], normalizer: Normalizer) -> pa.Table:
         if not self.labels:
@@ -140,7 +155,8 @@ class _Metadata:
         schema = reader.infer(files)
 
         tables, named = [], []
-        for file in files:
+        self._paths: list[MediaPaths] = []  # of each row's own cells
+        for planned, file in zip(source.metadata, files, strict=True):
             for batch in reader.read(file, schema):
                 for table in tables_of(batch, declared):
                     if _FILE_NAME not in table.column_names or table[_FILE_NAME].null_count:
@@ -149,10 +165,14 @@ class _Metadata:
                         )
                     folder = posixpath.dirname(file.name)
                     named += [_normal(f"{folder}/{name}") for name in table[_FILE_NAME].to_pylist()]
+                    self._paths += [media_paths(planned, source.options)] * len(table)
                     tables.append(table.drop_columns(_FILE_NAME))
         self._rows = {name: row for row, name in enumerate(named)}
         self._check(named, {_normal(file.name) for file in source.files})
         self._table = pa.concat_tables(tables, promote_options="default")
+
+    def paths_of(self, file: Input) -> MediaPaths:
+        return self._paths[self._rows[_normal(file.name)]]
 
     def join(self, table: pa.Table, files: Sequence[Input]) -> pa.Table:
         if not self._table.num_columns:

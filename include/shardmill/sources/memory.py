@@ -10,6 +10,7 @@ from pydantic import Field
 from shardmill.arrow.digests import Digest
 from shardmill.convert.batches import is_batch
 from shardmill.convert.hf_datasets import batches_in, is_streamed
+from shardmill.convert.media_paths import OWN_PATHS
 from shardmill.convert.normalizer import Normalizer, without_rounding
 from shardmill.errors import DataError
 from shardmill.metadata.manifest import Loss
@@ -41,7 +42,7 @@ class Fingerprint:
         self.digest = Digest()
 
     def add(self, batch: Any) -> None:
-        for table in self.normalizer.normalize([batch], "the data", Path(), copy=False, first_row=self.digest.rows):
+        for table in self.normalizer.normalize([batch], "the data", OWN_PATHS, copy=False, first_row=self.digest.rows):
             self.digest.update(table)
 
 
@@ -75,7 +76,7 @@ class MemorySource(Record):
         def read(chunk: int, normalizer: Normalizer) -> Tables:
             is_fixed = isinstance(self.batches, Sequence) and not any(map(is_streamed, self.batches))
             batches = self.batches if is_fixed or self.digest is None else self._same_again(normalizer)
-            for table in normalizer.normalize(batches, f"chunk {chunk}", Path(), copy=not is_fixed):
+            for table in normalizer.normalize(batches, f"chunk {chunk}", OWN_PATHS, copy=not is_fixed):
                 yield None, table
             return {}
 

@@ -15,7 +15,7 @@ from shardmill.convert.normalizer import Normalizer
 from shardmill.locations import Connect
 from shardmill.metadata.manifest import Loss, Receipt
 from shardmill.sources.user_code import Modules
-from shardmill.storage import default_credentials
+from shardmill.storage.connections import default_credentials
 
 Member = TypeVar("Member")
 # Yields each table with its split, where the source itself decides that. Returns the local modules that have run.

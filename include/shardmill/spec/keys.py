@@ -134,6 +134,18 @@ class ReadOptions(Section):
     skip_rows: Annotated[StrictInt, Field(ge=0)] | None = None
     names: Strings | None = None
     rename: dict[str, str] = {}
+    media_root: str | None = None
+
+    @field_validator("media_root")
+    @classmethod
+    def _local_folder(cls, folder: str | None) -> str | None:
+        if folder is not None and (not folder or is_url(folder)):
+            raise ValueError(f"expected a folder on this machine, found {folder!r}")
+        return folder
+
+    def as_basis(self) -> dict[str, Any]:
+        """Return what decides the rows. The media that they embed are known by their content, wherever they lie."""
+        return self.model_dump(exclude_defaults=True, exclude={"media_root"})
 
 
 class Wait(Section):
@@ -212,7 +224,7 @@ class SourceSettings(ReadOptions):
 class DestinationSettings(Section):
     url: str = Field(min_length=1)
     connection: str | None = None
-    private: StrictBool = True
+    private: StrictBool | None = None  # unless it is written out, a new repo is private
     billing_project: str | None = None
 
     @field_validator("url")

@@ -104,6 +104,10 @@ class HubStorage(BranchingStorage):
             self.client.call("creating the repo", lambda: api.create_repo(**repo, private=private, exist_ok=True))
             self.client.call("checking access", lambda: api.auth_check(**repo, write=True))
 
+    def is_public(self) -> bool:
+        api, name = self.client.api, self.location.container
+        return not self.client.call("reading the repo", lambda: api.dataset_info(name, expand=["private"])).private
+
     def check_card(self, card: bytes) -> None:
         def request() -> None:
             asked = {"content": card.decode(), "repoType": "dataset"}

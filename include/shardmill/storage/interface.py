@@ -61,6 +61,10 @@ class Storage(ABC):
     def prepare(self, private: bool) -> None:
         """Create the location if that is ours to do, and fail now if we may not write there."""
 
+    def is_public(self) -> bool:
+        """Whether anyone may read the location, as far as the storage tells."""
+        return False
+
     def check_card(self, card: bytes) -> None:  # noqa: B027
         """Fail now if the storage would refuse this dataset card."""
 

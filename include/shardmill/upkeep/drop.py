@@ -25,6 +25,7 @@ class Dropped(Record):
 
 class Drop(Change):
     operation = "drop"
+    adds_rows = False
 
     def __init__(self, partitions: Sequence[str], spec: str | None) -> None:
         self._partitions = partitions

@@ -99,9 +99,9 @@ class HubServer(Server, XetRoutes):
     def refusal(self, error):
         return Reply(error.status, {"error": error.message}, {"X-Error-Message": error.message, **error.headers})
 
-    def put(self, name, files):
+    def put(self, name, files, private=False):
         """Commit to main as somebody else would; None deletes."""
-        repo = self.repos.get(name) or self._new_repo(name, private=False)
+        repo = self.repos.get(name) or self._new_repo(name, private)
         changed = {path: data is not None and File.of(data, is_lfs(path, len(data))) for path, data in files.items()}
         repo.lfs |= {file.sha256: file for file in changed.values() if file and file.sha256}
         repo.add_commit("main", {path: file for path, file in (repo.files() | changed).items() if file})
@@ -161,8 +161,10 @@ class HubServer(Server, XetRoutes):
     @route("GET", f"{API}(?:/revision/([^/]+))?")
     def info(self, request, name, revision):
         sha, files = self._revision(request, name, revision or "main")
-        more = {"private": self.repos[name].private, "siblings": [{"rfilename": path} for path in sorted(files)]}
-        return {"id": name, "sha": sha} | ({} if "expand" in request.query else more)
+        more = {"private": self.repos[name].private, "sha": sha}
+        more["siblings"] = [{"rfilename": path} for path in sorted(files)]
+        asked = [request.query["expand"]] if "expand" in request.query else more
+        return {"id": name} | {key: value for key, value in more.items() if key in asked}
 
     @route("GET", f"{API}/refs")
     def refs(self, request, name):
