@@ -3,6 +3,7 @@ import importlib.util
 import os
 import runpy
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -134,3 +135,14 @@ def cli(monkeypatch, capfd):
     from tests.support.projects import Cli
 
     return Cli(monkeypatch, capfd)
+
+
+_watches = []  # a hook cannot be removed, so there is one for all tests
+sys.addaudithook(lambda event, arguments: event == "open" and [watch.append(arguments[0]) for watch in _watches])
+
+
+@pytest.fixture
+def opened_files():
+    _watches.append(files := [])
+    yield files
+    _watches.clear()

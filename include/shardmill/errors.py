@@ -19,6 +19,10 @@ class SpecError(ShardmillError):
     """A spec, an argument or a name is wrong."""
 
 
+class RemovalError(SpecError):
+    """A change would destroy rows, and nobody has asked for that."""
+
+
 class DataError(ShardmillError):
     """The rows, or the file that holds them, cannot be stored as they are."""
 

@@ -156,7 +156,8 @@ class Repository:
     ) -> Synced:
         """Give another location what it lacks of the primary. This removes no partition.
 
-        A partition that is known to be newer there stays, unless it is named. Any other that differs is replaced.
+        A partition that is known to be newer there stays. One that was dropped there, or has other rows of unknown
+        age, is refused. Naming a partition overwrites it in each of these cases.
 
         Args:
             to: The location to fill or mend.

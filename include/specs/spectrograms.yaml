@@ -13,6 +13,7 @@ source:
 columns:
   features: {dtype: float32, shape: [125, 64]}
 splits: {train: 0.98, test: 0.02}
+split_by: source
 destinations:
   gcs: ${SPECTROGRAMS_GCS:-../../.state/output/spectrograms/gcs} # gs://bucket/prefix
   hub: ${SPECTROGRAMS_HUB:-../../.state/output/spectrograms/hub} # hf://datasets/owner/name

@@ -28,6 +28,7 @@ class Request(Section):
     """What a run's conf asks for. It is read from there, since Airflow can be told not to put it into `params`."""
 
     partition: str | None = None
+    replace: StrictBool = False
     force: StrictBool = False
     keep_finished: StrictBool = False
     limit: Count | None = None
@@ -56,6 +57,7 @@ def form(spec: Spec, is_trial: bool) -> dict[str, Param]:
 
 def _run_fields() -> dict[str, Param]:
     return {
+        "replace": _switch("Replace", "Replace the partition's rows even where that looks like an accident."),
         "force": _switch("Force", "Make every chunk again, finished or not."),
         "keep_finished": _switch(
             "Keep finished chunks", "Reuse finished chunks although the generator's code has changed."

@@ -8,7 +8,7 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.log import mask_secret
 
 from shardmill.errors import SpecError
-from shardmill.storage.connections import Connection
+from shardmill.storage.connections import AirflowConnection
 
 
 class HuggingFaceHook(BaseHook):
@@ -51,7 +51,7 @@ def credentials(connection_id: str | None) -> Mapping[str, Any]:
     except AirflowNotFoundException:
         raise SpecError(f"Airflow has no connection {connection_id!r}. Add it under Admin > Connections.") from None
     fields = {name: getattr(connection, name) for name in ("conn_type", "host", "login", "password")}
-    found = Connection(conn_id=connection_id, extra=connection.extra_dejson, **fields).credentials()
+    found = AirflowConnection(conn_id=connection_id, extra=connection.extra_dejson, **fields).credentials()
     if private_key := (found.get("key") or {}).get("private_key"):
         mask_secret(private_key)
     return found

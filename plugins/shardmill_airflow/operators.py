@@ -18,6 +18,7 @@ from shardmill.errors import (
     DataError,
     GeneratorError,
     NotFoundError,
+    RemovalError,
     ShardmillError,
     SpecError,
     TransientError,
@@ -155,8 +156,8 @@ class PlanOperator(RequestReader):
     """Check the destinations, freeze the work, and divide its chunks among tasks."""
 
     def perform(self, context: Context) -> list[list[int]]:
-        from shardmill.pipeline.plan import spec_job
         from shardmill.pipeline.run import begin_shared
+        from shardmill.pipeline.spec_job import spec_job
 
         spec = self.spec()
         partition, request = self.request(spec, context)
@@ -168,6 +169,7 @@ class PlanOperator(RequestReader):
             partition,
             self.worker(),
             params=request.params,
+            replace=request.replace,
             force=request.force,
             keep_finished=request.keep_finished,
             limit=request.limit,
@@ -199,7 +201,9 @@ class StageOperator(SpecOperator):
         return dataclasses.replace(run, plan=run.plan.with_checks(self.spec().checks))
 
     def advice_on(self, error: ShardmillError) -> str | None:
-        if not isinstance(error, SpecError | DataError | CheckError | GeneratorError):
+        if isinstance(error, RemovalError) or not isinstance(
+            error, SpecError | DataError | CheckError | GeneratorError
+        ):
             return None
         return (
             f"After a change to the generator, or to the spec beyond `checks`, clear the task `{self.plan_task_id}` "

@@ -164,6 +164,21 @@ def test_a_trial_has_a_dag_of_its_own_that_cannot_publish(home, airflow, gcs):
     assert ids(gcs, column="word") == ["${SECRET} {{ ds }}"] * 3
 
 
+@pytest.mark.slow
+def test_a_drop_folder_has_empty_nights_and_replace_keeps_the_chunks_of_a_refused_run(home, airflow, folder, tmp_path):
+    name = counter(home, folder, "dropped", mode="staged", source={"files": f"{tmp_path}/*.csv"})
+    (tmp_path / "a.csv").write_text("id\n1\n2\n3\n")
+    for day in ("2026-01-05", "2026-01-06"):
+        assert airflow.run(name, partition=day)["state"] == "success", airflow.log[-5000:]
+    assert list(folder.published()) == ["2026-01-05", "2026-01-06"] and ids(folder) == [1, 2, 3]
+
+    (tmp_path / "a.csv").write_text("id\n9\n")
+    assert ["publish", "failed", 1, None] in airflow.run(name, partition="2026-01-05")["tasks"]
+    assert '"Replace" in Airflow' in airflow.log and ids(folder) == [1, 2, 3]
+    assert airflow.run(name, partition="2026-01-05", replace=True)["state"] == "success"
+    assert ids(folder) == [9] and "Encoded data/" not in airflow.log
+
+
 def test_a_conf_is_taken_as_meant_or_refused(home, airflow, folder):
     spec = str(home.specs / f"{counter(home, folder, 'conf')}.yaml")
     outdated = {"limit": None, "param_gone": "x", "defaults_0": '{"gone": "x", "word": "y"}', "param_word": "y"}
@@ -174,7 +189,7 @@ def test_a_conf_is_taken_as_meant_or_refused(home, airflow, folder):
         ("manual", {"limit": 1}, "For a trial, trigger conf.trial"),
         ("manual", {"force": "false"}, "force: expected a valid boolean"),
         ("backfill", {"partition": "a"}, "would send every one of its dates to partition a"),
-        ("backfill", {"partition": None, "force": True, "team": "ml"}, "partition=None force=True"),
+        ("backfill", {"partition": None, "force": True, "team": "ml"}, "force=True"),
         ("manual", outdated, "params={}"),
     ]
     found = airflow(f"""

@@ -10,7 +10,7 @@ from shardmill.errors import DataError, SpecError
 from tests.support.projects import ids, write
 
 ECHO = "def generate(chunk): yield {'params': [repr(chunk.params)]}"
-DECLARED = {"flag": True, "free": None, "n": "${N:-5}", "rate": 0.5, "release": "1.9", "rows": 1, "sizes": [1]}
+DECLARED = {"flag": True, "free": None, "n": "${NOT_SET:-5}", "rate": 0.5, "release": "1.9", "rows": 1, "sizes": [1]}
 
 
 @pytest.fixture

@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from pyarrow.compute import field
 
 import shardmill
+from shardmill.errors import RemovalError, SpecError
 from tests.support.projects import ROOT, write
 
 pytestmark = pytest.mark.e2e
@@ -137,3 +139,56 @@ def test_a_dataset_keeps_the_column_partition_that_it_has(release):
     shardmill.push({"partition": ["middle"]}, "dataset", "a", replace=True)
     shardmill.push({"partition": ["right"]}, "dataset", "b")
     assert shardmill.load("dataset").to_table()["partition"].to_pylist() == ["middle", "right"]
+    assert len(shardmill.load("dataset").to_table(filter=field("partition") == "right")) == 1
+
+
+@pytest.mark.parametrize("format", COMMITS)
+def test_nights_backfills_and_reruns_on_an_earlier_dataset_need_no_flag(release, tmp_path, format):
+    write(tmp_path / "make.py", "def generate(chunk): yield {'id': range(chunk.params['rows'])}")
+    source = "{python: 'make.py:generate', params: {rows: 100}}"
+    write(tmp_path / "spec.yaml", f"name: a\nsource: {source}\ndestinations: {{main: dataset, copy: copy}}\n")
+    release(format, 'for day in "56": shardmill.run("spec.yaml", f"2026-01-0{day}")')
+
+    assert not shardmill.run("spec.yaml", "2026-01-06").changed
+    with pytest.raises(RemovalError, match="has 100 rows, and this run made 3"):
+        shardmill.run("spec.yaml", "2026-01-05", {"rows": 3})
+    for day, rows in {"7": 100, "4": 100, "5": 90}.items():
+        shardmill.run("spec.yaml", f"2026-01-0{day}", {"rows": rows})
+    expected = [row for rows in (100, 90, 100, 100) for row in range(rows)]
+    assert shardmill.load("copy").to_table()["id"].to_pylist() == expected
+    assert shardmill.Repository("spec.yaml").verify(deep=True).ok
+
+
+def test_format_2_says_whose_rows_a_partition_has(release, tmp_path):
+    write(tmp_path / "make.py", "def generate(chunk): yield {'id': [2]}")
+    for name in "ab":
+        spec = f"name: {name}\nsource: {{python: 'make.py:generate'}}\ndestinations: {{main: dataset}}\n"
+        write(tmp_path / f"{name}.yaml", spec)
+    release(2, 'shardmill.run("a.yaml", "run"); shardmill.push({"id": [1]}, "dataset", "pushed")')
+    for partition, writer in {"run": "another spec, a", "pushed": "a push"}.items():
+        with pytest.raises(RemovalError, match=f"holds the rows of {writer}"):
+            shardmill.run("b.yaml", partition)
+
+
+@pytest.mark.parametrize(("format", "suffix"), [(1, "csv"), (2, "csv"), (2, "png")])
+def test_the_files_that_an_earlier_release_pushed_are_still_known(release, tmp_path, format, suffix):
+    for number in range(2):
+        write(tmp_path / f"in/{number}.{suffix}", f"id\n{number}\n")
+    release(format, 'shardmill.push("in", "dataset", "first")')
+    assert not shardmill.push("in", "dataset").changed
+
+    write(tmp_path / f"in/2.{suffix}", "id\n2\n")
+    with pytest.raises(SpecError, match="partition first"):
+        shardmill.push("in", "dataset")
+    assert shardmill.push(f"in/2.{suffix}", "dataset").changed and shardmill.load("dataset").num_rows == 3
+
+
+def test_the_receipts_of_an_incremental_dataset_tell_a_night_what_is_new(release, tmp_path):
+    source = "{python: 'make.py:generate', items: 'in/*.txt'}"
+    write(tmp_path / "spec.yaml", f"name: a\nincremental: true\nsource: {source}\ndestinations: {{main: dataset}}\n")
+    for name, text in {"make.py": GENERATOR, "helper.py": "SCALE = 10", "in/1.txt": "1"}.items():
+        write(tmp_path / name, text)
+    release(2, 'shardmill.run("spec.yaml", "2026-01-05")')
+    write(tmp_path / "in/2.txt", "2")
+    shardmill.run("spec.yaml", "2026-01-06")
+    assert shardmill.load("dataset").to_table()["id"].to_pylist() == [10, 20]

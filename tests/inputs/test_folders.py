@@ -3,7 +3,6 @@
 import json
 
 import numpy as np
-import pyarrow as pa
 import pytest
 import yaml
 
@@ -125,15 +124,18 @@ def test_a_token_count_that_covers_some_partitions_says_so(project, folder):
     assert b"in the 1 of 2 partitions" in folder.files()["README.md"]
 
 
-@pytest.mark.parametrize("name", ["partition", "Partition"])
-def test_a_column_that_is_named_like_the_folders_draws_a_warning(folder, name):
-    (warning,) = shardmill.push(pa.table({name: [5, 6]}), folder.location, "a").warnings
-    assert f'"{name}" is named like the folders' in warning
+def test_a_folder_key_named_partition_is_refused_until_it_is_renamed(folder):
+    (source := folder.another()).put("partition=left/a.csv", b"id\n1\n")
+    with pytest.raises(ShardmillError, match="--rename partition=NEW"):
+        shardmill.push(source.location, folder.location)
+    shardmill.push(source.location, folder.location, read_options={"rename": {"partition": "side"}})
+    assert shardmill.load(folder.location).to_table().to_pylist() == [{"id": 1, "side": "left"}]
 
 
 @pytest.mark.parametrize("marker", [None, "_SUCCESS"])
 def test_a_wait_ends_at_the_marker_or_else_at_the_first_file_with_rows(folder, marker):
-    wait = {"timeout": 60, "then": "fail", "marker": marker and f"{folder.location}/{{partition}}/{marker}"}
+    sign = {"marker": f"{folder.location}/{{partition}}/{marker}"} if marker else {"still_for": 0}
+    wait = {"timeout": 60, "then": "fail", **sign}
     source = SourceSettings(files=f"{folder.location}/{{partition}}", wait=wait)
     awaited = f"{folder.location}/p/{marker}" if marker else f"{folder.location}/p"
     folder.put("p/README.md", b"No rows yet.")

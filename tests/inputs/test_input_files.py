@@ -306,7 +306,7 @@ def test_json_values_are_the_same_wherever_a_read_ends(pushed, kind):
     row = r'{"t": "\ud83e\udd86\\\"]", "x": [-Infinity, 1.5e-3, -0.0], "b": false, "n": null, "i": -12345}'
     # The first read ends at each character of the row in turn.
     files = {f"{shift}.{kind}": AS_JSON[kind]([" " * (4096 - shift) + row, row]) for shift in range(len(row) + 2)}
-    assert pa.table(pushed(files)).to_pylist()[:2] == [json.loads(row)] * 2
+    assert pa.table(pushed(files, "--force")).to_pylist()[:2] == [json.loads(row)] * 2
 
 
 @pytest.mark.parametrize("text", ['[{"a": 1},]', '[{"a": 1} {"a": 2}]', '[{"a": 1}] []', '[{"a": 1}', '[{"a": "x'])

@@ -14,7 +14,7 @@ from shardmill.insight.report import axis_of, chart
 from shardmill.runtime.units import human_count
 from tests.support.nights import NIGHTLY, NOW, night
 from tests.support.places import store_partitions
-from tests.support.projects import Project, ids
+from tests.support.projects import ids
 
 
 def publish(project, *nights, rows=10):
@@ -168,29 +168,27 @@ def test_a_night_of_zeros_is_unusual_for_a_week(folder, later):
     assert repository.status().ok
 
 
-@pytest.mark.parametrize("by_spec", [True, False])
-def test_a_partition_that_another_spec_replaced_can_be_brought_back(project, folder, tmp_path, mend, by_spec):
-    project.spec(folder).run("a", [1, 2])
-    Project(tmp_path / "other").spec(folder, name="intruder").run("a", [3])
-    said = mend(project.path if by_spec else folder.location, commands=2)
-    assert "another spec, intruder, replaced its 2 rows with 1 at 20" in said and ids(folder) == [1, 2]
-
-
 @pytest.mark.parametrize(
     ("keys", "columns", "change"),
     [
         ({"allow_new_columns": True}, ["id", "x", "extra"], '"extra" is new'),
         ({"allow_new_columns": True}, ["id"], '"x" is gone'),
         ({"columns": {"x": {"keep_bits": 4}}}, ["id", "x"], '"x" is now rounded'),
-        ({"splits": {"train": 0.9, "test": 0.1}}, ["id", "x"], "test goes from 0.0% of the rows to"),
     ],
 )
-def test_a_change_of_columns_or_splits_needs_attention(project, folder, mend, keys, columns, change):
+def test_a_change_of_columns_needs_attention(project, folder, mend, keys, columns, change):
     values = [number / 7 for number in range(500)]
     project.spec(folder).run(night(1), {"id": values, "x": values})
     project.spec(folder, **keys).run(night(0), dict.fromkeys(columns, values))
     said = mend(project.path, commands=1)
     assert f"from partition {night(1)} to {night(0)}" in said and change in said
+
+
+def test_a_change_in_the_shares_of_the_splits_needs_attention(folder, mend):
+    shardmill.push({"id": range(500)}, folder.location, night(1))
+    shardmill.push({"id": range(500, 950)}, folder.location, night(0))
+    shardmill.push({"id": range(950, 1000)}, folder.location, night(0), split="test")
+    assert "test goes from 0.0% of the rows to 10.0%" in mend(folder.location, commands=1)
 
 
 def test_a_small_split_that_is_empty_by_chance_is_no_change(project, folder):

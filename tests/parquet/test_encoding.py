@@ -196,9 +196,9 @@ def generate(chunk):
     def shared_share(chunking):
         files = []
         for skip in (0, 1):
-            project.spec(target := folder.another(), code=code, content_defined_chunking=chunking).run(
-                "p", params={"skip": skip}
-            )
+            project.spec(
+                target := folder.another(), code=code, params={"skip": skip}, content_defined_chunking=chunking
+            ).run("p")
             files += target.shards().values()
         pieces = [files[0][start : start + 200_000] for start in range(0, len(files[0]), 200_000)]
         return sum(piece in files[1] for piece in pieces) / len(pieces)

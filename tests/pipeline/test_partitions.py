@@ -7,6 +7,7 @@ import pytest
 
 import shardmill
 from shardmill.errors import GeneratorError, SpecError
+from shardmill.pipeline.local import complete
 from shardmill.spec import load_spec
 from shardmill.spec.loading import load_folder
 from shardmill.spec.schedules import due_partitions
@@ -73,19 +74,44 @@ def test_a_schedule_that_fires_once_in_a_partition_needs_no_key(project, folder,
     assert project.spec(folder, **keys).run("v1", [1]).warnings == ()
 
 
-@pytest.mark.parametrize("twin", ["2026-1-5", "20260105", "2026_01_05", "2026.01.05", "05-01-2026", "26-01-05"])
-def test_a_published_day_in_another_spelling_is_refused(project, folder, twin):
-    project.spec(folder, schedule=NIGHTLY).run("2026-01-05", [1])
-    with pytest.raises(SpecError, match="another way.*run partition 2026-01-05"):
-        project.run(twin, [1])
-    assert ids(folder) == [1]
+@pytest.mark.parametrize(
+    "other",
+    [
+        "2026-1-5",
+        "20260105",
+        "2026_01_05",
+        "2026.01.05",
+        "05-01-2026",
+        "26-01-05",
+        "2026-01",
+        "2026-01-05T03",
+        "2026010503",
+    ],
+)
+def test_a_name_for_a_time_that_a_partition_covers_is_refused(cli, project, folder, other):
+    project.spec(folder).run("2026-01-05", [1])
+    copy = folder.another()
+    shardmill.push({"id": [2]}, copy.location, other)
+    files = folder.files()
+    for write_other in (
+        lambda: project.run(other, [2]),
+        lambda: shardmill.push({"id": [2]}, folder.location, other),
+        lambda: shardmill.Repository(copy.location).sync(folder.location),
+    ):
+        with pytest.raises(SpecError, match="covers the same time as partition 2026-01-05") as refusal:
+            write_other()
+    assert folder.files() == files
+
+    cli.follow(str(refusal.value))
+    project.run(other)
+    assert ids(folder) == [2]
 
 
 @pytest.mark.parametrize(
     ("partition", "warns"),
     [
-        *((name, True) for name in ("2026-1-6", "2026-02-30", "20226-01-06", "2026-01-06T03", "2026-01")),
-        *((name, False) for name in ("2026-01-06", "v1", "1.2.3", "2026", "2026-01-06-extra")),
+        *((name, True) for name in ("2026-1-6", "2026-02-30", "20226-01-06")),
+        *((name, False) for name in ("2026-01-06", "2026-01", "v1", "1.2.3", "2026", "2026-01-06-extra")),
     ],
 )
 def test_any_other_mistyped_date_draws_a_warning(project, folder, partition, warns):
@@ -102,9 +128,26 @@ def test_the_nightly_run_does_not_double_a_mistyped_day_and_its_advice_works(cli
     assert ids(folder) == [2]
 
 
-def test_a_spec_without_a_schedule_may_name_its_partitions_as_it_likes(project, folder):
-    assert project.spec(folder).run("20260105", [1]).warnings == ()
-    assert "spells the published partition 20260105" in project.run("2026-01-05", [2]).warnings[0]
+def test_names_that_only_look_alike_are_not_refused(project, folder):
+    names = [
+        "05-02-2026",
+        "02-05-2026",
+        "2026-01-05",
+        "2026-01-05-2",
+        "2025-12",
+        "20260106",
+        "1000-2000",
+        "1000-2000-1",
+    ]
+    assert [project.spec(folder).run(name, [1]).warnings for name in names] == [()] * len(names)
+
+
+def test_of_two_runs_for_one_time_under_two_names_the_first_to_publish_wins(project, folder):
+    run = project.spec(folder).upstream("2026-01", [1]).planned("2026-01")
+    project.run("2026-01-05", [2])
+    with pytest.raises(SpecError, match="covers the same time"):
+        complete(run)
+    assert ids(folder) == [2]
 
 
 def test_after_excludes_a_schedule_and_a_circle(tmp_path):

@@ -142,7 +142,9 @@ def test_the_same_values_add_nothing_whatever_their_batches_or_effort(place):
     batches = [{"text": text[start : start + 100], "id": np.arange(start, start + 100)} for start in range(0, 500, 100)]
     assert not shardmill.push(batches, place.location, effort="max", shard_size="5kB").changed
     assert (place.files(), place.stamps()) == (files, stamps)
-    assert shardmill.push(batches, place.location, split="test").changed
+    with pytest.raises(ShardmillError, match="already holds the rows of the data, in split train.*--force"):
+        shardmill.push(batches, place.location, split="test")
+    assert shardmill.push(batches, place.location, split="test", force=True).changed
 
 
 def test_pushing_again_to_one_more_destination_gives_it_the_same_snapshot(folder, remote):

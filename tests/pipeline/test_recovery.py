@@ -73,10 +73,9 @@ def test_receipts_are_not_reused_after_a_change(project, folder, change):
     failed_at_chunk_three(project, folder, code=code)
     if change == "sibling":
         (project.folder / "helper_of_rows.py").write_text("SCALE = 2\n")
-    project.spec(
-        folder, chunks=5, code=code + "# edited" * (change == "code"), effort="fast" if change == "spec" else "balanced"
-    )
-    project.run(DAY, force=change == "force", params={"scale": 2} if change == "params" else None)
+    keys = {"spec": {"effort": "fast"}, "params": {"params": {"scale": 2}}}.get(change, {})
+    project.spec(folder, chunks=5, code=code + "# edited" * (change == "code"), **keys)
+    project.run(DAY, force=change == "force")
     assert project.calls() == [0, 1, 2, 3, 4]
 
 

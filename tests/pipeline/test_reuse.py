@@ -33,8 +33,8 @@ def test_more_chunks_leave_the_finished_ones_alone(project, place):
     ("keys", "options", "made", "warning"),
     [
         ({"code": GENERATOR + "#"}, {}, 4, "3 finished chunks, because of a change to the generator's code. If that"),
-        ({}, {"params": {"n": 1}}, 4, "3 finished chunks, because of a change to the params."),
-        ({}, {"params": {"n": 1}, "keep_finished": True}, 4, "3 finished chunks, because of a change to the params."),
+        ({"params": {"n": 1}}, {}, 4, "3 finished chunks, because of a change to the params."),
+        ({"params": {"n": 1}}, {"keep_finished": True}, 4, "3 finished chunks, because of a change to the params."),
         ({"columns": {"id": "int8"}, "effort": "fast"}, {}, 4, "because of a change to `columns` and `effort`."),
         ({}, {"force": True}, 4, "3 finished chunks, because the run is forced."),
         ({"chunks": 2}, {}, 0, "1 finished chunk, because `chunks` is now lower."),
@@ -49,7 +49,7 @@ def test_finished_work_is_not_dropped_without_a_word(project, place, caplog, key
 def test_work_that_another_writer_has_overtaken_is_named(project, folder):
     crash(project, folder)
     shardmill.push({"id": [99]}, folder.location, "p")
-    assert "3 finished chunks, because the partition has changed since" in project.run("p").warnings[0]
+    assert "3 finished chunks, because the partition has changed since" in project.run("p", replace=True).warnings[0]
 
 
 def test_the_user_can_vouch_for_mended_code_even_after_starting_without(cli, project, place):

@@ -57,10 +57,3 @@ def test_rows_without_a_usable_key_are_refused(project, folder, rows, message):
 def test_a_key_needs_several_splits(project, folder):
     with pytest.raises(ShardmillError, match="split_by: there is only one split"):
         project.spec(folder, split_by="id").run("p", [1])
-
-
-def test_replacing_a_partition_whose_splits_go_by_position_warns(project, folder):
-    project.spec(folder, splits=FRACTIONS)
-    assert not project.run("p", range(100)).warnings and not project.run("p", range(100)).warnings
-    (warning,) = project.run("p", range(1, 100)).warnings
-    assert "go by position" in warning and "`split_by`" in warning

@@ -93,11 +93,8 @@ def test_a_filter_may_mix_partition_and_data_columns(days):
 def test_a_files_own_column_wins_over_its_folder(folder):
     folder.put("partition=a/x.parquet", parquet_bytes({"score": [1, 9, 2], "partition": ["b", "z", "a"]}))
     folder.put("partition=b/x.parquet", parquet_bytes({"score": [3], "partition": ["a"]}))
-    own = folder.another()
-    shardmill.push(shardmill.load(folder.location).to_table(), own.location, "a")
-    for place in (folder, own):
-        found = shardmill.load(place.location).to_table(filter=(field("score") > 5) | (field("partition") == "b"))
-        assert found.to_pydict() == {"score": [1, 9], "partition": ["b", "z"]}
+    found = shardmill.load(folder.location).to_table(filter=(field("score") > 5) | (field("partition") == "b"))
+    assert found.to_pydict() == {"score": [1, 9], "partition": ["b", "z"]}
 
 
 def test_limit_no_columns_and_batch_size(days):

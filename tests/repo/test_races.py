@@ -42,7 +42,7 @@ def problems(*places):
 def test_ten_parallel_tasks_replace_a_partition_in_one_step(project, place):
     shardmill.push({"id": [-1]}, place.location, DAY)
     project.spec(place, chunks=10).upstream(DAY, *(range(start, start + 100) for start in range(0, 1000, 100)))
-    tasks, reader = Tasks(project, "run", max_tasks=10).build(), shardmill.load(place.location)
+    tasks, reader = Tasks(project, "run", max_tasks=10, replace=True).build(), shardmill.load(place.location)
     assert ids(place) == place.globbed() == [-1]
     tasks.publish()
     assert ids(place) == place.globbed() == list(range(1000))
@@ -70,7 +70,7 @@ def test_a_writer_that_acts_on_a_stale_head_undoes_its_own_harm(gcs):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_of_two_runs_of_one_partition_the_same_one_wins_everywhere(project, gcs, hub, order):
-    project.spec(*[gcs, hub][::order], chunks=2)
+    project.spec(*[gcs, hub][::order], chunks=2, params={"run": 0})
     early = Tasks(project.upstream(DAY, [1], [2]), "early", params={"run": 1}).build()
     late = Tasks(project.upstream(DAY, [3], [4]), "late", params={"run": 2}).build()
     late.publish()
@@ -81,7 +81,7 @@ def test_of_two_runs_of_one_partition_the_same_one_wins_everywhere(project, gcs,
 
 
 def test_a_follower_that_is_overtaken_ends_with_the_correction(project, gcs, hub):
-    project.spec(gcs, hub)
+    project.spec(gcs, hub, params={"corrected": False})
     hub.server.before_next("commit", lambda: project.run(DAY, [2], params={"corrected": True}), matching="commit/main")
     project.run(DAY, [1])
     assert gcs.globbed() == hub.globbed() == [2]

@@ -81,7 +81,7 @@ def test_a_partition_is_not_copied_to_a_replica_that_has_some_of_its_files(new, 
 def test_a_guard_holds_again_at_the_replicas_commit(new, old, monkeypatch):
     shardmill.push({"id": [0]}, locations(new, old), "a")
     before_first_write(new, monkeypatch, "head.json", lambda: shardmill.push({"id": [1]}, old.location, "p"))
-    with pytest.raises(ShardmillError, match=r"but not at destination `to2`.*already holds other rows"):
+    with pytest.raises(ShardmillError, match=r"but not at destination `to2`.*was changed by another run"):
         shardmill.push({"id": [2]}, locations(new, old), "p")
     assert (ids(new), ids(old)) == ([0, 2], [0, 1])
     (problem,) = Repository(locations(new, old)).verify().problems
@@ -243,7 +243,7 @@ def test_a_partition_that_sync_brings_back_is_newer_than_its_drop(cli, project, 
     backup = old.another()
     project.spec(old, new, backup).run("q", [1])
     Repository(project.spec(old, new).path).drop("q")
-    cli.json("sync", backup.location, old.location)
+    cli.follow(cli.error("sync", backup.location, old.location))
     cli.follow(cli.error("verify", project.path))
     assert ids(old) == ids(new) == [1]
 

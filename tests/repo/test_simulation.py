@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from shardmill.repo import commit, replication
+from shardmill.pipeline.publication import Publication
+from shardmill.repo import commit, guards, replication
 from shardmill.repo.backends import object_store
 from shardmill.repo.lineage import Precedence
 from shardmill.repo.repair.lost_head import LostHead
@@ -59,6 +60,14 @@ def a_drop_passes_over_a_replica_that_lacks_the_partition(monkeypatch):
     monkeypatch.setattr(replication, "_has_changed", lambda *_: False)
 
 
+def nothing_guards_removals(monkeypatch):
+    monkeypatch.setattr(guards, "check_removals", lambda *_: None)
+
+
+def a_night_trusts_its_plan(monkeypatch):
+    monkeypatch.setattr(Publication, "_check_inputs_still_free", lambda *_: None)
+
+
 def repair_believes_data_without_asking(monkeypatch):
     monkeypatch.setattr(LostHead, "_is_data_enough", lambda *_: True)
 
@@ -88,6 +97,9 @@ def repair_gives_up_the_records_below_a_gap(monkeypatch):
             "a repair loses no rows and brings none back",
             0,
         ),
+        (nothing_guards_removals, ["run"], "rows are destroyed only on request", 0),
+        (nothing_guards_removals, ["push", "sync"], "rows are destroyed only on request", 0),
+        (a_night_trusts_its_plan, ["night"], "an input belongs to one partition", 0),
         (repair_passes_over_pending_records, ["push", "drop", "repair"], "a repair loses no rows", 0),
         (repair_gives_up_the_records_below_a_gap, ["push", "tag", "repair"], "a repair uses every sound record", 0),
     ],

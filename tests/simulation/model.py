@@ -15,7 +15,7 @@ from shardmill.errors import DamagedError, ExpiredError
 from shardmill.names import short_hash
 from tests.simulation.damage import HEAD
 from tests.simulation.memory import Memory
-from tests.simulation.operations import Drop, Gc, Push, Read, Repair, Restore, Run, Sync, Tag
+from tests.simulation.operations import Drop, Gc, Night, Push, Read, Repair, Restore, Run, Sync, Tag
 
 # What an operation may rightly say when nothing has failed, but others have got in its way or its request is wrong.
 REFUSALS = re.compile(
@@ -23,6 +23,8 @@ REFUSALS = re.compile(
     r"|holds no (shardmill )?dataset"
     r"|already names snapshot|another writer has since changed|has just changed|has other rows in that partition"
     r"|is not a shardmill dataset|already holds in partition|it is not known wh"
+    r"|holds the rows of|and this run made|was dropped there|is not known to be older|would be doubled"
+    r"|would double rows|has taken some of this run's inputs|can no longer be found"
 )
 
 
@@ -70,6 +72,7 @@ class Model:
         self.heads = {disk: [Head(0)] for disk in disks}
         self.snapshots = {}  # by id, its manifests
         self._manifests = {}  # by name, each split's shards and rows
+        self._origins = {}  # by a manifest's name, that of each split, if it is known
         self._in_data = {disk: set() for disk in disks}
         self._removed = {disk: set() for disk in disks}  # shards that some commit has removed
         self._retained = {disk: set() for disk in disks}  # replaced manifests that no gc has had the right to remove
@@ -174,6 +177,7 @@ class Model:
             paths = [shard["path"] for shard in part["shards"]]
             stored = [files.get(path) or files.get(held(path)) for path in paths]
             require(all(stored), "the head is whole", paths)
+            self._origins.setdefault(name, {})[split] = part.get("origin")
             found[split] = (paths, tuple(row for file in stored for row in rows_in(file.data)))
         return found
 
@@ -182,6 +186,10 @@ class Model:
 
     def _shards(self, manifest):
         return [path for paths, _ in self._manifests[manifest].values() for path in paths]
+
+    def _input_lists(self, partition, manifest):
+        origins = filter(None, self._origins.get(manifest, {}).values())
+        return [f"_shardmill/inputs/{partition}/{origin['inputs']}.json" for origin in origins if "inputs" in origin]
 
     def _require_file(self, disk, path, rule):
         files = Memory.disks[disk].files
@@ -196,7 +204,8 @@ class Model:
             kept |= {"a tagged snapshot is whole": tagged, "gc keeps its grace period": self._retained[disk]}
         for rule, entries in kept.items():
             for partition, manifest in entries:
-                for path in (f"_shardmill/manifests/{partition}/{manifest}.json", *self._shards(manifest)):
+                records = f"_shardmill/manifests/{partition}/{manifest}.json", *self._input_lists(partition, manifest)
+                for path in (*records, *self._shards(manifest)):
                     self._require_file(disk, path, rule)
 
         in_data = {path for path in Memory.disks[disk].files if path.startswith("data/")}
@@ -226,9 +235,15 @@ class Model:
         if after.rows == before.rows:
             return
         require(isinstance(operation, Run | Push | Drop | Restore | Sync), "only a writer changes rows", operation)
+        for name, old in before.rows.items():
+            if not old.items() <= after.rows.get(name, {}).items():
+                is_allowed = self._may_destroy(actor, disk, name, before.manifests[name], after.rows.get(name, {}))
+                require(is_allowed, "rows are destroyed only on request", f"{disk} has lost {name} = {old}")
         if disk == operation.disks[0]:
             expected = operation.partitions_after(before.rows, self)
-            if expected is None:
+            if isinstance(operation, Night):
+                self._check_night(operation, before.rows, after.rows)
+            elif expected is None:
                 self._check_append(operation, before.rows, after.rows)
             require(expected in (None, after.rows), "a commit makes exactly its change", f"{expected} != {after.rows}")
             return
@@ -239,6 +254,34 @@ class Model:
                 kept = {split: rows for split, rows in old.items() if split != operation.split}
                 allowed += [source.rows.get(name, {}) | kept for source in sources]
             require(new in allowed, "a copy is never stale", f"{disk} has {name} = {new}, which its source has not")
+
+    def _may_destroy(self, actor, disk, partition, manifest, new):
+        operation, old = actor.operation, self._rows(manifest)
+        if (
+            isinstance(operation, Drop | Restore)
+            or getattr(operation, "replace", None)
+            or getattr(operation, "partitions", None)
+        ):
+            return True
+        if disk != operation.disks[0]:
+            # A copy is behind if its source once had it, or if an earlier change at both was to replace it.
+            was_there = any(head.manifests.get(partition) == manifest for head in self.heads[operation.disks[0]])
+            others = [other.operation for other in self._actors if other is not actor]
+            was_overruled = any(isinstance(one, Run | Push | Drop | Restore) and len(one.disks) == 2 for one in others)
+            if was_there or was_overruled:
+                return True
+        is_own = all(origin is None or "spec" in origin for origin in self._origins[manifest].values())
+        keeps_enough = old.keys() <= new.keys() and 2 * sum(map(len, new.values())) >= sum(map(len, old.values()))
+        return isinstance(operation, Run) and is_own and keeps_enough
+
+    def _check_night(self, night, before, after):
+        others = {name: splits for name, splits in before.items() if name != night.partition}
+        own = after[night.partition].get("train", ())
+        require(after == others | {night.partition: after[night.partition]}, "a commit makes exactly its change", after)
+        require(set(own) <= set(night.rows) and len(set(own)) == len(own), "a night takes only what is there", after)
+        held = {row for splits in others.values() for rows in splits.values() for row in rows}
+        taken = set(own) - set(before.get(night.partition, {}).get("train", ()))
+        require(not taken & held, "an input belongs to one partition", after)
 
     def _check_repair(self, disk, before, after):
         require(after.rows == before.rows, "a repair loses no rows and brings none back", (before.rows, after.rows))
@@ -270,6 +313,8 @@ class Model:
                 splits.get(operation.split) == operation.rows for head in seen for splits in head.rows.values()
             )
             require(is_there, "what is reported has happened", operation)
+        elif isinstance(operation, Night):
+            require(any(operation.partition in head.rows for head in seen), "what is reported has happened", operation)
         elif isinstance(operation, Run | Drop | Restore):
             is_there = any(operation.partitions_after(head.rows, self) == head.rows for head in seen)
             require(is_there, "what is reported has happened", operation)

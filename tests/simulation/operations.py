@@ -8,7 +8,10 @@ from shardmill import Repository
 
 GENERATOR = """
 def generate(chunk):
-    yield {"id": chunk.params["rows"][chunk.index :: 2]}
+    yield {"id": chunk.params["rows"][slice(1, None) if chunk.index else slice(1)]}
+
+def read(chunk):
+    yield {"id": [int(item.read_bytes()) for item in chunk.items]}
 """
 
 
@@ -33,18 +36,39 @@ class Run(Operation):
     partition: str
     rows: tuple
     folder: Path
+    replace: bool
 
     def perform(self):
-        spec = self.folder / f"{'-'.join(self.disks)}.yaml"
+        spec = self.spec("rows", "{python: 'rows.py:generate', chunks: 2, params: {rows: []}}")
+        return shardmill.run(spec, self.partition, {"rows": self.rows}, replace=self.replace)
+
+    def spec(self, name, source):
+        spec = self.folder / f"{name}-{'-'.join(self.disks)}.yaml"
         if not spec.exists():
             (self.folder / "rows.py").write_text(GENERATOR)
             destinations = ", ".join(f"{disk}: '{url}'" for disk, url in zip(self.disks, urls(self.disks), strict=True))
-            source = "{python: 'rows.py:generate', chunks: 2, params: {rows: []}}"
             spec.write_text(f"name: simulated\nsource: {source}\neffort: fast\ndestinations: {{{destinations}}}")
-        return shardmill.run(spec, self.partition, {"rows": self.rows})
+        return spec
 
     def partitions_after(self, before, model):
         return before | {self.partition: {"train": self.rows}}
+
+
+@dataclass(frozen=True)
+class Night(Run):
+    """A run over a drop folder, which has a file for each of `rows` when this looks."""
+
+    def perform(self):
+        name = "-".join(map(str, ["in", *self.rows]))
+        if not (self.folder / name).exists():
+            (self.folder / name).mkdir()
+            for row in self.rows:
+                (self.folder / name / f"{row}.txt").write_text(str(row))
+        spec = self.spec(name, f"{{python: 'rows.py:read', items: '{name}/*.txt'}}")
+        return shardmill.run(spec, self.partition, replace=self.replace)
+
+    def partitions_after(self, before, model):
+        return None  # its share of the files is shardmill's to choose
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from tests.simulation import memory
 from tests.simulation.damage import HEAD, damage
 from tests.simulation.memory import Disk, Memory
 from tests.simulation.model import Model, Violation, require
-from tests.simulation.operations import Drop, Gc, Push, Read, Repair, Restore, Run, Sync, Tag, urls
+from tests.simulation.operations import Drop, Gc, Night, Push, Read, Repair, Restore, Run, Sync, Tag, urls
 from tests.simulation.scheduler import Hazards, InlineExecutor, Scheduler
 from tests.support.places import Folder, parquet_bytes
 from tests.support.releases import FIXTURES
@@ -24,8 +24,9 @@ from tests.support.releases import FIXTURES
 START = 4_000_000_000  # long after the fixtures were written
 STRAY = "data/train/partition=a/000000099-0123456789abcdef.parquet"
 STRAY_BYTES = parquet_bytes({"id": [99]})
-KINDS = ("run", "push", "append", "drop", "restore", "sync", "tag", "gc", "read")
-VALUES = [(1,), (2,), (1, 3)]  # few, so that old rows come back; the last shares a shard with the first
+KINDS = ("run", "night", "push", "append", "drop", "restore", "sync", "tag", "gc", "read")
+VALUES = [(1,), (2,), (1, 3), (2, 3, 4)]  # few, so that old rows and shards come back
+LISTINGS = [(10,), (10, 11), (10, 11, 12), (11, 12)]  # of a drop folder
 
 
 class Schedule:
@@ -41,7 +42,7 @@ class Schedule:
         self._kinds = kinds or [draw.choice(["run", "push"]), *draw.sample(KINDS, draw.choice([1, 2, 3, len(KINDS)]))]
         self._chance_of_damage = 1 if "repair" in self._kinds else 0.3
         self._kinds = [kind for kind in self._kinds if kind != "repair"]
-        self._partitions = draw.choice(["a", "a", "ab"])
+        self._partitions = ["2026-01-05", "2026-01-06"] if "night" in self._kinds else draw.choice(["a", "a", "ab"])
         primary, replica = self.disks
         orderly = [self.disks, self.disks, (primary,)]  # every writer starts at the primary
         self._routes = draw.choice([[self.disks], orderly, [*orderly, self.disks, (replica,), (replica, primary)]])
@@ -68,7 +69,8 @@ class Schedule:
     def _world(self):
         """Put the simulation in charge of storage, threads, time and chance."""
         ids, ticks = itertools.count(), itertools.count()
-        environment = {"SHARDMILL_RETRY_WAIT": "0", "SHARDMILL_WORK": str(self._folder / "work")}
+        environment = {"SHARDMILL_RETRY_WAIT": "0"}
+        environment |= {"SHARDMILL_WORK": str(self._folder / "work"), "SHARDMILL_CACHE": str(self._folder / "cache")}
         with ExitStack() as stack:
             for patcher in (
                 patch.object(locations, "SCHEMES", [*locations.SCHEMES, memory.SCHEME]),
@@ -107,7 +109,9 @@ class Schedule:
         disks, partition, rows = draw.choice(self._routes), draw.choice(self._partitions), draw.choice(VALUES)
         snapshots = [head.snapshot for head in self._model.heads[disks[0]][1:]]
         if kind == "run":
-            return Run(disks, partition, rows, self._folder)
+            return Run(disks, partition, rows, self._folder, draw.random() < 0.6)
+        if kind == "night":
+            return Night(disks, partition, draw.choice(LISTINGS), self._folder, draw.random() < 0.6)
         if kind == "append":
             return Push(disks, None, "train", draw.choice(VALUES[:2]), False)
         if kind == "drop":
@@ -135,7 +139,8 @@ class Schedule:
             self._scheduler.run(self._operations(draw.randint(1, 3), kinds), Hazards(late_kill=0.3), most_at_once=1)
         snapshot = model.heads[disk][-1].snapshot
         done = model.damage[disk] = damage(disk, draw, model.shards_of(disk))
-        self.trace.append(f"{disk} is damaged: {done}")
+        facts = {key: sorted(value, key=str) if isinstance(value, set) else value for key, value in vars(done).items()}
+        self.trace.append(f"{disk} is damaged: {facts}")
         self.trace += [f"  {path}: {len(file.data)} bytes" for path, file in sorted(Memory.disks[disk].files.items())]
         model.is_damaged = True
         racers = [draw.choice([Repair((disk,)), Gc((disk,), "0")]) for _ in range(draw.choice([0, 0, 1, 3]))]

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import sys
 import zlib
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -35,16 +34,6 @@ SOURCES = {
     "function of items": {"python": "rows.py:generate", "items": "rows.py:find"},
 }
 every_source = pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
-
-_watches = []
-sys.addaudithook(lambda event, arguments: event == "open" and [watch.append(arguments[0]) for watch in _watches])
-
-
-@pytest.fixture
-def opened_files():
-    _watches.append(files := [])
-    yield files
-    _watches.clear()
 
 
 def deliver(file, text):
@@ -134,7 +123,8 @@ def embedding(project, place, kind, cell):
     write(project.folder / "in/a.csv", f"picture\n{cell}\n")
     code = "import pathlib\ndef generate(chunk):\n    folder = pathlib.Path(__file__).parent / 'in'\n"
     code += f"    yield {{'picture': [str(folder / {str(cell)!r})]}}\n"
-    source = {"files": "in/*.csv"} if kind == "table" else {"python": "rows.py:generate"}
+    media_root = str(Path("in", cell).parent)
+    source = {"files": "in/*.csv", "media_root": media_root} if kind == "table" else {"python": "rows.py:generate"}
     return project.spec(place, code=code, source=source, columns={"picture": "image"}, incremental=True)
 
 

@@ -106,7 +106,7 @@ def test_a_folder_of_images_is_never_doubled(source, folder):
     home = shardmill.push(with_images(source, *(f"{n}.png" for n in range(40))).location, folder.location).partition
     assert not shardmill.push(source.location, folder.location).changed
     with_images(source, "new.png", first_shade=99)
-    with pytest.raises(ShardmillError, match=f"partition {home} already holds some of these files"):
+    with pytest.raises(ShardmillError, match=f"some of these files are already published.*in partition {home}"):
         shardmill.push(source.location, folder.location)
     shardmill.push(f"{source.location}/new.png", folder.location)
     assert shardmill.load(folder.location).num_rows == 41

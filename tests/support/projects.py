@@ -12,8 +12,8 @@ import yaml
 import shardmill
 from shardmill.cli import main
 from shardmill.locations import Location
-from shardmill.pipeline.plan import spec_job
 from shardmill.pipeline.run import begin, claim
+from shardmill.pipeline.spec_job import spec_job
 from shardmill.repo import destination_at
 from shardmill.sources.source import Worker
 from shardmill.sources.user_code import _loaded
@@ -66,10 +66,10 @@ class Project:
         folder.mkdir(parents=True)
         (folder / "rows.py").write_text(GENERATOR)
 
-    def spec(self, *places, chunks=1, code=None, **keys):
+    def spec(self, *places, chunks=1, code=None, params=None, **keys):
         if code:
             (self.folder / "rows.py").write_text(code)
-        source = {"python": "rows.py:generate", "chunks": chunks}
+        source = {"python": "rows.py:generate", "chunks": chunks, "params": params or {}}
         destinations = {f"to{number}": place.location for number, place in enumerate(places)}
         self.path.write_text(yaml.safe_dump({"name": "test", "source": source, "destinations": destinations, **keys}))
         return self

@@ -245,15 +245,6 @@ def test_a_change_that_missed_a_replica_is_finished_by_running_it_again_or_as_ve
     assert ids(gcs) == ids(hub) == [1]
 
 
-def test_a_spec_that_replaces_another_specs_rows_warns_and_says_how_to_undo_it(cli, project, place):
-    project.spec(place, name="walks").run("night", [1])
-    assert project.run("night", [2]).warnings == ()
-    (warning,) = project.spec(place, name="runs").run("night", [3]).warnings
-    assert "written by another spec, walks" in warning
-    assert cli.follow(warning) == 1 and ids(place) == [2]
-    assert project.spec(place, name="walks").run("night", [4]).warnings == ()
-
-
 def test_the_same_rows_in_other_bytes_are_not_called_a_replacement(project, folder):
     project.spec(folder).run("night", range(3000))
     outcome = project.spec(folder, shard_size=1000).run("night", force=True)

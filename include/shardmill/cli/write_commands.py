@@ -24,6 +24,9 @@ def run(
     param: Annotated[
         list[str] | None, Option(help="NAME=VALUE for one of the spec's params, in the type that it has there.")
     ] = None,
+    replace: Annotated[
+        bool, Option("--replace", help="Replace the partition's rows even where that looks like an accident.")
+    ] = False,
     force: Annotated[bool, Option("--force", help="Make every chunk again, finished or not.")] = False,
     keep_finished: Annotated[
         bool, Option("--keep-finished", help="Reuse finished chunks although the generator's code has changed.")
@@ -48,6 +51,7 @@ def run(
                 name,
                 params,
                 force,
+                replace=replace,
                 keep_finished=keep_finished,
                 limit=limit,
                 processes=processes,

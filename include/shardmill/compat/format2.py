@@ -8,19 +8,21 @@ import hashlib
 import importlib.util
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
 
 from shardmill.inputs.discovery import Input
+from shardmill.metadata.input_lists import input_key, pack_keys, unpack_keys
 from shardmill.metadata.manifest import Dependencies, Receipt, Recipe
 from shardmill.names import short_hash
+from shardmill.repo.snapshot import Snapshot
 from shardmill.sources.files import FileGroups, file_key
 from shardmill.sources.generator import GeneratorSource
-from shardmill.sources.items import FileState
+from shardmill.sources.items import FileState, Frozen
 from shardmill.sources.media_folders import MediaSource
-from shardmill.sources.source import Source, Worker, input_key, pack_keys, unpack_keys
+from shardmill.sources.source import Source, Worker
 from shardmill.sources.user_code import Code
 
 
@@ -48,6 +50,20 @@ def upgrade_receipts(receipts: Sequence[Receipt], source: Source, worker: Worker
         return receipt.model_copy(update={"made_from": recipe, "depends_on": Dependencies(modules=modules)})
 
     return [receipt if receipt.depends_on else upgrade(receipt) for receipt in receipts]
+
+
+def held_by_receipts(snapshot: Snapshot, spec: str, inputs: Sequence[Input | Frozen]) -> Iterator[tuple[str, int]]:
+    """Yield each of an incremental spec's partitions that has only receipts, with the position of an input in it."""
+    head = snapshot.head
+    unlisted = [name for name, summary in head.partitions.items() if not summary.origins]
+    own = [name for name in unlisted if head.state_of(name).lineage.spec == spec]
+    if not own:
+        return
+    keys = (_former_file_key(one) if isinstance(one, Input) else _former_item_key(one.line) for one in inputs)
+    positions = {key: position for position, key in enumerate(keys)}
+    for manifest in snapshot.manifests(own):
+        held = (key for receipt in manifest.chunks for key in unpack_keys(receipt.made_from.inputs))
+        yield from ((manifest.partition, positions[key]) for key in held if key in positions)
 
 
 def _keys_today(source: Source) -> dict[int, int]:

@@ -18,6 +18,7 @@ from shardmill.inputs.layout import Configs, Keys
 from shardmill.locations import Credentials, Location, is_url
 from shardmill.metadata import paths
 from shardmill.metadata.card import DamagedCardError, parse_card
+from shardmill.metadata.input_lists import InputId
 from shardmill.metadata.records import Record
 from shardmill.names import check_split, natural_order
 from shardmill.runtime.units import human_duration, list_some
@@ -47,6 +48,12 @@ class Found:
 
     def relative(self, entry: Entry) -> str:
         return entry.path.removeprefix(self.base).lstrip("/")
+
+    @property
+    def has_folder(self) -> bool:
+        """False for a disk that is not mounted, or a path that is mistyped. Elsewhere a folder is only its files."""
+        folder = self.storage.local_path(self.base)
+        return folder is None or folder.is_dir()
 
 
 def find(pattern: Location, credentials: Credentials | None = None) -> Found:
@@ -122,6 +129,8 @@ class Input(Record):
     size: int
     version: str  # the store's own, or on a disk a digest of the content
     stamp: str | None = None  # on a disk: as long as this stays the same, so does the content
+    crc32c: str | None = None  # on GCS, where the version changes even if the same bytes are written
+    base: str = ""  # the folder, within the root, that its pattern starts from
     root_number: int = 0  # among the local folders that a source's patterns start from
     split: str | None = None  # where its place in a folder names one
     keys: Keys = {}
@@ -130,6 +139,11 @@ class Input(Record):
     @property
     def name(self) -> str:
         return f"{self.root.rstrip('/')}/{self.path}"
+
+    @property
+    def id(self) -> InputId:
+        path = self.path.removeprefix(self.base).lstrip("/")
+        return InputId.of_file(path, self.size, self.crc32c or self.version, self.keys)
 
     @property
     def known_as(self) -> str:
@@ -166,9 +180,13 @@ def awaited_input(source: SourceSettings, partition: str, credentials: Credentia
 
 
 def list_inputs(
-    patterns: Sequence[str], options: ReadOptions, credentials: Credentials, is_trial: bool = False
-) -> tuple[str, list[Input]]:
-    """Return the format and the files of an input. A file that two patterns name, or a link repeats, counts once."""
+    patterns: Sequence[str],
+    options: ReadOptions,
+    credentials: Credentials,
+    is_trial: bool = False,
+    may_be_empty: bool = False,
+) -> list[Input]:
+    """Return the files of an input. A file that two patterns name, or a link repeats, counts once."""
     files: list[Input] = []
     taken: set[str] = set()
     for pattern in patterns:
@@ -180,11 +198,11 @@ def list_inputs(
         for file in _inputs_of(found, pattern, options):
             local = found.storage.local_path(file.path)
             own.setdefault((str(local.parent.resolve() / local.name) if local else file.name, file.split), file)
-        if not own:
+        if not own and not (may_be_empty and found.has_folder):
             raise SpecError(f"{pattern} matches no data files.")
         files += [file for (identity, _), file in own.items() if identity not in taken]
         taken |= {identity for identity, _ in own}
-    return options.format or _one_format(files), _with_local_versions(files, is_trial)
+    return _with_local_versions(files, is_trial)
 
 
 def _with_local_versions(files: Sequence[Input], is_trial: bool) -> list[Input]:
@@ -227,8 +245,10 @@ def _inputs_of(found: Found, pattern: str, options: ReadOptions) -> Iterator[Inp
                 path=entry.path,
                 size=entry.size,
                 version=entry.version,
+                crc32c=entry.crc32c,
+                base=found.base,
                 split=split and check_split(split),
-                keys={} if layout.is_own_shard(entry.path) else keys,
+                keys={} if layout.is_own_shard(f"{found.storage.location}/{entry.path}") else keys,
                 label=label,
             )
 
@@ -270,7 +290,9 @@ def _data_entries(found: Found, kind: str | None) -> list[Entry]:
     return data
 
 
-def _one_format(files: Sequence[Input]) -> str:
+def format_of_inputs(files: Sequence[Input], options: ReadOptions) -> str:
+    if options.format:
+        return options.format
     names: dict[str | None, list[str]] = {}
     for file in files:
         names.setdefault(layout.format_of(file.path), []).append(file.name)

@@ -135,7 +135,10 @@ class FileReader:
                     check_rows(batch)
                 if self._options.rename or file.keys:
                     for table in tables_of(batch, self._columns):
-                        yield _with_keys(self._rename(table, file), file.keys)
+                        renamed = self._options.rename.keys() - set(table.column_names)  # folder keys may be, too
+                        table = _with_keys(table, {key: file.keys[key] for key in file.keys if key in renamed})
+                        others = {key: value for key, value in file.keys.items() if key not in renamed}
+                        yield _with_keys(self._rename(table, file), others)
                 else:
                     yield batch
 

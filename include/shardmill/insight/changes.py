@@ -1,6 +1,6 @@
-"""Partitions that are unlike their neighbours, and those that one spec has taken from another.
+"""Partitions that are unlike their neighbours, or are split by another rule.
 
-Any of these may be meant. So each needs attention for a week after it was published, or until a tag accepts it.
+An unusual partition may be meant. So it needs attention for a week after it was published, or until a tag accepts it.
 """
 
 import math
@@ -9,7 +9,7 @@ from datetime import timedelta
 from itertools import pairwise
 
 from shardmill.arrow import schemas
-from shardmill.insight.findings import Finding, FindingKind, Subject, moment_text
+from shardmill.insight.findings import Finding, FindingKind, Subject
 from shardmill.metadata.head import Head, Summary
 from shardmill.metadata.log_records import Step
 from shardmill.metadata.outliers import OutlierFinder
@@ -27,8 +27,8 @@ _LEAST_SPLIT_ROWS = 5  # a split that should get fewer may be empty by chance
 
 def find_changes(subject: Subject) -> list[Finding]:
     head = subject.log.snapshot.head
-    steps = list(_unseen_steps(subject))
-    unseen = {name for step, _ in steps for name, change in step.partitions.items() if change.changes_manifest}
+    steps = _unseen_steps(subject)
+    unseen = {name for step in steps for name, change in step.partitions.items() if change.changes_manifest}
     accept = subject.command("tag", _ACCEPTED + head.snapshot[:8], "--snapshot", head.snapshot)
 
     def finding(kind: FindingKind, text: str, partitions: Sequence[str], remedy: str = "") -> Finding:
@@ -40,9 +40,7 @@ def find_changes(subject: Subject) -> list[Finding]:
     for name, text in _unusual(head, subject.spec.checks if subject.spec else Checks()):
         remedy = f" Once the source is mended, {subject.command('run', '--partition', name)} makes it again."
         findings.append(finding("unusual", text, [name], remedy if subject.spec else ""))
-    for name, text, earlier_snapshot in _taken_over(subject, steps):
-        restore = subject.command("restore", "--snapshot", earlier_snapshot, "--partition", name)
-        findings.append(finding("replaced", text, [name], f" {restore} brings the earlier rows back."))
+    findings += _split_rules(subject)
 
     # The names of appended partitions say nothing about their order.
     in_order = [name for name, summary in head.partitions.items() if summary.schemas and not name.startswith(APPENDED)]
@@ -57,16 +55,30 @@ def find_changes(subject: Subject) -> list[Finding]:
     return findings
 
 
-def _unseen_steps(subject: Subject) -> Iterator[tuple[Step, str | None]]:
-    """Yield the last week's steps that no tag has accepted, newest first, each with the snapshot before it."""
-    tags = subject.log.snapshot.head.tags
-    accepted = {snapshot for name, snapshot in tags.items() if name.startswith(_ACCEPTED)}
-    steps = subject.log.steps(skip_damage=True)
-    step = next(steps, None)
-    while step and step.time and subject.now - step.time < _NEWS and step.snapshot not in accepted:
-        earlier = next(steps, None)
-        yield step, earlier.snapshot if earlier else None
-        step = earlier
+def _unseen_steps(subject: Subject) -> Iterator[Step]:
+    """Yield the steps of the last week that no tag has accepted, newest first."""
+    accepted = {snapshot for name, snapshot in subject.log.snapshot.head.tags.items() if name.startswith(_ACCEPTED)}
+    for step in subject.log.steps(skip_damage=True):
+        if not step.time or subject.now - step.time >= _NEWS or step.snapshot in accepted:
+            return
+        yield step
+
+
+def _split_rules(subject: Subject) -> Iterator[Finding]:
+    """Say which partitions are not split as the one that was last published."""
+    origins = dict(subject.log.snapshot.head.split_rules())
+    if len({str(origin.split_rule) for origin in origins.values()}) < 2:
+        return
+    changed = (name for step in subject.log.steps(skip_damage=True) for name in reversed(step.partitions))
+    latest = next((name for name in changed if name in origins), max(origins))
+    if others := [name for name, origin in origins.items() if origin.is_at_odds_with(origins[latest])]:
+        commands = [subject.command("run", "--partition", name, "--replace") for name in others]
+        text = (
+            f"Partition {latest} is split as {origins[latest].split_rule}, but {list_some(others)} as "
+            f"{origins[others[0]].split_rule}, so the same key may be on two sides. Run those again"
+        )
+        text += f": {list_some(commands)}." if subject.spec else "."
+        yield Finding(kind="splits", text=text, partitions=tuple(others))
 
 
 def _unusual(head: Head, checks: Checks) -> Iterator[tuple[str, str]]:
@@ -80,24 +92,6 @@ def _unusual(head: Head, checks: Checks) -> Iterator[tuple[str, str]]:
             yield name, f"Partition {name} has {counted(own.rows, 'row')}, where {outlier.usual:,.0f} is usual."
         elif outlier:
             yield name, f"Partition {name} has a size ratio of {outlier.found:.3f}, where {outlier.usual:.3f} is usual."
-
-
-def _taken_over(subject: Subject, steps: Sequence[tuple[Step, str | None]]) -> Iterator[tuple[str, str, str]]:
-    """Yield each partition that still has the rows with which another spec replaced it, and the snapshot before."""
-    head = subject.log.snapshot.head
-    ours = subject.spec.name if subject.spec else None
-    for step, earlier_snapshot in steps:
-        if step.operation != "run" or not step.time or not earlier_snapshot:
-            continue
-        for name, change in step.partitions.items():
-            owner, taker = change.before.lineage.spec, change.after.lineage.spec
-            has_lost_rows = change.before.rows and change.before.contents != change.after.contents
-            if owner and taker not in (owner, ours) and has_lost_rows and head.state_of(name) == change.after:
-                text = (
-                    f"Partition {name} was written by the spec {owner}, and another spec, {taker}, replaced its "
-                    f"{counted(change.before.rows, 'row')} with {change.after.rows:,} at {moment_text(step.time)}."
-                )
-                yield name, text, earlier_snapshot
 
 
 def _column_changes(head: Head, before: Summary, after: Summary) -> list[str]:

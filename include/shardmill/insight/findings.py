@@ -10,7 +10,7 @@ from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log
 from shardmill.spec import Spec
 
-FindingKind = Literal["destination", "missing", "unfinished", "unusual", "replaced", "schema", "splits"]
+FindingKind = Literal["destination", "missing", "unfinished", "unusual", "schema", "splits"]
 
 
 class Finding(Record):

@@ -8,7 +8,7 @@ import pyarrow as pa
 from pydantic import model_validator
 
 from shardmill.arrow import schemas
-from shardmill.metadata.manifest import Loss, Manifest, PartitionName, SplitName, TokenCount, summed_tokens
+from shardmill.metadata.manifest import Loss, Manifest, Origin, PartitionName, SplitName, TokenCount, summed_tokens
 from shardmill.metadata.paths import CommitId
 from shardmill.metadata.records import Name, Natural, Record, StoredRecord
 from shardmill.names import short_hash
@@ -38,7 +38,8 @@ class Totals(Record):
 
 class SplitSummary(Totals):
     content: Name
-    inputs: tuple[Name, ...] = ()
+    origin: Origin | None = None
+    inputs: tuple[Name, ...] = ()  # as in `Part`
     nulls: tuple[str, ...] = ()  # the columns that have some
 
 
@@ -56,9 +57,9 @@ class Summary(Record):
         return {split: summary.content for split, summary in self.splits.items()}
 
     @property
-    def marks(self) -> list[tuple[str, str]]:
-        """Each split with each digest that some or all of its rows can be known by."""
-        return [(name, digest) for name, split in self.splits.items() for digest in (split.content, *split.inputs)]
+    def origins(self) -> list[Origin]:
+        """Those that are known."""
+        return [split.origin for split in self.splits.values() if split.origin]
 
     @property
     def totals(self) -> Totals:
@@ -76,6 +77,7 @@ class Summary(Record):
                 stored=sum(shard.size for shard in part.shards),
                 tokens=part.tokens,
                 content=part.content,
+                origin=part.origin,
                 inputs=part.inputs,
                 nulls=tuple(name for name, stats in part.columns.items() if stats.has_nulls),
             )
@@ -99,6 +101,7 @@ class Lineage(Record):
     counter: Natural = 0  # higher than in any predecessor; 0 in format 1
     predecessors: tuple[Name, ...] = ()  # the ids of the states that it replaced
     spec: str | None = None  # the name of the one that wrote it
+    claims: tuple[Name, ...] = ()  # after a drop: the lists of the inputs that the partition held
 
 
 class PartitionState(Record):
@@ -118,6 +121,11 @@ class PartitionState(Record):
     @property
     def rows(self) -> int:
         return self.summary.totals.rows if self.summary else 0
+
+    @property
+    def input_lists(self) -> set[str]:
+        origins = self.summary.origins if self.summary else []
+        return {*(origin.inputs for origin in origins if origin.inputs), *self.lineage.claims}
 
     @property
     def is_blank(self) -> bool:
@@ -178,11 +186,9 @@ class Head(StoredRecord):
             for (column, tokenizer), found in by_method.items()
         ]
 
-    def holders(self, excluded: Container[str] = ()) -> dict[tuple[str, str], str]:
-        """Return the partition that holds some rows, by their split and by each digest that they can be known by."""
-        return {
-            mark: name for name, summary in self.partitions.items() if name not in excluded for mark in summary.marks
-        }
+    def split_rules(self) -> list[tuple[str, Origin]]:
+        """Return each partition that a spec is known to have made, with that spec and its split rule."""
+        return [(name, one) for name, summary in self.partitions.items() for one in summary.origins if one.spec]
 
     def state_of(self, partition: str) -> PartitionState:
         return PartitionState(summary=self.partitions.get(partition), lineage=self.lineages.get(partition, Lineage()))

@@ -119,6 +119,34 @@ def summed_tokens(counts: Sequence[TokenCount | None]) -> TokenCount | None:
     return found[0].model_copy(update=totals)
 
 
+class SplitRule(Record):
+    """How a spec divides its rows."""
+
+    fractions: dict[str, float] = {"train": 1.0}
+    by: str | None = None
+
+    @property
+    def is_by_position(self) -> bool:
+        return len(self.fractions) > 1 and self.by is None
+
+    def __str__(self) -> str:
+        fractions = ", ".join(f"{split} {fraction:g}" for split, fraction in self.fractions.items())
+        return f"{fractions} by {self.by or 'position'}" if len(self.fractions) > 1 else fractions
+
+
+class Origin(Record):
+    """Where the rows of a split came from."""
+
+    spec: str | None = None  # None for a push
+    split_rule: SplitRule = SplitRule()
+    inputs: Name | None = None  # the name of their `InputList`
+
+    def is_at_odds_with(self, later: "Origin") -> bool:
+        """Whether a later run splits otherwise. That is another spec's own affair, unless these rows go by a key."""
+        is_related = self.spec == later.spec or self.split_rule.by is not None
+        return is_related and self.split_rule != later.split_rule
+
+
 class Part(Record):
     """The rows of one split, in a chunk or in a whole partition."""
 
@@ -127,7 +155,8 @@ class Part(Record):
     shards: tuple[Shard, ...]
     columns: dict[str, ColumnStats]
     tokens: TokenCount | None = None
-    inputs: tuple[Name, ...] = ()  # digests of the values in each pushed file
+    origin: Origin | None = None  # unknown before format 3, and left out of receipts
+    inputs: tuple[Name, ...] = ()  # before format 3: digests of the values in each pushed file
 
     @property
     def rows(self) -> int:
@@ -158,6 +187,10 @@ class _WithSplits(Record):
     @property
     def schemas(self) -> list[str]:
         return list(dict.fromkeys(schema for part in self.splits.values() for schema in part.schemas))
+
+    @property
+    def input_lists(self) -> set[str]:
+        return {part.origin.inputs for part in self.splits.values() if part.origin and part.origin.inputs}
 
 
 class Recipe(Record):

@@ -17,6 +17,7 @@ PENDING = f"{META}/pending"
 CONDEMNED = f"{META}/condemned"
 HISTORY = f"{META}/history"  # of format 1
 MANIFESTS = f"{META}/manifests"
+INPUTS = f"{META}/inputs"
 RUNS = f"{META}/runs"
 ORIGIN = f"{META}/origin"
 DOWNLOADS = f"{META}/downloads"
@@ -101,6 +102,10 @@ def unheld(path: str) -> str:
 
 def manifest(partition: str, name: str) -> str:
     return f"{MANIFESTS}/{partition}/{name}.json"
+
+
+def input_list(partition: str, name: str) -> str:
+    return f"{INPUTS}/{partition}/{name}.json"
 
 
 def log_folder(number: int) -> str:

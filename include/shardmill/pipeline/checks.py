@@ -2,7 +2,6 @@
 
 import logging
 import math
-import shlex
 from collections.abc import Collection
 from datetime import datetime
 
@@ -47,9 +46,10 @@ def apply_checks(plan: Plan, manifest: Manifest, primary: Head) -> None:
     """Raise a `CheckError` if the partition is not as the spec's `checks` expect. A trial has only some of its rows."""
     checks = plan.settings.checks
     totals = Summary.of(manifest).totals
-    if totals.rows < checks.min_rows and not plan.is_trial:
+    least = int(not plan.may_be_empty) if checks.min_rows is None else checks.min_rows
+    if totals.rows < least and not plan.is_trial:
         raise CheckError(
-            f"partition {plan.partition}: expected at least {counted(checks.min_rows, 'row')} (`min_rows`), "
+            f"partition {plan.partition}: expected at least {counted(least, 'row')} (`min_rows`), "
             f"found {totals.rows:,}."
         )
     _check_ratio(plan, manifest)
@@ -127,22 +127,10 @@ def _rounded_up(size: float) -> str:
     return f"{math.ceil(size / 1e6)}MB" if size >= 1e7 else f"{math.ceil(size / 1e3)}kB"
 
 
-def check_spelling(job: Job, primary: Snapshot) -> list[str]:
-    """Refuse a scheduled spec's new partition if it is a published one in other spelling, and return any warning."""
-    meant = readings(job.partition)
-    if job.spec is None or not meant or job.partition in primary.head.partitions:
-        return []
-    twin = next((name for name in primary.head.partitions if meant & readings(name)), None)
-    if twin is not None:
-        finding = f"{job.partition} spells the published partition {twin} another way, so it would double those rows."
-        if job.scheduled_by is None:
-            return [f"Partition {finding}"]
-        if period_of(twin):
-            raise SpecError(f"partition {finding}", f"To replace them, run partition {twin}.")
-        drop = shlex.join(["shardmill", "drop", job.spec_file or str(primary.location), "--partition", twin])
-        raise SpecError(f"partition {finding}", f"If {twin} was mistyped, run `{drop}` and then this run again.")
-    period = period_of(job.partition)
-    if job.scheduled_by is None or (period and period.unit == job.scheduled_by):
+def spelling_warnings(job: Job, primary: Snapshot) -> list[str]:
+    """Speak up if a scheduled spec's new partition is a date that its own runs would spell otherwise."""
+    is_odd = readings(job.partition) and not period_of(job.partition) and job.partition not in primary.head.partitions
+    if not (is_odd and job.scheduled_by):
         return []
     return [
         f"Partition {job.partition} looks like a mistyped date. This spec's own runs name theirs like "

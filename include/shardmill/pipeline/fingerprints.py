@@ -1,24 +1,26 @@
 """What `push` was given, and a first reading of it that names its rows."""
 
 import os
+import posixpath
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 
 from shardmill.arrow.digests import Digest
 from shardmill.convert.normalizer import Normalizer, without_rounding
 from shardmill.errors import SpecError
 from shardmill.input_formats import FORMATS
-from shardmill.inputs.discovery import Input, list_inputs, with_splits
+from shardmill.inputs.discovery import Input, format_of_inputs, list_inputs, with_splits
+from shardmill.metadata.input_lists import InputId, InputList, content_key, input_key, picture_key, values_key
 from shardmill.names import APPENDED, short_hash
 from shardmill.pipeline.generate import chunk_content
-from shardmill.pipeline.policies import WriteSplits
+from shardmill.pipeline.pushed_inputs import PushedInput
+from shardmill.repo.input_index import InputIndex
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, Progress
 from shardmill.sources.files import FileSource, fingerprint_files
@@ -26,8 +28,7 @@ from shardmill.sources.media_folders import MediaSource
 from shardmill.sources.memory import Fingerprint, MemorySource, batches_of, can_be_read_twice
 from shardmill.sources.source import Worker
 from shardmill.spec import ReadOptions, Settings, validate
-
-_SAMPLES = 16  # of the media files in a split; a later push that has any of them is refused
+from shardmill.storage.local_files import version_of_bytes
 
 
 @dataclass(frozen=True)
@@ -35,36 +36,23 @@ class Fingerprinted:
     """Rows that are ready to be planned."""
 
     source: FileSource | MediaSource | MemorySource
-    digests: dict[str, dict[str, str]]  # by split and name, of the values in each input; empty if they are unknown
-    schema: pa.Schema | None = None
+    digests: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # by split, of the values in each part, if they are known
+    inputs: list[PushedInput] = field(default_factory=list)
     may_be_empty: bool = False  # the format is well formed even without rows, so that is no sign of a fault
-    samples: dict[str, tuple[str, ...]] = field(default_factory=dict)  # as in `WriteSplits`
-    repeats: dict[str, tuple[str, ...]] = field(default_factory=dict)  # as in `WriteSplits`
 
     def partition_name(self) -> str:
-        return APPENDED + short_hash({split: list(inputs.values()) for split, inputs in self.digests.items()})
+        return APPENDED + short_hash(self.digests)
 
-    def marks(self, digest: str, settings: Settings) -> tuple[str, ...]:
-        """Return all that an input with this digest may be known by in a head."""
-        as_one_chunk = short_hash([chunk_content(digest, self.schema, None)])
-        return digest, short_hash([digest], {}), short_hash([digest], _rounding(settings)), as_one_chunk
+    def contents(self, settings: Settings) -> dict[str, str]:
+        return {split: short_hash(digests, _rounding(settings)) for split, digests in self.digests.items()}
 
-    def policy(self, settings: Settings, may_replace: bool, appends: bool, force: bool) -> WriteSplits:
-        """Return the policy that knows these rows again, whether they came as a file, as batches or from a run."""
-        rounding = _rounding(settings)
-        return WriteSplits(
-            replace=may_replace,
-            appends=appends,
-            may_double=force,
-            contents={split: short_hash(list(inputs.values()), rounding) for split, inputs in self.digests.items()},
-            inputs={
-                split: {name: self.marks(digest, settings) for name, digest in inputs.items()}
-                for split, inputs in self.digests.items()
-            },
-            records_inputs=not isinstance(self.source, MemorySource) or bool(rounding),
-            samples=self.samples,
-            repeats=self.repeats,
-        )
+    def input_lists(self, settings: Settings) -> dict[str, InputList]:
+        """Rows from memory need no list, unless they are rounded: the digest of their split is theirs."""
+        if isinstance(self.source, MemorySource) and not _rounding(settings):
+            return {}
+        return {split: InputList.of(one.id for one in self.inputs if one.split == split) for split in self.digests}
 
 
 class Given(ABC):
@@ -75,8 +63,15 @@ class Given(ABC):
         (self._default_split,) = settings.splits
 
     @abstractmethod
-    def fingerprint(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Fingerprinted:
-        """Read the rows for a partition of the dataset that these snapshots show, the primary's first."""
+    def fingerprint(
+        self, primary: Snapshot, index: InputIndex, partition: str | None, progress: Listener
+    ) -> Fingerprinted:
+        """Read the rows for a partition of the dataset at `primary`."""
+
+    def _keys_of(self, digest: str, schema: pa.Schema | None) -> set[int]:
+        """Return the keys that rows have as a pushed input, as a rounded split, and as the one chunk of a run."""
+        contents = short_hash([digest], _rounding(self._settings)), short_hash([chunk_content(digest, schema, None)])
+        return {values_key(digest), *map(content_key, contents)}
 
 
 class GivenBatches(Given):
@@ -84,19 +79,23 @@ class GivenBatches(Given):
         super().__init__(settings)
         self._batches = batches
 
-    def fingerprint(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Fingerprinted:
+    def fingerprint(
+        self, primary: Snapshot, index: InputIndex, partition: str | None, progress: Listener
+    ) -> Fingerprinted:
         if not can_be_read_twice(self._batches):
-            return Fingerprinted(MemorySource(batches=self._batches), {})
+            return Fingerprinted(MemorySource(batches=self._batches))
         fingerprint = Fingerprint(
-            self._settings.columns, self._settings.allow_new_columns, _dataset_schema(snapshots, partition)
+            self._settings.columns, self._settings.allow_new_columns, _dataset_schema(primary, partition)
         )
         for batch in self._batches:
             fingerprint.add(batch)
         digest = fingerprint.digest.name()
         source = MemorySource(batches=self._batches, digest=digest, rows=fingerprint.digest.rows)
-        return Fingerprinted(
-            source, {self._default_split: {"the data": digest}} if source.rows else {}, fingerprint.normalizer.schema
-        )
+        if not source.rows:
+            return Fingerprinted(source)
+        same = self._keys_of(digest, fingerprint.normalizer.schema)
+        pushed = PushedInput("the data", self._default_split, InputId(values=values_key(digest)), same)
+        return Fingerprinted(source, {self._default_split: [digest]}, [pushed])
 
 
 class GivenFiles(Given):
@@ -106,56 +105,85 @@ class GivenFiles(Given):
         self._inputs = inputs
         self._options = options
 
-    def fingerprint(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Fingerprinted:
+    def fingerprint(
+        self, primary: Snapshot, index: InputIndex, partition: str | None, progress: Listener
+    ) -> Fingerprinted:
         kind, inputs, options, settings = self._format, self._inputs, self._options, self._settings
+        earlier_rows: dict[int, set[int]] = defaultdict(set)
+        others = [name for name in primary.head.partitions if name != partition]
+        for held in index.find(primary, others, set(map(_name_key, inputs))):
+            earlier_rows[held.input.place].add(held.input.rows)
         fingerprint = fingerprint_files(
-            inputs, kind, options, settings, _dataset_schema(snapshots, partition), progress
+            inputs,
+            kind,
+            options,
+            settings,
+            _dataset_schema(primary, partition),
+            lambda file: sorted(earlier_rows[_name_key(file)]),
+            progress,
         )
-        digests: dict[str, dict[str, str]] = {}
-        for file, digest in fingerprint.digests:
-            digests.setdefault(file.split or self._default_split, {})[file.name] = digest
+
+        digests: dict[str, list[str]] = {}
+        pushed = []
+        for file, rows, digest, beginnings in fingerprint.digests:
+            split = file.split or self._default_split
+            digests.setdefault(split, []).append(digest)
+            own = InputId(_name_key(file), file.id.file, values_key(digest), rows)
+            same = self._keys_of(digest, fingerprint.shaped_schema)
+            pushed.append(
+                PushedInput(file.name, split, own, same, {own.file, *map(values_key, beginnings)}, is_table=True)
+            )
         source = FileSource.of(kind, inputs, settings.shard_size, options, Worker(), None, fingerprint)
-        return Fingerprinted(source, digests, fingerprint.shaped_schema, may_be_empty=FORMATS[kind].may_be_empty)
+        return Fingerprinted(source, digests, pushed, may_be_empty=FORMATS[kind].may_be_empty)
 
 
 class GivenMedia(Given):
-    """Each split counts as one input, since a digest for every file would swell the head. A few are kept as samples."""
+    """A file is known by its bytes together with its label or metadata."""
 
     def __init__(self, source: MediaSource, settings: Settings) -> None:
         super().__init__(settings)
         self._source = source
 
-    def fingerprint(self, snapshots: Sequence[Snapshot], partition: str | None, progress: Listener) -> Fingerprinted:
+    def fingerprint(
+        self, primary: Snapshot, index: InputIndex, partition: str | None, progress: Listener
+    ) -> Fingerprinted:
         source = self._source
-        normalizer = Normalizer(without_rounding(self._settings.columns), False, _dataset_schema(snapshots, partition))
+        normalizer = Normalizer(without_rounding(self._settings.columns), False, _dataset_schema(primary, partition))
         read = source.open("", Worker())
         digests: dict[str, Digest] = defaultdict(Digest)
-        files: dict[str, set[str]] = defaultdict(set)  # the digest of each
-        total = len(source.files)
+        files, ids = source.files, []
         for chunk in source.chunks:
             for own_split, table in read(chunk, normalizer):
-                split = own_split or self._default_split
-                digests[split].update(table)
-                files[split].update(map(xxhash.xxh3_128_hexdigest, pc.struct_field(table[0], "bytes").to_pylist()))
-                done = sum(digest.rows for digest in digests.values())
-                progress(Progress(f"Reading file {done} of {total}.", done, total))
+                digests[own_split or self._default_split].update(table)
+                ids += _media_ids(table)
+                progress(Progress(f"Reading file {len(ids)} of {len(files)}.", len(ids), len(files)))
         normalizer.finish("the input")
-        recorded = {mark for snapshot in snapshots for _, mark in snapshot.head.holders()}
-        return Fingerprinted(
-            source,
-            {
-                split: {f"the {source.column} files of split {split}": digest.name()}
-                for split, digest in digests.items()
-            },
-            normalizer.schema,
-            samples={split: tuple(sorted(found)[:_SAMPLES]) for split, found in files.items()},
-            repeats={split: tuple(sorted(found & recorded)) for split, found in files.items()},
-        )
+
+        whole = {split: self._keys_of(digest.name(), normalizer.schema) for split, digest in digests.items()}
+        pushed = []
+        for file, found in zip(files, ids, strict=True):
+            split, own = file.split or self._default_split, found._replace(file=file.id.file)
+            pushed.append(PushedInput(file.name, split, own, (own.values, *whole[split]), (own.place, own.file)))
+        return Fingerprinted(source, {split: [digest.name()] for split, digest in digests.items()}, pushed)
 
 
-def _dataset_schema(snapshots: Sequence[Snapshot], partition: str | None) -> pa.Schema | None:
+def _media_ids(table: pa.Table) -> list[InputId]:
+    versions = map(version_of_bytes, pc.struct_field(table[0], "bytes").to_pylist())
+    other_cells = table.drop_columns(table.column_names[0]).to_pylist() or [{}] * len(table)
+    return [
+        InputId(place=picture_key(version), values=values_key(short_hash(version, cells)))
+        for version, cells in zip(versions, other_cells, strict=True)
+    ]
+
+
+def _name_key(file: Input) -> int:
+    """A file that grows keeps its name, even if it is compressed later."""
+    return input_key(f"name {posixpath.basename(file.path).partition('.')[0]}")
+
+
+def _dataset_schema(primary: Snapshot, partition: str | None) -> pa.Schema | None:
     """Return the columns of the primary's other partitions."""
-    return snapshots[0].head.schema_without({partition or ""})
+    return primary.head.schema_without({partition or ""})
 
 
 def _rounding(settings: Settings) -> dict[str, int]:
@@ -169,7 +197,8 @@ def given_rows(
     items = data if isinstance(data, list | tuple) else [data]
     if items and all(isinstance(item, str | os.PathLike) for item in items):
         options = validate(ReadOptions, dict(read_options or {}), "push")
-        kind, inputs = list_inputs([os.fspath(item) for item in items], options, {})
+        inputs = list_inputs([os.fspath(item) for item in items], options, {})
+        kind = format_of_inputs(inputs, options)
         inputs = with_splits(inputs, [split] if split else None)
         if media := FORMATS[kind].media:
             return GivenMedia(MediaSource.of(media, inputs, settings.shard_size, options), settings)

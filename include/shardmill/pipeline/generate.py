@@ -85,7 +85,7 @@ class Generation:
         self._row_sum = add_row_sums(self._row_sum, sum_rows(table))
         for split, rows in splits:
             digest = self._digests[split]
-            if split not in self._plan.policy.contents:  # or else `push` has digested these rows already
+            if split not in self._plan.contents:  # or else `push` has digested these rows already
                 digest.update(rows)
 
     def _split(self, table: pa.Table) -> SplitTables:
@@ -101,7 +101,7 @@ class Generation:
 
     def tally(self) -> Tally:
         normalizer, tokens = self._normalizer, self._plan.settings.tokens
-        fingerprinted = self._plan.policy.contents
+        fingerprinted = self._plan.contents
         contents = {
             split: chunk_content(
                 fingerprinted.get(split) or digest.name(), normalizer.schema, tokens.column if tokens else None

@@ -37,10 +37,17 @@ def retire_attempts(staging: Staging, attempts: Iterable[str]) -> None:
         staging.write_note(Note(attempt, "retired", int(time.time())))
 
 
-def record_refusal(staging: Staging, plan: Plan) -> None:
-    """Note that the rows have failed the plan's checks, so that the next attempt looks for better ones."""
-    staging.write_note(Note(plan.attempt, "refused", int(time.time())), plan.settings.checks.model_dump_json().encode())
+def record_refusal(staging: Staging, plan: Plan, by: Checks | None) -> None:
+    """Note that these checks have refused the rows, so that the next attempt looks for better ones.
+
+    None stands for the guard against replacing rows unasked.
+    """
+    staging.write_note(Note(plan.attempt, "refused", int(time.time())), _reason(by))
     staging.flush()
+
+
+def _reason(checks: Checks | None) -> bytes:
+    return checks.model_dump_json().encode() if checks else b"null"
 
 
 def record_failure(staging: Staging, plan: Plan) -> None:
@@ -116,10 +123,10 @@ class Journal:
             attempt for attempt, plan in plans if plan and plan.base_state == state and plan.spec and not plan.is_trial
         }
 
-    def has_failed(self, checks: Checks) -> bool:
-        """Whether the rows of an open attempt were refused by these very checks."""
+    def was_refused(self, by: Checks | None) -> bool:
+        """Whether the rows of an open attempt were refused by these very checks, as `record_refusal` was given them."""
         refusals = [note for note in self._notes if note.kind == "refused" and note.attempt in self.open_attempts]
-        return any(self._read_if_there(note) == checks.model_dump_json().encode() for note in refusals)
+        return any(self._read_if_there(note) == _reason(by) for note in refusals)
 
     def is_shared_with_others(self, attempt: str) -> bool:
         """Whether another Airflow run of the same plan has not ended, so that its tasks still read these notes."""

@@ -10,9 +10,10 @@ from shardmill.errors import DataError, GeneratorError, SpecError, StoreError, T
 from shardmill.inputs.discovery import missing_marker
 from shardmill.locations import PathOrUrl
 from shardmill.pipeline.journal import record_failure
-from shardmill.pipeline.plan import spec_job
+from shardmill.pipeline.publication import Publication, Publish
 from shardmill.pipeline.publish import Outcome, publish
 from shardmill.pipeline.run import Run, begin, claim
+from shardmill.pipeline.spec_job import spec_job
 from shardmill.pipeline.streaming import build
 from shardmill.pipeline.verify_run import verify
 from shardmill.runtime.progress import Listener, log_progress
@@ -29,6 +30,7 @@ def run(
     params: Mapping[str, Any] | None = None,
     force: bool = False,
     *,
+    replace: bool = False,
     keep_finished: bool = False,
     limit: int | None = None,
     processes: int = 1,
@@ -42,6 +44,7 @@ def run(
         partition: The partition to publish or replace. By default it is today's.
         params: Values for the generator, which override those in the spec.
         force: Make every chunk again, and store the rows anew even if they are the same.
+        replace: Let the run replace rows even where that looks like an accident, as when it has under half as many.
         keep_finished: Reuse finished chunks although the code has changed, since that does not affect their rows.
         limit: Make it a trial of this many chunks, which publishes nothing.
         processes: Make the chunks in so many new processes, each with its own `chunk.worker`; 1 uses this one.
@@ -61,21 +64,23 @@ def run(
             f"{marker} is not there, so the input of partition {partition} may be incomplete. Nothing was published.",
             "Run again once it is there, or remove `source.wait.marker`.",
         )
+    connect = default_credentials if own_credentials else credentials_for_writing
     job = spec_job(
         loaded,
         partition,
         worker,
+        connect=connect,
+        replace=replace,
         params=params,
         force=force,
         keep_finished=keep_finished,
         limit=limit,
         spec_file=str(file.absolute()),
     )
-    connect = default_credentials if own_credentials else credentials_for_writing
     return complete(begin(job, claim(job.settings, connect), worker, progress), processes)
 
 
-def complete(run: Run, processes: int = 1) -> Outcome:
+def complete(run: Run, processes: int = 1, publication: Publish = Publication) -> Outcome:
     try:
         built = build(run, run.plan.chunks, processes=processes)
     except (GeneratorError, DataError):
@@ -84,6 +89,6 @@ def complete(run: Run, processes: int = 1) -> Outcome:
                 record_failure(run.primary_staging, run.plan)
         raise
     run.plan.check_same_code(built.receipts.values())
-    outcome = publish(run, verify(run, built.receipts), reused_chunks=built.reused)
+    outcome = publish(run, verify(run, built.receipts), reused_chunks=built.reused, publication=publication)
     run.retire()
     return outcome

@@ -1,33 +1,28 @@
 """The plan: the work of one run, frozen so that every worker and every retry does the same."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import pyarrow as pa
 from pydantic import Field
 
 from shardmill.arrow import schemas
-from shardmill.errors import CheckError, SpecError
-from shardmill.input_formats import FORMATS
-from shardmill.inputs.discovery import input_patterns, list_inputs, with_splits
+from shardmill.errors import CheckError
 from shardmill.metadata import paths
 from shardmill.metadata.card import About
-from shardmill.metadata.manifest import Dependencies, Receipt, Recipe
+from shardmill.metadata.input_lists import InputList
+from shardmill.metadata.manifest import Dependencies, Origin, Part, Receipt, Recipe, SplitRule
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
-from shardmill.pipeline.policies import ReplacePartition, WritePolicy
 from shardmill.sources.files import FileSource
 from shardmill.sources.generator import GeneratorSource
 from shardmill.sources.media_folders import MediaSource
 from shardmill.sources.memory import MemorySource
-from shardmill.sources.source import Worker
-from shardmill.spec import ReadOptions, Settings, Spec
+from shardmill.spec import Settings
 from shardmill.spec.keys import Checks
-from shardmill.spec.params import check_params
 from shardmill.spec.periods import PeriodUnit
-from shardmill.spec.schedules import check_schedule
 
 CODE_KEYS = {"code", "version"}  # the part of a basis that a user can vouch for
 _SHAPE_SHARDS = {
@@ -49,21 +44,37 @@ class Job(Record):
     partition: str
     settings: Settings
     source: Annotated[GeneratorSource | FileSource | MediaSource | MemorySource, Field(discriminator="kind")]
-    policy: WritePolicy
     spec: str | None = None  # its name; a push has none
     spec_file: str | None = None  # for the commands that messages advise
     scheduled_by: PeriodUnit | None = None  # what names the partitions of a spec that runs by itself
     about: About | None = None  # for the card
+    contents: dict[str, str] = {}  # by split, the digest of its values, where a push has read them already
+    input_lists: dict[str, InputList] = {}  # by split; a run has one for all, under the empty name
+    seen_lists: frozenset[str] | None = None  # from a drop folder: the paths of the lists by which it chose its inputs
+    may_be_empty: bool = False  # that it has no rows is no sign of a fault
+    replace: bool = False  # the user asks for whatever rows it replaces to go
     force: bool = False  # reuse neither receipts nor published shards
     incremental: bool = False  # keep the published chunks whose recipes are unchanged
     keep_finished: bool = False  # the user vouches that other code has made the same rows
     limit: int | None = None  # makes it a trial of this many chunks
     max_tasks: int = 1
-    warnings: tuple[str, ...] = ()  # of the spec and, in a plan, of finished work that is not reused
 
     @property
     def is_trial(self) -> bool:
         return self.limit is not None
+
+    @property
+    def origin(self) -> Origin:
+        if self.spec is None:
+            return Origin()
+        rule = SplitRule(fractions=dict(sorted(self.settings.splits.items())), by=self.settings.split_by)
+        return Origin(spec=self.spec, split_rule=rule)
+
+    def label(self, split: str, part: Part) -> Part:
+        """Return a split's part with what lets a later write know its rows again."""
+        inputs = self.input_lists.get(split) or self.input_lists.get("")
+        origin = self.origin.model_copy(update={"inputs": inputs and inputs.name})
+        return part.model_copy(update={"content": self.contents.get(split, part.content), "origin": origin})
 
     @property
     def chunks(self) -> Sequence[int]:
@@ -106,6 +117,7 @@ class Plan(Job):
     dataset_schemas: dict[str, str]  # by location: the schema of the other partitions, if they hold rows
     columns_like_the_folders: tuple[str, ...]  # that the dataset has already, and so may keep
     retired: tuple[str, ...]  # attempts whose receipts are not to be reused
+    warnings: tuple[str, ...] = ()
     kept: tuple[Receipt, ...] = ()  # published chunks, and those that the user has vouched for
     confirmed: tuple[str, ...] = ()  # the names of receipts' dependencies that were found to be unchanged
 
@@ -148,56 +160,5 @@ class Plan(Job):
         return self.model_copy(update={"settings": self.settings.model_copy(update={"checks": checks})})
 
     def dump(self) -> bytes:
-        """Defaults are written too: they include the `kind` by which a source and a policy are known again."""
+        """Defaults are written too: they include the `kind` by which a source is known again."""
         return json.dumps(self.model_dump(mode="json"), separators=(",", ":")).encode()
-
-
-def spec_job(
-    spec: Spec,
-    partition: str,
-    worker: Worker,
-    *,
-    params: Mapping[str, Any] | None = None,
-    force: bool = False,
-    keep_finished: bool = False,
-    limit: int | None = None,
-    max_tasks: int = 1,
-    spec_file: str | None = None,
-) -> Job:
-    """Return the work that a spec describes for one partition."""
-    if force and keep_finished:
-        raise SpecError("a run cannot both be forced, which makes every chunk again, and keep its finished chunks.")
-    check_schedule(spec)
-    overrides = check_params(spec, params or {})
-    source: GeneratorSource | FileSource | MediaSource
-    if spec.source.python:
-        source = GeneratorSource.of(spec.source, partition, overrides, worker, is_trial=limit is not None)
-    else:
-        source = _file_source(spec, partition, worker, is_trial=limit is not None)
-    about = About(**dict(spec.card), description=spec.description)
-    return Job(
-        partition=partition,
-        settings=Settings.model_validate({key: getattr(spec, key) for key in Settings.model_fields}),
-        source=source,
-        policy=ReplacePartition(),
-        spec=spec.name,
-        spec_file=spec_file,
-        scheduled_by=spec.partition_by if spec.runs_by_itself else None,
-        about=None if about == About() else about,
-        force=force,
-        incremental=spec.incremental and limit is None,
-        keep_finished=keep_finished,
-        limit=limit,
-        max_tasks=max_tasks,
-    )
-
-
-def _file_source(spec: Spec, partition: str, worker: Worker, is_trial: bool) -> FileSource | MediaSource:
-    connection = spec.source.connection
-    options = ReadOptions.model_validate({key: getattr(spec.source, key) for key in ReadOptions.model_fields})
-    patterns = input_patterns(spec.source.files, partition)
-    kind, files = list_inputs(patterns, options, worker.connect(connection), is_trial)
-    files = with_splits(files, list(spec.splits) if "splits" in spec.model_fields_set else None)
-    if media := FORMATS[kind].media:
-        return MediaSource.of(media, files, spec.shard_size, options, connection)
-    return FileSource.of(kind, files, spec.shard_size, options, worker, connection)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from shardmill.errors import DamagedError, ExpiredError
@@ -11,15 +12,17 @@ from shardmill.names import check_partition, check_split
 from shardmill.pipeline.fingerprints import given_rows
 from shardmill.pipeline.local import complete
 from shardmill.pipeline.plan import Job
-from shardmill.pipeline.policies import WriteSplits
+from shardmill.pipeline.publication import PushPublication
 from shardmill.pipeline.publish import Outcome, publish
+from shardmill.pipeline.pushed_inputs import PushedInputs
 from shardmill.pipeline.run import Claim, Run, begin, claim
 from shardmill.pipeline.verify_run import Verified
+from shardmill.repo.input_index import InputIndex
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, log_progress
 from shardmill.sources.source import Worker
 from shardmill.spec import Settings, validate
-from shardmill.spec.keys import Checks, Compatibility, Effort
+from shardmill.spec.keys import Compatibility, Effort
 
 
 def push(
@@ -80,22 +83,30 @@ def push(
     rows = given_rows(data, reading, settings, split, partition)
     worker = Worker()
     claimed = claim(settings, worker.connect)
-    fingerprinted = rows.fingerprint(list(claimed.snapshots.values()), partition, progress)
+    index = InputIndex()
+    fingerprinted = rows.fingerprint(claimed.primary, index, partition, progress)
+    job = Job(
+        partition=partition or fingerprinted.partition_name(),
+        settings=settings,
+        source=fingerprinted.source,
+        contents=fingerprinted.contents(settings),
+        input_lists=fingerprinted.input_lists(settings),
+        may_be_empty=partition is None and fingerprinted.may_be_empty,
+        replace=replace,
+        force=force,
+    )
+    pushed = PushedInputs([] if force else fingerprinted.inputs, job.partition, partition is None, job.contents, index)
+    pushed.check_no_twins()
+    holders = {key: pushed.partitions_holding(snapshot) for key, snapshot in claimed.snapshots.items()}
 
-    if partition is None and fingerprinted.may_be_empty:
-        settings = settings.model_copy(update={"checks": Checks(min_rows=0)})
-    policy = fingerprinted.policy(settings, replace, appends=partition is None, force=force)
-    partition = partition or fingerprinted.partition_name()
-    for snapshot in claimed.snapshots.values():
-        if not policy.partitions_holding(snapshot.head, partition):
-            policy.check(snapshot, partition, policy.contents)
-    job = Job(partition=partition, settings=settings, source=fingerprinted.source, policy=policy, force=force)
-    run = begin(job, _without_needless_replicas(claimed, policy, partition), worker, progress)
-    stored = None if force else _stored_already(run, policy, claimed.primary)
+    run = begin(job, _without_needless_replicas(claimed, holders), worker, progress)
+    publication = partial(PushPublication, pushed=pushed)
+    is_held = next(iter(holders.values()))
+    stored = Manifest(partition=job.partition, splits={}) if is_held else _stored_already(run, claimed.primary)
     if stored is None:
-        outcome = complete(run)
-    else:
-        outcome = publish(run, Verified(stored))  # finishes a publish that was cut short, and brings replicas level
+        outcome = complete(run, publication=publication)
+    else:  # this finishes a publish that was cut short, and brings replicas level
+        outcome = publish(run, Verified(stored), publication=publication)
         run.retire()
     locations = {key: str(destination.location) for key, destination in claimed.destinations.items()}
     return outcome.model_copy(update={"destinations": locations})
@@ -109,27 +120,21 @@ def push_settings(
     return validate(Settings, {**given, "destinations": destinations, "splits": {check_split(split): 1.0}}, "push")
 
 
-def _without_needless_replicas(claimed: Claim, policy: WriteSplits, partition: str) -> Claim:
+def _without_needless_replicas(claimed: Claim, holders: Mapping[str, list[str]]) -> Claim:
     """Leave out the replicas that hold these rows in partitions of their own, so that nothing is sent to them."""
-    homes_at_primary = policy.partitions_holding(claimed.primary.head, partition)
-    needed = [
-        key
-        for key, snapshot in claimed.snapshots.items()
-        if policy.partitions_holding(snapshot.head, partition) in ([], homes_at_primary)
-    ]
+    at_primary = next(iter(holders.values()))
+    needed = [key for key, partitions in holders.items() if partitions in ([], at_primary)]
     return Claim({key: claimed.destinations[key] for key in needed}, {key: claimed.snapshots[key] for key in needed})
 
 
-def _stored_already(run: Run, policy: WriteSplits, primary: Snapshot) -> Manifest | None:
-    """Return a manifest to publish without encoding anything, if the primary holds these very rows."""
-    partition = run.plan.partition
-    if policy.partitions_holding(primary.head, partition):
-        return Manifest(partition=partition, splits={})
-    if not policy.contents or not policy.contents.items() <= primary.head.contents_of(partition).items():
+def _stored_already(run: Run, primary: Snapshot) -> Manifest | None:
+    """Return a manifest to publish without encoding anything, if the push's own partition holds these very rows."""
+    partition, contents = run.plan.partition, run.plan.contents
+    if run.plan.force or not contents or not contents.items() <= primary.head.contents_of(partition).items():
         return None
     try:
         splits = primary.manifest(partition).splits
     except (DamagedError, ExpiredError):
         return None
-    stored = Manifest(partition=partition, splits={split: splits[split] for split in sorted(policy.contents)})
-    return None if run.primary_staging.faults(stored.shards) else stored
+    stored = Manifest(partition=partition, splits={split: splits[split] for split in sorted(contents)})
+    return None if run.primary_staging.faults(stored.shards) or primary.lost_input_lists(partition) else stored

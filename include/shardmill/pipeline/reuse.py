@@ -137,8 +137,10 @@ def _unusable_attempts(job: Job, snapshots: Sequence[Snapshot], journal: Journal
     """Return the attempts whose receipts must not count whatever they were made from, and the reason."""
     if job.force:
         return journal.open_attempts, "the run is forced"
-    if journal.has_failed(job.settings.checks) and not job.keep_finished:
+    if not job.keep_finished and journal.was_refused(by=job.settings.checks):
         return journal.open_attempts, "their rows failed these same checks"
+    if not job.keep_finished and not job.replace and journal.was_refused(by=None):
+        return journal.open_attempts, "their rows were refused as a replacement, and this run has no --replace"
     if len({snapshot.head.manifest_of(job.partition) for snapshot in snapshots}) > 1:
         return set(), ""  # a replica lags, and their shards are still needed to catch it up
     state = snapshots[0].head.state_of(job.partition)

@@ -18,12 +18,13 @@ from shardmill.metadata.manifest import Receipt
 from shardmill.metadata.paths import Note, is_named_like_the_folders
 from shardmill.metadata.records import Record
 from shardmill.metadata.token_counts import load_counter
-from shardmill.pipeline.checks import check_shard_limit, check_spelling, commit_size_warning
+from shardmill.pipeline.checks import check_shard_limit, commit_size_warning, spelling_warnings
 from shardmill.pipeline.journal import Journal, Outline, new_attempt, retire_attempts
 from shardmill.pipeline.plan import Job, Plan
 from shardmill.pipeline.reuse import find_reuse
 from shardmill.repo import open_destination
 from shardmill.repo.destination import Destination
+from shardmill.repo.guards import check_plan
 from shardmill.repo.replication import Copier
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging, Turn
@@ -195,7 +196,8 @@ def _begin(
     if job.about:
         for location, destination in claimed.destinations.items():
             destination.storage.check_card(render_card(EMPTY, None, location, job.about))
-    spelling = check_spelling(job, claimed.primary)
+    for snapshot in () if job.is_trial else claimed.snapshots.values():
+        check_plan(snapshot, claimed.primary, job.partition, job.origin, job.contents, job.replace, job.spec_file)
     run_name = job.run_name(attempt)
     destination = next(iter(claimed.destinations.values()))
     journal = Journal(destination.staging(run_name))
@@ -203,7 +205,8 @@ def _begin(
     heads = {str(snapshot.location): snapshot.head for snapshot in claimed.snapshots.values()}
     others = {location: head.schema_without({job.partition}) for location, head in heads.items()}
     plan = Plan(
-        **dict(reuse.job) | {"warnings": (*job.warnings, *spelling, *reuse.warnings)},
+        **dict(reuse.job),
+        warnings=(*spelling_warnings(job, claimed.primary), *reuse.warnings),
         attempt=attempt,
         run=run_name,
         bases={location: head.contents_of(job.partition) for location, head in heads.items()},

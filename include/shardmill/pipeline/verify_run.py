@@ -68,7 +68,7 @@ def _apply_checks(run: Run, manifest: Manifest, primary: Head) -> None:
     try:
         apply_checks(run.plan, manifest, primary)
     except CheckError as error:
-        record_refusal(run.primary_staging, run.plan)
+        record_refusal(run.primary_staging, run.plan, by=run.plan.settings.checks)
         advice = "A new run makes the rows again, but keeps these if only `checks` has been changed."
         raise CheckError(
             f"{error} Nothing was published.", advice if run.plan.spec and not run.plan.is_trial else ""
@@ -84,7 +84,7 @@ def _gather(plan: Plan, receipts: Mapping[int, Receipt]) -> Manifest:
     for index in plan.chunks:
         for split, part in receipts[index].splits.items():
             parts.setdefault(split, []).append(part)
-    splits = {split: plan.policy.labelled(split, Part.join(parts[split])) for split in sorted(parts)}
+    splits = {split: plan.label(split, Part.join(parts[split])) for split in sorted(parts)}
     manifest = Manifest(partition=plan.partition, splits=splits)
     return with_receipts(manifest, (receipts[index] for index in plan.chunks)) if plan.incremental else manifest
 

@@ -5,12 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from shardmill.metadata import paths
 from shardmill.metadata.card import About
 from shardmill.metadata.head import Lineage, PartitionState, Summary
+from shardmill.metadata.input_lists import InputList
 from shardmill.metadata.log_records import Commit, Transition
-from shardmill.metadata.manifest import Manifest, Shard
+from shardmill.metadata.manifest import Manifest, Origin, Shard
 from shardmill.metadata.records import Record
-from shardmill.repo.snapshot import Snapshot
+from shardmill.repo.snapshot import Snapshot, expired
+from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import counted, list_some
 
 Wanted = Mapping[str, Manifest | None]  # what some partitions are to hold; None drops one
@@ -21,6 +24,10 @@ class Change(ABC):
 
     operation: str  # as the log will call it
     adds_rows = True
+    is_request = False  # the user has asked for whatever rows it removes to go
+    may_double = False  # or for inputs that a destination holds already to be added
+    origin: Origin | None = None  # of new rows
+    input_lists: Sequence[InputList] = ()  # new ones, which its manifests name
     allow_new_columns = True
     restored: str | None = None  # the earlier snapshot that its manifests come from
     about: About | None = None  # for the card
@@ -40,6 +47,20 @@ class Change(ABC):
         """Return the name of the spec that is to count as having written a partition."""
         return None
 
+    def propose(self, manifests: Wanted, lineages: Mapping[str, Lineage]) -> "Proposal":
+        return Proposal(
+            self.operation,
+            manifests,
+            lineages,
+            self.allow_new_columns,
+            requested=manifests.keys() if self.is_request else (),
+            may_double=self.may_double,
+            origin=self.origin,
+            input_lists=self.input_lists,
+            restored=self.restored,
+            about=self.about,
+        )
+
 
 @dataclass(frozen=True)
 class Proposal:
@@ -49,6 +70,10 @@ class Proposal:
     manifests: Mapping[str, Manifest | None] = field(default_factory=dict)  # by partition; None drops one
     lineages: Mapping[str, Lineage] = field(default_factory=dict)  # for the same partitions
     allow_new_columns: bool = True
+    requested: Collection[str] = ()  # the partitions whose rows may go
+    may_double: bool = False
+    origin: Origin | None = None  # as in `Change`
+    input_lists: Sequence[InputList] = ()  # any other that it names is at the destination, or at `source`
     tags: Mapping[str, str | None] = field(default_factory=dict)
     tagged: Sequence[Manifest] = ()  # those of a tagged snapshot that the head no longer has
     restored: str | None = None
@@ -58,7 +83,28 @@ class Proposal:
 
     def state_of(self, partition: str) -> PartitionState:
         manifest = self.manifests[partition]
-        return PartitionState(summary=manifest and Summary.of(manifest), lineage=self.lineages[partition])
+        return PartitionState(
+            summary=manifest and Summary.of(manifest), lineage=self.lineages.get(partition, Lineage())
+        )
+
+    def gather_input_lists(self, base: Snapshot) -> dict[str, InputList]:
+        """Return, by path, the lists that a destination must have afterwards. One that was lost already stays lost."""
+        manifests = filter(None, [*self.manifests.values(), *self.tagged])
+        required = {(manifest.partition, name) for manifest in manifests for name in manifest.input_lists}
+        claimed = {(partition, name) for partition, lineage in self.lineages.items() for name in lineage.claims}
+        at_hand = {one.name: one for one in self.input_lists}
+
+        def read(key: tuple[str, str]) -> InputList | None:
+            partition, name = key
+            found = at_hand.get(name) or (self.source and self.source.input_list(*key)) or base.input_list(*key)
+            if found or key not in required or name in base.head.state_of(partition).input_lists:
+                return found
+            if self.source:
+                raise self.source.lost_list_error(*key)
+            raise expired(base.storage, self.restored or str(next(iter(self.tags.values()), None)))
+
+        keys = sorted(required | claimed)
+        return {paths.input_list(*key): one for key, one in zip(keys, parallel_map(read, keys), strict=True) if one}
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from shardmill.metadata.records import repair_advice
 from shardmill.repo import head_file
 from shardmill.repo.change import Proposal, Result
 from shardmill.repo.destination import Destination, MissingShardsError, Update
-from shardmill.repo.guards import check_fits, shard_faults
+from shardmill.repo.guards import check_proposal, shard_faults
 from shardmill.repo.log import DamagedLogError, Log
 from shardmill.repo.snapshot import Snapshot, expired, read_manifest
 from shardmill.repo.staging import Staging
@@ -92,12 +92,13 @@ def removed_shards(base: Snapshot, partition: str, manifest: Manifest | None) ->
 
 def _prepare(base: Snapshot, decide: Callable[[Snapshot], Proposal]) -> tuple[Proposal, Update]:
     proposal = decide(base)
-    check_fits(base, proposal.manifests, proposal.allow_new_columns)
+    check_proposal(base, proposal)
+    input_lists = proposal.gather_input_lists(base)
     manifests = [manifest for manifest in proposal.manifests.values() if manifest]
     changes = _transitions(base, proposal)
     tags = {name: snapshot for name, snapshot in proposal.tags.items() if base.head.tags.get(name) != snapshot}
     if not changes and not tags and (base.exists or not proposal.creates):
-        return proposal, Update(base, None, b"", manifests, about=proposal.about)
+        return proposal, Update(base, None, b"", manifests, about=proposal.about, input_lists=input_lists)
 
     head = base.head.changed({name: change.after for name, change in changes.items()}, schemas_of(manifests), tags)
     replaced = [name for name, change in changes.items() if change.changes_manifest]
@@ -115,7 +116,7 @@ def _prepare(base: Snapshot, decide: Callable[[Snapshot], Proposal]) -> tuple[Pr
         restored=proposal.restored,
     )
     return proposal, Update(
-        base, record, head_file.seal(head.at_commit(record.id)), manifests, proposal.tagged, proposal.about
+        base, record, head_file.seal(head.at_commit(record.id)), manifests, proposal.tagged, proposal.about, input_lists
     )
 
 
@@ -159,6 +160,9 @@ def _missing_parts(after: Snapshot, record: Commit) -> list[str]:
     }
     manifests = parallel_map(lambda partition: read_manifest(storage, partition, live[partition]), live)
     missing = [paths.manifest(*entry) for entry, found in zip(live.items(), manifests, strict=True) if not found]
+    for partition in live:
+        new = set(after.lost_input_lists(partition)) - record.partitions[partition].before.input_lists
+        missing += [paths.input_list(partition, name) for name in sorted(new)]
     try:
         next(history.commits(record.id))
     except DamagedLogError:

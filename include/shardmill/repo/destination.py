@@ -3,13 +3,14 @@
 import re
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from shardmill.errors import NotFoundError, RepoMissingError, StoreError
 from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.card import About, parse_card
+from shardmill.metadata.input_lists import InputList
 from shardmill.metadata.log_records import Commit
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import damaged_head
@@ -35,6 +36,7 @@ class Update:
     manifests: Sequence[Manifest]  # those of the partitions concerned
     tagged: Sequence[Manifest] = ()  # earlier ones, which a new tag needs
     about: About | None = None  # for the card
+    input_lists: Mapping[str, InputList] = field(default_factory=dict)  # by path, those that any of this names
 
 
 class MissingShardsError(StoreError):

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+from shardmill.errors import DamagedError, ExpiredError
 from shardmill.locations import Location
-from shardmill.metadata.head import Head, Lineage, PartitionState
+from shardmill.metadata.head import Lineage, PartitionState
 from shardmill.metadata.manifest import Manifest
-from shardmill.names import APPENDED
+from shardmill.repo.input_index import InputIndex, partitions_sharing
 from shardmill.repo.log import Log
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import counted, list_some
@@ -92,7 +93,7 @@ def compare(primary: Snapshot, replica: Snapshot) -> list[Difference]:
     """Each difference can be mended as it says, in any order."""
     primary_log, replica_log = Log(primary), Log(replica)
     names = sorted({*primary.head.partitions, *replica.head.partitions})
-    twins = _twins(primary.head, replica.head)
+    twins = _twins(primary, replica)
     names = [name for name in names if name not in twins]
     orders = {name: precedence_of(replica_log, primary_log, name) for name in names}
     replica_lags, primary_lags, diverged = (
@@ -129,12 +130,18 @@ def compare(primary: Snapshot, replica: Snapshot) -> list[Difference]:
     return found
 
 
-def _twins(ours: Head, theirs: Head) -> list[str]:
-    """Return the partitions that only one head has, where a push has put the same rows in another at the other."""
-    shared = ours.partitions.keys() & theirs.partitions.keys()
-    our_holders, their_holders = ours.holders(excluded=shared), theirs.holders(excluded=shared)
-    pairs = [(our_holders[mark], their_holders[mark]) for mark in our_holders.keys() & their_holders.keys()]
-    return sorted({name for pair in pairs if any(name.startswith(APPENDED) for name in pair) for name in pair})
+def _twins(ours: Snapshot, theirs: Snapshot) -> list[str]:
+    """Return the partitions that only one of two has, where the other holds the same inputs under another name."""
+    only_ours = sorted(ours.head.partitions.keys() - theirs.head.partitions.keys())
+    only_theirs = sorted(theirs.head.partitions.keys() - ours.head.partitions.keys())
+    if not only_ours or not only_theirs:
+        return []
+    index = InputIndex()
+    try:
+        pairs = partitions_sharing(index.find(ours, only_ours), index.find(theirs, only_theirs))
+    except (DamagedError, ExpiredError):  # the audit of that destination says so
+        return []
+    return sorted({name for pair in pairs for name in pair})
 
 
 def _advice_for_lag(behind: Snapshot, ahead: Snapshot, partitions: Sequence[str]) -> list[Difference]:
@@ -152,11 +159,12 @@ def _advice_for_lag(behind: Snapshot, ahead: Snapshot, partitions: Sequence[str]
 
 
 def _sync(source: Snapshot, target: Snapshot, partitions: Sequence[str]) -> str:
-    """Return a command that copies these partitions, and names them if the source has others that differ."""
+    """Return a command that copies these partitions. It names them if others differ too, or if it must undo a drop."""
     words = ["shardmill", "sync", str(source.location), str(target.location)]
     differing = {
         name for name in source.head.partitions if source.head.manifest_of(name) != target.head.manifest_of(name)
     }
-    if differing - set(partitions):
+    was_dropped = any(name in target.head.lineages and name not in target.head.partitions for name in partitions)
+    if differing - set(partitions) or was_dropped:
         words += [word for name in partitions for word in ("--partition", name)]
     return f"`{shlex.join(words)}`"

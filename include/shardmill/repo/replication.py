@@ -12,6 +12,7 @@ from shardmill.names import short_hash, unique_id
 from shardmill.repo.change import Proposal, Result
 from shardmill.repo.commit import commit
 from shardmill.repo.destination import Destination
+from shardmill.repo.guards import check_proposal
 from shardmill.repo.log import Log
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging
@@ -80,7 +81,9 @@ def replicate(
         # The source is read after the target's head, so a commit that lands never undoes a later decision.
         source = read_source()
         try:
-            proposal = choose(base, source)
+            proposal = replace(choose(base, source), source=source)
+            proposal = replace(proposal, input_lists=list(proposal.gather_input_lists(base).values()))
+            check_proposal(base, proposal)  # before anything is sent
             manifests = [manifest for manifest in proposal.manifests.values() if manifest]
             shards = [shard for manifest in manifests for shard in manifest.shards]
             copier.copy_missing(shards, [source.storage], Log(base) if proposal.restored else None)
@@ -88,7 +91,7 @@ def replicate(
             if _has_changed(source, read_source(), partitions):
                 raise ConflictError(f"{source.location} changed while it was being copied.") from None
             raise
-        return replace(proposal, source=source)
+        return proposal
 
     results = []
     for _ in range(_ROUNDS):

@@ -9,8 +9,9 @@ from shardmill.errors import ExpiredError, ShardmillError, SpecError
 from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.head import EMPTY, Head
+from shardmill.metadata.input_lists import InputList
 from shardmill.metadata.manifest import Manifest
-from shardmill.metadata.records import damaged
+from shardmill.metadata.records import damaged, name_of_bytes
 from shardmill.repo import head_file
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
@@ -40,7 +41,7 @@ class Snapshot:
         name = self.head.partitions[partition].manifest
         path = paths.manifest(partition, name)
         where = f"{self.location}/{path}"
-        advice = f"Run or push partition {partition} again, or sync it from another destination."
+        advice = _mend(partition)
         data = self.storage.read_if_there(path)
         if data is None:
             raise self.expired_or(partition, damaged(where, "it is missing", advice))
@@ -51,6 +52,21 @@ class Snapshot:
 
     def manifests(self, partitions: Iterable[str] | None = None) -> list[Manifest]:
         return parallel_map(self.manifest, self.head.partitions if partitions is None else partitions)
+
+    def input_list(self, partition: str, name: str) -> InputList | None:
+        """Return a stored list of inputs, unless it is missing or damaged."""
+        path = paths.input_list(partition, name)
+        data = self.storage.read_if_there(path)
+        return InputList.parse(data, path) if data and name_of_bytes(data) == name else None
+
+    def lost_input_lists(self, partition: str) -> list[str]:
+        """Return the names of those of a partition's lists that are missing or damaged."""
+        names = sorted(self.head.state_of(partition).input_lists)
+        return [name for name in names if not self.input_list(partition, name)]
+
+    def lost_list_error(self, partition: str, name: str) -> ShardmillError:
+        where = f"{self.location}/{paths.input_list(partition, name)}"
+        return self.expired_or(partition, damaged(where, "it is missing, or does not match its name", _mend(partition)))
 
     def partitions_between(self, first: str | None, last: str | None) -> list[str]:
         """Return the partitions in a range, which must have some. With neither end, that is all of them."""
@@ -88,3 +104,7 @@ def expired(storage: Storage, snapshot: str) -> ExpiredError:
         f"snapshot {snapshot} of {storage.location} has expired: {storage.why_files_expire}. "
         "The dataset as it is now is unharmed."
     )
+
+
+def _mend(partition: str) -> str:
+    return f"Run or push partition {partition} again, or sync it from another destination."

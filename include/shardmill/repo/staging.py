@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardmill.metadata import paths
-from shardmill.metadata.manifest import Manifest, Receipt, Receipts, Shard
+from shardmill.metadata.manifest import Receipt, Receipts, Shard
 from shardmill.metadata.paths import Note
 from shardmill.repo import stored_shards
 from shardmill.repo.log import Log
@@ -67,8 +67,8 @@ class Staging(ABC):
     def start_ageing(self) -> None:  # noqa: B027
         """Leave a note of the time in a run that has none, so that `gc` can later tell that it is abandoned."""
 
-    def take_back(self, manifests: Sequence[Manifest]) -> None:  # noqa: B027
-        """Make sure that no `gc` which is under way deletes these manifests or their shards."""
+    def take_back(self, files: Collection[str]) -> None:  # noqa: B027
+        """Make sure that no `gc` which is under way deletes these files."""
 
     @abstractmethod
     def copies_in(self, folder: str) -> Copies:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from shardmill.names import short_hash
 from shardmill.repo.change import Change, Committed, Proposal, Result
 from shardmill.repo.commit import commit
 from shardmill.repo.destination import Destination
-from shardmill.repo.guards import check_fits, check_no_obstacles
+from shardmill.repo.guards import check_no_obstacles, check_proposal
 from shardmill.repo.lineage import descends_from, lineage_of_copy, succeeding
 from shardmill.repo.log import Log
 from shardmill.repo.repair.lost_head import CannotRebuildError
@@ -176,7 +176,7 @@ def _decide(change: Change, replicas: Mapping[str, Snapshot], primary: Snapshot)
     for replica in replicas.values():
         lagging = [name for name in wanted if _has_nothing_of_its_own(replica, history, name)]
         adapted = change.at_replica(replica, primary, wanted, lagging)
-        check_fits(replica, adapted, change.allow_new_columns)
+        check_proposal(replica, replace(change.propose(adapted, {}), source=primary))
         for name, manifest in adapted.items():
             theirs = replica.head.state_of(name)
             is_known = theirs.id == primary.head.state_of(name).id or descends_from(history, name, theirs)
@@ -186,9 +186,7 @@ def _decide(change: Change, replicas: Mapping[str, Snapshot], primary: Snapshot)
         name: _lineage_at_primary(primary.head.state_of(name), manifest, overruled[name], change.spec_of(name))
         for name, manifest in wanted.items()
     }
-    return Proposal(
-        change.operation, wanted, lineages, change.allow_new_columns, restored=change.restored, about=change.about
-    )
+    return change.propose(wanted, lineages)
 
 
 def _lineage_at_primary(
@@ -199,7 +197,10 @@ def _lineage_at_primary(
     if not replaced:
         return own.lineage if manifest is None else succeeding([], spec)
     is_so_already = all(state.manifest == _name(manifest) for state in replaced)  # here, or else at a replica
-    return replaced[0].lineage if is_so_already else succeeding(replaced, spec)
+    if is_so_already:
+        return replaced[0].lineage
+    claims = sorted(own.input_lists) if manifest is None else ()
+    return succeeding(replaced, spec).model_copy(update={"claims": tuple(claims)})
 
 
 def _follow(change: Change, decided: Proposal, replica: Snapshot, primary: Snapshot) -> Proposal:
@@ -217,10 +218,8 @@ def _follow(change: Change, decided: Proposal, replica: Snapshot, primary: Snaps
         name: lineage_of_copy(replica.head.state_of(name), manifest, history, name)
         for name, manifest in adapted.items()
     }
-    allow_new_columns = change.allow_new_columns or bool(overtaken)
-    return Proposal(
-        change.operation, adapted, lineages, allow_new_columns, restored=change.restored, about=change.about
-    )
+    proposal = change.propose(adapted, lineages)
+    return replace(proposal, allow_new_columns=True, may_double=True) if overtaken else proposal
 
 
 def _has_nothing_of_its_own(replica: Snapshot, primary: Log, partition: str) -> bool:

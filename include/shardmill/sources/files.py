@@ -1,11 +1,12 @@
 """Rows from input files, in groups of files that each make a chunk."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import pyarrow as pa
 from pydantic import Field
@@ -21,6 +22,7 @@ from shardmill.inputs.parsing import FileReader, InputFile, input_file, media_pa
 from shardmill.inputs.spool import Spool, spool_size
 from shardmill.locations import Connect, Location
 from shardmill.metadata import paths
+from shardmill.metadata.input_lists import input_key, pack_keys
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.names import MAX_SHARDS, short_hash
@@ -28,7 +30,7 @@ from shardmill.repo import open_destination
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, Progress
 from shardmill.runtime.units import list_some
-from shardmill.sources.source import ChunkReader, Finished, Tables, Worker, input_key, pack_keys, regroup
+from shardmill.sources.source import ChunkReader, Finished, Tables, Worker, regroup
 from shardmill.spec import DestinationSettings, ReadOptions, Settings
 from shardmill.storage.local_files import absolute
 
@@ -154,13 +156,20 @@ class FileSource(FileGroups):
         return read
 
 
+class FileDigest(NamedTuple):
+    file: Input
+    rows: int
+    digest: str  # of its values
+    beginnings: list[str]  # digests of its first rows, up to each count that was asked for
+
+
 @dataclass(frozen=True)
 class FilesFingerprint:
     """What reading all the files has shown."""
 
     common_schema: str | None  # to read them with
     shaped_schema: pa.Schema | None  # that they will be stored in
-    digests: list[tuple[Input, str]]  # of the values in each file that has rows
+    digests: list[FileDigest]  # of each file that has rows
     spool: Spool
 
 
@@ -170,9 +179,13 @@ def fingerprint_files(
     options: ReadOptions,
     settings: Settings,
     dataset_schema: pa.Schema | None,
+    earlier_rows: Callable[[Input], Sequence[int]],
     progress: Listener,
 ) -> FilesFingerprint:
-    """Read everything before anything is sent. That finds a bad row early, and gives all shards one schema."""
+    """Read everything before anything is sent. That finds a bad row early, and gives all shards one schema.
+
+    `earlier_rows` gives, in order, the numbers of rows with which a file's name has been pushed before.
+    """
     spool = Spool(spool_size(settings.shard_size))
     reader = FileReader(kind, options, settings.columns, spool, dataset_schema)
     normalizer = Normalizer(without_rounding(settings.columns), True, dataset_schema)
@@ -181,14 +194,24 @@ def fingerprint_files(
     digests = []
     for number, (planned, file) in enumerate(zip(inputs, files, strict=True), 1):
         progress(Progress(f"Reading file {number} of {len(files)}: {file.name}", number - 1, len(files)))
-        digest = Digest()
-        for table in _tables(reader, file, inferred, normalizer, media_paths(planned, options)):
-            digest.update(table)
+        tables = _tables(reader, file, inferred, normalizer, media_paths(planned, options))
+        digest = _digest_file(planned, tables, earlier_rows(planned))
         if digest.rows:
-            digests.append((planned, digest.name()))
+            digests.append(digest)
     normalizer.finish("the input")
     schema = normalizer.schema if inferred is None else inferred
     return FilesFingerprint(None if schema is None else schemas.dump(schema), normalizer.schema, digests, spool)
+
+
+def _digest_file(file: Input, tables: Iterable[pa.Table], counts: Sequence[int]) -> FileDigest:
+    digest, beginnings = Digest(), []
+    for table in tables:
+        start = digest.rows
+        for count in counts[bisect_right(counts, start) : bisect_right(counts, start + len(table))]:
+            digest.update(table.slice(digest.rows - start, count - digest.rows))
+            beginnings.append(digest.name())
+        digest.update(table.slice(digest.rows - start))
+    return FileDigest(file, digest.rows, digest.name(), beginnings)
 
 
 def _tables(

@@ -14,7 +14,7 @@ from shardmill.errors import GeneratorError, ShardmillError, SpecError
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
-from shardmill.sources.items import Items, list_items, local_files
+from shardmill.sources.items import Items, local_files
 from shardmill.sources.source import ChunkReader, Finished, Tables, Worker
 from shardmill.sources.user_code import Code, describe_error
 from shardmill.spec import expand
@@ -47,14 +47,12 @@ class GeneratorSource(Record):
     basis: dict[str, str]
     modules: dict[str, str]  # that loading it imports; each receipt adds those that are imported later
     chunk_count: int  # where there are no items
-    items: Items | None
+    items: Items | None = None
 
     @classmethod
-    def of(
-        cls, source: SourceSettings, partition: str, overrides: Mapping[str, Any], worker: Worker, is_trial: bool
-    ) -> Self:
-        """Freeze a generator and its items as they are now, and fail if it cannot be loaded."""
-        reference, params = str(source.python), _expand_params(source.params, overrides)
+    def of(cls, source: SourceSettings, overrides: Mapping[str, Any], worker: Worker) -> Self:
+        """Freeze a generator as it is now, and fail if it cannot be loaded."""
+        reference, params = str(source.python), expand_params(source.params, overrides)
         code = Code.of(reference, worker.folder)
         code.load_function(reference, "source.python")
         if source.version is None and not code.is_visible:
@@ -62,9 +60,6 @@ class GeneratorSource(Record):
                 f"source.python: {reference} is not imported from a source file, so an edit to it would go unseen. "
                 "Move it into a file of its own, or set `source.version` and change that whenever the rows change."
             )
-        items = None
-        if source.items is not None:
-            items = list_items(source, partition, copy.deepcopy(params), worker, is_trial)
         return cls(
             reference=reference,
             version=source.version,
@@ -73,7 +68,6 @@ class GeneratorSource(Record):
             basis=_basis(reference, source.version, params, code),
             modules=code.modules_at_load,
             chunk_count=source.chunks,
-            items=items,
         )
 
     @property
@@ -94,7 +88,7 @@ class GeneratorSource(Record):
         return self.items.groups[chunk].count if self.items else 1
 
     def open(self, partition: str, worker: Worker) -> ChunkReader:
-        params = _expand_params(self.params, self.overrides)
+        params = expand_params(self.params, self.overrides)
         code = Code.of(self.reference, worker.folder)
         function = code.load_function(self.reference, "source.python")
         if not self._is_as_planned(params, code):
@@ -130,7 +124,7 @@ def _basis(reference: str, version: str | None, params: Mapping[str, Any], code:
     return {"version": short_hash(version), "params": short_hash(params)}
 
 
-def _expand_params(params: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def expand_params(params: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     return {**expand(params, "source.params"), **overrides}
 
 

@@ -9,6 +9,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -20,10 +21,11 @@ from shardmill.inputs.discovery import Input, find, input_patterns
 from shardmill.inputs.parsing import input_file
 from shardmill.locations import SCHEMES, Credentials, Location, is_url
 from shardmill.metadata import paths
+from shardmill.metadata.input_lists import InputId, input_key, pack_keys, unpack_keys
 from shardmill.metadata.records import Record
 from shardmill.names import MAX_ITEMS, MAX_SHARDS
 from shardmill.runtime.threads import parallel_map
-from shardmill.sources.source import Finished, Worker, input_key, pack_keys, regroup, unpack_keys
+from shardmill.sources.source import Finished, Worker, regroup
 from shardmill.sources.user_code import Code, describe_error
 from shardmill.spec.keys import SourceSettings
 from shardmill.storage import open_storage
@@ -69,6 +71,7 @@ class FileState(NamedTuple):
     size: int
     version: str
     stamp: str | None = None
+    crc32c: str | None = None
 
 
 class Frozen(NamedTuple):
@@ -76,6 +79,14 @@ class Frozen(NamedTuple):
 
     key: int
     line: str  # JSON: its value, and its file or null
+
+
+class Listed(NamedTuple):
+    """An item as it was listed."""
+
+    frozen: Frozen
+    name: str  # for messages
+    id: InputId | None  # None for a plain value, which is no input
 
 
 def freeze(value: Any, file: FileState | None = None, known_as: str | None = None) -> Frozen:
@@ -89,6 +100,13 @@ def freeze(value: Any, file: FileState | None = None, known_as: str | None = Non
         ) from None
     name = text if known_as is None else json.dumps(known_as)
     return Frozen(input_key(f"{name} {file.version if file else ''}"), f"[{text},{json.dumps(file)}]")
+
+
+def _listed(value: Any, file: FileState | None, known_as: str | None = None, path: str | None = None) -> Listed:
+    """`path` is that from the source's root, where it differs from what the item is known as."""
+    name = str(value)
+    file_id = file and InputId.of_file(path or known_as or name, file.size, file.crc32c or file.version)
+    return Listed(freeze(value, file, known_as), name, file_id)
 
 
 class _Group(Record):
@@ -164,28 +182,44 @@ def _thaw(frozen: Frozen, credentials: Credentials) -> Any:
     return item
 
 
-def list_items(
-    source: SourceSettings, partition: str, params: Mapping[str, Any], worker: Worker, is_trial: bool
-) -> Items:
+@dataclass(frozen=True)
+class ItemListing:
+    items: list[Listed]
+    is_by_partition: bool  # whether another partition may get another listing
+    root: str | None = None  # the local folder that a glob starts from
+
+
+def find_items(
+    source: SourceSettings,
+    partition: str,
+    params: Mapping[str, Any],
+    worker: Worker,
+    is_trial: bool,
+    may_be_empty: bool,
+) -> ItemListing:
     credentials = worker.connect(source.connection)
     if source.items_glob:
         (pattern,) = input_patterns([source.items_glob], partition)
-        matches, root = _matches(pattern, credentials, is_trial)
-        return Items.of(matches, source.items_per_chunk, source.connection, root)
+        matches, root = _matches(pattern, credentials, is_trial, may_be_empty)
+        return ItemListing(matches, source.is_by_partition, root)
     if isinstance(source.items, str):
-        values = _call_function(source.items, {"partition": partition, "params": params}, worker.folder)
+        values, is_by_partition = _call_function(
+            source.items, {"partition": partition, "params": params}, worker.folder
+        )
     else:
-        values = list(source.items or ())
+        values, is_by_partition = list(source.items or ()), False
+    if not values and (is_by_partition or not may_be_empty):
+        raise SpecError("source.items: there are none, so nothing was published.")
     _check_count(len(values))
     values = [str(Path(value).absolute()) if isinstance(value, os.PathLike) else value for value in values]
     files = _named_files([value for value in values if isinstance(value, str)], worker.folder, credentials)
     files = _with_content_versions(files, is_trial)
     project = {f"{worker.folder.absolute()}/", f"{worker.folder.resolve()}/"}
     items = [
-        freeze(value, files.get(value), _within(project, value)) if isinstance(value, str) else freeze(value)
+        _listed(value, files.get(value), _within(project, value)) if isinstance(value, str) else _listed(value, None)
         for value in values
     ]
-    return Items.of(items, source.items_per_chunk, source.connection, None)
+    return ItemListing(items, is_by_partition)
 
 
 def _within(project: Collection[str], text: str) -> str | None:
@@ -202,13 +236,13 @@ def _with_content_versions(files: Mapping[str, FileState], is_trial: bool) -> di
 
 
 def _check_count(count: int) -> None:
-    if not count:
-        raise SpecError("source.items: there are none, so nothing was published.")
     if count > MAX_ITEMS:
         raise SpecError(f"source.items: the limit is {MAX_ITEMS:,} in a partition. Divide them among several.")
 
 
-def _matches(pattern: str, credentials: Credentials, is_trial: bool) -> tuple[list[Frozen], str | None]:
+def _matches(
+    pattern: str, credentials: Credentials, is_trial: bool, may_be_empty: bool
+) -> tuple[list[Listed], str | None]:
     """Return the items of a glob, and the folder that it starts from if that is local."""
     try:
         found = find(Location.parse(pattern), credentials)
@@ -217,19 +251,24 @@ def _matches(pattern: str, credentials: Credentials, is_trial: bool) -> tuple[li
     entries = found.entries
     if found.kind == "folder":
         entries = [entry for entry in entries if not layout.is_metadata(found.relative(entry))]
-    if not entries:
+    if not entries and not (may_be_empty and found.has_folder):
         raise SpecError(f"source.items: {pattern} matches no files.")
     _check_count(len(entries))
     root = str(found.storage.location).rstrip("/")
     files = _with_content_versions(
         {f"{root}/{entry.path}": _state(found.storage, entry) for entry in entries}, is_trial
     )
-    items = [freeze(text, file, known_as=file.path if file.stamp else None) for text, file in files.items()]
+    items = [
+        _listed(
+            text, file, known_as=file.path if file.stamp else None, path=file.path.removeprefix(found.base).lstrip("/")
+        )
+        for text, file in files.items()
+    ]
     return items, root if found.storage.location.is_local else None
 
 
-def _call_function(reference: str, offered: Mapping[str, Any], folder: Path) -> list[Any]:
-    """Call the user's function with those of the offered arguments that it names."""
+def _call_function(reference: str, offered: Mapping[str, Any], folder: Path) -> tuple[list[Any], bool]:
+    """Call the user's function with those of the offered arguments that it names. Also say if `partition` is one."""
     code = Code.of(reference, folder)
     function = code.load_function(reference, "source.items")
     arguments = {name: offered[name] for name in inspect.signature(function).parameters if name in offered}
@@ -242,7 +281,7 @@ def _call_function(reference: str, offered: Mapping[str, Any], folder: Path) -> 
             result = function(**arguments)
             if isinstance(result, str | bytes | Mapping) or not isinstance(result, Iterable):
                 raise SpecError(f"source.items: {reference} should return a list, found {type(result).__name__}.")
-            return list(islice(result, MAX_ITEMS + 1))
+            return list(islice(result, MAX_ITEMS + 1)), "partition" in arguments
     except ShardmillError:
         raise
     except Exception as error:
@@ -285,4 +324,6 @@ def _entries(storage: Storage, folder: str, wanted: Collection[str]) -> dict[str
 
 
 def _state(storage: Storage, entry: Entry) -> FileState:
-    return FileState(str(storage.location), storage.revision, entry.path, entry.size, entry.version)
+    return FileState(
+        str(storage.location), storage.revision, entry.path, entry.size, entry.version, crc32c=entry.crc32c
+    )

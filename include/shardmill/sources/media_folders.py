@@ -45,6 +45,7 @@ class MediaSource(FileGroups):
     column: str  # image or audio
     metadata: tuple[Input, ...]  # the tables that describe the files
     labels: tuple[str, ...]  # the names of the sub-folders, if there is no metadata
+    is_partial: bool = False  # the metadata may also name files that other partitions hold
 
     @classmethod
     def of(
@@ -67,6 +68,10 @@ class MediaSource(FileGroups):
             options=options,
             connection=connection,
         )
+
+    def with_only(self, files: Sequence[Input]) -> Self:
+        """Return a source of some of the files, with the labels and the metadata of all."""
+        return self.model_copy(update={"groups": group_files(files, self.shard_size), "is_partial": True})
 
     @property
     def basis(self) -> Mapping[str, str] | None:
@@ -168,7 +173,7 @@ class _Metadata:
                     self._paths += [media_paths(planned, source.options)] * len(table)
                     tables.append(table.drop_columns(_FILE_NAME))
         self._rows = {name: row for row, name in enumerate(named)}
-        self._check(named, {_normal(file.name) for file in source.files})
+        self._check(named, {_normal(file.name) for file in source.files}, source.is_partial)
         self._table = pa.concat_tables(tables, promote_options="default")
 
     def paths_of(self, file: Input) -> MediaPaths:
@@ -180,10 +185,12 @@ class _Metadata:
         rows = take_rows(self._table, [self._rows[_normal(file.name)] for file in files])
         return pa.Table.from_arrays([*table.columns, *rows.columns], schema=pa.schema([*table.schema, *rows.schema]))
 
-    def _check(self, named: list[str], present: set[str]) -> None:
+    def _check(self, named: list[str], present: set[str], is_partial: bool) -> None:
         faults = {
             "names {} more than once": [name for row, name in enumerate(named) if self._rows[name] != row],
-            "names {}, which is not among the files": [name for name in named if name not in present],
+            "names {}, which is not among the files": [
+                name for name in named if name not in present and not is_partial
+            ],
             "has no row for {}": sorted(present - self._rows.keys()),
         }
         for fault, names in faults.items():

@@ -1,18 +1,16 @@
 """What the pipeline asks of any source of rows, and how a source groups its inputs into chunks."""
 
-import base64
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Protocol, Self, TypeVar
 
-import numpy as np
 import pyarrow as pa
-import xxhash
 
 from shardmill.convert.normalizer import Normalizer
 from shardmill.locations import Connect
+from shardmill.metadata.input_lists import unpack_keys
 from shardmill.metadata.manifest import Loss, Receipt
 from shardmill.sources.user_code import Modules
 from shardmill.storage.connections import default_credentials
@@ -29,21 +27,6 @@ class Finished:
 
     receipts: Sequence[Receipt]  # of two that have a number or an input in common, the first is kept
     reserved: frozenset[int] = frozenset()  # numbers that no new chunk is to have
-
-
-def input_key(description: str) -> int:
-    """Return the number that stands for an input, given a text that changes whenever the input does."""
-    return xxhash.xxh3_64_intdigest(description.encode(errors="surrogatepass"))
-
-
-def pack_keys(keys: Iterable[int]) -> str:
-    """Return the keys of a chunk's inputs in the form that a `Recipe` has."""
-    return base64.b64encode(np.fromiter(keys, "<u8").tobytes()).decode()
-
-
-def unpack_keys(packed: str) -> list[int]:
-    keys: list[int] = np.frombuffer(base64.b64decode(packed), "<u8").tolist()
-    return keys
 
 
 def regroup(

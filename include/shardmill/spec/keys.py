@@ -176,6 +176,7 @@ class SourceSettings(ReadOptions):
     files: Strings = ()
     connection: str | None = None
     wait: Wait | None = None
+    repeat_inputs: StrictBool = False
 
     @property
     def items_glob(self) -> str | None:
@@ -189,6 +190,10 @@ class SourceSettings(ReadOptions):
     def patterns(self) -> tuple[str, ...]:
         """Those of `files`, or the glob of `items`."""
         return (self.items_glob,) if self.items_glob else self.files
+
+    @property
+    def is_by_partition(self) -> bool:
+        return any("{partition}" in pattern for pattern in self.patterns)
 
     @field_validator("items", mode="before")
     @classmethod
@@ -209,13 +214,22 @@ class SourceSettings(ReadOptions):
         if bool(self.python) == bool(self.files):
             raise ValueError("give either `python: file.py:function` or `files: a glob`")
         if self.files:
-            kind, allowed = "files", {"connection", "wait", *ReadOptions.model_fields}
+            kind, allowed = "files", {"connection", "wait", "repeat_inputs", *ReadOptions.model_fields}
         elif self.items is None:
             kind, allowed = "python", {"chunks", "items", "params", "version"}
         else:
-            kind, allowed = "items", {"python", "items_per_chunk", "params", "version", "connection", "wait"}
+            kind, allowed = (
+                "items",
+                {"python", "items_per_chunk", "params", "version", "connection", "wait", "repeat_inputs"},
+            )
         if stray := self.model_fields_set - allowed - {kind}:
             raise ValueError(f"`{min(stray)}` does not go with `{kind}`; allowed: {', '.join(sorted(allowed))}")
+        fixed = [pattern for pattern in self.patterns if "{partition}" not in pattern]
+        if fixed and self.is_by_partition and not self.repeat_inputs:
+            raise ValueError(
+                f"{fixed[0]} has no {{partition}}, unlike another pattern, so each partition would hold its rows "
+                "again. If that is meant, set `repeat_inputs: true`"
+            )
         if self.wait and self.items and not (self.items_glob or self.wait.marker):
             raise ValueError("`wait` needs a `marker`, unless `items` is a glob")
         return self
@@ -246,7 +260,7 @@ class DestinationSettings(Section):
 
 
 class Checks(Section):
-    min_rows: Annotated[StrictInt, Field(ge=0)] = 1
+    min_rows: Annotated[StrictInt, Field(ge=0)] | None = None  # by default 1, unless there is rightly no input
     max_size_ratio: Annotated[float, Field(gt=0, strict=True)] | None = None
     max_rows_factor: Annotated[float, Field(ge=1, strict=True)] | None = None
     max_ratio_factor: Annotated[float, Field(ge=1, strict=True)] | None = None

@@ -30,14 +30,14 @@ def credentials_for_writing(connection: str | None) -> Credentials:
             f"Set {variable} as Airflow takes it, or pass --own-credentials to write as yourself.",
         )
     try:
-        found = Connection.parse(connection, os.environ[variable])
+        found = AirflowConnection.parse(connection, os.environ[variable])
     except (ValueError, TypeError, KeyError):  # whose message could show the secret
         raise SpecError(f"{variable} is neither a connection's URI nor its JSON with a `conn_type`.") from None
     return found.credentials()
 
 
 @dataclass(frozen=True, repr=False)
-class Connection:
+class AirflowConnection:
     """The fields of an Airflow connection that shardmill reads."""
 
     conn_id: str

@@ -26,6 +26,7 @@ class Dropped(Record):
 class Drop(Change):
     operation = "drop"
     adds_rows = False
+    is_request = True
 
     def __init__(self, partitions: Sequence[str], spec: str | None) -> None:
         self._partitions = partitions

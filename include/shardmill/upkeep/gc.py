@@ -23,7 +23,7 @@ _ManifestKey = tuple[str, str]  # a partition, and the name of one of its manife
 
 _OF_A_PARTITION = re.compile(
     rf"{paths.HELD}/[^/]+/partition=({PARTITION})/(?:\d{{9}}-[0-9a-f]{{16}}\.held|{format1.PARTIAL_NAME})"
-    rf"|{paths.MANIFESTS}/({PARTITION})/(?:[0-9a-f]{{20}}\.json|{format1.PARTIAL_NAME})"
+    rf"|(?:{paths.MANIFESTS}|{paths.INPUTS})/({PARTITION})/(?:[0-9a-f]{{20}}\.json|{format1.PARTIAL_NAME})"
 )
 _PARTIAL = re.compile(rf"{paths.PARTIAL}/([0-9]+)-[0-9a-f]+")
 _IN_USE = re.compile(
@@ -121,17 +121,21 @@ def _garbage(destination: Destination, files: Sequence[Entry], cutoff: float) ->
     owners = {entry: match[1] or match[2] for entry in files if (match := _OF_A_PARTITION.fullmatch(entry.path))}
     candidates = {entry: partition for entry, partition in owners.items() if partition not in in_work}
     needed = _needed_manifests(log, pending, cutoff)
+    states = [(name, snapshot.head.state_of(name)) for name in snapshot.head.lineages]
+    states += [(name, change.after) for commit in pending for name, change in commit.partitions.items()]
     kept = {paths.manifest(*key) for key in needed}
-
+    kept |= {paths.input_list(partition, name) for partition, state in states for name in state.input_lists}
     unnamed = {entry: partition for entry, partition in candidates.items() if entry.path not in kept}
     concerned = set(unnamed.values())
     keys = sorted(key for key in needed if key[0] in concerned)
     manifests = parallel_map(lambda key: read_manifest(snapshot.storage, *key), keys)
-    kept_shards = {paths.held(shard.path) for manifest in filter(None, manifests) for shard in manifest.shards}
+    for manifest in filter(None, manifests):
+        kept |= {paths.held(shard.path) for shard in manifest.shards}
+        kept |= {paths.input_list(manifest.partition, name) for name in manifest.input_lists}
     # A manifest that cannot be read could name any of its partition's files.
     in_doubt = {partition for (partition, _), manifest in zip(keys, manifests, strict=True) if manifest is None}
     return garbage + [
-        entry for entry, partition in unnamed.items() if entry.path not in kept_shards and partition not in in_doubt
+        entry for entry, partition in unnamed.items() if entry.path not in kept and partition not in in_doubt
     ]
 
 

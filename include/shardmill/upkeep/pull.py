@@ -5,13 +5,13 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from shardmill.errors import CheckError, SpecError, StoreError, disk_errors
+from shardmill.errors import CheckError, RemovalError, SpecError, StoreError, disk_errors
 from shardmill.inputs import layout
 from shardmill.locations import Location, PathOrUrl
 from shardmill.metadata import paths
@@ -23,8 +23,9 @@ from shardmill.reader.opening import locate
 from shardmill.reader.plain_index import PlainDataset
 from shardmill.repo import destination_at
 from shardmill.repo.change import Proposal, Replacement, replacements
+from shardmill.repo.guards import check_proposal
 from shardmill.repo.lineage import succeeding
-from shardmill.repo.log import Reference
+from shardmill.repo.log import Log, Reference
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.progress import Listener, Progress, log_progress
@@ -35,6 +36,8 @@ from shardmill.storage.folder import FolderStorage
 from shardmill.storage.interface import Entry, Storage, crc32c
 from shardmill.storage.streams import open_file
 from shardmill.upkeep.sync import copy_in_batches, unsound
+
+_PULLED_CARD = f"{paths.DOWNLOADS}/card"  # a copy of the card as it was downloaded
 
 
 class Pulled(Record):
@@ -94,6 +97,7 @@ def _pull_plain(
     if subset.first or subset.last:
         raise SpecError("only a shardmill dataset has a range of partitions. Choose other files with a glob.")
     chosen = chosen_files(source, subset.config, subset.splits)
+    _check_nothing_in_the_way(source, chosen, target)
     with _reserve(target, source.location):
         sizes = download_files(source, chosen, target, transfers, progress)
     return Pulled(folder=str(target.location), files=len(chosen), fetched_files=len(sizes), fetched_bytes=sum(sizes))
@@ -114,9 +118,10 @@ def _pull_own(source: Snapshot, target: FolderStorage, subset: Subset, transfers
         gone = [
             name for name in partitions_between(here.head.partitions, subset.first, subset.last) if name not in wanted
         ]
-        due = [*gone, *sorted(wanted.keys() - set(same) | set(unsound(here, same)))]
+        due = [*_written_by_pull(here, gone), *sorted(wanted.keys() - set(same) | set(unsound(here, same)))]
         downloads = target.local_path(paths.DOWNLOADS)
         choose = partial(_choose, wanted=wanted)
+        check_proposal(here, replace(choose(due, here, source), source=source))  # before the first batch
         commits = copy_in_batches(transaction, lambda: source, source.head, due, choose, downloads)
     copied = [shard for committed in commits for shard in committed.copied]
     return Pulled(
@@ -147,7 +152,15 @@ def _choose(partitions: Sequence[str], here: Snapshot, source: Snapshot, wanted:
             lineages[name] = theirs.lineage
         else:  # only some of its splits
             lineages[name] = own.lineage if wanted_name == own.manifest else succeeding([own], None)
-    return Proposal("pull", manifests, lineages, creates=True)
+    return Proposal("pull", manifests, lineages, requested=_written_by_pull(here, partitions), creates=True)
+
+
+def _written_by_pull(here: Snapshot, partitions: Sequence[str]) -> list[str]:
+    """Leave out the partitions whose rows a run, a push or a sync has put into the folder."""
+    steps = Log(here).steps(skip_damage=True) if here.head.partitions.keys() & partitions else ()
+    others = (step for step in steps if step.operation in ("run", "push", "sync"))
+    theirs = {change.after.manifest for step in others for change in step.partitions.values()} - {None}
+    return [name for name in partitions if here.head.manifest_of(name) not in theirs]
 
 
 def chosen_files(source: PlainDataset, config: str | None, splits: Sequence[str]) -> dict[str, Entry]:
@@ -165,11 +178,34 @@ def chosen_files(source: PlainDataset, config: str | None, splits: Sequence[str]
     }
 
 
+def _check_nothing_in_the_way(source: PlainDataset, chosen: dict[str, Entry], target: FolderStorage) -> None:
+    """Refuse to write over a file that `pull` did not write, or over a card that has been edited since."""
+    for name, entry in chosen.items():
+        file, record = target.local_path(name), _record_of(name, target)
+        with disk_errors(target.location):
+            if not file.exists():
+                continue
+            if name == paths.CARD:
+                card, pulled = file.read_bytes(), target.read_if_there(_PULLED_CARD)
+                is_ours = card in (pulled, source.found.storage.read(entry.path)) or (record.exists() and not pulled)
+            else:
+                is_ours = record.exists() or record.with_suffix(".new").exists()
+        if not is_ours:
+            raise RemovalError(
+                f"{file} is not as `pull` wrote it, and would be replaced.",
+                "Move it away, or pull into an empty folder.",
+            )
+
+
+def _record_of(name: str, target: FolderStorage) -> Path:
+    """Each file that we wrote has a record of its name and version, which is how a later pull knows it."""
+    return target.local_path(paths.DOWNLOADS) / f"{short_hash(name)}.json"
+
+
 def download_files(
     source: PlainDataset, chosen: dict[str, Entry], target: FolderStorage, transfers: int, progress: Listener
 ) -> list[int]:
     """Bring the copy up to date, and return the sizes of the files that had to be fetched."""
-    # Each file that we wrote has a record of its name and version, which is how a later pull knows it.
     records = target.local_path(paths.DOWNLOADS)
     still_there = {source.found.relative(entry) for entry in source.found.entries}
     with disk_errors(target.location):
@@ -182,7 +218,7 @@ def download_files(
     def fetch(name: str) -> int | None:
         entry = chosen[name]
         file = target.local_path(name)
-        record = records / f"{short_hash(name)}.json"
+        record = _record_of(name, target)
         state = json.dumps([name, entry.version])
         with disk_errors(target.location):
             with suppress(FileNotFoundError):
@@ -191,8 +227,10 @@ def download_files(
             partial = records / f"{short_hash(name, entry.version)}.part"
             _download(source.found.storage, entry, partial)
             file.parent.mkdir(parents=True, exist_ok=True)
-            partial.replace(file)
             record.with_suffix(".new").write_text(state)
+            partial.replace(file)
+            if name == paths.CARD:
+                shutil.copyfile(file, target.local_path(_PULLED_CARD))
             record.with_suffix(".new").replace(record)
         return entry.size
 

@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, takewhile
 from pathlib import Path
 
 from shardmill.errors import DamagedError, ExpiredError, SpecError
 from shardmill.metadata import paths
-from shardmill.metadata.head import Head
+from shardmill.metadata.head import Head, PartitionState
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
 from shardmill.repo.change import Committed, Proposal, Replacement, replacements
 from shardmill.repo.destination import Destination
+from shardmill.repo.guards import check_proposal
 from shardmill.repo.lineage import Precedence, lineage_of_copy, precedence_of
 from shardmill.repo.log import Log
 from shardmill.repo.snapshot import Snapshot
@@ -70,6 +73,7 @@ def sync(source: Destination, transaction: Transaction, partitions: Collection[s
         commits.append(transaction.mend_head_from(snapshot))
         start = target.claim()
 
+    choose = partial(_choose, start=start.head, are_named=partitions is not None)
     done: dict[str, str | None] = {}  # by partition, the source's manifest when it was dealt with
     for number in range(_PASSES):
         head = snapshot.head
@@ -80,17 +84,21 @@ def sync(source: Destination, transaction: Transaction, partitions: Collection[s
         ]
         if number > 0 and not due:
             break
-        choose = partial(_choose, start=start.head, are_named=partitions is not None)
-        commits += copy_in_batches(
-            transaction, source.current_snapshot, head, _in_need(target.current_snapshot(), snapshot, due), choose
-        )
+        present = target.current_snapshot()
+        in_need = _in_need(present, snapshot, due)
+        if present.exists:  # so that a refusal comes before the first batch
+            with suppress(ExpiredError):
+                check_proposal(present, replace(choose(in_need, present, snapshot), source=snapshot))
+        commits += copy_in_batches(transaction, source.current_snapshot, head, in_need, choose)
         done |= {name: head.manifest_of(name) for name in due}
         snapshot = source.current_snapshot()
+    if partitions is None and any(lineage.claims for lineage in snapshot.head.lineages.values()):
+        commits.append(transaction.copy(source.current_snapshot, (), _choose_claims))
     return _synced(snapshot, target.current_snapshot(), commits)
 
 
 def unsound(target: Snapshot, partitions: Sequence[str]) -> list[str]:
-    """Return those of a destination's partitions whose manifest or shards are missing or damaged."""
+    """Return those of a destination's partitions whose files are missing or damaged."""
     folders = [paths.shard_folder(split, name) for name in partitions for split in target.head.contents_of(name)]
     listing = list_folders(target.storage, folders)
 
@@ -99,7 +107,8 @@ def unsound(target: Snapshot, partitions: Sequence[str]) -> list[str]:
             shards = target.manifest(partition).shards
         except (DamagedError, ExpiredError):
             return False
-        return not any(mismatch(target.storage, listing.get(shard.path), shard) for shard in shards)
+        has_fault = any(mismatch(target.storage, listing.get(shard.path), shard) for shard in shards)
+        return not has_fault and not target.lost_input_lists(partition)
 
     return [name for name, sound in zip(partitions, parallel_map(is_sound, partitions), strict=True) if not sound]
 
@@ -122,7 +131,7 @@ def _choose(partitions: Sequence[str], target: Snapshot, source: Snapshot, start
             if order is Precedence.BEHIND and name not in start.partitions:
                 dropped.append(name)
             continue
-        # A newer state gives way only if it was there before the sync, and is a drop or was named.
+        # A newer state is put to the guard only if it was there before the sync, and is a drop or was named.
         gives_way = state == start.state_of(name) and (state.summary is None or are_named)
         if order is not Precedence.AHEAD or gives_way:
             copied.append(name)
@@ -131,7 +140,19 @@ def _choose(partitions: Sequence[str], target: Snapshot, source: Snapshot, start
     lineages = {
         name: lineage_of_copy(target.head.state_of(name), manifests[name], source_log, name) for name in manifests
     }
-    return Proposal("sync", manifests, lineages, creates=True)
+    return Proposal(
+        "sync", manifests, lineages, requested=copied if are_named else (), may_double=are_named, creates=True
+    )
+
+
+def _choose_claims(target: Snapshot, source: Snapshot) -> Proposal:
+    """Tell the target of dropped partitions that still claim inputs, so that a spec which moves there leaves those."""
+    lineages = {
+        name: lineage
+        for name, lineage in source.head.lineages.items()
+        if lineage.claims and target.head.state_of(name) in (PartitionState(), source.head.state_of(name))
+    }
+    return Proposal("sync", dict.fromkeys(lineages), lineages)
 
 
 def _synced(source: Snapshot, target: Snapshot, commits: Sequence[Committed]) -> Synced:
@@ -175,7 +196,8 @@ def copy_in_batches(
 
 def _fitting(partitions: Sequence[str], head: Head, storage: Storage) -> Sequence[str]:
     """Return the first partitions, as many as fit one commit with their manifests. None is ever divided."""
-    files = (1 + (head.partitions[name].totals.shards if name in head.partitions else 0) for name in partitions)
+    states = map(head.state_of, partitions)
+    files = (1 + len(state.input_lists) + (state.summary.totals.shards if state.summary else 0) for state in states)
     room = storage.files_a_commit - _FILES_OF_EVERY_COMMIT
     fitting = list(takewhile(lambda total: total <= room, accumulate(files)))
     return partitions[: max(1, len(fitting))]

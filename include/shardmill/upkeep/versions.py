@@ -202,6 +202,7 @@ class Restored(Record):
 
 class Restore(Change):
     operation = "restore"
+    is_request = True
 
     def __init__(self, earlier: Head, partitions: Sequence[str] | None) -> None:
         self._earlier = earlier

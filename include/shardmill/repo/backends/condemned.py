@@ -39,7 +39,7 @@ def sweep(storage: ObjectStorage, garbage: Sequence[Entry], look_again: Callable
         confirmed = set(look_again())
         return [
             [entry for entry in garbage if entry in confirmed and entry.path.startswith(f"{folder}/")]
-            for folder in (paths.HISTORY, paths.MANIFESTS, paths.HELD, paths.PARTIAL)
+            for folder in (paths.HISTORY, paths.MANIFESTS, paths.HELD, paths.INPUTS, paths.PARTIAL)
         ]
 
     announcement = f"{paths.CONDEMNED}/{unique_id()}.json"

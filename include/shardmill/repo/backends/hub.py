@@ -44,7 +44,7 @@ class BranchingDestination(Destination):
 
     def write(self, update: Update, staging: Staging) -> None:
         base, commit = update.base, update.commit
-        edits = _shard_edits(update, staging) + _manifest_edits(update)
+        edits = _shard_edits(update, staging) + _manifest_edits(update) + _input_list_edits(update)
         if commit:
             edits += [Write(paths.commit(commit.id), commit.dump()), Write(paths.HEAD, update.sealed_head)]
         if commit or base.exists:
@@ -101,6 +101,13 @@ def _manifest_edits(update: Update) -> list[Edit]:
     old = dict(zip(old_paths, parallel_map(storage.read_if_there, old_paths), strict=True))
     edits: list[Edit] = [Delete(path) for path, data in old.items() if data is not None and path not in new]
     return edits + [Write(path, data) for path, data in new.items() if old.get(path) != data]
+
+
+def _input_list_edits(update: Update) -> list[Edit]:
+    """No list is deleted. The repo's history would keep it anyway, and a drop or a restore still needs it."""
+    stored = parallel_map(update.base.storage.read_if_there, update.input_lists)
+    pairs = zip(update.input_lists.items(), stored, strict=True)
+    return [Write(path, new.dump()) for (path, new), old in pairs if old != new.dump()]
 
 
 class BranchStaging(Staging):

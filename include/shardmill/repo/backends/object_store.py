@@ -13,8 +13,9 @@ from shardmill.metadata import paths
 from shardmill.metadata.card import About, render_card
 from shardmill.metadata.head import Head, files_name
 from shardmill.metadata.log_records import Commit
-from shardmill.metadata.manifest import Manifest, Shard
+from shardmill.metadata.manifest import Shard
 from shardmill.metadata.paths import CommitId, Note
+from shardmill.metadata.records import StoredRecord
 from shardmill.repo import head_file
 from shardmill.repo.backends.condemned import Condemned, condemned_files, forget_spent_announcements, sweep, take_back
 from shardmill.repo.destination import Destination, MissingShardsError, Update
@@ -48,12 +49,14 @@ class ObjectDestination(Destination):
         needed = [*update.manifests, *update.tagged]
         if commit:  # first, so that from now on `gc` spares what the commit names
             self.storage.write(paths.pending(commit.id), commit.dump())
-        staging.take_back(needed)
+        records: dict[str, StoredRecord] = {paths.manifest(one.partition, one.name): one for one in needed}
+        records |= update.input_lists
+        staging.take_back({*records, *(paths.held(shard.path) for manifest in needed for shard in manifest.shards)})
         if faults := staging.faults([shard for manifest in needed for shard in manifest.shards]):
             if commit:
                 self.storage.delete(paths.pending(commit.id))
             raise MissingShardsError(faults)
-        parallel_map(self._store_manifest, needed)
+        parallel_map(lambda path: self._store(path, records[path].dump()), records)
         if commit:
             self.storage.swap(paths.HEAD, update.sealed_head, update.base.version)
 
@@ -107,10 +110,9 @@ class ObjectDestination(Destination):
         forget_spent_announcements(self.storage)
         return deleted
 
-    def _store_manifest(self, manifest: Manifest) -> None:
-        path = paths.manifest(manifest.partition, manifest.name)
-        if self.storage.read_if_there(path) != manifest.dump():
-            self.storage.write(path, manifest.dump())
+    def _store(self, path: str, data: bytes) -> None:
+        if self.storage.read_if_there(path) != data:
+            self.storage.write(path, data)
 
     def _unsettled_commits(self, log: Log) -> list[Commit]:
         """Return the pending commits that have landed, and remove the records of those that never can."""
@@ -215,11 +217,9 @@ class ObjectStaging(Staging):
     def views(self) -> list[Storage]:
         return [self.storage]
 
-    def take_back(self, manifests: Sequence[Manifest]) -> None:
-        needed = {paths.manifest(manifest.partition, manifest.name) for manifest in manifests}
-        needed |= {paths.held(shard.path) for manifest in manifests for shard in manifest.shards}
-        if needed:
-            take_back(self.storage, needed)
+    def take_back(self, files: Collection[str]) -> None:
+        if files:
+            take_back(self.storage, files)
         self._condemned = set()
 
     def copies_in(self, folder: str) -> Copies:

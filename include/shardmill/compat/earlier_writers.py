@@ -1,0 +1,30 @@
+"""What formats 1 and 2 recorded of a partition's writer and of its pushed files, in today's terms."""
+
+from collections.abc import Iterable
+
+from shardmill.metadata.head import PartitionState, SplitSummary
+from shardmill.metadata.input_lists import InputId, picture_key, values_key
+from shardmill.metadata.log_records import Step
+from shardmill.metadata.manifest import Origin
+
+_MEDIA_DIGITS = 32  # of the digest of an image or a recording; that of a table's values is shorter
+
+
+def pushed_inputs(split: SplitSummary) -> list[InputId]:
+    """The head had a digest of each pushed table. Of media it had one of the whole split, and those of a few files."""
+    return [
+        InputId(place=picture_key(digest))
+        if len(digest) == _MEDIA_DIGITS
+        else InputId(file=values_key(digest), values=values_key(digest))
+        for digest in split.inputs
+    ]
+
+
+def earlier_origin(partition: str, state: PartitionState, steps: Iterable[Step]) -> Origin | None:
+    """Return the spec or the push that wrote a partition, unless the lineage and the log's steps leave that unknown."""
+    if state.lineage.spec:
+        return Origin(spec=state.lineage.spec)
+    for step in steps if state.lineage.counter else ():
+        if partition in step.partitions:
+            return Origin() if step.operation == "push" else None
+    return None

@@ -1,0 +1,175 @@
+"""What a run or a push wants its partition to hold, at each destination."""
+
+from collections.abc import Callable, Collection
+
+from shardmill.arrow import schemas
+from shardmill.errors import CheckError, DamagedError, SpecError
+from shardmill.metadata.manifest import Manifest, Origin, Part
+from shardmill.pipeline.drop_folder import lists_in
+from shardmill.pipeline.pushed_inputs import PushedInputs
+from shardmill.pipeline.run import Run
+from shardmill.repo.change import Change, Wanted
+from shardmill.repo.input_index import InputIndex
+from shardmill.repo.snapshot import Snapshot
+from shardmill.runtime.units import list_some
+
+
+class Publication(Change):
+    """Makes a run's partition exactly `made`, the manifest of its rows. The guards decide whether it may."""
+
+    operation = "run"
+
+    def __init__(self, run: Run, made: Manifest) -> None:
+        self._plan = run.plan
+        self._partition = run.plan.partition
+        self._staging = run.primary_staging
+        self._made = made
+        self.allow_new_columns = run.plan.settings.allow_new_columns
+        self.about = run.plan.about
+        self.is_request = run.plan.replace
+        self.origin = run.plan.origin
+        self.input_lists = list(run.plan.input_lists.values())
+
+    def spec_of(self, partition: str) -> str | None:
+        return self._plan.spec
+
+    def at_primary(self, primary: Snapshot) -> Wanted:
+        self._check_not_overtaken(primary)
+        self._check_inputs_still_free(primary)
+        new = self._with_sound_shards(primary)
+        return {self._partition: self._keeping(self._spared(primary), primary, new)}
+
+    def at_replica(self, replica: Snapshot, primary: Snapshot, wanted: Wanted, lagging: Collection[str]) -> Wanted:
+        """Return the primary's manifest, but with the splits that the replica is to keep as it has them."""
+        manifest, kept = wanted[self._partition], self._spared(replica)
+        if self._partition in lagging:
+            # What has changed at the primary since the plan is another writer's decision, which the replica follows.
+            planned_here, planned_there = self._plan.bases[str(replica.location)], next(iter(self._plan.bases.values()))
+            kept = {split for split in kept if planned_here.get(split) != planned_there.get(split)}
+        else:
+            self._check_not_overtaken(replica)
+        if manifest is None:  # dropped at the primary meanwhile
+            return {} if kept else {self._partition: None}
+        return {self._partition: self._keeping(kept, replica, manifest)}
+
+    def _is_ours(self, split: str) -> bool:
+        """Whether a split of the partition is this write's to change."""
+        return True
+
+    def _spared(self, snapshot: Snapshot) -> set[str]:
+        return {split for split in snapshot.head.contents_of(self._partition) if not self._is_ours(split)}
+
+    def _check_not_overtaken(self, snapshot: Snapshot) -> None:
+        """Of two runs with different rows, the first to publish wins."""
+        made = self._made.contents
+        present = snapshot.head.contents_of(self._partition)
+        planned = self._plan.bases[str(snapshot.location)]
+        ours = list(filter(self._is_ours, {*present, *planned, *made}))
+        has_changed = any(present.get(split) != planned.get(split) for split in ours)
+        if has_changed and any(present.get(split) != made.get(split) for split in ours):
+            raise CheckError(
+                f"{snapshot.location}: partition {self._partition} was changed by another run after this one was "
+                "planned, so this one has published nothing there. Start a new run if its rows should replace those."
+            )
+
+    def _check_inputs_still_free(self, primary: Snapshot) -> None:
+        """Of two runs that have chosen the same input from a drop folder, the first to publish gets it."""
+        seen = self._plan.seen_lists
+        if seen is None:
+            return
+        newer = {path.split("/")[-2] for path in lists_in(primary.head) - seen} - {self._partition}
+        keys = {key for inputs in self.input_lists for one in inputs.ids() for key in one} if newer else ()
+        if taken := InputIndex().find(primary, sorted(newer), keys):
+            raise CheckError(
+                f"{primary.location}: partition {taken[0].partition} has taken some of this run's inputs since it was "
+                "planned, so this one has published nothing. Start a new run, which leaves those out."
+            )
+
+    def _with_sound_shards(self, primary: Snapshot) -> Manifest:
+        """Return what was made, but with the stored shards of each split that has the same rows, if they are sound."""
+        made = self._made
+        same = dict(primary.head.contents_of(self._partition).items() & made.contents.items())
+        if not same or self._plan.force or made.chunks:  # receipts hold only with their own shards
+            return made
+        try:
+            stored = primary.manifest(self._partition)
+        except DamagedError:
+            return made
+        sound = [split for split in sorted(same) if not self._staging.faults(stored.splits[split].shards)]
+        has_lists = not primary.lost_input_lists(self._partition)
+        splits = dict(made.splits)
+        for split in sound:
+            old, origin = stored.splits[split], made.splits[split].origin
+            is_as_good = has_lists and self._is_as_good(old.origin)
+            splits[split] = old if is_as_good else old.model_copy(update={"origin": origin, "inputs": ()})
+        return made if splits == made.splits != stored.splits else stored.with_splits(splits)
+
+    def _is_as_good(self, stored: Origin | None) -> bool:
+        """Whether the same rows may keep the origin that they have, so that publishing them again changes nothing."""
+        if self._plan.seen_lists is not None:  # a drop folder must know the versions that it holds
+            return False
+        return stored is None or not self._plan.spec or stored.model_copy(update={"inputs": None}) == self.origin
+
+    def _keeping(self, kept: set[str], snapshot: Snapshot, new: Manifest) -> Manifest:
+        """Return `new`, with the `kept` splits as a destination has them."""
+        if not kept:
+            return new
+        try:
+            stored = snapshot.manifest(self._partition)
+        except DamagedError as error:
+            raise DamagedError(
+                f"{error.finding} This push would lose split {list_some(sorted(kept))}.",
+                "Sync the partition from another destination, or drop it and push each of its splits again.",
+            ) from None
+        splits = new.splits | {split: stored.splits[split] for split in sorted(kept)}
+        if splits == stored.splits:
+            return stored
+        if splits == new.splits:
+            return new
+        self._check_splits_agree(splits)
+        new.check_understood()
+        return stored.with_splits(splits)
+
+    def _check_splits_agree(self, splits: dict[str, Part]) -> None:
+        each_split = [schemas.unify(map(schemas.load, part.schemas), name, grow=True) for name, part in splits.items()]
+        where = f"partition {self._partition}, between its splits"
+        schemas.unify(reversed(each_split), where, self.allow_new_columns)
+
+
+class PushPublication(Publication):
+    """Changes only the splits that a push was given, and nothing at a destination that holds all its rows already."""
+
+    operation = "push"
+
+    def __init__(self, run: Run, made: Manifest, pushed: PushedInputs) -> None:
+        super().__init__(run, made)
+        self._pushed = pushed
+        self.may_double = run.plan.force
+
+    def at_primary(self, primary: Snapshot) -> Wanted:
+        if holders := self._pushed.partitions_holding(primary):
+            return {name: primary.manifest(name) for name in holders}
+        if self._plan.contents.keys() - self._made.splits.keys():  # nothing was made, since the rows were held
+            raise CheckError(f"{primary.location}: the partition that held these rows has just changed. Push again.")
+        return super().at_primary(primary)
+
+    def at_replica(self, replica: Snapshot, primary: Snapshot, wanted: Wanted, lagging: Collection[str]) -> Wanted:
+        holders = self._pushed.partitions_holding(replica)
+        if self._partition not in wanted and self._partition in replica.head.partitions:
+            holders = [self._partition]  # it is named after these very rows
+        if holders:
+            return {name: manifest for name, manifest in wanted.items() if name in holders and name in lagging}
+        if self._partition in wanted:
+            return super().at_replica(replica, primary, wanted, lagging)
+        if taken := [name for name in wanted if name not in lagging and name in replica.head.partitions]:
+            raise SpecError(
+                f"{primary.location} holds these rows in partition {taken[0]}, but {replica.location} has other rows "
+                "in that partition. Push to it by itself, or with another --partition."
+            )
+        return wanted
+
+    def _is_ours(self, split: str) -> bool:
+        return split in self._made.splits
+
+
+Publish = Callable[[Run, Manifest], Publication]

@@ -1,0 +1,91 @@
+"""Rows are destroyed only on request. This one guard sees what each commit would remove, at every destination."""
+
+import shlex
+from collections.abc import Collection
+
+from shardmill.compat.earlier_writers import earlier_origin
+from shardmill.errors import RemovalError
+from shardmill.metadata.head import Summary
+from shardmill.metadata.manifest import Origin
+from shardmill.repo.change import Proposal
+from shardmill.repo.lineage import descends_from
+from shardmill.repo.log import Log
+from shardmill.repo.snapshot import Snapshot
+from shardmill.runtime.units import counted, list_some
+
+_REPLACE = 'run it again with --replace ("Replace" in Airflow)'
+
+
+def check_removals(base: Snapshot, proposal: Proposal) -> None:
+    """Refuse to remove rows unasked, or to undo a drop by a copy. A copy that is merely behind follows its source."""
+    source = proposal.source and Log(proposal.source)
+    for partition, manifest in proposal.manifests.items():
+        before = base.head.state_of(partition)
+        if before.is_blank or partition in proposal.requested or (source and descends_from(source, partition, before)):
+            continue
+        after = Summary.of(manifest) if manifest else None
+        lost = [
+            split for split, content in before.contents.items() if not after or after.contents.get(split) != content
+        ]
+        if proposal.origin is None and (lost or (after and not before.summary)):
+            raise _copy_refused(base, proposal, partition)
+        if proposal.origin and lost:
+            check_writer(base, partition, lost, proposal.origin)
+            _check_rerun(base, partition, after, proposal.origin)
+
+
+def check_writer(base: Snapshot, partition: str, splits: Collection[str], origin: Origin) -> None:
+    """Only the spec that made these splits may replace them unasked. That is known before any rows are made."""
+    state = base.head.state_of(partition)
+    where = f"{base.location}: partition {partition}"
+    if splits and origin.spec is None:
+        raise RemovalError(
+            f"{where} already holds other rows in split {list_some(list(splits))}.",
+            "Pass --replace (replace=True) to replace them, or choose another partition.",
+        )
+    for split in splits:
+        recorded = base.head.partitions[partition].splits[split].origin
+        writer = recorded or earlier_origin(partition, state, Log(base).steps(skip_damage=True))
+        if writer and writer.spec != origin.spec:
+            who = f"another spec, {writer.spec}" if writer.spec else "a push"
+            raise RemovalError(
+                f"{where} holds the rows of {who}. Nothing was published.",
+                f"Give {origin.spec} a destination or a partition of its own or, if those rows should go, {_REPLACE}.",
+            )
+
+
+def _check_rerun(base: Snapshot, partition: str, after: Summary | None, origin: Origin) -> None:
+    """A spec may correct its own partition, unless the new rows look like an accident or could change sides."""
+    before = base.head.partitions[partition]
+    old_rows, new_rows = before.totals.rows, after.totals.rows if after else 0
+    condition = "If the input is complete"
+    if 2 * new_rows < old_rows:
+        finding = f"has {counted(old_rows, 'row')}, and this run made {new_rows:,}"
+    elif gone := sorted(before.splits.keys() - (after.splits.keys() if after else set())):
+        finding = f"has rows in split {list_some(gone)}, and this run made none"
+    elif origin.split_rule.is_by_position:
+        finding = "is split by position, and this run made other rows, so some may move from one split to another"
+        condition = "Set `split_by` to a column that identifies a row, and each stays on its side. To go on as it is"
+    else:
+        return
+    raise RemovalError(
+        f"{base.location}: partition {partition} {finding}. Nothing was published.",
+        f"{condition}, {_REPLACE}; the finished chunks are kept.",
+    )
+
+
+def _copy_refused(base: Snapshot, proposal: Proposal, partition: str) -> RemovalError:
+    where = f"{base.location}: partition {partition}"
+    if proposal.operation == "pull":
+        drop = shlex.join(["shardmill", "drop", str(base.location), "--partition", partition])
+        return RemovalError(
+            f"{where} has rows that `pull` did not write.", f"Pull into another folder, or first run `{drop}`."
+        )
+    source = str(proposal.source and proposal.source.location)
+    is_dropped = partition not in base.head.partitions
+    finding = "was dropped there" if is_dropped else f"has other rows than {source}, and is not known to be older"
+    command = shlex.join(["shardmill", "sync", source, str(base.location), "--partition", partition])
+    return RemovalError(
+        f"{where} {finding}.",
+        f"To overwrite it, run `{command}`. To leave it as it is, name the other partitions with --partition.",
+    )
