@@ -125,6 +125,11 @@ def test_a_nightly_run_a_backfill_and_a_typed_partition_each_reach_both_kinds_of
     expect(yesterday, "2026-01-04", "2026-01-05", "2026-01-06", "v1")
     assert airflow.api("GET", "importErrors")["import_errors"] == []
 
+    dates = {"from_date": "2026-02-01T00:00Z", "to_date": "2026-02-01T23:59Z"}
+    airflow.api("POST", "backfills", dag_id="nightly", dag_run_conf={"partition": "v2"}, **dates)
+    assert [run["state"] for run in airflow.finished("nightly", 6, 120)].count("failed") == 1
+    assert "would send every one of its dates to partition v2" in errors(airflow, "nightly", "plan")[0]
+
 
 def test_a_group_runs_between_the_users_tasks_and_calls_their_failure_callback(airflow):
     from tests.e2e.stack import until

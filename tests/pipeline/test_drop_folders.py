@@ -206,6 +206,15 @@ def test_a_lost_list_of_inputs_is_found_stops_the_night_and_is_mended(cli, night
     assert nightly.run(DAYS[1]).rows == 0 and cli.json("verify", place.location)["ok"]
 
 
+def test_the_inputs_are_still_known_when_head_and_log_are_rebuilt_from_the_shards(project, folder):
+    deliver(project.spec(folder, source={"files": "in/*.csv"}), a=1).run(DAYS[0])
+    shutil.rmtree(folder.root / "_shardmill/log")
+    folder.put("_shardmill/head.json", None)
+    assert shardmill.Repository(folder.location).verify(repair=True).ok
+    deliver(project, b=2).run(DAYS[1])
+    assert held(folder) == {DAYS[0]: [1], DAYS[1]: [2]}
+
+
 def test_gc_keeps_the_lists_that_a_snapshot_needs_and_no_other(nightly, place):
     repository = shardmill.Repository(place.location)
     repository.tag("first")

@@ -176,10 +176,10 @@ def test_any_history_of_edits_and_crashes_ends_with_the_rows_of_the_files(projec
         files = {name: value for name, value in (files | edits).items() if value is not None}
         project.items(folder, per_chunk=choice.randint(1, 3), incremental=choice.random() < 0.9).files(**edits)
         try:
-            project.upstream(fail_at_item=f"f{choice.randrange(15)}").run("p")
+            project.upstream(fail_at_item=f"f{choice.randrange(15)}").run("p", replace=True)
         except ShardmillError as error:
             assert "upstream service is down" in str(error)
         else:
             assert sorted(ids(folder)) == sorted(folder.globbed()) == sorted(files.values())
-    project.upstream().run("p")
+    project.upstream().run("p", replace=True)
     assert sorted(ids(folder)) == sorted(files.values()) and shardmill.Repository(folder.location).verify().ok

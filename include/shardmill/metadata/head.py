@@ -193,6 +193,10 @@ class Head(StoredRecord):
     def state_of(self, partition: str) -> PartitionState:
         return PartitionState(summary=self.partitions.get(partition), lineage=self.lineages.get(partition, Lineage()))
 
+    def states(self) -> dict[str, PartitionState]:
+        """Return the state of each partition, the dropped ones too."""
+        return {name: self.state_of(name) for name in sorted({*self.partitions, *self.lineages})}
+
     def manifest_of(self, partition: str) -> str | None:
         """Return the name of a partition's manifest, or None if there is no such partition."""
         return self.partitions[partition].manifest if partition in self.partitions else None

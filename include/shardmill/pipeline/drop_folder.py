@@ -40,8 +40,7 @@ class DropFolder:
 
     def has_delivered(self) -> bool:
         """Whether the spec has ever found inputs. Until then, an empty folder is more likely a wrong one."""
-        head = self.snapshot.head
-        states = map(head.state_of, head.lineages)
+        states = self.snapshot.head.states().values()
         return any(state.lineage.spec == self.spec.name and state.input_lists for state in states)
 
     def take(self, inputs: Sequence[Input] | Sequence[Listed]) -> list[bool]:
@@ -71,7 +70,7 @@ class DropFolder:
         return []
 
     def _held_by_others(self, inputs: Sequence[Input] | Sequence[Listed], ids: Sequence[InputId]) -> list[Held]:
-        others = [name for name in self.snapshot.head.lineages if name != self.partition]
+        others = [name for name in self.snapshot.head.states() if name != self.partition]
         held = InputIndex().find(self.snapshot, others, {key for one in ids for key in one})
         if self.spec.incremental:
             members = [one if isinstance(one, Input) else one.frozen for one in inputs]
@@ -125,4 +124,4 @@ def _match(ids: Sequence[InputId], held: Sequence[Held]) -> tuple[dict[int, str]
 
 def lists_in(head: Head) -> set[str]:
     """Return the path of each list of inputs that a head names."""
-    return {paths.input_list(one, name) for one in head.lineages for name in head.state_of(one).input_lists}
+    return {paths.input_list(one, name) for one, state in head.states().items() for name in state.input_lists}

@@ -95,6 +95,7 @@ class Transaction:
         """Give the one destination what `choose` takes of another's partitions. Downloads in `folder` can resume."""
         (key,) = self.destinations
         self._check_no_obstacles()
+        self._check_audiences()
         return self._copy_to(key, read_source, partitions, choose, folder)
 
     def repair(self, choice: str | None = None) -> dict[str, list[str]]:

@@ -103,7 +103,7 @@ def _audit_current(snapshot: Snapshot, deep: bool, progress: Listener) -> Audit:
         for shard in waiting
     ]
     damage += _shard_damage(storage, [shard for shard in shards if shard not in waiting], listing, deep, progress)
-    recorded = list(snapshot.head.lineages)
+    recorded = list(snapshot.head.states())
     for partition, lost in zip(recorded, parallel_map(snapshot.lost_input_lists, recorded), strict=True):
         damage += [_Damage(partition, _clause(snapshot.lost_list_error(partition, name))) for name in lost]
     if not _card_is_current(snapshot):

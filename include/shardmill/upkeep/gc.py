@@ -121,7 +121,7 @@ def _garbage(destination: Destination, files: Sequence[Entry], cutoff: float) ->
     owners = {entry: match[1] or match[2] for entry in files if (match := _OF_A_PARTITION.fullmatch(entry.path))}
     candidates = {entry: partition for entry, partition in owners.items() if partition not in in_work}
     needed = _needed_manifests(log, pending, cutoff)
-    states = [(name, snapshot.head.state_of(name)) for name in snapshot.head.lineages]
+    states = list(snapshot.head.states().items())
     states += [(name, change.after) for commit in pending for name, change in commit.partitions.items()]
     kept = {paths.manifest(*key) for key in needed}
     kept |= {paths.input_list(partition, name) for partition, state in states for name in state.input_lists}
