@@ -54,6 +54,16 @@ def test_each_night_takes_what_is_new_and_a_night_without_is_recorded(nightly, p
     assert shardmill.Repository(place.location).verify(deep=True).ok
 
 
+def test_empty_nights_do_not_make_the_nights_with_rows_look_unusual(project, folder):
+    project.spec(folder, source={"files": "in/*.csv"})
+    for number, day in enumerate(DAYS[:10]):
+        if number % 3 == 0:
+            deliver(project, **{day: number})
+        project.run(day)
+    unusual = [one.partitions for one in shardmill.Repository(project.path).status().attention]
+    assert sorted(unusual) == [(day,) for number, day in enumerate(DAYS[:10]) if number % 3]
+
+
 def test_a_name_that_is_no_period_is_refused_with_nothing_new_unless_inputs_may_repeat(nightly, place):
     head = place.head()
     with pytest.raises(SpecError, match=f"no new input for partition v2.*{DAYS[0]}.*`source.repeat_inputs: true`"):

@@ -31,7 +31,7 @@ def test_a_rerun_with_at_least_half_the_rows_needs_no_flag(project, place):
 
 def test_a_rerun_with_fewer_than_half_the_rows_is_refused_and_replace_makes_no_chunk_again(cli, project, place):
     project.spec(place, copy := place.another(), chunks=2).run(DAY, range(5000), range(5000, 10_000))
-    with refused("has 10,000 rows, and this run made 3. Nothing was published.*--replace", place, copy):
+    with refused(f"{place.location}: partition {DAY} has 10,000 rows, and this run made 3.*--replace", place, copy):
         project.run(DAY, [1, 2], [3])
     project.calls()
 

@@ -84,7 +84,7 @@ def _split_rules(subject: Subject) -> Iterator[Finding]:
 def _unusual(head: Head, checks: Checks) -> Iterator[tuple[str, str]]:
     """Yield each partition of a period that is far from the median of its neighbours, with a sentence on it."""
     totals = {name: summary.totals for name, summary in head.partitions.items() if period_of(name)}
-    finder = OutlierFinder(totals)
+    finder = OutlierFinder({name: own for name, own in totals.items() if own.rows})
     for name, own in totals.items():
         ratio_factor = checks.max_ratio_factor or (_RATIO_FACTOR if own.raw >= _LEAST_RAW_BYTES else None)
         outlier = finder.find(name, own, checks.max_rows_factor or _ROWS_FACTOR, ratio_factor)

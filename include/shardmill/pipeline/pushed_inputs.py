@@ -110,7 +110,7 @@ class PushedInputs:
         if len(holders) == len(self.inputs):
             return SpecError(
                 f"{snapshot.location}: these rows are already published, and would be doubled: {named}.",
-                f"To move them to partition {self.partition}, drop that one first. {_FORCE}",
+                f"Without --partition, this push changes nothing. {_FORCE}",
             )
         return SpecError(
             f"{snapshot.location}: some of these files are already published, and would be doubled: {named}.",

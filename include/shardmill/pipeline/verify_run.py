@@ -120,7 +120,8 @@ def _warnings(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt]) -
         if types.is_nested(kind) and "map<" in str(kind)
     ]
     if not manifest.shards:
-        warnings.append(f"Partition {plan.partition} has no rows.")
+        reason = ", since the drop folder has nothing new" if plan.spec and plan.may_be_empty else ""
+        warnings.append(f"Partition {plan.partition} has no rows{reason}.")
     elif len(plan.settings.splits) > 1 and (empty := sorted(plan.settings.splits.keys() - manifest.splits.keys())):
         warnings.append(f"Split {list_some(empty)} gets no rows in partition {plan.partition}.")
     too_large = commit_size_warning(plan, receipts.values())

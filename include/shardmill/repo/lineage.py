@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 
@@ -130,18 +131,19 @@ def compare(primary: Snapshot, replica: Snapshot) -> list[Difference]:
     return found
 
 
-def _twins(ours: Snapshot, theirs: Snapshot) -> list[str]:
-    """Return the partitions that only one of two has, where the other holds the same inputs under another name."""
-    only_ours = sorted(ours.head.partitions.keys() - theirs.head.partitions.keys())
-    only_theirs = sorted(theirs.head.partitions.keys() - ours.head.partitions.keys())
-    if not only_ours or not only_theirs:
-        return []
+def _twins(first: Snapshot, second: Snapshot) -> list[str]:
+    """Return each partition that only one of two has, with those in which the other holds some of the same inputs."""
     index = InputIndex()
-    try:
-        pairs = partitions_sharing(index.find(ours, only_ours), index.find(theirs, only_theirs))
-    except (DamagedError, ExpiredError):  # the audit of that destination says so
-        return []
-    return sorted({name for pair in pairs for name in pair})
+    names: set[str] = set()
+    for ours, theirs in ((first, second), (second, first)):
+        only_ours = sorted(ours.head.partitions.keys() - theirs.head.partitions.keys())
+        others = [
+            name for name in theirs.head.partitions if theirs.head.contents_of(name) != ours.head.contents_of(name)
+        ]
+        with suppress(DamagedError, ExpiredError):  # the audit of that destination says so
+            if only_ours and others:
+                names.update(*partitions_sharing(index.find(ours, only_ours), index.find(theirs, others)))
+    return sorted(names)
 
 
 def _advice_for_lag(behind: Snapshot, ahead: Snapshot, partitions: Sequence[str]) -> list[Difference]:

@@ -172,6 +172,7 @@ class Transaction:
 def _decide(change: Change, replicas: Mapping[str, Snapshot], primary: Snapshot) -> Proposal:
     """Decide at the primary, and try the decision on each replica. Those were read first, so none looks ahead."""
     wanted = change.at_primary(primary)
+    check_proposal(primary, change.propose(wanted, {}))  # first, so that a refusal names the primary
     history = Log(primary)
     overruled: dict[str, list[PartitionState]] = {name: [] for name in wanted}
     for replica in replicas.values():
