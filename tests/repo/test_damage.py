@@ -529,3 +529,18 @@ def test_verify_names_the_destination_that_can_mend_a_shard(cli, project, gcs, h
     gcs.put(min(gcs.shards()), None)
     assert cli.follow(cli.error("verify", project.path)) == 1
     assert gcs.shards() == hub.shards()
+
+
+def test_a_drop_of_the_last_partition_is_not_undone_by_sync_after_its_log_was_lost(folder):
+    shardmill.push({"id": [1]}, [folder.location, (copy := folder.another()).location], "a")
+    shards = folder.shards()
+    repository = shardmill.Repository(folder.location)
+    repository.drop("a")
+    empty = repository.log(1)[0].snapshot
+    records = [path for path in folder.files() if "/log/" in path or path.endswith("head.json")]
+    for path, data in (shards | dict.fromkeys(records, b"")).items():  # as if the drop had died before it moved them
+        folder.put(path, data)
+
+    repository.verify(repair=True, snapshot=empty)
+    with pytest.raises(ShardmillError, match="partition a was dropped there"):
+        shardmill.Repository(copy.location).sync(folder.location)

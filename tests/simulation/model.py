@@ -47,6 +47,11 @@ def named(partitions):
     return {name: splits for name, splits in partitions.items() if not name.startswith("push-")}
 
 
+def with_rows(partitions):
+    """Without the empty nights, of which nothing is left once their records are lost."""
+    return {name: splits for name, splits in partitions.items() if splits}
+
+
 def held(path):
     return "_shardmill/held" + path.removeprefix("data").replace(".parquet", ".held")
 
@@ -145,12 +150,12 @@ class Model:
 
     def _lost_branch_to_twin(self, actor):
         """Two attempts at one plan share a branch on the Hub, and the first to end removes it."""
-        same_rows = [
-            other
-            for other in self._actors
-            if getattr(other.operation, "rows", 0) == getattr(actor.operation, "rows", 1)
-        ]
-        has_twin = any(other is not actor and other.ended > actor.started for other in same_rows)
+
+        def plan_of(one):
+            return one.operation.partition if isinstance(one.operation, Night) else getattr(one.operation, "rows", one)
+
+        twins = [other for other in self._actors if other is not actor and plan_of(other) == plan_of(actor)]
+        has_twin = any(other.ended > actor.started for other in twins)
         return has_twin and re.search("mem://commits-. does not hold what was sent", str(actor.error))
 
     def _note_head(self, disk):
@@ -284,7 +289,8 @@ class Model:
         require(not taken & held, "an input belongs to one partition", after)
 
     def _check_repair(self, disk, before, after):
-        require(after.rows == before.rows, "a repair loses no rows and brings none back", (before.rows, after.rows))
+        is_same = with_rows(after.rows) == with_rows(before.rows)
+        require(is_same, "a repair loses no rows and brings none back", (before.rows, after.rows))
         damage = self.damage[disk]
         kept = {name: after.tags.get(name) for name in damage.certain_tags}
         require(kept == damage.certain_tags, "a repair keeps the tags that sound records name", after.tags)

@@ -15,7 +15,7 @@ from shardmill import Repository, locations
 from tests.simulation import memory
 from tests.simulation.damage import HEAD, damage
 from tests.simulation.memory import Disk, Memory
-from tests.simulation.model import Model, Violation, require
+from tests.simulation.model import Model, Violation, require, with_rows
 from tests.simulation.operations import Drop, Gc, Night, Push, Read, Repair, Restore, Run, Sync, Tag, urls
 from tests.simulation.scheduler import Hazards, InlineExecutor, Scheduler
 from tests.support.places import Folder, parquet_bytes
@@ -184,6 +184,8 @@ class Schedule:
         has_order = has_one_history and not self._model.damage  # a lost record takes its lineages with it
         if has_one_history and not any("would double them" in problem for problem in problems):
             rows = [head.rows for head in self._current()[: 2 if has_order or not problems else 1]]
+            if self._model.damage:
+                rows, decided = list(map(with_rows, rows)), with_rows(decided)
             require(rows == [decided] * len(rows), "advice keeps the newest rows", problems)
         left_to_the_user = "would double them" if has_order else "would double them|neither copy is known"
         undecidable = [problem for problem in problems if re.search(left_to_the_user, problem)]

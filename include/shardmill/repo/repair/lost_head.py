@@ -10,7 +10,7 @@ from shardmill.metadata import paths
 from shardmill.metadata.head import EMPTY, Head, PartitionState, Summary, files_name
 from shardmill.metadata.log_records import Commit
 from shardmill.metadata.manifest import Manifest
-from shardmill.repo.repair.salvage import OPERATION, Salvage, shard_paths, states_of, successor, undo
+from shardmill.repo.repair.salvage import OPERATION, Salvage, shard_paths, successor, undo
 from shardmill.runtime.units import counted, list_some
 
 _MOST_SHOWN = 12  # of the options that no record vouches for
@@ -72,9 +72,10 @@ class LostHead:
             unlogged = map(self._unlogged, self._alternatives(from_data))
             options = _distinct([*pending, *unlogged])
 
-        if chosen := next((option for option in (*options, *vouched) if option.head.snapshot == choice), None):
+        on_record = self._pending if self._unexplained else vouched  # else lost commits may have led there again
+        if chosen := next((option for option in (*options, *on_record) if option.head.snapshot == choice), None):
             return chosen
-        if found := self._salvage.find(choice, states_of(self.certain), None) if choice else None:
+        if found := self._salvage.find(choice, self.certain.states(), None) if choice else None:
             return self._unlogged(found)
         raise self._question(options)
 
@@ -153,13 +154,13 @@ class LostHead:
         unsettled = [commit for commit in salvage.commits if commit.id in salvage.pending_ids]
         unsettled += [option.pending] if option.pending else []
         moving = {name for commit in unsettled for name in (*commit.partitions, *(commit.base or EMPTY).partitions)}
-        in_data = salvage.as_in_data(states_of(option.head))
+        in_data = salvage.as_in_data(option.head.states())
         return all(state.manifest == option.head.manifest_of(name) or name in moving for name, state in in_data.items())
 
     def _from_data(self) -> Head:
         """Return the certain head, changed to hold what `data/` holds."""
         salvage = self._salvage
-        states = salvage.as_in_data(states_of(self.certain))
+        states = salvage.as_in_data(self.certain.states())
         unmatched = []
         for name in sorted({*salvage.in_data, *salvage.manifests}):
             state, present = states.get(name, PartitionState()), salvage.in_data.get(name, set())
@@ -229,7 +230,7 @@ class LostHead:
 
     def _unlogged(self, head: Head) -> Option:
         """Return the option that commits without a record led from the certain head to this one."""
-        return Option(self._salvage.with_unknown_order(head, states_of(self.certain)), self.certain)
+        return Option(self._salvage.with_unknown_order(head, self.certain.states()), self.certain)
 
     def _question(self, options: Sequence[Option]) -> CannotRebuildError:
         location = self._salvage.snapshot.location

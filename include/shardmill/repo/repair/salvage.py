@@ -79,11 +79,11 @@ class Salvage:
     def head_after(self, segment: CommitRun, hint: Head | None = None) -> Head | None:
         """Return the head, without tags, that a segment led to. `hint` is a later one; without it, `data/` serves."""
         commits = _oldest_first([segment, *self.segments_below(_gap_below(segment))])
-        known = states_of(commits[0].base or EMPTY)
+        known = (commits[0].base or EMPTY).states()
         for commit in commits:
             known |= {name: change.after for name, change in commit.partitions.items()}
         fixed = {name for commit in segment for name in commit.partitions}
-        head = self.find(segment[0].snapshot, known, states_of(hint) if hint else None, fixed)
+        head = self.find(segment[0].snapshot, known, hint.states() if hint else None, fixed)
         if head and hint is None and _count_unreadable(commits) > 1:
             head = self.with_unknown_order(head, known, fixed)
         return head.at_commit(segment[0].id) if head else None
@@ -117,7 +117,7 @@ class Salvage:
 
         As a record's `earlier`, they keep a tagged snapshot in the log when its own record is lost.
         """
-        found = [self.find(snapshot, states_of(start), states_of(hint)) for snapshot in sorted(snapshots)]
+        found = [self.find(snapshot, start.states(), hint.states()) for snapshot in sorted(snapshots)]
         return tuple(step for head in found if head for step in (_step(head, start), _step(start, head)))
 
     def tags_of_record(self, head: Head) -> dict[str, str | None]:
@@ -232,10 +232,6 @@ class Salvage:
                 self.recalled.append(commit)
                 return commit
         return None
-
-
-def states_of(head: Head) -> dict[str, PartitionState]:
-    return {name: head.state_of(name) for name in sorted({*head.partitions, *head.lineages})}
 
 
 def successor(state: PartitionState, summary: Summary | None) -> PartitionState:
