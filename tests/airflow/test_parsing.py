@@ -76,3 +76,32 @@ print(heavy & (set(sys.modules) - before))
         == "set()"
     )
     assert gcs.server.requests == hub.server.requests == []
+
+
+def test_every_timetable_with_a_clock_shows_whether_it_fires_twice_a_day(home, airflow, folder):
+    spec = str(home.specs / f"{counter(home, folder, 'timed')}.yaml")
+    fires_twice = {
+        "'@daily'": False,
+        "relativedelta(months=1)": False,
+        "[Asset('a')]": False,
+        "CronDataIntervalTimetable('@hourly', 'UTC')": True,
+        "MultipleCronTriggerTimetable('0 1 * * *', '0 2 * * *', timezone='UTC')": True,
+        "AssetOrTimeSchedule(timetable=CronTriggerTimetable('@hourly', timezone='UTC'), assets=[Asset('a')])": True,
+        "EventsTimetable([pendulum.datetime(2026, 1, 5, 1), pendulum.datetime(2026, 1, 5, 2)])": True,
+        "'@continuous'": True,
+    }
+    found = airflow(f"""
+import pathlib, pendulum, shardmill
+from airflow.sdk import *
+from dateutil.relativedelta import relativedelta
+from shardmill.spec import load_spec
+from shardmill_airflow.runs import check_timetable
+result = []
+for schedule in [{", ".join(fires_twice)}]:
+    try:
+        check_timetable(load_spec(pathlib.Path({spec!r})), DAG("d", schedule=schedule, max_active_runs=1), "2026-01-05")
+        result.append(False)
+    except shardmill.ShardmillError:
+        result.append(True)
+""")
+    assert found == list(fires_twice.values())

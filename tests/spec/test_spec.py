@@ -93,3 +93,19 @@ def test_the_partition_is_the_day_in_the_specs_time_zone_plus_its_offset(load):
     assert spec.partition(None, dt.datetime(2026, 1, 5, 20, tzinfo=dt.UTC)) == "2026-01-05"
     assert spec.partition(None, dt.date(2026, 1, 1)) == "2025-12-31"
     assert spec.partition("v1", dt.date(2026, 1, 1)) == "v1"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"source": {"files": "in", "media_root": "gs://b/pictures"}}, "expected a folder on this machine"),
+        (
+            {"source": {"files": "in", "wait": {"timeout": "1h", "then": "fail", "marker": "_OK", "still_for": "1m"}}},
+            "either `marker` or `still_for`",
+        ),
+        ({"refresh": True, "splits": {"train": 0.9, "test": 0.1}}, "several splits need `split_by`"),
+    ],
+)
+def test_keys_that_could_not_work_together_are_refused(project, folder, keys, message):
+    with pytest.raises(ShardmillError, match=message):
+        load_spec(project.spec(folder, **keys).path)
