@@ -192,3 +192,16 @@ def test_the_receipts_of_an_incremental_dataset_tell_a_night_what_is_new(release
     write(tmp_path / "in/2.txt", "2")
     shardmill.run("spec.yaml", "2026-01-06")
     assert shardmill.load("dataset").to_table()["id"].to_pylist() == [10, 20]
+
+
+def test_a_folder_that_was_published_whole_each_night_becomes_a_drop_folder_as_the_changelog_says(release, tmp_path):
+    write(tmp_path / "spec.yaml", "name: a\nsource: {files: 'in/*.csv'}\ndestinations: {main: dataset}\n")
+    for day in (5, 6):
+        write(tmp_path / f"in/{day}.csv", f"id\n{day}\n")
+        release(2, f'shardmill.run("spec.yaml", "2026-01-0{day}")')
+
+    shardmill.Repository("spec.yaml").drop("2026-01-05")
+    shardmill.run("spec.yaml", "2026-01-06")
+    write(tmp_path / "in/7.csv", "id\n7\n")
+    shardmill.run("spec.yaml", "2026-01-07")
+    assert shardmill.load("dataset").to_table()["id"].to_pylist() == [5, 6, 7]
