@@ -43,6 +43,11 @@ def generate(chunk):
 """
 
 
+def command(words):
+    """Return code that runs the command line, which is all that format 1 had for specs and files."""
+    return f"from shardmill.cli import app\napp({words.split()!r}, standalone_mode=False)\n"
+
+
 def tensor_of(ids):
     return (ids[:, None, None] + np.arange(6).reshape(2, 3) / 8).astype("f4")
 
@@ -147,7 +152,7 @@ def test_nights_backfills_and_reruns_on_an_earlier_dataset_need_no_flag(release,
     write(tmp_path / "make.py", "def generate(chunk): yield {'id': range(chunk.params['rows'])}")
     source = "{python: 'make.py:generate', params: {rows: 100}}"
     write(tmp_path / "spec.yaml", f"name: a\nsource: {source}\ndestinations: {{main: dataset, copy: copy}}\n")
-    release(format, 'for day in "56": shardmill.run("spec.yaml", f"2026-01-0{day}")')
+    release(format, "".join(command(f"run spec.yaml --partition 2026-01-0{day}") for day in "56"))
 
     assert not shardmill.run("spec.yaml", "2026-01-06").changed
     with pytest.raises(RemovalError, match="has 100 rows, and this run made 3"):
@@ -174,7 +179,7 @@ def test_format_2_says_whose_rows_a_partition_has(release, tmp_path):
 def test_the_files_that_an_earlier_release_pushed_are_still_known(release, tmp_path, format, suffix):
     for number in range(2):
         write(tmp_path / f"in/{number}.{suffix}", f"id\n{number}\n")
-    release(format, 'shardmill.push("in", "dataset", "first")')
+    release(format, command("push in --to dataset --partition first"))
     assert not shardmill.push("in", "dataset").changed
 
     write(tmp_path / f"in/2.{suffix}", "id\n2\n")
