@@ -88,9 +88,9 @@ def repair_gives_up_the_records_below_a_gap(monkeypatch):
 @pytest.mark.parametrize(
     ("remove_guard", "kinds", "broken_rule", "first_seed"),
     [
-        (gc_deletes_what_it_first_listed, ["push", "gc"], "the head is whole", 0),
-        (sync_copies_what_it_first_read, ["run", "drop", "sync"], "a copy is never stale", 0),
-        (a_drop_passes_over_a_replica_that_lacks_the_partition, ["run", "drop"], "destinations agree: ({}, {'a'", 390),
+        (gc_deletes_what_it_first_listed, ["push", "gc"], "the head is whole", 160),
+        (sync_copies_what_it_first_read, ["run", "drop", "sync"], "a copy is never stale", 417),
+        (a_drop_passes_over_a_replica_that_lacks_the_partition, ["run", "drop"], "destinations agree: ({}, {'a'", 885),
         (
             repair_believes_data_without_asking,
             ["push", "drop", "repair"],
@@ -98,7 +98,7 @@ def repair_gives_up_the_records_below_a_gap(monkeypatch):
             0,
         ),
         (nothing_guards_removals, ["run"], "rows are destroyed only on request", 0),
-        (nothing_guards_removals, ["push", "sync"], "rows are destroyed only on request", 0),
+        (nothing_guards_removals, ["push", "sync"], "rows are destroyed only on request", 225),
         (a_night_trusts_its_plan, ["night"], "an input belongs to one partition", 0),
         (repair_passes_over_pending_records, ["push", "drop", "repair"], "a repair loses no rows", 0),
         (repair_gives_up_the_records_below_a_gap, ["push", "tag", "repair"], "a repair uses every sound record", 0),
