@@ -43,7 +43,7 @@ class DropFolder:
         states = self.snapshot.head.states().values()
         return any(state.lineage.spec == self.spec.name and state.input_lists for state in states)
 
-    def take(self, inputs: Sequence[Input] | Sequence[Listed]) -> list[bool]:
+    def choose(self, inputs: Sequence[Input] | Sequence[Listed]) -> list[bool]:
         """Say of each input whether it is this partition's: new, or held by it already. A plain value always is."""
         ids = [one.id or InputId() for one in inputs]
         own = self._own_inputs()

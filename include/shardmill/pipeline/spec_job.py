@@ -101,7 +101,7 @@ class _Lister:
         listing = find_items(settings, self.partition, params, self.worker, self.is_trial, self._may_be_empty)
         are_plain_values = listing.items and not any(item.id for item in listing.items)
         drop_folder = None if listing.is_by_partition or are_plain_values else self.drop_folder
-        items = list(compress(listing.items, drop_folder.take(listing.items))) if drop_folder else listing.items
+        items = list(compress(listing.items, drop_folder.choose(listing.items))) if drop_folder else listing.items
         if not items:
             return _Intake(None, drop_folder=drop_folder)
         frozen = Items.of([item.frozen for item in items], settings.items_per_chunk, settings.connection, listing.root)
@@ -122,7 +122,7 @@ class _Lister:
 
         files = media.files if media else listed
         if drop_folder:
-            files = list(compress(files, drop_folder.take(files)))
+            files = list(compress(files, drop_folder.choose(files)))
         if drop_folder and not files:
             return _Intake(None, drop_folder=drop_folder)
         ids = self._own([file.id for file in files], drop_folder)
