@@ -393,4 +393,4 @@ def test_params_arrive_exactly_and_in_their_declared_types(home, airflow, folder
     assert ids(folder, column="params") == [repr(declared | expected)]
 
     assert ["plan", "failed", 1, None] in airflow.run(name, partition="a", param_seed="1.5")["tasks"]
-    assert "param `seed`: expected an integer, as the spec has, found '1.5'" in airflow.log
+    assert "param `seed`: expected an integer, as the spec has, found 1.5" in airflow.log
