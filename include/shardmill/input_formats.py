@@ -22,6 +22,7 @@ FORMATS = {
     "parquet": FormatEntry("parquet pq", "parquet_files:ParquetFormat", may_be_empty=True),
     "arrow": FormatEntry("arrow arrows feather ipc", "arrow_files:ArrowFormat", may_be_empty=True),
     "json": FormatEntry("json jsonl ndjson", "json_files:JsonFormat"),
+    "jsonl": FormatEntry("", "json_files:JsonFormat"),  # says that even a file's only line is one row
     "csv": FormatEntry("csv tsv", "csv_files:CsvFormat"),
     "npy": FormatEntry("npy", "numpy_files:NpyFormat"),
     "npz": FormatEntry("npz", "numpy_files:NpzFormat"),

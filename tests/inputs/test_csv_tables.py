@@ -36,6 +36,8 @@ def read(cli, folder, tmp_path):
         "sep=;\n" + SEMICOLONS,
         "\n" + CLEAN.replace("\n", "\n\n") + ",,,\n",
         "Sales report\n\n" + CLEAN,
+        "Sales report\n" + CLEAN,
+        "# made by a script\n" + CLEAN,
         "Sales report,,,\nJanuary,,,\n,,,\n" + CLEAN,
         CLEAN.replace("\n", ",,\n"),
         CLEAN.replace(",1.5,", ", 1.5 ,").replace("zip,", " zip ,"),
@@ -51,6 +53,12 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(read, text):
     [
         (CLEAN.encode("cp1252"), "is not utf-8 text", ["--encoding", "cp1252"]),
         (CLEAN.encode("utf-16"), "Set `encoding`", ["--encoding", "utf-16"]),
+        (
+            CLEAN.replace("€", "").encode("utf-16-le"),
+            "`encoding`",
+            ["--encoding", "utf-16-le", "--rename", "prix=prix €"],
+        ),
+        (CLEAN.replace("\n10", "\n,,,\n10"), "line 3: this row is empty", ["--empty-rows", "skip"]),
         (
             SEMICOLONS.replace(";", "\t"),
             'line 2: "1,5" in column "prix €" can be read in more than one way',
@@ -130,5 +138,21 @@ def test_a_bad_row_gives_file_and_line_and_publishes_nothing(read, folder, row, 
     assert folder.files() == {}
 
 
-def test_one_column_with_a_stray_comma_is_not_mistaken_for_a_title(read):
-    assert "line 3: expected 1 fields" in read("name\nAda\nSmith, J\nLee, K\n")
+def test_a_title_that_nothing_sets_apart_may_be_the_header_of_one_column(read, folder):
+    text = "address\nMain St, Springfield, USA\n12 High St, Oxford, UK\n"
+    assert "line 1: this may be a title" in read(text) and "set `skip_rows` to 1" in read(text)
+    assert read(text, "--delimiter", "|") == {"address": text.splitlines()[1:]}
+
+
+def test_a_title_above_words_is_skipped_when_asked(read):
+    assert "set `skip_rows` to 1" in read(text := "People\nname,city\nAda,London\n")
+    assert read(text, "--skip-rows", "1") == {"name": ["Ada"], "city": ["London"]}
+
+
+@pytest.mark.parametrize(
+    ("flag", "sentences"), [("--no-quoted", ['"Come in.', 'Sit."']), ("--quoted", ["Come in.\t5\n2\tSit."])]
+)
+def test_a_quote_that_swallows_a_row_is_refused_until_quoting_is_named(read, flag, sentences):
+    text = 'id\tsentence\tvotes\n1\t"Come in.\t5\n2\tSit."\t7\n'
+    assert "line 3: this looks like a row" in read(text) and flag in read(text)
+    assert read(text, flag)["sentence"] == sentences

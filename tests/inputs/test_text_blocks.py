@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.csv
@@ -48,7 +49,7 @@ def test_a_table_comes_back_as_it_was_written(texts, delimiter, line_end, block_
         return text if is_plain else '"' + text.replace('"', '""') + '"'
 
     lines = [f"text{delimiter}n", *(f"{cell(text)}{delimiter}{number}" for number, text in enumerate(texts))]
-    table = read("csv", line_end.join(lines), block_bytes, spool_size, delimiter=delimiter)
+    table = read("csv", line_end.join(lines), block_bytes, spool_size, delimiter=delimiter, quoted=True)
     assert table.to_pydict() == {"text": texts, "n": list(range(len(texts)))}
 
 
@@ -128,7 +129,7 @@ def test_json_comes_back_as_python_reads_it(objects, as_array, block_bytes, spoo
     rows = ["{" + ", ".join(f'"{key}": {value}' for key, value in row.items()) + "}" for row in [first, *objects]]
     text = "[\n" + ",\n  ".join(rows) + "\n]\n" if as_array else "\n".join(rows)
     expected = pa.Table.from_pylist([json.loads(row) for row in rows])
-    assert repr(bits(read("json", text, block_bytes, spool_size))) == repr(bits(expected))
+    assert repr(bits(read("json", text, block_bytes, spool_size, format="jsonl"))) == repr(bits(expected))
 
 
 @pytest.mark.parametrize("spool_size", [0, 10**7])
@@ -159,8 +160,57 @@ def test_lines_of_text_come_back_whatever_their_ends(lines, block_bytes):
         assert read("text", line_end.join(lines) + line_end, block_bytes)["text"].to_pylist() == lines
 
 
-def test_a_zero_byte_is_a_character_below_the_first_lines():
-    assert read("text", "a\n" * 10 + "b\0c\n", 1000)["text"][-1].as_py() == "b\0c"
+def test_a_zero_byte_is_a_character():
+    assert read("text", "b\0c\n", 1000)["text"].to_pylist() == ["b\0c"]
+    assert read("csv", "a,b\n\0,1\n", 1000).to_pydict() == {"a": ["\0"], "b": [1]}
+
+
+@pytest.mark.parametrize("block_bytes", [7, 100_000])
+@pytest.mark.parametrize(
+    ("text", "line", "kept"),
+    [
+        ("x\n1\n\n3\n", 3, [1, None, 3]),
+        ("x\n\n1\n3\n", 2, [None, 1, 3]),
+        ("x,y\n1,a\n\n,\n,\n3,b\n", 4, [1, None, None, 3]),
+        ('x\ty\r\n1\ta\r\n""\t""\r\n3\tb\r\n\t\r\n', 3, [1, None, 3, None]),
+    ],
+)
+def test_an_empty_row_above_another_is_kept_or_skipped_only_when_asked(text, line, kept, block_bytes):
+    with pytest.raises(shardmill.ShardmillError, match=rf"line {line}: .*--empty-rows keep\|skip"):
+        read("csv", text, block_bytes)
+    assert read("csv", text, block_bytes, empty_rows="keep")["x"].to_pylist() == kept
+    assert read("csv", text, block_bytes, empty_rows="skip")["x"].to_pylist() == [1, 3]
+
+
+@pytest.mark.parametrize("spool_size", [0, 10**7])
+@pytest.mark.parametrize(
+    "number", ["7000000000000000001.0", "-9007199254740993.00", "1e999", "-2e308", "9" * 400 + ".5"]
+)
+@pytest.mark.parametrize(("kind", "top", "row"), [("csv", "id,x\n", "1,%s\n"), ("json", "\n", '{"x": %s}\n')])
+def test_no_whole_number_is_rounded_and_none_becomes_infinite(kind, top, row, number, spool_size):
+    text = top + row % "0.5" * 30 + row % number
+    with pytest.raises(shardmill.ShardmillError, match="line 32: .*`string`"):
+        read(kind, text, 100, spool_size)
+    assert Decimal(read(kind, text, 100, spool_size, {"x": Column(dtype="string")})["x"][-1].as_py()) == Decimal(number)
+
+
+@pytest.mark.parametrize(("kind", "text"), [("csv", "x\n1e999\n"), ("json", '{"x": 1e999}\n{"x": 0.5}')])
+def test_a_declared_float_does_not_become_infinite_either(kind, text):
+    with pytest.raises(shardmill.ShardmillError, match='"x"'):
+        read(kind, text, 100, columns={"x": Column(dtype="float64")})
+
+
+@pytest.mark.parametrize(
+    "table",
+    [{"a": {"0": 1, "1": 2}}, {"version": 1, "data": [{"a": 1}]}, {"a": [1, 2], "b": [3, 4]}],
+    ids=["by column", "wrapped", "lists"],
+)
+def test_one_json_object_around_the_rows_is_refused_unless_it_is_said_to_be_a_row(table):
+    with pytest.raises(shardmill.ShardmillError, match="is one object, with the keys .* set `format` to jsonl"):
+        read("json", json.dumps(table) + "\n", 1000)
+    with pytest.raises(shardmill.ShardmillError, match="line 1: an object goes on beyond its line"):
+        read("json", json.dumps(table, indent=2), 1000)
+    assert read("json", json.dumps(table), 1000, format="jsonl").to_pylist() == [table]
 
 
 def test_a_file_that_fits_the_spool_is_fetched_once_and_a_larger_one_gives_the_same(gcs, folder):

@@ -111,13 +111,21 @@ def push(
         bool, Option("--allow-new-columns", help="Let the columns differ from the dataset's.")
     ] = False,
     file_format: Annotated[str | None, Option("--format", help=f"One of {', '.join(FORMATS)}.")] = None,
+    exclude: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Files to leave out; give it again for more.")
+    ] = None,
     config: Config = None,
     encoding: Annotated[str, Option(help="Of text files.")] = "utf-8",
     delimiter: Annotated[str | None, Option(help="Of a table; by default sniffed.")] = None,
-    quoted: Annotated[bool, Option(help="Whether double quotes enclose a table's cells.")] = True,
+    quoted: Annotated[
+        bool | None, Option(help="Whether double quotes enclose a table's cells; by default they do.")
+    ] = None,
     decimal: Annotated[str | None, Option(help="A table's decimal mark: . or ,")] = None,
     null_markers: Annotated[list[str] | None, Option(help="A cell that means missing; give it again for more.")] = None,
     skip_rows: Annotated[int | None, Option(help="The lines above a table's header.")] = None,
+    empty_rows: Annotated[
+        Literal["keep", "skip"] | None, Option(help="Whether a table's empty rows are missing values or gaps.")
+    ] = None,
     names: Annotated[str | None, Option(help="Comma-separated column names for a table without a header.")] = None,
     transfers: Transfers = 4,
     media_root: Annotated[
@@ -141,6 +149,8 @@ def push(
         "decimal": decimal,
         "null_markers": null_markers,
         "skip_rows": skip_rows,
+        "empty_rows": empty_rows,
+        "exclude": exclude or (),
         "names": names and names.split(","),
         "rename": pairs(rename, "--rename"),
     }

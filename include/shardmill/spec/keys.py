@@ -128,13 +128,15 @@ class ReadOptions(Section):
     config: str | None = None
     encoding: Annotated[str, _known(codecs.lookup, "a text encoding such as utf-8, utf-16 or cp1252")] = "utf-8"
     delimiter: str | None = Field(None, min_length=1, max_length=1)
-    quoted: StrictBool = True
+    quoted: StrictBool | None = None  # unless it is written out, true where that is not in doubt
     decimal: Literal[".", ","] | None = None
     null_markers: Strings | None = None
     skip_rows: Annotated[StrictInt, Field(ge=0)] | None = None
+    empty_rows: Literal["keep", "skip"] | None = None
     names: Strings | None = None
     rename: dict[str, str] = {}
     media_root: str | None = None
+    exclude: Strings = ()
 
     @field_validator("media_root")
     @classmethod
@@ -145,7 +147,11 @@ class ReadOptions(Section):
 
     def as_basis(self) -> dict[str, Any]:
         """Return what decides the rows. The media that they embed are known by their content, wherever they lie."""
-        return self.model_dump(exclude_defaults=True, exclude={"media_root"})
+        # These only lift a refusal, or choose among the files.
+        left_out = {"media_root", "exclude", *(["quoted"] if self.quoted else [])}
+        if self.empty_rows == "skip":
+            left_out.add("empty_rows")
+        return self.model_dump(exclude_defaults=True, exclude=left_out)
 
 
 class Wait(Section):

@@ -1,8 +1,11 @@
 """What an input format has to provide, and the limits that it checks before a parser runs out of memory."""
 
+import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from decimal import Decimal
 from typing import Any, BinaryIO, ClassVar, Protocol
 
 import pyarrow as pa
@@ -16,6 +19,7 @@ ROW_LIMIT = f"{MAX_ROW_BYTES / 1e9:g} GB"
 ROW_TOO_LARGE = f"a row is larger than the limit of {ROW_LIMIT}. Cut it into several rows."
 LINE_TOO_LONG = f"a line is longer than the limit of {ROW_LIMIT}. Cut it into several lines, or check `format`."
 TOO_DEEP = f"a value nests more than {MAX_DEPTH} deep, which is the limit. Flatten it, or store it as text."
+EXACT_INTEGERS = 2**53  # a float holds all up to here
 _MAX_CELLS = 8_000_000
 
 
@@ -106,3 +110,13 @@ def check_rows(table: pa.Table) -> None:
     if len(table) and table.get_total_buffer_size() > MAX_ROW_BYTES:
         sizes = [row_sizes(column) for column in table.columns]
         check_row_bytes(sum(sizes[1:], sizes[0]).max())
+
+
+def overflows(number: str) -> bool:
+    return math.isinf(float(number))
+
+
+def float_would_change(number: str) -> bool:
+    """Whether a float would make this number infinite, or round it although it is whole and written out."""
+    whole = re.fullmatch(r"([-+]?\d+)(\.0*)?", number)
+    return overflows(number) or bool(whole and Decimal(whole[1]) != float(number))

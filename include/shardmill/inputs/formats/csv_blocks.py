@@ -1,26 +1,23 @@
-"""A table's cells as columns of text, a block of rows at a time.
+"""A table's cells as columns of text, a block of rows at a time."""
 
-Arrow parses a block where it is sure to agree with Python's strict parser. That one takes the other blocks, and so
-explains what is wrong with them.
-"""
-
-import codecs
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import compress
 from typing import BinaryIO, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
-from shardmill.arrow.values import as_array
+from shardmill.arrow.selecting import take_rows
+from shardmill.arrow.values import Sizes
 from shardmill.errors import DataError
+from shardmill.inputs.formats.base import check_columns
 from shardmill.inputs.formats.csv_cells import is_empty
 from shardmill.inputs.formats.csv_header import read_header
-from shardmill.inputs.formats.csv_rows import Dialect, Row, parse_rows
-from shardmill.inputs.formats.lines import Block, LineReader, line_blocks, matches_whole, utf8_chunks
+from shardmill.inputs.formats.csv_rows import RowShapes, parse_cells, whole_rows
+from shardmill.inputs.formats.lines import Block, line_blocks, utf8_chunks
 from shardmill.runtime.threads import map_on_cores
 from shardmill.spec import ReadOptions
 
@@ -35,8 +32,8 @@ class Cells:
     """The rows of one block."""
 
     table: pa.Table
-    lines: Callable[[], Sequence[int]]  # on which the rows start. It may parse the block again, so it is for messages
-    blank_rows: int = 0  # that were left out
+    lines: Callable[[], Sizes]  # on which the rows start. It may go through the block again, so it is for messages
+    first_empty_line: int = 0  # of the rows of empty cells that were left out, if there were any
 
 
 class CsvTable:
@@ -44,99 +41,90 @@ class CsvTable:
 
     def __init__(self, stream: BinaryIO, name: str, options: ReadOptions) -> None:
         self._name = name
-        self._lines = LineReader(line_blocks(utf8_chunks(stream, options.encoding)))
-        self.header = read_header(self._lines, name, options)
+        self._options = options
+        self.header, self._blocks = read_header(line_blocks(utf8_chunks(stream, options.encoding)), name, options)
         self._dialect = self.header.dialect
+        self._width = len(self.header.names)
 
     def map(self, function: Callable[[Cells], T]) -> Iterator[T]:
         """Parse the blocks and call a function with each, side by side. The results come in the file's order."""
-        return map_on_cores(lambda parse: function(parse()), self._parse_steps())
 
-    def _parse_steps(self) -> Iterator[Callable[[], Cells]]:
-        """Find where each block's last row ends, which must be done in order, and yield the rest of the work."""
-        least_bytes = _WIDE_BLOCK_BYTES if len(self.header.names) > _MANY_COLUMNS else 0
-        while block := self._lines.take_block(least_bytes):
-            end = end_of_sound_rows(block.data, self._dialect)
-            self._lines.put_back(block.data[end:])
-            if end:
-                whole_rows = Block(block.data[:end], block.first_line, self._lines.next_line - block.first_line)
-                yield partial(self._by_arrow, whole_rows)
-            else:
-                yield partial(self._from_rows, list(self._rows_until(block.next_line)))
+        def work(block: Block) -> tuple[Cells, T]:
+            cells = self._regular_cells(block) or self._ragged_cells(block)
+            self._check_no_rows_swallowed(block, cells)
+            return cells, function(cells)
 
-    def _rows_until(self, line: int) -> Iterator[Row]:
-        for row in parse_rows(self._lines, self._lines.next_line, self._dialect, self._name):
-            yield row
-            if self._lines.next_line >= line:
-                return
+        least_bytes = _WIDE_BLOCK_BYTES if self._width > _MANY_COLUMNS else 0
+        empty_line = 0
+        for cells, result in map_on_cores(work, whole_rows(self._blocks, self._dialect, self._name, least_bytes)):
+            empty_line = empty_line or cells.first_empty_line
+            if empty_line and not self._options.empty_rows and (cells.lines() > empty_line).any():
+                raise DataError(
+                    f"{self._name}, line {empty_line}: this row is empty, and so may be a gap or missing values.",
+                    "Say which with `empty_rows` (--empty-rows keep|skip).",
+                )
+            yield result
 
-    def _by_arrow(self, block: Block) -> Cells:
-        def rows() -> Iterator[Row]:
-            return parse_rows(block.lines(), block.first_line, self._dialect, self._name)
-
-        table = self._regular_table(block.data)
-        if table is None:
-            return self._from_rows(rows())
-        if len(table) == block.line_count:
-            return Cells(table, lambda: range(block.first_line, block.next_line))
-        return Cells(table, cache(lambda: [row.line for row in rows() if not row.is_blank]))
-
-    def _regular_table(self, data: bytes) -> pa.Table | None:
-        """Return the cells, unless the rows differ in width, one is blank, or the text is not UTF-8."""
-        names, delimiter = self.header.names, self._dialect.delimiter
-        if not delimiter.isascii() or delimiter in '"\r\n\0' or data.startswith(codecs.BOM_UTF8):  # Arrow drops a BOM
-            return None
-        # Rows may be padded with empty cells as the header is, or each end in a delimiter.
-        for width in dict.fromkeys([self.header.cell_count, len(names), len(names) + 1]):
-            if columns := self._columns(data, width):
-                break
-        else:
-            return None
-        if self._dialect.padded:
-            columns = [pc.ascii_ltrim(column, " ") for column in columns]
-        cells, padding = columns[: len(names)], columns[len(names) :]
-        if _has_blank_row(cells) or any(_is_blank(column).false_count for column in padding):
-            return None
-        return pa.table(cells, names)
-
-    def _columns(self, data: bytes, width: int) -> list[pa.Array] | None:
-        numbers = [str(number) for number in range(width)]
+    def _regular_cells(self, block: Block) -> Cells | None:
+        """Return the cells, unless the rows differ in width or one is empty."""
         try:
-            table = pa.csv.read_csv(
-                pa.BufferReader(data),
-                pa.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=numbers),
-                pa.csv.ParseOptions(
-                    delimiter=self._dialect.delimiter,
-                    quote_char='"' if self._dialect.quoted else False,
-                    newlines_in_values=self._dialect.quoted,
-                    ignore_empty_lines=len(self.header.names) > 1,  # in one column they are counted
-                ),
-                pa.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
-            )
+            columns = parse_cells(block.data, self._dialect, skip_blank_lines=self._width > 1)
         except pa.ArrowInvalid:
             return None
-        return [as_array(column) for column in table.columns]
+        cells, padding = columns[: self._width], columns[self._width :]
+        if len(cells) < self._width or _has_blank_row(cells) or any(_is_blank(one).false_count for one in padding):
+            return None
 
-    def _from_rows(self, rows: Iterable[Row]) -> Cells:
-        names = self.header.names
-        filled: list[Row] = []
-        blank_rows = 0
-        for row in rows:
-            if not row.is_blank:
-                self._check_width(row)
-                filled.append(row)
-            elif len(row.cells) > 1 or len(names) == 1:  # in one column, a blank line may be a missing value
-                blank_rows += 1
-        columns = [pa.array([row.cells[index] for row in filled], pa.string()) for index in range(len(names))]
-        lines = [row.line for row in filled]
-        return Cells(pa.table(columns, names), lambda: lines, blank_rows)
+        @cache
+        def lines() -> Sizes:
+            if len(cells[0]) == block.line_count:
+                return np.arange(block.first_line, block.next_line)
+            rows = RowShapes.of(block, self._dialect)
+            return rows.lines[rows.filled > 0]
 
-    def _check_width(self, row: Row) -> None:
-        width = len(self.header.names)
-        if not row.has_width(width):
+        return Cells(pa.table(cells, self.header.names), lines)
+
+    def _ragged_cells(self, block: Block) -> Cells:
+        rows = RowShapes.of(block, self._dialect)
+        is_filled = rows.filled > 0
+        is_empty = ~is_filled & ((rows.widths > 1) | (self._width == 1))  # otherwise it is only a blank line
+        for row in np.flatnonzero(is_filled & ~rows.fit(self._width))[:1]:
+            check_columns(rows.widths[row])
             raise DataError(
-                f"{self._name}, line {row.line}: expected {width} fields as in the header, found {len(row.cells)}. "
-                f"Correct the row, or set `delimiter` (now {self._dialect.delimiter!r}) or `skip_rows`."
+                f"{self._name}, line {rows.lines[row]}: expected {self._width} fields as in the header, found "
+                f"{rows.widths[row]}.",
+                f"Correct the row, or set `delimiter` (now {self._dialect.delimiter!r}) or `skip_rows`.",
+            )
+
+        # Rows of each width are parsed together, and then put back in order. The first row stands for all empty ones.
+        tables = [pa.table([[""]] * self._width, self.header.names)]
+        positions = np.zeros(len(rows.texts), np.int64)
+        for width in np.unique(rows.widths[is_filled]):
+            chosen = is_filled & (rows.widths == width)
+            positions[chosen] = sum(map(len, tables)) + np.arange(chosen.sum())
+            columns = parse_cells(b"".join(compress(rows.texts, chosen)), self._dialect)
+            tables.append(pa.table(columns[: self._width], self.header.names))
+        is_kept = is_filled | (is_empty & (self._options.empty_rows == "keep"))
+        table = take_rows(pa.concat_tables(tables), positions[is_kept])
+        return Cells(table, lambda: rows.lines[is_kept], int(next(iter(rows.lines[is_empty]), 0)))
+
+    def _check_no_rows_swallowed(self, block: Block, cells: Cells) -> None:
+        """In text that was never quoted, one sentence may open a quote and a later one close it."""
+        if self._options.quoted is not None or self._width == 1 or len(cells.table) == block.line_count:
+            return
+        unquoted = replace(self._dialect, quoted=False)
+        try:
+            line_count = len(parse_cells(block.data, unquoted)[0])
+        except pa.ArrowInvalid:  # its lines are no table
+            return
+        if line_count == len(cells.table):
+            return
+        lines, rows = RowShapes.of(block, unquoted), RowShapes.of(block, self._dialect)
+        for swallowed in np.setdiff1d(lines.lines[lines.filled > 0], rows.lines)[:1]:
+            raise DataError(
+                f"{self._name}, line {swallowed}: this looks like a row, but lies within a quote from an earlier line.",
+                "Set `quoted: false` (--no-quoted) if quotes are ordinary characters in this file, or `quoted: true` "
+                "(--quoted) if a cell does go on over several lines.",
             )
 
 
@@ -151,35 +139,3 @@ def _has_blank_row(columns: list[pa.Array]) -> bool:
         if not blank_so_far.true_count:
             return False
     return True
-
-
-def end_of_sound_rows(data: bytes, dialect: Dialect) -> int:
-    """Return the end of a late row up to which every quote is in its place, or 0 if none was found."""
-    if not dialect.quoted or b'"' not in data:
-        return len(data)
-    if dialect.padded or not dialect.delimiter.isascii():
-        return 0
-    if end := _end_of_paired_quotes(data, dialect.delimiter):
-        return end
-    # Counting is misled by a quote that is an ordinary character, as in 5". A pattern is not, but is slower.
-    delimiter = f"\\x{ord(dialect.delimiter):02x}"
-    cell = rf'(?:"(?:[^"]|"")*"|[^"{delimiter}\r\n][^{delimiter}\r\n]*|)'
-    return len(data) if matches_whole(data, rf"{cell}(?:[{delimiter}\r\n]{cell})*") else 0
-
-
-def _end_of_paired_quotes(data: bytes, delimiter: str) -> int:
-    """Return the end of the last line outside quotes, if each pair before that is at the ends of a cell. Otherwise 0.
-
-    A doubled quote within a cell counts as one pair that ends and another that starts.
-    """
-    characters = np.frombuffer(data, np.uint8)
-    quotes = np.flatnonzero(characters == ord('"'))
-    end = len(data)
-    if len(quotes) % 2:
-        line_ends = np.flatnonzero(characters == ord("\n")) + 1
-        end = int(line_ends[np.searchsorted(quotes, line_ends) % 2 == 0].max(initial=0))
-        quotes = quotes[quotes < end]
-    before_openings, after_closings = quotes[0::2] - 1, quotes[1::2] + 1
-    # At either end of the data, a quote is its own neighbour.
-    neighbours = np.take(characters, np.concatenate([before_openings, after_closings]), mode="clip")
-    return end if np.isin(neighbours, list(f'{delimiter}"\r\n'.encode())).all() else 0

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from shardmill.arrow.selecting import filter_rows
+from shardmill.inputs.formats.base import EXACT_INTEGERS, float_would_change, overflows
 from shardmill.inputs.formats.lines import matches_whole
 from shardmill.spec import ReadOptions
 
@@ -136,7 +137,7 @@ def _is_in(cells: pa.Array, texts: Iterable[str]) -> pa.BooleanArray:
     return pc.is_in(cells, pa.array(texts, pa.string()))
 
 
-def converted(cells: pa.Array, kind: pa.DataType, options: ReadOptions) -> pa.Array:
+def cell_values(cells: pa.Array, kind: pa.DataType, options: ReadOptions, may_round: bool) -> pa.Array:
     """Return the values that cells spell, or raise one of `REFUSALS`."""
     if types.is_null(kind):
         return pa.nulls(len(cells))
@@ -157,8 +158,9 @@ def converted(cells: pa.Array, kind: pa.DataType, options: ReadOptions) -> pa.Ar
         cells = _with_decimal_point(cells, options.decimal)
     values = cells.cast(kind)
     if types.is_floating(kind):
-        infinite = filter_rows(cells, pc.is_inf(values))
-        if len(infinite) and pc.match_substring_regex(infinite, r"\d").true_count:
+        large = pc.unique(filter_rows(cells, pc.greater_equal(pc.abs(values), float(EXACT_INTEGERS))))
+        doubtful = filter_rows(large, pc.match_substring_regex(large, r"\d{16}|[eE]\+?\d{3}")).to_pylist()
+        if any(map(overflows if may_round else float_would_change, doubtful)):
             raise OverflowError("beyond float64")
     return values
 

@@ -13,8 +13,7 @@ from shardmill.arrow.values import as_array
 from shardmill.errors import DataError
 from shardmill.inputs.formats.base import UntypedFormat
 from shardmill.inputs.formats.csv_blocks import Cells, CsvTable
-from shardmill.inputs.formats.csv_cells import converted, is_number, new_kinds, type_of
-from shardmill.inputs.formats.csv_rows import CsvError
+from shardmill.inputs.formats.csv_cells import cell_values, is_number, new_kinds, type_of
 from shardmill.spec import Column, ReadOptions
 
 log = logging.getLogger(__name__)
@@ -33,8 +32,6 @@ _Examples = dict[str, _Example]  # for each kind of cell in a column, the first
 class CsvFormat(UntypedFormat):
     """A table of delimited text."""
 
-    parse_errors = (CsvError,)
-
     def inference(self) -> "_CsvInference":
         return _CsvInference(self.options, self.columns)
 
@@ -44,12 +41,16 @@ class CsvFormat(UntypedFormat):
     def convert(self, parsed: pa.Table, schema: pa.Schema) -> pa.Table:
         present = set(parsed.column_names)
         columns = [
-            converted(as_array(parsed[field.name]), field.type, self.options)
+            self._values(as_array(parsed[field.name]), field)
             if field.name in present
             else pa.nulls(len(parsed), field.type)
             for field in schema
         ]
         return pa.Table.from_arrays(columns, schema=schema)
+
+    def _values(self, cells: pa.Array, field: pa.Field) -> pa.Array:
+        is_declared = field.name in self.columns and self.columns[field.name].dtype is not None
+        return cell_values(cells, field.type, self.options, may_round=is_declared)
 
     def _converted_or_explained(self, file: str, schema: pa.Schema, cells: Cells) -> pa.Table:
         try:
@@ -85,22 +86,14 @@ class _CsvInference:
                 if not self._is_settled(column, kinds)
             }
 
-        blank_rows = 0
         for cells, found in table.map(classify):
             for column, rows in found.items():
                 if not self._is_settled(column, examples[column]):
                     for kind in rows.keys() - examples[column].keys():
                         row = rows[kind]
-                        examples[column][kind] = _Example(cells.lines()[row], cells.table[column][row].as_py())
-            blank_rows += cells.blank_rows
+                        examples[column][kind] = _Example(int(cells.lines()[row]), cells.table[column][row].as_py())
             yield cells.table
 
-        if table.header.line_below_titles:
-            log.warning(
-                "%s: took line %d as the header and what is above it as a title.", name, table.header.line_below_titles
-            )
-        if blank_rows:
-            log.warning("%s: left out %s rows whose cells are all empty.", name, f"{blank_rows:,}")
         for column, kinds in examples.items():
             if column in self._declared or not kinds.keys() & {"text", "bool"}:
                 _check_marks(name, column, kinds, table.header.dialect.delimiter)

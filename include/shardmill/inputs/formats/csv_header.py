@@ -1,24 +1,31 @@
 """The top of a table as people save it: its delimiter, any titles, and its header."""
 
+import codecs
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain
+
+import numpy as np
 
 from shardmill.arrow.schemas import quoted
+from shardmill.arrow.values import Sizes
 from shardmill.errors import DataError
-from shardmill.inputs.formats.base import check_columns
-from shardmill.inputs.formats.csv_rows import Dialect, Row, csv_reader, parse_rows
-from shardmill.inputs.formats.lines import LineReader
+from shardmill.inputs.formats.base import LimitError, check_columns
+from shardmill.inputs.formats.csv_rows import Dialect, RowShapes, parse_cells, whole_rows
+from shardmill.inputs.formats.lines import Block, join_blocks, take_blocks
 from shardmill.inputs.layout import extension_of
 from shardmill.names import MAX_COLUMNS
+from shardmill.runtime.units import human_size
 from shardmill.spec import ReadOptions
 
 _DELIMITERS = "\t,|;"  # of two that fit equally well, the first is taken
 _MAX_TITLE_ROWS = 10
 _SAMPLE_LINES = 200
-_SAMPLE_CHARACTERS = 2_000_000
+_SAMPLE_BYTES = 4_000_000
+_NUMBER = r"[-+]?[\d.,]*\d([eE][-+]?\d+)?"
+_ADVICE = "Set `skip_rows` to the number of lines above the header, `names` if there is none, or `delimiter`."
 
 
 @dataclass(frozen=True)
@@ -27,139 +34,142 @@ class Header:
 
     dialect: Dialect
     names: list[str]
-    cell_count: int  # with its padding
-    line_below_titles: int | None = None  # the header's own, if titles were found above it
 
 
-def read_header(lines: LineReader, file: str, options: ReadOptions) -> Header:
-    """Take everything above the first row of data."""
-    for _ in range(options.skip_rows or 0):
-        next(lines, None)
-    dialect = _dialect(_sample(lines), file, options)
+def read_header(blocks: Iterator[Block], file: str, options: ReadOptions) -> tuple[Header, Iterator[Block]]:
+    """Return the header, and the blocks below it."""
+    blocks = _from_line(blocks, 1 + (options.skip_rows or 0))
+    top = take_blocks(blocks, _SAMPLE_BYTES)
+    sample = _sample(top)
+    dialect = _dialect(sample, file, options)
+    blocks = map(dialect.with_mark, chain(top, blocks))
     if options.names:
         check_columns(len(options.names))
-        return Header(dialect, list(options.names), len(options.names))
+        return Header(dialect, list(options.names)), blocks
 
-    title_count = _peek_titles(lines, dialect, file) if options.skip_rows is None else 0
-    row = next(islice(_filled(parse_rows(lines, lines.next_line, dialect, file)), title_count, None), None)
-    if row is None:
-        return Header(dialect, [], 0)
-    names = [cell.strip() for cell in _without_padding(row.cells)]
+    rows = RowShapes.of(dialect.without_padding(dialect.with_mark(sample)), dialect)
+    filled = np.flatnonzero(rows.filled)
+    if not len(filled):
+        if any(block.data.strip(f" \t\r\n{dialect.mark}".encode()) for block in blocks):
+            raise DataError(f"{file}: its first {sample.line_count} lines are empty.", _ADVICE)
+        return Header(dialect, []), iter(())
+    row = filled[0] if options.skip_rows is not None else _header_below_titles(rows, dialect, file)
+    line = int(rows.lines[row])
+    check_columns(rows.widths[row])
+    header = Block.of(rows.texts[row], line)
+    if len(header.data) >= _SAMPLE_BYTES:
+        raise LimitError(f"its header is longer than the limit of {human_size(_SAMPLE_BYTES)}.")
+    (header,) = whole_rows(iter([header]), dialect, file)
+    names = _cells(header.data, dialect)[: rows.filled[row]]
     if len(names) > 1 and not names[0]:
         names[0] = "index"  # as pandas and R write theirs
     if problem := _problem(names, options):
-        raise DataError(
-            f"{file}, line {row.line}: this does not look like the header: {problem}. Set `skip_rows` to the "
-            "number of lines above the header, `names` if there is none, or `delimiter`."
-        )
-    check_columns(len(names))
-    return Header(dialect, names, len(row.cells), row.line if title_count else None)
+        raise DataError(f"{file}, line {line}: this does not look like the header: {problem}.", _ADVICE)
+    return Header(dialect, names), _from_line(blocks, header.next_line)
 
 
-def _filled(rows: Iterator[Row]) -> Iterator[Row]:
-    return (row for row in rows if not row.is_blank)
+def _from_line(blocks: Iterator[Block], line: int) -> Iterator[Block]:
+    for block in blocks:
+        if block.next_line > line:
+            yield block.from_line(line) if block.first_line < line else block
 
 
-def _sample(lines: LineReader) -> list[str]:
-    """Return the first lines, or as much of them as a sample has room for, and leave them to be read again."""
-    taken: list[str] = []
-    size = 0
-    for line in lines:
-        taken.append(line)
-        size += len(line)
-        if len(taken) >= _SAMPLE_LINES or size >= _SAMPLE_CHARACTERS:
-            break
-    lines.put_back("".join(taken).encode())
-    return [line[:_SAMPLE_CHARACTERS] for line in taken]
+def _sample(top: list[Block]) -> Block:
+    """Return the first lines, as far as a sample has room for them."""
+    if not top:
+        return Block(b"", 1, 0)
+    lines = join_blocks(top).data[: 2 * _SAMPLE_BYTES].splitlines(keepends=True)[:_SAMPLE_LINES]
+    text = codecs.getincrementaldecoder("utf-8")().decode(b"".join(lines))  # it may end within a character
+    return Block.of(text.encode(), top[0].first_line)
 
 
-def _dialect(sample: list[str], file: str, options: ReadOptions) -> Dialect:
-    delimiter = options.delimiter or _likeliest_delimiter(sample, options)
+def _cells(row: bytes, dialect: Dialect) -> list[str]:
+    return [column[0].as_py().strip() for column in parse_cells(row, dialect)]
+
+
+def _dialect(sample: Block, file: str, options: ReadOptions) -> Dialect:
+    is_quoted = options.quoted is not False
+    delimiter = options.delimiter or _likeliest_delimiter(sample, is_quoted)
     if delimiter is None:
         delimiter = "\t" if extension_of(file) == "tsv" else ","
-    first_line = "".join(sample).lstrip().partition("\n")[0]
+    first_line = sample.data.decode().lstrip().partition("\n")[0]
     _, *later_cells = first_line.split(delimiter, MAX_COLUMNS)
     is_padded = bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)
-    return Dialect(delimiter, options.quoted, is_padded)
+    return Dialect(delimiter, is_quoted, is_padded)
 
 
-def _likeliest_delimiter(sample: list[str], options: ReadOptions) -> str | None:
+def _likeliest_delimiter(sample: Block, is_quoted: bool) -> str | None:
     """Return the mark that gives most rows the width of the header, and of two such marks the one that gives more."""
-    present = [mark for mark in _DELIMITERS if any(mark in line for line in sample)]
-    fits = {mark: fit for mark in present if (fit := _fit(sample, Dialect(mark, options.quoted, padded=True)))}
+    dialects = [Dialect(mark, is_quoted, padded=True) for mark in _DELIMITERS if mark.encode() in sample.data]
+    fits = {one.delimiter: fit for one in dialects if (fit := _fit(RowShapes.of(one.without_padding(sample), one)))}
     return max(fits, key=lambda mark: fits[mark], default=None)
 
 
-def _fit(sample: list[str], dialect: Dialect) -> tuple[int, int] | None:
+def _fit(rows: RowShapes) -> tuple[int, int] | None:
     """Return how many rows have the header's width, and that width; None if this is not the table's delimiter."""
-    reader = csv_reader(sample, dialect, strict=False)
-    rows = list(_filled(Row(reader.line_num, cells) for cells in reader))
-    table = rows[_first_with_later_cells(rows[: _MAX_TITLE_ROWS + 1]) :]
-    if not table or len(table[0].cells) < 2:
+    titles, table = _titles_and_table(rows)
+    if not len(table) or rows.widths[table[0]] < 2:
         return None
-    width = len(_without_padding(table[0].cells))
-    regular_rows = sum(row.has_width(width) for row in table)
-    if len(table) < len(rows) and 2 * regular_rows <= len(table):  # one column of text, with this mark here and there
+    width = int(rows.filled[table[0]])
+    regular_rows = int(rows.fit(width)[table].sum())
+    if len(titles) and 2 * regular_rows <= len(table):  # one column of text, with this mark here and there
         return None
     return regular_rows, width
 
 
-def _without_padding(cells: list[str]) -> list[str]:
-    """Spreadsheets pad every row with empty cells to the widest one."""
-    last = next((index for index in reversed(range(len(cells))) if cells[index].strip()), 0)
-    return cells[: last + 1]
+def _titles_and_table(rows: RowShapes) -> tuple[Sizes, Sizes]:
+    """Return the positions of the rows that have only a first cell above wider ones, and of those from there on."""
+    filled = np.flatnonzero(rows.filled)
+    count = next(iter(np.flatnonzero(rows.filled[filled[: _MAX_TITLE_ROWS + 1]] > 1)), 0)
+    return filled[:count], filled[count:]
 
 
-def _peek_titles(lines: LineReader, dialect: Dialect, file: str) -> int:
-    """Return how many rows are titles, and leave them to be read again."""
-    taken: list[str] = []
-
-    def remembered() -> Iterator[str]:
-        for line in lines:
-            taken.append(line)
-            yield line
-
-    rows = _filled(parse_rows(remembered(), lines.next_line, dialect, file))
-    top = list(islice(rows, 1))
-    if top and not _has_later_cells(top[0]):
-        top += islice(rows, _MAX_TITLE_ROWS + 1)
-    lines.put_back("".join(taken).encode())
-    return _title_count(top)
-
-
-def _has_later_cells(row: Row) -> bool:
-    return bool("".join(row.cells[1:]).strip())
-
-
-def _first_with_later_cells(rows: list[Row]) -> int:
-    """Return the position of the first row that cannot be a title, or 0 if there is none."""
-    return next((index for index, row in enumerate(rows) if _has_later_cells(row)), 0)
-
-
-def _title_count(top: list[Row]) -> int:
-    """Return how many rows at the top have only a first cell, above a table that is plainly wider."""
-    count = _first_with_later_cells(top)
-    if not count or count + 1 == len(top):
-        return 0
-    first_title, last_title, header, first_row = top[0], top[count - 1], top[count], top[count + 1]
-    is_set_apart = (
-        len(header.cells) > 2
-        or len(first_title.cells) > 1
-        or header.line > last_title.line + 1
-        or first_title.cells[0].startswith("sep=")
+def _header_below_titles(rows: RowShapes, dialect: Dialect, file: str) -> int:
+    """Return the position of the header. Something must set it, or the titles, apart from the rows."""
+    titles, table = _titles_and_table(rows)
+    if not len(titles):
+        return int(table[0])
+    header, body = int(table[0]), table[1:][rows.fit(rows.filled[table[0]])[table[1:]]]
+    if len(table) == 1 or rows.widths[table[1]] != rows.widths[header]:
+        return int(titles[0])
+    is_title_apart = (
+        rows.widths[titles[0]] > 1 or header > titles[-1] + 1 or rows.texts[titles[0]].startswith((b"sep=", b"#"))
     )
-    return count if is_set_apart and len(first_row.cells) == len(header.cells) else 0
+    if is_title_apart or _names_stand_out([_cells(rows.texts[row], dialect) for row in (header, *body[:5])]):
+        return header
+    raise DataError(
+        f"{file}, line {rows.lines[titles[0]]}: this may be a title, or the header of one column whose cells hold "
+        f"{dialect.delimiter!r}.",
+        f"If it is a title, set `skip_rows` to {rows.lines[header] - 1}. Otherwise set `delimiter` to a character "
+        "that the file does not have.",
+    )
+
+
+def _names_stand_out(rows: list[list[str]]) -> bool:
+    """Whether some column has a word in the first row, and numbers, dates or the like in most of the others."""
+
+    def likeness_to_number(cell: str) -> int:
+        return (
+            2 if re.fullmatch(f"{_NUMBER}|(?i:true|false)", cell) else bool(re.match(r"[^\s\d]*\d\S*( \d\S*)?$", cell))
+        )
+
+    return any(
+        2 * sum(likeness_to_number(cell) > likeness_to_number(name) for cell in cells) > len(cells)
+        for name, *cells in zip(*rows, strict=False)
+    )
 
 
 def _problem(names: list[str], options: ReadOptions) -> str | None:
     """Say why these cannot be the names of the columns, if they cannot."""
     if "" in names:
         return f"column {names.index('') + 1} has no name"
+    if "\0" in names[0]:
+        return "it has zero bytes, as UTF-16 does unless `encoding` says so"
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         return f"{quoted(repeated[0])} appears twice"
     if len(names) == 1 and not options.delimiter and (other := re.search(f"[{_DELIMITERS}]", names[0])):
         return f"it is one column, yet holds {other[0]!r}"
-    numbers = [name for name in names if re.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?", name)]
+    numbers = [name for name in names if re.fullmatch(_NUMBER, name)]
     counting = names == [str(index) for index in range(len(names))] and len(names) > 1
     if options.skip_rows is None and numbers and not counting:
         return f"{numbers[0]} is a number (`skip_rows: 0` says that it is a name)"

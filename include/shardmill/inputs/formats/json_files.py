@@ -13,7 +13,7 @@ from shardmill.arrow.schemas import conform, describe, quoted, tensor_parts
 from shardmill.arrow.shapes import REFUSALS, first_refused
 from shardmill.errors import DataError
 from shardmill.inputs.formats.base import UntypedFormat, check_columns, rows_per_table
-from shardmill.inputs.formats.json_rows import JsonFile, JsonRows, as_json, table_sized
+from shardmill.inputs.formats.json_rows import JsonFile, JsonRows, as_json, exact_number, table_sized
 from shardmill.inputs.formats.lines import Block
 from shardmill.names import MAX_DEPTH
 from shardmill.runtime.threads import map_on_cores
@@ -61,7 +61,7 @@ class JsonFormat(UntypedFormat):
 
     def _by_python(self, file: JsonFile, schema: pa.Schema, block: Block) -> dict[str, Any]:
         is_exact = _AS_WRITTEN in schema.types
-        rows, numbers = file.rows(block, Decimal if is_exact else float)
+        rows, numbers = file.rows(block, keeps_digits=is_exact)
         batch = {}
         for field in schema:
             values = [row.get(field.name) for row in rows]
@@ -70,7 +70,7 @@ class JsonFormat(UntypedFormat):
                 continue
             as_written = field.type == _AS_WRITTEN
             if is_exact and not as_written:
-                values = _each_leaf(values, lambda leaf: float(leaf) if isinstance(leaf, Decimal) else leaf)
+                values = _each_leaf(values, lambda leaf: exact_number(str(leaf)) if isinstance(leaf, Decimal) else leaf)
             if declared := self._declared(field.name):
                 batch[field.name] = _for_declared(values, declared, as_written)
                 continue
@@ -236,6 +236,8 @@ def _widened(known: pa.DataType, values: list[Any], depth: int = 0) -> pa.DataTy
         return known
     if depth > MAX_DEPTH:
         raise ValueError(f"it nests more than {MAX_DEPTH} deep")
+    if Decimal in kinds:
+        raise ValueError("float64 would round that number, or make it infinite")
     unknown, present = pa.types.is_null(known), [value for value in values if value is not None]
     if kinds == {list} and (unknown or pa.types.is_list(known)):
         return pa.list_(_widened(known if unknown else known.value_type, list(chain.from_iterable(present)), depth + 1))

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,14 +14,15 @@ from numpy.typing import NDArray
 
 from shardmill.arrow.schemas import quoted
 from shardmill.errors import DataError
-from shardmill.inputs.formats.base import ROW_TOO_LARGE, TOO_DEEP, rows_per_table
-from shardmill.inputs.formats.lines import Block, contains, line_blocks, utf8_chunks
+from shardmill.inputs.formats.base import EXACT_INTEGERS, ROW_TOO_LARGE, TOO_DEEP, float_would_change, rows_per_table
+from shardmill.inputs.formats.lines import Block, contains, join_blocks, line_blocks, utf8_chunks
+from shardmill.inputs.layout import extension_of
+from shardmill.runtime.units import list_some
 from shardmill.spec import ReadOptions
 
 JsonRows = list[dict[str, Any]]
-Fraction = type[float] | type[Decimal]
-_EXACT_INTEGERS = 2**53  # a float holds all up to here
-_DOUBTFUL_INTEGER = r"[:,\[]\s*(-0|-?\d{16,})\s*[,\]}]"
+_DOUBTFUL_NUMBER = r"[:,\[]\s*(-0|-?\d{16,}(\.0+)?|-?[\d.]+[eE]\+?\d{3,}|-?\d{300}[\d.]*)\s*[,\]}]"
+_LAYOUT = "A file holds one object on each line, or one array of objects, as pandas writes with orient='records'."
 _scalar = json.JSONEncoder(ensure_ascii=False).encode
 # Outside text, a tab is white space as a line end is. Within text it is as invalid.
 _WITHOUT_LINE_ENDS = bytes.maketrans(b"\r\n", b"\t\t")
@@ -38,6 +39,7 @@ class JsonFile:
         first = next(chunks)
         self._is_array = bool(re.match(rb"[ \t\r\n]*\[", first))
         self._chunks = chain([first], chunks)
+        self._is_said_to_be_lines = options.format == "jsonl" or extension_of(name) in ("jsonl", "ndjson")
 
     def where(self, number: int) -> str:
         """Return the place of an object, for a message."""
@@ -45,7 +47,11 @@ class JsonFile:
 
     def blocks(self) -> Iterator[Block]:
         if not self._is_array:
-            yield from line_blocks(self._chunks)
+            blocks = line_blocks(self._chunks)
+            top = list(islice(blocks, 2))
+            if top and not self._is_said_to_be_lines:
+                self._check_not_one_table(join_blocks(top))
+            yield from chain(top, blocks)
             return
         items = 0
         try:
@@ -54,6 +60,21 @@ class JsonFile:
                 yield block
         except BrokenArrayError as error:
             raise self._invalid(items + 1, str(error)) from None
+
+    def _check_not_one_table(self, top: Block) -> None:
+        """Refuse a lone object that may hold the rows: in a list, or by column or index as pandas writes them."""
+        if contains(top.data, r"\S\s*[\r\n]\s*\S"):
+            return
+        for row in self.rows(top)[0]:
+            lists_objects = any(
+                isinstance(value, list) and value and isinstance(value[0], dict) for value in row.values()
+            )
+            if lists_objects or (row and all(isinstance(value, list | dict) and value for value in row.values())):
+                raise DataError(
+                    f"{self._name} is one object, with the keys {list_some(list(map(quoted, row)))}, which may hold "
+                    "the rows.",
+                    f"{_LAYOUT} If this object is one row, set `format` to jsonl.",
+                )
 
     def table(self, block: Block, schema: pa.Schema) -> pa.Table | None:
         """Parse a block by Arrow. Return None if it does not fit the schema, or Python might read it otherwise."""
@@ -73,13 +94,17 @@ class JsonFile:
         if all(column.null_count for column in table.columns) and contains(block.data, r"(?m)^[ \t\r]*null"):
             return None  # pyarrow 25 takes a bare null for a row
         arrays = (array for column in table.columns for array in column.chunks)
-        if any(map(_may_hold_changed_integer, arrays)) and contains(block.data, _DOUBTFUL_INTEGER):
+        if any(map(_may_hold_changed_integer, arrays)) and contains(block.data, _DOUBTFUL_NUMBER):
             return None
         return table
 
-    def rows(self, block: Block, fraction: Fraction = float) -> tuple[JsonRows, list[int]]:
-        """Parse a block by Python, and return the objects with their numbers."""
-        decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=fraction)
+    def rows(self, block: Block, keeps_digits: bool = False) -> tuple[JsonRows, list[int]]:
+        """Parse a block by Python, and return the objects with their numbers.
+
+        A number with a point or an exponent is a `Decimal` if a float would change it, or with `keeps_digits`.
+        """
+        parse_float = exact_number if contains(block.data, _DOUBTFUL_NUMBER) else float
+        decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=Decimal if keeps_digits else parse_float)
         rows: JsonRows = []
         numbers: list[int] = []
         for number, line in enumerate(block.lines(), block.first_line):
@@ -92,6 +117,8 @@ class JsonFile:
             except RecursionError:
                 raise DataError(f"{self.where(number)}: {TOO_DEEP}") from None
             except json.JSONDecodeError as error:
+                if error.pos == len(error.doc) and error.doc.rstrip().endswith(("{", "[", ",")) and not self._is_array:
+                    raise DataError(f"{self.where(number)}: an object goes on beyond its line.", _LAYOUT) from None
                 raise self._invalid(number, error.msg) from None
             if not isinstance(value, dict):
                 raise DataError(f"{self.where(number)}: expected an object, found {as_json(value):.80}.")
@@ -102,10 +129,7 @@ class JsonFile:
     def _invalid(self, number: int, cause: str) -> DataError:
         if self._is_array:
             return DataError(f"{self._name}, after item {number - 1}: not a valid JSON array ({cause}).")
-        return DataError(
-            f"{self.where(number)}: not valid JSON ({cause}). "
-            "A file holds one object on each line, or one array of objects."
-        )
+        return DataError(f"{self.where(number)}: not valid JSON ({cause}).", _LAYOUT)
 
 
 def table_sized(block: Block, schema: pa.Schema) -> Iterator[Block]:
@@ -129,7 +153,11 @@ def _may_hold_changed_integer(array: pa.Array) -> bool:
     if not pa.types.is_floating(array.type):
         return False
     values = np.asarray(array)
-    return bool(((np.abs(values) >= _EXACT_INTEGERS) | ((values == 0) & np.signbit(values))).any())
+    return bool(((np.abs(values) >= EXACT_INTEGERS) | ((values == 0) & np.signbit(values))).any())
+
+
+def exact_number(text: str) -> float | Decimal:
+    return Decimal(text) if float_would_change(text) else float(text)
 
 
 def as_json(value: Any) -> str:

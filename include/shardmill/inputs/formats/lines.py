@@ -1,9 +1,8 @@
 """Text files as blocks of whole lines, in UTF-8, which threads can then search and parse side by side."""
 
 import codecs
-from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import BinaryIO, Self, TypeAlias
 
 import numpy as np
@@ -14,9 +13,6 @@ from shardmill.inputs.formats.base import LINE_TOO_LONG, LimitError
 from shardmill.names import MAX_ROW_BYTES
 
 BLOCK_BYTES = 4_000_000
-# The start of a file is checked for the zero bytes that give away UTF-16 or a binary file.
-_CHECKED_LINES = 10
-_CHECKED_BYTES = 64_000
 Data: TypeAlias = bytes | memoryview | pa.Buffer
 
 
@@ -43,6 +39,16 @@ class Block:
     def lines(self) -> Iterator[str]:
         return map(bytes.decode, self.data.splitlines(keepends=True))
 
+    def cut(self, position: int) -> tuple["Block", "Block"]:
+        """Return the lines before a position in the data, and the others."""
+        rest = Block.of(self.data[position:], 0)
+        first = Block(self.data[:position], self.first_line, self.line_count - rest.line_count)
+        return first, replace(rest, first_line=first.next_line)
+
+    def from_line(self, line: int) -> "Block":
+        above = self.data.splitlines(keepends=True)[: line - self.first_line]
+        return self.cut(sum(map(len, above)))[1]
+
     def fragments(self, size: int) -> Iterator["Block"]:
         """Cut this into blocks of about `size` bytes."""
         if self.line_count == 1 or len(self.data) <= size:
@@ -52,13 +58,10 @@ class Block:
 
 
 def utf8_chunks(stream: BinaryIO, encoding: str) -> Iterator[bytes]:
-    """Yield a text file's content in UTF-8, cut anywhere, without a byte order mark. Whoever parses it validates it."""
+    """Yield a text file's content in UTF-8, cut anywhere. Whoever parses it validates it."""
     utf8 = pa.transcoding_input_stream(pa.input_stream(stream, compression=None), encoding, "utf-8")
     size = min(BLOCK_BYTES, MAX_ROW_BYTES)
-    chunk = utf8.read(size)
-    if any(b"\0" in line for line in chunk[:_CHECKED_BYTES].splitlines()[:_CHECKED_LINES]):
-        raise UnicodeError("it holds zero bytes")
-    yield chunk.removeprefix(codecs.BOM_UTF8)
+    yield utf8.read(size).removeprefix(codecs.BOM_UTF8)
     while chunk := utf8.read(size):
         yield chunk
 
@@ -91,48 +94,36 @@ def last_line_end(data: bytes) -> int:
     return max(after_line_feed, data.rfind(b"\r", after_line_feed, -1) + 1)
 
 
-class LineReader(Iterator[str]):
-    """Gives a text a block at a time or, as an iterator, a line at a time. What was taken can be put back."""
+def join_blocks(blocks: Sequence[Block]) -> Block:
+    if len(blocks) == 1:
+        return blocks[0]
+    data = b"".join(block.data for block in blocks)
+    return Block(data, blocks[0].first_line, sum(block.line_count for block in blocks))
 
-    def __init__(self, blocks: Iterator[Block]) -> None:
-        self.next_line = 1
-        self._blocks = blocks
-        self._waiting: deque[bytes] = deque()  # lines
 
-    def __next__(self) -> str:
-        if not self._waiting:
-            self._waiting.extend(next(self._blocks).data.splitlines(keepends=True))
-        self.next_line += 1
-        return self._waiting.popleft().decode()
+def take_blocks(blocks: Iterator[Block], least_bytes: int) -> list[Block]:
+    """Return the next block, and more until they have so many bytes; none at the end."""
+    taken = []
+    for block in blocks:
+        taken.append(block)
+        least_bytes -= len(block.data)
+        if least_bytes <= 0:
+            break
+    return taken
 
-    def take_block(self, least_bytes: int = 0) -> Block | None:
-        """Return the lines that are waiting and those of the next blocks, at least one, or None at the end."""
-        fragments = list(self._waiting)
-        line_count = len(fragments)
-        self._waiting.clear()
-        for block in self._blocks:
-            fragments.append(block.data)
-            line_count += block.line_count
-            least_bytes -= len(block.data)
-            if least_bytes <= 0:
-                break
-        if not fragments:
-            return None
-        self.next_line += line_count
-        return Block(b"".join(fragments), self.next_line - line_count, line_count)
 
-    def put_back(self, data: bytes) -> None:
-        """Undo the taking of these lines, which must be the last that were taken."""
-        lines = data.splitlines(keepends=True)
-        self._waiting.extendleft(reversed(lines))
-        self.next_line -= len(lines)
+def _as_one_value(data: Data) -> pa.Array:
+    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
+    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
 
 
 def contains(data: Data, pattern: str) -> bool:
     """Search by Arrow's RE2, which takes linear time and lets other threads run."""
-    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
-    as_one_value = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
-    return bool(pc.match_substring_regex(as_one_value, pattern).true_count)
+    return bool(pc.match_substring_regex(_as_one_value(data), pattern).true_count)
+
+
+def substitute(data: Data, pattern: str, replacement: str) -> bytes:
+    return bytes(pc.replace_substring_regex(_as_one_value(data), pattern, replacement)[0].as_py())
 
 
 def matches_whole(data: Data, pattern: str) -> bool:
