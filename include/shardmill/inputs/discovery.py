@@ -1,123 +1,26 @@
 """Finding input files by name, folder or glob in any storage, each with its version, split and label."""
 
-import glob
 import logging
-import re
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
 
-from fsspec.utils import glob_translate
-
-from shardmill.errors import DataError, NotFoundError, SpecError
+from shardmill.errors import NotFoundError, SpecError
 from shardmill.input_formats import FORMAT_BY_EXTENSION, FORMATS
 from shardmill.inputs import layout
+from shardmill.inputs.file_names import format_of, is_media_metadata, is_metadata, is_own_shard, media_of
 from shardmill.inputs.layout import Configs, Keys
+from shardmill.inputs.listing import Found, find, read_card, refuse_table_formats
 from shardmill.locations import Credentials, Location, is_url
-from shardmill.metadata import paths
-from shardmill.metadata.card import DamagedCardError, parse_card
+from shardmill.metadata.card import DamagedCardError
 from shardmill.metadata.input_lists import InputId
 from shardmill.metadata.records import Record
-from shardmill.names import check_split, natural_order
+from shardmill.names import check_split
 from shardmill.runtime.units import human_duration, list_some
 from shardmill.spec.keys import ReadOptions, SourceSettings
-from shardmill.storage import open_storage
-from shardmill.storage.interface import Entry, Storage
+from shardmill.storage.interface import Entry
 from shardmill.storage.local_files import file_versions
 
 log = logging.getLogger(__name__)
-
-
-_TABLE_MARKERS = {
-    "Delta": re.compile(r"(|.*/)_delta_log/.+"),
-    "Iceberg": re.compile(r"(|.*/)metadata/(?:v\d+|\d+-[0-9a-f-]+)(?:\.gz)?\.metadata\.json"),
-    "Hudi": re.compile(r"(|.*/)\.hoodie/hoodie\.properties"),
-}
-
-
-@dataclass(frozen=True)
-class Found:
-    """The files that a path, a folder or a glob names."""
-
-    storage: Storage  # pinned, if it can be
-    base: str  # the folder, within the storage, that the user named or that a glob starts from
-    entries: list[Entry]
-    kind: Literal["file", "folder", "glob"]
-
-    def relative(self, entry: Entry) -> str:
-        return entry.path.removeprefix(self.base).lstrip("/")
-
-    @property
-    def has_folder(self) -> bool:
-        """False for a disk that is not mounted, or a path that is mistyped. Elsewhere a folder is only its files."""
-        folder = self.storage.local_path(self.base)
-        return folder is None or folder.is_dir()
-
-
-def find(pattern: Location, credentials: Credentials | None = None) -> Found:
-    """Return the files that `pattern` names, in natural order. There may be none."""
-    if pattern.is_local:
-        found = _find_local(Path(pattern.path))
-    else:
-        found = _find_remote(open_storage(pattern.root, credentials).latest(), pattern.path)
-    found.entries.sort(key=lambda entry: natural_order(entry.path))
-    return found
-
-
-def _fixed_part(pattern: str) -> str:
-    """Return the folder above a glob's first special character."""
-    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
-
-
-def _find_remote(storage: Storage, path: str) -> Found:
-    if glob.has_magic(path):
-        base = _fixed_part(path)
-        wanted = re.compile(glob_translate(path))
-        return Found(storage, base, [entry for entry in storage.entries(base) if wanted.match(entry.path)], "glob")
-    if path and (entry := storage.stat(path)):
-        return Found(storage, path.rpartition("/")[0], [entry], "file")
-    return Found(storage, path, storage.entries(path), "folder")
-
-
-def _find_local(path: Path) -> Found:
-    unescaped = Path(re.sub(r"\[([*?\[])\]", r"\1", str(path)))
-    if not path.exists() and unescaped.exists():
-        path = unescaped  # its only special characters were escaped
-    if path.is_dir():
-        storage = open_storage(Location.parse(path))
-        return Found(storage, "", storage.entries(), "folder")
-    if path.exists():
-        return _named_files(path.parent, [path.name], "file")
-    root = Path(_fixed_part(str(path)) or "/")
-    names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    return _named_files(root, list(dict.fromkeys(names)), "glob")
-
-
-def _named_files(root: Path, names: list[str], kind: Literal["file", "glob"]) -> Found:
-    storage = open_storage(Location.parse(root))
-    return Found(storage, "", list(filter(None, map(storage.stat, names))), kind)
-
-
-def read_card(found: Found, where: str) -> dict[str, Any]:
-    """Return the keys of a folder's card; none if it has no card, or is no folder."""
-    cards = [entry for entry in found.entries if found.kind == "folder" and found.relative(entry) == paths.CARD]
-    return parse_card(found.storage.read(cards[0].path), where)[0] if cards else {}
-
-
-def refuse_table_formats(found: Found) -> None:
-    """Refuse a folder with a Delta, Iceberg or Hudi table. Only the table's log says which of its files count."""
-    if found.kind != "folder":
-        return
-    for name, marker in _TABLE_MARKERS.items():
-        for entry in found.entries:
-            if match := marker.fullmatch(found.relative(entry)):
-                where = "/".join(filter(None, [str(found.storage.location), found.base, match[1]])).rstrip("/")
-                raise DataError(
-                    f"{where} is a table in the {name} format, so its Parquet files may hold rows that the table has "
-                    "removed. Export it with a reader of that format, or name the files by a glob to take them all."
-                )
 
 
 class Input(Record):
@@ -230,7 +133,7 @@ def _inputs_of(found: Found, pattern: str, options: ReadOptions) -> Iterator[Inp
     if len(configs.entries) == 1 and (unnamed := [name for name in entries if name not in splits_of]):
         log.warning("%s: left out what its card does not list: %s.", pattern, list_some(unnamed))
 
-    is_media = bool(FORMATS[options.format].media) if options.format else all(map(layout.media_of, entries))
+    is_media = bool(FORMATS[options.format].media) if options.format else all(map(media_of, entries))
     is_declared = bool(configs.entries[config].get("data_files"))
     for (name, entry), folder_keys in zip(entries.items(), layout.folder_keys(list(entries)), strict=True):
         by_name = layout.split_of(name) if found.kind == "folder" else None
@@ -248,7 +151,7 @@ def _inputs_of(found: Found, pattern: str, options: ReadOptions) -> Iterator[Inp
                 crc32c=entry.crc32c,
                 base=found.base,
                 split=split and check_split(split),
-                keys={} if layout.is_own_shard(f"{found.storage.location}/{entry.path}") else keys,
+                keys={} if is_own_shard(f"{found.storage.location}/{entry.path}") else keys,
                 label=label,
             )
 
@@ -266,21 +169,21 @@ def _data_entries(found: Found, kind: str | None) -> list[Entry]:
     """Return the files that hold rows. In a folder, tables come before tars, images and audio unless `kind` is one."""
     if found.kind == "file":
         return found.entries
-    entries = [entry for entry in found.entries if not layout.is_metadata(found.relative(entry))]
+    entries = [entry for entry in found.entries if not is_metadata(found.relative(entry))]
     if found.kind == "glob":
         return entries
     tables: list[Entry] = []
     collected: list[Entry] = []
     for entry in entries:
-        own = layout.format_of(entry.path)
+        own = format_of(entry.path)
         if own and kind in (None, own):
             (collected if FORMATS[own].is_collection else tables).append(entry)
     if collected and kind and FORMATS[kind].media:
-        collected += [entry for entry in entries if layout.is_media_metadata(entry.path)]
+        collected += [entry for entry in entries if is_media_metadata(entry.path)]
     data = tables or collected or entries
     if others := sorted({found.relative(entry) for entry in entries} - {found.relative(entry) for entry in data}):
         hint = (
-            f" To take those instead, set `format` to {layout.format_of(collected[0].path)} (--format)."
+            f" To take those instead, set `format` to {format_of(collected[0].path)} (--format)."
             if tables and collected
             else ""
         )
@@ -295,7 +198,7 @@ def format_of_inputs(files: Sequence[Input], options: ReadOptions) -> str:
         return options.format
     names: dict[str | None, list[str]] = {}
     for file in files:
-        names.setdefault(layout.format_of(file.path), []).append(file.name)
+        names.setdefault(format_of(file.path), []).append(file.name)
     if None in names:
         known = ", ".join(f".{end}" for end, name in FORMAT_BY_EXTENSION.items() if not FORMATS[name].media)
         raise SpecError(f"{list_some(names[None], 3)}: unknown format. Set `format`, or use one of {known}.")

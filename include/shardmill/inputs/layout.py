@@ -9,27 +9,12 @@ from urllib.parse import unquote
 from fsspec.utils import glob_translate
 
 from shardmill.errors import SpecError
-from shardmill.input_formats import FORMAT_BY_EXTENSION, FORMATS
-from shardmill.inputs import layout
-from shardmill.metadata import paths
 from shardmill.metadata.card import card_entries
 from shardmill.names import SPLIT
 from shardmill.runtime.units import list_some
 
 Keys = dict[str, int | str | None]
 
-_COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
-_METADATA = re.compile(
-    r"""(.*/)?(
-        (\.|~\$).*                                          # hidden files and folders, and Office's lock files
-        | (_shardmill|_temporary|_delta_log|__MACOSX|__pycache__)/.*
-        | _[^/.]* | Thumbs\.db | desktop\.ini               # _SUCCESS, _metadata
-        | (README|LICEN[CS]E)[^/]*\.txt | (README|LICEN[CS]E)[^/.]* | [^/]*\.md
-        | (state|dataset_infos?|dataset_dict)\.json
-        | cache-[0-9a-f]{16}[^/]*\.arrow                    # left beside saved data by `Dataset.map`
-    )""",
-    re.VERBOSE | re.IGNORECASE,
-)
 _NAMED_SPLITS = (
     rf"(?:.*/)?({SPLIT})/partition=[^/]+/[^/]+",  # shardmill's own
     rf"(?:.*/)?split=({SPLIT})/.*",
@@ -42,35 +27,6 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 FilesBySplit = dict[str | None, list[str]]  # the files of each split; under None, those for which nothing names one
-
-
-def is_metadata(path: str) -> bool:
-    return _METADATA.fullmatch(path) is not None
-
-
-def compression_of(path: str) -> str | None:
-    return _COMPRESSIONS.get(path.lower().rpartition(".")[2])
-
-
-def extension_of(path: str) -> str:
-    parts = path.lower().rpartition("/")[2].split(".")[1 : -1 if compression_of(path) else None]
-    return parts[-1] if parts else ""
-
-
-def format_of(path: str) -> str | None:
-    """Return the name of the format that a file's extension stands for. Media are never compressed."""
-    name = FORMAT_BY_EXTENSION.get(extension_of(path))
-    return None if name and FORMATS[name].media and compression_of(path) else name
-
-
-def media_of(path: str) -> str | None:
-    """Return "image" or "audio" for a file of that kind."""
-    name = format_of(path)
-    return FORMATS[name].media if name else None
-
-
-def is_media_metadata(path: str) -> bool:
-    return path.rpartition("/")[2].lower() in ("metadata.csv", "metadata.jsonl")
 
 
 def split_and_label_of(path: str) -> tuple[str | None, str | None]:
@@ -109,10 +65,6 @@ def _is_integer(text: str) -> bool:
     return re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) is not None
 
 
-def is_own_shard(path: str) -> bool:
-    return paths.place_of(f"{paths.DATA}/" + "/".join(path.split("/")[-3:])) is not None
-
-
 @dataclass(frozen=True)
 class Configs:
     """What a folder's card says of its data files, or else what their names do."""
@@ -147,7 +99,7 @@ class Configs:
             return _declared_splits(entry["data_files"], inside)
         splits: FilesBySplit = {}
         for short_name, name in inside.items():
-            splits.setdefault(layout.split_of(short_name), []).append(name)
+            splits.setdefault(split_of(short_name), []).append(name)
         return splits
 
 

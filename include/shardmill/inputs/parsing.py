@@ -22,6 +22,7 @@ from shardmill.convert.media_paths import MediaPaths
 from shardmill.errors import DataError
 from shardmill.input_formats import FORMATS
 from shardmill.inputs.discovery import Input
+from shardmill.inputs.file_names import compression_of
 from shardmill.inputs.formats.base import (
     ROW_LIMIT,
     TOO_DEEP,
@@ -31,7 +32,7 @@ from shardmill.inputs.formats.base import (
     check_rows,
     rows_per_table,
 )
-from shardmill.inputs.layout import Keys, compression_of
+from shardmill.inputs.layout import Keys
 from shardmill.inputs.spool import Spool
 from shardmill.locations import Credentials, Location, is_url
 from shardmill.runtime.threads import map_on_cores

@@ -13,8 +13,9 @@ from shardmill.arrow import schemas
 from shardmill.arrow.canonical import canonical_table
 from shardmill.errors import DataError, NotFoundError, SpecError, StoreError
 from shardmill.inputs import layout
-from shardmill.inputs.discovery import Found, find, read_card, refuse_table_formats
+from shardmill.inputs.file_names import format_of, is_metadata
 from shardmill.inputs.layout import Configs
+from shardmill.inputs.listing import Found, find, read_card, refuse_table_formats
 from shardmill.locations import Location
 from shardmill.names import short_hash
 from shardmill.parquet.decoding import BATCH_BYTES, decoded_size, without_rows
@@ -69,7 +70,7 @@ def read_plain(location: Location) -> PlainDataset:
 
 
 def _is_data(name: str) -> bool:
-    return layout.format_of(name) == "parquet" and not layout.is_metadata(name)
+    return format_of(name) == "parquet" and not is_metadata(name)
 
 
 def _splits(declared: Configs, config: str, files: dict[str, PlainFile]) -> PlainSplits:

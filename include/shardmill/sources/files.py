@@ -16,8 +16,8 @@ from shardmill.arrow.digests import Digest
 from shardmill.convert.media_paths import MediaPaths
 from shardmill.convert.normalizer import Normalizer, without_rounding
 from shardmill.errors import DataError
-from shardmill.inputs import layout
 from shardmill.inputs.discovery import Input
+from shardmill.inputs.file_names import is_own_shard
 from shardmill.inputs.parsing import FileReader, InputFile, input_file, media_paths
 from shardmill.inputs.spool import Spool, spool_size
 from shardmill.locations import Connect, Location
@@ -229,7 +229,7 @@ def inherited_losses(files: Sequence[Input], connect: Connect, connection: str |
     """Return what rounding has already cost each column. Refuse shards that their dataset does not hold just so."""
     by_dataset: dict[str, set[str]] = {}
     for file in files:
-        if layout.is_own_shard(file.name) and file.name.split("/")[-4] == paths.DATA:
+        if is_own_shard(file.name) and file.name.split("/")[-4] == paths.DATA:
             root = file.name.rsplit("/", 4)[0]
             by_dataset.setdefault(root, set()).add(file.name.removeprefix(f"{root}/"))
     losses: dict[str, Loss] = {}

@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from shardmill.errors import DataError, GeneratorError, NotFoundError, ShardmillError, SpecError
-from shardmill.inputs import layout
-from shardmill.inputs.discovery import Input, find, input_patterns
+from shardmill.inputs.discovery import Input, input_patterns
+from shardmill.inputs.file_names import is_metadata
+from shardmill.inputs.listing import find
 from shardmill.inputs.parsing import input_file
 from shardmill.locations import SCHEMES, Credentials, Location, is_url
 from shardmill.metadata import paths
@@ -250,7 +251,7 @@ def _matches(
         raise SpecError(f"source.items: {pattern} matches no files: {error}") from None
     entries = found.entries
     if found.kind == "folder":
-        entries = [entry for entry in entries if not layout.is_metadata(found.relative(entry))]
+        entries = [entry for entry in entries if not is_metadata(found.relative(entry))]
     if not entries and not (may_be_empty and found.has_folder):
         raise SpecError(f"source.items: {pattern} matches no files.")
     _check_count(len(entries))

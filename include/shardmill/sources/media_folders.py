@@ -14,8 +14,8 @@ from shardmill.convert.batches import tables_of
 from shardmill.convert.media_paths import OWN_PATHS, MediaPaths
 from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import DataError
-from shardmill.inputs import layout
 from shardmill.inputs.discovery import Input
+from shardmill.inputs.file_names import format_of, is_media_metadata
 from shardmill.inputs.parsing import FileReader, input_file, media_paths
 from shardmill.inputs.spool import Spool
 from shardmill.locations import Credentials, is_url
@@ -51,8 +51,8 @@ class MediaSource(FileGroups):
     def of(
         cls, column: str, inputs: Sequence[Input], shard_size: int, options: ReadOptions, connection: str | None = None
     ) -> Self:
-        metadata = [file for file in inputs if layout.is_media_metadata(file.path)]
-        files = [file for file in inputs if not layout.is_media_metadata(file.path)]
+        metadata = [file for file in inputs if is_media_metadata(file.path)]
+        files = [file for file in inputs if not is_media_metadata(file.path)]
         if too_large := [file.name for file in files if file.size > MAX_ROW_BYTES]:
             raise DataError(f"{list_some(too_large, 3)}: more than 1 GB, which is the limit for a row.")
         labels = set() if metadata else {file.label for file in files}
@@ -149,7 +149,7 @@ class _Metadata:
     """The rows of a folder's metadata files. Each names one file, and each file must be named once."""
 
     def __init__(self, source: MediaSource, columns: Mapping[str, Column], credentials: Credentials) -> None:
-        formats = {layout.format_of(file.path) or "csv" for file in source.metadata}
+        formats = {format_of(file.path) or "csv" for file in source.metadata}
         if len(formats) > 1:
             raise DataError(f"{list_some([file.name for file in source.metadata])}: keep one format of metadata.")
         old_names = {new: old for old, new in source.options.rename.items()}

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from shardmill.errors import CheckError, RemovalError, SpecError, StoreError, disk_errors
-from shardmill.inputs import layout
+from shardmill.inputs.file_names import format_of
 from shardmill.locations import Location, PathOrUrl
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Manifest
@@ -211,7 +211,7 @@ def download_files(
     with disk_errors(target.location):
         for record in records.glob("*.json"):
             name, _ = json.loads(record.read_text())
-            if name not in still_there and layout.format_of(name) == "parquet":
+            if name not in still_there and format_of(name) == "parquet":
                 target.delete(name)
                 record.unlink()
 

@@ -12,10 +12,10 @@ import numpy as np
 from shardmill.arrow.schemas import quoted
 from shardmill.arrow.values import Sizes
 from shardmill.errors import DataError
+from shardmill.inputs.file_names import extension_of
 from shardmill.inputs.formats.base import LimitError, check_columns
 from shardmill.inputs.formats.csv_rows import Dialect, RowShapes, parse_cells, whole_rows
 from shardmill.inputs.formats.lines import Block, join_blocks, take_blocks
-from shardmill.inputs.layout import extension_of
 from shardmill.names import MAX_COLUMNS
 from shardmill.runtime.units import human_size
 from shardmill.spec import ReadOptions

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from shardmill.arrow.schemas import quoted
 from shardmill.errors import DataError
+from shardmill.inputs.file_names import extension_of
 from shardmill.inputs.formats.base import EXACT_INTEGERS, ROW_TOO_LARGE, TOO_DEEP, float_would_change, rows_per_table
 from shardmill.inputs.formats.lines import Block, contains, join_blocks, line_blocks, utf8_chunks
-from shardmill.inputs.layout import extension_of
 from shardmill.runtime.units import list_some
 from shardmill.spec import ReadOptions
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.convert.batches import tables_of
-from shardmill.inputs import layout
+from shardmill.inputs.file_names import media_of
 from shardmill.inputs.formats.base import InputFormat
 from shardmill.metadata.features import MEDIA, with_feature
 from shardmill.names import MAX_ROW_BYTES
@@ -48,7 +48,7 @@ class WebDatasetFormat(InputFormat):
                 array = self._decoded(column, keys, values)
             except ValueError as error:
                 raise ValueError(f"one of its .{column} files is not what that ending promises ({error})") from None
-            media = layout.media_of(f"file.{column}")
+            media = media_of(f"file.{column}")
             field = pa.field(column, array.type)
             table = table.append_column(with_feature(field, {"dtype": media}) if media else field, array)
         return table
@@ -56,7 +56,7 @@ class WebDatasetFormat(InputFormat):
     def _decoded(self, column: str, keys: list[str], values: list[bytes | None]) -> pa.Array | pa.ChunkedArray:
         """As in the WebDataset library, the last part of a file's name says how it is read. Any other stays bytes."""
         ending = column.rpartition(".")[2].lower()
-        if layout.media_of(f"file.{ending}"):
+        if media_of(f"file.{ending}"):
             names = (f"{key.rpartition('/')[2]}.{column}" for key in keys)
             files = zip(names, values, strict=True)
             return pa.array([None if data is None else {"bytes": data, "path": name} for name, data in files], MEDIA)
