@@ -6,6 +6,8 @@ Specs and the command line's help read this table too, so it names the parsers w
 import re
 from dataclasses import dataclass
 
+from shardmill.errors import DataError
+
 
 @dataclass(frozen=True)
 class FormatEntry:
@@ -14,7 +16,6 @@ class FormatEntry:
     extensions: str  # separated by spaces
     parser: str | None = None  # a subclass of `InputFormat` in `inputs/formats/`, as module:name
     media: str | None = None  # in place of a parser: each file makes one row, in a column of this name
-    is_collection: bool = False  # its files are data only where no table lies beside them, or when that is asked for
     may_be_empty: bool = False  # a file without rows is well formed, and so is no sign of a fault
 
 
@@ -27,11 +28,9 @@ FORMATS = {
     "npy": FormatEntry("npy", "numpy_files:NpyFormat"),
     "npz": FormatEntry("npz", "numpy_files:NpzFormat"),
     "text": FormatEntry("txt", "text_files:TextFormat"),
-    "webdataset": FormatEntry("tar", "webdataset_files:WebDatasetFormat", is_collection=True),
-    "imagefolder": FormatEntry(
-        "png jpg jpeg webp gif bmp tif tiff ppm pgm pbm avif", media="image", is_collection=True
-    ),
-    "audiofolder": FormatEntry("wav flac mp3 ogg opus m4a aif aiff", media="audio", is_collection=True),
+    "webdataset": FormatEntry("tar", "webdataset_files:WebDatasetFormat"),
+    "imagefolder": FormatEntry("png jpg jpeg webp gif bmp tif tiff ppm pgm pbm avif", media="image"),
+    "audiofolder": FormatEntry("wav flac mp3 ogg opus m4a aif aiff", media="audio"),
 }
 
 # A cell may name such a file to have it embedded, but a folder of them is no input.
@@ -71,3 +70,14 @@ def extensions_that_fit(first_bytes: bytes) -> set[str]:
     """Return the extensions of the media formats whose files start so."""
     fitting = [extensions for extensions, pattern in _SIGNATURES.items() if re.match(pattern, first_bytes, re.DOTALL)]
     return {extension for extensions in fitting for extension in extensions.split()}
+
+
+MAX_POINTER_BYTES = 1024
+_POINTERS = {b"version https://git-lfs.github.com/spec/": "git lfs pull", b"/annex/objects/": "git annex get"}
+
+
+def refuse_pointer(name: object, content: bytes) -> None:
+    """Refuse a file that only stands for its content, in a clone that has not fetched that."""
+    for start, command in _POINTERS.items():
+        if content.startswith(start) and len(content) < MAX_POINTER_BYTES:
+            raise DataError(f"{name} is only a pointer to its content.", f"Fetch that with `{command}`.")

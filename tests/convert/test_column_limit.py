@@ -22,3 +22,9 @@ def test_too_many_columns_are_refused(folder, kind):
     with pytest.raises(ShardmillError, match="there are 50,001 columns, but a dataset holds at most 50,000"):
         shardmill.push(BATCHES[kind](), folder.location)
     assert not folder.shards()
+
+
+def test_the_fields_of_structs_count_as_columns(folder):
+    half = pa.nulls(1, pa.list_(pa.struct(dict.fromkeys(NAMES[:25_001], pa.int8()))))
+    with pytest.raises(ShardmillError, match="there are 50,002 columns.*counting the fields of structs"):
+        shardmill.push(pa.table({"a": half, "b": half}), folder.location)

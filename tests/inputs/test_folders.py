@@ -34,11 +34,19 @@ def with_card(place, *configs):
 FIT_AND_HOLDOUT = {"data_files": [{"split": "train", "path": "fit.*"}, {"split": "test", "path": ["holdout.*"]}]}
 
 
-def test_the_cards_splits_outrank_the_files_names(place, folder, caplog):
+def test_the_cards_splits_outrank_the_files_names(place, folder):
     with_card(with_files(place, fit=[1], holdout=[2], test_draft=[3]), FIT_AND_HOLDOUT)
-    shardmill.push(place.location, (pushed := folder.another()).location)
+    with pytest.raises(ShardmillError, match="test_draft.parquet: not listed by the folder's card"):
+        shardmill.push(place.location, (pushed := folder.another()).location)
+    shardmill.push(place.location, pushed.location, read_options={"exclude": "test_draft.parquet"})
     assert (ids(pushed), ids(pushed, "test")) == (ids(place), ids(place, "test")) == ([1], [2])
-    assert "left out what its card does not list: test_draft.parquet" in caplog.text
+
+
+def test_a_broken_card_that_may_name_splits_is_refused(cli, source, folder):
+    with_files(source, fit=[1], holdout=[2]).put("README.md", b"---\npretty_name: A: b\nconfigs: []\n---\n")
+    assert "--exclude README.md" in cli.error("push", source.location, "--to", folder.location)
+    cli.json("push", source.location, "--to", folder.location, "--exclude", "README.md")
+    assert ids(folder) == [1, 2]
 
 
 def test_a_card_gives_the_splits_of_text_files_too(source, folder):

@@ -253,7 +253,7 @@ def test_metadata_is_never_data_and_splits_come_from_names(pushed, folder):
         (["a.csv", "b.csv", "c.jsonl"], [], r"mixes formats \(csv: .*a.csv, .*b.csv; json: .*c.jsonl\)"),
         (["a.xlsx"], [], "a.xlsx: unknown format"),
         (["README.md"], [], "matches no data files"),
-        (["test.csv", "other.csv"], [], r"some files name a split \(test\) but .*other.csv"),
+        (["test.csv", "other.csv"], [], r"some files name a split \(test\), such as .*test.csv, but .*other.csv"),
         (["test.csv", "train.csv"], ["--split", "train"], "has splits of its own"),
     ],
 )

@@ -43,7 +43,7 @@ def load(tmp_path):
         (BASE + "splits: {train: 0.9, test: 0.2}", "splits: the fractions must add up to 1, found 1.1"),
         (BASE + "splits: {all: 1}", "split 'all' is not allowed"),
         (BASE + "timezone: Mars/Olympus", "timezone: expected a time zone"),
-        (BASE + "start_date: 05/01/2026", "start_date: expected a valid date"),
+        (BASE + "start_date: 05/01/2026", "start_date: expected a date as year-month-day, such as 2026-01-31"),
         (BASE + "name: again", "`name` is given twice"),
         (BASE.replace("out", "s3://b/x"), r"destinations\.to\.url: found 's3://b/x'; allowed: a folder, gs://"),
         (BASE.replace("out", "'${NOT_SET}'"), r"destinations\.to: the variable NOT_SET is not set"),
@@ -109,3 +109,13 @@ def test_the_partition_is_the_day_in_the_specs_time_zone_plus_its_offset(load):
 def test_keys_that_could_not_work_together_are_refused(project, folder, keys, message):
     with pytest.raises(ShardmillError, match=message):
         load_spec(project.spec(folder, **keys).path)
+
+
+def test_a_spec_takes_quoted_values_and_empty_keys(tmp_path):
+    (file := tmp_path / "a.yaml").write_text(
+        'name: a\ndescription:\ncolumns:\nincremental: "False"\nchecks: {max_size_ratio: "0.5"}\n'
+        'source: {python: "a.py:f", chunks: "2", params: }\ndestinations: {main: out}\n'
+    )
+    spec = load_spec(file)
+    assert (spec.description, spec.columns, spec.incremental, spec.checks.max_size_ratio) == ("", {}, False, 0.5)
+    assert (spec.source.chunks, spec.source.params) == (2, {})

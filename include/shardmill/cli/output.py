@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def spinner() -> Iterator[Listener]:
-    """Print the library's warnings, and give a listener that on a terminal shows the latest step beside a spinner."""
+    """Print warnings and what an input holds, and give a listener that on a terminal shows the latest step."""
     from rich.console import Console
     from rich.text import Text
 
@@ -30,10 +30,14 @@ def spinner() -> Iterator[Listener]:
 
     class WarningPrinter(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            console.print(Text(f"warning: {record.getMessage()}", style="yellow"))
+            if record.levelno >= logging.WARNING:
+                console.print(Text(_printable(f"warning: {record.getMessage()}"), style="yellow"))
+            elif record.name == found.name:
+                console.print(Text(_printable(record.getMessage())))
 
-    logger = logging.getLogger("shardmill")
-    printer = WarningPrinter(logging.WARNING)
+    logger, found = logging.getLogger("shardmill"), logging.getLogger("shardmill.found")
+    found.setLevel(logging.INFO)
+    printer = WarningPrinter()
     logger.addHandler(printer)
     try:
         with quiet_hub_client(), console.status("Working") as status:

@@ -20,7 +20,7 @@ from shardmill.arrow.selecting import take_rows
 from shardmill.arrow.values import Sizes, null_mask
 from shardmill.convert.media_paths import MediaPaths, extensions_of_content
 from shardmill.errors import DataError, RowError, disk_errors
-from shardmill.input_formats import MEDIA_EXTENSIONS
+from shardmill.input_formats import MEDIA_EXTENSIONS, refuse_pointer
 from shardmill.metadata.features import MEDIA, MEDIA_KINDS, Feature, kind_and_settings, leaves, map_marked
 from shardmill.metadata.manifest import Embedded
 from shardmill.names import MAX_ROW_BYTES, short_hash
@@ -199,7 +199,11 @@ class MediaColumn:
 
     def _read(self, file: Path, row: int) -> bytes:
         try:
-            return self._embedded_files.read(file)
+            content = self._embedded_files.read(file)
+            refuse_pointer(file, content)
+            return content
+        except DataError as error:
+            raise RowError(row, f"column {quoted(self.name)}: {error}") from None
         except OSError as error:
             message = f"column {quoted(self.name)} names {file}, which cannot be read: {error.strerror}."
             raise RowError(row, message) from None

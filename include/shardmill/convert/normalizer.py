@@ -30,6 +30,7 @@ from shardmill.errors import DataError, RowError
 from shardmill.metadata.features import Feature, for_every_item, leaves, reduce_feature, with_feature
 from shardmill.metadata.manifest import Loss
 from shardmill.names import MAX_COLUMNS
+from shardmill.parquet.decoding import count_leaves
 from shardmill.spec import Column
 
 _MEDIA = ("image", "audio")
@@ -100,7 +101,7 @@ class Normalizer:
         self, table: pa.Table, pictures: Mapping[str, Feature], paths: MediaPaths, copy: bool
     ) -> tuple[pa.Table, dict[int, MediaColumn]]:
         """Return the table as it is declared, and by position the columns whose files are yet to be embedded."""
-        _check_width(table.num_columns)
+        _check_width(count_leaves(table.schema))
         _check_names(table.column_names)
         saved = SavedFeatures(table.schema)
         table = with_exact_types(table)
@@ -152,7 +153,8 @@ class Normalizer:
     def _conform(self, table: pa.Table) -> pa.Table:
         known = [] if self.schema is None else [self.schema]
         schema = schemas.unify([*known, table.schema], "in this batch", self.grow)
-        _check_width(len(schema))
+        if schema is not self.schema:
+            _check_width(count_leaves(schema))
         self.schema = schema
         return table if table.schema.equals(schema, check_metadata=True) else schemas.conform(table, schema)
 
@@ -188,8 +190,8 @@ def _width(batch: Any) -> int:
 def _check_width(columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise DataError(
-            f"there are {columns:,} columns, but a dataset holds at most {MAX_COLUMNS:,}. "
-            "Put the values that belong together in one column, as an array for each row."
+            f"there are {columns:,} columns, but a dataset holds at most {MAX_COLUMNS:,}, counting the fields of "
+            "structs. Put the values that belong together in one column, as an array for each row."
         )
 
 

@@ -1,26 +1,32 @@
-"""Finding input files by name, folder or glob in any storage, each with its version, split and label."""
+"""One reading of an input. Every file is data, or bookkeeping, or is left out on request, or is refused by name."""
 
 import logging
+import posixpath
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 from shardmill.errors import NotFoundError, SpecError
-from shardmill.input_formats import FORMAT_BY_EXTENSION, FORMATS
+from shardmill.input_formats import FORMATS, MEDIA_EXTENSIONS
 from shardmill.inputs import layout
-from shardmill.inputs.file_names import format_of, is_media_metadata, is_metadata, is_own_shard, media_of
+from shardmill.inputs.file_names import extension_of, format_of, is_media_metadata, media_of, own_shard_path
 from shardmill.inputs.layout import Configs, Keys
-from shardmill.inputs.listing import Found, find, read_card, refuse_table_formats
+from shardmill.inputs.listing import Contents, Found, contents_of, find, read_card, refuse_files, refuse_table_formats
 from shardmill.locations import Credentials, Location, is_url
-from shardmill.metadata.card import DamagedCardError
 from shardmill.metadata.input_lists import InputId
 from shardmill.metadata.records import Record
 from shardmill.names import check_split
-from shardmill.runtime.units import human_duration, list_some
+from shardmill.runtime.units import counted, human_duration, human_size, list_some
+from shardmill.spec import Column
 from shardmill.spec.keys import ReadOptions, SourceSettings
 from shardmill.storage.interface import Entry
 from shardmill.storage.local_files import file_versions
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("shardmill.found")  # the command line shows what is said here
+
+LABEL = "label"
 
 
 class Input(Record):
@@ -74,7 +80,7 @@ def awaited_input(source: SourceSettings, partition: str, credentials: Credentia
         return missing_marker(source, partition, credentials)
     for pattern in input_patterns(source.patterns, partition):
         found = find(Location.parse(pattern), credentials)
-        if not _data_entries(found, source.format):
+        if not contents_of(found, source.exclude).files:
             return pattern
         seconds = source.wait.still_seconds
         if seconds and time.time() - found.storage.last_change(found.entries) < seconds:
@@ -82,30 +88,237 @@ def awaited_input(source: SourceSettings, partition: str, credentials: Credentia
     return None
 
 
+@dataclass(frozen=True)
+class InputListing:
+    """What some patterns hold."""
+
+    format: str  # empty if there are no files
+    files: list[Input]
+    bookkeeping: list[str]
+    left_out: list[str]  # by `exclude`, `format` or `config`
+
+    def report(self) -> None:
+        splits = Counter(file.split for file in self.files if file.split)
+        size = human_size(sum(file.size for file in self.files))
+        has_metadata = (
+            self.format and FORMATS[self.format].media and any(is_media_metadata(one.path) for one in self.files)
+        )
+        details = {
+            "Splits": [f"{split} ({counted(count, 'file')})" for split, count in splits.items()],
+            "Labels": [] if has_metadata else sorted({file.label for file in self.files if file.label}),
+        }
+        files = counted(len(self.files), f"{self.format} file".strip())
+        log_found(f"{files}, {size}", details, self.bookkeeping, self.left_out)
+
+
+def log_found(what: str, details: Mapping[str, list[str]], bookkeeping: list[str], left_out: list[str]) -> None:
+    details = {**details, "Left out as bookkeeping": bookkeeping, "Left out as asked": left_out}
+    log.info("Found %s.%s", what, "".join(f" {name}: {list_some(own, 8)}." for name, own in details.items() if own))
+
+
+@dataclass(frozen=True)
+class _File:
+    """A file of data, in one of its splits."""
+
+    found: Found
+    name: str  # from the folder of its pattern
+    entry: Entry
+    split: str | None  # as that folder has it
+    keys: Keys
+
+    @property
+    def url(self) -> str:
+        return f"{self.found.folder}/{self.name}"
+
+    @property
+    def identity(self) -> str:
+        local = self.found.storage.local_path(self.entry.path)
+        return f"{local.parent.resolve()}/{local.name}" if local else self.url
+
+
 def list_inputs(
     patterns: Sequence[str],
     options: ReadOptions,
     credentials: Credentials,
+    splits: Sequence[str] | None = None,
+    columns: Mapping[str, Column] | None = None,
+    *,
     is_trial: bool = False,
     may_be_empty: bool = False,
-) -> list[Input]:
-    """Return the files of an input. A file that two patterns name, or a link repeats, counts once."""
-    files: list[Input] = []
+) -> InputListing:
+    """Read the layout of an input, and log it. `splits` are those that the user has named, if any.
+
+    A file that two patterns name, or that lies in a linked folder too, counts once.
+    """
+    files: list[_File] = []
+    bookkeeping: list[str] = []
+    left_out: list[str] = []
     taken: set[str] = set()
     for pattern in patterns:
         try:
             found = find(Location.parse(pattern), credentials)
         except NotFoundError as error:
             raise SpecError(f"{pattern} matches no data files: {error}") from None
-        own: dict[tuple[str, str | None], Input] = {}
-        for file in _inputs_of(found, pattern, options):
-            local = found.storage.local_path(file.path)
-            own.setdefault((str(local.parent.resolve() / local.name) if local else file.name, file.split), file)
-        if not own and not (may_be_empty and found.has_folder):
+        refuse_table_formats(found)
+        contents = contents_of(found, options.exclude)
+        chosen = _data_files(found, contents, pattern, options)
+        if not chosen and not (may_be_empty and found.has_folder):
             raise SpecError(f"{pattern} matches no data files.")
+        own: dict[tuple[str, str | None], _File] = {}
+        for file in chosen:
+            own.setdefault((file.identity, file.split), file)
         files += [file for (identity, _), file in own.items() if identity not in taken]
         taken |= {identity for identity, _ in own}
-    return _with_local_versions(files, is_trial)
+        bookkeeping += contents.bookkeeping
+        left_out += [*contents.excluded, *sorted(contents.files.keys() - {file.name for file in chosen})]
+
+    kind = options.format or _format_of(files)
+    is_media = bool(kind and FORMATS[kind].media)
+    metadata = [file for file in files if is_media and is_media_metadata(file.name)]
+    data = [file for file in files if not (is_media and is_media_metadata(file.name))]
+    data_splits = _splits(data, splits)
+    label = (columns or {}).get(options.rename.get(LABEL, LABEL))
+    labels = _labels(data, data_splits, label, bool(metadata)) if is_media else [None] * len(data)
+    inputs = [*map(_input, data, data_splits, labels), *(_input(file, file.split, None) for file in metadata)]
+    listing = InputListing(kind, inputs, bookkeeping, left_out)
+    listing.report()
+    return replace(listing, files=_with_local_versions(inputs, is_trial))
+
+
+def _data_files(found: Found, contents: Contents, pattern: str, options: ReadOptions) -> list[_File]:
+    """Return the files that `format` and the card choose."""
+    names = list(contents.files)
+    if options.format and found.kind != "file":
+        names = _of_format(options.format, names, found.kind == "folder")
+    configs = Configs.of(read_card(found, contents, pattern), pattern)
+    splits: dict[str, list[str | None]] = {}
+    for split, own in configs.splits(configs.choose(options.config), names).items():
+        for name in own:
+            splits.setdefault(name, []).append(split and check_split(split))
+    listed = {name for config in configs.entries for own in configs.splits(config, names).values() for name in own}
+    refuse_files(
+        found, [name for name in names if name not in listed], "not listed by the folder's card", "List it there"
+    )
+
+    names = [name for name in names if name in splits]
+    refuse_files(found, [name for name in names if not contents.files[name].size], "an empty file", "Send it again")
+    unknown = [name for name in names if not format_of(name)]
+    if options.format and FORMATS[options.format].media:
+        other_files = [name for name in unknown if extension_of(name) not in {"", *MEDIA_EXTENSIONS}]
+        refuse_files(found, other_files, "not a file of media", "Give it the extension of its format")
+    if not options.format:
+        refuse_files(found, unknown, "unknown format", f"Set `format` (--format) to one of {', '.join(FORMATS)}")
+    elif found.kind == "folder" and len(unknown) < len(names):
+        remedy = f"To read it as {options.format} too, name the files by a glob"
+        refuse_files(found, unknown, "unknown format", remedy)
+    keys = layout.folder_keys(names)
+    return [
+        _File(found, name, contents.files[name], split, own_keys)
+        for name, own_keys in zip(names, keys, strict=True)
+        for split in splits[name]
+    ]
+
+
+def _of_format(kind: str, names: list[str], is_folder: bool) -> list[str]:
+    """Leave out the files that are plainly in another format. A glob, or a folder with none in this one, means all."""
+    wanted = FORMATS[kind]
+
+    def is_in_format(name: str) -> bool:
+        own = FORMATS.get(format_of(name) or "")
+        return own is not None and (own.parser, own.media) == (wanted.parser, wanted.media)
+
+    if not wanted.media and not (is_folder and any(map(is_in_format, names))):
+        return names
+    return [
+        name
+        for name in names
+        if is_in_format(name) or not format_of(name) or (wanted.media and is_media_metadata(name))
+    ]
+
+
+def _format_of(files: Sequence[_File]) -> str:
+    """A folder of media with a metadata file is a folder of media."""
+    has_media = any(media_of(file.name) for file in files)
+    by_format: dict[str, list[str]] = {}
+    for file in files:
+        if not (has_media and is_media_metadata(file.name)):
+            by_format.setdefault(format_of(file.name) or "", []).append(file.url)
+    if len(by_format) > 1:
+        found = "; ".join(f"{kind}: {list_some(names, 2)}" for kind, names in by_format.items())
+        raise SpecError(
+            f"the input mixes formats ({found}).",
+            "Choose one with `format` (--format), or leave files out with `exclude` (--exclude).",
+        )
+    return next(iter(by_format), "")
+
+
+def _splits(files: Sequence[_File], given: Sequence[str] | None) -> list[str | None]:
+    """Return the split of each file, or None for those that go where the user's settings say."""
+    of_folders = [file.split if file.found.kind == "folder" else None for file in files]
+    if given:
+        if all(of_folders) and len(own := sorted(set(filter(None, of_folders)))) > 1:
+            raise SpecError(
+                f"the input has splits of its own ({', '.join(own)}), which would be mixed into {', '.join(given)}.",
+                "Leave the splits setting out to keep them, or name the files by a glob to mix them.",
+            )
+        return [None] * len(files)
+
+    # Among several patterns, as in `push data/train data/test`, the folders that they start from count too.
+    shared = posixpath.commonpath([f"/{file.found.folder}" for file in files] or ["/"])
+    splits = []
+    for file, own_split in zip(files, of_folders, strict=True):
+        path = posixpath.relpath(f"/{file.url}", shared)
+        splits.append(own_split or (file.split if path == file.name else layout.split_of(path)))
+    named = sorted(set(filter(None, splits)))
+    if named in ([], ["train"]) or [file.found.kind for file in files] == ["file"]:
+        return of_folders
+    advice = "To put all the files in one split, name it with --split (`splits`)."
+    if unnamed := [file.url for file, split in zip(files, splits, strict=True) if not split]:
+        example = next(file.url for file, split in zip(files, splits, strict=True) if split and split != "train")
+        raise SpecError(
+            f"some files name a split ({', '.join(named)}), such as {example}, but {list_some(unnamed, 3)} do not.",
+            f"Move those into a split's folder, or leave them out with --exclude. {advice}",
+        )
+    if len(named) == 1 and not all(of_folders):
+        raise SpecError(f"{files[0].url} and all other files name the split {named[0]}, which may be chance.", advice)
+    return splits
+
+
+def _labels(
+    files: Sequence[_File], splits: Sequence[str | None], declared: Column | None, has_metadata: bool
+) -> list[str | None]:
+    """A file's label is its innermost folder, or the innermost one among the declared names."""
+    trails: list[tuple[str, ...]] = []
+    for _, group in groupby(files, lambda file: id(file.found)):
+        trails += layout.class_folders([file.name for file in group])
+    described = [(file.url, split, trail) for file, split, trail in zip(files, splits, trails, strict=True)]
+    if not (declared or has_metadata) and (doubt := layout.label_doubt(described)):
+        raise SpecError(
+            f"the folders do not say each file's label: {doubt}.",
+            "Move the files, add a metadata.csv, or declare the classes with --column 'label=label[cat,dog]'.",
+        )
+    known = set(declared.names or ()) if declared else set()
+    return [next((name for name in reversed(trail) if name in known), trail[-1]) if trail else None for trail in trails]
+
+
+def _input(file: _File, split: str | None, label: str | None) -> Input:
+    storage, entry = file.found.storage, file.entry
+    is_split_kept = file.found.kind == "folder" or split is not None
+    keys = {
+        key: value for key, value in file.keys.items() if not (is_split_kept and (key, value) == ("split", file.split))
+    }
+    return Input(
+        root=str(storage.location),
+        revision=storage.revision,
+        path=entry.path,
+        size=entry.size,
+        version=entry.version,
+        crc32c=entry.crc32c,
+        base=file.found.base,
+        split=split,
+        keys={} if own_shard_path(file.url) else keys,
+        label=label,
+    )
 
 
 def _with_local_versions(files: Sequence[Input], is_trial: bool) -> list[Input]:
@@ -119,108 +332,3 @@ def _with_local_versions(files: Sequence[Input], is_trial: bool) -> list[Input]:
         else file
         for file in files
     ]
-
-
-def _inputs_of(found: Found, pattern: str, options: ReadOptions) -> Iterator[Input]:
-    refuse_table_formats(found)
-    entries = {found.relative(entry): entry for entry in _data_entries(found, options.format)}
-    configs = _configs_of(found, pattern)
-    config = configs.choose(options.config)
-    splits_of: dict[str, list[str | None]] = {}
-    for split, names in configs.splits(config, list(entries)).items():
-        for name in names:
-            splits_of.setdefault(name, []).append(split if found.kind == "folder" else None)
-    if len(configs.entries) == 1 and (unnamed := [name for name in entries if name not in splits_of]):
-        log.warning("%s: left out what its card does not list: %s.", pattern, list_some(unnamed))
-
-    is_media = bool(FORMATS[options.format].media) if options.format else all(map(media_of, entries))
-    is_declared = bool(configs.entries[config].get("data_files"))
-    for (name, entry), folder_keys in zip(entries.items(), layout.folder_keys(list(entries)), strict=True):
-        by_name = layout.split_of(name) if found.kind == "folder" else None
-        folder_split, label = layout.split_and_label_of(name) if is_media else (None, None)
-        for split in splits_of.get(name, ()):
-            if is_media and not is_declared:
-                split = folder_split
-            keys = {key: value for key, value in folder_keys.items() if (key, value) != ("split", by_name)}
-            yield Input(
-                root=str(found.storage.location),
-                revision=found.storage.revision,
-                path=entry.path,
-                size=entry.size,
-                version=entry.version,
-                crc32c=entry.crc32c,
-                base=found.base,
-                split=split and check_split(split),
-                keys={} if is_own_shard(f"{found.storage.location}/{entry.path}") else keys,
-                label=label,
-            )
-
-
-def _configs_of(found: Found, pattern: str) -> Configs:
-    try:
-        card = read_card(found, pattern)
-    except DamagedCardError as error:  # a folder of files may well have a README that was never meant as a card
-        log.warning("%s Its splits are taken from the files' names.", error.finding)
-        card = {}
-    return Configs.of(card, pattern)
-
-
-def _data_entries(found: Found, kind: str | None) -> list[Entry]:
-    """Return the files that hold rows. In a folder, tables come before tars, images and audio unless `kind` is one."""
-    if found.kind == "file":
-        return found.entries
-    entries = [entry for entry in found.entries if not is_metadata(found.relative(entry))]
-    if found.kind == "glob":
-        return entries
-    tables: list[Entry] = []
-    collected: list[Entry] = []
-    for entry in entries:
-        own = format_of(entry.path)
-        if own and kind in (None, own):
-            (collected if FORMATS[own].is_collection else tables).append(entry)
-    if collected and kind and FORMATS[kind].media:
-        collected += [entry for entry in entries if is_media_metadata(entry.path)]
-    data = tables or collected or entries
-    if others := sorted({found.relative(entry) for entry in entries} - {found.relative(entry) for entry in data}):
-        hint = (
-            f" To take those instead, set `format` to {format_of(collected[0].path)} (--format)."
-            if tables and collected
-            else ""
-        )
-        log.warning(
-            "%s: left out what is not %s data: %s.%s", found.storage.location, kind or "known", list_some(others), hint
-        )
-    return data
-
-
-def format_of_inputs(files: Sequence[Input], options: ReadOptions) -> str:
-    if options.format:
-        return options.format
-    names: dict[str | None, list[str]] = {}
-    for file in files:
-        names.setdefault(format_of(file.path), []).append(file.name)
-    if None in names:
-        known = ", ".join(f".{end}" for end, name in FORMAT_BY_EXTENSION.items() if not FORMATS[name].media)
-        raise SpecError(f"{list_some(names[None], 3)}: unknown format. Set `format`, or use one of {known}.")
-    if len(names) > 1:
-        found = "; ".join(f"{kind}: {list_some(paths, 2)}" for kind, paths in names.items())
-        raise SpecError(f"the input mixes formats ({found}). Narrow it with a glob, or set `format`.")
-    return next(filter(None, names))
-
-
-def with_splits(files: Sequence[Input], given: Sequence[str] | None) -> list[Input]:
-    """Keep the splits that the folder names, unless the user has given others."""
-    named = sorted({file.split for file in files if file.split})
-    if given and len(named) > 1:
-        raise SpecError(
-            f"the input has splits of its own ({', '.join(named)}), which would be mixed into {', '.join(given)}. "
-            "Leave the splits setting out to keep them, or name the files by a glob to mix them."
-        )
-    if given:
-        return [file.model_copy(update={"split": None}) for file in files]
-    if named not in ([], ["train"]) and (unnamed := [file.name for file in files if not file.split]):
-        raise SpecError(
-            f"some files name a split ({', '.join(named)}) but {list_some(unnamed, 3)} do not. "
-            "Move those into a split's folder, or name the files by a glob to put all in one split."
-        )
-    return list(files)

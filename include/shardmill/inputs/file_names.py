@@ -1,6 +1,9 @@
 """What a file's own name says: whether it is data, and in which format."""
 
 import re
+from collections.abc import Callable, Sequence
+
+from fsspec.utils import glob_translate
 
 from shardmill.input_formats import FORMAT_BY_EXTENSION, FORMATS
 from shardmill.metadata import paths
@@ -8,12 +11,12 @@ from shardmill.metadata import paths
 _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
 
 
-_METADATA = re.compile(
+_BOOKKEEPING = re.compile(
     r"""(.*/)?(
         (\.|~\$).*                                          # hidden files and folders, and Office's lock files
         | (_shardmill|_temporary|_delta_log|__MACOSX|__pycache__)/.*
-        | _[^/.]* | Thumbs\.db | desktop\.ini               # _SUCCESS, _metadata
-        | (README|LICEN[CS]E)[^/]*\.txt | (README|LICEN[CS]E)[^/.]* | [^/]*\.md
+        | _[^/.]* | [^/]*_\$folder\$                        # markers, such as _SUCCESS
+        | (README|LICEN[CS]E)(\.md|\.txt|\.rst)? | Thumbs\.db | desktop\.ini
         | (state|dataset_infos?|dataset_dict)\.json
         | cache-[0-9a-f]{16}[^/]*\.arrow                    # left beside saved data by `Dataset.map`
     )""",
@@ -21,17 +24,35 @@ _METADATA = re.compile(
 )
 
 
-def is_metadata(path: str) -> bool:
-    return _METADATA.fullmatch(path) is not None
+def is_bookkeeping(path: str) -> bool:
+    return _BOOKKEEPING.fullmatch(path) is not None
+
+
+def is_spark_part(path: str) -> bool:
+    """Spark and Hadoop write a part for each task, even one that had no rows."""
+    return re.fullmatch(r"(.*/)?part-([mr]-)?\d{5}([-.][^/]*)?", path) is not None
+
+
+def matcher(globs: Sequence[str]) -> Callable[[str], bool]:
+    """Return a test of paths. As in .gitignore, a glob may name a folder, and one without a slash fits at any depth."""
+    anchored = [
+        one.removeprefix("./").strip("/") if "/" in one.rstrip("/") else f"**/{one.rstrip('/')}" for one in globs
+    ]
+    patterns = [re.compile(glob_translate(one + below)) for one in anchored for below in ("", "/**")]
+    return lambda path: any(pattern.match(path) for pattern in patterns)
+
+
+def _endings(path: str) -> list[str]:
+    return re.sub(r"\.tgz$", ".tar.gz", path.lower()).rpartition("/")[2].split(".")[1:]
 
 
 def compression_of(path: str) -> str | None:
-    return _COMPRESSIONS.get(path.lower().rpartition(".")[2])
+    return _COMPRESSIONS.get("".join(_endings(path)[-1:]))
 
 
 def extension_of(path: str) -> str:
-    parts = path.lower().rpartition("/")[2].split(".")[1 : -1 if compression_of(path) else None]
-    return parts[-1] if parts else ""
+    endings = _endings(path)[: -1 if compression_of(path) else None]
+    return endings[-1] if endings else ""
 
 
 def format_of(path: str) -> str | None:
@@ -47,8 +68,10 @@ def media_of(path: str) -> str | None:
 
 
 def is_media_metadata(path: str) -> bool:
-    return path.rpartition("/")[2].lower() in ("metadata.csv", "metadata.jsonl")
+    return path.rpartition("/")[2].lower().startswith("metadata.") and format_of(path) in ("csv", "json", "parquet")
 
 
-def is_own_shard(path: str) -> bool:
-    return paths.place_of(f"{paths.DATA}/" + "/".join(path.split("/")[-3:])) is not None
+def own_shard_path(path: str) -> str | None:
+    """Return a file's path in a dataset, if it is named and placed as shardmill's shards are."""
+    inside = "/".join([paths.DATA, *path.split("/")[-3:]])
+    return inside if paths.place_of(inside) else None

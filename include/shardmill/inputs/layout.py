@@ -1,6 +1,8 @@
-"""What the paths and the card of other people's datasets say: which files are data, and their formats and splits."""
+"""What the folders and the card of other people's datasets say of each file: its split, its label and its keys."""
 
+import posixpath
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,16 +28,9 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
+# Folders that say what kind of file they hold, and nothing of its class.
+_CONTAINER = re.compile(r"(?i)data|files|(jpeg)?images?|imgs?|pictures|photos|jpe?g|png|audios?|wavs?|clips|recordings")
 FilesBySplit = dict[str | None, list[str]]  # the files of each split; under None, those for which nothing names one
-
-
-def split_and_label_of(path: str) -> tuple[str | None, str | None]:
-    """Return what a media file's folders say. Only a whole name counts as a split: test_tube is a label."""
-    folders = path.split("/")[:-1]
-    for position, folder in enumerate(folders[:2]):
-        if split := _SPLIT_WORDS.get(folder.lower()):
-            return split, folders[-1] if position + 1 < len(folders) else None
-    return None, folders[-1] if folders else None
 
 
 def split_of(path: str) -> str | None:
@@ -47,6 +42,58 @@ def split_of(path: str) -> str | None:
         named = {_SPLIT_WORDS[word] for word in re.findall(r"[^\W\d_]+", part) if word in _SPLIT_WORDS}
         if len(named) == 1 and "=" not in part:
             return named.pop()
+    return None
+
+
+def splits_of(files: Sequence[str]) -> list[str | None]:
+    """The split of each of a folder's files. A name such as training_data says nothing if several splits lie in it."""
+    shared = _shared_folder(files)
+    if split_of(f"{shared}/") and _SPLIT_WORDS.keys().isdisjoint(shared.lower().split("/")):
+        below = [split_of(path.removeprefix(f"{shared}/")) for path in files]
+        if len(set(filter(None, below))) > 1:
+            return below
+    return list(map(split_of, files))
+
+
+def _shared_folder(files: Sequence[str]) -> str:
+    return posixpath.commonpath([posixpath.dirname(path) for path in files] or [""])
+
+
+def class_folders(files: Sequence[str]) -> list[tuple[str, ...]]:
+    """Return, for each image or recording, those of its folders that may name its class, from the outside in."""
+    splits = splits_of(files)
+    are_split = all(splits)  # if not, as among bus, car and train, such names are classes
+    shared = _shared_folder(files) if len(set(splits)) > 1 else ""
+    above_and_below = []
+    for path, split in zip(files, splits, strict=True):
+        folders = [unicodedata.normalize("NFC", folder) for folder in path.removeprefix(f"{shared}/").split("/")[:-1]]
+        at = next((at for at, folder in enumerate(folders) if are_split and split_of(f"{folder}/") == split), -1)
+        above_and_below.append((tuple(folders[: max(at, 0)]), tuple(folders[at + 1 :])))
+    differ_above = len({above for above, _ in above_and_below}) > 1
+    trails = [
+        tuple(folder for folder in (above if differ_above else ()) + below if "=" not in folder)
+        for above, below in above_and_below
+    ]
+    while len(innermost := {trail[-1] for trail in trails if trail}) == 1 and _CONTAINER.fullmatch(innermost.pop()):
+        trails = [trail[:-1] for trail in trails]
+    return trails
+
+
+def label_doubt(files: Sequence[tuple[str, str | None, tuple[str, ...]]]) -> str | None:
+    """Say why the innermost folder may not be the class, given each file's name, split and `class_folders`."""
+    by_split: dict[str, dict[tuple[str, ...], str]] = {}  # a file for each trail of folders
+    for name, split, trail in files:
+        by_split.setdefault(split or "train", {}).setdefault(trail, name)
+    is_labelled = any(trail for trails in by_split.values() for trail in trails)
+    for split, trails in by_split.items():
+        if () in trails and is_labelled and (len(trails) > 1 or split == "train"):
+            return f"{trails[()]} lies in no class's folder, as other files do"
+        if len(set(map(len, trails))) > 1:
+            return f"{trails[min(trails, key=len)]} and {trails[max(trails, key=len)]} lie at different depths"
+        first: dict[tuple[str, ...], str] = {}
+        for trail, name in trails.items():
+            if first.setdefault(trail[-1:], name) != name:
+                return f"the class of {first[trail[-1:]]} and {name} may be {trail[-1]}, or a folder above that"
     return None
 
 
@@ -98,8 +145,8 @@ class Configs:
         if entry.get("data_files"):
             return _declared_splits(entry["data_files"], inside)
         splits: FilesBySplit = {}
-        for short_name, name in inside.items():
-            splits.setdefault(split_of(short_name), []).append(name)
+        for split, name in zip(splits_of(list(inside)), inside.values(), strict=True):
+            splits.setdefault(split, []).append(name)
         return splits
 
 

@@ -2,6 +2,8 @@
 
 import glob
 import re
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -9,12 +11,15 @@ from typing import Any, Literal
 from fsspec.utils import glob_translate
 
 from shardmill.errors import DataError
+from shardmill.inputs.file_names import extension_of, is_bookkeeping, is_spark_part, matcher
 from shardmill.locations import Credentials, Location
 from shardmill.metadata import paths
-from shardmill.metadata.card import parse_card
+from shardmill.metadata.card import DamagedCardError, parse_card
 from shardmill.names import natural_order
+from shardmill.runtime.units import list_some
 from shardmill.storage import open_storage
 from shardmill.storage.interface import Entry, Storage
+from shardmill.storage.local_files import files_under
 
 _TABLE_MARKERS = {
     "Delta": re.compile(r"(|.*/)_delta_log/.+"),
@@ -31,6 +36,11 @@ class Found:
     base: str  # the folder, within the storage, that the user named or that a glob starts from
     entries: list[Entry]
     kind: Literal["file", "folder", "glob"]
+    dangling: Sequence[str] = ()  # the local links that lead nowhere
+
+    @property
+    def folder(self) -> str:
+        return "/".join(filter(None, [str(self.storage.location).rstrip("/"), self.base]))
 
     def relative(self, entry: Entry) -> str:
         return entry.path.removeprefix(self.base).lstrip("/")
@@ -72,24 +82,79 @@ def _find_local(path: Path) -> Found:
     if not path.exists() and unescaped.exists():
         path = unescaped  # its only special characters were escaped
     if path.is_dir():
-        storage = open_storage(Location.parse(path))
-        return Found(storage, "", storage.entries(), "folder")
-    if path.exists():
+        return _named_files(path, files_under(path), "folder")
+    if path.exists() or path.is_symlink():
         return _named_files(path.parent, [path.name], "file")
     root = Path(_fixed_part(str(path)) or "/")
-    names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    return _named_files(root, list(dict.fromkeys(names)), "glob")
+    pattern = path.relative_to(root)
+
+    def matches(pattern: Path) -> list[str]:
+        return glob.glob(str(pattern), root_dir=root, recursive=True)  # noqa: PTH207
+
+    on_the_way = (name for folder in pattern.parents[:-1] for name in matches(folder) if not extension_of(name))
+    lost_folders = [name for name in on_the_way if not (root / name).exists()]
+    return _named_files(root, list(dict.fromkeys(matches(pattern) + lost_folders)), "glob")
 
 
-def _named_files(root: Path, names: list[str], kind: Literal["file", "glob"]) -> Found:
+def _named_files(root: Path, names: list[str], kind: Literal["file", "folder", "glob"]) -> Found:
     storage = open_storage(Location.parse(root))
-    return Found(storage, "", list(filter(None, map(storage.stat, names))), kind)
+    entries = {name: storage.stat(name) for name in names}
+    absent = (name for name, entry in entries.items() if entry is None and not (root / name).exists())
+    dangling = [name for name in absent if (root / name).is_symlink()]
+    return Found(storage, "", list(filter(None, entries.values())), kind, dangling)
 
 
-def read_card(found: Found, where: str) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Contents:
+    """What was found, by paths from its folder."""
+
+    files: dict[str, Entry]
+    bookkeeping: list[str]
+    excluded: list[str]
+
+
+def contents_of(found: Found, exclude: Sequence[str] = (), has_bookkeeping: bool = True) -> Contents:
+    """Tell data from bookkeeping and from what the user excludes, and refuse a link whose target is missing."""
+    is_excluded = matcher(exclude)
+    contents = Contents({}, [], [])
+    dangling = []
+    for name, entry in (
+        *((found.relative(one), one) for one in found.entries),
+        *((one, None) for one in found.dangling),
+    ):
+        is_empty_part = entry is not None and not entry.size and is_spark_part(name)
+        if is_excluded(name):
+            contents.excluded.append(name)
+        elif has_bookkeeping and found.kind != "file" and (is_bookkeeping(name) or is_empty_part):
+            contents.bookkeeping.append(name)
+        elif entry is None:
+            dangling.append(name)
+        else:
+            contents.files[name] = entry
+    refuse_files(found, dangling, "a link whose target is missing", "Fetch or mount the target")
+    return contents
+
+
+def refuse_files(found: Found, names: Sequence[str], fault: str, remedy: str) -> None:
+    if names:
+        raise DataError(
+            f"{list_some([f'{found.folder}/{name}' for name in names], 3)}: {fault}.",
+            f"{remedy}, or leave it out with `exclude` (--exclude {shlex.quote(glob.escape(names[0]))}).",
+        )
+
+
+def read_card(found: Found, contents: Contents, where: str) -> dict[str, Any]:
     """Return the keys of a folder's card; none if it has no card, or is no folder."""
-    cards = [entry for entry in found.entries if found.kind == "folder" and found.relative(entry) == paths.CARD]
-    return parse_card(found.storage.read(cards[0].path), where)[0] if cards else {}
+    if found.kind != "folder" or paths.CARD not in contents.bookkeeping or paths.CARD in found.dangling:
+        return {}
+    card = found.storage.read(f"{found.base}/{paths.CARD}".lstrip("/"))
+    try:
+        return parse_card(card, where)[0]
+    except DamagedCardError as error:
+        if b"configs" not in card:  # a README that was never meant as a card
+            return {}
+        advice = "It says which files make each split, so correct it, or leave it out with --exclude README.md."
+        raise DamagedCardError(error.finding, advice) from None
 
 
 def refuse_table_formats(found: Found) -> None:
@@ -99,7 +164,7 @@ def refuse_table_formats(found: Found) -> None:
     for name, marker in _TABLE_MARKERS.items():
         for entry in found.entries:
             if match := marker.fullmatch(found.relative(entry)):
-                where = "/".join(filter(None, [str(found.storage.location), found.base, match[1]])).rstrip("/")
+                where = f"{found.folder}/{match[1]}".rstrip("/")
                 raise DataError(
                     f"{where} is a table in the {name} format, so its Parquet files may hold rows that the table has "
                     "removed. Export it with a reader of that format, or name the files by a glob to take them all."

@@ -1,5 +1,6 @@
 """Input files of any format, as batches."""
 
+import io
 import lzma
 import re
 import shutil
@@ -10,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from tempfile import TemporaryFile
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -20,9 +21,9 @@ from shardmill.convert.batches import tables_of
 from shardmill.convert.hf_datasets import with_columns_renamed
 from shardmill.convert.media_paths import MediaPaths
 from shardmill.errors import DataError
-from shardmill.input_formats import FORMATS
+from shardmill.input_formats import FORMATS, MAX_POINTER_BYTES, refuse_pointer
 from shardmill.inputs.discovery import Input
-from shardmill.inputs.file_names import compression_of
+from shardmill.inputs.file_names import compression_of, is_spark_part
 from shardmill.inputs.formats.base import (
     ROW_LIMIT,
     TOO_DEEP,
@@ -61,7 +62,9 @@ def _is_as_planned(planned: Input, entry: Entry) -> bool:
     return has_version(planned.name, FileVersion(planned.version, planned.stamp))
 
 
-def input_file(planned: Input, credentials: Credentials) -> InputFile:
+@contextmanager
+def open_input(planned: Input, credentials: Credentials) -> Iterator[BinaryIO]:
+    """Open a file, which must be as it was planned both before and after it is read."""
     storage = open_storage(Location.parse(planned.root), credentials).at(planned.revision)
 
     def unchanged() -> Entry:
@@ -72,11 +75,19 @@ def input_file(planned: Input, credentials: Credentials) -> InputFile:
             raise DataError(f"{planned.name} has changed or gone since the run was planned. Start a new run.")
         return entry
 
+    with open_content(storage, unchanged()) as stream:
+        yield stream
+    unchanged()
+
+
+def input_file(planned: Input, credentials: Credentials) -> InputFile:
     @contextmanager
-    def opened() -> Iterator[Any]:
-        with open_content(storage, unchanged()) as stream:
+    def opened() -> Iterator[BinaryIO]:
+        with open_input(planned, credentials) as stream:
+            if planned.size < MAX_POINTER_BYTES:
+                refuse_pointer(planned.name, stream.read(MAX_POINTER_BYTES))
+                stream.seek(0)
             yield stream
-        unchanged()
 
     return InputFile(planned.name, opened, planned.keys)
 
@@ -137,9 +148,9 @@ class FileReader:
                 if self._options.rename or file.keys:
                     for table in tables_of(batch, self._columns):
                         renamed = self._options.rename.keys() - set(table.column_names)  # folder keys may be, too
-                        table = _with_keys(table, {key: file.keys[key] for key in file.keys if key in renamed})
+                        table = with_keys(table, {key: file.keys[key] for key in file.keys if key in renamed})
                         others = {key: value for key, value in file.keys.items() if key not in renamed}
-                        yield _with_keys(self._rename(table, file), others)
+                        yield with_keys(self._rename(table, file), others)
                 else:
                     yield batch
 
@@ -177,7 +188,9 @@ class FileReader:
         with self._explain_errors(file), ExitStack() as stack:
             stream = stack.enter_context(file.open())
             if compression := compression_of(file.name):
-                stream = stack.enter_context(_decompress(stream, compression))
+                stream = stack.enter_context(io.BufferedReader(_decompress(stream, compression)))
+                if not stream.peek() and not is_spark_part(file.name):
+                    raise DataError(f"{file.name}: an empty file.", "Send it again, or leave it out with `exclude`.")
                 if self._format.needs_seeking:
                     unpacked = stack.enter_context(TemporaryFile())
                     shutil.copyfileobj(stream, unpacked)
@@ -211,13 +224,13 @@ class FileReader:
             raise DataError(f"{file.name} cannot be read as {self._kind}: {error}") from None
 
 
-def _decompress(stream: BinaryIO, compression: str) -> BinaryIO:
-    if compression == "xz":  # which Arrow lacks
-        return cast(BinaryIO, lzma.LZMAFile(stream))
-    return cast(BinaryIO, pa.CompressedInputStream(stream, compression))
+def _decompress(stream: BinaryIO, compression: str) -> Any:
+    return (
+        lzma.LZMAFile(stream) if compression == "xz" else pa.CompressedInputStream(stream, compression)
+    )  # it lacks xz
 
 
-def _with_keys(table: pa.Table, keys: Keys) -> pa.Table:
+def with_keys(table: pa.Table, keys: Keys) -> pa.Table:
     """Add a constant column for each folder key that the table does not have already."""
     for key, value in keys.items():
         if key not in table.column_names:

@@ -31,6 +31,10 @@ def leaves_of(schema: pa.Schema) -> dict[str, range]:
     return leaves
 
 
+def count_leaves(schema: pa.Schema) -> int:
+    return sum(map(_leaf_count, schema.types))
+
+
 def _leaf_count(kind: pa.DataType) -> int:
     kind = getattr(kind, "storage_type", kind)
     if not kind.num_fields:

@@ -11,7 +11,7 @@ from shardmill.metadata.head import Head, Summary, Totals
 from shardmill.metadata.manifest import Manifest, Receipt, merged_columns
 from shardmill.metadata.outliers import OutlierFinder
 from shardmill.names import MAX_SHARDS
-from shardmill.parquet.decoding import leaves_of
+from shardmill.parquet.decoding import count_leaves
 from shardmill.pipeline.plan import Job, Plan
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import counted, human_size
@@ -77,7 +77,7 @@ def _check_ratio(plan: Plan, manifest: Manifest) -> None:
     pages = sum(stats.stored for stats in columns.values())
     if not limit or not raw:
         return
-    leaves = max(sum(map(len, leaves_of(schemas.load(schema)).values())) for schema in manifest.schemas)
+    leaves = max(count_leaves(schemas.load(schema)) for schema in manifest.schemas)
     headers = _PAGE_ALLOWANCE * leaves * sum(len(shard.groups) for shard in manifest.shards)
     if pages - headers > limit * raw:
         name, worst = max(columns.items(), key=lambda item: item[1].stored - limit * item[1].raw)

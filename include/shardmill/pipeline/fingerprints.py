@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 
 from shardmill.arrow.digests import Digest
 from shardmill.convert.normalizer import Normalizer, without_rounding
-from shardmill.errors import SpecError
+from shardmill.errors import DataError, SpecError
 from shardmill.input_formats import FORMATS
-from shardmill.inputs.discovery import Input, format_of_inputs, list_inputs, with_splits
+from shardmill.inputs.discovery import Input, list_inputs
 from shardmill.metadata.input_lists import InputId, InputList, content_key, input_key, picture_key, values_key
 from shardmill.names import APPENDED, short_hash
 from shardmill.pipeline.generate import chunk_content
@@ -23,6 +23,7 @@ from shardmill.pipeline.pushed_inputs import PushedInput
 from shardmill.repo.input_index import InputIndex
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, Progress
+from shardmill.runtime.units import list_some
 from shardmill.sources.files import FileSource, fingerprint_files
 from shardmill.sources.media_folders import MediaSource
 from shardmill.sources.memory import Fingerprint, MemorySource, batches_of, can_be_read_twice
@@ -123,6 +124,8 @@ class GivenFiles(Given):
             progress,
         )
 
+        if not fingerprint.digests and not FORMATS[kind].may_be_empty:
+            raise DataError(f"{list_some([file.name for file in inputs], 3)}: no rows, so nothing was published.")
         digests: dict[str, list[str]] = {}
         pushed = []
         for file, rows, digest, beginnings in fingerprint.digests:
@@ -151,7 +154,7 @@ class GivenMedia(Given):
         normalizer = Normalizer(without_rounding(self._settings.columns), False, _dataset_schema(primary, partition))
         read = source.open("", Worker())
         digests: dict[str, Digest] = defaultdict(Digest)
-        files, ids = source.files, []
+        files, ids = source.file_of_each_row(), []
         for chunk in source.chunks:
             for own_split, table in read(chunk, normalizer):
                 digests[own_split or self._default_split].update(table)
@@ -168,8 +171,11 @@ class GivenMedia(Given):
 
 
 def _media_ids(table: pa.Table) -> list[InputId]:
-    versions = map(version_of_bytes, pc.struct_field(table[0], "bytes").to_pylist())
-    other_cells = table.drop_columns(table.column_names[0]).to_pylist() or [{}] * len(table)
+    """A row is known by its first file, and its other cells."""
+    is_list = pa.types.is_list(table[0].type)
+    first_files = pc.list_element(table[0], 0) if is_list else table[0]
+    versions = map(version_of_bytes, pc.struct_field(first_files, "bytes").to_pylist())
+    other_cells = table.drop_columns([] if is_list else table.column_names[0]).to_pylist() or [{}] * len(table)
     return [
         InputId(place=picture_key(version), values=values_key(short_hash(version, cells)))
         for version, cells in zip(versions, other_cells, strict=True)
@@ -197,12 +203,11 @@ def given_rows(
     items = data if isinstance(data, list | tuple) else [data]
     if items and all(isinstance(item, str | os.PathLike) for item in items):
         options = validate(ReadOptions, dict(read_options or {}), "push")
-        inputs = list_inputs([os.fspath(item) for item in items], options, {})
-        kind = format_of_inputs(inputs, options)
-        inputs = with_splits(inputs, [split] if split else None)
-        if media := FORMATS[kind].media:
-            return GivenMedia(MediaSource.of(media, inputs, settings.shard_size, options), settings)
-        return GivenFiles(kind, inputs, options, settings)
+        patterns = [os.fspath(item) for item in items]
+        listing = list_inputs(patterns, options, {}, [split] if split else None, settings.columns)
+        if media := FORMATS[listing.format].media:
+            return GivenMedia(MediaSource.of(media, listing.files, settings, options, {}), settings)
+        return GivenFiles(listing.format, listing.files, options, settings)
     if read_options:
         raise SpecError("`read_options` are for files, but push was given batches.")
     batches = batches_of(data)

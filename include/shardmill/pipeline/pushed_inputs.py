@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from shardmill.errors import DamagedError, SpecError
+from shardmill.inputs.file_names import own_shard_path
 from shardmill.metadata import paths
 from shardmill.metadata.input_lists import InputId
 from shardmill.repo.input_index import Held, InputIndex
@@ -28,9 +29,7 @@ class PushedInput:
 
     @property
     def shard(self) -> str | None:
-        """Its path in a dataset, if it is a shard."""
-        path = "/".join([paths.DATA, *self.name.split("/")[-3:]])
-        return path if paths.place_of(path) else None
+        return own_shard_path(self.name)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardmill.errors import SpecError
 from shardmill.input_formats import FORMATS
-from shardmill.inputs.discovery import format_of_inputs, input_patterns, list_inputs, with_splits
+from shardmill.inputs.discovery import input_patterns, list_inputs
 from shardmill.locations import Connect
 from shardmill.metadata.card import About
 from shardmill.metadata.input_lists import InputId, InputList, input_key
@@ -112,14 +112,21 @@ class _Lister:
         spec, settings, drop_folder = self.spec, self.spec.source, self.drop_folder
         options = ReadOptions.model_validate({key: getattr(settings, key) for key in ReadOptions.model_fields})
         patterns = input_patterns(settings.files, self.partition)
-        listed = list_inputs(
-            patterns, options, self.worker.connect(settings.connection), self.is_trial, self._may_be_empty
+        credentials = self.worker.connect(settings.connection)
+        splits = list(spec.splits) if "splits" in spec.model_fields_set else None
+        listing = list_inputs(
+            patterns,
+            options,
+            credentials,
+            splits,
+            spec.columns,
+            is_trial=self.is_trial,
+            may_be_empty=self._may_be_empty,
         )
-        listed = with_splits(listed, list(spec.splits) if "splits" in spec.model_fields_set else None)
-        kind = format_of_inputs(listed, options) if listed else ""
-        column = FORMATS[kind].media if listed else None
-        media = MediaSource.of(column, listed, spec.shard_size, options, settings.connection) if column else None
-
+        kind, listed = listing.format, listing.files
+        media = None
+        if listed and (column := FORMATS[kind].media):
+            media = MediaSource.of(column, listed, spec, options, credentials, settings.connection, bool(drop_folder))
         files = media.files if media else listed
         if drop_folder:
             files = list(compress(files, drop_folder.choose(files)))

@@ -1,7 +1,7 @@
 """Verifying a run before it publishes. A failed check says what it expected and what it found."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from pyarrow import types
@@ -21,6 +21,7 @@ from shardmill.repo.log import Log
 from shardmill.runtime.progress import Progress
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import counted, human_size, list_some
+from shardmill.sources.files import FileSource, SharedColumns
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
     rows = _check_counts(plan, manifest, receipts)
     may_differ = plan.settings.allow_new_columns or plan.source.columns_may_differ
     schemas.unify(map(schemas.load, manifest.schemas), f"partition {plan.partition}, between its chunks", may_differ)
+    if isinstance(plan.source, FileSource):
+        _check_no_stray_chunk(plan.source, receipts, plan.settings.columns)
     snapshots = dict(
         zip(run.destinations, parallel_map(Destination.snapshot_for_writing, run.destinations.values()), strict=True)
     )
@@ -87,6 +90,14 @@ def _gather(plan: Plan, receipts: Mapping[int, Receipt]) -> Manifest:
     splits = {split: plan.label(split, Part.join(parts[split])) for split in sorted(parts)}
     manifest = Manifest(partition=plan.partition, splits=splits)
     return with_receipts(manifest, (receipts[index] for index in plan.chunks)) if plan.incremental else manifest
+
+
+def _check_no_stray_chunk(source: FileSource, receipts: Mapping[int, Receipt], declared: Collection[str]) -> None:
+    """A stray file may be alone in its chunk, and so have met no other file yet."""
+    shared = SharedColumns(declared)
+    for chunk, (file, *_) in source.groups.items():
+        columns = merged_columns(part.columns for part in receipts[chunk].splits.values())
+        shared.check(file.name, [name for name in columns if name not in file.keys])
 
 
 def _check_counts(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt]) -> int:

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from shardmill.arrow.canonical import canonical_table
 from shardmill.errors import CheckError, NotFoundError, StoreError
+from shardmill.input_formats import refuse_pointer
 from shardmill.inputs.layout import Keys
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Shard
@@ -154,6 +155,7 @@ class PlainFile(DataFile):
         tail = bytes(fetch((self.size - tail_length, tail_length), {}))
         length = struct.unpack("<I", tail[-8:-4])[0] + 8 if len(tail) >= 12 else self.size
         if not tail.endswith(b"PAR1") or length >= self.size:
+            refuse_pointer(self.name, tail)
             raise self.damaged("it does not end as a Parquet file does")
         if length <= _TAIL:
             return tail[-length:]

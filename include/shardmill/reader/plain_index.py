@@ -13,9 +13,9 @@ from shardmill.arrow import schemas
 from shardmill.arrow.canonical import canonical_table
 from shardmill.errors import DataError, NotFoundError, SpecError, StoreError
 from shardmill.inputs import layout
-from shardmill.inputs.file_names import format_of, is_metadata
+from shardmill.inputs.file_names import format_of
 from shardmill.inputs.layout import Configs
-from shardmill.inputs.listing import Found, find, read_card, refuse_table_formats
+from shardmill.inputs.listing import Found, contents_of, find, read_card, refuse_table_formats
 from shardmill.locations import Location
 from shardmill.names import short_hash
 from shardmill.parquet.decoding import BATCH_BYTES, decoded_size, without_rows
@@ -50,8 +50,9 @@ class PlainDataset:
 def read_plain(location: Location) -> PlainDataset:
     found = find(location)
     refuse_table_formats(found)
-    entries = {found.relative(entry): entry for entry in found.entries}
-    names = [name for name in entries if found.kind == "file" or _is_data(name)]
+    contents = contents_of(found)
+    entries = contents.files
+    names = [name for name in entries if found.kind == "file" or format_of(name) == "parquet"]
     if not names:
         raise NotFoundError(f"{location} holds no dataset: there are no Parquet files.")
     if packed := [name for name in names if entries[name].is_gzipped]:
@@ -61,23 +62,18 @@ def read_plain(location: Location) -> PlainDataset:
         )
     keys = layout.folder_keys(names)
     files = {name: PlainFile(found.storage, entries[name], own) for name, own in zip(names, keys, strict=True)}
-    card = read_card(found, str(location))
+    card = read_card(found, contents, str(location))
     declared = Configs.of(card, str(location))
-    if found.kind != "folder":
-        return PlainDataset(location, found, card, declared, {"default": {"train": list(files.values())}})
-    configs = {config: _splits(declared, config, files) for config in declared.entries}
+    configs = {config: _splits(declared, config, files, found.kind == "folder") for config in declared.entries}
     return PlainDataset(location, found, card, declared, configs)
 
 
-def _is_data(name: str) -> bool:
-    return format_of(name) == "parquet" and not is_metadata(name)
-
-
-def _splits(declared: Configs, config: str, files: dict[str, PlainFile]) -> PlainSplits:
+def _splits(declared: Configs, config: str, files: dict[str, PlainFile], is_folder: bool) -> PlainSplits:
+    """Files that the user has picked keep their splits only if they name several. Otherwise all are train."""
     names = declared.splits(config, list(files))
-    if None not in names:
+    if None not in names and (is_folder or len(names) > 1):
         return {str(split): [files[name] for name in own] for split, own in names.items()}
-    if names.keys() - {None, "train"}:
+    if is_folder and names.keys() - {None, "train"}:
         unnamed = list_some(names[None], 3)
         raise SpecError(f"{declared.where}: some files name a split, but {unnamed} do not. Choose files by a glob.")
     chosen = {name for own in names.values() for name in own}

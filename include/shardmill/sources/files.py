@@ -2,7 +2,7 @@
 
 import logging
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,11 +13,12 @@ from pydantic import Field
 
 from shardmill.arrow import schemas
 from shardmill.arrow.digests import Digest
+from shardmill.arrow.schemas import quoted
 from shardmill.convert.media_paths import MediaPaths
 from shardmill.convert.normalizer import Normalizer, without_rounding
 from shardmill.errors import DataError
 from shardmill.inputs.discovery import Input
-from shardmill.inputs.file_names import is_own_shard
+from shardmill.inputs.file_names import own_shard_path
 from shardmill.inputs.parsing import FileReader, InputFile, input_file, media_paths
 from shardmill.inputs.spool import Spool, spool_size
 from shardmill.locations import Connect, Location
@@ -148,8 +149,9 @@ class FileSource(FileGroups):
                 schema = schemas.load(self.common_schema)
                 if not reader.infers:
                     normalizer.schema = schema
+            shared = SharedColumns(normalizer.columns)
             for planned, file in zip(self.groups[chunk], files, strict=True):
-                for table in _tables(reader, file, schema, normalizer, media_paths(planned, self.options)):
+                for table in _tables(reader, file, schema, normalizer, media_paths(planned, self.options), shared):
                     yield planned.split, table
             return {}
 
@@ -192,9 +194,10 @@ def fingerprint_files(
     files = [input_file(planned, {}) for planned in inputs]
     inferred = reader.infer(files)
     digests = []
+    shared = SharedColumns(settings.columns)
     for number, (planned, file) in enumerate(zip(inputs, files, strict=True), 1):
         progress(Progress(f"Reading file {number} of {len(files)}: {file.name}", number - 1, len(files)))
-        tables = _tables(reader, file, inferred, normalizer, media_paths(planned, options))
+        tables = _tables(reader, file, inferred, normalizer, media_paths(planned, options), shared)
         digest = _digest_file(planned, tables, earlier_rows(planned))
         if digest.rows:
             digests.append(digest)
@@ -214,11 +217,39 @@ def _digest_file(file: Input, tables: Iterable[pa.Table], counts: Sequence[int])
     return FileDigest(file, digest.rows, digest.name(), beginnings)
 
 
+class SharedColumns:
+    """Refuses a file that has no column in common with those before it, such as a key.json among the data."""
+
+    def __init__(self, declared: Collection[str]) -> None:
+        self._declared = declared
+        self._seen: set[str] = set()
+        self._first = ""
+
+    def check(self, name: str, columns: Collection[str]) -> None:
+        if columns and self._seen and self._seen.isdisjoint(columns) and set(columns).isdisjoint(self._declared):
+            raise DataError(
+                f"{name} has no column in common with {self._first}: it has {list_some(list(map(quoted, columns)))}.",
+                "Leave one of them out with `exclude` (--exclude). If both are data, declare one of its columns.",
+            )
+        self._first = self._first if self._seen else name
+        self._seen.update(columns)
+
+
 def _tables(
-    reader: FileReader, file: InputFile, schema: pa.Schema | None, normalizer: Normalizer, media: MediaPaths
+    reader: FileReader,
+    file: InputFile,
+    schema: pa.Schema | None,
+    normalizer: Normalizer,
+    media: MediaPaths,
+    shared: SharedColumns,
 ) -> Iterator[pa.Table]:
     is_empty = True
     for table in normalizer.normalize(reader.read(file, schema), file.name, media, copy=False):
+        if is_empty:
+            columns = zip(table.column_names, table.columns, strict=True)
+            shared.check(
+                file.name, [name for name, one in columns if one.null_count < len(one) and name not in file.keys]
+            )
         is_empty = False
         yield table
     if is_empty:
@@ -229,7 +260,7 @@ def inherited_losses(files: Sequence[Input], connect: Connect, connection: str |
     """Return what rounding has already cost each column. Refuse shards that their dataset does not hold just so."""
     by_dataset: dict[str, set[str]] = {}
     for file in files:
-        if is_own_shard(file.name) and file.name.split("/")[-4] == paths.DATA:
+        if own_shard_path(file.name) and file.name.split("/")[-4] == paths.DATA:
             root = file.name.rsplit("/", 4)[0]
             by_dataset.setdefault(root, set()).add(file.name.removeprefix(f"{root}/"))
     losses: dict[str, Loss] = {}

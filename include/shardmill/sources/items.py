@@ -16,16 +16,16 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from shardmill.errors import DataError, GeneratorError, NotFoundError, ShardmillError, SpecError
-from shardmill.inputs.discovery import Input, input_patterns
-from shardmill.inputs.file_names import is_metadata
-from shardmill.inputs.listing import find
-from shardmill.inputs.parsing import input_file
+from shardmill.inputs.discovery import Input, input_patterns, log_found
+from shardmill.inputs.listing import contents_of, find
+from shardmill.inputs.parsing import open_input
 from shardmill.locations import SCHEMES, Credentials, Location, is_url
 from shardmill.metadata import paths
 from shardmill.metadata.input_lists import InputId, input_key, pack_keys, unpack_keys
 from shardmill.metadata.records import Record
 from shardmill.names import MAX_ITEMS, MAX_SHARDS
 from shardmill.runtime.threads import parallel_map
+from shardmill.runtime.units import counted
 from shardmill.sources.source import Finished, Worker, regroup
 from shardmill.sources.user_code import Code, describe_error
 from shardmill.spec.keys import SourceSettings
@@ -50,7 +50,7 @@ class Item(str):
                 f"the item {self!r:.200} named no file when the run was planned. In a list of items, a path starts at "
                 "the spec's folder, and is not a glob."
             )
-        return input_file(self._file, self._credentials).open()
+        return open_input(self._file, self._credentials)
 
     def read_bytes(self) -> bytes:
         """Return the whole file."""
@@ -201,7 +201,7 @@ def find_items(
     credentials = worker.connect(source.connection)
     if source.items_glob:
         (pattern,) = input_patterns([source.items_glob], partition)
-        matches, root = _matches(pattern, credentials, is_trial, may_be_empty)
+        matches, root = _matches(pattern, source.exclude, credentials, is_trial, may_be_empty)
         return ItemListing(matches, source.is_by_partition, root)
     if isinstance(source.items, str):
         values, is_by_partition = _call_function(
@@ -242,16 +242,16 @@ def _check_count(count: int) -> None:
 
 
 def _matches(
-    pattern: str, credentials: Credentials, is_trial: bool, may_be_empty: bool
+    pattern: str, exclude: Sequence[str], credentials: Credentials, is_trial: bool, may_be_empty: bool
 ) -> tuple[list[Listed], str | None]:
     """Return the items of a glob, and the folder that it starts from if that is local."""
     try:
         found = find(Location.parse(pattern), credentials)
     except NotFoundError as error:
         raise SpecError(f"source.items: {pattern} matches no files: {error}") from None
-    entries = found.entries
-    if found.kind == "folder":
-        entries = [entry for entry in entries if not is_metadata(found.relative(entry))]
+    contents = contents_of(found, exclude, has_bookkeeping=found.kind == "folder")
+    entries = list(contents.files.values())
+    log_found(counted(len(entries), "item"), {}, contents.bookkeeping, contents.excluded)
     if not entries and not (may_be_empty and found.has_folder):
         raise SpecError(f"source.items: {pattern} matches no files.")
     _check_count(len(entries))

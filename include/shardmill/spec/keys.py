@@ -1,6 +1,7 @@
 """Every key that a spec may have, with its type and default. docs/spec.md describes them."""
 
 import codecs
+import json
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -15,8 +16,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    StrictBool,
-    StrictInt,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -62,7 +61,23 @@ def _shorthand(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
 
 
-Count = Annotated[StrictInt, Field(ge=1)]
+def _unquoted(pattern: str) -> BeforeValidator:
+    """Let a value be in quotes, as it is when a variable gives it."""
+    return BeforeValidator(
+        lambda value: json.loads(value.lower()) if isinstance(value, str) and re.fullmatch(pattern, value) else value
+    )
+
+
+def _date(value: Any) -> Any:
+    if isinstance(value, str | int) and not re.fullmatch(r"\d{4}-\d\d-\d\d([T ].*)?", str(value)):
+        raise ValueError(f"expected a date as year-month-day, such as 2026-01-31, found {value!r}")
+    return value
+
+
+Integer = Annotated[int, Field(strict=True), _unquoted(r"0|-?[1-9][0-9]*")]
+Number = Annotated[float, Field(strict=True), _unquoted(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")]
+Flag = Annotated[bool, Field(strict=True), _unquoted("(?i)true|false")]
+Count = Annotated[Integer, Field(ge=1)]
 Identifier = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,99}$")]
 SpecName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
 Strings = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -73,6 +88,14 @@ Stage = Literal["plan", "generate", "encode", "upload", "build", "verify", "publ
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_keys(cls, values: Any) -> Any:
+        """A key with nothing after it is as one that was left out."""
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
 
 
 class Column(Section):
@@ -128,10 +151,10 @@ class ReadOptions(Section):
     config: str | None = None
     encoding: Annotated[str, _known(codecs.lookup, "a text encoding such as utf-8, utf-16 or cp1252")] = "utf-8"
     delimiter: str | None = Field(None, min_length=1, max_length=1)
-    quoted: StrictBool | None = None  # unless it is written out, true where that is not in doubt
+    quoted: Flag | None = None  # unless it is written out, true where that is not in doubt
     decimal: Literal[".", ","] | None = None
     null_markers: Strings | None = None
-    skip_rows: Annotated[StrictInt, Field(ge=0)] | None = None
+    skip_rows: Annotated[Integer, Field(ge=0)] | None = None
     empty_rows: Literal["keep", "skip"] | None = None
     names: Strings | None = None
     rename: dict[str, str] = {}
@@ -182,7 +205,7 @@ class SourceSettings(ReadOptions):
     files: Strings = ()
     connection: str | None = None
     wait: Wait | None = None
-    repeat_inputs: StrictBool = False
+    repeat_inputs: Flag = False
 
     @property
     def items_glob(self) -> str | None:
@@ -228,6 +251,8 @@ class SourceSettings(ReadOptions):
                 "items",
                 {"python", "items_per_chunk", "params", "version", "connection", "wait", "repeat_inputs"},
             )
+        if self.items_glob:
+            allowed.add("exclude")
         if stray := self.model_fields_set - allowed - {kind}:
             raise ValueError(f"`{min(stray)}` does not go with `{kind}`; allowed: {', '.join(sorted(allowed))}")
         fixed = [pattern for pattern in self.patterns if "{partition}" not in pattern]
@@ -244,7 +269,7 @@ class SourceSettings(ReadOptions):
 class DestinationSettings(Section):
     url: str = Field(min_length=1)
     connection: str | None = None
-    private: StrictBool | None = None  # unless it is written out, a new repo is private
+    private: Flag | None = None  # unless it is written out, a new repo is private
     billing_project: str | None = None
 
     @field_validator("url")
@@ -266,10 +291,10 @@ class DestinationSettings(Section):
 
 
 class Checks(Section):
-    min_rows: Annotated[StrictInt, Field(ge=0)] | None = None  # by default 1, unless there is rightly no input
-    max_size_ratio: Annotated[float, Field(gt=0, strict=True)] | None = None
-    max_rows_factor: Annotated[float, Field(ge=1, strict=True)] | None = None
-    max_ratio_factor: Annotated[float, Field(ge=1, strict=True)] | None = None
+    min_rows: Annotated[Integer, Field(ge=0)] | None = None  # by default 1, unless there is rightly no input
+    max_size_ratio: Annotated[Number, Field(gt=0)] | None = None
+    max_rows_factor: Annotated[Number, Field(ge=1)] | None = None
+    max_ratio_factor: Annotated[Number, Field(ge=1)] | None = None
 
 
 class Tokens(Section):
@@ -282,13 +307,13 @@ class Settings(Section):
 
     destinations: dict[Identifier, Annotated[DestinationSettings, _shorthand("url")]] = Field(min_length=1)
     columns: dict[str, Annotated[Column, _shorthand("dtype")]] = {}
-    allow_new_columns: StrictBool = False
-    splits: dict[Annotated[str, _checked(check_split)], Annotated[float, Field(gt=0, strict=True)]] = {"train": 1.0}
+    allow_new_columns: Flag = False
+    splits: dict[Annotated[str, _checked(check_split)], Annotated[Number, Field(gt=0)]] = {"train": 1.0}
     split_by: Annotated[str, Field(min_length=1)] | None = None
     shard_size: Annotated[int, _checked(parse_size), Field(ge=1000, le=50 * 10**9)] = 500_000_000
     effort: Effort = "balanced"
     compatibility: Compatibility = "standard"
-    content_defined_chunking: StrictBool = False
+    content_defined_chunking: Flag = False
     transfers: Annotated[Count, Field(le=64)] = 4
     checks: Checks = Checks()
     tokens: Tokens | None = None
@@ -309,7 +334,7 @@ class Settings(Section):
 
 
 class TaskSettings(Section):
-    retries: Annotated[StrictInt, Field(ge=0)] | None = None
+    retries: Annotated[Integer, Field(ge=0)] | None = None
     retry_delay: Annotated[int, _checked(parse_duration)] | None = None
     timeout: Annotated[int, _checked(parse_duration), Field(ge=1)] | None = None
     pool: str | None = None
@@ -336,12 +361,12 @@ class Spec(Settings):
     schedule: str | None = None
     after: SpecName | None = None
     partition_by: PeriodUnit = "day"
-    start_date: date | None = None
+    start_date: Annotated[date, BeforeValidator(_date)] | None = None
     timezone: Annotated[str, _known(ZoneInfo, "a time zone such as UTC or Europe/Paris")] = "UTC"
-    day_offset: Annotated[StrictInt, Field(ge=-3660, le=3660)] = 0
+    day_offset: Annotated[Integer, Field(ge=-3660, le=3660)] = 0
     mode: Literal["staged", "streaming"] = "staged"
-    incremental: StrictBool = False
-    refresh: StrictBool = False
+    incremental: Flag = False
+    refresh: Flag = False
     airflow: Airflow = Airflow()
 
     @field_validator("source", "incremental", "refresh")

@@ -17,6 +17,7 @@ from shardmill.locations import Credentials, Location
 from shardmill.metadata import paths
 from shardmill.runtime.scratch import sync_to_disk
 from shardmill.storage.interface import Entry, ObjectStorage, crc32c
+from shardmill.storage.local_files import files_under
 from shardmill.storage.retries import timeout
 
 _linking = threading.Lock()
@@ -35,15 +36,7 @@ class FolderStorage(ObjectStorage):
         return self.root / path
 
     def entries(self, folder: str = "") -> list[Entry]:
-        def complain(error: OSError) -> None:
-            if not isinstance(error, FileNotFoundError | NotADirectoryError):
-                raise error
-
-        found = []
-        with disk_errors(self.root):
-            for parent, _, names in os.walk(self.root / folder, onerror=complain, followlinks=True):
-                inside = parent.removeprefix(self.location.path)
-                found += [self.stat(f"{inside}/{name}".lstrip("/")) for name in names]
+        found = (self.stat(f"{folder}/{name}".lstrip("/")) for name in files_under(self.root / folder))
         return sorted(filter(None, found), key=lambda entry: entry.path)
 
     def stat(self, path: str) -> Entry | None:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from shardmill.errors import disk_errors
 from shardmill.names import short_hash
 from shardmill.runtime.scratch import cache_folder
 from shardmill.runtime.threads import parallel_map
@@ -235,3 +236,15 @@ def _connect(file: str) -> sqlite3.Connection:
     database = sqlite3.connect(file, timeout=30)
     database.execute("CREATE TABLE IF NOT EXISTS facts (key BLOB PRIMARY KEY, value BLOB) WITHOUT ROWID")
     return database
+
+
+def files_under(folder: Path) -> list[str]:
+    """Return the paths from a folder of all its files, and of links that lead nowhere; none if it does not exist."""
+
+    def complain(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise error
+
+    with disk_errors(folder):
+        walk = os.walk(folder, onerror=complain, followlinks=True)
+        return [f"{parent.removeprefix(str(folder))}/{name}".lstrip("/") for parent, _, names in walk for name in names]

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from shardmill.inputs.formats.base import InputFormat, check_columns
 from shardmill.inputs.formats.pandas_index import with_index_as_in_frame
+from shardmill.parquet.decoding import count_leaves
 
 _FILE_MAGIC = b"ARROW1"  # a stream has none
 
@@ -18,7 +19,7 @@ class ArrowFormat(InputFormat):
 
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[pa.Table]:
         own_schema, _ = _open(stream)
-        check_columns(len(own_schema))
+        check_columns(count_leaves(own_schema))
         return with_index_as_in_frame(_tables(stream), own_schema, lambda: sum(map(len, _tables(stream))), self)
 
 

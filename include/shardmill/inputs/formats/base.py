@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from shardmill.arrow.sizes import row_sizes
 from shardmill.names import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_BYTES
-from shardmill.parquet.decoding import leaves_of
+from shardmill.parquet.decoding import count_leaves
 from shardmill.spec import Column, ReadOptions
 
 ROW_LIMIT = f"{MAX_ROW_BYTES / 1e9:g} GB"
@@ -101,8 +101,7 @@ def check_row_bytes(size: float) -> None:
 
 def rows_per_table(schema: pa.Schema) -> int:
     """Return how many rows to convert at a time. One that lacks most columns takes far more memory than its text."""
-    leaves = sum(map(len, leaves_of(schema).values()))
-    return max(1, _MAX_CELLS // max(1, leaves))
+    return max(1, _MAX_CELLS // max(1, count_leaves(schema)))
 
 
 def check_rows(table: pa.Table) -> None:

@@ -16,6 +16,7 @@ from shardmill.inputs.formats.base import UntypedFormat, check_columns, rows_per
 from shardmill.inputs.formats.json_rows import JsonFile, JsonRows, as_json, exact_number, table_sized
 from shardmill.inputs.formats.lines import Block
 from shardmill.names import MAX_DEPTH
+from shardmill.parquet.decoding import count_leaves
 from shardmill.runtime.threads import map_on_cores
 from shardmill.spec import Column, ReadOptions
 
@@ -129,6 +130,7 @@ class _JsonInference:
                 row = first_refused(values, partial(_widened, known))
                 raise _refusal(file.where(numbers[row]), key, values[row], error) from None
         self._schema = pa.schema(kinds.items())
+        check_columns(count_leaves(self._schema))
         return rows
 
     def _table_of(self, rows: JsonRows) -> pa.Table | None:

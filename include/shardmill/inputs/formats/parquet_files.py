@@ -25,7 +25,7 @@ class ParquetFormat(InputFormat):
 
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[pa.Table]:
         file = _open(stream)
-        check_columns(len(file.schema_arrow))
+        check_columns(file.metadata.num_columns)
         for group in range(file.num_row_groups):
             check_row_bytes(least_row_bytes(file.metadata.row_group(group)))
         tables = self._tables(stream, file, name, schema)

@@ -69,9 +69,9 @@ def encode_group(table: pa.Table, settings: Settings) -> CheckedGroup:
     for column in encoded.columns:
         column.record_digest()
     tokens = estimate_tokens(table, settings.tokens) if settings.tokens else None
-    by_pages = [
-        bool(plan.pages) or counts_its_rows(table[name].type) for name, plan in plans.items() for _ in plan.choices
-    ]
+    by_pages: list[bool] = []
+    for name, plan in plans.items():
+        by_pages += [bool(plan.pages) or counts_its_rows(table[name].type)] * len(plan.choices)
     stats = _column_stats(encoded, table, plans)
     return CheckedGroup(encoded, table.schema, stats, tokens, piece_rows(encoded, by_pages), decoded_rows.total())
 
