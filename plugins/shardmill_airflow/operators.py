@@ -141,7 +141,7 @@ class WaitForInputSensor(BaseSensorOperator, RequestReader):
             raise
 
     def poke(self, context: Context) -> bool:
-        from shardmill.inputs.discovery import awaited_input
+        from shardmill.inputs.waiting import awaited_input
 
         with self.failing_clearly():
             spec = self.spec()

@@ -8,7 +8,7 @@ import yaml
 
 import shardmill
 from shardmill import Repository, ShardmillError
-from shardmill.inputs.discovery import awaited_input
+from shardmill.inputs.waiting import awaited_input
 from shardmill.spec.keys import SourceSettings
 from tests.support.places import Folder, parquet_bytes
 from tests.support.projects import ids

@@ -3,7 +3,7 @@
 import os
 import time
 
-from shardmill.inputs.discovery import awaited_input
+from shardmill.inputs.waiting import awaited_input
 from shardmill.spec.keys import SourceSettings
 from tests.support.projects import ids, write
 

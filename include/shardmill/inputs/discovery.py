@@ -2,7 +2,6 @@
 
 import logging
 import posixpath
-import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,9 +17,9 @@ from shardmill.locations import Credentials, Location, is_url
 from shardmill.metadata.input_lists import InputId
 from shardmill.metadata.records import Record
 from shardmill.names import check_split
-from shardmill.runtime.units import counted, human_duration, human_size, list_some
+from shardmill.runtime.units import counted, human_size, list_some
 from shardmill.spec import Column
-from shardmill.spec.keys import ReadOptions, SourceSettings
+from shardmill.spec.keys import ReadOptions
 from shardmill.storage.interface import Entry
 from shardmill.storage.local_files import file_versions
 
@@ -60,32 +59,6 @@ class Input(Record):
         if self.stamp is None:
             return self.name
         return f"<{self.root_number}>/{self.path}" if self.root_number else self.path
-
-
-def input_patterns(patterns: Sequence[str], partition: str) -> list[str]:
-    return [pattern.replace("{partition}", partition) for pattern in patterns]
-
-
-def missing_marker(source: SourceSettings, partition: str, credentials: Credentials) -> str | None:
-    """Return the marker that says that a partition's input is complete, if the source has one and it is not there."""
-    if source.wait is None or source.wait.marker is None:
-        return None
-    (marker,) = input_patterns([source.wait.marker], partition)
-    return None if find(Location.parse(marker), credentials).entries else marker
-
-
-def awaited_input(source: SourceSettings, partition: str, credentials: Credentials) -> str | None:
-    """Say what a run still waits for: its marker or, without one, inputs that have stopped changing."""
-    if source.wait is None or source.wait.marker:
-        return missing_marker(source, partition, credentials)
-    for pattern in input_patterns(source.patterns, partition):
-        found = find(Location.parse(pattern), credentials)
-        if not contents_of(found, source.exclude).files:
-            return pattern
-        seconds = source.wait.still_seconds
-        if seconds and time.time() - found.storage.last_change(found.entries) < seconds:
-            return f"{pattern} to stay unchanged for {human_duration(seconds)}"
-    return None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import DataError, GeneratorError, SpecError, StoreError, TransientError
-from shardmill.inputs.discovery import missing_marker
+from shardmill.inputs.waiting import missing_marker
 from shardmill.locations import PathOrUrl
 from shardmill.pipeline.journal import record_failure
 from shardmill.pipeline.publication import Publication, Publish

@@ -8,7 +8,8 @@ from typing import Any
 
 from shardmill.errors import SpecError
 from shardmill.input_formats import FORMATS
-from shardmill.inputs.discovery import input_patterns, list_inputs
+from shardmill.inputs.discovery import list_inputs
+from shardmill.inputs.waiting import input_patterns
 from shardmill.locations import Connect
 from shardmill.metadata.card import About
 from shardmill.metadata.input_lists import InputId, InputList, input_key

@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from shardmill.errors import DataError, GeneratorError, NotFoundError, ShardmillError, SpecError
-from shardmill.inputs.discovery import Input, input_patterns, log_found
+from shardmill.inputs.discovery import Input, log_found
 from shardmill.inputs.listing import contents_of, find
 from shardmill.inputs.parsing import open_input
+from shardmill.inputs.waiting import input_patterns
 from shardmill.locations import SCHEMES, Credentials, Location, is_url
 from shardmill.metadata import paths
 from shardmill.metadata.input_lists import InputId, input_key, pack_keys, unpack_keys
