@@ -5,7 +5,7 @@ PORT ?= 8080
 IN_PARALLEL := --quiet --numprocesses 2 --dist loadgroup
 # The tests whose results depend on the versions of the libraries.
 CLOSE_TO_LIBRARIES := arrow cli convert inputs metadata parquet spec storage airflow/test_parsing.py \
-	reader/test_scan.py reader/test_pieces.py test_right_values.py
+	insight/test_tokens.py reader/test_scan.py reader/test_pieces.py test_right_values.py
 
 export AIRFLOW_HOME := $(CURDIR)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -33,6 +33,10 @@ install: .venv/installed
 	.venv/old-readers/bin/pip install --quiet --requirement requirements-old-readers.txt
 	touch $@
 
+.venv/trainers/installed: .venv/installed requirements-trainers.txt
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/trainers --requirement requirements-trainers.txt
+	touch $@
+
 .venv/lowest/installed: requirements-lowest.txt pyproject.toml
 	$(NEWEST_PYTHON) -m venv .venv/lowest
 	.venv/lowest/bin/pip install --quiet --requirement requirements-lowest.txt
@@ -55,7 +59,7 @@ test-lowest: .venv/lowest/installed
 	.venv/lowest/bin/pytest $(IN_PARALLEL) $(addprefix tests/,$(CLOSE_TO_LIBRARIES))
 
 # Needs PostgreSQL, Redis and Chromium on the machine; see docs/development.md.
-test-e2e: .venv/installed-extra .venv/old-readers/installed
+test-e2e: .venv/installed-extra .venv/old-readers/installed .venv/trainers/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m e2e
 
 soak: install

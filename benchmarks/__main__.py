@@ -11,6 +11,7 @@ PARTS = (
     "scale",
     "quotas",
     "read",
+    "training",
     "wide",
     "shuffle",
     "tokens",

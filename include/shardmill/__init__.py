@@ -6,19 +6,23 @@ from typing import TYPE_CHECKING, Any
 from shardmill.errors import ShardmillError
 
 if TYPE_CHECKING:
+    from shardmill.convert.packing import pack
     from shardmill.pipeline.local import run
     from shardmill.pipeline.push import push
     from shardmill.reader.dataset import load
+    from shardmill.reader.mix import mix
     from shardmill.repository import Repository
     from shardmill.sources.generator import Chunk
 
-__all__ = ["Chunk", "Repository", "ShardmillError", "load", "push", "run"]
+__all__ = ["Chunk", "Repository", "ShardmillError", "load", "mix", "pack", "push", "run"]
 
 # Resolved on first use, so that parsing a DAG or printing `--help` does not wait for pyarrow.
 _HOMES = {
     "Chunk": "sources.generator",
     "Repository": "repository",
     "load": "reader.dataset",
+    "mix": "reader.mix",
+    "pack": "convert.packing",
     "push": "pipeline.push",
     "run": "pipeline.local",
 }

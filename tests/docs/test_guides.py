@@ -61,6 +61,8 @@ class Follower:
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
 @pytest.mark.slow
 def test_a_reader_can_follow(page, gcs, tmp_path):
+    if "import torch" in page.read_text():
+        pytest.importorskip("torch")
     gcs.server.buckets["acme-data"] = {}
     shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", tmp_path / "old")
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)

@@ -102,7 +102,7 @@ def test_every_wrong_bit_in_a_page_header_is_named_or_harmless(folder, column):
         ((path, data),) = folder.shards().items()
         pages = read_footer(data).row_groups[0].columns[1].meta_data
         starts = {pages.dictionary_page_offset or pages.data_page_offset, pages.data_page_offset}
-        dataset, refusals = shardmill.load(folder.location), 0
+        dataset, refusals = shardmill.load(folder.location, memory_size=0), 0
         assert len(dataset._index.all_groups()[0].pieces) > 1
         for position, bit in product([start + offset for start in starts for offset in range(24)], range(8)):
             damaged = bytearray(data)

@@ -14,7 +14,7 @@ from pyarrow.compute import field
 import shardmill
 from shardmill import ShardmillError
 from tests.support.places import Folder
-from tests.support.training import ids_of, push_ids
+from tests.support.training import as_a_loader, ids_of, push_ids
 
 ROWS = 157
 
@@ -40,20 +40,7 @@ def negated(batch):
 
 
 def loaded(torch_dataset, workers):
-    """The batches that a DataLoader gives, without the cost of its processes: it asks each worker in turn."""
-    from torch.utils.data._utils import worker
-
-    iterators = []
-    for number in range(workers):
-        worker._worker_info = worker.WorkerInfo(id=number, num_workers=workers, seed=0, dataset=torch_dataset)
-        iterators.append(iter(torch_dataset))
-    worker._worker_info = None
-    iterators = iterators or [iter(torch_dataset)]
-    while iterators:
-        iterator = iterators.pop(0)
-        if (batch := next(iterator, None)) is not None:
-            iterators.append(iterator)
-            yield batch["id"].tolist()
+    return (batch["id"].tolist() for batch in as_a_loader(torch_dataset, workers))
 
 
 LAYOUTS = st.fixed_dictionaries(
@@ -71,7 +58,7 @@ LAYOUTS = st.fixed_dictionaries(
 @given(
     layouts=st.lists(LAYOUTS, min_size=2, max_size=4),
     shuffle=st.booleans(),
-    remainder=st.sampled_from(["drop", "repeat", "uneven"]),
+    remainder=st.sampled_from(["drop", "repeat", "uneven", "spread"]),
     drop_last=st.booleans(),
     is_filtered=st.booleans(),
     seed=st.integers(0, 9),
@@ -87,7 +74,7 @@ def test_no_row_is_lost_or_repeated_however_often_the_layout_changes(
     state = None
     for layout in layouts:
         world, size, steps = layout["world_size"], layout["batch_size"], layout["steps"]
-        epochs, states = [], []
+        epochs, ranks = [], []
         for rank in range(world):
             found = dataset.to_torch(
                 size,
@@ -101,14 +88,15 @@ def test_no_row_is_lost_or_repeated_however_often_the_layout_changes(
             )
             if state:
                 found.resume(json.loads(state))
+                found.set_epoch(found.epoch)
             epochs.append(list(loaded(found, layout["workers"])))
             assert len(epochs[-1]) == len(found)
-            states.append(json.dumps(found.state_after(steps)))
-        assert len(set(states)) == 1
-        state = states[0]
+            ranks.append(found)
+        steps = min(steps, max(map(len, epochs)))
+        (state,) = {json.dumps(found.state_after(steps)) for found in ranks}
 
         counts = [sum(map(len, epoch)) for epoch in epochs]
-        assert max(counts) - min(counts) <= (0 if remainder != "uneven" else size if drop_last else 1)
+        assert max(counts) - min(counts) <= (0 if remainder in ("drop", "repeat") else size if drop_last else 1)
         rest = Counter(row for epoch in epochs for batch in epoch for row in batch)
         repeats = rest.total() - len(rest.keys() & unseen)
         assert repeats <= (world - 1 if remainder == "repeat" else 0)
@@ -132,6 +120,7 @@ def test_in_the_same_layout_the_order_is_exact(dataset, layout, shuffle, more_st
     expected, found, state = list(loaded(start(), layout["workers"])), [], None
     for steps in (layout["steps"], more_steps, 1000):
         resumed = start(state)
+        steps = min(steps, len(resumed))
         found += islice(loaded(resumed, layout["workers"]), steps)
         state = resumed.state_after(steps)
     assert found == expected
@@ -203,3 +192,41 @@ def test_a_state_does_not_count_batches_that_were_transformed_ahead(dataset):
     resumed = dataset.batches(10)
     resumed.load_state_dict(pickle.loads(pickle.dumps(batches.state_dict())))
     assert ids_of(resumed) == list(range(10, ROWS))
+
+
+@settings(max_examples=40)
+@given(world=st.integers(2, 60), size=st.sampled_from([1, 2, 3, 13, 39, 78]), workers=st.integers(0, 3), data=st.data())
+def test_without_shuffling_each_row_comes_once_and_all_ranks_take_as_many_steps(dataset, world, size, workers, data):
+    pytest.importorskip("torch")
+    ranks = [dataset.to_torch(size, rank=rank, world_size=world, columns=["id"]) for rank in range(world)]
+    epochs = [list(loaded(rank, workers)) for rank in ranks]
+    assert sorted(row for epoch in epochs for batch in epoch for row in batch) == list(range(ROWS))
+    assert all(0 < len(batch) <= size for epoch in epochs for batch in epoch)
+    assert list(map(len, epochs)) == list(map(len, ranks)) and (size == 1 or len(set(map(len, epochs))) == 1)
+
+    steps = data.draw(st.integers(len(epochs[-1]) - 1, len(epochs[-1])))
+    alone, same = dataset.batches(50), dataset.to_torch(size, rank=0, world_size=world, columns=["id"])
+    alone.load_state_dict(state := ranks[0].state_after(steps))
+    same.resume(state)
+    assert sorted(ids_of(alone)) == sorted(row for epoch in epochs for batch in epoch[steps:] for row in batch)
+    assert list(loaded(same, workers)) == epochs[0][steps:]
+
+
+def test_a_state_that_dropped_the_remainder_ends_its_epoch_so(dataset):
+    next(saved := dataset.batches(10, rank=1, world_size=2, remainder="drop"))
+    (resumed := dataset.batches(10, rank=1, world_size=2)).load_state_dict(saved.state_dict())
+    assert ids_of(resumed) == list(range(88, 156))
+
+
+def test_a_transforms_generator_follows_the_seed_epoch_rank_and_step(dataset):
+    def draws(skipped=0, **options):
+        def start():
+            return dataset.batches(40, True, world_size=2, transform=lambda batch, rng: rng.random(), **options)
+
+        list(islice(first := start(), skipped))
+        (resumed := start()).load_state_dict(first.state_dict())
+        return list(resumed)
+
+    assert draws() == draws(prefetch=1) and draws(skipped=1) == draws()[1:]
+    assert len({*draws(), *draws(seed=1), *draws(epoch=1), *draws(rank=1)}) == 8
+    assert next(dataset.batches(1, transform=lambda batch, scale=2: scale)) == 2

@@ -1,6 +1,7 @@
 """The PyTorch dataset. Skipped where torch is not installed; CI installs it."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -14,7 +15,8 @@ from pyarrow.compute import field
 
 import shardmill
 from tests.support.places import parquet_bytes
-from tests.support.training import ids_of, push_ids
+from tests.support.projects import ROOT
+from tests.support.training import as_a_loader, ids_of, push_ids
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -200,3 +202,128 @@ def test_a_column_is_the_same_kind_of_object_in_every_batch(folder, writer):
     kinds = {name: {type(batch[name]) for batch in batches} for name in first}
     assert kinds == {"id": {torch.Tensor}} | {name: {np.ma.MaskedArray} for name in ("n", "t", "early")}
     assert [batch["n"].tolist() for batch in batches] == [[5], [6], [7], [None]]
+
+
+def passes(batches, count):
+    return [ids_of(batches) for _ in range(count)]
+
+
+@pytest.fixture
+def hundred(folder):
+    push_ids(folder, range(100), "a")
+    return shardmill.load(folder.location)
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+@pytest.mark.parametrize("size", [4, 100])
+def test_each_pass_is_a_new_epoch_and_a_resume_shortens_only_its_own(hundred, workers, persistent, size):
+    def whole(epoch):
+        dataset = hundred.to_torch(size, True)
+        dataset.set_epoch(epoch)
+        return list(as_a_loader(dataset, workers)), dataset
+
+    batches = loader(hundred.to_torch(size, True), workers, persistent_workers=persistent)
+    assert passes(batches, 2) == [ids_of(whole(0)[0]), ids_of(whole(1)[0])] and ids_of(whole(0)[0]) != ids_of(
+        whole(1)[0]
+    )
+    expected, saved = whole(5)
+    dataset = hundred.to_torch(size, True)
+    dataset.resume(saved.state_after(1))
+    batches = loader(dataset, workers, persistent_workers=persistent)
+    assert len(batches) == len(expected) - 1 and ids_of(batches) == ids_of(expected[1:])
+    assert len(batches) == len(expected) and ids_of(batches) == ids_of(whole(6)[0]) and dataset.epoch == 6
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("look_at", [1, 5, 40])
+def test_a_look_at_one_batch_disturbs_neither_the_epoch_nor_the_state(hundred, workers, look_at):
+    def start():
+        return hundred.to_torch(2, True, shuffle_bytes="12kB")
+
+    dataset, seen = start(), []
+    next(iter(batches := loader(dataset, workers)))
+    for step, batch in enumerate(batches, 1):
+        seen += batch["id"].tolist()
+        if step == look_at:
+            next(iter(dataset))
+            state = dataset.state_after(step)
+            break
+    (resumed := start()).resume(state)
+    next(iter(resumed))
+    assert seen + ids_of(loader(resumed, workers)) == ids_of(as_a_loader(start(), workers))
+
+
+def test_a_pass_that_is_broken_off_is_followed_by_a_new_epoch(hundred):
+    batches = loader(hundred.to_torch(5, True), 0)
+    assert [ids_of(islice(batches, 3)) for _ in range(2)] == [
+        ids_of(hundred.batches(5, True, epoch=n))[:15] for n in (0, 1)
+    ]
+
+
+def test_a_resume_that_cannot_reach_the_workers_and_a_step_beyond_the_epoch_are_refused(hundred):
+    dataset = hundred.to_torch(10, True)
+    whole = ids_of(batches := loader(dataset, 1, persistent_workers=True))
+    with pytest.raises(shardmill.ShardmillError, match="`steps` is 11, but this pass over the loader has only 10"):
+        dataset.state_after(11)
+    dataset.resume(dataset.state_after(4))
+    with pytest.raises(shardmill.ShardmillError, match="Make a new `DataLoader`"):
+        next(iter(batches))
+    assert ids_of(loader(dataset, 1, persistent_workers=True)) == whole[40:]
+
+
+def test_the_rank_is_found_when_a_pass_starts(hundred, monkeypatch):
+    dataset = hundred.to_torch(10)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert ids_of(loader(dataset, 1)) == list(range(50, 100))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("steps", [3, None])
+def test_a_stateful_loader_goes_on_to_the_epoch_after_its_states(hundred, workers, steps):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+    first, second = (
+        stateful.StatefulDataLoader(hundred.to_torch(10, True), batch_size=None, num_workers=workers) for _ in range(2)
+    )
+    list(first), list(islice(first, steps))
+    second.load_state_dict(first.state_dict())
+    third_epoch = hundred.to_torch(10, True)
+    third_epoch.set_epoch(2)
+    assert passes(second, 2 if steps else 1)[-1] == ids_of(as_a_loader(third_epoch, workers))
+
+
+@pytest.mark.slow
+def test_ranks_that_open_a_dataset_around_a_publish_read_one_snapshot(folder, tmp_path, monkeypatch):
+    push_ids(folder, range(100), "a")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    (script := tmp_path / "train.py").write_text(f"""
+import json, pathlib, sys, time, torch, shardmill
+from tests.support.training import push_ids, ids_of
+from tests.support.places import Folder
+from torch.utils.data import DataLoader, DistributedSampler
+if __name__ == "__main__":
+    rank, published = int(sys.argv[1]), pathlib.Path("{tmp_path}/published")
+    while rank and not published.exists():
+        time.sleep(0.05)
+    rows, forked, spawned, plain = (shardmill.load({folder.location!r}) for _ in range(4))
+    forked, spawned = forked.to_torch(8, True), spawned.to_torch(8, True)
+    if not rank:
+        push_ids(Folder({folder.location!r}), range(100, 120), "b")
+        published.touch()
+    torch.distributed.init_process_group("gloo", "file://{tmp_path}/meet", rank=rank, world_size=2)
+    if rank:  # the other reads alone meanwhile
+        torch.distributed.barrier()
+    loaders = [
+        DataLoader(forked, batch_size=None, num_workers=1),
+        DataLoader(spawned, batch_size=None, num_workers=1, multiprocessing_context="spawn"),
+        DataLoader(rows, batch_size=8, sampler=DistributedSampler(rows), num_workers=1),
+        plain.batches(8, True, rank=rank, world_size=2),
+    ]
+    print(json.dumps(list(map(ids_of, loaders))))
+    if not rank:
+        torch.distributed.barrier()
+""")
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}{os.pathsep}{os.environ['PYTHONPATH']}")
+    ranks = [subprocess.Popen([sys.executable, script, str(rank)], stdout=subprocess.PIPE) for rank in (0, 1)]
+    first, second = (json.loads(rank.communicate(timeout=120)[0].splitlines()[-1]) for rank in ranks)
+    assert [sorted(one + other) for one, other in zip(first, second, strict=True)] == [list(range(100))] * 4

@@ -1,8 +1,10 @@
 """Counting the tokens of one row group, exactly or from a sample drawn in proportion to length."""
 
+import json
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -29,9 +31,10 @@ def load_counter(name: str) -> Counter:
         raise SpecError("counting tokens needs the `tokenizers` package: install shardmill's `tokens` extra.") from None
     file = _tokenizer_file(name)
     try:
-        tokenizer = Tokenizer.from_file(str(file))
-        tokenizer.padding = tokenizer.truncation = None
-        compiled = tokenizer.compile()
+        settings = json.loads(file.read_bytes()) | {"padding": None, "truncation": None}
+        tokenizer = Tokenizer.from_str(json.dumps(settings))
+        # Version 1.0 encodes only once it is compiled. transformers still needs 0.23, which has no such step.
+        compiled: Any = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:
         raise SpecError(f"{file} is not a tokenizer.json: {error}") from None
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
@@ -15,12 +15,10 @@ from pyarrow import types
 
 from shardmill.arrow.selecting import filter_rows
 from shardmill.arrow.values import as_array, lengths
-from shardmill.errors import SpecError
 from shardmill.reader.index import Index, Indices, RowGroup
 from shardmill.runtime.threads import ordered_map
 
 _DECODE_BYTES = 1 << 22  # at a time, so that rows are moved to their places from the processor's cache
-_TAKE_THREADS = 8
 Array = NDArray[Any]
 Batch = dict[str, Array]
 
@@ -107,35 +105,6 @@ class BatchBuffer:
             name: masked(values[name][rows], masks[name][rows] if name in masks else None)
             for name in self._schema.names
         }
-
-
-def take(index: Index, schema: pa.Schema, given: Any) -> Batch:
-    indices = _check_indices(given, index.num_rows)
-    if not len(indices):
-        return {field.name: to_numpy(pa.nulls(0, field.type))[0] for field in schema}
-    distinct, repeats = np.unique(indices, return_inverse=True)
-    buffer = BatchBuffer(index, schema, len(distinct), batch_size=len(distinct), slab_rows=len(distinct))
-    (batch,) = buffer.batches(_tasks_for_rows(index, distinct), _TAKE_THREADS, ahead=_TAKE_THREADS)
-    return {name: values[repeats] for name, values in batch.items()}
-
-
-def _check_indices(given: Any, total: int) -> Indices:
-    indices = np.asarray(given)
-    if indices.ndim != 1 or (len(indices) and indices.dtype.kind not in "iu"):
-        raise SpecError(f"`take` needs a list of row numbers, such as [3, 0], found {given!r:.80}.")
-    if len(outside := indices[(indices >= total) | (indices < -total)]):
-        raise SpecError(f"there is no row {outside[0]}: the dataset has {total:,}.")
-    return indices.astype(np.intp) % max(1, total)
-
-
-def _tasks_for_rows(index: Index, indices: Indices) -> Iterator[ReadTask]:
-    done = 0
-    while done < len(indices):
-        group, first = index.group_at(int(indices[done]))
-        piece = next(piece for piece in group.pieces if indices[done] - first < piece.stop)
-        stop = int(np.searchsorted(indices, first + piece.stop))
-        yield ReadTask(group, indices[done:stop] - first, np.arange(done, stop), filled=0)
-        done = stop
 
 
 def to_numpy(array: pa.Array) -> tuple[Array, Array | None]:

@@ -1,26 +1,32 @@
 """`shardmill.load` and the dataset that it returns."""
 
+import operator
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, SupportsIndex, get_args
 
 import pyarrow as pa
 
 from shardmill.errors import SpecError
 from shardmill.names import check_partition
 from shardmill.parquet.decoding import BATCH_BYTES
-from shardmill.reader.buffer import Batch, take
+from shardmill.reader.buffer import Batch
 from shardmill.reader.cache import Cache
 from shardmill.reader.filters import Filter
 from shardmill.reader.index import Index, View
 from shardmill.reader.opening import open_index
+from shardmill.reader.random_access import RandomAccess
 from shardmill.reader.scan import Scan
-from shardmill.reader.training.epoch import Batches
+from shardmill.reader.training.epoch import Batches, EpochPlan
 from shardmill.reader.training.order import EpochOrder
+from shardmill.reader.training.ranks import shared_index
 from shardmill.reader.training.sharding import Remainder, Sharding
 from shardmill.reader.training.states import EpochOptions, EpochRows
+from shardmill.reader.training.transforms import user_transform
 from shardmill.repo.log import Reference
 from shardmill.runtime.scratch import cache_folder
 from shardmill.runtime.units import parse_size
@@ -31,7 +37,7 @@ if TYPE_CHECKING:
     from shardmill.reader.training.torch_dataset import TorchDataset
 
 
-_SHUFFLE_BYTES = "1GB"
+SHUFFLE_BYTES = "1GB"
 
 
 def load(
@@ -45,6 +51,7 @@ def load(
     schema: pa.Schema | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str = "10GB",
+    memory_size: int | str = "1GB",
 ) -> "Dataset":
     """One split of a dataset as it is now, or as it once was. Later publishes do not change it.
 
@@ -59,17 +66,41 @@ def load(
         schema: The columns and types to read, in place of the stored ones.
         cache_dir: Where downloaded row groups are kept. Processes may share it.
         cache_size: The most that the cache may hold.
+        memory_size: The most that each process keeps decoded, of the pieces from which it has read rows by number.
     """
     cache = Cache(Path(cache_dir or cache_folder()), parse_size(cache_size))
     first, last = (None if name is None else check_partition(name) for name in (first, last))
-    return Dataset(open_index(location, View(split, config, schema, cache, first, last), snapshot))
+    view = View(split, config, schema, cache, first, last, is_pinned=snapshot is not None)
+    return Dataset(open_index(location, view, snapshot), parse_size(memory_size))
 
 
 class Dataset:
     """One split of one snapshot, as `shardmill.load` returns it."""
 
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: Index, memory_size: int) -> None:
         self._index = index
+        self._rows = RandomAccess(index, memory_size)
+
+    def __len__(self) -> int:
+        return self._shared_rows().index.num_rows
+
+    def __getitem__(self, number: SupportsIndex) -> dict[str, Any]:
+        """One row, with numpy's numbers and arrays, and None for a null."""
+        if not isinstance(number, Integral) and getattr(number, "ndim", None) != 0:
+            raise SpecError(f"expected the number of a row, found {number!r:.80}. For several rows, use `take`.")
+        return self.__getitems__([operator.index(number)])[0]
+
+    def __getitems__(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
+        """A `DataLoader` asks for the rows of a batch so, and they are fetched together."""
+        return self._shared_rows().rows(numbers)
+
+    _getitems = __getitems__  # Grain's name for it
+
+    def _shared_rows(self) -> RandomAccess:
+        """A sampler shares out the numbers among the ranks, so they must all mean the same rows."""
+        if (index := shared_index(self._index, "rows")) is not self._index:
+            self._index, self._rows = index, RandomAccess(index, self._rows.capacity)
+        return self._rows
 
     def __repr__(self) -> str:
         return f"<shardmill dataset {self._index.location}, split {self._index.view.split}>"
@@ -99,7 +130,7 @@ class Dataset:
     ) -> pa.RecordBatchReader:
         """The matching rows, in order. Only the partitions, row groups and columns that are needed are fetched."""
         index = self._index
-        _check_counts(0, limit=limit or 0)
+        check_counts(0, limit=limit or 0)
         added = [name for name in (path_column, row_id_column) if name]
         if len({*added, *index.full_schema.names}) < len(added) + len(index.full_schema):
             raise SpecError("`path_column` and `row_id_column` need names that no other column has.")
@@ -123,11 +154,11 @@ class Dataset:
         return frame
 
     def take(self, indices: Sequence[int], columns: Sequence[str] | None = None) -> Batch:
-        """The rows with these numbers, in this order, as one batch. Only the pages that hold them are fetched.
+        """The rows with these numbers, in this order, as one batch. Only the pieces that hold them are fetched.
 
         Rows count from 0 in the order of `scan`, and negative numbers from the end.
         """
-        return take(self._index, self._columns(columns), indices)
+        return self._rows.batch(self._columns(columns), indices)
 
     def batches(
         self,
@@ -139,12 +170,12 @@ class Dataset:
         *,
         epoch: int = 0,
         columns: Sequence[str] | None = None,
-        remainder: Remainder = "drop",
+        remainder: Remainder | None = None,
         drop_last: bool = False,
         prefetch: int = 4,
-        shuffle_bytes: int | str = _SHUFFLE_BYTES,
+        shuffle_bytes: int | str = SHUFFLE_BYTES,
         filter: "pa.compute.Expression | None" = None,
-        transform: Callable[[Batch], Any] | None = None,
+        transform: Callable[..., Any] | None = None,
     ) -> Batches:
         """One epoch of this rank's share, as dicts of numpy arrays.
 
@@ -157,16 +188,20 @@ class Dataset:
             epoch: Each has another order.
             columns: The columns to fetch; by default all.
             remainder: Rows that do not divide among the ranks are left out ("drop"), made up by repeating a few
-                ("repeat"), or make some shares one row longer ("uneven").
+                ("repeat"), or make some shares one row longer: with as many steps on every rank ("spread"), or with
+                whole batches ("uneven"). By default they are dropped from a shuffled epoch, and spread in any other.
             drop_last: Leave out a short last batch.
             prefetch: How many row groups or pieces are read side by side, and how many batches are transformed.
             shuffle_bytes: About the memory that a rank takes to mix rows. A share that fits is shuffled fully.
             filter: A pyarrow expression. Its columns are read once now, to find and count the rows that match.
             transform: A function that is given each batch in a background thread. Its result is yielded instead.
+                If it takes a second argument, that is a numpy generator which the seed, epoch, rank and step decide.
         """
-        sharding = _sharding(batch_size, rank, world_size, remainder, drop_last)
+        check_ranks(rank, world_size)
         order = _order(shuffle, seed, epoch)
-        return Batches(self._options(order, sharding, rank, shuffle_bytes, columns, prefetch, filter, transform))
+        options = self._options(order, batch_size, remainder, drop_last, shuffle_bytes, columns, prefetch, filter)
+        options = replace(options, transform=user_transform(transform))
+        return Batches(options.on_rank(int(rank), int(world_size)).among_ranks())
 
     def to_torch(
         self,
@@ -177,43 +212,44 @@ class Dataset:
         world_size: int | None = None,
         *,
         columns: Sequence[str] | None = None,
-        remainder: Remainder = "drop",
+        remainder: Remainder | None = None,
         drop_last: bool = False,
         prefetch: int = 4,
-        shuffle_bytes: int | str = _SHUFFLE_BYTES,
+        shuffle_bytes: int | str = SHUFFLE_BYTES,
         filter: "pa.compute.Expression | None" = None,
-        transform: Callable[[Batch], Any] | None = None,
+        transform: Callable[..., Any] | None = None,
     ) -> "TorchDataset":
-        """`batches` as an `IterableDataset` with `set_epoch`. The rank is by default that of `torch.distributed`."""
-        try:
-            from shardmill.reader.training.torch_dataset import TorchDataset, distributed_rank
-        except ImportError:
-            raise SpecError("`to_torch` needs PyTorch: install shardmill's `torch` extra.") from None
-        own_rank, own_world_size = distributed_rank()
-        rank = own_rank if rank is None else rank
-        world_size = own_world_size if world_size is None else world_size
-        sharding = _sharding(batch_size, rank, world_size, remainder, drop_last)
+        """`batches` as an `IterableDataset` of one epoch after another. The rank is found when a pass starts."""
+        check_ranks(rank, world_size)
+        require_torch()
+        from shardmill.reader.training.torch_batches import ForLoader
+        from shardmill.reader.training.torch_dataset import TorchDataset
+
         order = _order(shuffle, seed, epoch=0)
-        return TorchDataset(self._options(order, sharding, rank, shuffle_bytes, columns, prefetch, filter, transform))
+        options = self._options(order, batch_size, remainder, drop_last, shuffle_bytes, columns, prefetch, filter)
+        options = replace(options, transform=ForLoader.of([options], user_transform(transform)))
+        return TorchDataset(EpochPlan(options), rank, world_size)
 
     def _options(
         self,
         order: EpochOrder,
-        sharding: Sharding,
-        rank: int,
+        batch_size: int,
+        remainder: Remainder | None,
+        drop_last: bool,
         shuffle_bytes: int | str,
         columns: Sequence[str] | None,
         prefetch: int,
         filter: "pa.compute.Expression | None",
-        transform: Callable[[Batch], Any] | None,
     ) -> EpochOptions:
-        _check_counts(1, prefetch=prefetch)
+        """Return the options of an epoch on one rank, without a transform."""
+        check_counts(1, batch_size=batch_size, prefetch=prefetch)
+        if remainder not in (None, *get_args(Remainder)):
+            raise SpecError(f"`remainder` is one of {', '.join(get_args(Remainder))}, found {remainder!r}.")
         self._columns(columns)
-        if transform is not None and not callable(transform):
-            raise SpecError(f"`transform` is a function of a batch, found {transform!r:.80}.")
+        sharding = Sharding(1, 1, int(batch_size), bool(drop_last), remainder or "drop")
         rows = EpochRows.of(self._index, None if filter is None else Filter(filter, self._index.full_schema))
         options = EpochOptions(
-            rows, order, sharding, int(rank), parse_size(shuffle_bytes), columns, int(prefetch), transform
+            rows, order, sharding, 0, parse_size(shuffle_bytes), columns, int(prefetch), None, remainder
         )
         return options.of_rows(rows, order)
 
@@ -223,25 +259,24 @@ class Dataset:
         return self._index.select(names)
 
 
-def _sharding(batch_size: int, rank: int, world_size: int, remainder: Remainder, drop_last: bool) -> Sharding:
-    _check_counts(0, rank=rank)
-    _check_counts(rank + 1, world_size=world_size)
-    _check_counts(1, batch_size=batch_size)
-    if remainder not in get_args(Remainder):
-        raise SpecError(f"`remainder` is one of {', '.join(get_args(Remainder))}, found {remainder!r}.")
-    return Sharding(
-        int(world_size), workers=1, batch_size=int(batch_size), drop_last=bool(drop_last), remainder=remainder
-    )
+def check_ranks(rank: int | None, world_size: int | None) -> None:
+    check_counts(0, rank=0 if rank is None else rank)
+    check_counts(1, world_size=1 if world_size is None else world_size)
+
+
+def require_torch() -> None:
+    if not find_spec("torch"):
+        raise SpecError("`to_torch` needs PyTorch: install shardmill's `torch` extra.")
 
 
 def _order(shuffle: bool, seed: int, epoch: int) -> EpochOrder:
-    _check_counts(0, seed=seed, epoch=epoch)
+    check_counts(0, seed=seed, epoch=epoch)
     if isinstance(shuffle, str):  # any text would count as true
         raise SpecError(f"`shuffle` is True or False, found {shuffle!r}.")
     return EpochOrder(bool(shuffle), int(seed), int(epoch))
 
 
-def _check_counts(least: int, **counts: object) -> None:
+def check_counts(least: int, **counts: object) -> None:
     for name, count in counts.items():
         if not isinstance(count, Integral) or int(count) < least:
             raise SpecError(f"`{name}` must be an integer of at least {least}, found {count!r}.")

@@ -1,9 +1,11 @@
 """The index: the row groups of one split of one snapshot, and their schema, whoever wrote them."""
 
+import time
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -37,7 +39,7 @@ class RowGroup:
     first_row: int  # likewise
     rows: int
 
-    @property
+    @cached_property
     def pieces(self) -> list[range]:
         """The runs of its rows that can each be read alone."""
         counts = self.file.piece_rows[self.number] if self.file.piece_rows else [self.rows]
@@ -54,6 +56,7 @@ class View:
     cache: Cache | None = None
     first: str | None = None  # of the partitions
     last: str | None = None
+    is_pinned: bool = False  # the user has named the snapshot
     is_text_range: bool = False  # as only a state of format 2 asks
 
 
@@ -67,6 +70,8 @@ class Index(ABC):
     def __init__(self, view: View) -> None:
         self.view = view
         self.fetcher = Fetcher(view.cache)
+        self.opened = time.time()
+        self.shared: dict[str, Index] = {}  # by use, the index that all ranks have agreed on
         self._all_groups: list[RowGroup] | None = None
 
     @property

@@ -4,6 +4,7 @@ import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from typing import Any, Self
 
 import pyarrow as pa
@@ -11,13 +12,13 @@ import pyarrow as pa
 from shardmill.compat.saved_states import BY_ROW_GROUPS, RowGroupOrder, check_share, upgrade_state
 from shardmill.errors import SpecError
 from shardmill.parquet.writing.shards import GROUP_BYTES
-from shardmill.reader.buffer import BatchBuffer, ReadTask
+from shardmill.reader.buffer import Batch, BatchBuffer, ReadTask
 from shardmill.reader.training import states
 from shardmill.reader.training.order import Positions, sequence_of
-from shardmill.reader.training.sharding import left_after, read_tasks
+from shardmill.reader.training.sharding import Segment, WorkerPart, left_after, read_tasks
 from shardmill.reader.training.shuffle import BLOCKS_IN_MEMORY
-from shardmill.reader.training.states import EpochOptions
-from shardmill.runtime.threads import ordered_map
+from shardmill.reader.training.states import EpochOptions, LoaderPass, check_within_pass
+from shardmill.reader.training.transforms import apply_transform
 
 
 @dataclass(frozen=True)
@@ -28,17 +29,24 @@ class _Reader:
     worker: int
     done: int  # of its own rows, counted as a `Segment` counts them
     positions: Positions
-    inputs: range  # its part of its rank's
+    part: WorkerPart
+    inputs: range  # those of its part, among the positions
 
     @classmethod
     def of(cls, options: EpochOptions, turn: int) -> Self:
         """Return the worker whose batch comes so many turns from now."""
         positions = left_after(options.earlier, options.rows.count, options.order)
-        of_rank = options.sharding.rank_inputs(len(positions), options.rank)
-        done, next_worker = options.sharding.turns(len(of_rank), options.done)
-        worker = (next_worker + turn) % options.sharding.workers
-        part = options.sharding.worker_parts(len(of_rank))[worker]
-        return cls(options, worker, done[worker], positions, of_rank[part.start : part.stop])
+        sharding, total = options.sharding, len(positions)
+        done, next_worker = sharding.turns(total, options.rank, options.done)
+        worker = (next_worker + turn) % sharding.workers
+        part = sharding.worker_parts(total, options.rank)[worker]
+        inputs = sharding.rank_inputs(total, options.rank)[part.rows.start : part.rows.stop]
+        return cls(options, worker, done[worker], positions, part, inputs)
+
+    def steps_left(self, done: int) -> int:
+        if self.options.sharding.remainder == "spread":
+            return len(self.part.steps[done // self.part.batch_size :])
+        return math.ceil(len(self.inputs[done:]) / self.part.batch_size)
 
     def tasks(self, done: int) -> Iterator[ReadTask]:
         options = self.options
@@ -65,7 +73,15 @@ class Batches(Iterator[Any]):
         self._stream: Generator[Any, None, None] | None = None
 
     def __len__(self) -> int:
-        return math.ceil(len(self._reader.inputs) / self._reader.options.sharding.batch_size)
+        return len(self._reader.part.steps)
+
+    @property
+    def epoch(self) -> int:
+        return self._reader.options.order.epoch
+
+    @property
+    def steps_left(self) -> int:
+        return self._reader.steps_left(self._done)
 
     def __next__(self) -> Any:
         if self._stream is None:
@@ -92,7 +108,9 @@ class Batches(Iterator[Any]):
         The number of ranks and the batch size may differ from the state's. If they do not, the order is the same too.
         """
         own = self._reader.options
-        state = upgrade_state(state, asdict(own.sharding), own.rank, self._worker)
+        state = upgrade_state(
+            state, asdict(own.sharding) | {"remainder": own.remainder or "drop"}, own.rank, self._worker
+        )
         options = states.rows_and_order(state, own)
         if "worker" in state:
             reader = _resumed_worker(state, options)
@@ -117,19 +135,43 @@ class Batches(Iterator[Any]):
 def _resumed_worker(state: states.State, options: EpochOptions) -> _Reader:
     """A loader that saves each worker's state knows nothing of the others' steps, so the sharding must stay."""
     *earlier, last = states.segments_in(state)
-    if last.sharding != options.sharding:
+    if last.sharding != replace(options.sharding, remainder=options.remainder or last.sharding.remainder):
         raise SpecError(
             "the state is that of one loader worker, and resumes only with the same ranks, workers, batch size and "
             "`shuffle_bytes`. To change those, save the dataset's `state_after(steps)`."
         )
-    return replace(_Reader.of(replace(options, earlier=tuple(earlier), done=0), state["worker"]), done=last.done)
+    options = replace(options, sharding=last.sharding, earlier=tuple(earlier), done=0)
+    return replace(_Reader.of(options, state["worker"]), done=last.done)
 
 
 def _stream(reader: _Reader, done: int) -> Generator[Any, None, None]:
-    """Yield a reader's batches after its first `done` rows."""
+    """Yield a reader's batches after it has `done` so much."""
+    options, part = reader.options, reader.part
+    steps = range(part.steps.stop - reader.steps_left(done), part.steps.stop)
+    step_ids = ((options.order.seed, options.order.epoch, options.rank, step, len(options.earlier)) for step in steps)
+    given = part.given(done)
+    with closing(_read(reader, given, part.batch_size)) as batches:
+        whole_steps = math.ceil(len(part.rows[given:]) / part.batch_size)
+        cut = batches if whole_steps == len(steps) else _with_last_row_apart(batches, whole_steps)
+        yield from apply_transform(zip(cut, step_ids, strict=True), options.transform, options.prefetch)
+
+
+def _with_last_row_apart(batches: Iterator[Batch], count: int) -> Iterator[Batch]:
+    yield from islice(batches, count - 1)
+    for last in batches:
+        yield {name: values[:-1] for name, values in last.items()}
+        yield {name: values[-1:] for name, values in last.items()}
+
+
+def read_share(options: EpochOptions, worker: int, given: int, block_rows: int) -> Generator[Batch, None, None]:
+    """Yield a worker's rows after those that it has given, in blocks of any size."""
+    return _read(_Reader.of(options, worker), given, block_rows)
+
+
+def _read(reader: _Reader, given: int, batch_size: int) -> Generator[Batch, None, None]:
     options = reader.options
     index, sharding = options.rows.index, options.sharding
-    rows = len(reader.inputs[done:])
+    rows = len(reader.inputs[given:])
     if not rows:
         return
     threads = min(options.prefetch, pa.cpu_count()) if index.location.is_local else options.prefetch
@@ -139,10 +181,46 @@ def _stream(reader: _Reader, done: int) -> Generator[Any, None, None]:
         # Batches become whole a block at a time, so the next block is read while one is used.
         slab_rows = sharding.shuffle_rows // sharding.workers // BLOCKS_IN_MEMORY
         ahead = threads + math.ceil(slab_rows / index.mean_piece_rows)
+    buffer = BatchBuffer(index, index.select(options.columns), rows, batch_size, slab_rows)
+    yield from buffer.batches(reader.tasks(given), threads, ahead)
 
-    buffer = BatchBuffer(index, index.select(options.columns), rows, sharding.batch_size, slab_rows)
-    with closing(buffer.batches(reader.tasks(done), threads, ahead)) as batches:
-        if options.transform is None:
-            yield from batches
-        else:
-            yield from ordered_map(options.transform, batches, options.prefetch, options.prefetch)
+
+@dataclass(frozen=True)
+class EpochPlan:
+    """The epochs of one dataset, as `to_torch` needs them."""
+
+    options: EpochOptions
+    saved: tuple[EpochOptions, list[Segment]] | None = None  # the epoch of a state, and how far it had come
+
+    def on_rank(self, rank: int, world_size: int) -> Self:
+        return replace(self, options=self.options.on_rank(rank, world_size).among_ranks())
+
+    def resuming(self, state: states.State) -> tuple[Self, LoaderPass]:
+        if "worker" in state or "stages" not in state:
+            raise SpecError("`resume` takes a state from `state_after`, or from the `state_dict` of `batches`.")
+        options, segments = states.rows_and_order(state, self.options), states.segments_in(state)
+        next_pass = LoaderPass(options.order.epoch, segments[-1].sharding.workers, is_resumed=True)
+        return replace(self, saved=(options, segments)), next_pass
+
+    def start(self, loader_pass: LoaderPass, worker: int) -> Batches:
+        return Batches(self._options_of(loader_pass), worker)
+
+    def steps(self, loader_pass: LoaderPass) -> int:
+        options = self._options_of(loader_pass)
+        one_worker = replace(options, sharding=replace(options.sharding, workers=1))
+        return _Reader.of(one_worker, 0).steps_left(options.done)
+
+    def state_after(self, loader_pass: LoaderPass, steps: int) -> dict[str, Any]:
+        options = self._options_of(loader_pass)
+        last_rank = replace(self.options, rank=options.sharding.world_size - 1)  # no other has more steps
+        check_within_pass(steps, replace(self, options=last_rank).steps(loader_pass))
+        done = options.done + steps * options.sharding.batch_size
+        return states.state_of(replace(options, done=done), done)
+
+    def _options_of(self, loader_pass: LoaderPass) -> EpochOptions:
+        options = replace(self.options, order=replace(self.options.order, epoch=loader_pass.epoch))
+        segments = list(options.segments)
+        if self.saved and loader_pass.is_resumed:
+            saved, segments = self.saved
+            options = saved.on_rank(options.rank, options.sharding.world_size)
+        return replace(options, sharding=replace(options.sharding, workers=loader_pass.workers)).after(segments)

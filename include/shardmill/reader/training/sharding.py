@@ -13,7 +13,7 @@ from shardmill.reader.index import Indices, RowGroup
 from shardmill.reader.training.order import EpochOrder, PositionRun, Positions, RowSequence, Stream, as_indices, between
 from shardmill.reader.training.shuffle import FullShuffle, NoShuffle, Shuffler, WindowShuffle
 
-Remainder = Literal["drop", "repeat", "uneven"]
+Remainder = Literal["drop", "repeat", "uneven", "spread"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,20 @@ class Share:
 
 
 @dataclass(frozen=True)
+class WorkerPart:
+    """The batches of a rank that one of its workers gives."""
+
+    rows: range  # among the rank's
+    steps: range
+    batch_size: int
+
+    def given(self, done: int) -> int:
+        """Return the rows in its first batches, given their number times the batch size. No batch is empty."""
+        steps_left = len(self.steps) - math.ceil(done / self.batch_size)
+        return min(done, len(self.rows) - max(0, steps_left))
+
+
+@dataclass(frozen=True)
 class Sharding:
     world_size: int
     workers: int  # of each rank; 1 where the rank reads for itself
@@ -46,27 +60,41 @@ class Sharding:
 
     def reads_like(self, other: "Sharding") -> bool:
         """Whether the two give the same rows in the same order."""
-        ignores_batches = self.workers == 1 and not self.drop_last
+        ignores_batches = self.workers == 1 and not self.drop_last and self.remainder != "spread"
         return other == (replace(self, batch_size=other.batch_size) if ignores_batches else self)
 
     def rank_inputs(self, total: int, rank: int) -> range:
-        if self.remainder == "uneven":
+        if self.remainder in ("uneven", "spread"):
             inputs = range(total * rank // self.world_size, total * (rank + 1) // self.world_size)
         else:
             each = total // self.world_size if self.remainder == "drop" else math.ceil(total / self.world_size)
             inputs = range(each * rank, each * (rank + 1))
         return inputs[: len(inputs) // self.batch_size * self.batch_size] if self.drop_last else inputs
 
-    def worker_parts(self, rows: int) -> list[range]:
+    def steps(self, total: int, rank: int) -> int:
+        """With `spread`, a rank that would have a step less than the others cuts its last batch in two."""
+        rows = len(self.rank_inputs(total, rank))
+        if self.remainder == "spread" and not self.drop_last:
+            return min(rows, math.ceil(total / (self.world_size * self.batch_size)))
+        return math.ceil(rows / self.batch_size)
+
+    def worker_parts(self, total: int, rank: int) -> list[WorkerPart]:
         """Divide a rank's rows by whole batches, so that the number of workers does not change how many there are."""
-        batches = math.ceil(rows / self.batch_size)
-        cuts = [min(rows, batches * worker // self.workers * self.batch_size) for worker in range(self.workers + 1)]
-        return [range(start, stop) for start, stop in pairwise(cuts)]
+        whole = WorkerPart(range(len(self.rank_inputs(total, rank))), range(self.steps(total, rank)), self.batch_size)
+        cuts = [len(whole.steps) * worker // self.workers for worker in range(self.workers + 1)]
+        return [
+            WorkerPart(
+                range(whole.given(start * self.batch_size), whole.given(stop * self.batch_size)),
+                range(start, stop),
+                self.batch_size,
+            )
+            for start, stop in pairwise(cuts)
+        ]
 
     def share(self, total: int, rank: int, worker: int, order: EpochOrder, segment: int) -> Share:
         """Return a worker's share of `total` positions. `segment` counts the shardings that the epoch had before."""
         of_rank = self.rank_inputs(total, rank)
-        part = self.worker_parts(len(of_rank))[worker]
+        part = self.worker_parts(total, rank)[worker].rows
         inputs = of_rank[part.start : part.stop]
 
         def permutations(first_input: int) -> Callable[[int, int], Indices]:
@@ -79,14 +107,14 @@ class Sharding:
         shuffler = WindowShuffle(len(inputs), self.shuffle_rows // self.workers, permutations(inputs.start))
         return Share(inputs, shuffler, range(len(inputs)))
 
-    def turns(self, rank_rows: int, done: int) -> tuple[list[int], int]:
-        """Return the rows that each worker has given when its rank has used `done`, and whose turn is next.
+    def turns(self, total: int, rank: int, done: int) -> tuple[list[int], int]:
+        """Return what each worker has done when its rank has used `done`, and whose turn is next.
 
         A loader asks its workers in turn, and passes over those that have run out.
         """
         if self.workers == 1:
             return [done], 0
-        counts = [math.ceil(len(part) / self.batch_size) for part in self.worker_parts(rank_rows)]
+        counts = [len(part.steps) for part in self.worker_parts(total, rank)]
         steps = done // self.batch_size
         rounds = min(steps // self.workers, min(counts))
         waiting = [worker for worker, count in enumerate(counts) if count > rounds]
@@ -101,6 +129,7 @@ class Segment:
 
     sharding: Sharding
     done: int  # steps times the batch size: the same on every rank, even on one whose last batch was short
+    by_worker: Sequence[int] = ()  # its parts, where the workers did not take turns; only a mix has them
 
 
 def left_after(segments: Sequence[Segment], total: int, order: EpochOrder) -> Positions:
@@ -118,8 +147,9 @@ def _unread(segment: Segment, total: int, order: EpochOrder, number: int) -> Ite
     for rank in range(sharding.world_size):
         inputs = sharding.rank_inputs(total, rank)
         runs.append(range(end, inputs.start))  # what was dropped is dealt out again
-        for worker, done in enumerate(sharding.turns(len(inputs), segment.done)[0]):
-            runs += sharding.share(total, rank, worker, order, number).unread(done)
+        by_worker = segment.by_worker or sharding.turns(total, rank, segment.done)[0]
+        for worker, part in enumerate(sharding.worker_parts(total, rank)):
+            runs += sharding.share(total, rank, worker, order, number).unread(part.given(by_worker[worker]))
         end = inputs.stop
     runs.append(range(end, total))
 

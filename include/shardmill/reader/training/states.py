@@ -1,19 +1,36 @@
 """The options of an epoch and how far it has come, and saving that as plain JSON values."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from shardmill.compat.saved_states import BY_ROW_GROUPS, has_text_range
 from shardmill.errors import SpecError
-from shardmill.reader.buffer import Batch
 from shardmill.reader.filters import Filter, MatchingRows
 from shardmill.reader.index import Index
 from shardmill.reader.training.order import EpochOrder
-from shardmill.reader.training.sharding import Segment, Sharding
+from shardmill.reader.training.ranks import shared_index
+from shardmill.reader.training.sharding import Remainder, Segment, Sharding
+from shardmill.reader.training.transforms import Transform
 
 State = Mapping[str, Any]
 _KEYS = ("snapshot", "revision", "split", "shuffle", "seed", "epoch", "rows", "stages")
+
+
+class LoaderPass(NamedTuple):
+    """One `for` loop over a loader."""
+
+    epoch: int
+    workers: int
+    is_resumed: bool  # it goes on from a saved state
+
+
+def check_within_pass(steps: int, most: int) -> None:
+    if steps > most:
+        raise SpecError(
+            f"`steps` is {steps:,}, but this pass over the loader has only {most:,}.",
+            "Count the batches from the start of the present pass, and not from the start of training.",
+        )
 
 
 @dataclass(frozen=True)
@@ -44,7 +61,8 @@ class EpochOptions:
     shuffle_bytes: int
     columns: Sequence[str] | None
     prefetch: int
-    transform: Callable[[Batch], Any] | None
+    transform: Transform | None
+    remainder: Remainder | None = None  # as it was given
     earlier: tuple[Segment, ...] = ()  # of this epoch, in other shardings
     done: int = 0  # in this sharding, as a `Segment` counts it
 
@@ -57,11 +75,25 @@ class EpochOptions:
         shuffle_rows = max(1, int(self.shuffle_bytes / rows.index.row_bytes)) if order.shuffle is True else 0
         return replace(self, rows=rows, order=order, sharding=replace(self.sharding, shuffle_rows=shuffle_rows))
 
+    def on_rank(self, rank: int, world_size: int) -> Self:
+        """By default, every row of an epoch that is not shuffled comes once. A shuffled one gives each rank as many."""
+        if not 0 <= rank < world_size:
+            raise SpecError(f"`world_size` must be an integer of at least {rank + 1}, found {world_size!r}.")
+        is_spread = world_size > 1 and not self.order.shuffle and not self.sharding.drop_last
+        remainder = self.remainder or ("spread" if is_spread else "drop")
+        return replace(self, rank=rank, sharding=replace(self.sharding, world_size=world_size, remainder=remainder))
+
+    def among_ranks(self) -> Self:
+        """Return these options in the snapshot that all ranks read."""
+        index = shared_index(self.rows.index, "batches") if self.sharding.world_size > 1 else self.rows.index
+        return self if index is self.rows.index else self.of_rows(EpochRows.of(index, self.rows.filter), self.order)
+
     def after(self, segments: Sequence[Segment]) -> Self:
         """Return these options going on from these segments: within the last, if that has the same sharding."""
         *earlier, last = segments
-        if last.sharding.reads_like(self.sharding):
-            return replace(self, earlier=tuple(earlier), done=last.done)
+        as_saved = replace(self.sharding, remainder=self.remainder or last.sharding.remainder)
+        if last.sharding.reads_like(as_saved):
+            return replace(self, sharding=as_saved, earlier=tuple(earlier), done=last.done)
         if last.done and self.order.shuffle == BY_ROW_GROUPS:
             raise SpecError(
                 f"an epoch in the order {BY_ROW_GROUPS!r} resumes only with the same ranks, workers and batches, and "
@@ -70,15 +102,18 @@ class EpochOptions:
         return replace(self, earlier=tuple(segment for segment in segments if segment.done), done=0)
 
 
-def state_of(options: EpochOptions, rows: int) -> dict[str, Any]:
+def state_of(options: EpochOptions, rows: int, segments: Sequence[Segment] = ()) -> dict[str, Any]:
     """`rows` is what the reader has given in its present sharding, for people to read."""
     index = options.rows.index
     state = {"snapshot": index.snapshot, "revision": index.revision, "split": index.view.split, **asdict(options.order)}
-    segments = [{**asdict(segment.sharding), "done": segment.done} for segment in options.segments]
+    stages = [
+        {**asdict(one.sharding), "done": one.done, **({"by_worker": list(one.by_worker)} if one.by_worker else {})}
+        for one in segments or options.segments
+    ]
     choice = {"first": index.view.first, "last": index.view.last, "filter": _filter_digest(options.rows)}
     if (index.view.first or index.view.last) and not index.view.is_text_range:
         choice["range"] = "by kind"
-    return {**state, "rows": rows, "stages": segments, **{key: value for key, value in choice.items() if value}}
+    return {**state, "rows": rows, "stages": stages, **{key: value for key, value in choice.items() if value}}
 
 
 def rows_and_order(state: State, options: EpochOptions) -> EpochOptions:
@@ -100,11 +135,12 @@ def rows_and_order(state: State, options: EpochOptions) -> EpochOptions:
 
 def segments_in(state: State) -> list[Segment]:
     """A state calls them its stages."""
+
+    def segment(done: int, by_worker: Sequence[int] = (), **sharding: Any) -> Segment:
+        return Segment(Sharding(**sharding), done, tuple(by_worker))
+
     try:
-        return [
-            Segment(Sharding(**{key: value for key, value in segment.items() if key != "done"}), segment["done"])
-            for segment in state["stages"]
-        ]
+        return [segment(**stage) for stage in state["stages"]]
     except (TypeError, KeyError) as error:
         raise SpecError(f"the state's stages are not as this release of shardmill saves them: {error}.") from None
 

@@ -1,109 +1,81 @@
 """Batches as a PyTorch dataset."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import torch
-from pyarrow import types
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
-from shardmill.arrow.schemas import BFLOAT16, DTYPE, tensor_parts
+from shardmill import ShardmillError
 from shardmill.errors import SpecError
-from shardmill.reader.buffer import Array, Batch
-from shardmill.reader.training import states
-from shardmill.reader.training.epoch import Batches
-from shardmill.reader.training.sharding import Segment, left_after
-from shardmill.reader.training.states import EpochOptions
+from shardmill.reader.training.epoch import Batches, EpochPlan
+from shardmill.reader.training.mixing import MixedBatches, MixPlan
+from shardmill.reader.training.passes import Passes, WorkerPass
+from shardmill.reader.training.ranks import find_rank, in_loader_worker
+from shardmill.reader.training.states import LoaderPass, State
 
-
-def distributed_rank() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return 0, 1
-
-
-@dataclass(frozen=True)
-class _ForLoader:
-    """A transform around the user's own, after which a column is the same kind of object in every batch.
-
-    The loader turns numeric arrays into tensors, and leaves masked arrays alone.
-    """
-
-    transform: Callable[[Batch], Any] | None
-    masked: set[str]
-    bfloat16: set[str]
-
-    @classmethod
-    def of(cls, options: EpochOptions) -> "_ForLoader":
-        index = options.rows.index
-        schema = index.select(options.columns)
-        maskable = {field.name for field in schema if _is_masked_where_null(field.type)}
-        bfloat16 = {field.name for field in schema if (field.metadata or {}).get(DTYPE) == BFLOAT16}
-        return cls(options.transform, maskable and maskable & index.nullable_columns(), bfloat16)
-
-    def __call__(self, batch: Any) -> Any:
-        batch = batch | {name: np.ma.MaskedArray(batch[name], np.ma.getmaskarray(batch[name])) for name in self.masked}
-        if self.transform:
-            batch = self.transform(batch)
-        if not isinstance(batch, dict):
-            return batch
-        return {name: self._converted(name, values) for name, values in batch.items()}
-
-    def _converted(self, name: str, values: Any) -> Any:
-        if not isinstance(values, np.ndarray):
-            return values
-        if values.dtype.kind in "mM":  # torch has no type for times
-            return values.view("int64")
-        return _as_bfloat16(values) if name in self.bfloat16 else values
-
-
-def _is_masked_where_null(kind: pa.DataType) -> bool:
-    leaf, _ = tensor_parts(kind)
-    is_number = types.is_integer(leaf) or types.is_floating(leaf) or types.is_boolean(leaf)
-    return bool(types.is_fixed_size_list(kind) or (is_number and not types.is_nested(kind)))
-
-
-def _as_bfloat16(values: Array | None) -> Any:
-    """Return float32 values as a bfloat16 tensor, and ragged rows as a list of them. Masked ones stay as they are."""
-    if values is None or isinstance(values, np.ma.MaskedArray):
-        return values
-    if values.dtype == object:
-        return [_as_bfloat16(row) for row in values]
-    if values.dtype != np.float32:
-        return values
-    bits = values.view(np.uint32)
-    if bits.astype(np.uint16).any():  # another program has changed the values and kept the mark
-        return values
-    return torch.from_numpy((bits >> 16).astype(np.int16)).view(torch.bfloat16)  # a cast would change a NaN's bits
+_UNDER_ACCELERATE = (
+    "`to_torch` gives each rank its share, and accelerate or Trainer would share that out again, leaving rows out.",
+    "Give them the dataset itself: `Trainer(train_dataset=shardmill.load(...))`, or "
+    "`accelerator.prepare(DataLoader(shardmill.load(...), batch_size=32, shuffle=True))`. Or keep `to_torch`, and "
+    "leave its loader out of `accelerator.prepare`.",
+)
+_RESUMED_UNDER_LIGHTNING = (
+    "Lightning takes the length of the resumed epoch for that of every epoch, and would leave rows out.",
+    "Do not call `resume`. Use `StatefulDataLoader(dataset, batch_size=None)` and `trainer.fit(..., ckpt_path=...)`.",
+)
 
 
 class TorchDataset(IterableDataset):  # type: ignore[misc]
     """Yields whole batches: use it with `DataLoader(dataset, batch_size=None, num_workers=...)`."""
 
-    def __init__(self, options: EpochOptions) -> None:
-        self._options = replace(options, transform=_ForLoader.of(options))
-        # The epoch of a saved state, and how far it had come.
-        self._resumed: tuple[EpochOptions, list[Segment]] | None = None
-        # Workers hold a copy of everything else. They read the first of these, and write the second.
-        self._epoch = torch.tensor(0).share_memory_()
-        self._workers = torch.tensor(1).share_memory_()
+    def __init__(self, plan: EpochPlan | MixPlan, rank: int | None, world_size: int | None) -> None:
+        self._plan = plan
+        self._given = rank, world_size
+        self._world_size = 1
+        self._passes = Passes()
+        self._resumes = 0  # a worker has the number at the time that it was copied
+        self._resumed_epoch: int | None = None
+        self._set_epoch: int | None = None
+        self._failure: ShardmillError | None = None  # from just before the workers were forked
+        _datasets[next(_numbers)] = self
+        self._find_rank()
+
+    def _find_rank(self) -> None:
+        """A trainer may start its process group at any time. A worker relies on what its rank has found before it."""
+        if in_loader_worker():
+            return
+        self._passes.make_own()
+        rank, self._world_size = (
+            found if given is None else given for given, found in zip(self._given, find_rank(), strict=True)
+        )
+        self._plan = self._plan.on_rank(rank, self._world_size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._find_rank()
+        return self.__dict__
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         self.__dict__.update(attributes)
-        self._epoch.share_memory_()  # pickling makes private copies, unless torch does it for a worker
-        self._workers.share_memory_()
+        _datasets[next(_numbers)] = self
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch.fill_(epoch)
+        """Choose the epoch of the next pass. Without this, each pass has the one after the last."""
+        self._find_rank()
+        if self._world_size > 1 and _is_called_from("accelerate"):
+            raise SpecError(*_UNDER_ACCELERATE)
+        is_resumed = epoch == self._resumed_epoch and self._passes.next.is_resumed
+        self._passes.set_next(LoaderPass(int(epoch), self._passes.present().workers, is_resumed))
+        self._set_epoch = epoch
 
     @property
     def epoch(self) -> int:
-        """The one that was last set, or that of the state that was resumed."""
-        return int(self._epoch)
+        """That of the present pass or, after `set_epoch` or `resume`, of the next."""
+        return self._passes.present().epoch
 
     def state_after(self, steps: int) -> dict[str, Any]:
         """Return the state, as plain JSON values, after the loader has given so many batches in its present pass.
@@ -112,38 +84,99 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
         """
         if not isinstance(steps, int) or steps < 0:
             raise SpecError(f"`steps` is the number of batches that have been used, found {steps!r}.")
-        options = self._current(int(self._workers))
-        done = options.done + steps * options.sharding.batch_size
-        return states.state_of(replace(options, done=done), done)
+        self._find_rank()
+        return self._plan.state_after(self._passes.present(steps), steps)
 
-    def resume(self, state: states.State) -> None:
-        """Set the epoch to the state's, and make it hold only the rows not yet seen. Call this before workers start.
+    def resume(self, state: State) -> None:
+        """Make the next pass hold the rows that the state's epoch has not yet seen. Call this before workers start.
 
         The numbers of ranks and workers and the batch size may differ from the state's. If not, the order is the same.
         """
-        if "worker" in state or "stages" not in state:
-            raise SpecError("`resume` takes a state from `state_after`, or from the `state_dict` of `batches`.")
-        options = states.rows_and_order(state, self._options)
-        self._resumed = options, states.segments_in(state)
-        self.set_epoch(options.order.epoch)
-        self._workers.fill_(self._resumed[1][-1].sharding.workers)
+        self._find_rank()
+        self._plan, next_pass = self._plan.resuming(state)
+        self._passes.set_next(next_pass, is_new_resume=True)
+        self._resumes, self._resumed_epoch, self._set_epoch = self._passes.resumes, next_pass.epoch, None
 
     def __len__(self) -> int:
-        options = self._current(int(self._workers))
-        left = left_after(options.earlier, options.rows.count, options.order)
-        inputs = options.sharding.rank_inputs(len(left), options.rank)
-        return math.ceil(len(inputs[options.done :]) / options.sharding.batch_size)
+        """The steps of the present pass. Between two, they are those of the next, unless `set_epoch` decides that."""
+        self._find_rank()
+        loader_pass = self._passes.present()
+        if self._passes.is_between and loader_pass.epoch != self._set_epoch:
+            loader_pass = self._passes.next
+        if loader_pass.is_resumed and _is_called_from("lightning", "lightning_fabric"):
+            raise SpecError(*_RESUMED_UNDER_LIGHTNING)
+        return self._plan.steps(loader_pass)
 
-    def __iter__(self) -> Batches:
-        info = get_worker_info()
-        worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        self._workers.fill_(workers)
-        return Batches(self._current(workers), worker)
+    def __iter__(self) -> "_RecordedBatches":
+        self._find_rank()
+        turn = self._passes.start()
+        failure = self._failure if in_loader_worker() else None
+        if self._passes.resumes != self._resumes:
+            failure = SpecError(
+                "`resume` was called after this loader's persistent workers had started, and cannot reach them.",
+                "Make a new `DataLoader` after `resume`.",
+            )
+        return _RecordedBatches(self._plan.start(turn.loader_pass, turn.worker), self._passes, turn, failure)
 
-    def _current(self, workers: int) -> EpochOptions:
-        if self._resumed and self._resumed[0].order.epoch == self.epoch:
-            options, segments = self._resumed
-        else:
-            options = replace(self._options, order=replace(self._options.order, epoch=self.epoch))
-            segments = list(options.segments)
-        return replace(options, sharding=replace(options.sharding, workers=workers)).after(segments)
+
+class _RecordedBatches(Iterator[Any]):
+    """One worker's batches, which tell the rank how far they have come."""
+
+    def __init__(
+        self, batches: Batches | MixedBatches, passes: Passes, turn: WorkerPass, failure: ShardmillError | None
+    ) -> None:
+        self._batches = batches
+        self._passes = passes
+        self._turn = turn
+        self._failure = failure  # a loader passes on an error from a batch, but dies of one from starting again
+        self._steps = 0
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __next__(self) -> Any:
+        if self._failure:
+            raise self._failure
+        if not self._batches.steps_left:
+            self._record()
+        batch = next(self._batches)
+        self._steps += 1
+        self._record()
+        return batch
+
+    def _record(self) -> None:
+        self._passes.record(self._turn, self._steps, is_ended=not self._batches.steps_left)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._batches.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self._batches.load_state_dict(state)
+        self._turn = replace(self._turn, loader_pass=self._turn.loader_pass._replace(epoch=self._batches.epoch))
+        if not self._batches.steps_left:  # a loader that had finished starts anew without asking for a batch
+            self._record()
+
+    def close(self) -> None:
+        self._batches.close()
+
+
+def _is_called_from(*packages: str) -> bool:
+    """Whether one of these packages called the dataset, perhaps through a loader. They leave no other sign."""
+    frame = sys._getframe(2)
+    callers = [one.f_globals.get("__name__", "") for one in (frame, frame.f_back) if one]
+    return any(caller.partition(".")[0] in packages for caller in callers)
+
+
+def _before_fork() -> None:
+    """This is the last moment at which a rank can act before a loader copies it into workers."""
+    for dataset in list(_datasets.values()):
+        try:
+            dataset._find_rank()
+            dataset._failure = None
+        except ShardmillError as error:  # Python would ignore it here
+            dataset._failure = error
+
+
+_datasets: weakref.WeakValueDictionary[int, TorchDataset] = weakref.WeakValueDictionary()  # in order, as on every rank
+_numbers = count()
+os.register_at_fork(before=_before_fork)

@@ -1,0 +1,60 @@
+"""What this process is among those that train together. Nothing here imports PyTorch, or waits for another rank."""
+
+import json
+import os
+import sys
+from collections import Counter
+from typing import Any
+
+from shardmill.errors import SpecError
+from shardmill.names import short_hash
+from shardmill.reader.index import Index
+
+# PyTorch's own time-out keeps ranks closer than this, so two that are further apart did not open a dataset together.
+_MAX_SECONDS_APART = 1800
+_agreements: Counter[str] = Counter()  # how many there have been on each dataset
+
+
+def _process_group() -> Any:
+    """Return `torch.distributed` if it is initialized, and otherwise None."""
+    distributed = sys.modules.get("torch.distributed")
+    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+
+
+def find_rank() -> tuple[int, int]:
+    """Return the rank and the number of ranks: of the process group or, before there is one, as torchrun sets them."""
+    if distributed := _process_group():
+        return distributed.get_rank(), distributed.get_world_size()
+    if {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
+def in_loader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return bool(data and data.get_worker_info())
+
+
+def shared_index(index: Index, use: str) -> Index:
+    """Return the index of the snapshot that all ranks read, which is that of the first rank to ask.
+
+    The n-th time that a rank has opened a dataset for this use is paired with the n-th time of the others. They meet in
+    the process group's key-value store, which a loader's worker must not touch.
+    """
+    if use in index.shared or index.view.is_pinned or in_loader_worker() or not (distributed := _process_group()):
+        return index.shared.get(use, index)
+    view = index.view
+    name = short_hash(use, index.location, view.split, view.config, view.first, view.last)
+    _agreements[name] += 1
+    key = f"shardmill/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{name}/{_agreements[name]}"
+    own = json.dumps([index.snapshot, index.revision, index.opened])
+    snapshot, revision, opened = json.loads(distributed.distributed_c10d._get_default_store().compare_set(key, "", own))
+    if snapshot != index.snapshot and abs(opened - index.opened) > _MAX_SECONDS_APART:
+        raise SpecError(
+            f"{index.location}: this rank has snapshot {index.snapshot}, and another opened {snapshot} at another "
+            "time.",
+            "Call `load` on all ranks together, or give it the same `snapshot` on each.",
+        )
+    shared = index if snapshot == index.snapshot else index.at(snapshot, revision, view)
+    index.shared[use] = shared.shared[use] = shared
+    return shared
