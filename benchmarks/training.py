@@ -25,7 +25,9 @@ def store(folder: Path) -> None:
     packed = data.as_table(next(shardmill.pack({"ids": documents}, "ids", LENGTH)))
     cut = len(packed) * 7 // 10
     for name, rows in {"web": packed[:cut], "code": packed[cut:]}.items():
-        shardmill.push(rows, folder / name)
+        shardmill.push(rows, folder / "tokens" / name)
+    for name, thousands in {"web": 28, "code": 12}.items():
+        shardmill.push((data.noise(1000, seed) for seed in range(thousands)), folder / "tensors" / name, "p")
 
 
 def by_number(folder: Path, tool: str) -> list[float]:
@@ -43,19 +45,23 @@ def by_number(folder: Path, tool: str) -> list[float]:
     return [1000 * measured.seconds / len(batches)]
 
 
-def mixed_or_alone(folder: Path, is_mixed: bool) -> list[float]:
-    """Return the rows a second over five passes, after one to warm up. The weights are the sources' sizes."""
+def mixed_or_alone(folder: Path, is_mixed: bool, count: int) -> list[float]:
+    """Return the rows a second over so many passes, after one to warm up. The weights are the sources' sizes."""
     import shardmill
 
     sources = {name: shardmill.load(folder / name) for name in ("web", "code")}
     mix = shardmill.mix(sources, {"web": 0.7, "code": 0.3})
-    for passes in (1, 5):
+    for passes in (1, count):
         steps = passes * sum(map(len, sources.values())) // BATCH
-        alone = (source.batches(BATCH, True, epoch=epoch) for epoch in range(passes) for source in sources.values())
+        alone = (
+            source.batches(BATCH, True, epoch=epoch, shuffle_bytes="500MB")
+            for epoch in range(passes)
+            for source in sources.values()
+        )
         touch_memory()
         with measuring() as measured:
             rows = sum(
-                len(batch["ids"])
+                len(next(iter(batch.values())))
                 for batches in ([mix.batches(BATCH, steps)] if is_mixed else alone)
                 for batch in batches
             )
@@ -68,18 +74,11 @@ def main() -> None:
         own, peer = in_turn(
             {tool: partial(fresh, by_number, folder, tool) for tool in ("shardmill", "datasets")}
         ).values()
-        mixed, alone = in_turn(
-            {str(one): partial(fresh, mixed_or_alone, folder, one) for one in (True, False)}
-        ).values()
-    rows = [
-        [f"{BATCH} random rows by number, ms", f"{own[0]:.2f}", f"{peer[0]:.2f}, datasets", f"{peer[0] / own[0]:.2f}"],
-        [
-            "A mix, rows a second",
-            f"{mixed[0]:,.0f}",
-            f"{alone[0]:,.0f}, its sources alone",
-            f"{mixed[0] / alone[0]:.2f}",
-        ],
-    ]
+        rows = [[f"{BATCH} rows by number, ms", f"{own[0]:.2f}", f"{peer[0]:.2f}, datasets", f"{peer[0] / own[0]:.2f}"]]
+        for kind, passes in {"tokens": 5, "tensors": 1}.items():
+            runs = {str(one): partial(fresh, mixed_or_alone, folder / kind, one, passes) for one in (True, False)}
+            (mixed,), (alone,) = in_turn(runs).values()
+            rows.append([f"A mix of {kind}, rows/s", f"{mixed:,.0f}", f"{alone:,.0f}, alone", f"{mixed / alone:.2f}"])
     print_table("Rows by number, and mixing", ["Work", "shardmill", "Peer", "Speed / peer"], rows)
 
 

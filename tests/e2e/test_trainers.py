@@ -112,8 +112,9 @@ def test_under_accelerate_each_row_comes_once_in_each_epoch(run):
     check(*run(program("accelerate") + REPORT))
 
 
-def test_lightning_needs_no_stateful_loader(run):
-    check(*run(program("Lightning").replace("= StatefulDataLoader(", "= torch.utils.data.DataLoader(") + REPORT))
+def test_lightning_takes_a_plain_loader_as_an_argument(run):
+    code = program("Lightning").replace("= StatefulDataLoader(", "= torch.utils.data.DataLoader(")
+    check(*run(code.replace("trainer.fit(Task(), ", "trainer.fit(Task(), train, ") + REPORT))
 
 
 def test_lightning_resumes_from_the_end_of_an_epoch(run):

@@ -2,11 +2,11 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -144,6 +144,15 @@ def blank(rows: int, like: Array) -> Array:
 
 def masked(values: Array, mask: Array | None) -> Array:
     return values if mask is None or not mask.any() else np.ma.MaskedArray(values, mask)
+
+
+def join_columns(parts: Sequence[Array]) -> Array:
+    """Return parts of one column as one array, which is masked if any of them is."""
+    if len(parts) == 1:
+        return parts[0]
+    if any(isinstance(part, np.ma.MaskedArray) for part in parts):
+        return cast(Array, np.ma.concatenate(parts))
+    return np.concatenate(parts, out=blank(sum(map(len, parts)), parts[0]))
 
 
 def _objects(items: Iterable[Any], count: int) -> Array:

@@ -12,10 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.arrow.selecting import take_rows
-from shardmill.convert.ndarrays import concat_exactly
 from shardmill.errors import SpecError
 from shardmill.parquet.decoding import BATCH_BYTES
-from shardmill.reader.buffer import Array, Batch, masked, to_numpy
+from shardmill.reader.buffer import Array, Batch, join_columns, masked, to_numpy
 from shardmill.reader.index import Index, Indices, RowGroup
 from shardmill.runtime.threads import parallel_map
 
@@ -60,9 +59,7 @@ class RandomAccess:
         missing = [one for one, parts in zip(wanted, kept, strict=True) if not parts]
         fetched = iter(parallel_map(lambda one: self._fetch(one, schema), missing, _THREADS))
         table = pa.concat_tables([part for parts in kept for part in parts or next(fetched)]).combine_chunks()
-        return {
-            name: concat_exactly([masked(*to_numpy(one)) for one in table[name].chunks])[repeats] for name in columns
-        }
+        return {name: join_columns([masked(*to_numpy(one)) for one in table[name].chunks])[repeats] for name in columns}
 
     def rows(self, given: Any) -> list[dict[str, Any]]:
         batch = self.batch(self.index.schema, given)

@@ -55,11 +55,11 @@ class SourceCursor:
         while rows:
             each = self.left // sharding.world_size
             room = each * (worker + 1) // sharding.workers - each * worker // sharding.workers
-            if self.by_worker[worker] + rows <= room:
-                draws.append(Draw(self.options, worker, self.by_worker[worker], rows))
-                self.by_worker[worker] += rows
-                break
-            if any(self.by_worker):  # what is left is shared out anew
+            if taken := min(rows, room - self.by_worker[worker]):
+                draws.append(Draw(self.options, worker, self.by_worker[worker], taken))
+                self.by_worker[worker] += taken
+                rows -= taken
+            elif any(self.by_worker):  # what is left is shared out anew
                 self._close(Segment(self.options.sharding, sum(self.by_worker), tuple(self.by_worker)))
             elif not self.left:
                 self._start_next_pass()

@@ -1,7 +1,8 @@
 """Batches that are drawn from several datasets in fixed proportions."""
 
+import math
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -9,17 +10,17 @@ import numpy as np
 
 from shardmill import ShardmillError
 from shardmill.arrow.schemas import quoted
-from shardmill.convert.ndarrays import concat_exactly
 from shardmill.errors import SpecError
 from shardmill.metadata.input_lists import input_key
-from shardmill.reader.buffer import Batch
+from shardmill.reader.buffer import Batch, join_columns
 from shardmill.reader.training.epoch import read_share
 from shardmill.reader.training.mix_schedule import Draw, MixCursor, SourceCursor
 from shardmill.reader.training.states import EpochOptions, LoaderPass, State, check_within_pass
 from shardmill.reader.training.transforms import StepId, Transform, apply_transform
 
 SOURCE = "source"  # the column that names each row's dataset
-_BLOCK_BYTES = 4_000_000  # read from a source at a time
+_BLOCK_BYTES = 4_000_000  # read from a source, or put together, at a time
+_MAX_STEPS_TOGETHER = 64
 
 
 @dataclass(frozen=True)
@@ -171,14 +172,27 @@ def _stream(plan: MixPlan, loader_pass: LoaderPass, steps: range) -> Generator[A
 
 
 def _batches(plan: MixPlan, cursor: MixCursor, count: int) -> Generator[tuple[Batch, StepId], None, None]:
-    """Yield one worker's batches, from the cursor's step on."""
-    with ExitStack() as stack:
-        readers = {name: stack.enter_context(closing(_SourceReader(name))) for name in plan.sources}
-        for step in range(cursor.step, cursor.step + count * cursor.workers, cursor.workers):
-            drawn = cursor.skip_to(step).next_step()
-            parts = [part for name, draws in drawn.items() for draw in draws for part in readers[name].read(draw)]
-            batch = {name: concat_exactly([part[name] for part in parts]) for name in parts[0]}
-            yield batch, (plan.seed, plan.first_source.rank, step)
+    """Yield one worker's batches, from the cursor's step on. Several are put together at a time."""
+    steps = range(cursor.step, cursor.step + count * cursor.workers, cursor.workers)
+    batch_bytes = plan.batch_size * max(source.rows.index.row_bytes for source in plan.sources.values())
+    together = min(_MAX_STEPS_TOGETHER, math.ceil(_BLOCK_BYTES / batch_bytes))
+    readers = {name: _SourceReader(name) for name in plan.sources}
+
+    def read(step: int) -> Iterator[Batch]:
+        for name, draws in cursor.skip_to(step).next_step().items():
+            for draw in draws:
+                yield from readers[name].read(draw)
+
+    try:
+        for run in (steps[start : start + together] for start in range(0, count, together)):
+            parts = [part for step in run for part in read(step)]
+            block = {name: join_columns([part[name] for part in parts]) for name in parts[0]}
+            for number, step in enumerate(run):
+                rows = slice(number * plan.batch_size, (number + 1) * plan.batch_size)
+                yield {name: values[rows] for name, values in block.items()}, (plan.seed, plan.first_source.rank, step)
+    finally:
+        for reader in readers.values():
+            reader.close()
 
 
 class _SourceReader:
