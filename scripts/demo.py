@@ -1,5 +1,7 @@
 """Run two of the examples through Airflow, and say what was stored where."""
 
+import json
+
 from scripts import SPECS, airflow
 from shardmill.cli.output import table
 from shardmill.insight.inspection import inspect
@@ -15,7 +17,8 @@ def main() -> None:
     for name, days in RUNS.items():
         for day in days:
             print(f"Running the DAG {name} for {day}.", flush=True)
-            airflow(f"demo-{name}-{day}", "dags", "test", name, day)
+            # Given a date, Airflow would take it for the moment at which the run started.
+            airflow(f"demo-{name}-{day}", "dags", "test", name, "--conf", json.dumps({"partition": day}))
 
     rows, folders = [], []
     for name in RUNS:

@@ -24,9 +24,11 @@ SPLIT = r"\w+(?:\.\w+)*"  # what `datasets` accepts
 
 def check_partition(name: str) -> str:
     if not isinstance(name, str) or not _fits(PARTITION, name):
+        day = re.fullmatch(r"\s*(\d{4})\D(\d\d?)\D(\d\d?)\s*", str(name))
         raise SpecError(
             f"partition {name!r} is not allowed: use up to 100 ASCII letters, digits, '-', '_', '+' and inner dots, "
-            "such as 2026-01-05 or v1."
+            "such as 2026-01-05 or v1.",
+            f"Write this day as {day[1]}-{day[2]:0>2}-{day[3]:0>2}." if day else "",
         )
     return name
 

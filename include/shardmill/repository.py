@@ -6,10 +6,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from shardmill.errors import RepoMissingError, SpecError, disk_errors
+from shardmill.errors import RepoMissingError, SpecError
 from shardmill.insight.inspection import Inspection, inspect
 from shardmill.insight.preview import summarised_rows
-from shardmill.insight.report import render_report
+from shardmill.insight.report import failure_as_page, render_report, write_page
 from shardmill.insight.status import Assessment, Status, assess
 from shardmill.insight.tokens import Limits, TokenEstimate, count_tokens
 from shardmill.locations import Connect, Location, PathOrUrl, dataset_locations
@@ -22,6 +22,7 @@ from shardmill.runtime.progress import Listener, log_progress
 from shardmill.runtime.units import parse_duration, parse_size
 from shardmill.spec import DestinationSettings, load_spec, spec_file_of
 from shardmill.storage.connections import credentials_for_writing, default_credentials
+from shardmill.upkeep.accept import Accepted, accept
 from shardmill.upkeep.audit import audit_earlier
 from shardmill.upkeep.drop import Dropped, drop
 from shardmill.upkeep.gc import Collected, collect
@@ -110,6 +111,15 @@ class Repository:
         spec = self._spec.name if self._spec else None
         return drop(self._transaction(), _names(partition) or [], spec, self._spec_file)
 
+    def accept(self, partition: str) -> Accepted:
+        """Say that a partition is as it should be, or will never come. `status` then makes no more than a note of it.
+
+        That holds until the partition is next replaced. Its values count toward what is usual for later nights.
+        """
+        return accept(
+            self._transaction(), partition, lambda: [name for one in self.status().attention for name in one.partitions]
+        )
+
     def verify(self, deep: bool = False, *, repair: bool = False, snapshot: Reference | None = None) -> Verification:
         """Check each destination, and that they agree. The result has `ok`, and `problems` with advice.
 
@@ -134,8 +144,8 @@ class Repository:
     def status(self) -> Status:
         """Say whether the dataset needs attention. The result has `ok`, and `attention` with commands that help.
 
-        Besides all that `verify` checks, this looks for missing, unusual and unfinished partitions, and for changes of
-        columns or splits. Only a repository that was opened from a spec knows its schedule.
+        Besides all that `verify` checks, this looks for partitions that are missing or unfinished, or unlike the nights
+        before in size, values, columns or splits. Only a repository that was opened from a spec knows its schedule.
         """
         return self._assess().status
 
@@ -269,11 +279,9 @@ class Repository:
 
     def report(self, output: PathOrUrl) -> Status:
         """Write the status, with charts, the log and the columns, as one HTML page to the file `output`."""
-        assessment = self._assess()
-        page = render_report(assessment)
-        with disk_errors(output):
-            Path(output).parent.mkdir(parents=True, exist_ok=True)
-            Path(output).write_text(page, encoding="utf-8")
+        with failure_as_page(output, self._read_from):
+            assessment = self._assess()
+        write_page(output, render_report(assessment))
         self._check_found(assessment.status.verification)  # only now, so that no earlier page stays in its place
         return assessment.status
 

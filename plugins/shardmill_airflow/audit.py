@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk import Context, chain
+from airflow.sdk import Asset, Context, chain
 from airflow.sdk.exceptions import AirflowSkipException
 
 import shardmill
+import shardmill_airflow
 from shardmill.errors import CheckError
 from shardmill.runtime.units import counted
 from shardmill.spec import Spec
 from shardmill_airflow.hooks import credentials
 from shardmill_airflow.operators import SpecOperator
+from shardmill_airflow.published import last_publish
 from shardmill_airflow.settings import task_arguments
 
 AUDIT = "shardmill_audit"
@@ -21,7 +23,10 @@ AUDIT = "shardmill_audit"
 def add_audit_tasks(spec: Spec, file: Path, default_args: Mapping[str, Any]) -> None:
     reading = task_arguments(spec, file, "verify", default_args)
     removing = task_arguments(spec, file, "cleanup", default_args)
-    verify = AuditOperator(task_id=f"verify_{spec.name}", **reading)
+    # Airflow lists an asset with what its DAG file declares. Here that changes no DAG but the audit.
+    verify = AuditOperator(
+        task_id=f"verify_{spec.name}", inlets=[Asset(spec.name, extra=last_publish(spec.name))], **reading
+    )
     chain(verify, GcOperator(task_id=f"gc_{spec.name}", **removing))
     if spec.runs_by_itself:  # a missing day must be heard of, but is no reason to put off `gc`
         chain(verify, StatusOperator(task_id=f"status_{spec.name}", **reading))
@@ -30,9 +35,18 @@ def add_audit_tasks(spec: Spec, file: Path, default_args: Mapping[str, Any]) -> 
 class _UpkeepOperator(SpecOperator):
     def repository(self) -> "shardmill.Repository":
         repository = shardmill.Repository(self.spec_file, connect=credentials)
-        if repository.is_unused():
-            raise AirflowSkipException("Nothing has been published yet.")
-        return repository
+        if not repository.is_unused():
+            return repository
+        if published := last_publish(self.spec().name):
+            raise CheckError(
+                f"{repository!r} holds nothing, though partition {published.get('partition')} was published.",
+                "See whether the address is right, and the disk mounted. If the dataset is gone on purpose, delete the "
+                f"Variable shardmill.{self.spec().name}.",
+            )
+        status = repository.status()
+        if due := [finding.text for finding in status.attention if finding.kind != "destination"]:
+            raise CheckError("\n".join(["Nothing has ever been published.", *due]))
+        raise AirflowSkipException("Nothing has been published yet.")
 
 
 class AuditOperator(_UpkeepOperator):
@@ -61,3 +75,10 @@ class GcOperator(_UpkeepOperator):
         for location, removed in self.repository().gc().items():
             files, runs = counted(len(removed.files), "file"), counted(len(removed.runs), "abandoned run")
             self.log.info("%s: removed %s and %s.", location, files, runs)
+
+
+class SpecsOperator(SpecOperator):
+    """Fail if a spec is broken. It then has no DAG, and no other task of the audit."""
+
+    def perform(self, context: Context) -> None:
+        shardmill_airflow.check_specs(self.spec_file)

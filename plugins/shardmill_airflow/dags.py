@@ -11,7 +11,7 @@ from shardmill.errors import SpecError
 from shardmill.spec import Spec
 from shardmill.spec.loading import SpecFolder, load_folder
 from shardmill.spec.schedules import check_schedule
-from shardmill_airflow.audit import AUDIT, add_audit_tasks
+from shardmill_airflow.audit import AUDIT, SpecsOperator, add_audit_tasks
 from shardmill_airflow.documentation import WARNING_TAG, documentation, page_warnings
 from shardmill_airflow.events import ANNOUNCER, add_announcer_task, add_relay_task
 from shardmill_airflow.form import TRIAL, form
@@ -42,8 +42,8 @@ def folder_dags(folder: Path, arguments: Arguments) -> dict[str, DAG]:
         raise SpecError(f"build_dags does not take `{key}`, which each spec decides. `task_group` leaves it to you.")
     found = checked_folder(folder)
     dags = [make(name, found, arguments) for name in found.specs for make in (_spec_dag, _trial_dag)]
-    if found.specs:
-        dags.append(_audit_dag(found, arguments))
+    if found.specs or found.problems:
+        dags.append(_audit_dag(found, folder, arguments))
     if followers := [name for name, spec in found.specs.items() if spec.after]:
         dags.append(_announcer_dag(followers, arguments))
     return {dag.dag_id: dag for dag in dags}
@@ -100,12 +100,13 @@ def _timetable(spec: Spec) -> CronTriggerTimetable | PartitionedAssetTimetable |
     return CronTriggerTimetable(spec.schedule, timezone=spec.timezone) if spec.schedule else None
 
 
-def _audit_dag(folder: SpecFolder, arguments: Arguments) -> DAG:
+def _audit_dag(folder: SpecFolder, path: Path, arguments: Arguments) -> DAG:
     about = (
         "For each dataset: verify every destination, then, if all is sound, remove what is no longer needed. "
-        "A `status` task fails if a dataset that runs by itself needs attention."
+        "A `status` task fails if a dataset that runs by itself needs attention, and `specs` if a spec is broken."
     )
     with _dag(AUDIT, arguments, schedule="0 12 * * 0", catchup=False, doc_md=about) as dag:
+        SpecsOperator(task_id="specs", spec_file=str(path))
         for name, spec in folder.specs.items():
             add_audit_tasks(spec, folder.files[name], dag.default_args)
     return dag

@@ -13,7 +13,7 @@ from airflow.sdk import Param
 from pydantic import StrictBool
 
 from shardmill.errors import SpecError
-from shardmill.names import PARTITION, short_hash, unknown_name
+from shardmill.names import short_hash, unknown_name
 from shardmill.spec import Spec, expand, validate
 from shardmill.spec.keys import Count, Section
 from shardmill.spec.params import KINDS, check_params, parse_param
@@ -39,11 +39,10 @@ def form(spec: Spec, is_trial: bool) -> dict[str, Param]:
     partition = Param(
         None,
         type=["null", "string"],
-        pattern=f"^({PARTITION})?$",
         title="Partition",
         description=(
             f"A date such as 2026-01-05 or a name such as v1. If empty, the run's own {spec.partition_by}. "
-            "Leave it empty in a backfill."
+            f"Leave it empty in a backfill, and first set the UI's time zone to {spec.timezone}, as the spec has it."
         ),
     )
     fields = {"partition": partition, **(_trial_fields() if is_trial else _run_fields())}

@@ -6,7 +6,7 @@ The library is imported inside `perform`, which keeps pyarrow and the clients ou
 import dataclasses
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,17 +23,22 @@ from shardmill.errors import (
     SpecError,
     TransientError,
 )
+from shardmill.locations import Location
 from shardmill.runtime.stopping import Stopped
 from shardmill.spec import Spec, load_spec
 from shardmill_airflow.events import emit
 from shardmill_airflow.form import Request, read_request
 from shardmill_airflow.hooks import credentials
 from shardmill_airflow.links import BucketLink, DestinationLink, RepoLink
+from shardmill_airflow.published import note_publish
 from shardmill_airflow.runs import check_timetable, label_task, partition_of, rendered_partition, work_folder
 
 if TYPE_CHECKING:
     from shardmill.pipeline.run import Run
     from shardmill.sources.source import Worker
+
+
+SPEC_LABEL = "Spec: "  # starts the note on `plan`, by which the API server finds a DAG's spec
 
 
 class SpecOperator(BaseOperator):
@@ -65,12 +70,16 @@ class SpecOperator(BaseOperator):
             advice = self.advice_on(error)
             message = f"{str(error).removesuffix('.')}. {advice}" if advice else str(error)
             self.log.error("%s", message)
+            self.note_failure(error)
             if isinstance(error, TransientError):
                 raise
             raise AirflowFailException(message) from None
 
     def advice_on(self, error: ShardmillError) -> str | None:
         return None
+
+    def note_failure(self, error: ShardmillError) -> None:
+        """Leave word for `status`."""
 
     def on_kill(self) -> None:
         """Airflow calls this in its handler of SIGTERM, and does nothing else. So an exception here ends the work."""
@@ -105,6 +114,7 @@ class RequestReader(SpecOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self._failing: tuple[Location, str] | None = None  # the primary and the partition, once they are known
         self.has_form = has_form
         self.is_trial = is_trial
         self.users_params = users_params
@@ -122,6 +132,12 @@ class RequestReader(SpecOperator):
         if not self._is_chosen_by_task:
             check_timetable(spec, self.dag, partition)
         return partition, Request()
+
+    def note_failure(self, error: ShardmillError) -> None:
+        from shardmill.pipeline.failures import remember_failure
+
+        if self._failing and not self.is_trial:
+            remember_failure(*self._failing, error)
 
 
 class WaitForInputSensor(BaseSensorOperator, RequestReader):
@@ -161,6 +177,7 @@ class PlanOperator(RequestReader):
 
         spec = self.spec()
         partition, request = self.request(spec, context)
+        self._failing = next(iter(spec.destinations.values())).location, partition
         if request.params:
             overrides = json.dumps(request.params, ensure_ascii=False)
             self.log.info("This run overrides the spec's params with %s", overrides)
@@ -189,26 +206,44 @@ class StageOperator(SpecOperator):
     def __init__(self, *, plan_task_id: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.plan_task_id = plan_task_id
+        self._run: Run | None = None
+        self._addresses: set[str] = set()  # of the plan's destinations, as far as they are known
+        self._is_last_try = False
 
     def planned(self, context: Context) -> "Run":
         from shardmill.pipeline.run import Ticket, resume
 
         ticket = Ticket.model_validate(context["ti"].xcom_pull(task_ids=self.plan_task_id, key="ticket"))
-        return resume(ticket, self.worker())
+        self._addresses = {ticket.destination.url}
+        self._is_last_try = context["ti"].try_number > context["ti"].max_tries
+        self._run = resume(ticket, self.worker())
+        self._addresses = {destination.url for destination in self._run.plan.settings.destinations.values()}
+        return self._run
 
     def with_current_checks(self, run: "Run") -> "Run":
         """Whoever mends a check and clears the failed task expects the new limit to count."""
-        return dataclasses.replace(run, plan=run.plan.with_checks(self.spec().checks))
+        with suppress(SpecError):  # a spec that has since been broken does not stop a run that is planned
+            return dataclasses.replace(run, plan=run.plan.with_checks(self.spec().checks))
+        return run
 
     def advice_on(self, error: ShardmillError) -> str | None:
-        if isinstance(error, RemovalError) or not isinstance(
-            error, SpecError | DataError | CheckError | GeneratorError
-        ):
-            return None
-        return (
-            f"After a change to the generator, or to the spec beyond `checks`, clear the task `{self.plan_task_id}` "
-            "with its downstream tasks."
-        )
+        clear = f"clear the task `{self.plan_task_id}` with its downstream tasks."
+        with suppress(SpecError):
+            if old := self._addresses - {destination.url for destination in self.spec().destinations.values()}:
+                return f"This run was planned for {min(old)}, which the spec no longer has. To use the new one, {clear}"
+        is_users_to_mend = isinstance(error, SpecError | DataError | CheckError | GeneratorError)
+        if is_users_to_mend and not isinstance(error, RemovalError):
+            return f"After a change to the generator, or to the spec beyond `checks`, {clear}"
+        return None
+
+    def note_failure(self, error: ShardmillError) -> None:
+        from shardmill.pipeline.failures import remember_failure
+        from shardmill.pipeline.journal import record_failure
+
+        run = self._run
+        if run and not run.plan.is_trial and (self._is_last_try or not isinstance(error, TransientError)):
+            remember_failure(run.primary_staging.storage.location, run.plan.partition, error)
+            record_failure(run.primary_staging, run.plan, error)
 
 
 class RangeOperator(StageOperator):
@@ -240,7 +275,7 @@ class EncodeShardsOperator(RangeOperator):
     def perform(self, context: Context) -> None:
         from shardmill.pipeline.staged import encode_chunks
 
-        run = self.planned(context)
+        run = self.with_current_checks(self.planned(context))
         encode_chunks(run, self.share(run), work_folder())
 
 
@@ -279,7 +314,7 @@ class BuildOperator(RangeOperator):
     def perform(self, context: Context) -> None:
         from shardmill.pipeline.streaming import build
 
-        run = self.planned(context)
+        run = self.with_current_checks(self.planned(context))
         build(run, self.share(run), work_folder())
 
 
@@ -313,6 +348,7 @@ class PublishOperator(StageOperator):
         self.links = outcome.links
         summary = outcome.model_dump(mode="json")
         emit(context, self.outlets[0].name, summary)
+        note_publish(self.outlets[0].name, summary)
         label_task(context, outcome.partition)
         return summary
 

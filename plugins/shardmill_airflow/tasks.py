@@ -38,7 +38,7 @@ def add_tasks(spec: Spec, file: Path, default_args: Mapping[str, Any], request: 
     def arguments(stage: Stage) -> dict[str, Any]:
         return task_arguments(spec, file, stage, default_args)
 
-    plan = operators.PlanOperator(task_id="plan", **request, **arguments("plan"))
+    plan = operators.PlanOperator(task_id="plan", doc=f"{operators.SPEC_LABEL}{file}", **request, **arguments("plan"))
     if (wait := spec.source.wait) and not is_trial:
         sensor = operators.WaitForInputSensor(
             task_id="wait_for_input",

@@ -44,7 +44,8 @@ def _airflow(tmp_path_factory):
 
 
 @pytest.fixture
-def home(_airflow):
+def home(_airflow, monkeypatch):
+    monkeypatch.setenv("SECRET", _airflow[0].environment["SECRET"])  # for a test that loads a spec itself
     for spec in _airflow[0].specs.glob("*.yaml"):
         spec.unlink()
     return _airflow[0]

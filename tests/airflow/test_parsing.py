@@ -2,9 +2,12 @@
 
 import subprocess
 import sys
+from datetime import datetime, timedelta
 
 import pytest
 
+from shardmill.spec import load_spec
+from shardmill.spec.schedules import due_partitions
 from tests.airflow.conftest import counter
 
 pytestmark = pytest.mark.xdist_group("airflow")
@@ -105,3 +108,31 @@ for schedule in [{", ".join(fires_twice)}]:
         result.append(True)
 """)
     assert found == list(fires_twice.values())
+
+
+@pytest.mark.parametrize(
+    ("schedule", "zone", "unit"),
+    [
+        ("15 */2 * * *", "Europe/Paris", "hour"),
+        ("0 * * * *", "America/New_York", "hour"),
+        ("30 2 * * *", "Europe/Paris", "day"),
+        *[("30 23 * * *", zone, "day") for zone in ("America/Nuuk", "America/Santiago", "Africa/Cairo")],
+    ],
+)
+def test_the_due_partitions_are_those_of_airflows_timetable_when_the_clocks_change(
+    home, airflow, folder, schedule, zone, unit
+):
+    name = counter(home, folder, "clocks", schedule=schedule, timezone=zone, partition_by=unit)
+    ticks = airflow(f"""
+import pendulum
+from airflow.timetables.base import TimeRestriction
+from airflow.timetables.trigger import CronTriggerTimetable
+timetable, last, result = CronTriggerTimetable({schedule!r}, timezone={zone!r}), None, []
+spring_to_autumn = TimeRestriction(pendulum.datetime(2026, 3, 1), pendulum.datetime(2026, 11, 10), catchup=True)
+while run := timetable.next_dagrun_info(last_automated_data_interval=last, restriction=spring_to_autumn):
+    last = run.data_interval
+    result.append(run.run_after.isoformat())
+""")
+    spec, moments = load_spec(home.specs / f"{name}.yaml"), list(map(datetime.fromisoformat, ticks))
+    expected = list(dict.fromkeys(spec.partition(None, moment) for moment in moments))
+    assert len(expected) > 250 and due_partitions(spec, expected[0], moments[-1] + timedelta(minutes=1)) == expected

@@ -298,8 +298,32 @@ def test_the_audit_verifies_before_it_collects(home, airflow, folder, gcs):
         **{"verify_sound": "success", "verify_damaged": "failed", "verify_new": "skipped"},
         **{"gc_sound": "success", "gc_damaged": "upstream_failed", "gc_new": "skipped"},
         **{"verify_stopped": "success", "gc_stopped": "success", "status_stopped": "failed"},
+        "specs": "success",
     }
     assert "which the schedule should have made: 2026-01-06 to " in airflow.log
+
+
+@pytest.mark.slow
+def test_the_audit_is_red_for_what_has_vanished_never_came_or_is_broken(home, airflow, folder):
+    assert airflow.run(counter(home, folder, "vanished"), partition="v1")["state"] == "success"
+    shutil.rmtree(folder.root)
+    counter(home, folder.another(), "overdue", schedule="0 2 * * *", start_date="2026-01-01")
+    counter(home, folder.another(), "broken", mode="quick")
+    found = states(airflow.run("shardmill_audit"))
+    assert [found[task] for task in ("verify_vanished", "verify_overdue", "specs")] == ["failed"] * 3
+    for cause in ("though partition v1 was published", "Nothing has ever been published", "broken.yaml: mode"):
+        assert cause in airflow.log
+
+
+@pytest.mark.slow
+def test_a_failed_run_shows_its_cause_and_a_rerun_that_changes_nothing_says_so(home, airflow, folder):
+    name = counter(home, folder, "checked", checks={"columns": {"id": {"min": 1}}})
+    assert airflow.run(name, partition="v1")["state"] == "failed"
+    assert "The cause: a check refused its rows" in str(shardmill.Repository(home.specs / "checked.yaml").status())
+    assert airflow.run(name, partition="2026/02/04")["state"] == "failed" and "2026-02-04" in airflow.log
+    counter(home, folder, name)
+    assert airflow.run(name, partition="v1")["state"] == "success" and "Committed" in airflow.log
+    assert airflow.run(name, partition="v1")["state"] == "success" and "Committed" not in airflow.log
 
 
 def test_a_connection_to_gcs_needs_no_google_provider(home, airflow, gcs):
@@ -314,7 +338,7 @@ def test_a_schedule_that_would_overwrite_its_day_gets_no_dag_until_it_has_a_part
 ):
     counter(home, folder, "hourly", schedule="0 * * * *")
     dags, (error,) = airflow("bag = parse()\nresult = list(bag.dags), list(bag.import_errors.values())")
-    assert dags == [] and "set `partition_by: hour`" in error
+    assert dags == ["shardmill_audit"] and "set `partition_by: hour`" in error
 
     name = counter(home, folder, "hourly", schedule="0 * * * *", partition_by="hour")
     for hour in (14, 15):

@@ -41,6 +41,14 @@ def family(process):
     return []
 
 
+def listening_addresses(process):
+    addresses = set()
+    for member in family(process):
+        with suppress(psutil.NoSuchProcess):
+            addresses |= {one.laddr.ip for one in member.net_connections() if one.status == "LISTEN"}
+    return addresses
+
+
 def kill(process):
     """As when a machine is lost: the process and all that it started, with no warning."""
     for member in family(process):

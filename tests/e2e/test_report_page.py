@@ -12,15 +12,19 @@ pytestmark = pytest.mark.e2e
 LONG_NAME = "speech_features_of_all_our_recordings_" * 2
 
 
-@pytest.mark.parametrize("nights", [3, 1000])
+@pytest.mark.parametrize(("nights", "columns"), [(3, 1), (500, 4), (30, 300)])
 @pytest.mark.parametrize("is_healthy", [True, False])
-def test_the_page_leads_with_its_verdict_and_fits_a_phone(project, folder, tmp_path, nights, is_healthy):
+def test_the_page_leads_with_its_verdict_and_fits_a_phone(project, folder, tmp_path, nights, columns, is_healthy):
     random = np.random.default_rng(0)
     rows = {ago: int(random.integers(90, 110)) for ago in range(nights)}
     if not is_healthy:
         rows = {ago + 2: count for ago, count in rows.items()} | {3: 5}
     column = "level" if is_healthy else LONG_NAME
-    latest, *earlier = ({column: random.random(count)} for count in rows.values())
+    latest, *earlier = (
+        {f"{column}{number}": random.random(count) for number in range(columns)} for count in rows.values()
+    )
+    if not is_healthy:
+        latest[f"{column}0"] *= np.nan
     names = list(map(night, rows))
     store_partitions(folder, earlier, names[1:])
     shardmill.push(latest, folder.location, names[0])  # which also writes the card

@@ -4,6 +4,7 @@ import datetime as dt
 from urllib.parse import quote
 
 import pytest
+import requests
 
 import shardmill
 from tests.e2e.chromium import browser, shoot
@@ -14,18 +15,16 @@ pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("live")]  # one Airflow a
 
 
 def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_path, gcs, hub, cli):
-    from tests.e2e.stack import family, live, postgres, until
+    from tests.e2e.stack import listening_addresses, live, postgres, until
 
     home = Home(tmp_path / "home")
     tasks = {"pool": "shardmill", "tasks": 1, "retry_delay": "5s"}
     home.example("flights", gcs, hub, airflow=tasks, start_date="2020-01-01")
     home.spec(name="broken", source={"python": "x.py:y"}, destinations={"to": "out"}, mode="quick")
+    home.example("flights", gcs.another(), name="stuck", airflow={"pool": "gpus"})
     with postgres(home), live(home) as airflow:
         assert airflow.url in airflow.banner and airflow.password in airflow.banner
-        sockets = [
-            one for member in family(airflow.process) for one in member.net_connections() if one.status == "LISTEN"
-        ]
-        assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
+        assert listening_addresses(airflow.process) == {"127.0.0.1"}
         (error,) = until(lambda: airflow.api("GET", "importErrors")["import_errors"], 180, "the import error")
         assert "broken.yaml: mode: expected 'staged' or 'streaming'" in error["stack_trace"]
 
@@ -73,8 +72,24 @@ def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_p
             page.get_by_role("button", name="Graph").first.click()
             page.locator(".react-flow__node").first.wait_for()
             shoot(page, "graph")
-            page.set_viewport_size({"width": 1100, "height": 850})
-            cli.json("report", home.specs / "flights.yaml", "-o", tmp_path / "report.html")
-            page.goto((tmp_path / "report.html").as_uri())
-            shoot(page, "report", full_page=True)
+
+            page.get_by_role("button", name="Grid").first.click()
+            page.set_viewport_size({"width": 1600, "height": 1000})
+            assert requests.get(f"{airflow.url}/shardmill/health/flights", timeout=60).status_code == 401
+            for dag, expected in {"stuck": "The pool gpus does not exist", "flights": f"{len(rows):,}"}.items():
+                page.goto(f"{airflow.url}/dags/{dag}")
+                page.get_by_role("link", name="Dataset health").click()
+                page.frame_locator("iframe").get_by_text(expected).first.wait_for()
+            assert page.frame_locator("iframe").locator("h1").inner_text() == "Healthy"
+            shoot(page, "health")
+
+            def listed():
+                assets = airflow.api("GET", "assets")["assets"]
+                return next(asset["extra"] for asset in assets if asset["name"] == "flights")
+
+            assert until(listed, 120, "the next parse").keys() == {"partition", "rows"}
+            page.goto(f"{airflow.url}/assets")
+            page.get_by_text("flights").first.wait_for()
+            shoot(page, "assets")
+
         assert airflow.interrupt() == []

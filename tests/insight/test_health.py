@@ -1,6 +1,5 @@
-"""`status` and `report`. Each command that they advise is run, and must leave the dataset healthy."""
+"""What `status` finds. Its advice is followed, and must leave the dataset healthy."""
 
-import html.parser
 import json
 import re
 from datetime import datetime, timedelta
@@ -10,17 +9,9 @@ import pytest
 
 import shardmill
 from shardmill.errors import ShardmillError
-from shardmill.insight.report import axis_of, chart
-from shardmill.runtime.units import human_count
+from tests.support.health import Page, publish
 from tests.support.nights import NIGHTLY, NOW, night
-from tests.support.places import store_partitions
 from tests.support.projects import ids
-
-
-def publish(project, *nights, rows=10):
-    for ago in nights:
-        project.run(night(ago), range(rows))
-    return project
 
 
 @pytest.fixture
@@ -40,33 +31,20 @@ def later(monkeypatch):
 
 @pytest.fixture
 def mend(cli):
-    """Check that `status` asks for attention, follow its advice, and return what it said."""
+    """Check that `status` asks for attention, follow each finding's first advice, and return what it said."""
 
     def run(target, commands=None):
         before = cli("status", target)
         assert before.code == 1 and "attention" in before.out.splitlines()[0], before.out
-        followed = cli.follow(before.out)
-        assert followed == commands if commands else followed, before.out
+        for finding in shardmill.Repository(target).status().attention:
+            assert len(finding.commands) == commands if commands else finding.commands, finding
+            remedies = [one for one in finding.commands if not one.startswith("shardmill accept")]
+            cli.follow(" ".join(f"`{one}`" for one in remedies or finding.commands))
         after = cli("status", target)
         assert after.code == 0 and "Healthy" in after.out, after.out
         return before.out
 
     return run
-
-
-class Page(html.parser.HTMLParser):
-    def __init__(self, target, file):
-        super().__init__()
-        self.tags, self.attributes, self.text = [], set(), ""
-        self.status = shardmill.Repository(target).report(file)
-        self.feed(file.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.attributes.update(name for name, _ in attributes)
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def test_a_sound_nightly_dataset_is_healthy(cli, project, place):
@@ -87,7 +65,8 @@ def test_a_pipeline_that_has_stopped_needs_attention(project, gcs, hub, mend):
 def test_one_missing_night_gets_its_own_command_and_a_dropped_one_is_not_missed(cli, project, folder, mend):
     publish(project.spec(folder, schedule=NIGHTLY), 3, 2, 0).upstream(night(1), range(10))
     cli.json("drop", project.path, "--partition", night(2))
-    assert f"--partition {night(1)}` makes it" in mend(project.path, commands=1)
+    assert f"--partition {night(1)}` makes it" in mend(project.path, commands=2)
+    assert f"Note: Partition {night(2)} was dropped." in cli("status", project.path).out
     assert cli("run", project.path, "--missing").out == "No partition is missing.\n"
 
 
@@ -146,26 +125,23 @@ def test_a_dataset_that_was_never_published_is_not_healthy(project, place, mend,
     mend(project.path, commands=1)
 
 
-def test_an_odd_night_is_named_and_can_be_made_again_or_accepted(cli, project, folder, mend):
-    publish(project.spec(folder, schedule=NIGHTLY), 4, 3, 1, 0, rows=100)
-    publish(project, 2, rows=3)
-    assert f"Partition {night(2)} has 3 rows, where 100 is usual" in mend(project.path, commands=2)
-    assert f"Note: Partition {night(2)} has 3 rows" in cli("status", project.path).out
-
-    publish(project, 2, rows=4).upstream(night(2), range(100))
-    mend(project.path, commands=2)
-    assert shardmill.Repository(project.path).status().notes == ()
-
-
-def test_a_night_of_zeros_is_unusual_for_a_week(folder, later):
+def test_a_finding_does_not_grow_old(folder, later):
     noise = [np.random.default_rng(seed).random(20_000) for seed in range(3)]
     for ago, values in enumerate([np.zeros(20_000), *noise]):
         shardmill.push({"x": values}, folder.location, night(ago))
-    repository = shardmill.Repository(folder.location)
-    (finding,) = repository.status().attention
+    later(days=400)
+    (finding,) = shardmill.Repository(folder.location).status().attention
     assert finding.partitions == (night(0),) and "a size ratio of 0.0" in finding.text
-    later(days=8)
-    assert repository.status().ok
+
+
+def test_a_lasting_break_stays_a_finding_until_it_is_accepted_as_the_new_usual(project, folder):
+    publish(publish(project.spec(folder), *range(12, 8, -1), rows=300), *range(9), rows=3)
+    repository = shardmill.Repository(project.path)
+    assert [one.partitions for one in repository.status().attention] == [(night(ago),) for ago in range(9)]
+    assert f"Partition {night(0)} is unusual: it has 3 rows, where 300 is usual." in str(repository.status())
+    for ago in (8, 7, 6, 5):
+        repository.accept(night(ago))
+    assert repository.status().ok and len(repository.status().notes) == 4
 
 
 @pytest.mark.parametrize(
@@ -270,38 +246,47 @@ def test_a_silent_run_is_under_way_at_first_and_later_needs_attention(project, f
     assert "has shown no progress since" in mend(project.path)
 
 
-def test_the_page_is_self_contained_and_users_text_stays_text(cli, project, gcs, hub, tmp_path):
-    hostile = '<img src=x onerror="alert(1)">`<b>`'
-    project.spec(gcs, hub, allow_new_columns=True, columns={"x": {"keep_bits": 4}})
-    project.run("2026-01-01", {"x": [0.1]})
-    project.run("2026-01-03", {"x": [0.3], hostile: [1]})
-    cli.json("tag", project.path, "v1")
-    page = Page(project.path, tmp_path / "report.html")
-    assert hostile in page.text
-    assert not {"img", "b", "script", "link"} & set(page.tags) and not {"src", "href"} & page.attributes
-    assert page.tags.count("rect") == 4 and page.text.count("verified") == 2
-    assert "rounded, by up to" in page.text and "tag  v1 on" in page.text
+def test_a_location_without_its_spec_says_what_it_could_not_check(cli, project, folder):
+    publish(project.spec(folder, schedule=NIGHTLY), 5)
+    assert "the schedule could not be checked" in cli("status", folder.location).out
+    assert "could not be checked" not in cli("status", project.path).out
 
 
-def test_a_chart_has_a_real_time_axis_and_true_labels():
-    rows = {"2026-01-01": 12_000_000, "2026-01-02": 1, "2026-01-10": 6_000_000}
-    drawn = chart("Rows", axis_of(rows), rows, {}, str, human_count)
-    assert [tick.label for tick in drawn.y_ticks] == ["0", "5M", "10M", "15M"]
-    assert [(round(bar.slot.left), round(bar.height)) for bar in drawn.bars] == [(1, 80), (11, 0), (91, 40)]
-    assert [(tick.label, tick.position) for tick in drawn.x_ticks] == [("Jan 1", 5), ("Jan 5", 45), ("Jan 9", 85)]
+def test_unknown_rows_are_not_zero(cli, project, gcs):
+    publish(project.spec(gcs), 0)
+    gcs.server.fail_always(status=403)
+    status = shardmill.Repository(project.path).status()
+    assert (status.rows, status.partitions) == (None, None) and "its rows are unknown" in status.summary
 
 
-@pytest.mark.parametrize("pattern", ["%Y-%m-%dT%H", "%Y-%m-%d", "%Y-%m"])
-def test_every_span_of_time_gets_a_few_labels(pattern):
-    start = datetime(2026, 1, 30, 23)
-    for hours in [0, *(round(1.3**power) for power in range(60))]:
-        ticks = axis_of({f"{moment:{pattern}}" for moment in (start, start + timedelta(hours=hours))}).ticks
-        assert 1 <= len(ticks) <= 4 and all(0 <= tick.position <= 100 for tick in ticks), hours
+def test_the_cause_of_a_failure_is_known_where_it_ran_and_only_its_kind_elsewhere(
+    project, place, monkeypatch, tmp_path
+):
+    with pytest.raises(ShardmillError):
+        project.spec(place).upstream("v1", [1], fail_at=0).run("v1")
+    assert "the upstream service is down" in str(shardmill.Repository(project.path).status())
+    assert not any(b"upstream service" in data for data in place.files().values())
+    monkeypatch.setenv("SHARDMILL_CACHE", str(tmp_path / "another machine"))
+    assert "The cause: its generator raised RuntimeError." in str(shardmill.Repository(project.path).status())
 
 
-@pytest.mark.slow
-def test_the_page_of_a_thousand_partitions_is_small(folder, tmp_path):
-    store_partitions(folder, [{"id": [ago]} for ago in range(1000)], [night(ago) for ago in range(1000)])
-    page = Page(folder.location, file := tmp_path / "report.html")
-    assert page.tags.count("rect") == 2000 and file.stat().st_size < 300_000
-    assert json.loads(page.status.model_dump_json())["partitions"] == 1000
+def test_a_run_that_failed_before_its_plan_gives_its_cause_to_the_missing_night(cli, project, folder, tmp_path):
+    project.spec(folder, schedule=NIGHTLY, source={"files": f"{tmp_path}/{{partition}}.csv"})
+    for ago in (3, 1):
+        (tmp_path / f"{night(ago)}.csv").write_text(f"id\n{ago}\n")
+    project.run(night(3))
+    ended = cli("run", project.path, "--missing", "--json")
+    assert ended.code == 1 and list(json.loads(ended.out)["failed"]) == [night(2), night(0)] and ids(folder) == [3, 1]
+    assert "2 of the 3 missing partitions could not be made" in ended.err
+    assert f"The last run of {night(0)} here failed:" in cli("status", project.path).out
+    cli.follow(ended.err.splitlines()[-1])
+    assert shardmill.Repository(project.path).status().missing == (night(0),)
+
+
+def test_a_derived_day_is_refused_while_its_upstream_lacks_it(project, folder):
+    publish(project.spec(folder, name="raw"), 1).upstream(night(0), [7])
+    derived = project.folder / "derived.yaml"
+    derived.write_text("{name: derived, after: raw, source: {python: 'rows.py:generate'}, destinations: {to: out}}")
+    with pytest.raises(ShardmillError, match=f"runs after raw, which has no partition {night(0)}"):
+        shardmill.run(derived, night(0))
+    assert shardmill.run(derived, night(0), force=True).rows == 1

@@ -1,7 +1,6 @@
 """How runs name their partitions, and what is done about a name or a schedule that would double or lose rows."""
 
 from datetime import UTC, datetime, timedelta
-from itertools import islice
 
 import pytest
 
@@ -39,7 +38,7 @@ def test_every_hour_has_a_partition_of_its_own_when_the_clocks_change(project, f
     spec = load_spec(project.spec(folder, **keys).path)
     names = [spec.partition(None, day + timedelta(hours=hour)) for hour in range(96)]
     assert names == sorted(set(names))
-    assert list(islice(due_partitions(spec, day + timedelta(hours=95.5)), 96)) == names[::-1]
+    assert due_partitions(spec, names[0], day + timedelta(hours=95.5)) == names
 
 
 @pytest.mark.parametrize(

@@ -159,6 +159,9 @@ def inspection_text(facts: "Inspection") -> str:
             for c in facts.columns
         ]
         blocks.append(table(["Column", "Type", "Stored", "Ratio", "Encoding"], rows, right=(2, 3)))
+    if facts.profile_table:
+        header, *profiles = facts.profile_table
+        blocks.append(table(header, profiles, right=range(1, len(header))))
     if partitions := [[name, f"{rows:,}"] for name, rows in facts.partitions.items()]:
         if len(partitions) > 20:
             partitions[5:-10] = [[f"({len(partitions) - 15:,} more; see --json)", ""]]

@@ -144,8 +144,12 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write the status, with charts, as one HTML page."""
+    from shardmill.insight.report import failure_as_page
+
     with spinner() as progress:
-        found = shardmill.Repository(location, progress=progress).report(output)
+        with failure_as_page(output, location):
+            repository = shardmill.Repository(location, progress=progress)
+        found = repository.report(output)
     print_result({"file": str(output), "ok": found.ok}, as_json, f"Wrote {output}. {found.verdict}.")
 
 

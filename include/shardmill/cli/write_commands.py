@@ -1,6 +1,7 @@
 """The commands that change a dataset or start a project."""
 
 import re
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -9,7 +10,7 @@ from typer import Argument, Option
 import shardmill
 from shardmill.cli.options import Config, Json, LocationOrSpecArgument, OwnCredentials, Private, Transfers, pairs
 from shardmill.cli.output import gc_text, outcome_text, show, spinner
-from shardmill.errors import SpecError, disk_errors
+from shardmill.errors import ShardmillError, SpecError, disk_errors
 from shardmill.input_formats import FORMATS
 from shardmill.runtime.units import list_some
 
@@ -65,8 +66,22 @@ def run(
         return
     with spinner() as progress:
         names = shardmill.Repository(spec, progress=progress).status().missing
-    outcomes = [run_one(name) for name in names]
-    show({"runs": outcomes}, as_json, "\n".join(map(str, outcomes)) or "No partition is missing.")
+    outcomes, failures = [], {}
+    for name in names:
+        try:
+            outcomes.append(run_one(name))
+        except ShardmillError as error:
+            failures[name] = str(error)
+    show(
+        {"runs": outcomes, "failed": failures},
+        as_json,
+        "\n".join(map(str, outcomes)) or ("No partition was made." if names else "No partition is missing."),
+    )
+    if failures:
+        lines = [f"Partition {name}: {cause}" for name, cause in failures.items()]
+        accepting = shlex.join(["shardmill", "accept", str(spec), "--partition", next(iter(failures))])
+        summary = f"{len(failures):,} of the {len(names):,} missing partitions could not be made."
+        raise ShardmillError("\n".join([summary, *lines, f"If one will never come, say so as in `{accepting}`."]))
 
 
 def _params(file: Path, typed: dict[str, str]) -> dict[str, Any]:
@@ -214,6 +229,18 @@ def drop(
     show(dropped, as_json)
 
 
+def accept(
+    location: LocationOrSpecArgument,
+    partition: Annotated[str, Option(help="The partition that `status` has found odd or missing.")],
+    own_credentials: OwnCredentials = False,
+    as_json: Json = False,
+) -> None:
+    """Say that a partition is as it should be, or will never come."""
+    with spinner() as progress:
+        accepted = shardmill.Repository(location, progress=progress, own_credentials=own_credentials).accept(partition)
+    show(accepted, as_json)
+
+
 def gc(
     location: LocationOrSpecArgument,
     grace: Annotated[str, Option(help="Keep what was replaced, or last worked on, within this time.")] = "7d",
@@ -238,7 +265,7 @@ def init(folder: Annotated[Path, Argument(help="Where to write the project.")], 
     show({"folder": str(folder.resolve()), "files": files}, as_json, text)
 
 
-COMMANDS = (run, push, sync, drop, gc, init)
+COMMANDS = (run, push, sync, drop, accept, gc, init)
 
 
 def write_project(folder: Path) -> list[str]:

@@ -1,67 +1,121 @@
-"""Partitions that are unlike their neighbours, or are split by another rule.
+"""Partitions that are unlike the nights before, or are split by another rule.
 
-An unusual partition may be meant. So it needs attention for a week after it was published, or until a tag accepts it.
+An unusual partition may be meant. It needs attention until it is replaced or accepted.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from datetime import timedelta
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 
 from shardmill.arrow import schemas
+from shardmill.errors import DamagedError, ExpiredError
 from shardmill.insight.findings import Finding, FindingKind, Subject
+from shardmill.insight.usual import Night, judge_nights, oddities
 from shardmill.metadata.head import Head, Summary
-from shardmill.metadata.log_records import Step
-from shardmill.metadata.outliers import OutlierFinder
-from shardmill.names import APPENDED
+from shardmill.metadata.manifest import profiles_of
+from shardmill.names import APPENDED, natural_order
+from shardmill.repo.log import open_snapshot
 from shardmill.runtime.units import counted, list_some
 from shardmill.spec.keys import Checks
 from shardmill.spec.periods import period_of
 
-_ACCEPTED = "accepted-"  # starts the name of a tag which says that all up to its snapshot has been seen
-_NEWS = timedelta(days=7)
-_ROWS_FACTOR, _RATIO_FACTOR = 3, 2  # unless the spec's checks have others
-_LEAST_RAW_BYTES = 100_000  # below this, the size ratio is mostly that of the footers
 _LEAST_SPLIT_ROWS = 5  # a split that should get fewer may be empty by chance
 
 
 def find_changes(subject: Subject) -> list[Finding]:
+    """Return one finding for each partition that stands out, the latest first, since `accept` ends all of it."""
     head = subject.log.snapshot.head
-    steps = _unseen_steps(subject)
-    unseen = {name for step in steps for name, change in step.partitions.items() if change.changes_manifest}
-    accept = subject.command("tag", _ACCEPTED + head.snapshot[:8], "--snapshot", head.snapshot)
-
-    def finding(kind: FindingKind, text: str, partitions: Sequence[str], remedy: str = "") -> Finding:
-        is_news = not unseen.isdisjoint(partitions)
-        advice = f"{remedy} If this is as it should be, {accept} says so." if is_news else ""
-        return Finding(kind=kind, text=text + advice, partitions=tuple(partitions), needs_attention=is_news)
+    checks = subject.spec.checks if subject.spec else Checks()
+    nights = {
+        name: Night.of(summary, subject.manifests.get(name), subject.profiles.get(name, {}))
+        for name, summary in head.partitions.items()
+        if period_of(name)
+    }
+    accepted = {name for name, lineage in head.lineages.items() if lineage.is_accepted}
+    judged = {name: (found, usual) for name, found, usual in judge_nights(nights, accepted, checks) if found}
+    changes = dict(_changes_of_shape(subject))
 
     findings = []
-    for name, text in _unusual(head, subject.spec.checks if subject.spec else Checks()):
-        remedy = f" Once the source is mended, {subject.command('run', '--partition', name)} makes it again."
-        findings.append(finding("unusual", text, [name], remedy if subject.spec else ""))
-    findings += _split_rules(subject)
+    for name in sorted({*judged, *changes}, key=natural_order, reverse=True):
+        found, usual = judged.get(name, ([], []))
+        kind, sentences = changes.get(name, ("unusual", []))
+        if found:
+            kind = "unusual"
+            sentences = [f"Partition {name} is unusual: {list_some([one.text for one in found], 5, '; ')}.", *sentences]
+        if name in accepted:
+            finding = Finding.note(kind, " ".join([*sentences, "That has been accepted."]), [name])
+        else:
+            remedies = _remedies(subject, name, usual, checks) if found and name not in changes else []
+            accepting = f"If this is as it should be, {subject.command('accept', '--partition', name)} says so."
+            finding = Finding.of(kind, " ".join(sentences), " ".join([*remedies, accepting]), [name])
+        findings.append(finding.model_copy(update={"columns": tuple(one.column for one in found if one.column)}))
+    return [*_split_rules(subject), *findings, *_unknown(subject, nights)]
+
+
+def _remedies(subject: Subject, name: str, usual: Sequence[Night], checks: Checks) -> list[str]:
+    remedies = []
+    if snapshot := _snapshot_with_usual_rows(subject, name, usual, checks):
+        restore = subject.command("restore", "--snapshot", snapshot, "--partition", name)
+        remedies.append(f"It replaced rows that were usual, which {restore} brings back.")
+    if subject.spec:
+        summary = subject.log.snapshot.head.partitions[name]
+        would_shrink = summary.totals.rows > 2 * min(night.totals.rows for night in usual if night.totals.rows)
+        needs_asking = would_shrink or any(
+            one.spec != subject.spec.name or one.split_rule.is_by_position for one in summary.origins
+        )
+        remedies.append(
+            f"Once the source is mended, {subject.rerun(name, *['--replace'] * needs_asking)} makes it again."
+        )
+    return remedies
+
+
+def _snapshot_with_usual_rows(subject: Subject, name: str, usual: Sequence[Night], checks: Checks) -> str | None:
+    """Return the snapshot before the partition was last replaced, if its rows were usual then, and are still kept."""
+    if subject.log.snapshot.head.state_of(name).lineage.counter < 2:
+        return None
+    for step, earlier in pairwise(subject.log.steps(skip_damage=True)):
+        if name in step.partitions and step.partitions[name].changes_manifest:
+            with suppress(ExpiredError, DamagedError):
+                if summary := step.partitions[name].before.summary:
+                    manifest = open_snapshot(subject.log, earlier.snapshot, [name]).manifest(name)
+                    night = Night.of(summary, manifest, profiles_of(manifest.splits.values()))
+                    return None if oddities(night, usual, checks) else earlier.snapshot
+            return None
+    return None
+
+
+def _changes_of_shape(subject: Subject) -> Iterator[tuple[str, tuple[FindingKind, list[str]]]]:
+    """Yield each partition whose columns or splits differ from the one before, unless it only ends one odd night."""
+    head = subject.log.snapshot.head
+    goes_by_groups = bool(subject.spec and subject.spec.split_by)
+
+    def differences(earlier: str, later: str) -> dict[FindingKind, str]:
+        before, after = head.partitions[earlier], head.partitions[later]
+        found: dict[FindingKind, list[str]] = {
+            "schema": _column_changes(head, before, after),
+            "splits": _split_changes(before, after, goes_by_groups),
+        }
+        subjects = {"schema": "columns", "splits": "splits"}
+        return {
+            kind: f"The {subjects[kind]} change from partition {earlier} to {later}: {list_some(own)}."
+            for kind, own in found.items()
+            if own
+        }
 
     # The names of appended partitions say nothing about their order.
-    in_order = [name for name, summary in head.partitions.items() if summary.schemas and not name.startswith(APPENDED)]
-    goes_by_groups = bool(subject.spec and subject.spec.split_by)
-    for pair in pairwise(in_order):
-        before, after = (head.partitions[name] for name in pair)
-        where = f"change from partition {pair[0]} to {pair[1]}"
-        if differences := _column_changes(head, before, after):
-            findings.append(finding("schema", f"The columns {where}: {list_some(differences)}.", pair))
-        if differences := _split_changes(before, after, goes_by_groups):
-            findings.append(finding("splits", f"The splits {where}: {list_some(differences)}.", pair))
-    return findings
+    names = [name for name, summary in head.partitions.items() if summary.schemas and not name.startswith(APPENDED)]
+    names.sort(key=natural_order)
+    for number, (earlier, later) in enumerate(pairwise(names)):
+        if (found := differences(earlier, later)) and (not number or differences(names[number - 1], later)):
+            yield later, (next(iter(found)), list(found.values()))
 
 
-def _unseen_steps(subject: Subject) -> Iterator[Step]:
-    """Yield the steps of the last week that no tag has accepted, newest first."""
-    accepted = {snapshot for name, snapshot in subject.log.snapshot.head.tags.items() if name.startswith(_ACCEPTED)}
-    for step in subject.log.steps(skip_damage=True):
-        if not step.time or subject.now - step.time >= _NEWS or step.snapshot in accepted:
-            return
-        yield step
+def _unknown(subject: Subject, nights: Mapping[str, Night]) -> Iterator[Finding]:
+    if names := [name for name, night in nights.items() if night.stored and not night.profiles]:
+        which = f"{counted(len(names), 'partition')} ({list_some(names, 3)})"
+        text = f"The values of {which} are unknown, since they were published without a profile."
+        yield Finding.note("unknown", text, names)
 
 
 def _split_rules(subject: Subject) -> Iterator[Finding]:
@@ -75,23 +129,11 @@ def _split_rules(subject: Subject) -> Iterator[Finding]:
         commands = [subject.command("run", "--partition", name, "--replace") for name in others]
         text = (
             f"Partition {latest} is split as {origins[latest].split_rule}, but {list_some(others)} as "
-            f"{origins[others[0]].split_rule}, so the same key may be on two sides. Run those again"
+            f"{origins[others[0]].split_rule}, so the same key may be on two sides."
         )
-        text += f": {list_some(commands)}." if subject.spec else "."
-        yield Finding(kind="splits", text=text, partitions=tuple(others))
-
-
-def _unusual(head: Head, checks: Checks) -> Iterator[tuple[str, str]]:
-    """Yield each partition of a period that is far from the median of its neighbours, with a sentence on it."""
-    totals = {name: summary.totals for name, summary in head.partitions.items() if period_of(name)}
-    finder = OutlierFinder({name: own for name, own in totals.items() if own.rows})
-    for name, own in totals.items():
-        ratio_factor = checks.max_ratio_factor or (_RATIO_FACTOR if own.raw >= _LEAST_RAW_BYTES else None)
-        outlier = finder.find(name, own, checks.max_rows_factor or _ROWS_FACTOR, ratio_factor)
-        if outlier and outlier.measure == "rows":
-            yield name, f"Partition {name} has {counted(own.rows, 'row')}, where {outlier.usual:,.0f} is usual."
-        elif outlier:
-            yield name, f"Partition {name} has a size ratio of {outlier.found:.3f}, where {outlier.usual:.3f} is usual."
+        yield Finding.of(
+            "splits", text, f"Run those again: {list_some(commands)}." if subject.spec else "Run those again.", others
+        )
 
 
 def _column_changes(head: Head, before: Summary, after: Summary) -> list[str]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import pyarrow as pa
+from pydantic import Field
 
 from shardmill.arrow import schemas
 from shardmill.arrow.sizes import is_fixed_size
@@ -10,7 +11,8 @@ from shardmill.errors import DataError
 from shardmill.insight.estimates import Estimates, estimate
 from shardmill.insight.row_counts import count_rows
 from shardmill.metadata.head import Totals
-from shardmill.metadata.manifest import ColumnStats, TokenCount, merged_columns
+from shardmill.metadata.manifest import ColumnStats, TokenCount, merged_columns, profiles_of
+from shardmill.metadata.profile import PROFILE_HEADER, Profile
 from shardmill.metadata.records import Record
 from shardmill.parquet.decoding import BATCH_BYTES
 from shardmill.reader.data_files import ShardFile
@@ -41,6 +43,8 @@ class Inspection(Record):
     files: int
     stored_bytes: int
     columns: tuple[ColumnFacts, ...] = ()
+    profile: dict[str, Profile] = {}  # by column, where every partition has one
+    profile_table: tuple[tuple[str, ...], ...] = Field((), exclude=True)  # the same, with its header, as text
     snapshot: str | None = None  # of a shardmill dataset, whose raw and column sizes are exact; others' are estimates
     raw_bytes: int | None = None
     ratio: float | None = None
@@ -81,7 +85,14 @@ def inspect_snapshot(source: Snapshot, split: str | None = None, sample: bool = 
     files = [ShardFile(source, shard, {}) for part in parts for shard in part.shards]
     if sample and files and (estimates := estimate(files)):
         facts = _estimated(estimates, totals.stored)
+    profiles = profiles_of(parts)
+    notes = [] if totals.tokens else head.partial_token_counts(split)
+    if any(stats.profile is None for stats in columns.values()):
+        notes.append("Some partitions were published before profiles were recorded, so the whole has none.")
+    rows = [(one.name, *one.cells()) for one in profiles.values()]
     return Inspection(
+        profile={name: profiles[name].profile for name in schema.names if name in profiles},
+        profile_table=(("Column", *PROFILE_HEADER), *rows) if rows else (),
         location=str(source.location),
         snapshot=head.snapshot,
         rows=totals.rows,
@@ -97,7 +108,7 @@ def inspect_snapshot(source: Snapshot, split: str | None = None, sample: bool = 
         ratio=totals.ratio,
         columns=_columns(schema, columns),
         tokens=totals.tokens,
-        notes=() if totals.tokens else tuple(head.partial_token_counts(split)),
+        notes=tuple(notes),
         **facts,
     )
 

@@ -1,39 +1,38 @@
 """Partitions that should be there and are not."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
 from itertools import groupby, pairwise, takewhile
-from pathlib import Path
 
 from shardmill.errors import ShardmillError
 from shardmill.insight.findings import Finding, Subject
 from shardmill.locations import Connect
+from shardmill.metadata.head import Head
 from shardmill.names import MAX_PARTITIONS
-from shardmill.repo import open_destination
+from shardmill.pipeline.failures import recall_failure
+from shardmill.pipeline.upstream import upstream_of
 from shardmill.repo.log import Log
 from shardmill.runtime.units import counted, list_some
 from shardmill.spec import Spec
-from shardmill.spec.loading import load_folder
 from shardmill.spec.periods import period_of
 from shardmill.spec.schedules import due_partitions
 
 _TIME_TO_START = timedelta(hours=1)  # for a run that is due to show that it is under way
 
 
-def find_missing(subject: Subject, under_way: Collection[str], connect: Connect) -> list[Finding]:
-    """`under_way` has the partitions that a run is making right now."""
-    spec = subject.spec
+def find_missing(subject: Subject, unfinished: Collection[str], connect: Connect) -> list[Finding]:
+    """`unfinished` has the partitions of runs that are under way or have failed, which are findings of their own."""
+    spec, head = subject.spec, subject.log.snapshot.head
     if spec is None or not spec.runs_by_itself:
-        return _gaps(list(subject.log.snapshot.head.partitions))
+        return [*_gaps(list(head.states())), *_absent_on_purpose(head)]
     wait = timedelta(seconds=spec.source.wait.timeout if spec.source.wait else 0)
     cutoff = subject.now - _TIME_TO_START - wait
     try:
         expected = _published_upstream(subject, spec, cutoff, connect) if spec.after else _due(subject, spec, cutoff)
     except ShardmillError as error:
         return [Finding(kind="missing", text=f"It is not known which partitions to expect: {error}")]
-    head = subject.log.snapshot.head
-    known = {*head.partitions, *head.lineages, *under_way}  # one that was dropped is not missed
+    known = {*head.partitions, *head.lineages, *unfinished}  # one that was dropped is not missed
     missing = [name for name in expected if name not in known]
 
     latest = max((name for name in expected if name in known), default="")
@@ -43,43 +42,53 @@ def find_missing(subject: Subject, under_way: Collection[str], connect: Connect)
     findings = [_missing(subject, spec, missing, expected)] if missing else []
     if skipped:
         text = f"No input seems to have come for {_spans(skipped, expected)}."
-        findings.append(Finding(kind="missing", text=text, partitions=tuple(skipped), needs_attention=False))
-    return findings
+        findings.append(Finding.note("missing", text, skipped))
+    return [*findings, *_absent_on_purpose(head)]
+
+
+def _absent_on_purpose(head: Head) -> Iterator[Finding]:
+    absent = {
+        name: lineage for name, lineage in head.lineages.items() if name not in head.partitions and period_of(name)
+    }
+    for is_accepted, what in {False: "was dropped", True: "is absent, and that has been accepted"}.items():
+        if names := [name for name, lineage in absent.items() if lineage.is_accepted == is_accepted]:
+            yield Finding.note("dropped", f"Partition {list_some(names, 10)} {what}.", names)
 
 
 def _missing(subject: Subject, spec: Spec, missing: Sequence[str], expected: Sequence[str]) -> Finding:
     why = f"{spec.after} has published" if spec.after else "the schedule should have made"
     if len(missing) == 1:
-        text = f"Partition {missing[0]} is missing, which {why}. {subject.command('run', '--partition', missing[0])} "
-        text += "makes it."
+        fact = f"Partition {missing[0]} is missing, which {why}."
+        advice = f"{subject.command('run', '--partition', missing[0])} makes it."
+        if subject.log.snapshot.exists:
+            advice += f" If its input will never come, {subject.command('accept', '--partition', missing[0])} says so."
     else:
-        text = f"{counted(len(missing), 'partition')} are missing, which {why}: {_spans(missing, expected)}. "
-        text += f"{subject.command('run', '--missing')} makes them."
-    if missing[-1] == expected[-1] and len(missing) > 1:
-        text += " The latest is among them, so see whether the DAG is paused or failing."
-    return Finding(kind="missing", text=text, partitions=tuple(missing))
+        fact = f"{counted(len(missing), 'partition')} are missing, which {why}: {_spans(missing, expected)}."
+        advice = f"{subject.command('run', '--missing')} makes them."
+        if missing[-1] == expected[-1]:
+            advice += " The latest is among them, so see whether the DAG is paused or failing."
+    # A run that fails before it has a plan leaves no trace at a destination.
+    failures = (recall_failure(subject.destination.location, name) for name in reversed(missing[-7:]))
+    if failure := next(filter(None, failures), None):
+        fact += f" The last run of {failure.partition} here failed: {failure.text}"
+    return Finding.of("missing", fact, advice, missing)
 
 
 def _due(subject: Subject, spec: Spec, cutoff: datetime) -> list[str]:
     """Return the partitions that were due since the first that was published, or else the last one. Oldest first."""
     periods = {name: period_of(name) for name in subject.log.snapshot.head.partitions}
     first = min((name for name, period in periods.items() if period and period.unit == spec.partition_by), default=None)
-    due = due_partitions(spec, cutoff)
-    if first is None:
-        latest = next(due, None)
-        return [latest] if latest else []
-    return sorted(takewhile(lambda name: name >= first, due))
+    return sorted(due_partitions(spec, first, cutoff))
 
 
 def _published_upstream(subject: Subject, spec: Spec, cutoff: datetime, connect: Connect) -> list[str]:
     """Return the partitions that the spec in `after` had published by then, from our own first. Oldest first."""
-    folder = Path(subject.spec_file or "").resolve().parent
-    upstream = load_folder(folder).specs.get(spec.after or "")
+    upstream = upstream_of(spec, subject.spec_file or "", connect)
     if upstream is None:
-        raise ShardmillError(f"this spec runs after {spec.after}, but no sound spec in {folder} has that name.")
-    log = Log(open_destination(next(iter(upstream.destinations.values())), connect).snapshot_for_reading())
+        raise ShardmillError(f"this spec runs after {spec.after}, but no sound spec in its folder has that name.")
+    log = Log(upstream)
     latest_steps = takewhile(lambda step: step.time is not None and step.time > cutoff, log.steps(skip_damage=True))
-    too_new = {name for step in latest_steps for name in step.partitions}
+    too_new = {name for step in latest_steps for name, change in step.partitions.items() if change.changes_manifest}
     first = min(subject.log.snapshot.head.partitions, default="")
     published = [name for name in log.snapshot.head.partitions if name >= first and name not in too_new]
     return [name for name in published if not _is_before_start(name, spec)]
@@ -102,7 +111,7 @@ def _gaps(partitions: Sequence[str]) -> list[Finding]:
     if not absent:
         return []
     text = f"There is no partition for {_spans(absent, expected)}. Only a spec's schedule can say if there should be."
-    return [Finding(kind="missing", text=text, partitions=tuple(absent), needs_attention=False)]
+    return [Finding.note("missing", text, absent)]
 
 
 def _spans(missing: Collection[str], expected: Sequence[str]) -> str:

@@ -7,10 +7,12 @@ from datetime import UTC, datetime
 
 from shardmill.errors import StoreError, TransientError
 from shardmill.insight.changes import find_changes
-from shardmill.insight.findings import Finding, Subject, command, moment_text
+from shardmill.insight.findings import Finding, Subject, command, commands_in, moment_text
 from shardmill.insight.missing import find_missing
 from shardmill.insight.unfinished import finding_of, unfinished_runs
 from shardmill.locations import Connect
+from shardmill.metadata.head import Head
+from shardmill.metadata.log_records import Step
 from shardmill.metadata.records import Record
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log
@@ -20,20 +22,23 @@ from shardmill.spec import Spec
 from shardmill.upkeep.audit import Audit
 from shardmill.upkeep.verify import Verification, audit_all, current_or_none
 
-_MOST_SHOWN = 10  # of one destination's problems, and of the notes
+_MOST_SHOWN = 10  # of the notes
 
 
 class Status(Record):
     """Whether a dataset needs attention, and why."""
 
     name: str  # the spec's, or else the location
+    description: str = ""
     time: datetime  # of the assessment
     ok: bool
     attention: tuple[Finding, ...]
     notes: tuple[Finding, ...]  # worth knowing, with nothing to do
     missing: tuple[str, ...]  # the partitions that the spec should have published by now
-    rows: int
-    partitions: int
+    rows: int | None  # None if no destination can be read
+    partitions: int | None
+    replica: str | None  # the one that the figures come from, if the primary cannot give them
+    knows_schedule: bool  # it was given a spec
     last_published: datetime | None
     verification: Verification  # what `verify` finds
 
@@ -46,8 +51,12 @@ class Status(Record):
     @property
     def summary(self) -> str:
         last = f", last changed at {moment_text(self.last_published)}" if self.last_published else ""
-        size = f"{counted(self.rows, 'row')} in {counted(self.partitions, 'partition')}"
-        return f"Checked at {moment_text(self.time)}: {size}{last}."
+        size = "its rows are unknown"
+        if self.rows is not None and self.partitions is not None:
+            size = f"{counted(self.rows, 'row')} in {counted(self.partitions, 'partition')}"
+        source = f" These are the figures of the replica {self.replica}." if self.replica else ""
+        schedule = "" if self.knows_schedule else " Without its spec, the schedule could not be checked."
+        return f"Checked at {moment_text(self.time)}: {size}{last}.{source}{schedule}"
 
     def __str__(self) -> str:
         lines = [f"{self.name}: {self.verdict}. {self.summary}"]
@@ -74,9 +83,9 @@ def assess(
     if subject:
         runs = unfinished_runs(subject) if subject.destination is destinations[0] else []
         under_way = [run.partition for run in runs if run.is_under_way(now)]
-        findings += find_missing(subject, under_way, connect)
+        findings += find_missing(subject, [run.partition for run in runs if run.plan.spec] + under_way, connect)
         findings += [finding_of(run, subject) for run in runs]
-        findings += find_changes(subject)[::-1]  # the latest first
+        findings += find_changes(subject)
         if not subject.log.snapshot.exists and not under_way and not any(one.needs_attention for one in findings):
             findings.insert(0, _nothing_published(subject))
 
@@ -88,13 +97,26 @@ def assess(
         ok=not attention,
         attention=tuple(attention),
         notes=tuple(finding for finding in findings if not finding.needs_attention),
-        missing=tuple(name for finding in attention if finding.kind == "missing" for name in finding.partitions),
-        rows=head.totals.rows if head else 0,
-        partitions=len(head.partitions) if head else 0,
+        description=spec.description if spec else "",
+        missing=tuple(sorted(_still_to_make(attention, head))),
+        rows=head.totals.rows if head else None,
+        partitions=len(head.partitions) if head else None,
+        replica=str(subject.destination.location) if subject and subject.destination is not destinations[0] else None,
+        knows_schedule=spec is not None,
         last_published=_last_published(subject.log) if subject else None,
         verification=Verification.of(audits),
     )
     return Assessment(status, subject)
+
+
+def _still_to_make(attention: Sequence[Finding], head: Head | None) -> set[str]:
+    """Return the partitions that are absent, and that a plain run would make."""
+    runnable = (
+        one
+        for one in attention
+        if one.kind == "missing" or (one.kind == "unfinished" and any(" run " in own for own in one.commands))
+    )
+    return {name for one in runnable for name in one.partitions if not (head and name in head.partitions)}
 
 
 def _subjects(
@@ -114,28 +136,46 @@ def _subjects(
 
 
 def _destination_findings(audit: Audit, spec_file: str | None) -> list[Finding]:
-    with_command = [problem for problem in audit.problems if "`shardmill " in problem]
-    problems = [*[problem for problem in audit.problems if problem not in with_command][:_MOST_SHOWN], *with_command]
-    texts = [f"{audit.location}: {problem}." for problem in problems[: 2 * _MOST_SHOWN]]
-    if rest := len(audit.problems) - len(texts):
-        texts.append(f"{audit.location} has {counted(rest, 'more problem')}, which `verify --json` lists.")
-    if spec_file and (lost := list(audit.lost_partitions)):
-        commands = [command("run", spec_file, "--partition", name) for name in lost]
-        texts.append(
-            f"{audit.location}: no other destination can mend partition {list_some(lost)}. "
-            f"To make the rows again: {list_some(commands)}."
+    """Problems that one command ends are one finding, and so is all damage to partitions."""
+    findings = []
+    if audit.damage:
+        mending = [f"{problem}." for problem in audit.damage if commands_in(problem)]
+        faults = [problem for problem in audit.damage if not commands_in(problem)]
+        if spec_file and (lost := list(audit.lost_partitions)):
+            commands = list_some([command("run", spec_file, "--partition", name) for name in lost])
+            mending.append(
+                f"No other destination can mend partition {list_some(lost)}. To make the rows again: {commands}."
+            )
+        findings.append(
+            Finding.of("destination", _first_of(faults, audit), " ".join(mending), audit.damaged_partitions)
         )
-    findings = [Finding(kind="destination", text=text, partitions=audit.damaged_partitions) for text in texts]
-    notes = [f"{audit.location}: {note}." for note in audit.notes]
-    return findings + [Finding(kind="destination", text=note, needs_attention=False) for note in notes]
+    damage = set(audit.damage)
+    by_commands: dict[tuple[str, ...], list[str]] = {}
+    for problem in audit.problems:
+        if problem not in damage:
+            by_commands.setdefault(commands_in(problem), []).append(problem)
+    findings += [Finding.of("destination", "", _first_of(problems, audit)) for problems in by_commands.values()]
+    return findings + [Finding.note("destination", f"{audit.location}: {note}.") for note in audit.notes]
+
+
+def _first_of(problems: Sequence[str], audit: Audit) -> str:
+    rest = f" `verify --json` lists {counted(len(problems) - 1, 'more such problem')}." if problems[1:] else ""
+    return f"{audit.location}: {problems[0]}.{rest}"
 
 
 def _nothing_published(subject: Subject) -> Finding:
     advice = (
         f"{subject.command('run')} makes the first partition." if subject.spec else "See if that is the right place."
     )
-    return Finding(kind="destination", text=f"Nothing has been published at {subject.destination.location}. {advice}")
+    return Finding.of("destination", f"Nothing has been published at {subject.destination.location}.", advice)
 
 
 def _last_published(log: Log) -> datetime | None:
-    return next((step.time for step in log.steps(skip_damage=True) if step.partitions), None)
+    step = last_change(log)
+    return step.time if step else None
+
+
+def last_change(log: Log) -> Step | None:
+    """Return the latest commit that changed rows."""
+    steps = log.steps(skip_damage=True)
+    return next((step for step in steps if any(one.changes_manifest for one in step.partitions.values())), None)

@@ -9,6 +9,7 @@ from shardmill.errors import RepoMissingError
 from shardmill.insight.findings import Finding, Subject, moment_text
 from shardmill.metadata import paths
 from shardmill.metadata.paths import Note
+from shardmill.pipeline.failures import recall_failure
 from shardmill.pipeline.journal import Journal, Outline
 from shardmill.runtime.units import counted, list_some
 
@@ -22,6 +23,7 @@ class UnfinishedRun:
     plan: Outline  # of its latest attempt
     notes: Sequence[Note]  # oldest first
     finished_chunks: int
+    cause: str | None  # as far as a destination may know it
 
     @property
     def has_failed(self) -> bool:
@@ -51,7 +53,11 @@ def unfinished_runs(subject: Subject) -> list[UnfinishedRun]:
         if plan and not plan.is_trial:
             receipts = [receipt for receipt in journal.receipts_of(attempts) if receipt.made_from.basis == plan.basis]
             finished = {*plan.kept, *(receipt.chunk for receipt in receipts)} & set(plan.chunks)
-            found.append(UnfinishedRun(partition, plan, journal.notes_of(attempts), len(finished)))
+            found.append(
+                UnfinishedRun(
+                    partition, plan, journal.notes_of(attempts), len(finished), journal.cause_of_failure(attempts)
+                )
+            )
     found.sort(key=lambda run: run.notes[-1].time)
     return list({run.partition: run for run in found}.values())
 
@@ -63,18 +69,27 @@ def finding_of(run: UnfinishedRun, subject: Subject) -> Finding:
     last_sign = moment_text(datetime.fromtimestamp(run.notes[-1].time, UTC))
     if run.is_under_way(subject.now):
         text = f"{what} is unfinished, and seems to be under way: {progress} at {last_sign}."
-        return Finding(kind="unfinished", text=text, partitions=(run.partition,), needs_attention=False)
+        return Finding.note("unfinished", text, [run.partition])
 
     ending = "failed at" if run.has_failed else "has shown no progress since"
-    text = f"{what} is unfinished. It {ending} {last_sign}, with {progress}."
+    fact = f"{what} is unfinished. It {ending} {last_sign}, with {progress}.{_cause(run, subject)}"
+    advice = "Push the same input again to finish it, or leave it to `gc`."
     if plan.spec:
         condition = "Once the cause is mended" if run.has_failed else "If it is no longer running"
-        text += f" {condition}, {_resuming(run, subject)} finishes it."
-    else:
-        text += " Push the same input again to finish it, or leave it to `gc`."
-    is_needed = plan.incremental or run.partition not in subject.log.snapshot.head.partitions
-    needs_attention = bool(plan.spec and is_needed)
-    return Finding(kind="unfinished", text=text, partitions=(run.partition,), needs_attention=needs_attention)
+        advice = f"{condition}, {_resuming(run, subject)} finishes it."
+    is_absent = run.partition not in subject.log.snapshot.head.partitions
+    if plan.spec and run.has_failed and is_absent and subject.log.snapshot.exists:
+        advice += f" If it will never come, {subject.command('accept', '--partition', run.partition)} says so."
+    is_needed = plan.incremental or is_absent
+    finding = Finding.of("unfinished", fact, advice, [run.partition])
+    return finding.model_copy(update={"needs_attention": bool(plan.spec and is_needed)})
+
+
+def _cause(run: UnfinishedRun, subject: Subject) -> str:
+    failure = recall_failure(subject.destination.location, run.partition)
+    if failure and failure.time >= max(note.time for note in run.notes if note.kind == "plan"):
+        return f" The cause: {failure.text.removesuffix('.')}."
+    return f" The cause: {run.cause}. The run's own log has the message." if run.cause else ""
 
 
 def _resuming(run: UnfinishedRun, subject: Subject) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +15,11 @@ from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.features import card_features
 from shardmill.metadata.head import Head
+from shardmill.metadata.manifest import Manifest, profiles_of
+from shardmill.metadata.profile import PROFILE_HEADER
 from shardmill.metadata.records import Record
 from shardmill.metadata.yaml_edits import EntangledError, edit_yaml
-from shardmill.names import as_markdown, as_paragraphs, short_hash
+from shardmill.names import as_markdown, as_paragraphs, natural_order, short_hash
 from shardmill.runtime.units import human_count, human_size
 
 _RECORD = re.compile(r"<!-- shardmill: from the spec (\{.*\}) -->")
@@ -92,6 +95,9 @@ def _digest(text: str) -> str:
     return short_hash(text.split()) if text.strip() else ""
 
 
+_MOST_PROFILES = 100  # columns
+
+
 class DamagedCardError(StoreError):
     """A README's front matter is not what a card has, or cannot take shardmill's keys."""
 
@@ -157,8 +163,10 @@ def check_editable(card: bytes | None, where: Location | str, about: About | Non
     parsed.rewrite(_with_entries(keys, {key: {"description": "Any other entry"} for key in _OUR_KEYS}), "")
 
 
-def render_card(head: Head, card: bytes | None, where: Location | str, about: About | None = None) -> bytes:
-    """`card` brought up to date with `head`, and with a spec. Rendering the result again changes nothing."""
+def render_card(
+    head: Head, card: bytes | None, where: Location | str, about: About | None = None, written: Iterable[Manifest] = ()
+) -> bytes:
+    """`card` brought up to date with `head`, a spec and new manifests. Rendering the result again changes nothing."""
     parsed = _ParsedCard.parse(card, where)
     keys, prose, newline = parsed.keys, parsed.prose, parsed.newline
     if about:
@@ -168,7 +176,8 @@ def render_card(head: Head, card: bytes | None, where: Location | str, about: Ab
     after = rest.partition(_END)[2] if _END in rest else newline + rest
     if not found:
         before += newline if before.endswith("\n") or not before else 2 * newline
-    section = f"{_BEGIN}\n{_summary(head)}\n{_END}".replace("\n", newline)
+    profile = _profile_table(head, rest.partition(_END)[0].replace(newline, "\n"), written)
+    section = f"{_BEGIN}\n{_summary(head)}{profile}\n{_END}".replace("\n", newline)
     return parsed.rewrite(_with_entries(keys, _our_entries(head, parsed)), before + section + after)
 
 
@@ -246,3 +255,22 @@ def _summary(head: Head) -> str:
             "(in DuckDB, `union_by_name = true`). `datasets` and shardmill need nothing."
         )
     return "\n\n".join(["\n".join(lines), *notes])
+
+
+def _profile_table(head: Head, old_section: str, written: Iterable[Manifest]) -> str:
+    """Return the profile of the last partition. The head has no profiles, so the table stays while it is true."""
+    shown = re.search(r"\n\n<!-- profile (\S+) (\w+) -->\n.*(?=\n\Z)", old_section, re.DOTALL)
+    if shown and head.manifest_of(shown[1]) != shown[2]:
+        shown = None
+    live = [one for one in written if head.manifest_of(one.partition) == one.name and one.splits]
+    last = max(live, key=lambda manifest: natural_order(manifest.partition), default=None)
+    is_later = last and not (shown and natural_order(last.partition) <= natural_order(shown[1]))
+    fields = list(profiles_of(last.splits.values()).values()) if last and is_later else []
+    if not last or not fields:
+        return shown[0] if shown else ""
+    rows = [["Column", *PROFILE_HEADER], *([as_markdown(one.name), *one.cells()] for one in fields[:_MOST_PROFILES])]
+    header, *lines = (f"| {' | '.join(row)} |" for row in rows)
+    some = f"the first {_MOST_PROFILES} columns of " if fields[_MOST_PROFILES:] else ""
+    about = f"The values in {some}partition {as_markdown(last.partition)}. Text and bytes are measured by their length."
+    table = "\n".join([header, "|---|" + "--:|" * len(PROFILE_HEADER), *lines])
+    return f"\n\n<!-- profile {last.partition} {last.name} -->\n{about}\n\n{table}"

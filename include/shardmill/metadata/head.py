@@ -101,6 +101,7 @@ class Lineage(Record):
     counter: Natural = 0  # higher than in any predecessor; 0 in format 1
     predecessors: tuple[Name, ...] = ()  # the ids of the states that it replaced
     spec: str | None = None  # the name of the one that wrote it
+    is_accepted: bool = False  # its owner has said that this state is as it should be
     claims: tuple[Name, ...] = ()  # after a drop: the lists of the inputs that the partition held
 
 

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, computed_field, model_validator
 
+from shardmill.arrow.schemas import load, unify
 from shardmill.errors import DamagedError, StoreError
 from shardmill.metadata import paths
-from shardmill.metadata.profile import Profile
+from shardmill.metadata.profile import FieldProfile, Profile, field_profiles
 from shardmill.metadata.records import Name, Natural, Record, StoredRecord
 from shardmill.names import check_partition, check_split, short_hash
 
@@ -171,6 +172,20 @@ class Part(Record):
             columns=merged_columns(part.columns for part in parts),
             tokens=summed_tokens([part.tokens for part in parts]),
         )
+
+
+def profiles_of(parts: Iterable[Part]) -> dict[str, FieldProfile]:
+    """Return the profile of each column and field of these rows together, as far as it is known."""
+    parts = list(parts)
+    rows = sum(part.rows for part in parts)
+    schema = unify(map(load, {text: None for part in parts for text in part.schemas}), "the rows", grow=True)
+    types = dict(zip(schema.names, schema.types, strict=True))
+    return {
+        field.name: field
+        for name, stats in merged_columns(part.columns for part in parts).items()
+        if stats.profile and name in types
+        for field in field_profiles(name, types[name], stats.profile.among(rows))
+    }
 
 
 class _WithSplits(Record):

@@ -1,8 +1,10 @@
 """A column's profile: its missing and odd values and its range. No text from a cell goes into it."""
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from shardmill.arrow.nesting import leaf_bytes
-from shardmill.arrow.schemas import is_any_list
+from shardmill.arrow.schemas import is_any_list, tensor_parts
 from shardmill.arrow.selecting import drop_nulls
 from shardmill.arrow.values import as_list, is_bytes, lengths
 from shardmill.metadata.records import Natural, Record
@@ -43,6 +45,58 @@ class Profile(Record):
         fields |= {name: self.fields[name] + other.fields[name] for name in self.fields if name in other.fields}
         counts = {key: getattr(self, key) + getattr(other, key) for key in _COUNTS}
         return Profile(**counts, **_joint_range(self, other), fields=fields)
+
+    def among(self, rows: int) -> "Profile":
+        """Return the profile within so many rows, of which the others lack the column."""
+        return self.model_copy(update={"rows": rows, "nulls": self.nulls + rows - self.rows})
+
+    @property
+    def values(self) -> int:
+        """How many single values there are, missing ones included. A tensor has many in each row."""
+        return max(self.rows, self.measured + self.nans + self.infinities + self.null_items + self.nulls)
+
+    @property
+    def null_share(self) -> float:
+        """Of the rows or of the values within them, whichever is more."""
+        return max(self.nulls / max(1, self.rows), self.null_items / max(1, self.values - self.nulls))
+
+
+class FieldProfile(NamedTuple):
+    """The profile of a column, or of a field of its structs, with the type of its single values."""
+
+    name: str
+    type: pa.DataType
+    profile: Profile
+
+    def text(self, number: float | None) -> str:
+        """Write its minimum, maximum or mean."""
+        if number is None:
+            return ""
+        if types.is_temporal(self.type):
+            with suppress(OverflowError, ValueError):  # a time that Python lacks stays a number
+                return str(pa.scalar(int(number), f"int{self.type.bit_width}").cast(self.type).cast(pa.string()))
+        is_whole = isinstance(number, int) or 1000 <= abs(number) < 1e15
+        written = f"{round(number):,}" if is_whole else f"{number:.4g}"
+        return f"{written} B" if is_bytes(self.type) or types.is_fixed_size_binary(self.type) else written
+
+    def cells(self) -> list[str]:
+        """Return what goes under `PROFILE_HEADER`."""
+        own = self.profile
+        counts = [own.nulls + own.null_items, own.nans, own.infinities, own.empty]
+        return [*(f"{count:,}" for count in counts), *map(self.text, (own.min, own.max, own.mean))]
+
+
+PROFILE_HEADER = ["Nulls", "NaNs", "Infinities", "Empty", "Min", "Max", "Mean"]
+
+
+def field_profiles(name: str, kind: pa.DataType, profile: Profile) -> Iterator[FieldProfile]:
+    """Yield a column's own profile, and then that of each field within it, under a name with dots."""
+    leaf, _ = tensor_parts(kind)
+    leaf = leaf.field(0).type if types.is_map(leaf) else leaf
+    yield FieldProfile(name, leaf, profile)
+    for field in leaf if types.is_struct(leaf) else ():
+        if field.name in profile.fields:
+            yield from field_profiles(f"{name}.{field.name}", field.type, profile.fields[field.name])
 
 
 def _joint_range(*profiles: Any) -> dict[str, Any]:

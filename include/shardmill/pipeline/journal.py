@@ -3,15 +3,17 @@
 import time
 import zlib
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import Self
 
 from cryptography.fernet import Fernet, InvalidToken
 
-from shardmill.errors import DamagedError, NotFoundError
+from shardmill.errors import DamagedError, NotFoundError, ShardmillError, StoreError, TransientError
 from shardmill.metadata.manifest import Receipt, Receipts
 from shardmill.metadata.paths import Note
 from shardmill.metadata.records import Record, damaged
 from shardmill.names import short_hash, unique_id
+from shardmill.pipeline.failures import public_cause
 from shardmill.pipeline.plan import Plan
 from shardmill.repo.staging import Staging
 from shardmill.runtime.threads import parallel_map
@@ -50,10 +52,12 @@ def _reason(checks: Checks | None) -> bytes:
     return checks.model_dump_json().encode() if checks else b"null"
 
 
-def record_failure(staging: Staging, plan: Plan) -> None:
+def record_failure(staging: Staging, plan: Plan, error: ShardmillError) -> None:
     """Note that an attempt has ended in an error, so that `status` does not take it for one that is under way."""
-    staging.write_note(Note(plan.attempt, "failed", int(time.time())))
-    staging.flush()
+    if plan.spec and not plan.is_trial and not isinstance(error, NotFoundError):
+        with suppress(StoreError, TransientError):  # the user must hear of the first error, not of this one
+            staging.write_note(Note(plan.attempt, "failed", int(time.time())), public_cause(error).encode())
+            staging.flush()
 
 
 class Outline(Record):
@@ -136,6 +140,11 @@ class Journal:
     def notes_of(self, attempts: Collection[str]) -> list[Note]:
         """Return all the notes of these attempts, oldest first."""
         return sorted((note for note in self._notes if note.attempt in attempts), key=lambda note: note.time)
+
+    def cause_of_failure(self, attempts: Collection[str]) -> str | None:
+        """Return what the last of these attempts that failed has said of it."""
+        notes = [note for note in self.notes_of(attempts) if note.kind == "failed"]
+        return (self._read_if_there(notes[-1]) or b"").decode(errors="replace") if notes else None
 
     def latest_plan(self, attempts: Collection[str]) -> Outline | None:
         """Return the plan of the last of these attempts."""

@@ -1,14 +1,14 @@
 """All the stages of a run, on this machine."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from shardmill.errors import DataError, GeneratorError, SpecError, StoreError, TransientError
+from shardmill.errors import CheckError, DataError, GeneratorError, ShardmillError, SpecError
 from shardmill.inputs.waiting import missing_marker
 from shardmill.locations import PathOrUrl
+from shardmill.pipeline.failures import remember_failure
 from shardmill.pipeline.journal import record_failure
 from shardmill.pipeline.publication import Publication, Publish
 from shardmill.pipeline.publish import Outcome, publish
@@ -18,7 +18,7 @@ from shardmill.pipeline.streaming import build
 from shardmill.pipeline.verify_run import verify
 from shardmill.runtime.progress import Listener, log_progress
 from shardmill.sources.source import Worker
-from shardmill.spec import load_spec
+from shardmill.spec import Spec, load_spec
 from shardmill.storage.connections import credentials_for_writing, default_credentials
 
 _MAX_PROCESSES = 256
@@ -59,36 +59,44 @@ def run(
     loaded = load_spec(file)
     worker = Worker(file.resolve().parent)
     partition = loaded.partition(partition, datetime.now(UTC))
-    if limit is None and (marker := missing_marker(loaded.source, partition, worker.connect(loaded.source.connection))):
+    try:
+        if limit is None:
+            _check_marker(loaded, partition, worker)
+        connect = default_credentials if own_credentials else credentials_for_writing
+        job = spec_job(
+            loaded,
+            partition,
+            worker,
+            connect=connect,
+            replace=replace,
+            params=params,
+            force=force,
+            keep_finished=keep_finished,
+            limit=limit,
+            spec_file=str(file.absolute()),
+        )
+        return complete(begin(job, claim(job.settings, connect), worker, progress), processes)
+    except ShardmillError as error:
+        if limit is None:
+            remember_failure(next(iter(loaded.destinations.values())).location, partition, error)
+        raise
+
+
+def _check_marker(spec: Spec, partition: str, worker: Worker) -> None:
+    if marker := missing_marker(spec.source, partition, worker.connect(spec.source.connection)):
         raise SpecError(
             f"{marker} is not there, so the input of partition {partition} may be incomplete. Nothing was published.",
             "Run again once it is there, or remove `source.wait.marker`.",
         )
-    connect = default_credentials if own_credentials else credentials_for_writing
-    job = spec_job(
-        loaded,
-        partition,
-        worker,
-        connect=connect,
-        replace=replace,
-        params=params,
-        force=force,
-        keep_finished=keep_finished,
-        limit=limit,
-        spec_file=str(file.absolute()),
-    )
-    return complete(begin(job, claim(job.settings, connect), worker, progress), processes)
 
 
 def complete(run: Run, processes: int = 1, publication: Publish = Publication) -> Outcome:
     try:
         built = build(run, run.plan.chunks, processes=processes)
-    except (GeneratorError, DataError):
-        if run.plan.spec and not run.plan.is_trial:
-            with suppress(StoreError, TransientError):  # the user must hear of the first error, not of this one
-                record_failure(run.primary_staging, run.plan)
+        run.plan.check_same_code(built.receipts.values())
+        outcome = publish(run, verify(run, built.receipts), reused_chunks=built.reused, publication=publication)
+    except (GeneratorError, DataError, CheckError, SpecError) as error:  # a store that has failed would take no note
+        record_failure(run.primary_staging, run.plan, error)
         raise
-    run.plan.check_same_code(built.receipts.values())
-    outcome = publish(run, verify(run, built.receipts), reused_chunks=built.reused, publication=publication)
     run.retire()
     return outcome

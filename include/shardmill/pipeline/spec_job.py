@@ -15,6 +15,7 @@ from shardmill.metadata.card import About
 from shardmill.metadata.input_lists import InputId, InputList, input_key
 from shardmill.pipeline.drop_folder import DropFolder, lists_in
 from shardmill.pipeline.plan import Job
+from shardmill.pipeline.upstream import check_upstream_has
 from shardmill.repo import open_destination
 from shardmill.sources.files import FileSource
 from shardmill.sources.generator import GeneratorSource, expand_params
@@ -47,7 +48,8 @@ def spec_job(
     check_schedule(spec)
     overrides = check_params(spec, params or {})
     is_trial = limit is not None
-
+    if spec_file and not force:
+        check_upstream_has(spec, spec_file, partition, worker.connect)
     drop_folder = None
     if not (is_trial or spec.source.repeat_inputs or spec.source.is_by_partition):
         primary = open_destination(next(iter(spec.destinations.values())), connect or worker.connect)

@@ -12,6 +12,7 @@ from shardmill.metadata.head import Head
 from shardmill.metadata.manifest import Manifest, Part, Receipt, merged_columns, with_receipts
 from shardmill.names import MAX_SHARDS
 from shardmill.pipeline.checks import apply_checks, commit_size_warning
+from shardmill.pipeline.column_checks import check_partition_columns
 from shardmill.pipeline.journal import record_refusal
 from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.run import Run
@@ -45,7 +46,7 @@ def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
     snapshots = dict(
         zip(run.destinations, parallel_map(Destination.snapshot_for_writing, run.destinations.values()), strict=True)
     )
-    _apply_checks(run, manifest, next(iter(snapshots.values())).head)
+    _apply_checks(run, manifest, receipts, next(iter(snapshots.values())).head)
 
     def check_destination(key: str) -> None:
         destination, snapshot = run.destinations[key], snapshots[key]
@@ -67,9 +68,12 @@ def verify_stored(run: Run) -> Verified:
     return verify(run, run.journal().receipts(run.plan, run.plan.chunks))
 
 
-def _apply_checks(run: Run, manifest: Manifest, primary: Head) -> None:
+def _apply_checks(run: Run, manifest: Manifest, receipts: Mapping[int, Receipt], primary: Head) -> None:
     try:
         apply_checks(run.plan, manifest, primary)
+        check_partition_columns(
+            run.plan.settings.checks.columns, run.plan.partition, [receipts[n] for n in run.plan.chunks]
+        )
     except CheckError as error:
         record_refusal(run.primary_staging, run.plan, by=run.plan.settings.checks)
         advice = "A new run makes the rows again, but keeps these if only `checks` has been changed."

@@ -10,6 +10,7 @@ from shardmill.arrow.row_sums import add_row_sums
 from shardmill.errors import CheckError
 from shardmill.metadata.manifest import Part, Receipt
 from shardmill.parquet.writing.shards import Encoded, encode_shards
+from shardmill.pipeline.column_checks import check_chunk
 from shardmill.pipeline.generate import Tally
 from shardmill.pipeline.run import Run
 from shardmill.runtime.progress import Progress
@@ -56,6 +57,7 @@ def encode(
             "If the arrays were changed while they were being pushed, push copies. "
             f"Otherwise this is a fault of shardmill's, or of pyarrow {pa.__version__}: please report it.",
         )
+    check_chunk(plan.settings.checks.columns, plan.partition, receipt)
     return receipt
 
 

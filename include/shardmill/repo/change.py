@@ -24,6 +24,7 @@ class Change(ABC):
 
     operation: str  # as the log will call it
     adds_rows = True
+    accepts = False  # it marks the states of its partitions as accepted
     is_request = False  # the user has asked for whatever rows it removes to go
     may_double = False  # or for inputs that a destination holds already to be added
     origin: Origin | None = None  # of new rows

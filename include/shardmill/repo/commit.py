@@ -51,7 +51,7 @@ def commit(destination: Destination, staging: Staging, decide: Callable[[Snapsho
         return proposal, update
 
     proposal, update = retry(attempt, conflicts=True)
-    destination.settle(proposal.manifests, proposal.about)
+    destination.settle(proposal.manifests, proposal.about, update.manifests)
     after = _read_back(destination, update.manifests)
     if update.commit and (missing := _missing_parts(after, update.commit)):
         raise CheckError(
@@ -130,7 +130,11 @@ def _transitions(base: Snapshot, proposal: Proposal) -> dict[str, Transition]:
         for name in sorted(proposal.manifests)
     }
     if base.head.commit is None:  # a lineage alone is no reason to upgrade a dataset, or to start one
-        return {name: change for name, change in found.items() if change.before.summary != change.after.summary}
+        return {
+            name: one
+            for name, one in found.items()
+            if one.before.summary != one.after.summary or one.after.lineage.is_accepted
+        }
     return {name: change for name, change in found.items() if change.before != change.after}
 
 

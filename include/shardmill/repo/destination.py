@@ -73,7 +73,9 @@ class Destination(ABC):
     def write_stand_in(self, base: Snapshot, commit: Commit) -> None:
         """Add a record to the log in place of a damaged one."""
 
-    def settle(self, partitions: Collection[str] | None, about: About | None = None) -> None:  # noqa: B027
+    def settle(  # noqa: B027
+        self, partitions: Collection[str] | None, about: About | None = None, written: Sequence[Manifest] = ()
+    ) -> None:
         """Finish what commits have left undone, and check the shards of these partitions; None stands for all."""
 
     def abandon_commits(self, cutoff: float) -> None:  # noqa: B027

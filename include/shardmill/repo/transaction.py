@@ -1,13 +1,14 @@
 """One change to a repository: check every destination, commit at the primary, replicate, and read back."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from shardmill.errors import CheckError, RepoMissingError, ShardmillError, SpecError
+from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.card import About
 from shardmill.metadata.head import EMPTY, Lineage, PartitionState
@@ -54,7 +55,7 @@ class Transaction:
         if change.adds_rows:
             self._check_audiences()
         decided = commit(self.primary, self._staging(primary_key), partial(_decide, change, replicas))
-        self.progress(Progress(f"Committed at {decided.after.location}."))
+        self._report(decided.after.location, [decided])
 
         results, copied, failures = {primary_key: [decided]}, [], []
         only_drops = not any(decided.proposal.manifests.values())
@@ -133,8 +134,12 @@ class Transaction:
     ) -> Committed:
         with self._copier(key, folder) as copier:
             results = replicate(self.destinations[key], read_source, partitions, choose, copier)
-        self.progress(Progress(f"Committed at {self.destinations[key].location}."))
+        self._report(self.destinations[key].location, results)
         return Committed({key: results}, copier.copied)
+
+    def _report(self, location: Location, results: Sequence[Result]) -> None:
+        done = "Committed" if any(result.commit for result in results) else "Nothing to change"
+        self.progress(Progress(f"{done} at {location}."))
 
     @contextmanager
     def _copier(self, key: str, folder: Path | None = None) -> Iterator[Copier]:
@@ -188,7 +193,17 @@ def _decide(change: Change, replicas: Mapping[str, Snapshot], primary: Snapshot)
         name: _lineage_at_primary(primary.head.state_of(name), manifest, overruled[name], change.spec_of(name))
         for name, manifest in wanted.items()
     }
+    if change.accepts:
+        lineages = {name: _accepted(primary.head.state_of(name), overruled[name]) for name in wanted}
     return change.propose(wanted, lineages)
+
+
+def _accepted(own: PartitionState, overruled: list[PartitionState]) -> Lineage:
+    """An accepted state succeeds the same rows unaccepted, so that replicas follow. New rows succeed it in turn."""
+    if own.lineage.is_accepted:
+        return own.lineage
+    lineage = succeeding([own, *overruled], own.lineage.spec)
+    return lineage.model_copy(update={"is_accepted": True, "claims": own.lineage.claims})
 
 
 def _lineage_at_primary(
@@ -235,7 +250,7 @@ def _name(manifest: Manifest | None) -> str | None:
 
 
 def _lagging(error: ShardmillError, change: Change, decided: Result, key: str) -> ShardmillError:
-    done = {"drop": "dropped", "restore": "restored"}.get(change.operation, "published")
+    done = {"drop": "dropped", "accept": "accepted", "restore": "restored"}.get(change.operation, "published")
     error.args = (
         f"partition {list_some(list(decided.proposal.manifests))} is {done} at {decided.after.location} but not at "
         f"destination `{key}`: {error} Running again brings it level.",

@@ -61,7 +61,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
-def list_some(names: list[str], most: int = 5) -> str:
+def list_some(names: list[str], most: int = 5, separator: str = ", ") -> str:
     """The first few of `names`, and how many more there are."""
     rest = len(names) - most
-    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+    return separator.join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -290,11 +290,20 @@ class DestinationSettings(Section):
         return self.location.scheme.kind
 
 
+class ColumnChecks(Section):
+    finite: Flag = False
+    max_nulls: Annotated[Number, Field(ge=0, le=1)] | None = None
+    max_empty: Annotated[Number, Field(ge=0, le=1)] | None = None
+    min: Integer | Number | str | None = Field(None, union_mode="left_to_right")  # text is a date or a time
+    max: Integer | Number | str | None = Field(None, union_mode="left_to_right")
+
+
 class Checks(Section):
     min_rows: Annotated[Integer, Field(ge=0)] | None = None  # by default 1, unless there is rightly no input
     max_size_ratio: Annotated[Number, Field(gt=0)] | None = None
     max_rows_factor: Annotated[Number, Field(ge=1)] | None = None
     max_ratio_factor: Annotated[Number, Field(ge=1)] | None = None
+    columns: dict[str, ColumnChecks] = {}
 
 
 class Tokens(Section):

@@ -1,8 +1,9 @@
 """What follows from a spec's schedule: which partitions are due, and whether runs would overwrite each other."""
 
+import re
 from collections.abc import Collection, Iterator
 from datetime import UTC, datetime, timedelta
-from itertools import islice
+from itertools import takewhile
 from zoneinfo import ZoneInfo
 
 from croniter import CroniterBadDateError, croniter
@@ -10,6 +11,7 @@ from croniter import CroniterBadDateError, croniter
 from shardmill.errors import SpecError
 from shardmill.names import MAX_PARTITIONS
 from shardmill.spec.keys import Spec
+from shardmill.spec.periods import period_of
 
 ORDINARY_DAY = datetime(2026, 1, 20, tzinfo=UTC)
 TICKS = 60  # enough to show any schedule that fires twice in an hour, a day or a month
@@ -25,7 +27,7 @@ def cron_ticks(expression: str) -> list[datetime]:
     """Return some times in a row at which a schedule fires, by a clock that never changes."""
     ticks = _cron(expression)
     try:
-        return [ticks.get_next(datetime) for _ in range(TICKS)]
+        return [ticks.get_next(datetime).replace(tzinfo=UTC) for _ in range(TICKS)]
     except CroniterBadDateError:  # it never fires
         return []
 
@@ -33,7 +35,7 @@ def cron_ticks(expression: str) -> list[datetime]:
 def _cron(expression: str) -> croniter:
     if not croniter.is_valid(expression):
         raise SpecError(f'schedule: expected a cron expression such as "0 2 * * *", found {expression!r}.')
-    return croniter(expression, ORDINARY_DAY)
+    return croniter(expression, ORDINARY_DAY.replace(tzinfo=None))
 
 
 def check_one_run_a_partition(spec: Spec, ticks: Collection[datetime], schedule: str) -> None:
@@ -49,29 +51,37 @@ def check_one_run_a_partition(spec: Spec, ticks: Collection[datetime], schedule:
     )
 
 
-def due_partitions(spec: Spec, moment: datetime) -> Iterator[str]:
-    """Yield the partitions of the runs that were due before a moment, newest first, back to `start_date`."""
-    previous = None
-    for tick in islice(_ticks_before(spec, moment), MAX_PARTITIONS):
-        if spec.start_date and tick.date() < spec.start_date:
-            return
-        partition = spec.partition(None, tick)
-        if partition != previous:
-            yield partition
-        previous = partition
-
-
-def _ticks_before(spec: Spec, moment: datetime) -> Iterator[datetime]:
-    """Yield the last time that the schedule fired in each day or, if partitions are hours, in each hour."""
+def due_partitions(spec: Spec, first: str | None, until: datetime) -> list[str]:
+    """Return the partitions of the runs that were due before a moment, from `first` on, or else only the last."""
     zone = ZoneInfo(spec.timezone)
-    ticks = _cron(str(spec.schedule))
+    period = period_of(first) if first else None
+    try:
+        since = _cron(str(spec.schedule)).get_prev(datetime, start_time=until.astimezone(zone))
+    except CroniterBadDateError:  # it never fires
+        return []
+    if period:
+        earliest = until.replace(tzinfo=None) - MAX_PARTITIONS * min(period.end - period.start, timedelta(days=1))
+        since = (max(period.start, earliest) - timedelta(days=spec.day_offset)).replace(tzinfo=zone)
+    ticks = takewhile(lambda tick: tick < until, _ticks_after(str(spec.schedule), since - timedelta(days=2), zone))
+    started = (tick for tick in ticks if not spec.start_date or tick.astimezone(zone).date() >= spec.start_date)
+    names = list(dict.fromkeys(spec.partition(None, tick) for tick in started))
+    return [name for name in names if name >= first] if first else names[-1:]
+
+
+def _ticks_after(expression: str, moment: datetime, zone: ZoneInfo) -> Iterator[datetime]:
+    """Yield the first tick in each hour, as Airflow's cron timetable has it when the clocks change.
+
+    That counts on the clock's face. A time that the clock skips comes an hour later, and one that it shows twice comes
+    the second time. But a schedule for every hour counts the time that passes.
+    """
+    (minute, *_), hours, *_ = _cron(expression).expanded
+    ticks = _cron(re.sub(r"^\s*[^@\s]+", "0" if minute == "*" else str(minute), expression))
+    moment = moment.astimezone(UTC)
     while True:
-        try:
-            tick: datetime = ticks.get_prev(datetime, start_time=moment.astimezone(zone))
-        except CroniterBadDateError:
-            return
-        yield tick
-        if spec.partition_by == "hour":
-            moment = tick.astimezone(UTC) - timedelta(minutes=tick.minute, seconds=tick.second)
+        face = moment.astimezone(zone).replace(tzinfo=None, fold=0)
+        scheduled: datetime = ticks.get_next(datetime, start_time=face)
+        if hours == ["*"]:
+            moment += scheduled - face
         else:
-            moment = tick.replace(hour=0, minute=0, second=0)
+            moment = max(scheduled.replace(tzinfo=zone, fold=fold).astimezone(UTC) for fold in (0, 1))
+        yield moment

@@ -40,9 +40,10 @@ class Audit(Record):
 
     location: str
     snapshot: str | None = None  # None if its head cannot be read
-    rows: int = 0
+    rows: int | None = 0  # None if they are unknown
     shards: int = 0
     problems: tuple[str, ...] = ()  # each with what to do about it
+    damage: tuple[str, ...] = ()  # those of the problems that are about its partitions' files, and how to mend those
     damaged_partitions: tuple[str, ...] = ()  # those with a missing or damaged manifest or shard
     lost_partitions: tuple[str, ...] = ()  # those of them that no other destination has intact
     answers: bool = True  # False if it could not be reached, or refused to be read
@@ -58,7 +59,7 @@ def audit(destination: Destination, deep: bool = False, progress: Listener = log
         return _audit_reachable(destination, deep, progress)
     except (StoreError, TransientError) as error:
         problem = f"it does not answer, or cannot be read: {_clause(error)}"
-        return Audit(location=str(destination.location), problems=(problem,), answers=False)
+        return Audit(location=str(destination.location), rows=None, problems=(problem,), answers=False)
 
 
 def _audit_reachable(destination: Destination, deep: bool, progress: Listener) -> Audit:
@@ -70,9 +71,9 @@ def _audit_reachable(destination: Destination, deep: bool, progress: Listener) -
             snapshot = destination.audited_snapshot()
             found = _audit_current(snapshot, deep, progress)
         except DamagedError as error:
-            return Audit(location=location, problems=(_clause(error),))
+            return Audit(location=location, rows=None, problems=(_clause(error),))
         except ExpiredError as error:
-            found = Audit(location=location, problems=(_clause(error),))
+            found = Audit(location=location, rows=None, problems=(_clause(error),))
         if not found.problems or destination.current_snapshot().version == snapshot.version:
             break
     return found
@@ -123,6 +124,7 @@ def _audit_of(snapshot: Snapshot, damage: Sequence[_Damage], other_problems: Seq
         rows=totals.rows,
         shards=totals.shards,
         problems=(*(found.text for found in damage), *other_problems),
+        damage=tuple(found.text for found in damage),
         damaged_partitions=tuple(sorted({found.partition for found in damage})),
     )
 

@@ -21,7 +21,7 @@ class Verification(Record):
     """What `verify` found."""
 
     ok: bool
-    rows: int  # at the primary
+    rows: int | None  # at the primary; None if it cannot be read
     destinations: tuple[Audit, ...]
 
     @classmethod
@@ -48,7 +48,7 @@ class Verification(Record):
     def __str__(self) -> str:
         lines = [f"{audit.location}: {note}." for audit in self.destinations for note in audit.notes]
         lines += [
-            f"{audit.location}: sound. {counted(audit.rows, 'row')} in {counted(audit.shards, 'shard')}, "
+            f"{audit.location}: sound. {counted(audit.rows or 0, 'row')} in {counted(audit.shards, 'shard')}, "
             f"snapshot {audit.snapshot}."
             for audit in self.destinations
             if not audit.problems
@@ -77,7 +77,8 @@ def audit_all(
 def _in_view_of(others: Sequence[Snapshot], snapshot: Snapshot, audits: Mapping[Location, Audit]) -> Audit:
     """Add to a destination's audit what only the other destinations can tell."""
     found = audits[snapshot.location]
-    problems, lost = [], []
+    lost = []
+    mendable: dict[Location, list[str]] = {}  # by a destination that has them intact
     for partition in found.damaged_partitions:
         manifest = snapshot.head.manifest_of(partition)
         sound = [
@@ -87,18 +88,32 @@ def _in_view_of(others: Sequence[Snapshot], snapshot: Snapshot, audits: Mapping[
             and partition not in audits[other.location].damaged_partitions
         ]
         if sound:
-            command = shlex.join(["shardmill", "sync", str(sound[0]), str(snapshot.location), "--partition", partition])
-            problems.append(f"`{command}` mends partition {partition}")
+            mendable.setdefault(sound[0], []).append(partition)
         else:
             lost.append(partition)
+    problems = [
+        _mending(next(one for one in others if one.location == source), snapshot, names)
+        for source, names in mendable.items()
+    ]
+    damage = (*found.damage, *problems)
     started = [other for other in others if other.exists]
     if started and not snapshot.exists and not found.problems:  # the others are empty, or it would be behind them
         command = shlex.join(["shardmill", "sync", str(started[0].location), str(snapshot.location)])
         problems.append(f"it has no head, though {started[0].location} has; `{command}` gives it one")
     own_tags = sorted(name for name in snapshot.head.tags if any(name not in other.head.tags for other in others))
-    return found.model_copy(update={"lost_partitions": tuple(lost)}).with_more(
+    return found.model_copy(update={"lost_partitions": tuple(lost), "damage": damage}).with_more(
         problems, [f"it has tag {list_some(own_tags)}, which another destination lacks"] if own_tags else []
     )
+
+
+def _mending(source: Snapshot, target: Snapshot, partitions: list[str]) -> str:
+    """A plain `sync` mends them all, and is advised unless it would change other partitions too."""
+    words = ["shardmill", "sync", str(source.location), str(target.location)]
+    if len(partitions) == 1 or any(
+        target.head.manifest_of(name) != one.manifest for name, one in source.head.partitions.items()
+    ):
+        words += [word for name in partitions for word in ("--partition", name)]
+    return f"`{shlex.join(words)}` mends partition {list_some(partitions, 3)}"
 
 
 def current_or_none(destination: Destination) -> Snapshot | None:

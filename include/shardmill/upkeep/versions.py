@@ -117,6 +117,8 @@ def _note(step: Step) -> str:
         return ", ".join(
             f"{name} on {snapshot}" if snapshot else f"{name} deleted" for name, snapshot in step.tags.items()
         )
+    if step.operation == "accept":
+        return f"partition {', '.join(step.partitions)}"
     specs = sorted({change.after.lineage.spec for change in step.partitions.values() if change.after.lineage.spec})
     return f"spec {', '.join(specs)}" if specs else ""
 

@@ -8,9 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from shardmill import ShardmillError
 from shardmill.arrow.schemas import quoted
-from shardmill.errors import SpecError
+from shardmill.errors import ShardmillError, SpecError
 from shardmill.metadata.input_lists import input_key
 from shardmill.reader.buffer import Batch, join_columns
 from shardmill.reader.training.epoch import read_share

@@ -10,8 +10,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from shardmill import ShardmillError
-from shardmill.errors import SpecError
+from shardmill.errors import ShardmillError, SpecError
 from shardmill.reader.training.epoch import Batches, EpochPlan
 from shardmill.reader.training.mixing import MixedBatches, MixPlan
 from shardmill.reader.training.passes import Passes, WorkerPass

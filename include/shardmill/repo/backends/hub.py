@@ -50,7 +50,7 @@ class BranchingDestination(Destination):
         if commit or base.exists:
             head = head_file.parse(update.sealed_head, self.location) if commit else base.head
             old_card = base.storage.read_if_there(paths.CARD)
-            new_card = render_card(head, old_card, self.location, update.about)
+            new_card = render_card(head, old_card, self.location, update.about, update.manifests)
             if new_card != old_card:
                 edits.append(Write(paths.CARD, new_card))
         try:

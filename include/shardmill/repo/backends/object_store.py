@@ -13,7 +13,7 @@ from shardmill.metadata import paths
 from shardmill.metadata.card import About, render_card
 from shardmill.metadata.head import Head, files_name
 from shardmill.metadata.log_records import Commit
-from shardmill.metadata.manifest import Shard
+from shardmill.metadata.manifest import Manifest, Shard
 from shardmill.metadata.paths import CommitId, Note
 from shardmill.metadata.records import StoredRecord
 from shardmill.repo import head_file
@@ -63,7 +63,9 @@ class ObjectDestination(Destination):
     def write_stand_in(self, base: Snapshot, commit: Commit) -> None:
         self.storage.write(paths.commit(CommitId(commit.number, commit.name)), commit.dump())
 
-    def settle(self, partitions: Collection[str] | None, about: About | None = None) -> None:
+    def settle(
+        self, partitions: Collection[str] | None, about: About | None = None, written: Sequence[Manifest] = ()
+    ) -> None:
         snapshot = self.current_snapshot()
         head_file.check_understood(snapshot.head, self.location)
         if not snapshot.exists:
@@ -73,7 +75,7 @@ class ObjectDestination(Destination):
         # A writer that acts on a stale head does harm only until it looks at the head again, which it always does.
         for _ in range(_ROUNDS):
             self._move_shards(snapshot, folders)
-            self._write_card(snapshot.head, about)
+            self._write_card(snapshot.head, about, written)
             acted_on, snapshot = snapshot, read_snapshot(self.storage)
             if snapshot.version == acted_on.version or not snapshot.exists:
                 break
@@ -153,10 +155,10 @@ class ObjectDestination(Destination):
         with suppress(NotFoundError):  # another writer has moved it
             self.storage.move(source, target)
 
-    def _write_card(self, head: Head, about: About | None) -> None:
+    def _write_card(self, head: Head, about: About | None, written: Sequence[Manifest]) -> None:
         def attempt() -> None:
             old, version = self.storage.read_versioned(paths.CARD)
-            new = render_card(head, old, self.location, about)
+            new = render_card(head, old, self.location, about, written)
             if new != old:
                 self.storage.swap(paths.CARD, new, version)
 

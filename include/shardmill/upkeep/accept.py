@@ -1,0 +1,59 @@
+"""Saying that a partition is as it should be, or will never come."""
+
+from collections.abc import Callable, Collection
+
+from shardmill.errors import SpecError
+from shardmill.metadata.records import Record
+from shardmill.names import check_partition, unknown_name
+from shardmill.repo.change import Change, Wanted
+from shardmill.repo.snapshot import Snapshot
+from shardmill.repo.transaction import Transaction
+from shardmill.runtime.units import counted
+from shardmill.spec.periods import period_of
+
+
+class Accepted(Record):
+    """What `accept` did."""
+
+    partition: str
+    rows: int | None  # None for one that is not there
+
+    def __str__(self) -> str:
+        if self.rows is None:
+            return f"Accepted that there is no partition {self.partition}. A run can still publish it."
+        return f"Accepted partition {self.partition} as it is, with {counted(self.rows, 'row')}."
+
+
+class Accept(Change):
+    operation = "accept"
+    adds_rows = False
+    accepts = True
+
+    def __init__(self, partition: str) -> None:
+        self._partition = partition
+
+    def at_primary(self, primary: Snapshot) -> Wanted:
+        return {
+            self._partition: primary.manifest(self._partition) if self._partition in primary.head.partitions else None
+        }
+
+    def at_replica(self, replica: Snapshot, primary: Snapshot, wanted: Wanted, lagging: Collection[str]) -> Wanted:
+        """A replica that has other rows keeps them."""
+        is_alike = replica.head.manifest_of(self._partition) == primary.head.manifest_of(self._partition)
+        return wanted if is_alike and replica.exists else {}
+
+
+def accept(transaction: Transaction, partition: str, may_be_absent: Callable[[], Collection[str]]) -> Accepted:
+    """Mark a partition at every destination. One that is not there must be a period, or be among `may_be_absent`."""
+    head = transaction.primary.audited_snapshot().head
+    if (
+        check_partition(partition) not in head.partitions
+        and not period_of(partition)
+        and partition not in may_be_absent()
+    ):
+        raise SpecError(
+            f"{transaction.primary.location}: partition {unknown_name(partition, head.partitions)}",
+            "One that will never come is named as its run would name it, such as 2026-01-05.",
+        )
+    state = transaction.commit(Accept(partition)).primary.proposal.state_of(partition)
+    return Accepted(partition=partition, rows=state.rows if state.summary else None)
