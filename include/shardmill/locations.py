@@ -1,6 +1,7 @@
 """Where a dataset or a file is. This is the only module that knows how URLs are spelled."""
 
 import os
+import posixpath
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,8 @@ from shardmill.errors import SpecError
 PathOrUrl = str | os.PathLike[str]
 Credentials = Mapping[str, Any]
 Connect = Callable[[str | None], Credentials]  # from the id of a connection, or None, to its credentials
+DEFAULT_CONFIG = "default"
+_CONFIG = re.compile(r"(?!(data|default|README\.md)$)[A-Za-z0-9]\w*([.-]\w+)*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,9 @@ class Scheme:
     prefix: str = ""
     container: str = ""  # a pattern for the name of a bucket or repo
     example: str = "a folder"
-    has_revisions: bool = False  # its container takes @revision, and is one dataset as a whole
+    has_revisions: bool = (
+        False  # its container takes @revision, and holds one dataset at its root and one in each config
+    )
     shards_a_commit: int | None = None  # past which the one commit that publishes a partition may time out
     link_label: str | None = None  # of the button that leads to a publish, in Airflow
 
@@ -81,7 +86,10 @@ class Location:
         """Parse a location at which a shardmill dataset could be."""
         location = cls.parse(given)
         if not location.can_hold_dataset:
-            raise _not_a_location(os.fspath(given))
+            raise SpecError(
+                f"{os.fspath(given)!r} is not a location: a config is one folder at the repo's root, named with "
+                "letters, digits and _ . -, and not `data` or `default`."
+            )
         return location
 
     @property
@@ -90,7 +98,16 @@ class Location:
 
     @property
     def can_hold_dataset(self) -> bool:
-        return not (self.scheme.has_revisions and self.path)
+        return not (self.scheme.has_revisions and self.path) or self.config is not None
+
+    @property
+    def config(self) -> str | None:
+        """The name of a dataset that shares its repo, and so its card, with others."""
+        return self.path if self.scheme.has_revisions and _CONFIG.fullmatch(self.path) else None
+
+    def of_config(self, name: str) -> Self | None:
+        """Return the folder in which a config of this repo, or of a copy of it, would be."""
+        return replace(self, path=posixpath.join(self.path, name)) if _CONFIG.fullmatch(name) else None
 
     @property
     def root(self) -> Self:

@@ -203,7 +203,7 @@ class Repository:
             splits: Only these; by default all.
             first: The first partition wanted.
             last: The last partition wanted.
-            config: The config, of a plain dataset that has several.
+            config: The config, of a dataset that has several.
             snapshot: An earlier snapshot, in place of the current one.
             transfers: How many files are fetched at once.
         """
@@ -234,7 +234,7 @@ class Repository:
 
         Args:
             split: Only this split.
-            config: Only this config, of a plain dataset that has several.
+            config: Only this config, of a dataset that has several.
             snapshot: An earlier snapshot, in place of the current one.
             exact: Do not trust the card or the Hub's dataset server for row counts.
             sample: Decode a few row groups. By default that is done only for plain Parquet.
@@ -263,7 +263,7 @@ class Repository:
             tokenizer: A model on the Hub, or the path of a tokenizer.json.
             column: The text column.
             split: The split to count.
-            config: The config, of a plain dataset that has several.
+            config: The config, of a dataset that has several.
             snapshot: An earlier snapshot, in place of the current one.
             exact: Count every row, which makes the next four needless.
             precision: Stop when the range is within this fraction of the estimate.

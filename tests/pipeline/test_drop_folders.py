@@ -54,14 +54,23 @@ def test_each_night_takes_what_is_new_and_a_night_without_is_recorded(nightly, p
     assert shardmill.Repository(place.location).verify(deep=True).ok
 
 
-def test_empty_nights_do_not_make_the_nights_with_rows_look_unusual(project, folder):
+def test_a_source_may_deliver_only_on_some_nights(project, folder):
     project.spec(folder, source={"files": "in/*.csv"})
     for number, day in enumerate(DAYS[:10]):
         if number % 3 == 0:
             deliver(project, **{day: number})
         project.run(day)
+    assert shardmill.Repository(project.path).status().ok
+
+
+def test_empty_nights_stay_findings_where_each_night_had_rows(project, folder):
+    project.spec(folder, source={"files": "in/*.csv"})
+    for number, day in enumerate(DAYS[:10]):
+        if number < 4:
+            deliver(project, **{day: number})
+        project.run(day)
     unusual = [one.partitions for one in shardmill.Repository(project.path).status().attention]
-    assert sorted(unusual) == [(day,) for number, day in enumerate(DAYS[:10]) if number % 3]
+    assert sorted(unusual) == [(day,) for day in DAYS[4:10]]
 
 
 def test_a_name_that_is_no_period_is_refused_with_nothing_new_unless_inputs_may_repeat(nightly, place):

@@ -32,6 +32,7 @@ class Disk:
 
     revisions: dict = field(default_factory=lambda: {"r0": {}})
     branches: dict = field(default_factory=lambda: {"main": "r0"})
+    tags: dict = field(default_factory=dict)
     history: list = field(default_factory=lambda: [Revision("r0", datetime.fromtimestamp(0, UTC))])
     counter: itertools.count = field(default_factory=lambda: itertools.count(1))
 
@@ -193,3 +194,18 @@ class Commits(Reading, BranchingStorage):
     @gated(changes=True)
     def delete_branch(self, name):
         self.disk.branches.pop(name, None)
+
+    @gated(changes=False)
+    def tags(self):
+        return dict(self.disk.tags)
+
+    @gated(changes=True)
+    def create_tag(self, name, revision):
+        self.disk.tags.setdefault(name, revision)
+
+    @gated(changes=True)
+    def delete_tag(self, name):
+        self.disk.tags.pop(name, None)
+
+    def root(self):
+        return self

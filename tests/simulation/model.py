@@ -21,6 +21,7 @@ from tests.simulation.operations import Drop, Gc, Night, Push, Read, Repair, Res
 REFUSALS = re.compile(
     r"was changed by another run|already holds other rows|has no (partition|tag|split|snapshot)"
     r"|holds no (shardmill )?dataset"
+    r"|already has a tag or branch"
     r"|already names snapshot|another writer has since changed|has just changed|has other rows in that partition"
     r"|is not a shardmill dataset|already holds in partition|it is not known wh"
     r"|holds the rows of|and this run made|was dropped there|is not known to be older|would be doubled"

@@ -66,7 +66,7 @@ def inspect(
     snapshot: Reference | None = None,
 ) -> Inspection:
     """By default rows are sampled only where no manifest says what they hold."""
-    source = locate(location, snapshot)
+    source = locate(location, snapshot, config)
     if isinstance(source, PlainDataset):
         return _inspect_plain(source, location, config, split, exact, sample is not False, server)
     return inspect_snapshot(source, split, bool(sample))

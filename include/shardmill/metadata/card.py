@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from shardmill.arrow.schemas import describe
 from shardmill.errors import StoreError
-from shardmill.locations import Location
+from shardmill.locations import DEFAULT_CONFIG, Location
 from shardmill.metadata import paths
 from shardmill.metadata.features import card_features
 from shardmill.metadata.head import Head
@@ -22,13 +22,34 @@ from shardmill.metadata.yaml_edits import EntangledError, edit_yaml
 from shardmill.names import as_markdown, as_paragraphs, natural_order, short_hash
 from shardmill.runtime.units import human_count, human_size
 
-_RECORD = re.compile(r"<!-- shardmill: from the spec (\{.*\}) -->")
-_DESCRIPTION_BEGIN, _DESCRIPTION_END = "<!-- shardmill: description -->", "<!-- shardmill: end of description -->"
-_DESCRIPTION = re.compile(rf"{_DESCRIPTION_BEGIN}(.*?){_DESCRIPTION_END}", re.DOTALL)
-_BEGIN, _END = "<!-- shardmill: this section is rewritten at each publish -->", "<!-- shardmill: end -->"
 _FRONT_MATTER = re.compile(r"\A(\s*)---[ \t]*\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
 _OUR_KEYS = ("configs", "dataset_info")  # in each, only the entry of our config is ours
-_OUR_CONFIG = "default"
+_CONFIG_PARTS = re.compile(
+    r"<!-- shardmill (\S+): "
+    r"(?:from the spec \{[^\n]*\}|(?:description|this section).*?<!-- shardmill \1: end.*?) -->\s*",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class _Marks:
+    """The comments between which one dataset's parts of a card stand. The configs of a repo share one card."""
+
+    config: str
+
+    @classmethod
+    def of(cls, where: Location | str) -> "_Marks":
+        return cls((isinstance(where, Location) and where.config) or DEFAULT_CONFIG)
+
+    def comment(self, text: str) -> str:
+        owner = "shardmill" if self.config == DEFAULT_CONFIG else f"shardmill {self.config}"
+        return f"<!-- {owner}: {text} -->"
+
+    def find_record(self, prose: str) -> re.Match[str] | None:
+        return re.search(re.escape(self.comment("from the spec @")).replace("@", r"(\{.*\})"), prose)
+
+    def owns(self, entry: dict[str, Any]) -> bool:
+        return str(entry.get("config_name", DEFAULT_CONFIG)) == self.config
 
 
 class About(Record):
@@ -38,10 +59,10 @@ class About(Record):
     description: str = ""  # on the card's record, only its digest
 
 
-def with_about(keys: dict[str, Any], prose: str, about: About, newline: str) -> tuple[dict[str, Any], str]:
+def _with_about(card: "_ParsedCard", about: About) -> tuple[dict[str, Any], str]:
     """Return a card's YAML keys and its prose, with whatever has changed in the spec since the card last heard."""
-    before = _recorded(prose)
-    return _with_keys(keys, before, about), _with_prose(prose, before, about, newline)
+    before = _recorded(card.marks.find_record(card.prose))
+    return _with_keys(card.keys, before, about), _with_prose(card, before, about)
 
 
 def _with_keys(keys: dict[str, Any], before: About, about: About) -> dict[str, Any]:
@@ -58,16 +79,18 @@ def _with_keys(keys: dict[str, Any], before: About, about: About) -> dict[str, A
     return {name: value for name, value in (keys | changes).items() if value or name not in changes}
 
 
-def _with_prose(prose: str, before: About, about: About, newline: str) -> str:
+def _with_prose(card: "_ParsedCard", before: About, about: About) -> str:
+    prose, newline, marks = card.prose, card.newline, card.marks
+    begin, end = marks.comment("description"), marks.comment("end of description")
     description = as_paragraphs(about.description)
     record = about.model_copy(update={"description": _digest(description)}).model_dump(exclude_defaults=True)
     escaped = json.dumps(record).replace(">", r"\u003e").replace("<", r"\u003c")
-    comment = f"<!-- shardmill: from the spec {escaped} -->"
-    found = _RECORD.search(prose)
+    comment = marks.comment(f"from the spec {escaped}")
+    found = marks.find_record(prose)
     above, below = (prose[: found.start()], prose[found.end() :]) if found else ("", newline + prose)
 
-    section = f"{_DESCRIPTION_BEGIN}\n{description}\n{_DESCRIPTION_END}".replace("\n", newline) if description else ""
-    old = _DESCRIPTION.search(prose)
+    section = f"{begin}\n{description}\n{end}".replace("\n", newline) if description else ""
+    old = re.search(f"{re.escape(begin)}(.*?){re.escape(end)}", prose, re.DOTALL)
     is_as_the_spec_left_it = _digest(old[1] if old else "") == before.description
     if is_as_the_spec_left_it and old:
         return (above + comment + below).replace(old[0], section, 1)
@@ -76,9 +99,8 @@ def _with_prose(prose: str, before: About, about: About, newline: str) -> str:
     return above + comment + below
 
 
-def _recorded(prose: str) -> About:
+def _recorded(found: re.Match[str] | None) -> About:
     """A record that is missing or mangled says nothing, so all that the card has then counts as a person's."""
-    found = _RECORD.search(prose)
     try:
         return About.model_validate_json(found[1] if found else "{}")
     except ValidationError:
@@ -107,6 +129,7 @@ class _ParsedCard:
     """A README in its parts, each as it was written."""
 
     where: str
+    marks: _Marks
     lead: str  # blank lines
     front_matter: str  # between the two `---` lines
     prose: str
@@ -115,7 +138,8 @@ class _ParsedCard:
 
     @classmethod
     def parse(cls, card: bytes | None, location: Location | str) -> "_ParsedCard":
-        where = f"{location}/{paths.CARD}"
+        marks = _Marks.of(location)
+        where = f"{location.root if isinstance(location, Location) and location.config else location}/{paths.CARD}"
         try:
             text = (card or b"").decode("utf-8-sig")  # behind a byte order mark, `datasets` may overlook the keys
             match = _FRONT_MATTER.match(text)
@@ -126,8 +150,8 @@ class _ParsedCard:
             raise DamagedCardError(f"{where} cannot be read as a dataset card: {error}.", "Correct it.") from None
         newline = "\r\n" if text.partition("\n")[0].endswith("\r") else "\n"
         if not match:
-            return cls(where, "", "", text, keys, newline)
-        return cls(where, match[1], match[2], text[match.end() :], keys, newline)
+            return cls(where, marks, "", "", text, keys, newline)
+        return cls(where, marks, match[1], match[2], text[match.end() :], keys, newline)
 
     def rewrite(self, keys: dict[str, Any], prose: str) -> bytes:
         # The Hub's client overlooks front matter that has no lines, or a space after its `---`.
@@ -137,8 +161,8 @@ class _ParsedCard:
         except EntangledError as error:
             raise DamagedCardError(
                 f"{self.where}: shardmill cannot update its own keys without changing yours: {error}.",
-                f"It writes the {_OUR_CONFIG!r} entry in the lists `configs` and `dataset_info`, and what a spec's "
-                "`card` says. Write those keys out plainly, once each, and let no other key refer to them.",
+                f"It writes the {self.marks.config!r} entry in the lists `configs` and `dataset_info`, and what a "
+                "spec's `card` says. Write those keys out plainly, once each, and let no other key refer to them.",
             ) from None
         return f"{self.lead}{fence}{front_matter}{fence}{prose}".encode()
 
@@ -158,9 +182,11 @@ def card_entries(keys: dict[str, Any], key: str) -> list[dict[str, Any]]:
 def check_editable(card: bytes | None, where: Location | str, about: About | None = None) -> None:
     """Refuse a card in which some dataset's keys could not be written without touching the user's."""
     parsed = _ParsedCard.parse(card, where)
-    keys = with_about(parsed.keys, parsed.prose, about, parsed.newline)[0] if about else parsed.keys
-    parsed.rewrite(_with_entries(keys, {}), "")
-    parsed.rewrite(_with_entries(keys, {key: {"description": "Any other entry"} for key in _OUR_KEYS}), "")
+    keys = _with_about(parsed, about)[0] if about else parsed.keys
+    parsed.rewrite(_with_entries(keys, {}, parsed.marks), "")
+    parsed.rewrite(
+        _with_entries(keys, {key: {"description": "Any other entry"} for key in _OUR_KEYS}, parsed.marks), ""
+    )
 
 
 def render_card(
@@ -170,26 +196,38 @@ def render_card(
     parsed = _ParsedCard.parse(card, where)
     keys, prose, newline = parsed.keys, parsed.prose, parsed.newline
     if about:
-        keys, prose = with_about(keys, prose, about, newline)
-
-    before, found, rest = prose.partition(_BEGIN)
-    after = rest.partition(_END)[2] if _END in rest else newline + rest
+        keys, prose = _with_about(parsed, about)
+    begin, end = parsed.marks.comment("this section is rewritten at each publish"), parsed.marks.comment("end")
+    before, found, rest = prose.partition(begin)
+    after = rest.partition(end)[2] if end in rest else newline + rest
     if not found:
         before += newline if before.endswith("\n") or not before else 2 * newline
-    profile = _profile_table(head, rest.partition(_END)[0].replace(newline, "\n"), written)
-    section = f"{_BEGIN}\n{_summary(head)}{profile}\n{_END}".replace("\n", newline)
-    return parsed.rewrite(_with_entries(keys, _our_entries(head, parsed)), before + section + after)
+    profile = _profile_table(head, rest.partition(end)[0].replace(newline, "\n"), written)
+    section = f"{begin}\n{_summary(head, parsed.marks.config)}{profile}\n{end}".replace("\n", newline)
+    return parsed.rewrite(_with_entries(keys, _our_entries(head, parsed), parsed.marks), before + section + after)
+
+
+def without_configs(card: bytes, where: Location) -> bytes:
+    """Return a repo's card as one dataset's copy needs it: without what is said of the configs in folders."""
+    parsed = _ParsedCard.parse(card, where)
+    keys = parsed.keys
+    for config in set(_CONFIG_PARTS.findall(parsed.prose)):
+        keys = _with_entries(keys, {}, _Marks(config))
+    return card if keys == parsed.keys else parsed.rewrite(keys, _CONFIG_PARTS.sub("", parsed.prose))
 
 
 def _our_entries(head: Head, card: _ParsedCard) -> dict[str, dict[str, Any]]:
     """Return our config's entry under each of our keys. A dataset without rows has none."""
     if not head.splits:
         return {}
-    files = [{"split": split, "path": f"{paths.DATA}/{split}/partition=*/*.parquet"} for split in head.splits]
+    data = paths.DATA if card.marks.config == DEFAULT_CONFIG else f"{card.marks.config}/{paths.DATA}"
+    files = [{"split": split, "path": f"{data}/{split}/partition=*/*.parquet"} for split in head.splits]
     config: dict[str, Any] = {"data_files": files}
     # `datasets` keys its cache of a folder by these entries, and not by the files, so they must change with the rows.
     # A card of these very rows that does without the description is not stale, and gets one when they change.
-    has_description = any("description" in entry for entry in card_entries(card.keys, "configs") if _is_ours(entry))
+    has_description = any(
+        "description" in entry for entry in card_entries(card.keys, "configs") if card.marks.owns(entry)
+    )
     if has_description or f"Snapshot `{head.snapshot}`" not in card.prose:
         config["description"] = f"Snapshot {head.snapshot}"
     # Row counts stay out of the YAML: `datasets` refuses to load a subset of the files, or a folder in mid-publish,
@@ -197,15 +235,15 @@ def _our_entries(head: Head, card: _ParsedCard) -> dict[str, dict[str, Any]]:
     return {"configs": config, "dataset_info": {"features": card_features(head.arrow_schema)}}
 
 
-def _with_entries(keys: dict[str, Any], ours: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _with_entries(keys: dict[str, Any], ours: dict[str, dict[str, Any]], marks: _Marks) -> dict[str, Any]:
     """Return `keys` with `ours` in the place that our entries had, or else first."""
     keys = dict(keys)
     for key in _OUR_KEYS:
         present = card_entries(keys, key)
-        entries = [entry for entry in present if not _is_ours(entry)]
+        entries = [entry for entry in present if not marks.owns(entry)]
         if key in ours:
-            place = next((number for number, entry in enumerate(present) if _is_ours(entry)), 0)
-            entries.insert(place, {"config_name": _OUR_CONFIG, **ours[key]})
+            place = next((number for number, entry in enumerate(present) if marks.owns(entry)), 0)
+            entries.insert(place, {"config_name": marks.config, **ours[key]})
         if entries:
             keys[key] = entries
         else:
@@ -213,20 +251,17 @@ def _with_entries(keys: dict[str, Any], ours: dict[str, dict[str, Any]]) -> dict
     return keys
 
 
-def _is_ours(entry: dict[str, Any]) -> bool:
-    return bool(entry.get("config_name", _OUR_CONFIG) == _OUR_CONFIG)
-
-
-def _summary(head: Head) -> str:
+def _summary(head: Head, config: str) -> str:
     names = list(head.partitions)
+    title = "Contents" if config == DEFAULT_CONFIG else f"Config {as_markdown(config)}"
     if not head.splits:
-        return "This dataset has no rows yet."
+        return f"{'This dataset' if config == DEFAULT_CONFIG else title} has no rows yet."
     span = (
         f"{len(names):,} partitions, from {as_markdown(names[0])} to {as_markdown(names[-1])}"
         if names[1:]
         else "one partition"
     )
-    lines = ["## Contents", "", f"Plain Parquet files in {span}. Snapshot `{head.snapshot}`.", ""]
+    lines = [f"## {title}", "", f"Plain Parquet files in {span}. Snapshot `{head.snapshot}`.", ""]
     lines += ["| Split | Rows | Shards | Stored | Stored / raw |", "|---|--:|--:|--:|--:|"]
     for split, totals in head.splits.items():
         ratio = "" if totals.ratio is None else f"{totals.ratio:.3f}"

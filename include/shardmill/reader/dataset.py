@@ -62,7 +62,7 @@ def load(
         snapshot: An earlier snapshot of a shardmill dataset: its id, a tag, or a time.
         first: The first partition to read. A period selects periods, by time, and another name other names.
         last: The last partition to read.
-        config: The config, of a plain dataset whose card names several.
+        config: The config, of a repo or folder whose card names several.
         schema: The columns and types to read, in place of the stored ones.
         cache_dir: Where downloaded row groups are kept. Processes may share it.
         cache_size: The most that the cache may hold.

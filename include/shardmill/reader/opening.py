@@ -4,7 +4,7 @@ import glob
 from pathlib import Path
 
 from shardmill.errors import SpecError
-from shardmill.locations import Location, PathOrUrl
+from shardmill.locations import DEFAULT_CONFIG, Location, PathOrUrl
 from shardmill.metadata import paths
 from shardmill.reader.index import Index, View
 from shardmill.reader.plain_index import PlainDataset, PlainIndex, read_plain
@@ -15,23 +15,39 @@ from shardmill.repo.snapshot import Snapshot
 from shardmill.spec import load_spec, spec_file_of
 
 
-def locate(given: PathOrUrl, snapshot: Reference | None = None) -> Snapshot | PlainDataset:
+def locate(given: PathOrUrl, snapshot: Reference | None = None, config: str | None = None) -> Snapshot | PlainDataset:
     """Return what is at a folder, file or glob, or at a spec's primary: as it is now, or in an earlier snapshot."""
     location = _location_of(given)
-    current = _current_snapshot(location)
-    if current is None and snapshot is not None:
-        raise SpecError(f"{location} is not a shardmill dataset, so it has no snapshot {snapshot}.")
-    if current is None:
-        plain = read_plain(location)
-        # What was listed may be the first shards of a publish that has landed since we looked for a head.
-        has_metadata = any(plain.found.relative(entry).startswith(f"{paths.META}/") for entry in plain.found.entries)
-        return (_current_snapshot(location) if has_metadata else None) or plain
+    current = _config_at(location, config) or _own_or_plain(location, config)
+    if isinstance(current, PlainDataset):
+        if snapshot is not None:
+            raise SpecError(f"{location} is not a shardmill dataset, so it has no snapshot {snapshot}.")
+        return current
     log = Log(current)
     return current if snapshot is None else open_snapshot(log, resolve(log, snapshot))
 
 
+def _own_or_plain(location: Location, config: str | None) -> Snapshot | PlainDataset:
+    if current := _current_snapshot(location):
+        if config not in (None, location.config or DEFAULT_CONFIG):
+            raise SpecError(f"{location} has no config {config!r}: no folder of that name holds a dataset.")
+        return current
+    plain = read_plain(location)
+    files = [plain.found.relative(entry) for entry in plain.found.entries]
+    if any(name.startswith(f"{paths.META}/") for name in files):  # a first publish may have landed since we looked
+        return _current_snapshot(location) or plain
+    only, *others = plain.configs
+    is_only_config = config is None and not others and f"{only}/{paths.HEAD}" in files
+    return (_config_at(location, only) if is_only_config else None) or plain
+
+
+def _config_at(location: Location, config: str | None) -> Snapshot | None:
+    folder = location.of_config(config) if config else None
+    return _current_snapshot(folder) if folder else None
+
+
 def open_index(given: PathOrUrl, view: View, snapshot: Reference | None = None) -> Index:
-    source = locate(given, snapshot)
+    source = locate(given, snapshot, view.config)
     return PlainIndex(source, view) if isinstance(source, PlainDataset) else ShardIndex(source, view)
 
 

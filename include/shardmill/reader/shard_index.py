@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from shardmill.arrow import schemas
 from shardmill.compat import format1, saved_states
-from shardmill.errors import SpecError
 from shardmill.inputs.layout import Keys
 from shardmill.metadata.manifest import Part
 from shardmill.reader.data_files import DataFile, ShardFile
@@ -26,10 +25,6 @@ _MAX_OLD_FOOTERS = 1000  # that are read only to learn of nulls
 class ShardIndex(Index):
     def __init__(self, source: Snapshot, view: View) -> None:
         super().__init__(view)
-        if view.config not in (None, "default"):
-            raise SpecError(
-                f"{source.location} has no config {view.config!r}: a shardmill dataset has only the default one."
-            )
         if source.head.splits:  # with no rows, any split is empty
             check_split(source.location, view.split, source.head.splits)
         self.location = source.location

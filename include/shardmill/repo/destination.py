@@ -89,6 +89,20 @@ class Destination(ABC):
         """Delete those of `garbage` that `look_again` also returns and that no writer takes back. Return them."""
         return []
 
+    def files_in_the_way(self, snapshot: Snapshot) -> list[str]:
+        """List the files that a first publish would hide from readers."""
+        return [entry.path for entry in snapshot.storage.entries()]
+
+    def check_tag_is_free(self, name: str, snapshot: str) -> None:  # noqa: B027
+        """Refuse a tag that `show_tag` could not show."""
+
+    def show_tag(self, current: Snapshot, name: str) -> str | None:
+        """Let other readers open a tagged snapshot, if the storage has revisions. Return the revision's name."""
+        return None
+
+    def hide_tag(self, name: str, snapshot: str) -> None:  # noqa: B027
+        """Undo `show_tag`."""
+
     def snapshot_for_reading(self) -> Snapshot:
         """Return the current snapshot after the checks that cost a reader little. It may not exist."""
         return self._read_checked(_mismatch_for_readers)
@@ -136,7 +150,7 @@ class Destination(ABC):
         parse_card(snapshot.storage.read_if_there(paths.CARD), self.location)
         if snapshot.exists:
             return snapshot
-        foreign = [entry.path for entry in snapshot.storage.entries() if not _NOT_DATA.fullmatch(entry.path)]
+        foreign = [path for path in self.files_in_the_way(snapshot) if not _NOT_DATA.fullmatch(path)]
         if foreign:
             snapshot = self.snapshot_for_writing()  # a first publish may have just landed
         if foreign and not snapshot.exists:

@@ -47,6 +47,11 @@ class Transaction:
     def primary(self) -> Destination:
         return next(iter(self.destinations.values()))
 
+    @property
+    def used(self) -> dict[str, Destination]:
+        """Those of the destinations at which something was ever published."""
+        return {key: destination for key, destination in self.destinations.items() if not destination.is_unused()}
+
     def commit(self, change: Change) -> Committed:
         """Make a change at every destination. If any of them refuses it, nothing is committed anywhere."""
         primary_key, *replica_keys = self.destinations
@@ -83,8 +88,7 @@ class Transaction:
         for key in self.destinations:
             decide(self._read_replica(key))
         self._check_no_obstacles()
-        used = [key for key, destination in self.destinations.items() if not destination.is_unused()]
-        return Committed({key: [commit(self.destinations[key], self._staging(key), decide)] for key in used})
+        return Committed({key: [commit(one, self._staging(key), decide)] for key, one in self.used.items()})
 
     def copy(
         self,
@@ -102,9 +106,7 @@ class Transaction:
     def repair(self, choice: str | None = None) -> dict[str, list[str]]:
         """Mend each destination's head and log from its own files, and say what was done at each."""
         done: dict[str, list[str]] = {}
-        for key, destination in self.destinations.items():
-            if destination.is_unused():
-                continue
+        for key, destination in self.used.items():
             staging = self._staging(key)
             done[key] = list(filter(None, [mend_head(destination, staging, choice), mend_log(destination, staging)]))
             destination.settle(None)

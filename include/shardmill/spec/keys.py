@@ -278,7 +278,7 @@ class DestinationSettings(Section):
         try:
             Location.of_dataset(url)
         except SpecError:
-            raise ValueError(f"found {url!r}; allowed: {allowed_locations()}") from None
+            raise ValueError(f"found {url!r}; allowed: {allowed_locations()}, which may end in /CONFIG") from None
         return url.rstrip("/") or url
 
     @property

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -25,6 +26,7 @@ from huggingface_hub.errors import BadRequestError
 
 from shardmill.errors import NotFoundError, RepoMissingError, SpecError, StoreError, TimedOutError
 from shardmill.locations import Credentials, Location
+from shardmill.metadata import paths
 from shardmill.parquet.decoding import Span
 from shardmill.runtime.units import counted, list_some
 from shardmill.storage.hub_client import HubClient, XetRefusalError
@@ -59,17 +61,23 @@ class HubStorage(BranchingStorage):
         pinned.revision = revision or self.revision
         return pinned
 
+    def root(self) -> Self:
+        whole = copy.copy(self)
+        whole.location = self.location.root
+        return whole
+
     def link(self) -> str:
         page = f"{self.client.api.endpoint}/datasets/{self.location.container}"
         return f"{page}/commit/{self.revision}" if self.revision else page
 
     def entries(self, folder: str = "") -> list[Entry]:
         def attempt() -> list[Entry]:
-            tree = iter(self.client.api.list_repo_tree(**self._where, path_in_repo=folder or None, recursive=True))
+            in_repo = self._in_repo(folder).rstrip("/") or None
+            tree = iter(self.client.api.list_repo_tree(**self._where, path_in_repo=in_repo, recursive=True))
             files: list[RepoFile] = []
             while page := self.client.call_once(f"listing {folder}/", lambda: list(islice(tree, _PAGE)), _PATIENCE):
                 files += [file for file in page if isinstance(file, RepoFile)]
-            return sorted(map(_entry, files), key=lambda entry: entry.path)
+            return sorted(map(self._entry, files), key=lambda entry: entry.path)
 
         try:
             return retry(attempt)
@@ -80,12 +88,14 @@ class HubStorage(BranchingStorage):
 
     def stat(self, path: str) -> Entry | None:
         api = self.client.api
-        found = self.client.call("reading paths", lambda: api.get_paths_info(**self._where, paths=[path]))
-        return next((_entry(file) for file in found if isinstance(file, RepoFile)), None)
+        found = self.client.call(
+            "reading paths", lambda: api.get_paths_info(**self._where, paths=[self._in_repo(path)])
+        )
+        return next((self._entry(file) for file in found if isinstance(file, RepoFile)), None)
 
     def read(self, path: str, start: int = 0, length: int | None = None) -> bytes:
         def request() -> bytes:
-            url = hf_hub_url(**self._where, filename=path, endpoint=self.client.api.endpoint)
+            url = hf_hub_url(**self._where, filename=self._in_repo(path), endpoint=self.client.api.endpoint)
             is_pinned = bool(_COMMIT.fullmatch(self.revision or ""))
             return self._downloads.read(url, None if length is None else (start, length), is_pinned)
 
@@ -128,8 +138,8 @@ class HubStorage(BranchingStorage):
         query = {"dataset": self.location.container, **({"config": config} if config else {})}
         return self.client.call_once(url, lambda: self.client.send("GET", url, params=query).json())
 
-    def check_paths(self, paths: Sequence[str]) -> None:
-        additions = [CommitOperationAdd(path, b"") for path in paths]  # the client asks about these, and sends nothing
+    def check_paths(self, samples: Sequence[str]) -> None:
+        additions = [CommitOperationAdd(self._in_repo(path), b"") for path in samples]  # of which nothing is sent
         api, repo = self.client.api, self.client.repo
         self.client.call("checking paths", lambda: api.preupload_lfs_files(**repo, additions=additions), _PATIENCE)
         self._refuse_ignored(additions)
@@ -138,10 +148,10 @@ class HubStorage(BranchingStorage):
         api, repo = self.client.api, self.client.repo
 
         def request() -> list[Uploaded]:
-            additions = [CommitOperationAdd(path, content) for path, content in files.items()]
+            additions = [CommitOperationAdd(self._in_repo(path), content) for path, content in files.items()]
             api.preupload_lfs_files(**repo, additions=additions, num_threads=8)
             self._refuse_ignored(additions)
-            return [Uploaded(addition.path_in_repo, addition) for addition in additions]
+            return list(map(Uploaded, files, additions))
 
         size = sum(len(file) if isinstance(file, bytes) else file.stat().st_size for file in files.values())
         what = f"uploading {max(files)}"
@@ -159,7 +169,7 @@ class HubStorage(BranchingStorage):
     def commit(self, edits: Sequence[Edit], message: str, parent: str | None = None, branch: str | None = None) -> None:
         self._refuse_other_branch()
         api, where = self.client.api, {**self.client.repo, "revision": branch}
-        operations = [_operation(edit) for edit in edits]
+        operations = [_operation(edit, self._in_repo(edit.path)) for edit in edits]
         additions = [operation for operation in operations if isinstance(operation, CommitOperationAdd)]
         what = f"{'saving a checkpoint of' if branch else 'committing'} {counted(len(edits), 'file')}"
         # A staging branch is ours alone. Its copy of the .gitignore stays even once the user has mended the main one.
@@ -201,6 +211,28 @@ class HubStorage(BranchingStorage):
         with suppress(NotFoundError):
             self.client.call("deleting the staging branch", lambda: api.delete_branch(**repo, branch=name))
 
+    def tags(self) -> dict[str, str]:
+        refs = self.client.call("listing tags", lambda: self.client.api.list_repo_refs(**self.client.repo))
+        return {ref.name: ref.target_commit for ref in refs.tags}
+
+    def create_tag(self, name: str, revision: str) -> None:
+        api, repo = self.client.api, self.client.repo
+        self.client.call(
+            f"creating tag {name}", lambda: api.create_tag(**repo, tag=name, revision=revision, exist_ok=True)
+        )
+
+    def delete_tag(self, name: str) -> None:
+        with suppress(NotFoundError):
+            self.client.call(f"deleting tag {name}", lambda: self.client.api.delete_tag(**self.client.repo, tag=name))
+
+    def _in_repo(self, path: str) -> str:
+        """All the configs of a repo share the card at its root."""
+        return path if path == paths.CARD else posixpath.join(self.location.path, path)
+
+    def _entry(self, file: RepoFile) -> Entry:
+        path = file.path.removeprefix(f"{self.location.path}/")
+        return Entry(path, file.size, file.blob_id, sha256=file.lfs.sha256 if file.lfs else None)
+
     def _last_commit(self, branch: str) -> str | None:
         api, name = self.client.api, self.location.container
         return self.client.call("reading the repo", lambda: api.dataset_info(name, revision=branch, expand=["sha"])).sha
@@ -223,20 +255,16 @@ class HubStorage(BranchingStorage):
         return {**self.client.repo, "revision": self.revision or self._branch}
 
 
-def _operation(edit: Edit) -> CommitOperation:
+def _operation(edit: Edit, path: str) -> CommitOperation:
     match edit:
-        case Write(path, data):
+        case Write(_, data):
             return CommitOperationAdd(path, data)
         case Uploaded(_, addition):
             return copy.copy(cast(CommitOperationAdd, addition))  # the client marks it as spent
-        case Copy(path, revision):
+        case Copy(_, revision):
             return CommitOperationCopy(path, path, src_revision=revision)
-        case Delete(path):
+        case Delete():
             return CommitOperationDelete(path)
-
-
-def _entry(file: RepoFile) -> Entry:
-    return Entry(file.path, file.size, file.blob_id, sha256=file.lfs.sha256 if file.lfs else None)
 
 
 @lru_cache(maxsize=1)

@@ -68,7 +68,7 @@ class Storage(ABC):
     def check_card(self, card: bytes) -> None:  # noqa: B027
         """Fail now if the storage would refuse this dataset card."""
 
-    def check_paths(self, paths: Sequence[str]) -> None:  # noqa: B027
+    def check_paths(self, samples: Sequence[str]) -> None:  # noqa: B027
         """Fail now if the storage would silently leave out a file that is written to one of these paths."""
 
     def read_if_there(self, path: str) -> bytes | None:
@@ -207,6 +207,22 @@ class BranchingStorage(Storage):
     @abstractmethod
     def delete_branch(self, name: str) -> None:
         """Remove a branch if it exists."""
+
+    @abstractmethod
+    def tags(self) -> dict[str, str]:
+        """Return the whole repo's tags, each with its revision."""
+
+    @abstractmethod
+    def create_tag(self, name: str, revision: str) -> None:
+        """Name a revision, unless the name is taken."""
+
+    @abstractmethod
+    def delete_tag(self, name: str) -> None:
+        """Remove a tag if it exists."""
+
+    @abstractmethod
+    def root(self) -> Self:
+        """Return the storage of the whole repo, of which this may be one folder."""
 
 
 def crc32c(file: BinaryIO) -> int:

@@ -15,6 +15,7 @@ from shardmill.errors import CheckError, RemovalError, SpecError, StoreError, di
 from shardmill.inputs.file_names import format_of
 from shardmill.locations import Location, PathOrUrl
 from shardmill.metadata import paths
+from shardmill.metadata.card import without_configs
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
@@ -67,7 +68,7 @@ class Subset:
 def pull(
     location: PathOrUrl, folder: PathOrUrl, subset: Subset, transfers: int = 8, progress: Listener = log_progress
 ) -> Pulled:
-    source = locate(location, subset.snapshot)
+    source = locate(location, subset.snapshot, subset.config)
     target = Location.parse(folder)
     if not target.is_local:
         raise SpecError(f"pull downloads into a local folder, found {target}. To copy a dataset there, use `sync`.")
@@ -111,7 +112,7 @@ def _pull_own(source: Snapshot, target: FolderStorage, subset: Subset, transfers
     transaction = Transaction({"folder": destination}, transfers=transfers, progress=progress)
     with _reserve(target, source.location):
         if target.stat(paths.CARD) is None and (card := source.storage.read_if_there(paths.CARD)):
-            target.write(paths.CARD, card)  # for its prose and licence; the commit corrects the rest
+            target.write(paths.CARD, without_configs(card, source.location))  # for its prose and licence
         here = destination.snapshot_for_writing()
         wanted = {manifest.partition: _select_splits(manifest, subset, here) for manifest in source.manifests(names)}
         same = [name for name, manifest in wanted.items() if here.head.manifest_of(name) == manifest.name]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from functools import partial
 from itertools import takewhile
+from urllib.parse import quote
 
 from shardmill.arrow.schemas import describe
 from shardmill.errors import ExpiredError, SpecError
@@ -131,12 +132,14 @@ class Tagged(Record):
     deleted: bool = False
     destinations: tuple[str, ...]
     missing_at: tuple[str, ...] = ()  # the destinations that do not have the snapshot, and so have no tag
+    revisions: tuple[str, ...] = ()  # on the Hub, the location of each that other readers can open
 
     def __str__(self) -> str:
         where = list_some(list(self.destinations))
         if self.deleted:
             return f"Deleted tag {self.name} at {where}. It named snapshot {self.snapshot}, which `gc` may now remove."
         lines = [f"Tag {self.name} names snapshot {self.snapshot} at {where}."]
+        lines += [f"Other readers find it at {revision}." for revision in self.revisions]
         return "\n".join(lines + [f"Not set at {one}, which does not have that snapshot." for one in self.missing_at])
 
 
@@ -145,15 +148,27 @@ def set_tag(transaction: Transaction, name: str, reference: Reference | None) ->
     check_tag(name)
     log = Log(transaction.primary.audited_snapshot())
     snapshot = log.snapshot.head.snapshot if reference is None else resolve(log, reference)
+    for destination in transaction.used.values():
+        if name not in destination.current_snapshot().head.tags:
+            destination.check_tag_is_free(name, snapshot)
     committed = transaction.commit_each(partial(_propose_tag, name, snapshot, transaction.primary.location))
+    revisions = []
+    for key, (result,) in committed.results.items():
+        if name in result.after.head.tags and (revision := transaction.destinations[key].show_tag(result.after, name)):
+            revisions.append(str(result.after.location.at(quote(revision, safe=""))))
     tagged = [str(result.before.location) for result in committed.all if result.proposal.tags]
     everywhere = [str(destination.location) for destination in transaction.destinations.values()]
     missing_at = tuple(location for location in everywhere if location not in tagged)
-    return Tagged(name=name, snapshot=snapshot, destinations=tuple(tagged), missing_at=missing_at)
+    return Tagged(
+        name=name, snapshot=snapshot, destinations=tuple(tagged), missing_at=missing_at, revisions=tuple(revisions)
+    )
 
 
 def delete_tag(transaction: Transaction, name: str) -> Tagged:
     primary = transaction.primary.audited_snapshot()
+    for destination in transaction.used.values():  # first, so that a crash leaves the tag to be deleted again
+        if snapshot := destination.current_snapshot().head.tags.get(name):
+            destination.hide_tag(name, snapshot)
     committed = transaction.commit_each(lambda _: Proposal("tag", tags={name: None}))
     deleted = [result.before for result in committed.all if result.commit]
     if not deleted:

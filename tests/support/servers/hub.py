@@ -43,6 +43,7 @@ class Repo:
     id_digits: int = 40  # of a commit; the Hub also has repos with 64
     commits: dict = field(default_factory=dict)  # from a commit's id to its files
     branches: dict = field(default_factory=dict)
+    tags: dict = field(default_factory=dict)
     log: list = field(default_factory=list)  # the branch of each commit
     lfs: dict = field(default_factory=dict)
     origins: dict = field(default_factory=dict)  # from a commit's id to its parent and its time
@@ -131,7 +132,7 @@ class HubServer(Server, XetRoutes):
 
     def _revision(self, request, name, revision, writing=False):
         repo = self._repo(request, name, writing)
-        if (sha := repo.branches.get(revision, revision)) not in repo.commits:
+        if (sha := (repo.tags | repo.branches).get(revision, revision)) not in repo.commits:
             raise Refusal(404, f"Invalid rev id: {revision}", X_Error_Code="RevisionNotFound")
         return sha, repo.commits[sha]
 
@@ -168,9 +169,22 @@ class HubServer(Server, XetRoutes):
 
     @route("GET", f"{API}/refs")
     def refs(self, request, name):
-        branches = self._repo(request, name).branches.items()
-        listed = [{"name": branch, "ref": f"refs/heads/{branch}", "targetCommit": sha} for branch, sha in branches]
-        return {"branches": listed, "tags": [], "converts": []}
+        def listed(kind, refs):
+            return [{"name": ref, "ref": f"refs/{kind}/{ref}", "targetCommit": sha} for ref, sha in refs.items()]
+
+        repo = self._repo(request, name)
+        return {"branches": listed("heads", repo.branches), "tags": listed("tags", repo.tags), "converts": []}
+
+    @route("POST DELETE", f"{API}/tag/(.+)")
+    def tag(self, request, name, revision):
+        repo, sha = self.repos.get(name), self._revision(request, name, revision, writing=True)[0]
+        if request.method == "DELETE":
+            del repo.tags[revision]
+        elif request.json()["tag"] in repo.tags:
+            raise Refusal(409, "Tag reference exists already")
+        else:
+            repo.tags[request.json()["tag"]] = sha
+        return {}
 
     @route("GET", f"{API}/commits/([^/]+)")
     def history(self, request, name, revision):

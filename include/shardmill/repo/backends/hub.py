@@ -2,29 +2,28 @@
 
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from time import monotonic
 
-from shardmill.errors import ConflictError, NotFoundError, RepoMissingError
+from shardmill.errors import ConflictError, NotFoundError, RepoMissingError, SpecError
+from shardmill.locations import Location
 from shardmill.metadata import paths
-from shardmill.metadata.card import render_card
+from shardmill.metadata.card import card_entries, parse_card, render_card
 from shardmill.metadata.log_records import Commit
 from shardmill.metadata.manifest import Receipt, Shard
 from shardmill.metadata.paths import CommitId, Note
 from shardmill.repo import head_file
 from shardmill.repo.destination import Destination, MissingShardsError, Update
-from shardmill.repo.log import Log
-from shardmill.repo.snapshot import Snapshot
+from shardmill.repo.log import Log, rewind
+from shardmill.repo.snapshot import Snapshot, read_snapshot
 from shardmill.repo.staging import Copies, Staging
 from shardmill.repo.stored_shards import list_folders, mismatch
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
 from shardmill.storage.interface import BranchingStorage, Copy, Delete, Edit, Storage, Write
 from shardmill.storage.retries import retry
-
-BRANCH_PREFIX = "shardmill-run-"
 
 # An upload costs two API calls however many files it has, and the Hub allows about 1,000 in five minutes. So small
 # shards wait in memory for company.
@@ -40,7 +39,45 @@ class BranchingDestination(Destination):
         return BranchStaging(self.storage, run, checkpoint_seconds)
 
     def runs(self) -> list[str]:
-        return [name.removeprefix(BRANCH_PREFIX) for name in self.storage.branches() if name.startswith(BRANCH_PREFIX)]
+        prefix = _branch_prefix(self.location)
+        return [name.removeprefix(prefix) for name in self.storage.branches() if name.startswith(prefix)]
+
+    def files_in_the_way(self, snapshot: Snapshot) -> list[str]:
+        """Other configs are not in the way. But a first one would hide the files of a card that lists none."""
+        whole = self.storage.at(snapshot.storage.revision).root()
+        files = [entry.path for entry in whole.entries()]
+        if self.location.config:
+            keys, _ = parse_card(whole.read_if_there(paths.CARD), self.location)
+            if card_entries(keys, "configs") or paths.HEAD in files:
+                return super().files_in_the_way(snapshot)
+        folders = tuple(f"{config}/" for config in configs_among(files))
+        return [path for path in files if not path.startswith(folders)]
+
+    def check_tag_is_free(self, name: str, snapshot: str) -> None:
+        name = self._revision_name(name)
+        revision = self.storage.tags().get(name)
+        is_taken = revision and read_snapshot(self.storage.at(revision)).head.snapshot != snapshot
+        if is_taken or name in self.storage.branches():
+            raise SpecError(
+                f"{self.location}: the repo already has a tag or branch {name}, with other rows.",
+                "Delete that on the Hub, or choose another name.",
+            )
+
+    def show_tag(self, current: Snapshot, name: str) -> str | None:
+        later_steps = rewind(Log(current), current.head.tags[name]).later_steps
+        revision = later_steps[0].revision if later_steps else current.storage.revision
+        if not revision or not read_snapshot(self.storage.at(revision)).exists:  # it has been squashed
+            return None
+        self.storage.create_tag(self._revision_name(name), revision)
+        return self._revision_name(name)
+
+    def hide_tag(self, name: str, snapshot: str) -> None:
+        revision = self.storage.tags().get(self._revision_name(name))
+        if revision and read_snapshot(self.storage.at(revision)).head.snapshot == snapshot:
+            self.storage.delete_tag(self._revision_name(name))
+
+    def _revision_name(self, tag: str) -> str:
+        return f"{self.location.config}-{tag}" if self.location.config else tag
 
     def write(self, update: Update, staging: Staging) -> None:
         base, commit = update.base, update.commit
@@ -64,6 +101,15 @@ class BranchingDestination(Destination):
     def write_stand_in(self, base: Snapshot, commit: Commit) -> None:
         edit = Write(paths.commit(CommitId(commit.number, commit.name)), commit.dump())
         self.storage.commit([edit], "Mend the log", parent=base.version)
+
+
+def configs_among(files: Iterable[str]) -> list[str]:
+    """Return the folders at a repo's root that hold datasets of their own."""
+    return [folder for folder, _, rest in (path.partition("/") for path in files) if rest == paths.HEAD]
+
+
+def _branch_prefix(location: Location) -> str:
+    return f"shardmill-of-{location.config}--" if location.config else "shardmill-run-"
 
 
 def _message(commit: Commit | None) -> str:
@@ -115,7 +161,7 @@ class BranchStaging(Staging):
 
     def __init__(self, storage: BranchingStorage, run: str, checkpoint_seconds: float) -> None:
         super().__init__(storage, run)
-        self.branch = BRANCH_PREFIX + run
+        self.branch = _branch_prefix(storage.location) + run
         self._interval = checkpoint_seconds
         self._last_checkpoint = monotonic()
         self._has_branch = False
