@@ -44,6 +44,8 @@ def _partition_text(spec: Spec) -> str:
 def _source_text(source: SourceSettings) -> str:
     if source.files:
         return ", ".join(source.files)
+    if source.dataset:
+        return f"{source.python}, for each shard of {source.dataset}" if source.python else source.dataset
     if source.items is None:
         return f"{source.python}, {counted(source.chunks, 'chunk')}"
     items = source.items if isinstance(source.items, str) else counted(len(source.items), "item")

@@ -2,12 +2,16 @@
 
 import datetime as dt
 import json
+import re
+import shutil
 
 import pytest
 
 import shardmill
 from tests.e2e.chromium import browser, shoot
 from tests.support.airflow_home import Home
+from tests.support.projects import ROOT
+from tests.support.tokenizer import TOKENIZER
 
 pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("live")]  # one Airflow at a time
 ECHO = "def generate(chunk): yield {'day': [chunk.partition], 'params': [repr(chunk.params)]}"
@@ -43,6 +47,7 @@ with DAG("own", default_args={"on_failure_callback": on_failure}):
     after = task(note, task_id="after")("steps", "after")
     before >> task_group(HOME / "include/specs/grouped.yaml", partition="{{ dag_run.conf.name }}") >> after
 """
+CORPUS = "hf://datasets/acme/corpus"
 PARAMS = {"seed": 1, "big": 1234567890123456789, "rate": 0.5, "whole": 2.0, "sizes": [10, 20], "word": "x"}
 
 
@@ -67,6 +72,11 @@ def airflow(tmp_path_factory):
     write_spec(home, "grouped")
     write_spec(home, "form", params=PARAMS)
     write_spec(home, "mended", "mended.py:generate", checks={"min_rows": 2})
+    for name in ("corpus.yaml", "corpus_tokens.yaml"):
+        shutil.copy(ROOT / "include" / "specs" / name, home.specs)
+    tokenizer = {**TOKENIZER, "truncation": None, "padding": None}
+    (home.folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    home.environment |= {"CORPUS_REPO": CORPUS, "CORPUS_TOKENIZER": str(home.folder / "tokenizer.json")}
     with home.dag_file("users.py", USERS_DAGS), live(home) as airflow:
         yield airflow
 
@@ -129,6 +139,20 @@ def test_a_nightly_run_a_backfill_and_a_typed_partition_each_reach_both_kinds_of
     airflow.api("POST", "backfills", dag_id="nightly", dag_run_conf={"partition": "v2"}, **dates)
     assert [run["state"] for run in airflow.finished("nightly", 6, 120)].count("failed") == 1
     assert "would send every one of its dates to partition v2" in errors(airflow, "nightly", "plan")[0]
+
+
+def test_the_corpus_example_goes_from_text_to_tokens_in_two_configs_of_one_repo(airflow):
+    airflow.unpause("corpus_tokens")
+    airflow.unpause("corpus")
+    assert outcome(airflow, "corpus") == outcome(airflow, "corpus_tokens") == "success"
+    rows = 0
+    for split in shardmill.Repository(f"{CORPUS}/text").inspect().splits:
+        text, tokens = (shardmill.load(CORPUS, split, config=config).to_table() for config in ("text", "tokens"))
+        assert tokens["id"].equals(text["id"])
+        words = [re.findall(r"\w+|[^\w\s]+", one) for one in text["text"].to_pylist()]
+        assert tokens["tokens"].to_pylist() == [[0] * len(own) for own in words]
+        rows += len(text)
+    assert rows
 
 
 def test_a_group_runs_between_the_users_tasks_and_calls_their_failure_callback(airflow):

@@ -48,7 +48,7 @@ def load(tmp_path):
         (BASE.replace("out", "s3://b/x"), r"destinations\.to\.url: found 's3://b/x'; allowed: a folder, gs://"),
         (BASE.replace("out", "'${NOT_SET}'"), r"destinations\.to: the variable NOT_SET is not set"),
         (BASE.replace("out}", "out, again: ./out/}"), "two of them are the same place"),
-        (BASE.replace("'}", "', files: x}"), "source: give either"),
+        (BASE.replace("'}", "', files: x}"), "source: give `python"),
         (BASE.replace("'}", "', delimiter: ';'}"), "`delimiter` does not go with `python`"),
         (BASE.replace("'}", "', chunks: 10001}"), r"source\.chunks: expected less than or equal to 10000"),
         (BASE.replace("name: n\n", ""), "name: this key is required"),

@@ -160,7 +160,8 @@ def _unified_field(old: pa.Field, new: pa.Field, grow: bool, column: str) -> pa.
     if kind is None:
         raise DataError(
             f"column {quoted(column)} is {describe(new.type)} here but {describe(old.type)} in earlier rows.",
-            "Convert it, or declare its dtype and shape under `columns` (null for a first dimension that varies).",
+            "Convert it, or declare its dtype and shape under `columns` (null for a first dimension that varies). "
+            "To change the type of the earlier rows, copy them to a new dataset by a spec with `source.dataset`.",
         )
     metadata = {FEATURE: features.pop()} if features else {}
     if dtype := _shared_dtype(old, new):

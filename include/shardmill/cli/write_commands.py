@@ -35,7 +35,7 @@ def run(
     limit: Annotated[int | None, Option(min=1, help="A trial of this many chunks, which publishes nothing.")] = None,
     processes: Annotated[int, Option(min=1, help="Make chunks in this many processes, such as one for each GPU.")] = 1,
     missing: Annotated[
-        bool, Option("--missing", help="Run each partition that `status` finds missing, oldest first.")
+        bool, Option("--missing", help="Run each partition that `status` finds missing or outdated, oldest first.")
     ] = False,
     own_credentials: OwnCredentials = False,
     as_json: Json = False,
@@ -65,17 +65,20 @@ def run(
         show(outcome, as_json, outcome_text(outcome))
         return
     with spinner() as progress:
-        names = shardmill.Repository(spec, progress=progress).status().missing
+        status = shardmill.Repository(spec, progress=progress).status()
+    names = sorted({*status.missing, *status.outdated})
+    orphaned = [finding.text for finding in status.attention if finding.kind == "orphaned"]
     outcomes, failures = [], {}
     for name in names:
         try:
             outcomes.append(run_one(name))
         except ShardmillError as error:
             failures[name] = str(error)
+    nothing = "No partition was made." if names else "No partition is missing."
     show(
         {"runs": outcomes, "failed": failures},
         as_json,
-        "\n".join(map(str, outcomes)) or ("No partition was made." if names else "No partition is missing."),
+        "\n".join([*(map(str, outcomes) if outcomes else [nothing]), *orphaned]),
     )
     if failures:
         lines = [f"Partition {name}: {cause}" for name, cause in failures.items()]

@@ -17,7 +17,9 @@ from shardmill.repo.snapshot import read_manifest
 from shardmill.runtime.threads import parallel_map
 from shardmill.spec import Spec
 
-FindingKind = Literal["destination", "missing", "unfinished", "unusual", "schema", "splits", "dropped", "unknown"]
+FindingKind = Literal[
+    "destination", "missing", "outdated", "orphaned", "unfinished", "unusual", "schema", "splits", "dropped", "unknown"
+]
 _COMMAND = re.compile(r"`(shardmill (?:'[^']*'|\"'\"|[^`'])*)`")
 
 

@@ -5,13 +5,11 @@ from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
 from itertools import groupby, pairwise, takewhile
 
-from shardmill.errors import ShardmillError
 from shardmill.insight.findings import Finding, Subject
-from shardmill.locations import Connect
 from shardmill.metadata.head import Head
 from shardmill.names import MAX_PARTITIONS
 from shardmill.pipeline.failures import recall_failure
-from shardmill.pipeline.upstream import upstream_of
+from shardmill.pipeline.upstream import Upstream
 from shardmill.repo.log import Log
 from shardmill.runtime.units import counted, list_some
 from shardmill.spec import Spec
@@ -21,17 +19,19 @@ from shardmill.spec.schedules import due_partitions
 _TIME_TO_START = timedelta(hours=1)  # for a run that is due to show that it is under way
 
 
-def find_missing(subject: Subject, unfinished: Collection[str], connect: Connect) -> list[Finding]:
+def find_missing(subject: Subject, unfinished: Collection[str], upstream: Upstream | None) -> list[Finding]:
     """`unfinished` has the partitions of runs that are under way or have failed, which are findings of their own."""
     spec, head = subject.spec, subject.log.snapshot.head
-    if spec is None or not spec.runs_by_itself:
+    if spec is None or not (spec.runs_by_itself or spec.source.dataset):
         return [*_gaps(list(head.states())), *_absent_on_purpose(head)]
     wait = timedelta(seconds=spec.source.wait.timeout if spec.source.wait else 0)
     cutoff = subject.now - _TIME_TO_START - wait
-    try:
-        expected = _published_upstream(subject, spec, cutoff, connect) if spec.after else _due(subject, spec, cutoff)
-    except ShardmillError as error:
-        return [Finding(kind="missing", text=f"It is not known which partitions to expect: {error}")]
+    if spec.schedule:
+        expected, why = _due(subject, spec, cutoff), "the schedule should have made"
+    elif upstream:
+        expected, why = _published_upstream(subject, spec, upstream, cutoff), f"{upstream.name} has published"
+    else:
+        return []
     known = {*head.partitions, *head.lineages, *unfinished}  # one that was dropped is not missed
     missing = [name for name in expected if name not in known]
 
@@ -39,7 +39,7 @@ def find_missing(subject: Subject, unfinished: Collection[str], connect: Connect
     may_skip = spec.source.wait and spec.source.wait.then == "skip"
     skipped = [name for name in missing if may_skip and name < latest]
     missing = missing[len(skipped) :]
-    findings = [_missing(subject, spec, missing, expected)] if missing else []
+    findings = [_missing(subject, missing, expected, why)] if missing else []
     if skipped:
         text = f"No input seems to have come for {_spans(skipped, expected)}."
         findings.append(Finding.note("missing", text, skipped))
@@ -55,8 +55,7 @@ def _absent_on_purpose(head: Head) -> Iterator[Finding]:
             yield Finding.note("dropped", f"Partition {list_some(names, 10)} {what}.", names)
 
 
-def _missing(subject: Subject, spec: Spec, missing: Sequence[str], expected: Sequence[str]) -> Finding:
-    why = f"{spec.after} has published" if spec.after else "the schedule should have made"
+def _missing(subject: Subject, missing: Sequence[str], expected: Sequence[str], why: str) -> Finding:
     if len(missing) == 1:
         fact = f"Partition {missing[0]} is missing, which {why}."
         advice = f"{subject.command('run', '--partition', missing[0])} makes it."
@@ -65,7 +64,7 @@ def _missing(subject: Subject, spec: Spec, missing: Sequence[str], expected: Seq
     else:
         fact = f"{counted(len(missing), 'partition')} are missing, which {why}: {_spans(missing, expected)}."
         advice = f"{subject.command('run', '--missing')} makes them."
-        if missing[-1] == expected[-1]:
+        if missing[-1] == expected[-1] and subject.spec and subject.spec.runs_by_itself:
             advice += " The latest is among them, so see whether the DAG is paused or failing."
     # A run that fails before it has a plan leaves no trace at a destination.
     failures = (recall_failure(subject.destination.location, name) for name in reversed(missing[-7:]))
@@ -81,12 +80,14 @@ def _due(subject: Subject, spec: Spec, cutoff: datetime) -> list[str]:
     return sorted(due_partitions(spec, first, cutoff))
 
 
-def _published_upstream(subject: Subject, spec: Spec, cutoff: datetime, connect: Connect) -> list[str]:
-    """Return the partitions that the spec in `after` had published by then, from our own first. Oldest first."""
-    upstream = upstream_of(spec, subject.spec_file or "", connect)
-    if upstream is None:
-        raise ShardmillError(f"this spec runs after {spec.after}, but no sound spec in its folder has that name.")
-    log = Log(upstream)
+def _published_upstream(subject: Subject, spec: Spec, upstream: Upstream, cutoff: datetime) -> list[str]:
+    """Return the partitions that the upstream had published by then, from our own first. Oldest first.
+
+    A spec that is run by hand has no run to wait for, and is expected to have them all.
+    """
+    if not spec.after:
+        return [name for name in upstream.snapshot.head.partitions if not _is_before_start(name, spec)]
+    log = Log(upstream.snapshot)
     latest_steps = takewhile(lambda step: step.time is not None and step.time > cutoff, log.steps(skip_damage=True))
     too_new = {name for step in latest_steps for name, change in step.partitions.items() if change.changes_manifest}
     first = min(subject.log.snapshot.head.partitions, default="")

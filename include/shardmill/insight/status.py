@@ -5,15 +5,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from shardmill.errors import StoreError, TransientError
+from shardmill.errors import ShardmillError, SpecError, StoreError, TransientError
 from shardmill.insight.changes import find_changes
 from shardmill.insight.findings import Finding, Subject, command, commands_in, moment_text
 from shardmill.insight.missing import find_missing
+from shardmill.insight.outdated import find_outdated
 from shardmill.insight.unfinished import finding_of, unfinished_runs
 from shardmill.locations import Connect
 from shardmill.metadata.head import Head
 from shardmill.metadata.log_records import Step
 from shardmill.metadata.records import Record
+from shardmill.pipeline.upstream import upstream_of
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log
 from shardmill.runtime.progress import Listener
@@ -35,6 +37,7 @@ class Status(Record):
     attention: tuple[Finding, ...]
     notes: tuple[Finding, ...]  # worth knowing, with nothing to do
     missing: tuple[str, ...]  # the partitions that the spec should have published by now
+    outdated: tuple[str, ...] = ()  # those whose upstream rows have changed
     rows: int | None  # None if no destination can be read
     partitions: int | None
     replica: str | None  # the one that the figures come from, if the primary cannot give them
@@ -83,7 +86,7 @@ def assess(
     if subject:
         runs = unfinished_runs(subject) if subject.destination is destinations[0] else []
         under_way = [run.partition for run in runs if run.is_under_way(now)]
-        findings += find_missing(subject, [run.partition for run in runs if run.plan.spec] + under_way, connect)
+        findings += _find_due(subject, [run.partition for run in runs if run.plan.spec], under_way, connect)
         findings += [finding_of(run, subject) for run in runs]
         findings += find_changes(subject)
         if not subject.log.snapshot.exists and not under_way and not any(one.needs_attention for one in findings):
@@ -99,6 +102,7 @@ def assess(
         notes=tuple(finding for finding in findings if not finding.needs_attention),
         description=spec.description if spec else "",
         missing=tuple(sorted(_still_to_make(attention, head))),
+        outdated=tuple(sorted(name for one in attention if one.kind == "outdated" for name in one.partitions)),
         rows=head.totals.rows if head else None,
         partitions=len(head.partitions) if head else None,
         replica=str(subject.destination.location) if subject and subject.destination is not destinations[0] else None,
@@ -107,6 +111,19 @@ def assess(
         verification=Verification.of(audits),
     )
     return Assessment(status, subject)
+
+
+def _find_due(subject: Subject, unfinished: list[str], under_way: list[str], connect: Connect) -> list[Finding]:
+    """Find the partitions that are missing, or that no longer agree with their upstream."""
+    spec = subject.spec
+    try:
+        upstream = upstream_of(spec, subject.spec_file, connect) if spec else None
+        if spec and spec.after and not upstream:
+            raise SpecError(f"this spec runs after {spec.after}, but no sound spec in its folder has that name.")
+        missing = find_missing(subject, unfinished + under_way, upstream)
+    except ShardmillError as error:
+        return [Finding(kind="missing", text=f"It is not known which partitions to expect: {error}")]
+    return missing + (find_outdated(subject, upstream, under_way) if upstream else [])
 
 
 def _still_to_make(attention: Sequence[Finding], head: Head | None) -> set[str]:

@@ -8,7 +8,16 @@ import pyarrow as pa
 from pydantic import model_validator
 
 from shardmill.arrow import schemas
-from shardmill.metadata.manifest import Loss, Manifest, Origin, PartitionName, SplitName, TokenCount, summed_tokens
+from shardmill.metadata.manifest import (
+    Loss,
+    Manifest,
+    Origin,
+    PartitionName,
+    SplitName,
+    TokenCount,
+    UpstreamRows,
+    summed_tokens,
+)
 from shardmill.metadata.paths import CommitId
 from shardmill.metadata.records import Name, Natural, Record, StoredRecord
 from shardmill.names import short_hash
@@ -51,6 +60,13 @@ class Summary(Record):
     schemas: tuple[Name, ...]
     splits: dict[SplitName, SplitSummary]
     losses: dict[str, Loss] = {}
+    derived_from: UpstreamRows | None = None
+
+    @property
+    def as_upstream(self) -> UpstreamRows:
+        """What a partition that is made from this one records of it."""
+        rows = {split: summary.rows for split, summary in self.splits.items()}
+        return UpstreamRows(content=short_hash(self.contents), rows=rows)
 
     @property
     def contents(self) -> dict[str, str]:
@@ -88,6 +104,7 @@ class Summary(Record):
             schemas=tuple(short_hash(schema) for schema in manifest.schemas),
             splits=splits,
             losses=losses,
+            derived_from=manifest.derived_from,
         )
 
 

@@ -248,12 +248,20 @@ class Receipt(_WithSplits):
         return self.depends_on or Dependencies()
 
 
+class UpstreamRows(Record):
+    """The rows that a partition of another dataset held, when one of this dataset was made from them."""
+
+    content: Name
+    rows: dict[str, Natural] = {}  # by split
+
+
 class Manifest(_WithSplits, StoredRecord):
     """The shards of one partition."""
 
     partition: PartitionName
     chunks: tuple[Receipt, ...] = ()  # only from an incremental spec; see `published_chunks`
     modules: dict[str, Name] = {}  # that all those chunks depend on
+    derived_from: UpstreamRows | None = None
 
     @model_validator(mode="after")
     def _own_shards_only(self) -> Self:
@@ -268,7 +276,7 @@ class Manifest(_WithSplits, StoredRecord):
         if splits == self.splits:
             return self
         self.check_understood()
-        return Manifest(partition=self.partition, splits=dict(sorted(splits.items())))
+        return Manifest(partition=self.partition, splits=dict(sorted(splits.items())), derived_from=self.derived_from)
 
     @classmethod
     def parse_if_sound(cls, data: bytes | None, partition: str, name: str | None) -> "Manifest | None":
@@ -312,7 +320,11 @@ def with_receipts(manifest: Manifest, receipts: Iterable[Receipt]) -> Manifest:
         for receipt, modules in zip(receipts, listed, strict=True)
     ]
     return Manifest(
-        partition=manifest.partition, splits=manifest.splits, chunks=tuple(chunks), modules=dict(sorted(common))
+        partition=manifest.partition,
+        splits=manifest.splits,
+        chunks=tuple(chunks),
+        modules=dict(sorted(common)),
+        derived_from=manifest.derived_from,
     )
 
 

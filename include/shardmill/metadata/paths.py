@@ -61,6 +61,10 @@ def partition_of_folder(folder: str) -> str:
     return folder.rpartition("/partition=")[2]
 
 
+def split_of_shard(path: str) -> str:
+    return path.split("/")[1]
+
+
 def partition_of_shard(path: str) -> str:
     return partition_of_folder(folder_of(path))
 

@@ -56,6 +56,8 @@ class Generation:
 
     def _read(self) -> Generator[tuple[str | None, pa.Table], None, None]:
         self._modules = yield from self._run.read_chunk(self._index, self._normalizer)
+        if self._plan.upstream:
+            self._plan.upstream.check_unchanged(self._plan.partition, self._run.worker.connect)
 
     def __iter__(self) -> Iterator[tuple[str, pa.Table]]:
         with ThreadPool(1, "digest") as pool:

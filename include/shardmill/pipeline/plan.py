@@ -16,10 +16,12 @@ from shardmill.metadata.input_lists import InputList
 from shardmill.metadata.manifest import Dependencies, Origin, Part, Receipt, Recipe, SplitRule
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
+from shardmill.pipeline.upstream import UpstreamPartition
 from shardmill.sources.files import FileSource
 from shardmill.sources.generator import GeneratorSource
 from shardmill.sources.media_folders import MediaSource
 from shardmill.sources.memory import MemorySource
+from shardmill.sources.upstream_shards import DatasetSource
 from shardmill.spec import Settings
 from shardmill.spec.keys import Checks
 from shardmill.spec.periods import PeriodUnit
@@ -43,10 +45,13 @@ class Job(Record):
 
     partition: str
     settings: Settings
-    source: Annotated[GeneratorSource | FileSource | MediaSource | MemorySource, Field(discriminator="kind")]
+    source: Annotated[
+        GeneratorSource | FileSource | MediaSource | DatasetSource | MemorySource, Field(discriminator="kind")
+    ]
     spec: str | None = None  # its name; a push has none
     spec_file: str | None = None  # for the commands that messages advise
     scheduled_by: PeriodUnit | None = None  # what names the partitions of a spec that runs by itself
+    upstream: UpstreamPartition | None = None  # that the rows are derived from
     about: About | None = None  # for the card
     contents: dict[str, str] = {}  # by split, the digest of its values, where a push has read them already
     input_lists: dict[str, InputList] = {}  # by split; a run has one for all, under the empty name
@@ -85,6 +90,10 @@ class Job(Record):
     def basis(self) -> dict[str, str]:
         """A digest of each thing that all the chunks depend on. A new setting's default does not disturb it."""
         settings = self.settings.model_dump(include=_SHAPE_SHARDS, exclude_defaults=True)
+        if isinstance(self.source, GeneratorSource) and self.source.dataset:
+            settings |= self.source.dataset.basis
+        if self.upstream and not self.upstream.is_pinned:  # any chunk may have read any of its rows
+            settings["upstream"] = self.upstream.rows.model_dump()
         return {**(self.source.basis or {}), **{key: short_hash(value) for key, value in settings.items()}}
 
     @property

@@ -102,7 +102,11 @@ class Publication(Change):
             old, origin = stored.splits[split], made.splits[split].origin
             is_as_good = has_lists and self._is_as_good(old.origin)
             splits[split] = old if is_as_good else old.model_copy(update={"origin": origin, "inputs": ()})
-        return made if splits == made.splits != stored.splits else stored.with_splits(splits)
+        if splits == stored.splits and stored.derived_from == made.derived_from:
+            return stored
+        if splits != made.splits:
+            stored.check_understood()
+        return made.with_splits(splits)
 
     def _is_as_good(self, stored: Origin | None) -> bool:
         """Whether the same rows may keep the origin that they have, so that publishing them again changes nothing."""

@@ -24,7 +24,8 @@ _WORDS = {  # for the keys of a basis that are not the spec's own
     "code": "the generator's code",
     "version": "`source.version`",
     "params": "the params",
-    "reading": "the way in which the files are read",
+    "reading": "the way in which the input is read",
+    "upstream": "the upstream's rows",
     "labels": "the labels",
     "metadata": "the metadata files",
 }

@@ -15,7 +15,7 @@ from shardmill.metadata.card import About
 from shardmill.metadata.input_lists import InputId, InputList, input_key
 from shardmill.pipeline.drop_folder import DropFolder, lists_in
 from shardmill.pipeline.plan import Job
-from shardmill.pipeline.upstream import check_upstream_has
+from shardmill.pipeline.upstream import Upstream, upstream_of
 from shardmill.repo import open_destination
 from shardmill.sources.files import FileSource
 from shardmill.sources.generator import GeneratorSource, expand_params
@@ -23,6 +23,7 @@ from shardmill.sources.items import Items, find_items
 from shardmill.sources.media_folders import MediaSource
 from shardmill.sources.memory import MemorySource
 from shardmill.sources.source import Worker
+from shardmill.sources.upstream_shards import DatasetSource
 from shardmill.spec import ReadOptions, Settings, Spec
 from shardmill.spec.params import check_params
 from shardmill.spec.schedules import check_schedule
@@ -48,23 +49,32 @@ def spec_job(
     check_schedule(spec)
     overrides = check_params(spec, params or {})
     is_trial = limit is not None
-    if spec_file and not force:
-        check_upstream_has(spec, spec_file, partition, worker.connect)
+    upstream = upstream_of(spec, spec_file, worker.connect)
+    if upstream:
+        upstream.check_has(spec, partition, force)
     drop_folder = None
-    if not (is_trial or spec.source.repeat_inputs or spec.source.is_by_partition):
+    if not (is_trial or spec.source.dataset or spec.source.repeat_inputs or spec.source.is_by_partition):
         primary = open_destination(next(iter(spec.destinations.values())), connect or worker.connect)
         drop_folder = DropFolder(spec, spec_file, partition, primary, may_lose_inputs=replace or spec.incremental)
     lister = _Lister(spec, partition, worker, is_trial, drop_folder)
-    intake = lister.generator(overrides) if spec.source.python else lister.files()
+    settings = {key: getattr(spec, key) for key in Settings.model_fields}
+    if upstream and spec.source.dataset:
+        keeps_splits = upstream.keeps_splits(spec)
+        intake = lister.dataset(upstream, keeps_splits, overrides)
+        if keeps_splits:
+            del settings["splits"], settings["split_by"]
+    else:
+        intake = lister.generator(overrides) if spec.source.python else lister.files()
 
     about = About(**dict(spec.card), description=spec.description)
     return Job(
         partition=partition,
-        settings=Settings.model_validate({key: getattr(spec, key) for key in Settings.model_fields}),
+        settings=Settings.model_validate(settings),
         source=intake.source or MemorySource(),
         spec=spec.name,
         spec_file=spec_file,
         scheduled_by=spec.partition_by if spec.runs_by_itself else None,
+        upstream=upstream.partition(spec, partition) if upstream else None,
         about=None if about == About() else about,
         input_lists={"": InputList.of(intake.ids)} if intake.ids and not is_trial else {},
         seen_lists=frozenset(lists_in(intake.drop_folder.snapshot.head)) if intake.drop_folder else None,
@@ -82,7 +92,7 @@ def spec_job(
 class _Intake:
     """What one partition gets of a spec's inputs."""
 
-    source: GeneratorSource | FileSource | MediaSource | None  # None on a night with nothing new
+    source: GeneratorSource | FileSource | MediaSource | DatasetSource | None  # None on a night with no input
     ids: Sequence[InputId] = ()
     drop_folder: DropFolder | None = None  # if that has chosen them
 
@@ -110,6 +120,17 @@ class _Lister:
         frozen = Items.of([item.frozen for item in items], settings.items_per_chunk, settings.connection, listing.root)
         ids = [item.id for item in items if item.id]
         return _Intake(source.model_copy(update={"items": frozen}), self._own(ids, drop_folder), drop_folder)
+
+    def dataset(self, upstream: Upstream, keeps_splits: bool, overrides: Mapping[str, Any]) -> _Intake:
+        settings = self.spec.source
+        if not upstream.snapshot.head.state_of(self.partition).rows:
+            return _Intake(None)
+        source = DatasetSource.of(
+            upstream.destination, upstream.snapshot, self.partition, keeps_splits, settings.rename
+        )
+        if settings.python is None:
+            return _Intake(source)
+        return _Intake(GeneratorSource.of(settings, overrides, self.worker).model_copy(update={"dataset": source}))
 
     def files(self) -> _Intake:
         spec, settings, drop_folder = self.spec, self.spec.source, self.drop_folder

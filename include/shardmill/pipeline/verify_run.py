@@ -92,7 +92,7 @@ def _gather(plan: Plan, receipts: Mapping[int, Receipt]) -> Manifest:
         for split, part in receipts[index].splits.items():
             parts.setdefault(split, []).append(part)
     splits = {split: plan.label(split, Part.join(parts[split])) for split in sorted(parts)}
-    manifest = Manifest(partition=plan.partition, splits=splits)
+    manifest = Manifest(partition=plan.partition, splits=splits, derived_from=plan.upstream and plan.upstream.rows)
     return with_receipts(manifest, (receipts[index] for index in plan.chunks)) if plan.incremental else manifest
 
 
@@ -135,7 +135,8 @@ def _warnings(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt]) -
         if types.is_nested(kind) and "map<" in str(kind)
     ]
     if not manifest.shards:
-        reason = ", since the drop folder has nothing new" if plan.spec and plan.may_be_empty else ""
+        cause = "its upstream has none" if plan.upstream else "the drop folder has nothing new"
+        reason = f", since {cause}" if plan.spec and plan.may_be_empty else ""
         warnings.append(f"Partition {plan.partition} has no rows{reason}.")
     elif len(plan.settings.splits) > 1 and (empty := sorted(plan.settings.splits.keys() - manifest.splits.keys())):
         warnings.append(f"Split {list_some(empty)} gets no rows in partition {plan.partition}.")

@@ -49,4 +49,5 @@ def sync_to_disk(path: Path) -> None:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("SHARDMILL_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardmill"))
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardmill")
+    return Path(os.environ.get("SHARDMILL_CACHE") or default).expanduser()

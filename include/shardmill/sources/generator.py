@@ -1,11 +1,14 @@
 """Users' Python generators: what they are given, and calling them."""
 
 import copy
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
+
+import pyarrow as pa
 
 from shardmill.convert.batches import is_batch
 from shardmill.convert.media_paths import OWN_PATHS
@@ -16,6 +19,7 @@ from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.sources.items import Items, local_files
 from shardmill.sources.source import ChunkReader, Finished, Tables, Worker
+from shardmill.sources.upstream_shards import DatasetSource
 from shardmill.sources.user_code import Code, describe_error
 from shardmill.spec import expand
 from shardmill.spec.keys import SourceSettings
@@ -31,6 +35,14 @@ class Chunk:
     params: Mapping[str, Any]
     worker: int = 0  # which of the run's processes this is, to pick a device by
     items: Sequence[Any] = ()  # its share of `source.items`; one that names a file has `open()` and `read_bytes()`
+    split: str | None = None  # with `source.dataset`, the one that its rows have there
+    _read: Callable[[Iterable[str] | None], Iterator[pa.Table]] | None = field(default=None, repr=False, compare=False)
+
+    def batches(self, columns: Iterable[str] | None = None) -> Iterator[pa.RecordBatch]:
+        """Return the chunk's share of `source.dataset` as Arrow batches: all its columns, or only these."""
+        if self._read is None:
+            raise SpecError("`chunk.batches` reads the spec's `source.dataset`, but the spec has none.")
+        return (batch for table in self._read(columns) for batch in table.to_batches())
 
 
 class GeneratorSource(Record):
@@ -46,8 +58,9 @@ class GeneratorSource(Record):
     overrides: dict[str, Any]  # given for this run
     basis: dict[str, str]
     modules: dict[str, str]  # that loading it imports; each receipt adds those that are imported later
-    chunk_count: int  # where there are no items
+    chunk_count: int  # where there are neither items nor a dataset
     items: Items | None = None
+    dataset: DatasetSource | None = None
 
     @classmethod
     def of(cls, source: SourceSettings, overrides: Mapping[str, Any], worker: Worker) -> Self:
@@ -72,6 +85,8 @@ class GeneratorSource(Record):
 
     @property
     def chunks(self) -> Sequence[int]:
+        if self.dataset:
+            return self.dataset.chunks
         return list(self.items.groups) if self.items else range(self.chunk_count)
 
     @property
@@ -79,12 +94,18 @@ class GeneratorSource(Record):
         return [Path(self.items.root)] if self.items and self.items.root else []
 
     def inputs(self, chunk: int) -> str:
+        if self.dataset:
+            return self.dataset.inputs(chunk)
         return self.items.groups[chunk].keys if self.items else ""
 
     def regroup_around(self, finished: Finished) -> Self:
+        if self.dataset:
+            return self.model_copy(update={"dataset": self.dataset.regroup_around(finished)})
         return self.model_copy(update={"items": self.items.regroup_around(finished)}) if self.items else self
 
     def weight(self, chunk: int) -> int:
+        if self.dataset:
+            return self.dataset.weight(chunk)
         return self.items.groups[chunk].count if self.items else 1
 
     def open(self, partition: str, worker: Worker) -> ChunkReader:
@@ -98,15 +119,21 @@ class GeneratorSource(Record):
                 "than the planner had."
             )
         credentials = worker.connect(self.items.connection) if self.items else {}
+        dataset = self.dataset
+        reader = dataset.reader(partition, worker) if dataset else None
 
         def read(index: int, normalizer: Normalizer) -> Tables:
             own_params = copy.deepcopy(params)  # a generator may change them
             items = self.items.of_chunk(index, credentials) if self.items else []
             chunk = Chunk(index, partition, chunk_seed(partition, index), own_params, worker.number, items)
+            if dataset and reader:
+                chunk = replace(
+                    chunk, split=dataset.split_of(index), _read=partial(reader.tables, dataset.shards[index])
+                )
             normalizer.embedded_files.begin_generator(local_files(items))
             with code.running(), closing(call_generator(function, chunk)) as batches:
                 for table in normalizer.normalize(batches, f"chunk {index}", OWN_PATHS, copy=True):
-                    yield None, table
+                    yield dataset.split_to_keep(index) if dataset else None, table
             return code.modules
 
         return read

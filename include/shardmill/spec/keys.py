@@ -203,6 +203,7 @@ class SourceSettings(ReadOptions):
     items_per_chunk: Count | None = None
     version: str | None = None
     files: Strings = ()
+    dataset: Annotated[str, Field(min_length=1)] | None = None
     connection: str | None = None
     wait: Wait | None = None
     repeat_inputs: Flag = False
@@ -240,10 +241,12 @@ class SourceSettings(ReadOptions):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if bool(self.python) == bool(self.files):
-            raise ValueError("give either `python: file.py:function` or `files: a glob`")
+        if bool(self.python or self.dataset) == bool(self.files):
+            raise ValueError("give `python: file.py:function`, `files: a glob` or `dataset: a spec or location`")
         if self.files:
             kind, allowed = "files", {"connection", "wait", "repeat_inputs", *ReadOptions.model_fields}
+        elif self.dataset:
+            kind, allowed = "dataset", {"connection", "python", *(["params", "version"] if self.python else ["rename"])}
         elif self.items is None:
             kind, allowed = "python", {"chunks", "items", "params", "version"}
         else:
@@ -362,6 +365,13 @@ class Card(Section):
     tags: Strings = ()
 
 
+def _goes_by_position(info: ValidationInfo) -> bool:
+    """Whether a spec, as far as it has been read, is known to split its rows by position."""
+    source = info.data.get("source")
+    may_keep_splits = bool(source and source.dataset)
+    return len(info.data.get("splits", ())) > 1 and info.data.get("split_by", "") is None and not may_keep_splits
+
+
 class Spec(Settings):
     name: SpecName
     description: str = ""
@@ -382,8 +392,7 @@ class Spec(Settings):
     @classmethod
     def _splits_survive_new_inputs(cls, value: SourceSettings | bool, info: ValidationInfo) -> SourceSettings | bool:
         inputs_move = value.items is not None if isinstance(value, SourceSettings) else value
-        goes_by_position = len(info.data.get("splits", ())) > 1 and info.data.get("split_by", "") is None
-        if inputs_move and goes_by_position:
+        if inputs_move and _goes_by_position(info):
             raise ValueError(
                 "with `items`, `incremental` or `refresh`, several splits need `split_by`, since a row's position "
                 "changes with the inputs. Set it to a column that identifies a row or its group, such as the item's "
@@ -396,6 +405,11 @@ class Spec(Settings):
     def _one_trigger(cls, after: str | None, info: ValidationInfo) -> str | None:
         if after and info.data.get("schedule"):
             raise ValueError("a spec runs either on a `schedule` or `after` another. Keep one of the two")
+        if after and _goes_by_position(info):
+            raise ValueError(
+                f"several splits need `source.dataset`, which keeps each row in the split that it has in {after}, or "
+                "`split_by`. By position, rows that are held out there could be trained on here"
+            )
         return after
 
     @property

@@ -83,6 +83,8 @@ def load_spec(path: Path) -> Spec:
     source, pattern_folder = spec.source, glob.escape(str(folder))
     if source.files:
         source = source.model_copy(update={"files": tuple(_anchor(files, pattern_folder) for files in source.files)})
+    if source.dataset:
+        source = source.model_copy(update={"dataset": _anchor(source.dataset, str(folder))})
     if source.media_root:
         source = source.model_copy(update={"media_root": _anchor(source.media_root, str(folder))})
     if source.items_glob:

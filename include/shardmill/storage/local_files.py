@@ -218,7 +218,7 @@ def _hash(key: str) -> bytes:
 @contextmanager
 def _database() -> Iterator[sqlite3.Connection]:
     """Yield the cache within one transaction. A cache that cannot be used slows a run down, but does not stop it."""
-    file = cache_folder().expanduser() / _FILE
+    file = cache_folder() / _FILE
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         database = _connect(str(file))
