@@ -24,6 +24,7 @@ from shardmill.spec import DestinationSettings, load_spec, spec_file_of
 from shardmill.storage.connections import credentials_for_writing, default_credentials
 from shardmill.upkeep.accept import Accepted, accept
 from shardmill.upkeep.audit import audit_earlier
+from shardmill.upkeep.delete import Deleted, DeletedValue, DeleteRequest, DeletionRule, delete, lift
 from shardmill.upkeep.drop import Dropped, drop
 from shardmill.upkeep.gc import Collected, collect
 from shardmill.upkeep.pull import Pulled, Subset, pull
@@ -110,6 +111,39 @@ class Repository:
         """Remove a partition, or several, from every destination. Until `gc` removes the files, `restore` undoes it."""
         spec = self._spec.name if self._spec else None
         return drop(self._transaction(), _names(partition) or [], spec, self._spec_file)
+
+    def delete(
+        self,
+        column: str,
+        values: DeletedValue | Iterable[DeletedValue],
+        purge: bool = False,
+        reason: str | None = None,
+        *,
+        expire: Names = (),
+        dry_run: bool = False,
+    ) -> Deleted:
+        """Remove the rows that have any of these values from every destination, and keep such rows out from now on.
+
+        Args:
+            column: One of text, bytes, integers or dates. With dots, a field of a struct.
+            values: One value, or several. The dataset keeps only salted digests of them.
+            purge: Also destroy every stored copy of the rows. That cannot be undone.
+            reason: Kept with the rule, for anyone who can read the dataset. It should not name the values.
+            expire: The other configs of a Hub repo whose history a purge may squash.
+            dry_run: Only say what would go.
+        """
+        listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str | bytes) else [values]
+        request = DeleteRequest(column, listed, reason, purge, _names(expire) or (), dry_run)
+        return delete(self._transaction(to_write=not dry_run), request, self._read_from)
+
+    def deletions(self) -> list[DeletionRule]:
+        """Return the primary's rules that keep deleted rows out, oldest first."""
+        rules = self._primary().audited_snapshot().head.deletions.values()
+        return sorted(map(DeletionRule.of, rules), key=lambda rule: rule.time)
+
+    def lift(self, rule: str) -> DeletionRule:
+        """Remove a rule, by its id, from every destination. A restore, a run or a push can then bring its rows back."""
+        return lift(self._transaction(), rule)
 
     def accept(self, partition: str) -> Accepted:
         """Say that a partition is as it should be, or will never come. `status` then makes no more than a note of it.
@@ -305,8 +339,9 @@ class Repository:
     def _log(self) -> Log:
         return Log(self._primary().audited_snapshot())
 
-    def _transaction(self) -> Transaction:
-        return Transaction(self._destinations(to_write=True), progress=self._progress)
+    def _transaction(self, to_write: bool = True) -> Transaction:
+        tokens = self._spec.tokens if self._spec else None
+        return Transaction(self._destinations(to_write), progress=self._progress, tokens=tokens)
 
 
 def _has_own_files(destination: Destination) -> bool:

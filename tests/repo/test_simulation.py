@@ -9,6 +9,7 @@ import pytest
 from shardmill.pipeline.publication import Publication
 from shardmill.repo import commit, guards, replication
 from shardmill.repo.backends import object_store
+from shardmill.repo.erasing.eraser import Eraser
 from shardmill.repo.lineage import Precedence
 from shardmill.repo.repair.lost_head import LostHead
 from shardmill.repo.repair.salvage import Salvage
@@ -68,6 +69,13 @@ def a_night_trusts_its_plan(monkeypatch):
     monkeypatch.setattr(Publication, "_check_inputs_still_free", lambda *_: None)
 
 
+def only_a_delete_obeys_its_rule(monkeypatch):
+    clean = Eraser.clean
+    monkeypatch.setattr(
+        Eraser, "clean", lambda self, base, wanted, added: clean(self, base, wanted, added) if added else wanted
+    )
+
+
 def repair_believes_data_without_asking(monkeypatch):
     monkeypatch.setattr(LostHead, "_is_data_enough", lambda *_: True)
 
@@ -100,6 +108,7 @@ def repair_gives_up_the_records_below_a_gap(monkeypatch):
         (nothing_guards_removals, ["run"], "rows are destroyed only on request", 0),
         (nothing_guards_removals, ["push", "sync"], "rows are destroyed only on request", 225),
         (a_night_trusts_its_plan, ["night"], "an input belongs to one partition", 0),
+        (only_a_delete_obeys_its_rule, ["run", "delete", "restore"], "no commit has a deleted row", 0),
         (repair_passes_over_pending_records, ["push", "drop", "repair"], "a repair loses no rows", 0),
         (repair_gives_up_the_records_below_a_gap, ["push", "tag", "repair"], "a repair uses every sound record", 0),
     ],

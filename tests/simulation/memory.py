@@ -209,3 +209,17 @@ class Commits(Reading, BranchingStorage):
 
     def root(self):
         return self
+
+    def of_config(self, name):
+        raise NotImplementedError
+
+    @gated(changes=True)
+    def destroy(self, sha256s):
+        """No entry has a SHA-256, so the shards go with the squash."""
+
+    @gated(changes=True)
+    def squash(self):
+        disk, files = self.disk, self.disk.files
+        disk.revisions = {name: disk.revisions[name] for name in (*disk.branches.values(), *disk.tags.values())}
+        del disk.revisions[disk.branches["main"]], disk.history[:]
+        disk.add_revision("main", files)

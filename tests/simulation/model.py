@@ -3,10 +3,13 @@
 The model reads the disks from behind, with json and pyarrow alone. To it a dataset is {partition: {split: rows}}.
 """
 
+import base64
+import hashlib
 import json
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import combinations
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,7 +18,21 @@ from shardmill.errors import DamagedError, ExpiredError
 from shardmill.names import short_hash
 from tests.simulation.damage import HEAD
 from tests.simulation.memory import Memory
-from tests.simulation.operations import Drop, Gc, Night, Push, Read, Repair, Restore, Run, Sync, Tag
+from tests.simulation.operations import (
+    Delete,
+    Drop,
+    Gc,
+    Lift,
+    Night,
+    Push,
+    Read,
+    Repair,
+    Restore,
+    Run,
+    Sync,
+    Tag,
+    without,
+)
 
 # What an operation may rightly say when nothing has failed, but others have got in its way or its request is wrong.
 REFUSALS = re.compile(
@@ -26,7 +43,10 @@ REFUSALS = re.compile(
     r"|is not a shardmill dataset|already holds in partition|it is not known wh"
     r"|holds the rows of|and this run made|was dropped there|is not known to be older|would be doubled"
     r"|would double rows|has taken some of this run's inputs|can no longer be found"
+    r"|keeps out of|has no rule|is not known\. There are none|has just been lifted|others are at work there"
 )
+
+Writer = Run | Push | Drop | Restore | Sync | Delete
 
 
 class Violation(Exception):
@@ -57,6 +77,17 @@ def held(path):
     return "_shardmill/held" + path.removeprefix("data").replace(".parquet", ".held")
 
 
+def row_of(rule):
+    """The one row that a rule keeps out, found by trying each."""
+    digest = base64.b64decode(rule["digests"])
+    return next(row for row in range(100) if hashlib.sha256(f"{rule['salt']}{row}".encode()).digest()[:16] == digest)
+
+
+def is_greedy(operation):
+    """Whether it removes replaced files at once."""
+    return (isinstance(operation, Gc) and operation.grace == "0") or getattr(operation, "purge", False)
+
+
 @dataclass
 class Head:
     """A head as it was seen, from the call at which it appeared."""
@@ -65,6 +96,7 @@ class Head:
     data: bytes | None = None
     manifests: dict = field(default_factory=dict)
     tags: dict = field(default_factory=dict)
+    rules: dict = field(default_factory=dict)  # by id, the row that each keeps out
     rows: dict = field(default_factory=dict)
 
     @property
@@ -86,6 +118,7 @@ class Model:
         self.damage = {}  # by disk, what was done to it
         self.is_damaged = False  # until a repair has got to its end
         self.revived_tags = set()  # those that a repair has kept in doubt, each with its disk and snapshot
+        self.deleted = set()  # the rows that any rule has kept out at any time
         self._actors = []
         self._greedy_gcs = []  # those without a grace period that are running
         self._last_greedy_gc = -1
@@ -108,7 +141,7 @@ class Model:
 
     def started(self, actor):
         self._actors.append(actor)
-        if isinstance(actor.operation, Gc) and actor.operation.grace == "0":
+        if is_greedy(actor.operation):
             self._greedy_gcs.append(actor)
             self._retained = {disk: set() for disk in self._retained}
 
@@ -140,7 +173,7 @@ class Model:
 
     def idle(self):
         """Writers that all went to both destinations, and that all got to their end, leave them alike."""
-        writers = [actor for actor in self._actors if isinstance(actor.operation, Run | Push | Drop | Restore | Sync)]
+        writers = [actor for actor in self._actors if isinstance(actor.operation, Writer | Lift)]
         reached_both = all(actor.operation.disks == tuple(self.heads) and not actor.is_disturbed for actor in writers)
         if reached_both and not any("but not at destination" in str(actor.error) for actor in writers):
             primary, replica = (named(heads[-1].rows) for heads in self.heads.values())
@@ -172,6 +205,8 @@ class Model:
                 self._require_file(disk, f"_shardmill/manifests/{partition}/{name}.json", "the head is whole")
                 self._manifests[name] = self._read_manifest(files, partition, name)
         head = Head(self._clock(), data, manifests, stored.get("tags", {}))
+        head.rules = {name: row_of(rule) for name, rule in stored.get("deletions", {}).items()}
+        self.deleted |= set(head.rules.values())
         self.snapshots[head.snapshot] = manifests
         head.rows = self.rows_of(head.snapshot)
         self.heads[disk].append(head)
@@ -233,14 +268,20 @@ class Model:
         tags = {name for name in before.tags | after.tags if before.tags.get(name) != after.tags.get(name)}
         if tags:
             is_asked = isinstance(operation, Tag) and tags == {operation.name}
-            require(is_asked and after.tags.get(operation.name) == operation.snapshot, "only `tag` changes a tag", tags)
+            is_purged = getattr(operation, "purge", False) and not tags & after.tags.keys()
+            is_right = is_purged or (is_asked and after.tags.get(operation.name) == operation.snapshot)
+            require(is_right, "only `tag` changes a tag", tags)
+        is_clean = without(set(after.rules.values()), after.rows) == after.rows
+        require(is_clean or self.damage, "no commit has a deleted row", (after.rules, after.rows))
+        lifted = before.rules.keys() - after.rules.keys()
+        require(lifted <= {getattr(operation, "rule", None)}, "a rule stays until it is lifted", lifted)
         # The source is read after the target's head, so a copy is of what the source has held since then.
         sources = self.heads_since(operation.disks[0], before.since)
         known = {entry for head in (before, *sources) for entry in head.manifests.items()}
         self.has_merged |= not after.manifests.items() <= known
         if after.rows == before.rows:
             return
-        require(isinstance(operation, Run | Push | Drop | Restore | Sync), "only a writer changes rows", operation)
+        require(isinstance(operation, Writer), "only a writer changes rows", operation)
         for name, old in before.rows.items():
             if not old.items() <= after.rows.get(name, {}).items():
                 is_allowed = self._may_destroy(actor, disk, name, before.manifests[name], after.rows.get(name, {}))
@@ -251,7 +292,8 @@ class Model:
                 self._check_night(operation, before.rows, after.rows)
             elif expected is None:
                 self._check_append(operation, before.rows, after.rows)
-            require(expected in (None, after.rows), "a commit makes exactly its change", f"{expected} != {after.rows}")
+            is_right = expected is None or self._is_but_for_deleted(operation, after.rows, expected)
+            require(is_right, "a commit makes exactly its change", f"{expected} != {after.rows}")
             return
         for name in before.rows | after.rows:
             old, new = before.rows.get(name), after.rows.get(name)
@@ -259,12 +301,28 @@ class Model:
             if isinstance(operation, Push) and old:  # it keeps the other splits of the replica's partition
                 kept = {split: rows for split, rows in old.items() if split != operation.split}
                 allowed += [source.rows.get(name, {}) | kept for source in sources]
+            if isinstance(operation, Delete) and old:  # it rewrites a partition of the replica's own
+                allowed += without({operation.row}, {name: old}).values()
             require(new in allowed, "a copy is never stale", f"{disk} has {name} = {new}, which its source has not")
+
+    def _is_but_for_deleted(self, operation, found, expected):
+        """A run may obey a rule that has been lifted since its plan, or one that only its replica has."""
+        if isinstance(operation, Delete):
+            return found == expected
+        subsets = (set(rows) for count in range(len(self.deleted) + 1) for rows in combinations(self.deleted, count))
+        ways = [without(rows, expected) for rows in subsets]
+
+        def is_possible(name, split):
+            return any(way[name].get(split) == found[name].get(split) for way in ways)
+
+        return found.keys() == expected.keys() and all(
+            is_possible(name, split) for name in found for split in found[name] | expected[name]
+        )
 
     def _may_destroy(self, actor, disk, partition, manifest, new):
         operation, old = actor.operation, self._rows(manifest)
         if (
-            isinstance(operation, Drop | Restore)
+            isinstance(operation, Drop | Restore | Delete)
             or getattr(operation, "replace", None)
             or getattr(operation, "partitions", None)
         ):
@@ -273,9 +331,13 @@ class Model:
             # A copy is behind if its source once had it, or if an earlier change at both was to replace it.
             was_there = any(head.manifests.get(partition) == manifest for head in self.heads[operation.disks[0]])
             others = [other.operation for other in self._actors if other is not actor]
-            was_overruled = any(isinstance(one, Run | Push | Drop | Restore) and len(one.disks) == 2 for one in others)
+            was_overruled = any(
+                isinstance(one, Run | Push | Drop | Restore | Delete) and len(one.disks) == 2 for one in others
+            )
             if was_there or was_overruled:
                 return True
+        if without(self.deleted, {partition: old}) == without(self.deleted, {partition: new}) and self.deleted:
+            return isinstance(operation, Run | Push)  # by the rule of another of its destinations
         is_own = all(origin is None or "spec" in origin for origin in self._origins[manifest].values())
         keeps_enough = old.keys() <= new.keys() and 2 * sum(map(len, new.values())) >= sum(map(len, old.values()))
         return isinstance(operation, Run) and is_own and keeps_enough
@@ -303,8 +365,11 @@ class Model:
 
     def _check_append(self, push, before, after):
         added = [splits for name, splits in after.items() if before.get(name) != splits]
-        require(added == [{push.split: push.rows}] and len(after) == len(before) + 1, "a push appends its rows", after)
-        require(all(one.get(push.split) != push.rows for one in before.values()), "no row is doubled", after)
+        is_right = len(added) == 1 and self._is_but_for_deleted(push, {"": added[0]}, {"": {push.split: push.rows}})
+        is_back = self.deleted.intersection(push.rows) and len(after) == len(before)  # after a lift
+        require(is_right and (is_back or len(after) == len(before) + 1), "a push appends its rows", after)
+        is_new = all(one.get(push.split) != push.rows for one in before.values())
+        require(is_new or self.deleted, "no row is doubled", after)
 
     def _check_result(self, actor):
         operation = actor.operation
@@ -316,12 +381,19 @@ class Model:
             expected = {name: splits["train"] for name, splits in self.rows_of(snapshot).items() if "train" in splits}
             require(found == expected, "a reader gets one whole snapshot", f"{found} != {expected}")
         elif isinstance(operation, Push):
-            is_there = any(
-                splits.get(operation.split) == operation.rows for head in seen for splits in head.rows.values()
-            )
+            pushed = {"": {operation.split: operation.rows}}
+            own = [
+                {key: rows for key, rows in splits.items() if key == operation.split}
+                for head in seen
+                for splits in head.rows.values()
+            ]
+            is_there = any(self._is_but_for_deleted(operation, {"": splits}, pushed) for splits in own)
             require(is_there, "what is reported has happened", operation)
         elif isinstance(operation, Night):
             require(any(operation.partition in head.rows for head in seen), "what is reported has happened", operation)
-        elif isinstance(operation, Run | Drop | Restore):
-            is_there = any(operation.partitions_after(head.rows, self) == head.rows for head in seen)
+        elif isinstance(operation, Run | Drop | Restore | Delete):
+            is_there = any(
+                self._is_but_for_deleted(operation, head.rows, operation.partitions_after(head.rows, self))
+                for head in seen
+            )
             require(is_there, "what is reported has happened", operation)

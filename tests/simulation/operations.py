@@ -19,6 +19,15 @@ def urls(disks):
     return [f"mem://{disk}" for disk in disks]
 
 
+def without(deleted, partitions):
+    """A split goes with its last row, and a partition stays."""
+    kept = {
+        name: {split: tuple(row for row in rows if row not in deleted) for split, rows in splits.items()}
+        for name, splits in partitions.items()
+    }
+    return {name: {split: rows for split, rows in splits.items() if rows} for name, splits in kept.items()}
+
+
 @dataclass(frozen=True)
 class Operation:
     disks: tuple  # the first decides, and the others follow it
@@ -116,6 +125,26 @@ class Restore(Operation):
             return earlier
         others = {name: splits for name, splits in before.items() if name != self.partition}
         return others | {name: splits for name, splits in earlier.items() if name == self.partition}
+
+
+@dataclass(frozen=True)
+class Delete(Operation):
+    row: int
+    purge: bool
+
+    def perform(self):
+        return Repository(urls(self.disks)).delete("id", self.row, self.purge)
+
+    def partitions_after(self, before, model):
+        return without({self.row}, before)
+
+
+@dataclass(frozen=True)
+class Lift(Operation):
+    rule: str
+
+    def perform(self):
+        return Repository(urls(self.disks)).lift(self.rule)
 
 
 @dataclass(frozen=True)

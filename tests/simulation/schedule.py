@@ -16,7 +16,7 @@ from tests.simulation import memory
 from tests.simulation.damage import HEAD, damage
 from tests.simulation.memory import Disk, Memory
 from tests.simulation.model import Model, Violation, require, with_rows
-from tests.simulation.operations import Drop, Gc, Night, Push, Read, Repair, Restore, Run, Sync, Tag, urls
+from tests.simulation.operations import Delete, Drop, Gc, Lift, Night, Push, Read, Repair, Restore, Run, Sync, Tag, urls
 from tests.simulation.scheduler import Hazards, InlineExecutor, Scheduler
 from tests.support.places import Folder, parquet_bytes
 from tests.support.releases import FIXTURES
@@ -40,6 +40,8 @@ class Schedule:
         self.disks = tuple(f"{kind}-{number}" for number, kind in enumerate(back_ends))
         # Each schedule dwells on a few kinds of operation and few partitions, which makes them collide.
         self._kinds = kinds or [draw.choice(["run", "push"]), *draw.sample(KINDS, draw.choice([1, 2, 3, len(KINDS)]))]
+        if kinds is None and seed % 4 == 3:
+            self._kinds += ["delete", "delete", *draw.sample(["restore", "gc", "lift"], 2)]
         self._chance_of_damage = 1 if "repair" in self._kinds else 0.3
         self._kinds = [kind for kind in self._kinds if kind != "repair"]
         self._partitions = ["2026-01-05", "2026-01-06"] if "night" in self._kinds else draw.choice(["a", "a", "ab"])
@@ -116,6 +118,10 @@ class Schedule:
             return Push(disks, None, "train", draw.choice(VALUES[:2]), False)
         if kind == "drop":
             return Drop(disks, partition)
+        if kind == "delete":
+            return Delete(disks, draw.choice([10, 11] if "night" in self._kinds else [1, 2, 3, 3]), draw.random() < 0.3)
+        if kind == "lift" and (rules := sorted(self._model.heads[disks[0]][-1].rules)):
+            return Lift(disks, draw.choice(rules))
         if kind == "sync":
             return Sync(disks if len(disks) == 2 else self.disks)
         if kind == "gc":
@@ -165,6 +171,9 @@ class Schedule:
         used = [disk for disk in self.disks if self._model.heads[disk][-1].data]
         if not used:
             return
+        if self._model.deleted and "run that `delete`" in "".join(Repository(urls(used)).verify().problems):
+            for row in sorted({row for head in self._current() for row in head.rules.values()}):
+                self._calmly(Delete(tuple(used), row, purge=False))
         decided = self._current()[0].rows
         strays = [disk for disk in used if b'"format":2' in self._model.heads[disk][-1].data]
         for name in strays:

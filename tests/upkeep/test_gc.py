@@ -155,7 +155,7 @@ def test_a_restore_beside_a_paused_gc_on_a_full_disk_lands_whole_or_not_at_all(f
     first, _ = (shardmill.push({"id": [row]}, folder.location, "p", replace=True).snapshot for row in (1, 2))
     monkeypatch.setenv("SHARDMILL_TIMEOUT", "0.05")
     monkeypatch.setenv("SHARDMILL_RETRIES", "0")
-    find_garbage, looks = gc._garbage, itertools.count(1)
+    find_garbage, looks = gc.find_garbage, itertools.count(1)
 
     def pause_after_looking(*arguments):
         garbage = find_garbage(*arguments)
@@ -167,7 +167,7 @@ def test_a_restore_beside_a_paused_gc_on_a_full_disk_lands_whole_or_not_at_all(f
             stack.enter_context(full_disk())
         return garbage
 
-    monkeypatch.setattr(gc, "_garbage", pause_after_looking)
+    monkeypatch.setattr(gc, "find_garbage", pause_after_looking)
     with ExitStack() as stack:
         stack.enter_context(full_disk())
         Repository(folder.location).gc(grace=0)

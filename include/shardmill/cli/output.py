@@ -121,6 +121,9 @@ def gc_text(results: "Mapping[str, Collected]", dry_run: bool) -> str:
         lines.append(f"{location}: {'would remove' if dry_run else 'removed'} {files} and {runs}.")
         if dry_run:
             lines += [f"  {name}" for name in (*found.files, *found.runs)]
+        lines += [
+            f"  Tag {tag} keeps {human_size(size)} of replaced shards." for tag, size in found.kept_by_tags.items()
+        ]
         if found.postponed:
             lines.append(f"  All shards stay for now, since {found.postponed}.")
         if found.unknown:

@@ -76,6 +76,8 @@ def _snapshot_with_usual_rows(subject: Subject, name: str, usual: Sequence[Night
         return None
     for step, earlier in pairwise(subject.log.steps(skip_damage=True)):
         if name in step.partitions and step.partitions[name].changes_manifest:
+            if step.operation == "delete":  # no restore brings those rows back
+                return None
             with suppress(ExpiredError, DamagedError):
                 if summary := step.partitions[name].before.summary:
                     manifest = open_snapshot(subject.log, earlier.snapshot, [name]).manifest(name)

@@ -8,6 +8,7 @@ import pyarrow as pa
 from pydantic import model_validator
 
 from shardmill.arrow import schemas
+from shardmill.metadata.deletions import Deletion
 from shardmill.metadata.manifest import (
     Loss,
     Manifest,
@@ -160,6 +161,7 @@ class Head(StoredRecord):
     writer: int = FORMAT  # the format that a release must know in order to change the dataset
     commit: CommitId | None = None  # the one that led here
     tags: dict[str, Name] = {}  # each with its snapshot
+    deletions: dict[Name, Deletion] = {}  # by id. No shard of this head has a row that one of them keeps out
     schemas: dict[Name, str] = {}
     partitions: dict[PartitionName, Summary] = {}
     lineages: dict[PartitionName, Lineage] = {}  # of dropped partitions too
@@ -248,8 +250,9 @@ class Head(StoredRecord):
         states: Mapping[str, PartitionState],
         schemas: Mapping[str, str] | None = None,
         tags: Mapping[str, str | None] | None = None,
+        deletions: Mapping[str, Deletion | None] | None = None,
     ) -> "Head":
-        """Return this head with some partitions and tags changed. `schemas` has any that the new states need.
+        """Return this head with some partitions, tags and rules changed. `schemas` has any that the new states need.
 
         The order of changes leaves no trace.
         """
@@ -262,6 +265,7 @@ class Head(StoredRecord):
             writer=WRITER,
             commit=self.commit,
             tags={name: snapshot for name, snapshot in sorted({**self.tags, **(tags or {})}.items()) if snapshot},
+            deletions={name: rule for name, rule in sorted({**self.deletions, **(deletions or {})}.items()) if rule},
             schemas={name: known[name] for summary in partitions.values() for name in summary.schemas},
             partitions=partitions,
             lineages={name: lineage for name, lineage in sorted(lineages.items()) if lineage.counter},
@@ -274,6 +278,7 @@ class Head(StoredRecord):
             writer=WRITER,
             commit=commit,
             tags=self.tags,
+            deletions=self.deletions,
             schemas=self.schemas,
             partitions=self.partitions,
             lineages=self.lineages,

@@ -2,6 +2,7 @@
 
 from pydantic import AwareDatetime
 
+from shardmill.metadata.deletions import Deletion
 from shardmill.metadata.head import Head, PartitionState
 from shardmill.metadata.manifest import PartitionName
 from shardmill.metadata.paths import CommitId
@@ -32,6 +33,7 @@ class Commit(Step, StoredRecord):
     number: Natural
     parent: CommitId | None = None
     tags: dict[str, Name | None] = {}  # None deletes one
+    deletions: dict[Name, Deletion | None] = {}  # None lifts one
     removed: tuple[str, ...] = ()  # the shards that leave data/ because of this commit
     restored: Name | None = None  # the snapshot that a restore went back to
     base: Head | None = None  # in a commit that starts a log for an existing dataset: all that it holds

@@ -1,6 +1,6 @@
 """The shards of one partition, and the receipts from which they are gathered."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -148,14 +148,19 @@ class Origin(Record):
         return is_related and self.split_rule != later.split_rule
 
 
-class Part(Record):
-    """The rows of one split, in a chunk or in a whole partition."""
+def summed_counts(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    return dict(sorted(sum(map(Counter, counts), Counter[str]()).items()))
 
-    content: Name  # a digest of the values: the same whatever their encoding
+
+class Part(Record):
+    """The rows of one split, in a chunk or in a whole partition. It has no shards if all its rows were left out."""
+
+    content: Name  # a digest of the values: the same whatever their encoding, and whichever rows were left out
     schemas: tuple[str, ...]  # those that its shards have, serialized
     shards: tuple[Shard, ...]
     columns: dict[str, ColumnStats]
     tokens: TokenCount | None = None
+    left_out: dict[Name, Natural] = {}  # by the id of a rule, how many rows it has kept out
     origin: Origin | None = None  # unknown before format 3, and left out of receipts
     inputs: tuple[Name, ...] = ()  # before format 3: digests of the values in each pushed file
 
@@ -170,7 +175,8 @@ class Part(Record):
             schemas=tuple(dict.fromkeys(schema for part in parts for schema in part.schemas)),
             shards=tuple(shard for part in parts for shard in part.shards),
             columns=merged_columns(part.columns for part in parts),
-            tokens=summed_tokens([part.tokens for part in parts]),
+            tokens=summed_tokens([part.tokens for part in parts if part.shards]),
+            left_out=summed_counts(part.left_out for part in parts),
         )
 
 
@@ -202,6 +208,10 @@ class _WithSplits(Record):
     @property
     def schemas(self) -> list[str]:
         return list(dict.fromkeys(schema for part in self.splits.values() for schema in part.schemas))
+
+    @property
+    def left_out(self) -> dict[str, int]:
+        return summed_counts(part.left_out for part in self.splits.values())
 
     @property
     def input_lists(self) -> set[str]:
@@ -237,7 +247,8 @@ class Receipt(_WithSplits):
     """What one attempt at one chunk made."""
 
     chunk: Natural
-    rows: Natural  # as counted at the source
+    rows: Natural  # as counted at the source, less those that were left out
+    obeys: tuple[Name, ...] = ()  # the ids of the rules that were applied to it
     fits_float32: tuple[str, ...] = ()  # undeclared float64 columns that would lose nothing as float32
     made_from: Recipe = Recipe()
     depends_on: Dependencies | None = None  # format 2 does not say
@@ -277,6 +288,11 @@ class Manifest(_WithSplits, StoredRecord):
             return self
         self.check_understood()
         return Manifest(partition=self.partition, splits=dict(sorted(splits.items())), derived_from=self.derived_from)
+
+    def without_empty_splits(self) -> "Manifest":
+        """Return what is stored of it: a split whose rows have all been left out is no part of a dataset."""
+        splits = {split: part for split, part in self.splits.items() if part.shards}
+        return self if splits == self.splits else Manifest(**{**dict(self), "splits": splits})
 
     @classmethod
     def parse_if_sound(cls, data: bytes | None, partition: str, name: str | None) -> "Manifest | None":

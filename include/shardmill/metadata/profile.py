@@ -46,6 +46,20 @@ class Profile(Record):
         counts = {key: getattr(self, key) + getattr(other, key) for key in _COUNTS}
         return Profile(**counts, **_joint_range(self, other), fields=fields)
 
+    def without(self, removed: "Profile") -> "Profile":
+        """Return the profile after some rows have gone. Its range stays, and so may be too wide."""
+        counts = {key: max(0, getattr(self, key) - getattr(removed, key)) for key in _COUNTS}
+        fields = {name: own.without(removed.fields.get(name, Profile())) for name, own in self.fields.items()}
+        if not counts["measured"] or self.min is None or self.max is None or self.mean is None:
+            return Profile(**counts, fields=fields)
+        mean = self.mean + (self.mean - (removed.mean or 0)) * (removed.measured / counts["measured"])
+        return Profile(**counts, **_range(self.min, self.max, mean), fields=fields)
+
+    def extremes(self) -> set[tuple[object, ...]]:
+        """Return its minimum and maximum and those of its fields, each with what it is."""
+        own: set[tuple[object, ...]] = {("min", self.min), ("max", self.max)} if self.measured else set()
+        return own | {(name, *extreme) for name, field in self.fields.items() for extreme in field.extremes()}
+
     def among(self, rows: int) -> "Profile":
         """Return the profile within so many rows, of which the others lack the column."""
         return self.model_copy(update={"rows": rows, "nulls": self.nulls + rows - self.rows})

@@ -47,7 +47,7 @@ def apply_checks(plan: Plan, manifest: Manifest, primary: Head) -> None:
     checks = plan.settings.checks
     totals = Summary.of(manifest).totals
     least = int(not plan.may_be_empty) if checks.min_rows is None else checks.min_rows
-    if totals.rows < least and not plan.is_trial:
+    if totals.rows + sum(manifest.left_out.values()) < least and not plan.is_trial:
         raise CheckError(
             f"partition {plan.partition}: expected at least {counted(least, 'row')} (`min_rows`), "
             f"found {totals.rows:,}."

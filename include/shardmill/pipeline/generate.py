@@ -1,7 +1,7 @@
 """Generating: one chunk's rows from the source, shaped, checked against the dataset's schema, and split."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator
 
 import pyarrow as pa
@@ -11,6 +11,7 @@ from shardmill.arrow.digests import Digest
 from shardmill.arrow.row_sums import add_row_sums, sum_rows
 from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import DataError, RowError
+from shardmill.metadata.deletions import divide_rows
 from shardmill.metadata.manifest import Dependencies, Loss
 from shardmill.metadata.paths import is_named_like_the_folders
 from shardmill.metadata.records import Record
@@ -30,6 +31,8 @@ class Tally(Record):
     rows: int
     row_sum: int  # taken before the rows were split, or cut into row groups
     contents: dict[str, str]  # by split
+    left_out: dict[str, dict[str, int]] = {}  # by split and rule, how many of the rows have been deleted
+    left_out_sum: int = 0  # their share of the row sum
     losses: dict[str, Loss]
     fits_float32: tuple[str, ...]
     depends_on: Dependencies
@@ -48,6 +51,8 @@ class Generation:
         self._digests: dict[str, Digest] = defaultdict(Digest)
         self._rows = 0
         self._row_sum = 0
+        self._left_out: dict[str, Counter[str]] = defaultdict(Counter)
+        self._left_out_sum = 0
         self._modules: Modules = {}
         self._tables = self._read()
 
@@ -66,7 +71,7 @@ class Generation:
                 splits = [(own_split, table)] if own_split else list(self._split(table))
                 digesting.result()
                 digesting = pool.submit(self._digest, table, splits)
-                yield from splits
+                yield from self._without_deleted_rows(splits)
                 self._rows += len(table)
             digesting.result()
         self._normalizer.finish(f"chunk {self._index}")
@@ -82,6 +87,16 @@ class Generation:
                 self._check_drift(table.schema)
                 checked_schema = table.schema
             yield own_split, table
+
+    def _without_deleted_rows(self, splits: list[tuple[str, pa.Table]]) -> SplitTables:
+        """This comes after splitting, so that no other row changes its position, and with it its split."""
+        for split, rows in splits:
+            kept, left_out = divide_rows(rows, self._plan.deletions)
+            for rule, deleted in left_out.items():
+                self._left_out[split][rule] += len(deleted)
+                self._left_out_sum = add_row_sums(self._left_out_sum, sum_rows(deleted))
+            if len(kept) or not left_out:
+                yield split, kept
 
     def _digest(self, table: pa.Table, splits: list[tuple[str, pa.Table]]) -> None:
         self._row_sum = add_row_sums(self._row_sum, sum_rows(table))
@@ -117,6 +132,8 @@ class Generation:
             rows=self._rows,
             row_sum=self._row_sum,
             contents=contents,
+            left_out={split: dict(counts) for split, counts in self._left_out.items()},
+            left_out_sum=self._left_out_sum,
             losses=losses,
             fits_float32=normalizer.fits_float32,
             depends_on=Dependencies(modules=dict(self._modules), embedded=embedded),

@@ -175,7 +175,7 @@ class Journal:
         notes = [note for note in self._notes if note.kind == "receipts" and note.first <= last and note.last >= first]
         own = [note for note in notes if note.attempt == plan.attempt]
         others = [] if plan.force else [note for note in notes if note.attempt not in (plan.attempt, *plan.retired)]
-        of_others = [receipt for receipt in self._receipts_in(others) if plan.accepts(receipt.dependencies)]
+        of_others = [receipt for receipt in self._receipts_in(others) if plan.accepts(receipt)]
         candidates = [*self._receipts_in(own), *plan.kept, *of_others]
         receipts = [receipt for receipt in candidates if receipt.made_from == recipes.get(receipt.chunk)]
         faults = self._staging.faults([shard for receipt in receipts for shard in receipt.shards])

@@ -12,6 +12,7 @@ from shardmill.arrow import schemas
 from shardmill.errors import CheckError
 from shardmill.metadata import paths
 from shardmill.metadata.card import About
+from shardmill.metadata.deletions import Deletion
 from shardmill.metadata.input_lists import InputList
 from shardmill.metadata.manifest import Dependencies, Origin, Part, Receipt, Recipe, SplitRule
 from shardmill.metadata.records import Record
@@ -126,13 +127,16 @@ class Plan(Job):
     dataset_schemas: dict[str, str]  # by location: the schema of the other partitions, if they hold rows
     columns_like_the_folders: tuple[str, ...]  # that the dataset has already, and so may keep
     retired: tuple[str, ...]  # attempts whose receipts are not to be reused
+    deletions: dict[str, Deletion] = {}  # the rules of all the destinations
     warnings: tuple[str, ...] = ()
     kept: tuple[Receipt, ...] = ()  # published chunks, and those that the user has vouched for
     confirmed: tuple[str, ...] = ()  # the names of receipts' dependencies that were found to be unchanged
 
-    def accepts(self, dependencies: Dependencies) -> bool:
-        """Whether another attempt's chunk, which has these dependencies, may stand in for one of this attempt."""
-        return dependencies == Dependencies(modules=self.modules) or dependencies.name in self.confirmed
+    def accepts(self, receipt: Receipt) -> bool:
+        """Whether another attempt's chunk may stand in for one of this attempt that has the same recipe."""
+        dependencies = receipt.dependencies
+        is_unchanged = dependencies == Dependencies(modules=self.modules) or dependencies.name in self.confirmed
+        return is_unchanged and receipt.left_out.keys() <= self.deletions.keys()
 
     def check_same_code(self, receipts: Iterable[Receipt]) -> None:
         """Refuse chunks that differ in a module which the plan does not know, since it is imported only later."""

@@ -23,7 +23,8 @@ class Publication(Change):
         self._plan = run.plan
         self._partition = run.plan.partition
         self._staging = run.primary_staging
-        self._made = made
+        self._splits = set(made.splits)  # those too whose rows have all been left out
+        self._made = made.without_empty_splits()
         self.allow_new_columns = run.plan.settings.allow_new_columns
         self.about = run.plan.about
         self.is_request = run.plan.replace
@@ -95,7 +96,8 @@ class Publication(Change):
             stored = primary.manifest(self._partition)
         except DamagedError:
             return made
-        sound = [split for split in sorted(same) if not self._staging.faults(stored.splits[split].shards)]
+        alike = [split for split in sorted(same) if stored.splits[split].left_out == made.splits[split].left_out]
+        sound = [split for split in alike if not self._staging.faults(stored.splits[split].shards)]
         has_lists = not primary.lost_input_lists(self._partition)
         splits = dict(made.splits)
         for split in sound:
@@ -153,7 +155,7 @@ class PushPublication(Publication):
     def at_primary(self, primary: Snapshot) -> Wanted:
         if holders := self._pushed.partitions_holding(primary):
             return {name: primary.manifest(name) for name in holders}
-        if self._plan.contents.keys() - self._made.splits.keys():  # nothing was made, since the rows were held
+        if self._plan.contents.keys() - self._splits:  # nothing was made, since the rows were held
             raise CheckError(f"{primary.location}: the partition that held these rows has just changed. Push again.")
         return super().at_primary(primary)
 
@@ -173,7 +175,7 @@ class PushPublication(Publication):
         return wanted
 
     def _is_ours(self, split: str) -> bool:
-        return split in self._made.splits
+        return split in self._splits
 
 
 Publish = Callable[[Run, Manifest], Publication]

@@ -36,6 +36,7 @@ class Outcome(Record):
     snapshot: str | None = None  # None after a trial
     links: dict[str, str] = {}
     reused_chunks: int = 0
+    left_out: int = 0  # rows that the dataset's rules of deletion have kept out
     warnings: tuple[str, ...] = ()
     replaced: tuple[Replacement, ...] = ()
 
@@ -49,7 +50,8 @@ class Outcome(Record):
             f"{verb} partition {self.partition}, {counted(self.rows, 'row')} in {counted(self.shards, 'shard')}, "
             f"{human_size(self.raw_bytes)} raw, {human_size(self.stored_bytes)} stored{ratio}."
         )
-        return "\n".join([summary, *map(str, self.replaced)])
+        left_out = [f"Left out {counted(self.left_out, 'row')} that the dataset has deleted."] if self.left_out else []
+        return "\n".join([summary, *left_out, *map(str, self.replaced)])
 
 
 def publish(
@@ -59,7 +61,11 @@ def publish(
     plan = run.plan
     if plan.is_trial:
         return trial_outcome(run, verified)
-    transaction = Transaction(run.destinations, run.stagings, plan.settings.transfers, work, run.progress)
+    transaction = Transaction(
+        run.destinations, run.stagings, plan.settings.transfers, work, run.progress, plan.settings.tokens
+    )
+    for receipt in verified.receipts:
+        transaction.finder.vouch(receipt.shards, receipt.obeys)
     try:
         committed = transaction.commit(publication(run, verified.manifest))
     except RemovalError:
@@ -76,13 +82,23 @@ def publish(
         snapshot=committed.primary.snapshot,
         links={key: link for key, link in links.items() if link},
         reused_chunks=reused_chunks,
+        left_out=_left_out(verified.manifest, committed.primary.proposal.manifests.get(plan.partition)),
         warnings=(*verified.warnings, *committed.warnings, *warnings),
         replaced=tuple(replacements(committed.all, plan.spec_file)),
     )
 
 
 def trial_outcome(run: Run, verified: Verified) -> Outcome:
-    return _outcome(run, [verified.manifest], warnings=verified.warnings)
+    return _outcome(
+        run, [verified.manifest], warnings=verified.warnings, left_out=sum(verified.manifest.left_out.values())
+    )
+
+
+def _left_out(made: Manifest, published: Manifest | None) -> int:
+    """Those of the run itself, and those of any rule that came before its commit."""
+    kept = published.splits if published else {}
+    at_the_commit = (part.rows - (kept[split].rows if split in kept else 0) for split, part in made.splits.items())
+    return sum(made.left_out.values()) + sum(at_the_commit)
 
 
 def _warnings(plan: Plan, committed: Committed, primary: Destination) -> list[str]:

@@ -137,4 +137,6 @@ def _stored_already(run: Run, primary: Snapshot) -> Manifest | None:
     except (DamagedError, ExpiredError):
         return None
     stored = Manifest(partition=partition, splits={split: splits[split] for split in sorted(contents)})
+    if not stored.left_out.keys() <= run.plan.deletions.keys():  # a rule has been lifted, so its rows come back
+        return None
     return None if run.primary_staging.faults(stored.shards) or primary.lost_input_lists(partition) else stored

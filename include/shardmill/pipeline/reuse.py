@@ -1,7 +1,7 @@
 """What a new attempt takes over from earlier ones and from the published partition, and why it leaves the rest."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -51,8 +51,9 @@ class Reuse:
 class _Review:
     """Compares receipts with what the job would make their chunks from now. Their own inputs are left to `regroup`."""
 
-    def __init__(self, job: Job, worker: Worker) -> None:
+    def __init__(self, job: Job, worker: Worker, deletions: Collection[str]) -> None:
         self._job = job
+        self._deletions = deletions
         self._basis = job.basis
         self._worker = worker
         self._has_same_media = cache(partial(are_unchanged, names=LocalNames(worker.folder, job.source.roots)))
@@ -73,6 +74,8 @@ class _Review:
         if changes and not (is_only_code and self._job.keep_finished):
             reason = "of a change to " + " and ".join(_WORDS.get(key, f"`{key}`") for key in changes)
             return f"{reason}. {_HOW_TO_VOUCH}" if is_only_code else reason
+        if any(rule not in self._deletions for rule in receipt.left_out):
+            return "a rule that kept some of their rows out has been lifted"
         embedded = receipt.dependencies.embedded
         if embedded and not self._has_same_media(embedded):
             return _INPUTS_CHANGED
@@ -100,7 +103,7 @@ def find_reuse(
 ) -> Reuse:
     """`snapshots` are those of all the destinations, the primary's first."""
     unusable, why_unusable = _unusable_attempts(job, snapshots, journal)
-    review = _Review(job, worker)
+    review = _Review(job, worker, {rule for snapshot in snapshots for rule in snapshot.head.deletions})
     unpublished = journal.receipts_of(journal.open_attempts - unusable)
     usable = [receipt for receipt in unpublished if not review.objection(receipt)]
     confirmed = {receipt.dependencies.name for receipt in usable if not review.changes(receipt)}

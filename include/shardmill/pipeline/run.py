@@ -213,6 +213,7 @@ def _begin(
         base_state=claimed.primary.head.state_of(job.partition).id,
         dataset_schemas={location: schemas.dump(schema) for location, schema in others.items() if schema is not None},
         columns_like_the_folders=tuple(filter(is_named_like_the_folders, claimed.primary.head.arrow_schema.names)),
+        deletions={name: rule for head in heads.values() for name, rule in head.deletions.items()},
         retired=tuple(sorted(journal.retired_attempts | reuse.unusable)),
         kept=(*reuse.published, *reuse.vouched),
         confirmed=tuple(sorted(reuse.confirmed)),

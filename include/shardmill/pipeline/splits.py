@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
-from pyarrow import types
 
+from shardmill.arrow.key_bytes import as_key_bytes, can_be_key
 from shardmill.arrow.schemas import describe, quoted
 from shardmill.arrow.selecting import take_rows
-from shardmill.arrow.values import as_array, is_bytes
+from shardmill.arrow.values import as_array
 from shardmill.errors import DataError, RowError
 
 SplitTables = Iterator[tuple[str, pa.Table]]
@@ -35,7 +35,6 @@ def split_by_key(table: pa.Table, fractions: Mapping[str, float], column: str) -
 
 
 def _keys(table: pa.Table, column: str) -> pa.Array:
-    """Return the keys as the bytes of their text, so that 7 is the same key in any integer type and as "7"."""
     if column not in table.column_names:
         raise DataError(
             f"`split_by` names column {quoted(column)}, but the rows have only "
@@ -47,10 +46,8 @@ def _keys(table: pa.Table, column: str) -> pa.Array:
             int(np.argmax(np.asarray(keys.is_null()))),
             f"column {quoted(column)} is null, but `split_by` needs a key for every row. Give such rows one.",
         )
-    if types.is_integer(keys.type) or types.is_date32(keys.type):
-        return keys.cast(pa.string()).cast(pa.binary())
-    if is_bytes(keys.type) or types.is_fixed_size_binary(keys.type):
-        return keys.cast(pa.binary())
+    if can_be_key(keys.type):
+        return as_key_bytes(keys)
     raise DataError(
         f"column {quoted(column)} is {describe(keys.type)}, but `split_by` takes text, bytes, integers or dates. "
         "Add such a column, with one value for all the rows that must stay together."

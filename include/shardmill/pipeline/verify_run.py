@@ -33,6 +33,7 @@ class Verified:
 
     manifest: Manifest
     warnings: tuple[str, ...] = ()
+    receipts: tuple[Receipt, ...] = ()
 
 
 def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
@@ -60,7 +61,7 @@ def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
         log.warning("%s", warning)
     shards, destinations = counted(len(manifest.shards), "shard"), counted(len(run.destinations), "destination")
     run.progress(Progress(f"Verified {counted(rows, 'row')} in {shards} at {destinations}."))
-    return Verified(manifest, (*plan.warnings, *warnings))
+    return Verified(manifest, (*plan.warnings, *warnings), tuple(receipts.values()))
 
 
 def verify_stored(run: Run) -> Verified:
@@ -101,7 +102,8 @@ def _check_no_stray_chunk(source: FileSource, receipts: Mapping[int, Receipt], d
     shared = SharedColumns(declared)
     for chunk, (file, *_) in source.groups.items():
         columns = merged_columns(part.columns for part in receipts[chunk].splits.values())
-        shared.check(file.name, [name for name in columns if name not in file.keys])
+        if columns or not receipts[chunk].left_out:
+            shared.check(file.name, [name for name in columns if name not in file.keys])
 
 
 def _check_counts(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt]) -> int:
@@ -134,7 +136,7 @@ def _warnings(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt]) -
         for name, kind in fields.items()
         if types.is_nested(kind) and "map<" in str(kind)
     ]
-    if not manifest.shards:
+    if not manifest.splits:
         cause = "its upstream has none" if plan.upstream else "the drop folder has nothing new"
         reason = f", since {cause}" if plan.spec and plan.may_be_empty else ""
         warnings.append(f"Partition {plan.partition} has no rows{reason}.")

@@ -36,10 +36,14 @@ def encode(
             run.progress(Progress(f"Encoded {encoded.shard.path} ({human_size(encoded.shard.size)})."))
             deliver(encoded)
     generated = tally()
-    splits = {split: _with_tally(Part.join(parts[split]), split, generated) for split in sorted(parts)}
+    splits = {
+        split: _with_tally(Part.join(parts.get(split, [])), split, generated)
+        for split in sorted({*parts, *generated.left_out})
+    }
     receipt = Receipt(
         chunk=index,
-        rows=generated.rows,
+        rows=generated.rows - sum(count for part in splits.values() for count in part.left_out.values()),
+        obeys=tuple(sorted(plan.deletions)),
         splits=splits,
         fits_float32=generated.fits_float32,
         made_from=plan.recipe(index),
@@ -50,7 +54,7 @@ def encode(
         raise CheckError(
             f"chunk {index}: expected the {counted(receipt.rows, 'row')} generated, found {found:,} in its shards."
         )
-    if row_sum != generated.row_sum:
+    if add_row_sums(row_sum, generated.left_out_sum) != generated.row_sum:
         raise CheckError(
             f"chunk {index}: expected the values that were generated, found others in the {counted(found, 'row')} of "
             "its shards. Nothing was published.",
@@ -64,4 +68,5 @@ def encode(
 def _with_tally(part: Part, split: str, tally: Tally) -> Part:
     """Return the part with what only the source knows: the digest of its values, and what rounding lost."""
     columns = {name: stats.model_copy(update={"loss": tally.losses.get(name)}) for name, stats in part.columns.items()}
-    return part.model_copy(update={"content": tally.contents[split], "columns": columns})
+    left_out = dict(sorted(tally.left_out.get(split, {}).items()))
+    return part.model_copy(update={"content": tally.contents[split], "columns": columns, "left_out": left_out})

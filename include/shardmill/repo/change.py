@@ -4,9 +4,11 @@ import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 
 from shardmill.metadata import paths
 from shardmill.metadata.card import About
+from shardmill.metadata.deletions import Deletion, Deletions
 from shardmill.metadata.head import Lineage, PartitionState, Summary
 from shardmill.metadata.input_lists import InputList
 from shardmill.metadata.log_records import Commit, Transition
@@ -32,6 +34,7 @@ class Change(ABC):
     allow_new_columns = True
     restored: str | None = None  # the earlier snapshot that its manifests come from
     about: About | None = None  # for the card
+    deletions: Deletions = MappingProxyType({})  # the rules that it adds
 
     @abstractmethod
     def at_primary(self, primary: Snapshot) -> Wanted:
@@ -60,6 +63,7 @@ class Change(ABC):
             input_lists=self.input_lists,
             restored=self.restored,
             about=self.about,
+            deletions=self.deletions,
         )
 
 
@@ -77,6 +81,7 @@ class Proposal:
     input_lists: Sequence[InputList] = ()  # any other that it names is at the destination, or at `source`
     tags: Mapping[str, str | None] = field(default_factory=dict)
     tagged: Sequence[Manifest] = ()  # those of a tagged snapshot that the head no longer has
+    deletions: Mapping[str, Deletion | None] = field(default_factory=dict)  # None lifts one
     restored: str | None = None
     source: Snapshot | None = None  # what it was copied from
     creates: bool = False  # make a dataset even if it is empty
@@ -205,5 +210,7 @@ def _loses_rows(change: Transition) -> bool:
 
 
 def _rows_only_in(state: PartitionState, other: PartitionState) -> int:
-    splits = state.summary.splits if state.summary else {}
-    return sum(split.rows for name, split in splits.items() if other.contents.get(name) != split.content)
+    """Two splits with the same content differ only in the rows that were left out."""
+    splits, theirs = (one.summary.splits if one.summary else {} for one in (state, other))
+    shared = {name: theirs[name].rows for name, split in splits.items() if other.contents.get(name) == split.content}
+    return sum(max(0, split.rows - shared.get(name, 0)) for name, split in splits.items())

@@ -97,10 +97,12 @@ def _prepare(base: Snapshot, decide: Callable[[Snapshot], Proposal]) -> tuple[Pr
     manifests = [manifest for manifest in proposal.manifests.values() if manifest]
     changes = _transitions(base, proposal)
     tags = {name: snapshot for name, snapshot in proposal.tags.items() if base.head.tags.get(name) != snapshot}
-    if not changes and not tags and (base.exists or not proposal.creates):
+    deletions = {name: rule for name, rule in proposal.deletions.items() if base.head.deletions.get(name) != rule}
+    if not changes and not tags and not deletions and (base.exists or not proposal.creates):
         return proposal, Update(base, None, b"", manifests, about=proposal.about, input_lists=input_lists)
 
-    head = base.head.changed({name: change.after for name, change in changes.items()}, schemas_of(manifests), tags)
+    states = {name: change.after for name, change in changes.items()}
+    head = base.head.changed(states, schemas_of(manifests), tags, deletions)
     replaced = [name for name, change in changes.items() if change.changes_manifest]
     record = Commit(
         operation=proposal.operation,
@@ -112,6 +114,7 @@ def _prepare(base: Snapshot, decide: Callable[[Snapshot], Proposal]) -> tuple[Pr
         number=_next_number(base.head),
         parent=base.head.commit,
         tags=tags,
+        deletions=deletions,
         removed=tuple(path for name in replaced for path in removed_shards(base, name, proposal.manifests[name])),
         restored=proposal.restored,
     )

@@ -93,6 +93,14 @@ class Destination(ABC):
         """List the files that a first publish would hide from readers."""
         return [entry.path for entry in snapshot.storage.entries()]
 
+    def other_configs(self) -> dict[str, "Destination | None"]:
+        """Return, by name, the datasets that share its history. None stands for one that shardmill did not write."""
+        return {}
+
+    def revision_name(self, tag: str) -> str:
+        """Return the name under which `show_tag` shows a tag."""
+        return tag
+
     def check_tag_is_free(self, name: str, snapshot: str) -> None:  # noqa: B027
         """Refuse a tag that `show_tag` could not show."""
 

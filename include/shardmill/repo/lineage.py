@@ -128,7 +128,19 @@ def compare(primary: Snapshot, replica: Snapshot) -> list[Difference]:
             "would double them. To make the two alike, drop them from one and then sync"
         )
         found.append(Difference(replica.location, text))
-    return found
+    is_plain_copy = not (primary_lags or slips or diverged or twins)
+    return found + _lacking_rules(replica, primary, is_plain_copy) + _lacking_rules(primary, replica, False)
+
+
+def _lacking_rules(ours: Snapshot, theirs: Snapshot, is_plain_copy: bool) -> list[Difference]:
+    """A sync gives the rules only to a copy that has no rows of its own."""
+    rules = sorted(theirs.head.deletions.keys() - ours.head.deletions.keys())
+    if not rules or not ours.exists:
+        return []
+    sync = shlex.join(["shardmill", "sync", str(theirs.location), str(ours.location)])
+    advice = f"`{sync}` brings it level" if is_plain_copy else "run that `delete` here too, or lift the rule there"
+    text = f"it lacks the rule {list_some(rules)}, by which {theirs.location} keeps deleted rows out; {advice}"
+    return [Difference(ours.location, text)]
 
 
 def _twins(first: Snapshot, second: Snapshot) -> list[str]:

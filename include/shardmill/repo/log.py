@@ -190,7 +190,8 @@ def rewind(log: Log, snapshot: str) -> Version:
     undone: list[Step] = []
     for step in log.steps():
         if step.snapshot == snapshot:
-            return Version(current.changed(states, schemas).at_commit(None), undone[::-1])
+            earlier = current.changed(states, schemas, deletions=dict.fromkeys(current.deletions))
+            return Version(earlier.at_commit(None), undone[::-1])
         states |= {name: transition.before for name, transition in step.partitions.items()}
         schemas |= step.schemas
         undone.append(step)

@@ -27,7 +27,8 @@ def check_removals(base: Snapshot, proposal: Proposal) -> None:
         lost = [
             split for split, content in before.contents.items() if not after or after.contents.get(split) != content
         ]
-        if proposal.origin is None and (lost or (after and not before.summary)):
+        has_fewer_rows = after and after.totals.rows < before.rows  # the same content, with some rows deleted
+        if proposal.origin is None and (lost or has_fewer_rows or (after and not before.summary)):
             raise _copy_refused(base, proposal, partition)
         if proposal.origin and lost:
             check_writer(base, partition, lost, proposal.origin)

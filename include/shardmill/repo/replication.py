@@ -37,6 +37,12 @@ class Copier:
     progress: Listener
     announce: bool = False  # leave a note before the first shard, so that `gc` leaves the staging alone
     copied: list[Shard] = field(default_factory=list)
+    has_begun: bool = False
+
+    def begin(self) -> None:
+        if self.announce and not self.has_begun:
+            self.target.write_note(Note(f"copy-{unique_id()}", "plan", int(time.time())))
+        self.has_begun = True
 
     def copy_missing(self, shards: Sequence[Shard], sources: Sequence[Storage], log: Log | None = None) -> None:
         """Each shard comes from the first source that has it. `log` is the target's, if it may once have had them."""
@@ -44,8 +50,8 @@ class Copier:
         missing = [shard for shard in shards if shard.path in faults]
         if not missing:
             return
-        if self.announce:
-            self.target.write_note(Note(f"copy-{unique_id()}", "plan", int(time.time())))
+        self.has_begun = False  # each round leaves a note, since `gc` may have removed the last
+        self.begin()
         done, total = 0, sum(shard.size for shard in missing)
         for shard in ordered_map(lambda one: self._copy(one, sources), missing, self.transfers, 8 * self.transfers):
             self.copied.append(shard)

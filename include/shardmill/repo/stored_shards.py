@@ -1,14 +1,20 @@
 """Finding, checking and downloading stored shards."""
 
-from collections.abc import Iterable, Sequence
+import io
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 import google_crc32c
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from shardmill.errors import CheckError, NotFoundError, disk_errors
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Shard
+from shardmill.parquet.decoding import decode_rows
 from shardmill.runtime.threads import ordered_map
 from shardmill.storage.interface import Entry, Storage, crc32c
 
@@ -86,3 +92,57 @@ def _download_rest(storage: Storage, shard: Shard, file: BinaryIO) -> str:
         file.write(block)
         checksum = google_crc32c.extend(checksum, block)
     return f"{checksum:08x}"
+
+
+@dataclass(frozen=True)
+class StoredShard:
+    """A shard, with the storages in which it is looked for in turn."""
+
+    path: str
+    size: int
+    sources: Sequence[Storage]
+    footer_length: int | None = None
+
+    @classmethod
+    def of(cls, shard: Shard, sources: Sequence[Storage]) -> Self:
+        return cls(shard.path, shard.size, sources, shard.footer[0])
+
+    def read(self, start: int, length: int) -> bytes:
+        for source in self.sources[:-1]:
+            with suppress(NotFoundError):
+                return read_shard(source, self.path, start, length)
+        return read_shard(self.sources[-1], self.path, start, length)
+
+    def footer(self) -> pq.FileMetaData:
+        length = self.footer_length or int.from_bytes(self.read(max(0, self.size - 8), 4), "little") + 8
+        return pq.read_metadata(pa.BufferReader(self.read(max(0, self.size - length), length)))
+
+    def tables(self, choose: Callable[[list[str]], Sequence[str]]) -> Iterator[pa.Table]:
+        """Fetch and decode only the columns that `choose` takes of those that the shard has."""
+        try:
+            file = pq.ParquetFile(
+                _ShardStream(self), metadata=self.footer(), pre_buffer=False, page_checksum_verification=True
+            )
+            columns = choose(file.schema_arrow.names)
+            for group in range(file.num_row_groups if columns else 0):
+                yield from decode_rows(file, group, columns, file.metadata.row_group(group).num_rows)
+        except (pa.ArrowException, OSError) as error:
+            raise CheckError(f"{self.sources[0].location}/{self.path} is damaged: {error}") from None
+
+
+class _ShardStream(io.RawIOBase):
+    """It reads nothing ahead, since pyarrow asks for a whole column of a row group at once."""
+
+    def __init__(self, shard: StoredShard) -> None:
+        self._shard, self._position = shard, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._shard.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        self._position += size
+        return self._shard.read(self._position - size, size)

@@ -17,6 +17,8 @@ from shardmill.names import short_hash
 from shardmill.repo.change import Change, Committed, Proposal, Result
 from shardmill.repo.commit import commit
 from shardmill.repo.destination import Destination
+from shardmill.repo.erasing.eraser import Eraser, after_erasing, check_copy
+from shardmill.repo.erasing.finder import RowFinder
 from shardmill.repo.guards import check_no_obstacles, check_proposal
 from shardmill.repo.lineage import descends_from, lineage_of_copy, succeeding
 from shardmill.repo.log import Log
@@ -25,10 +27,12 @@ from shardmill.repo.repair.mending import copy_head, mend_head, mend_log
 from shardmill.repo.replication import Choose, Copier, replicate
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.progress import Listener, Progress, log_progress
 from shardmill.runtime.scratch import scratch
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
+from shardmill.spec.keys import Tokens
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +46,12 @@ class Transaction:
     transfers: int = 8
     work: Path | None = None  # for shards on their way from one destination to another
     progress: Listener = log_progress
+    tokens: Tokens | None = None  # a spec's, for counting those of deleted rows
+
+    @cached_property
+    def finder(self) -> RowFinder:
+        """What is known of the shards that hold deleted rows."""
+        return RowFinder(self.progress)
 
     @property
     def primary(self) -> Destination:
@@ -59,13 +69,15 @@ class Transaction:
         self._check_no_obstacles(change.about)
         if change.adds_rows:
             self._check_audiences()
-        decided = commit(self.primary, self._staging(primary_key), partial(_decide, change, replicas))
+        with self._copier(primary_key, tidies_up=False) as copier:
+            eraser = Eraser(self.finder, copier, self.tokens)
+            decided = commit(self.primary, copier.target, partial(_decide, change, replicas, eraser))
         self._report(decided.after.location, [decided])
 
         results, copied, failures = {primary_key: [decided]}, [], []
-        only_drops = not any(decided.proposal.manifests.values())
+        only_removes = change.deletions or not any(decided.proposal.manifests.values())
         for key in replica_keys:  # one that fails does not hold up the others
-            if only_drops and self.destinations[key].is_unused():
+            if only_removes and self.destinations[key].is_unused():
                 continue
             try:
                 if key not in self.stagings and not replicas[key].exists:
@@ -135,7 +147,12 @@ class Transaction:
         folder: Path | None = None,
     ) -> Committed:
         with self._copier(key, folder) as copier:
-            results = replicate(self.destinations[key], read_source, partitions, choose, copier)
+            eraser = Eraser(self.finder, copier, self.tokens)
+
+            def choose_what_may_come(base: Snapshot, source: Snapshot) -> Proposal:
+                return eraser.clean_copy(base, source, choose(base, source))
+
+            results = replicate(self.destinations[key], read_source, partitions, choose_what_may_come, copier)
         self._report(self.destinations[key].location, results)
         return Committed({key: results}, copier.copied)
 
@@ -144,13 +161,17 @@ class Transaction:
         self.progress(Progress(f"{done} at {location}."))
 
     @contextmanager
-    def _copier(self, key: str, folder: Path | None = None) -> Iterator[Copier]:
-        """Give the means to stage shards at a destination, until they have been committed."""
+    def _copier(self, key: str, folder: Path | None = None, tidies_up: bool = True) -> Iterator[Copier]:
+        """Give the means to stage shards at a destination, until they have been committed.
+
+        With `tidies_up`, what an earlier copy has left there is removed even if this one has staged nothing.
+        """
         staging = self._staging(key)
         is_own = key not in self.stagings
         with scratch(self.work) as temporary:
-            yield Copier(staging, folder or temporary, self.transfers, self.progress, announce=is_own)
-        if is_own and (notes := staging.notes()):
+            copier = Copier(staging, folder or temporary, self.transfers, self.progress, announce=is_own)
+            yield copier
+        if is_own and (tidies_up or copier.has_begun) and (notes := staging.notes()):
             staging.discard(notes)
 
     def _staging(self, key: str) -> Staging:
@@ -176,9 +197,9 @@ class Transaction:
             return Snapshot(self.destinations[key].storage, EMPTY, None, exists=False)
 
 
-def _decide(change: Change, replicas: Mapping[str, Snapshot], primary: Snapshot) -> Proposal:
+def _decide(change: Change, replicas: Mapping[str, Snapshot], eraser: Eraser, primary: Snapshot) -> Proposal:
     """Decide at the primary, and try the decision on each replica. Those were read first, so none looks ahead."""
-    wanted = change.at_primary(primary)
+    wanted = eraser.clean(primary, change.at_primary(primary), change.deletions)
     check_proposal(primary, change.propose(wanted, {}))  # first, so that a refusal names the primary
     history = Log(primary)
     overruled: dict[str, list[PartitionState]] = {name: [] for name in wanted}
@@ -186,6 +207,7 @@ def _decide(change: Change, replicas: Mapping[str, Snapshot], primary: Snapshot)
         lagging = [name for name in wanted if _has_nothing_of_its_own(replica, history, name)]
         adapted = change.at_replica(replica, primary, wanted, lagging)
         check_proposal(replica, replace(change.propose(adapted, {}), source=primary))
+        check_copy(eraser.finder, replica, primary, adapted, [primary.storage, *eraser.copier.target.views()])
         for name, manifest in adapted.items():
             theirs = replica.head.state_of(name)
             is_known = theirs.id == primary.head.state_of(name).id or descends_from(history, name, theirs)
@@ -197,6 +219,9 @@ def _decide(change: Change, replicas: Mapping[str, Snapshot], primary: Snapshot)
     }
     if change.accepts:
         lineages = {name: _accepted(primary.head.state_of(name), overruled[name]) for name in wanted}
+    for name in wanted if change.deletions else ():
+        own = primary.head.state_of(name)
+        lineages[name] = own.lineage if own.manifest == _name(wanted[name]) else after_erasing(own)
     return change.propose(wanted, lineages)
 
 
@@ -253,8 +278,9 @@ def _name(manifest: Manifest | None) -> str | None:
 
 def _lagging(error: ShardmillError, change: Change, decided: Result, key: str) -> ShardmillError:
     done = {"drop": "dropped", "accept": "accepted", "restore": "restored"}.get(change.operation, "published")
+    partitions = list_some(list(decided.proposal.manifests))
+    what = "the rows are deleted" if change.deletions else f"partition {partitions} is {done}"
     error.args = (
-        f"partition {list_some(list(decided.proposal.manifests))} is {done} at {decided.after.location} but not at "
-        f"destination `{key}`: {error} Running again brings it level.",
+        f"{what} at {decided.after.location} but not at destination `{key}`: {error} Running again brings it level.",
     )
     return error

@@ -42,6 +42,8 @@ _creating = threading.Lock()
 
 
 class GcsStorage(ObjectStorage):
+    keeps_deleted_files = "the bucket's soft-deleted objects (7 days by default) and earlier versions of objects"
+
     def __init__(self, location: Location, credentials: Credentials) -> None:
         self.location = location
         self._client = GcsClient(location, credentials)

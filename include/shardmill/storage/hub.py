@@ -5,8 +5,9 @@ import math
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -65,6 +66,11 @@ class HubStorage(BranchingStorage):
         whole = copy.copy(self)
         whole.location = self.location.root
         return whole
+
+    def of_config(self, name: str) -> Self:
+        folder = copy.copy(self)
+        folder.location = replace(self.location, path=name)
+        return folder
 
     def link(self) -> str:
         page = f"{self.client.api.endpoint}/datasets/{self.location.container}"
@@ -224,6 +230,19 @@ class HubStorage(BranchingStorage):
     def delete_tag(self, name: str) -> None:
         with suppress(NotFoundError):
             self.client.call(f"deleting tag {name}", lambda: self.client.api.delete_tag(**self.client.repo, tag=name))
+
+    def destroy(self, sha256s: Collection[str]) -> None:
+        api, repo = self.client.api, self.client.repo
+
+        def request() -> None:
+            files = [file for file in api.list_lfs_files(**repo) if file.file_oid in sha256s]
+            api.permanently_delete_lfs_files(**repo, lfs_files=files, rewrite_history=False)
+
+        self.client.call("destroying files", request, _PATIENCE)
+
+    def squash(self) -> None:
+        api, repo = self.client.api, self.client.repo
+        self.client.call("squashing the history", lambda: api.super_squash_history(**repo), _PATIENCE)
 
     def _in_repo(self, path: str) -> str:
         """All the configs of a repo share the card at its root."""

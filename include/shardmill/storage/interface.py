@@ -1,7 +1,7 @@
 """What every storage provides, and the two ways in which one can be written."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -38,6 +38,7 @@ class Storage(ABC):
 
     family: ClassVar[Literal["objects", "branches"]]  # the two ways in which a storage can be written
     why_files_expire: ClassVar[str]  # for a message about a snapshot whose files have gone
+    keeps_deleted_files = "backups and snapshots of the disk"  # where a file may last after it has been deleted
 
     location: Location
     revision: str | None = None  # set on a storage that is pinned to one moment
@@ -223,6 +224,18 @@ class BranchingStorage(Storage):
     @abstractmethod
     def root(self) -> Self:
         """Return the storage of the whole repo, of which this may be one folder."""
+
+    @abstractmethod
+    def of_config(self, name: str) -> Self:
+        """Return the storage of one folder at the repo's root."""
+
+    @abstractmethod
+    def destroy(self, sha256s: Collection[str]) -> None:
+        """Remove the content of large files from every revision that has them, for good."""
+
+    @abstractmethod
+    def squash(self) -> None:
+        """Make the main branch one commit. Earlier revisions last only where a tag or another branch leads to them."""
 
 
 def crc32c(file: BinaryIO) -> int:

@@ -3,9 +3,10 @@
 import re
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from shardmill.compat import format1
-from shardmill.errors import DiskFullError, StoreError
+from shardmill.errors import DamagedError, DiskFullError, ExpiredError, StoreError
 from shardmill.metadata import paths
 from shardmill.metadata.head import files_name
 from shardmill.metadata.log_records import Commit
@@ -13,7 +14,7 @@ from shardmill.metadata.paths import Note
 from shardmill.metadata.records import Record
 from shardmill.names import PARTITION
 from shardmill.repo.destination import Destination
-from shardmill.repo.log import Log, pending_commits
+from shardmill.repo.log import Log, pending_commits, rewind
 from shardmill.repo.snapshot import Snapshot, read_manifest
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
@@ -38,6 +39,7 @@ class Collected(Record):
     files: tuple[str, ...]
     bytes: int
     unknown: tuple[str, ...] = ()  # files that shardmill does not know to be its own, and so has left
+    kept_by_tags: dict[str, int] = {}  # by tag, the bytes of replaced shards that it keeps
     postponed: str | None = None  # why no shard or manifest was considered
 
     def added_to(self, earlier: "Collected") -> "Collected":
@@ -71,9 +73,9 @@ def _remove_garbage(destination: Destination, cutoff: float, has_dataset: bool, 
     runs = _notes_by_run(destination, dry_run)
     if not has_dataset and not runs and not files:
         raise destination.no_dataset()
-    garbage = _garbage(destination, files, cutoff) if files else []
+    garbage = find_garbage(destination, files, cutoff) if files else []
     if not dry_run:
-        garbage = destination.sweep(garbage, look_again=lambda: _garbage(destination, files, cutoff))
+        garbage = destination.sweep(garbage, look_again=lambda: find_garbage(destination, files, cutoff))
     dead = {run: notes for run, notes in runs.items() if not _is_live(notes, cutoff)}
     if not dry_run:
         parallel_map(lambda run: destination.staging(run).discard(dead[run]), dead)
@@ -82,6 +84,7 @@ def _remove_garbage(destination: Destination, cutoff: float, has_dataset: bool, 
     return Collected(
         postponed=_reason_to_wait(_partitions_in_work(runs, cutoff), Log(snapshot), cutoff) if waits else None,
         runs=tuple(dead),
+        kept_by_tags=_kept_by_tags(Log(snapshot), files),
         files=tuple(entry.path for entry in garbage),
         bytes=sum(entry.size for entry in garbage),
         unknown=(*_unknown_data(snapshot), *(entry.path for entry in files if _is_unknown(entry.path))),
@@ -107,7 +110,7 @@ def _partitions_in_work(runs: Mapping[str, Sequence[Note]], cutoff: float) -> se
     return {paths.partition_of_run(run) for run, notes in runs.items() if _is_live(notes, cutoff)}
 
 
-def _garbage(destination: Destination, files: Sequence[Entry], cutoff: float) -> list[Entry]:
+def find_garbage(destination: Destination, files: Sequence[Entry], cutoff: float) -> list[Entry]:
     """Return those of the listed files that nothing needs. What is read here is read in the order of its life."""
     in_work = _partitions_in_work(_notes_by_run(destination, dry_run=True), cutoff)
     pending = pending_commits(destination.storage)
@@ -162,6 +165,19 @@ def _needed_manifests(log: Log, pending: Sequence[Commit], cutoff: float) -> set
             "which files that needs, and has removed nothing. Delete the tag to go on."
         )
     return {(name, manifest) for name, manifest in needed if manifest}
+
+
+def _kept_by_tags(log: Log, files: Sequence[Entry]) -> dict[str, int]:
+    head, storage = log.snapshot.head, log.snapshot.storage
+    sizes = {entry.path: entry.size for entry in files}
+    kept = {}
+    for tag, snapshot in head.tags.items() if files else ():
+        with suppress(ExpiredError, DamagedError):  # `verify` says so
+            earlier = rewind(log, snapshot).head
+            replaced = [name for name in earlier.partitions if earlier.manifest_of(name) != head.manifest_of(name)]
+            manifests = filter(None, (read_manifest(storage, name, earlier.manifest_of(name)) for name in replaced))
+            kept[tag] = sum(sizes.get(paths.held(shard.path), 0) for one in manifests for shard in one.shards)
+    return {tag: size for tag, size in kept.items() if size}
 
 
 def _reason_to_wait(in_work: set[str], log: Log, cutoff: float) -> str | None:

@@ -91,7 +91,8 @@ def diff(log: Log, before: Reference, after: Reference | None) -> Diff:
         if not change.changes_manifest:
             continue
         if change.before.summary and change.after.summary:
-            kind = "rewritten" if change.before.contents == change.after.contents else "replaced"
+            is_same = (change.before.contents, change.before.rows) == (change.after.contents, change.after.rows)
+            kind = "rewritten" if is_same else "replaced"
         else:
             kind = "added" if change.after.summary else "removed"
         partitions[name] = PartitionDiff(change=kind, old_rows=change.before.rows, new_rows=change.after.rows)
@@ -118,6 +119,8 @@ def _note(step: Step) -> str:
         return ", ".join(
             f"{name} on {snapshot}" if snapshot else f"{name} deleted" for name, snapshot in step.tags.items()
         )
+    if isinstance(step, Commit) and step.operation in ("delete", "lift"):
+        return ", ".join(f"rule {name}" for name in step.deletions)
     if step.operation == "accept":
         return f"partition {', '.join(step.partitions)}"
     specs = sorted({change.after.lineage.spec for change in step.partitions.values() if change.after.lineage.spec})
@@ -206,6 +209,7 @@ class Restored(Record):
     partitions: tuple[str, ...]  # those that it changed at the primary
     rows: int  # in the whole dataset afterwards
     copied_shards: int  # to replicas that lacked them
+    left_out: int = 0  # rows of that snapshot which have been deleted since
     replaced: tuple[Replacement, ...]
 
     def __str__(self) -> str:
@@ -214,7 +218,8 @@ class Restored(Record):
         else:
             summary = f"Nothing differs from snapshot {self.restored}."
         now = f"The dataset has {counted(self.rows, 'row')}, in snapshot {self.snapshot}."
-        return "\n".join([f"{summary} {now}", *map(str, self.replaced)])
+        left_out = [f"Left out {counted(self.left_out, 'row')} that the dataset has deleted."] if self.left_out else []
+        return "\n".join([f"{summary} {now}", *left_out, *map(str, self.replaced)])
 
 
 class Restore(Change):
@@ -264,6 +269,7 @@ def restore(
     committed = transaction.commit(Restore(earlier, partitions))
     changes = committed.primary.transitions
     gained_rows = sum(change.after.rows - change.before.rows for change in changes.values())
+    proposal = committed.primary.proposal
     return Restored(
         restored=earlier.snapshot,
         snapshot=committed.primary.snapshot,
@@ -271,5 +277,6 @@ def restore(
         partitions=tuple(changes),
         rows=committed.primary.before.head.totals.rows + gained_rows,
         copied_shards=len(committed.copied),
+        left_out=sum(earlier.state_of(name).rows - proposal.state_of(name).rows for name in proposal.manifests),
         replaced=tuple(replacements(committed.all, spec_file)),
     )

@@ -46,6 +46,7 @@ class Repo:
     tags: dict = field(default_factory=dict)
     log: list = field(default_factory=list)  # the branch of each commit
     lfs: dict = field(default_factory=dict)
+    destroyed: set = field(default_factory=set)  # the SHA-256 of LFS files that commits may still point to
     origins: dict = field(default_factory=dict)  # from a commit's id to its parent and its time
 
     def files(self, branch="main"):
@@ -59,10 +60,14 @@ class Repo:
         return sha
 
     def squash(self):
-        """As `super_squash_history` does: main becomes one commit, and its earlier ones cannot be read again."""
+        """As `super_squash_history` does: main becomes one commit. Others last if a branch or a tag leads to them."""
         files = self.commits[self.branches.pop("main")]
-        before = self._objects()
-        self.commits = {sha: self.commits[sha] for sha in self.branches.values()}
+        before, kept = self._objects(), set()
+        for sha in (*self.branches.values(), *self.tags.values()):
+            while sha:
+                kept.add(sha)
+                sha = self.origins[sha][0]
+        self.commits = {sha: self.commits[sha] for sha in kept}
         self.add_commit("main", files)
         self.lfs = {oid: file for oid, file in self.lfs.items() if oid not in before - self._objects()}
 
@@ -184,6 +189,31 @@ class HubServer(Server, XetRoutes):
             raise Refusal(409, "Tag reference exists already")
         else:
             repo.tags[request.json()["tag"]] = sha
+        return {}
+
+    @route("POST", f"{API}/super-squash/main")
+    def super_squash(self, request, name):
+        self._repo(request, name, writing=True).squash()
+        return {}
+
+    @route("GET", f"{API}/lfs-files")
+    def lfs_files(self, request, name):
+        repo = self._repo(request, name, writing=True)
+        named = {file.sha256: (path, file) for files in repo.commits.values() for path, file in files.items()}
+        time = "2026-01-05T00:00:00.000Z"
+        return [
+            {"fileOid": sha256, "filename": path, "oid": file.oid, "pushedAt": time, "size": len(file.data)}
+            for sha256, (path, file) in named.items()
+            if sha256 in repo.lfs
+        ]
+
+    @route("POST", f"{API}/lfs-files/batch")
+    def destroy(self, request, name):
+        repo, asked = self._repo(request, name, writing=True), request.json()["deletions"]
+        if asked["rewriteHistory"]:
+            raise Refusal(501, "Rewriting the history is not imitated.")
+        repo.destroyed |= set(asked["sha"])
+        repo.lfs = {oid: file for oid, file in repo.lfs.items() if oid not in asked["sha"]}
         return {}
 
     @route("GET", f"{API}/commits/([^/]+)")
@@ -329,7 +359,8 @@ class HubServer(Server, XetRoutes):
         # An LFS file is served by another host, to which clients do not send their token.
         location = f"{self.url.replace('127.0.0.1', 'localhost')}/storage/{name}/{file.sha256}?{SIGNATURE}"
         location += f"&Expires={self.clock + 3600}"
-        self.repos[name].lfs.setdefault(file.sha256, file)
+        if file.sha256 not in self.repos[name].destroyed:
+            self.repos[name].lfs.setdefault(file.sha256, file)
         return Reply(
             302,
             b"",

@@ -8,7 +8,7 @@ from pathlib import Path
 from time import monotonic
 
 from shardmill.errors import ConflictError, NotFoundError, RepoMissingError, SpecError
-from shardmill.locations import Location
+from shardmill.locations import DEFAULT_CONFIG, Location
 from shardmill.metadata import paths
 from shardmill.metadata.card import card_entries, parse_card, render_card
 from shardmill.metadata.log_records import Commit
@@ -53,8 +53,21 @@ class BranchingDestination(Destination):
         folders = tuple(f"{config}/" for config in configs_among(files))
         return [path for path in files if not path.startswith(folders)]
 
+    def other_configs(self) -> dict[str, Destination | None]:
+        whole = self.storage.root().latest()
+        files = [entry.path for entry in whole.entries()]
+        keys, _ = parse_card(whole.read_if_there(paths.CARD), self.location)
+        found: dict[str, Destination | None] = {
+            str(entry.get("config_name", DEFAULT_CONFIG)): None for entry in card_entries(keys, "configs")
+        }
+        found |= {name: BranchingDestination(self.storage.of_config(name), None) for name in configs_among(files)}
+        if paths.HEAD in files:
+            found[DEFAULT_CONFIG] = BranchingDestination(self.storage.root(), None)
+        found.pop(self.location.config or DEFAULT_CONFIG, None)
+        return found
+
     def check_tag_is_free(self, name: str, snapshot: str) -> None:
-        name = self._revision_name(name)
+        name = self.revision_name(name)
         revision = self.storage.tags().get(name)
         is_taken = revision and read_snapshot(self.storage.at(revision)).head.snapshot != snapshot
         if is_taken or name in self.storage.branches():
@@ -68,15 +81,15 @@ class BranchingDestination(Destination):
         revision = later_steps[0].revision if later_steps else current.storage.revision
         if not revision or not read_snapshot(self.storage.at(revision)).exists:  # it has been squashed
             return None
-        self.storage.create_tag(self._revision_name(name), revision)
-        return self._revision_name(name)
+        self.storage.create_tag(self.revision_name(name), revision)
+        return self.revision_name(name)
 
     def hide_tag(self, name: str, snapshot: str) -> None:
-        revision = self.storage.tags().get(self._revision_name(name))
+        revision = self.storage.tags().get(self.revision_name(name))
         if revision and read_snapshot(self.storage.at(revision)).head.snapshot == snapshot:
-            self.storage.delete_tag(self._revision_name(name))
+            self.storage.delete_tag(self.revision_name(name))
 
-    def _revision_name(self, tag: str) -> str:
+    def revision_name(self, tag: str) -> str:
         return f"{self.location.config}-{tag}" if self.location.config else tag
 
     def write(self, update: Update, staging: Staging) -> None:
@@ -115,6 +128,10 @@ def _branch_prefix(location: Location) -> str:
 def _message(commit: Commit | None) -> str:
     if commit is None:
         return "Mend the dataset's files"
+    if commit.operation in ("delete", "lift"):
+        return (
+            f"{'Delete rows by' if commit.operation == 'delete' else 'Lift'} rule {list_some(list(commit.deletions))}"
+        )
     return f"{commit.operation.capitalize()} {list_some([*commit.partitions, *commit.tags]) or 'the dataset'}"
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from shardmill.compat.format1 import Format1
 from shardmill.errors import StoreError
 from shardmill.metadata import paths
+from shardmill.metadata.deletions import Deletion
 from shardmill.metadata.head import EMPTY, Head, PartitionState, Summary, files_name
 from shardmill.metadata.log_records import Commit
 from shardmill.metadata.manifest import Manifest
@@ -91,6 +92,13 @@ class LostHead:
             if commit.number not in decided:
                 tags |= {name: snapshot for name, snapshot in commit.tags.items() if not tags.get(name)}
         return tags
+
+    def deletions(self, landed: Commit | None) -> dict[str, Deletion | None]:
+        """Return the rules that the commits which are known to have landed have set or lifted."""
+        deletions: dict[str, Deletion | None] = {}
+        for commit in [*self._salvage.commits, *filter(None, [landed])]:
+            deletions |= {**(commit.base or EMPTY).deletions, **commit.deletions}
+        return deletions
 
     def _was_prepared(self, head: Head) -> bool:
         """Whether the commit that leads to a head has stored its manifests, which it does before it lands."""

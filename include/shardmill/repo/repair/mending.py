@@ -39,11 +39,12 @@ def mend_head(destination: Destination, staging: Staging, choice: str | None = N
         head, base = option.head, option.base
         changed = [name for name in head.partitions if head.manifest_of(name) != base.manifest_of(name)]
         manifests = list(filter(None, (salvage.manifest_of(head, name) for name in changed)))
-        _commit_head(destination, staging, salvage, option, lost.tags(option.pending), manifests)
+        _commit_head(destination, staging, salvage, option, lost, manifests)
         source = "its log" if base.commit else "the shards in data/"
         done = f"rebuilt its head from {source}, with {counted(len(head.partitions), 'partition')}"
         has_every_record = head is base and base.commit and len(salvage.commits) >= salvage.last_number
-        return done if has_every_record else f"{done}; if a lost record set or deleted a tag, do that again"
+        doubt = "if a lost record set or deleted a tag, or was of a `delete`, do that again"
+        return done if has_every_record else f"{done}; {doubt}"
 
     done = retry(attempt, conflicts=True)
     return done and "; ".join(filter(None, [done, mend_log(destination, staging)]))
@@ -72,7 +73,7 @@ def copy_head(destination: Destination, source: Snapshot, copier: Copier) -> Non
                 raise
         copier.copy_missing(shards, [source.storage])
         head = source.head.changed({}, tags=dict.fromkeys(source.head.tags))
-        _commit_head(destination, copier.target, salvage, Option(head, lost.certain), lost.tags(None), manifests)
+        _commit_head(destination, copier.target, salvage, Option(head, lost.certain), lost, manifests)
 
     retry(attempt, conflicts=True)
     mend_log(destination, copier.target)
@@ -103,11 +104,12 @@ def _commit_head(
     staging: Staging,
     salvage: Salvage,
     option: Option,
-    tags: dict[str, str | None],
+    lost_head: LostHead,
     manifests: Sequence[Manifest],
 ) -> None:
     """Put an option in the place of the damaged head. If its base names no commit, a new log starts."""
-    head = option.head.changed({}, tags=tags).at_commit(None)
+    tags, deletions = lost_head.tags(option.pending), lost_head.deletions(option.pending)
+    head = option.head.changed({}, tags=tags, deletions=deletions).at_commit(None)
     parent = option.base.commit
     base = option.base if parent else head
     before_the_log = Format1(salvage.storage, head)
@@ -128,6 +130,7 @@ def _commit_head(
         number=1 + max(salvage.last_number, parent.number if parent else 0),
         parent=parent,
         tags=salvage.tags_of_record(head),
+        deletions=salvage.deletions_of_record(head),
         removed=salvage.removed_between(base, head),
         base=None if parent else base,
         earlier=tuple(earlier),
@@ -191,6 +194,7 @@ def _stand_ins(salvage: Salvage) -> Iterator[Commit]:
             number=gap.last.number,
             parent=gap.before.commit,
             tags=salvage.tags_of_record(head),  # later commits set or delete theirs again
+            deletions=salvage.deletions_of_record(head),
             removed=salvage.removed_between(gap.before, gap.after),
             earlier=detours,
             replaces=gap.last.name,

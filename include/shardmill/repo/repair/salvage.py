@@ -12,6 +12,7 @@ from pathlib import PurePosixPath
 
 from shardmill.errors import DamagedError
 from shardmill.metadata import paths
+from shardmill.metadata.deletions import Deletion
 from shardmill.metadata.head import EMPTY, FORMAT, Head, PartitionState, Summary, files_name, schemas_of
 from shardmill.metadata.log_records import Commit, Step, changed_schemas, transitions
 from shardmill.metadata.manifest import Manifest
@@ -123,6 +124,10 @@ class Salvage:
     def tags_of_record(self, head: Head) -> dict[str, str | None]:
         """Return the `tags` of a record that leaves just this head's tags, whatever the earlier records have set."""
         return {name: None for commit in self.commits for name in commit.tags} | head.tags
+
+    def deletions_of_record(self, head: Head) -> dict[str, Deletion | None]:
+        """Return the same for its rules."""
+        return {name: None for commit in self.commits for name in commit.deletions} | head.deletions
 
     def removed_between(self, before: Head, after: Head) -> tuple[str, ...]:
         """Return the shards that `after` lacks, of those that `before` has and the published ones in `data/`."""

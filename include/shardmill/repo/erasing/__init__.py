@@ -1,0 +1,1 @@
+"""Keeping deleted rows out of a dataset: finding them in shards, and rewriting those shards without them."""

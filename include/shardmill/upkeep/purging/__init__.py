@@ -1,0 +1,1 @@
+"""Destroying every stored copy of deleted rows."""

@@ -1,0 +1,399 @@
+import io
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import shardmill
+from shardmill import Repository, ShardmillError
+from shardmill.metadata.profile import profile_column
+from shardmill.repo.stored_shards import StoredShard
+from tests.support.faults import Outage, before_first_write
+from tests.support.places import Bucket, Repo, load_dataset
+from tests.support.projects import ids, opened
+from tests.support.tokenizer import TOKENIZER
+
+DAY, NEXT = "2026-01-05", "2026-01-06"
+GONE = "writer-three"
+AUTHORS = ["writer-zero", "writer-one", "writer-two", GONE, "writer-four"]
+BY_ID = {"splits": {"train": 0.7, "test": 0.3}, "split_by": "id"}
+
+
+def row(number):
+    author = AUTHORS[number % 5]
+    return {"id": number, "author": author, "text": f"{author} " * (1 + number % 7), "x": [number / 2, -number]}
+
+
+def rows(numbers):
+    return pa.Table.from_pylist([row(number) for number in numbers]).to_pydict()
+
+
+def stored(place, **options):
+    splits = Repository(place.location).inspect(**options).splits
+    tables = (shardmill.load(place.location, split, **options).to_table() for split in splits)
+    return sorted((one for table in tables for one in table.to_pylist()), key=lambda one: one["id"])
+
+
+def without(numbers):
+    return [row(number) for number in numbers if row(number)["author"] != GONE]
+
+
+def everything_at(place):
+    """Every file's bytes, and each decoded if it is Parquet. On the Hub, those of every revision."""
+    files = list(place.files().values())
+    if isinstance(place, Repo):
+        files = [file.data for file in place.repo.lfs.values()]
+        files += [file.data for tree in place.repo.commits.values() for file in tree.values() if not file.sha256]
+    decoded = [str(pq.read_table(io.BytesIO(data)).to_pylist()).encode() for data in files if data[:4] == b"PAR1"]
+    return b"".join([*files, *decoded])
+
+
+def head_of(place):
+    return opened(place.location).current_snapshot().head
+
+
+def test_rows_go_from_every_split_and_partition_and_only_their_shards_are_rewritten(project, place):
+    replica = place.another()
+    project.spec(place, replica, chunks=2, **BY_ID).run(DAY, rows(range(50)), rows([50, 51, 52]))
+    project.run(NEXT, rows(range(60, 90)), rows([90]))
+    splits = {split: ids(place, split) for split in ("train", "test")}
+    untouched = {path for path in place.shards() if "/00001" in path}
+
+    deleted = Repository(project.path).delete("author", [GONE, "nobody"], reason="a request")
+    assert deleted.rows == {place.location: 16, replica.location: 16}
+    assert (deleted.partitions, deleted.unmatched) == ((DAY, NEXT), 1)
+    for one in (place, replica):
+        assert stored(one) == without([*range(53), *range(60, 91)])
+        assert [entry.operation for entry in Repository(one.location).log()] == ["delete", "run", "run"]
+        assert untouched < set(one.shards()) and sorted(one.globbed()) == [kept["id"] for kept in stored(one)]
+    assert all(ids(place, split) == [n for n in before if n % 5 != 3] for split, before in splits.items())
+    assert Repository(project.path).verify(deep=True).ok and head_of(place).snapshot == head_of(replica).snapshot
+    assert GONE.encode() not in place.files()["_shardmill/head.json"]
+
+
+def test_rounding_marks_profiles_sizes_and_tokens_stay_true(project, folder):
+    (project.folder / "tokenizer.json").write_text(json.dumps(TOKENIZER))
+    keys = {"columns": {"x": {"dtype": "float32", "shape": [2], "keep_bits": 3}}, "compatibility": "portable"}
+    project.spec(folder, chunks=3, tokens={"tokenizer": "tokenizer.json"}, **keys)
+    project.run(DAY, rows(range(3, 40)), rows([41, 42]), rows([43, 44, 998]))  # the first and the last id will go
+    before = head_of(folder)
+    Repository(project.path).delete("author", GONE)
+
+    part = opened(folder.location).current_snapshot().manifest(DAY).splits["train"]
+    table = shardmill.load(folder.location).to_table()
+    for name, stats in part.columns.items():
+        expected = profile_column(table[name].combine_chunks())
+        assert stats.profile.model_dump(exclude={"fields"}) == pytest.approx(expected.model_dump(exclude={"fields"}))
+        assert all(encoding.startswith(("plain", "dictionary")) for encoding in stats.encodings)
+    assert (part.columns["id"].profile.min, part.columns["id"].profile.max, part.columns["id"].raw) == (4, 44, 8 * 32)
+    footers = [pq.read_metadata(io.BytesIO(folder.files()[shard.path])) for shard in part.shards]
+    assert part.columns["id"].stored == sum(one.row_group(0).column(0).total_compressed_size for one in footers)
+    assert part.tokens.count == sum(3 * len(text.split()) for text in table["text"].to_pylist())
+    assert head_of(folder).losses == before.losses != {} and Repository(project.path).status().ok
+
+
+def test_tokens_become_unknown_where_the_tokenizer_is_not_at_hand(project, folder):
+    (project.folder / "tokenizer.json").write_text(json.dumps(TOKENIZER))
+    project.spec(folder, tokens={"tokenizer": "tokenizer.json"}).run(DAY, rows(range(10)))
+    Repository(folder.location).delete("author", GONE)
+    assert head_of(folder).totals.tokens is None
+
+
+def test_a_split_or_a_whole_partition_may_be_emptied(place):
+    shardmill.push(rows([1, 2]), place.location, "a")
+    shardmill.push(rows([3, 8]), place.location, "a", split="test")
+    shardmill.push(rows([13]), place.location, "b")
+    Repository(place.location).delete("author", GONE)
+    assert stored(place) == without([1, 2])
+    assert isinstance(place, Bucket) or list(load_dataset(place)) == ["train"]
+    assert shardmill.push(rows([3, 8]), place.location, "a", split="test").left_out == 2
+    assert shardmill.push(rows([13]), place.location, "b").left_out == 1
+    assert stored(place) == without([1, 2]) and Repository(place.location).verify(deep=True).ok
+
+
+@pytest.mark.parametrize("keys", [BY_ID, {"splits": BY_ID["splits"]}, {**BY_ID, "incremental": True}])
+def test_runs_leave_such_rows_out_and_a_rerun_changes_nothing(project, folder, keys):
+    project.spec(folder, chunks=2, **keys).run(DAY, rows(range(40)), rows([43]))
+    Repository(project.path).delete("author", GONE)
+    project.calls()
+    again = project.run(DAY)
+    assert (again.changed, again.left_out, again.rows) == (False, 9, 32)
+    assert project.calls() == ([] if "incremental" in keys else [0, 1])
+    assert "Left out 2 rows that the dataset has deleted." in str(project.run(NEXT, rows(range(50, 58)), rows([58])))
+    assert stored(folder) == without([*range(40), *range(50, 59)]) and Repository(project.path).verify(deep=True).ok
+
+
+def test_a_push_of_the_same_files_changes_nothing_and_new_ones_lose_such_rows(folder, tmp_path):
+    for name, numbers in {"old": range(10), "new": range(10, 20)}.items():
+        pq.write_table(pa.table(rows(numbers)), tmp_path / f"{name}.parquet")
+    shardmill.push(tmp_path / "old.parquet", folder.location)
+    Repository(folder.location).delete("author", GONE)
+    assert not shardmill.push(tmp_path / "old.parquet", folder.location).changed
+    assert shardmill.push(tmp_path / "new.parquet", folder.location).left_out == 2
+    assert stored(folder) == without(range(20))
+
+
+def test_a_run_that_was_planned_before_the_delete_obeys_it(project, place):
+    from shardmill.pipeline.local import complete
+
+    replica = place.another()
+    project.spec(place, replica).run(DAY, rows(range(5)))
+    run = project.upstream(NEXT, rows(range(5, 15))).planned(NEXT)
+    Repository(project.path).delete("author", GONE)
+    assert complete(run).left_out == 2
+    assert stored(place) == stored(replica) == without(range(15))
+
+
+def test_a_delete_that_loses_a_race_takes_the_new_rows_too(folder, monkeypatch):
+    shardmill.push(rows(range(5)), folder.location, "a")
+    before_first_write(
+        folder, monkeypatch, "head.json", lambda: shardmill.push(rows(range(5, 10)), folder.location, "b")
+    )
+    assert Repository(folder.location).delete("author", GONE).partitions == ("a", "b")
+    assert stored(folder) == without(range(10))
+
+
+def test_a_restore_and_a_sync_cannot_bring_them_back(cli, place):
+    backup = place.another()
+    first = shardmill.push(rows(range(10)), place.location, "a").snapshot
+    Repository(place.location).sync(backup.location)
+    shardmill.push(rows(range(20, 30)), backup.location, "b")
+    shardmill.push(rows(range(10, 20)), place.location, "a", replace=True)
+    repository = Repository(place.location)
+    repository.delete("author", GONE)
+
+    assert repository.restore(first).left_out == 2 and stored(place) == without(range(10))
+    for options in ([], ["--partition", "a"]):
+        assert "Run the same `delete` on" in cli.error("sync", backup.location, place.location, *options)
+    assert stored(place) == without(range(10))
+    Repository(backup.location).delete("author", GONE)
+    Repository(backup.location).sync(place.location, "b")
+    assert stored(place) == without([*range(10), *range(20, 30)])
+
+
+def test_a_plain_copy_gets_the_rule_and_one_with_rows_of_its_own_is_told(cli, folder):
+    copy, other = folder.another(), folder.another()
+    shardmill.push(rows(range(10)), [folder.location, copy.location, other.location], "a")
+    shardmill.push(rows([13]), other.location, "own")
+    rule = Repository(folder.location).delete("author", GONE).rule
+    cli.follow("".join(Repository([folder.location, copy.location]).verify().problems))
+    Repository(folder.location).sync(other.location)
+    assert list(head_of(copy).deletions) == [rule] and stored(copy) == without(range(10))
+    assert stored(other) == [*without(range(10)), row(13)]
+    both = Repository([folder.location, other.location])
+    assert any(f"it lacks the rule {rule}" in problem for problem in both.verify().problems)
+    assert both.delete("author", GONE).rule == rule and stored(other) == without(range(10))
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_a_rule_is_listed_and_lifted_and_the_delete_undone(cli, project, place, incremental):
+    project.spec(place, place.another(), incremental=incremental).run(DAY, rows(range(10)))
+    project.run(NEXT, rows(range(10, 20)))
+    said = cli("delete", project.path, "--column", "author", "--value", GONE, "--reason", "a request").out
+    (rule,) = cli.json("delete", project.path)["rules"]
+    assert (rule["column"], rule["values"], rule["reason"]) == ("author", 1, "a request")
+    project.run("2026-01-07", rows(range(20, 30)))
+    assert cli.follow(said) == 2 and cli("delete", project.path).out == "No rules.\n"
+    assert project.run("2026-01-07").left_out == 0
+    assert stored(place) == [row(number) for number in range(30)] and Repository(project.path).verify().ok
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("after_applying", [False, True])
+def test_a_purge_that_is_cut_short_at_any_step_is_finished_by_running_it_again(place, monkeypatch, after_applying):
+    monkeypatch.setenv("SHARDMILL_RETRY_WAIT", "0")
+    for step in range(after_applying, 1000, 23 if place.server else 2):
+        places = [place.another(), place.another()]
+        locations = [one.location for one in places]
+        shardmill.push(rows(range(10)), locations, "a")
+        with monkeypatch.context() as patches:
+            outage = Outage(places[0], patches)
+            outage.begin(step, after_applying)
+            try:
+                Repository(locations).delete("author", GONE, purge=True)
+                is_done = True
+            except ShardmillError:
+                is_done = False
+            outage.end()
+        Repository(locations).delete("author", GONE, purge=True)
+        assert all(stored(one) == without(range(10)) and GONE.encode() not in everything_at(one) for one in places)
+        assert Repository(locations).verify().ok and len(Repository(locations).deletions()) == 1
+        if is_done:
+            break
+    assert 5 < step < 999
+
+
+def test_after_a_purge_no_file_has_such_a_row_nor_after_a_backfill_a_restore_and_a_sync(cli, project, folder, gcs, hub):
+    places = [folder, gcs, hub]
+    project.spec(*places, chunks=2, **BY_ID)
+    repository = Repository(project.path)
+    clean = project.run("2026-01-04", rows([1, 2]), rows([4])).snapshot
+    repository.tag("clean")
+    project.run(DAY, rows(range(10, 30)), rows([30]))
+    repository.tag("v1")
+    last = project.run(DAY, rows(range(30, 50)), rows([50])).snapshot
+    with pytest.raises(ShardmillError):
+        project.upstream(NEXT, rows(range(60, 70)), rows([70]), fail_at=1).run(NEXT)
+    backup = folder.another()
+    repository.sync(backup.location)
+    arguments = ["delete", project.path, "--column", "author", "--value", GONE, "--purge"]
+    files = [everything_at(one) for one in places]
+    assert all(GONE.encode() in found for found in files)
+    assert "Would delete 4 rows" in cli(*arguments, "--dry-run").out and files == list(map(everything_at, places))
+
+    result = cli(*arguments)
+    assert result.err.count("These will expire: 2 snapshots") == 3 == result.err.count("tag v1") and last in result.err
+    assert all(words in result.out for words in ("soft-deleted objects", "downloads", "derived", "pull requests"))
+
+    def check(*numbers):
+        for one in places:
+            assert GONE.encode() not in everything_at(one) and stored(one) == without([1, 2, 4, *numbers])
+        assert repository.verify(deep=True).ok
+
+    check(*range(30, 51))
+    assert repository.tags() == {"clean": clean} and stored(hub, snapshot="clean") == without([1, 2, 4])
+    project.upstream().run(NEXT)
+    project.run(DAY, force=True)
+    check(*range(30, 51), *range(60, 71))
+    assert "has expired" in cli.error("restore", project.path, "--snapshot", last)
+    for one in places:
+        assert "keeps out of" in cli.error("sync", backup.location, one.location, "--partition", DAY)
+    repository.restore("clean")
+    check()
+
+
+def test_a_purge_of_values_that_no_copy_has_leaves_the_history(hub):
+    first = shardmill.push(rows([1]), hub.location, "a").snapshot
+    shardmill.push(rows([2]), hub.location, "a", replace=True)
+    (purged,) = Repository(hub.location).delete("author", GONE, purge=True).purged
+    assert (purged.shards, purged.snapshots) == (0, ()) and stored(hub, snapshot=first) == [row(1)]
+
+
+def test_a_purge_that_would_harm_another_config_is_refused_and_names_it(cli, hub):
+    text, other, twin = (f"{hub.location}/{name}" for name in ("text", "other", "twin"))
+    for location in (text, twin):
+        shardmill.push(rows(range(5)), location, "a")
+    for number in (1, 2):
+        shardmill.push(rows([number]), other, "a", replace=True)
+        Repository(other).tag(f"v{number}")
+    arguments = ["delete", text, "--column", "author", "--value", GONE, "--purge"]
+    assert "would also destroy twin/data/" in cli.error(*arguments)
+    Repository(twin).delete("author", GONE)
+    assert "config other, twin would lose" in cli.error(*arguments) and not Repository(text).deletions()
+
+    assert cli(*arguments, "--expire", "other", "--expire", "twin").code == 0
+    assert GONE.encode() not in everything_at(hub) and list(Repository(other).tags()) == ["v2"]
+    assert load_dataset(hub, name="other", revision="other-v2")["train"]["id"] == [2]
+    assert all(Repository(location).verify(deep=True).ok for location in (text, other, twin))
+
+
+def test_gc_says_what_tags_keep(cli, folder):
+    shardmill.push(rows(range(10)), folder.location, "a")
+    (size,) = (len(folder.files()[path]) for path in folder.shards())
+    Repository(folder.location).tag("v1")
+    Repository(folder.location).delete("author", GONE)
+    assert Repository(folder.location).gc(0)[folder.location].kept_by_tags == {"v1": size}
+    assert "Tag v1 keeps" in cli("gc", folder.location).out
+
+
+def test_a_lost_head_is_rebuilt_with_its_rules(folder):
+    shardmill.push(rows(range(10)), folder.location, "a")
+    repository = Repository(folder.location)
+    repository.lift(repository.delete("id", 1).rule)
+    rule = repository.delete("author", GONE).rule
+    folder.put("_shardmill/head.json", None)
+    assert repository.verify(repair=True).ok and [one.id for one in repository.deletions()] == [rule]
+
+
+def test_a_derived_dataset_is_outdated_by_a_delete_upstream(project, folder):
+    project.spec(folder).run(DAY, rows(range(10)))
+    copy, spec = folder.another(), project.folder / "copy.yaml"
+    spec.write_text(f"name: copy\nsource: {{dataset: spec.yaml}}\ndestinations: {{to: '{copy.location}'}}")
+    shardmill.run(spec, DAY)
+    Repository(project.path).delete("author", GONE)
+    assert Repository(spec).status().outdated == (DAY,)
+    shardmill.run(spec, DAY)
+    assert stored(copy) == without(range(10))
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "left"),
+    [
+        ("id", ["007", np.int64(8)], [9]),
+        ("day", ["2026-01-08"], [7, 9]),
+        ("meta.name", ["é"], [8, 9]),
+        ("raw", [b"\xff", "b"], [9]),
+    ],
+)
+def test_values_are_read_in_the_columns_type_and_nulls_stay(folder, column, values, left):
+    table = {"id": [7, 8, 9], "day": np.array(["2026-01-07", "2026-01-08", "NaT"], "M8[D]")}
+    table |= {"meta": [{"name": "é"}, {"name": "É"}, None], "raw": [b"\xff", b"b", None]}
+    table["x"] = np.arange(12).reshape(3, 2, 2)
+    shardmill.push(table, folder.location)
+    before = stored(folder)
+    Repository(folder.location).delete(column, values)
+    assert stored(folder) == [one for one in before if one["id"] in left]
+
+
+@pytest.mark.parametrize("text", [b"1\n2\n", b"\xef\xbb\xbf1\r\n\r\n 2 ", b"1\r2\r2\r"])
+def test_a_file_of_values_as_people_save_it(cli, folder, tmp_path, text):
+    shardmill.push(rows(range(4)), folder.location)
+    (tmp_path / "values.txt").write_bytes(text)
+    assert cli("delete", folder.location, "--column", "id", "--values-from", tmp_path / "values.txt").code == 0
+    assert ids(folder) == [0, 3]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--column", "Author", "--value", "a"], "Did you mean `author`"),
+        (["--column", "x", "--value", "1"], "takes text, bytes, integers or dates"),
+        (["--column", "id", "--value", "1", "--value", "1.5"], "is int64, which '1.5' is not"),
+        (["--column", "id"], "give --column with --value"),
+        (["--column", "id", "--values-from", "/dev/null"], "takes from 1 to 100,000 values, found 0"),
+        (["--lift", "0badc0de"], "has no rule 0badc0de"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(cli, folder, arguments, message):
+    shardmill.push(rows(range(4)), folder.location)
+    files = folder.files()
+    assert message in cli.error("delete", folder.location, *arguments) and folder.files() == files
+
+
+PEAK = """
+import resource, sys, numpy as np, shardmill
+if sys.argv[1] == "push":
+    random = np.random.default_rng(0)
+    batches = ({"id": ids, "x": random.random((100, 250), np.float32)} for ids in np.arange(100_000).reshape(-1, 100))
+    shardmill.push(batches, sys.argv[2], "v1", shard_size="80kB", effort="fast")
+else:
+    shardmill.Repository(sys.argv[2]).delete("id", 5)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+
+
+@pytest.mark.slow
+def test_deleting_one_key_from_a_thousand_shards_reads_only_its_column_in_no_more_memory_than_a_push(
+    folder, monkeypatch
+):
+    push, delete = (
+        int(subprocess.check_output([sys.executable, "-c", PEAK, verb, folder.location])) for verb in ("push", "delete")
+    )
+    shards = opened(folder.location).current_snapshot().manifest("v1").shards
+    assert len(shards) >= 1000 and delete <= push
+
+    read, original = {}, StoredShard.read
+
+    def counting(shard, start, length):
+        read[shard.path] = read.get(shard.path, 0) + length
+        return original(shard, start, length)
+
+    monkeypatch.setattr(StoredShard, "read", counting)
+    Repository(folder.location).delete("id", 50_000)
+    rewritten = {shard.path for shard in shards} - set(folder.shards())
+    assert len(rewritten) == 1 and ids(folder) == [n for n in range(100_000) if n not in (5, 50_000)]
+    assert all(read[one.path] < one.footer[0] + 2000 for one in shards if one.path not in rewritten)
