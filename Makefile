@@ -10,7 +10,7 @@ CLOSE_TO_LIBRARIES := arrow cli convert inputs metadata parquet spec storage air
 export AIRFLOW_HOME := $(CURDIR)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo up test test-slow test-lowest test-e2e soak lint bench bench-quick
+.PHONY: install demo up test test-slow test-lowest test-e2e test-spark soak lint bench bench-quick
 
 install: .venv/installed
 
@@ -31,6 +31,11 @@ install: .venv/installed
 .venv/old-readers/installed: .venv/installed requirements-old-readers.txt
 	$(PYTHON) -m venv .venv/old-readers
 	.venv/old-readers/bin/pip install --quiet --requirement requirements-old-readers.txt
+	touch $@
+
+.venv/spark/installed: .venv/installed requirements-spark.txt
+	$(PYTHON) -m venv .venv/spark
+	.venv/spark/bin/pip install --quiet --requirement requirements-spark.txt
 	touch $@
 
 .venv/trainers/installed: .venv/installed requirements-trainers.txt
@@ -61,6 +66,9 @@ test-lowest: .venv/lowest/installed
 # Needs PostgreSQL, Redis and Chromium on the machine; see docs/development.md.
 test-e2e: .venv/installed-extra .venv/old-readers/installed .venv/trainers/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m e2e
+
+test-spark: .venv/spark/installed
+	$(BIN)/pytest --quiet -m e2e tests/e2e/test_readers.py -k spark
 
 soak: install
 	$(BIN)/python -m tests.simulation --schedules 10000

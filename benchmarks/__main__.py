@@ -4,6 +4,7 @@ import sys
 PARTS = (
     "encode",
     "files",
+    "small_files",
     "choice",
     "row_check",
     "memory",

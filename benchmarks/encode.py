@@ -82,9 +82,9 @@ def print_sizes_and_speeds(figures: Figures) -> None:
         cells = [f"{found[tool][0]:.3f} at {found[tool][1]:.0f}" if tool in found else "" for tool in tools]
         smallest_peer = min(found[tool][0] for tool in PEERS if tool in found)
         size = found["shardmill push"][0] / smallest_peer
-        speed = found["shardmill push, fast"][1] / found["Polars"][1]
-        rows.append([name, *cells, f"{size:.3f}", f"{speed:.2f}", f"{found['shardmill push'][2] / 1e6:.0f}"])
-    header = ["Data", *tools, "Size / smallest peer", "Fast / Polars' speed", "Added memory, MB"]
+        speeds = [f"{found[tool][1] / found['Polars'][1]:.2f}" for tool in tools[:2]]
+        rows.append([name, *cells, f"{size:.3f}", *speeds, f"{found['shardmill push'][2] / 1e6:.0f}"])
+    header = ["Data", *tools, "Size / smallest peer", "Speed / Polars", "Fast / Polars", "Added memory, MB"]
     print_table("Stored / raw, at MB/s", header, rows)
 
 

@@ -11,8 +11,8 @@ from cryptography.fernet import Fernet
 
 import shardmill
 from shardmill.errors import DataError, GeneratorError, NotFoundError, SpecError, StoreError
-from shardmill.pipeline.local import complete
 from shardmill.pipeline.run import begin_shared, resume
+from shardmill.pipeline.stages import complete
 from shardmill.sources.source import Worker
 from tests.conftest import HUB
 from tests.support.places import Repo

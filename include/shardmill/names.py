@@ -57,9 +57,12 @@ def natural_order(name: str) -> list[tuple[str, int]]:
     return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]*)", name)] + [(name, 0)]
 
 
+_as_json = json.JSONEncoder(sort_keys=True, default=str, check_circular=False).encode
+
+
 def short_hash(*content: object) -> str:
     """A short name for JSON-like content: equal content, equal name."""
-    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:20]
+    return hashlib.sha256(_as_json(content).encode()).hexdigest()[:20]
 
 
 def unique_id() -> str:

@@ -1,6 +1,7 @@
 """Shards of every type and encoding open in other readers, the oldest that docs/reading.md names among them."""
 
 import json
+import os
 import subprocess
 from decimal import Decimal
 from pathlib import Path
@@ -31,11 +32,23 @@ for name, shard in json.load(sys.stdin).items():
     with pa.ipc.new_file(f"{sys.argv[2]}/{name}.arrow", table.schema) as writer:
         writer.write_table(table)
 """
+SPARK = """
+import json, sys
+import pyarrow as pa
+from pyspark.sql import SparkSession
+builder = SparkSession.builder.master("local[1]").config("spark.ui.enabled", "false")
+spark = builder.config("spark.driver.host", "127.0.0.1").config("spark.driver.bindAddress", "127.0.0.1").getOrCreate()
+for name, shard in json.load(sys.stdin).items():
+    table = spark.read.parquet(shard).toArrow()
+    with pa.ipc.new_file(f"{sys.argv[1]}/{name}.arrow", table.schema) as writer:
+        writer.write_table(table)
+"""
 # Parts of the names of columns that a reader does not give back from pyarrow's default files either.
 UNSUPPORTED = {
     "pyarrow 15": (),
     "DuckDB 1.4": ("decimal wide", "null"),
     "DataFusion": (),
+    "Spark": ("float16", "timestamp[ns]", "time32", "time64", "decimal wide", "null"),
     "fastparquet": (
         "tensor",
         "float16",
@@ -148,6 +161,20 @@ def test_old_readers(shards, tmp_path, reader, compatibility):
     command = [ROOT / ".venv" / "old-readers" / "bin" / "python", "-c", OLD_READERS, reader, tmp_path]
     subprocess.run(
         command, input=json.dumps({name: shard for name, (_, shard) in expected.items()}), text=True, check=True
+    )
+    assert_equal({name: pa.ipc.open_file(tmp_path / f"{name}.arrow").read_all()["x"] for name in expected}, expected)
+
+
+@pytest.mark.skipif(not (ROOT / ".venv" / "spark").exists(), reason="`make test-spark` installs it")
+def test_spark(shards, tmp_path):
+    expected = readable("Spark", shards["standard"])
+    subprocess.run(
+        [ROOT / ".venv" / "spark" / "bin" / "python", "-c", SPARK, tmp_path],
+        input=json.dumps({name: shard for name, (_, shard) in expected.items()}),
+        env={**os.environ, "SPARK_LOCAL_IP": "127.0.0.1"},
+        cwd=tmp_path,
+        text=True,
+        check=True,
     )
     assert_equal({name: pa.ipc.open_file(tmp_path / f"{name}.arrow").read_all()["x"] for name in expected}, expected)
 

@@ -222,4 +222,4 @@ def test_a_file_that_fits_the_spool_is_fetched_once_and_a_larger_one_gives_the_s
         outcome = shardmill.push(f"{gcs.location}/in.csv", folder.another().location, shard_size=shard_size)
         fetches.append(sum(request.route == "download" for request in gcs.server.requests))
         partitions.add(outcome.partition)
-    assert fetches == [1, 3] and len(partitions) == 1
+    assert fetches == [1, 2] and len(partitions) == 1

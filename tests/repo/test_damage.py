@@ -8,7 +8,7 @@ import pytest
 import shardmill
 from shardmill import Repository, ShardmillError
 from shardmill.metadata.records import name_of_bytes
-from shardmill.pipeline.local import complete
+from shardmill.pipeline.stages import complete
 from tests.support.faults import before_first_write
 from tests.support.places import parquet_bytes
 from tests.support.projects import GENERATOR, ids

@@ -199,6 +199,8 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Return the table with exactly the columns of `schema`; those that it lacks are null."""
     if len(schema) == 0:
         return table.select([])  # which keeps the number of rows
+    if table.schema.equals(schema, check_metadata=True):
+        return table
     present = set(table.column_names)
     columns = []
     for field in schema:

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
+from shardmill.arrow.pandas_import import to_python
 from shardmill.arrow.schemas import describe, describe_shape, quoted, tensor_parts, tensor_type
 from shardmill.errors import RowError
 from shardmill.spec import Column
@@ -65,7 +66,7 @@ def cast_to_shape(name: str, array: pa.Array, declared: Column) -> pa.Array:
     except REFUSALS:
         row = first_refused(array, convert)
         expected = describe(tensor_type(arrow_type(declared.dtype) if declared.dtype else leaf, declared.shape))
-        raise shape_error(row, name, expected, _shape_of(array[row].as_py()), declared=True) from None
+        raise shape_error(row, name, expected, _shape_of(to_python(array.slice(row, 1))[0]), declared=True) from None
 
 
 def _shape_of(value: Any) -> list[int | None]:

@@ -4,7 +4,7 @@ import io
 import json
 import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -18,41 +18,55 @@ if TYPE_CHECKING:
     from shardmill.upkeep.versions import LogEntry
 
 
+_Say = Callable[[str, str], object]  # prints a line in a style
+
+
 @contextmanager
 def spinner() -> Iterator[Listener]:
     """Print warnings and what an input holds, and give a listener that on a terminal shows the latest step."""
+    from shardmill.storage.hub_logs import quiet_hub_client
+
+    with quiet_hub_client(), _terminal() if sys.stderr.isatty() else _log_file() as (say, show_step):
+
+        class WarningPrinter(logging.Handler):
+            def emit(self, record: logging.LogRecord) -> None:
+                if record.levelno >= logging.WARNING:
+                    say(_printable(f"warning: {record.getMessage()}"), "yellow")
+                elif record.name == found.name:
+                    say(_printable(record.getMessage()), "")
+
+        logger, found = logging.getLogger("shardmill"), logging.getLogger("shardmill.found")
+        found.setLevel(logging.INFO)
+        printer = WarningPrinter()
+        logger.addHandler(printer)
+        try:
+            yield show_step
+        finally:
+            logger.removeHandler(printer)
+
+
+@contextmanager
+def _log_file() -> Iterator[tuple[_Say, Listener]]:
+    yield lambda line, style: print(line, file=sys.stderr), lambda event: None
+
+
+@contextmanager
+def _terminal() -> Iterator[tuple[_Say, Listener]]:
     from rich.console import Console
     from rich.text import Text
 
-    from shardmill.storage.hub_logs import quiet_hub_client
+    console = Console(stderr=True, force_terminal=True, soft_wrap=True)
+    overall = ""  # the latest event that counts, which stays in view while smaller steps come and go
 
-    console = Console(stderr=True, force_terminal=sys.stderr.isatty(), soft_wrap=True)
+    def show_step(event: Progress) -> None:
+        nonlocal overall
+        if event.total is not None:
+            overall = event.message
+        lines = dict.fromkeys(filter(None, [overall, event.message]))
+        status.update(Text("\n".join(lines), no_wrap=True, overflow="ellipsis"))
 
-    class WarningPrinter(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if record.levelno >= logging.WARNING:
-                console.print(Text(_printable(f"warning: {record.getMessage()}"), style="yellow"))
-            elif record.name == found.name:
-                console.print(Text(_printable(record.getMessage())))
-
-    logger, found = logging.getLogger("shardmill"), logging.getLogger("shardmill.found")
-    found.setLevel(logging.INFO)
-    printer = WarningPrinter()
-    logger.addHandler(printer)
-    try:
-        with quiet_hub_client(), console.status("Working") as status:
-            overall = ""  # the latest event that counts, which stays in view while smaller steps come and go
-
-            def show_step(event: Progress) -> None:
-                nonlocal overall
-                if event.total is not None:
-                    overall = event.message
-                lines = dict.fromkeys(filter(None, [overall, event.message]))
-                status.update(Text("\n".join(lines), no_wrap=True, overflow="ellipsis"))
-
-            yield show_step
-    finally:
-        logger.removeHandler(printer)
+    with console.status("Working") as status:
+        yield lambda line, style: console.print(Text(line, style=style)), show_step
 
 
 def show(result: Any, as_json: bool, text: str | None = None) -> None:

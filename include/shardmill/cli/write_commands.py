@@ -156,6 +156,9 @@ def push(
     as_json: Json = False,
 ) -> None:
     """Encode, verify and publish files as one partition."""
+    from shardmill.arrow.pandas_import import put_off_pandas
+
+    put_off_pandas()
     columns = {name: _column(text) for name, text in pairs(column, "--column").items()}
     for name, bits in pairs(keep_bits, "--keep-bits").items():
         columns.setdefault(name, {})["keep_bits"] = _json_or_text(bits)

@@ -13,6 +13,7 @@ from pyarrow import types
 
 from shardmill.arrow.canonical import canonical_array, extension_name, extension_settings, tensor_rows
 from shardmill.arrow.nesting import RowOf, child_fields, map_at, map_children
+from shardmill.arrow.pandas_import import to_python
 from shardmill.arrow.schemas import DTYPE, canonical_type, describe, is_any_list, quoted, tensor_parts
 from shardmill.arrow.shapes import REFUSALS, arrow_type, first_refused
 from shardmill.arrow.values import null_mask
@@ -49,7 +50,7 @@ def cast_to_dtype(name: str, array: pa.Array, declared: Column) -> tuple[pa.Arra
         converted = map_at(array, innermost, convert)
     except REFUSALS as error:
         row = first_refused(array, lambda rows: map_at(rows, innermost, convert))
-        value = f"{array[row].as_py()!r:.80}"
+        value = f"{to_python(array.slice(row, 1))[0]!r:.80}"
         raise RowError(
             row, f"column {quoted(name)} is declared {describe(target)}, which cannot hold {value}: {error}."
         ) from None

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from shardmill.arrow.nesting import InnerPath, RowOf
+from shardmill.arrow.pandas_import import to_python
 from shardmill.arrow.schemas import describe, quoted
 from shardmill.arrow.selecting import take_rows
 from shardmill.errors import DataError, RowError
@@ -90,7 +91,7 @@ class _Labels:
             )
         if places.null_count > values.null_count:
             first = pc.index(pc.and_(places.is_null(), values.is_valid()), True).as_py()
-            raise RowError(row_of(first), self._refusal(values[first].as_py()))
+            raise RowError(row_of(first), self._refusal(to_python(values.slice(first, 1))[0]))
         return take_rows(numbers, places)
 
     def _by_text(self) -> dict[str, int | None]:

@@ -23,9 +23,9 @@ class MediaPaths:
         file = self.start / path
         if self.roots is None:
             return file
-        target = Path(os.path.realpath(file))
-        if any(map(target.is_relative_to, self._real_roots)):
+        if self.is_within_reach(file):
             return file
+        target = Path(os.path.realpath(file))
         if not self.roots:
             raise DataError(f"{path}, but an input in a bucket or repo reaches no file on this machine.", _ADVICE)
         if not any(map(Path(os.path.normpath(file)).is_relative_to, self.roots)):
@@ -33,6 +33,10 @@ class MediaPaths:
         if target.is_file() and file.suffix.lower()[1:] not in extensions_of_content(target):
             raise DataError(f"{path}, a link to {target}, which is not what the link's name says.", _ADVICE)
         return file
+
+    def is_within_reach(self, path: Path) -> bool:
+        """Whether a path lies in one of the roots, once its links are followed."""
+        return any(map(Path(os.path.realpath(path)).is_relative_to, self._real_roots))
 
     @cached_property
     def _real_roots(self) -> list[Path]:

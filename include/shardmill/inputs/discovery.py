@@ -3,9 +3,10 @@
 import logging
 import posixpath
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from functools import cache
+from itertools import filterfalse, groupby
 
 from shardmill.errors import NotFoundError, SpecError
 from shardmill.input_formats import FORMATS, MEDIA_EXTENSIONS
@@ -38,6 +39,7 @@ class Input(Record):
     version: str  # the store's own, or on a disk a digest of the content
     stamp: str | None = None  # on a disk: as long as this stays the same, so does the content
     crc32c: str | None = None  # on GCS, where the version changes even if the same bytes are written
+    is_gzipped: bool = False  # by the store
     base: str = ""  # the folder, within the root, that its pattern starts from
     root_number: int = 0  # among the local folders that a source's patterns start from
     split: str | None = None  # where its place in a folder names one
@@ -103,11 +105,6 @@ class _File:
     def url(self) -> str:
         return f"{self.found.folder}/{self.name}"
 
-    @property
-    def identity(self) -> str:
-        local = self.found.storage.local_path(self.entry.path)
-        return f"{local.parent.resolve()}/{local.name}" if local else self.url
-
 
 def list_inputs(
     patterns: Sequence[str],
@@ -138,8 +135,8 @@ def list_inputs(
         if not chosen and not (may_be_empty and found.has_folder):
             raise SpecError(f"{pattern} matches no data files.")
         own: dict[tuple[str, str | None], _File] = {}
-        for file in chosen:
-            own.setdefault((file.identity, file.split), file)
+        for file, identity in zip(chosen, _identities(found, chosen), strict=True):
+            own.setdefault((identity, file.split), file)
         files += [file for (identity, _), file in own.items() if identity not in taken]
         taken |= {identity for identity, _ in own}
         bookkeeping += contents.bookkeeping
@@ -158,6 +155,19 @@ def list_inputs(
     return replace(listing, files=_with_local_versions(inputs, is_trial))
 
 
+def _identities(found: Found, files: Sequence[_File]) -> Iterator[str]:
+    """Yield a name for each file that is the same through any link to its folder."""
+
+    @cache
+    def real(folder: str) -> str:
+        local = found.storage.local_path(folder)
+        return str(local.resolve()) if local else f"{found.storage.location}/{folder}".rstrip("/")
+
+    for file in files:
+        folder, _, name = file.entry.path.rpartition("/")
+        yield f"{real(folder)}/{name}"
+
+
 def _data_files(found: Found, contents: Contents, pattern: str, options: ReadOptions) -> list[_File]:
     """Return the files that `format` and the card choose."""
     names = list(contents.files)
@@ -168,7 +178,8 @@ def _data_files(found: Found, contents: Contents, pattern: str, options: ReadOpt
     for split, own in configs.splits(configs.choose(options.config), names).items():
         for name in own:
             splits.setdefault(name, []).append(split and check_split(split))
-    listed = {name for config in configs.entries for own in configs.splits(config, names).values() for name in own}
+    others = (configs.splits(config, names) for config in configs.entries.keys() - {configs.choose(options.config)})
+    listed = {*splits, *(name for other in others for own in other.values() for name in own)}
     refuse_files(
         found, [name for name in names if name not in listed], "not listed by the folder's card", "List it there"
     )
@@ -237,10 +248,12 @@ def _splits(files: Sequence[_File], given: Sequence[str] | None) -> list[str | N
         return [None] * len(files)
 
     # Among several patterns, as in `push data/train data/test`, the folders that they start from count too.
-    shared = posixpath.commonpath([f"/{file.found.folder}" for file in files] or ["/"])
+    folders = {file.found.folder for file in files}
+    shared = posixpath.commonpath([f"/{folder}" for folder in folders] or ["/"])
+    starts = {folder: f"{posixpath.relpath(f'/{folder}', shared)}/".removeprefix("./") for folder in folders}
     splits = []
     for file, own_split in zip(files, of_folders, strict=True):
-        path = posixpath.relpath(f"/{file.url}", shared)
+        path = starts[file.found.folder] + file.name
         splits.append(own_split or (file.split if path == file.name else layout.split_of(path)))
     named = sorted(set(filter(None, splits)))
     if named in ([], ["train"]) or [file.found.kind for file in files] == ["file"]:
@@ -287,21 +300,23 @@ def _input(file: _File, split: str | None, label: str | None) -> Input:
         size=entry.size,
         version=entry.version,
         crc32c=entry.crc32c,
+        is_gzipped=entry.is_gzipped,
         base=file.found.base,
         split=split,
-        keys={} if own_shard_path(file.url) else keys,
+        keys={} if keys and own_shard_path(file.url) else keys,
         label=label,
     )
 
 
 def _with_local_versions(files: Sequence[Input], is_trial: bool) -> list[Input]:
     """A trial reuses nothing and reads few of the files, so it does not wait for their digests."""
-    local = [file for file in files if not is_url(file.root)]
-    versions = file_versions((file.name for file in local), read=not is_trial)
-    numbers = {root: number for number, root in enumerate(dict.fromkeys(file.root for file in local))}
+    numbers = {
+        root: number for number, root in enumerate(filterfalse(is_url, dict.fromkeys(one.root for one in files)))
+    }
+    versions = file_versions((file.name for file in files if file.root in numbers), read=not is_trial)
     return [
-        file.model_copy(update={**versions[file.name]._asdict(), "root_number": numbers[file.root]})
-        if file.name in versions
+        file.model_copy(update={"version": found.version, "stamp": found.stamp, "root_number": numbers[file.root]})
+        if (found := versions.get(file.name))
         else file
         for file in files
     ]

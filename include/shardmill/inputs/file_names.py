@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-
-from fsspec.utils import glob_translate
+from functools import lru_cache
 
 from shardmill.input_formats import FORMAT_BY_EXTENSION, FORMATS
 from shardmill.metadata import paths
@@ -33,32 +32,48 @@ def is_spark_part(path: str) -> bool:
     return re.fullmatch(r"(.*/)?part-([mr]-)?\d{5}([-.][^/]*)?", path) is not None
 
 
+def compile_glob(pattern: str) -> re.Pattern[str]:
+    from fsspec.utils import glob_translate  # most commands have no glob, and need not wait for this
+
+    return re.compile(glob_translate(pattern))
+
+
 def matcher(globs: Sequence[str]) -> Callable[[str], bool]:
     """Return a test of paths. As in .gitignore, a glob may name a folder, and one without a slash fits at any depth."""
     anchored = [
         one.removeprefix("./").strip("/") if "/" in one.rstrip("/") else f"**/{one.rstrip('/')}" for one in globs
     ]
-    patterns = [re.compile(glob_translate(one + below)) for one in anchored for below in ("", "/**")]
+    patterns = [compile_glob(one + below) for one in anchored for below in ("", "/**")]
     return lambda path: any(pattern.match(path) for pattern in patterns)
 
 
-def _endings(path: str) -> list[str]:
-    return re.sub(r"\.tgz$", ".tar.gz", path.lower()).rpartition("/")[2].split(".")[1:]
-
-
 def compression_of(path: str) -> str | None:
-    return _COMPRESSIONS.get("".join(_endings(path)[-1:]))
+    return _read_endings(_endings(path))[1]
 
 
 def extension_of(path: str) -> str:
-    endings = _endings(path)[: -1 if compression_of(path) else None]
-    return endings[-1] if endings else ""
+    return _read_endings(_endings(path))[0]
 
 
 def format_of(path: str) -> str | None:
     """Return the name of the format that a file's extension stands for. Media are never compressed."""
-    name = FORMAT_BY_EXTENSION.get(extension_of(path))
-    return None if name and FORMATS[name].media and compression_of(path) else name
+    extension, compression = _read_endings(_endings(path))
+    name = FORMAT_BY_EXTENSION.get(extension)
+    return None if name and compression and FORMATS[name].media else name
+
+
+def _endings(path: str) -> str:
+    """Return a file's name from its first dot on."""
+    name = path.rpartition("/")[2]
+    return name[name.find(".") :] if "." in name else ""
+
+
+@lru_cache(maxsize=1024)
+def _read_endings(text: str) -> tuple[str, str | None]:
+    """Return the extension and the compression."""
+    endings = re.sub(r"\.tgz$", ".tar.gz", text.lower()).split(".")
+    compression = _COMPRESSIONS.get(endings[-1])
+    return endings[-2 if compression else -1], compression
 
 
 def media_of(path: str) -> str | None:

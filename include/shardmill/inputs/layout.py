@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-from fsspec.utils import glob_translate
-
 from shardmill.errors import SpecError
+from shardmill.inputs.file_names import compile_glob
 from shardmill.metadata.card import card_entries
 from shardmill.names import SPLIT
 from shardmill.runtime.units import list_some
@@ -28,6 +27,7 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
+_ANY_SPLIT_WORD = re.compile("|".join(_SPLIT_WORDS))
 # Folders that say what kind of file they hold, and nothing of its class.
 _CONTAINER = re.compile(r"(?i)data|files|(jpeg)?images?|imgs?|pictures|photos|jpe?g|png|audios?|wavs?|clips|recordings")
 FilesBySplit = dict[str | None, list[str]]  # the files of each split; under None, those for which nothing names one
@@ -35,10 +35,11 @@ FilesBySplit = dict[str | None, list[str]]  # the files of each split; under Non
 
 def split_of(path: str) -> str | None:
     """The split that a path names, by the conventions of the `datasets` library. A folder outranks a file's name."""
-    for pattern in _NAMED_SPLITS:
+    for pattern in _NAMED_SPLITS if "=" in path or "-of-" in path else ():
         if match := re.fullmatch(pattern, path):
             return match[1]
-    for part in path.lower().split("/"):
+    lower = path.lower()
+    for part in lower.split("/") if _ANY_SPLIT_WORD.search(lower) else ():
         named = {_SPLIT_WORDS[word] for word in re.findall(r"[^\W\d_]+", part) if word in _SPLIT_WORDS}
         if len(named) == 1 and "=" not in part:
             return named.pop()
@@ -56,7 +57,7 @@ def splits_of(files: Sequence[str]) -> list[str | None]:
 
 
 def _shared_folder(files: Sequence[str]) -> str:
-    return posixpath.commonpath([posixpath.dirname(path) for path in files] or [""])
+    return posixpath.commonpath(list({path.rpartition("/")[0] for path in files}) or [""])
 
 
 def class_folders(files: Sequence[str]) -> list[tuple[str, ...]]:
@@ -64,8 +65,10 @@ def class_folders(files: Sequence[str]) -> list[tuple[str, ...]]:
     splits = splits_of(files)
     are_split = all(splits)  # if not, as among bus, car and train, such names are classes
     shared = _shared_folder(files) if len(set(splits)) > 1 else ""
+    places = [(path[: path.rfind("/") + 1], split) for path, split in zip(files, splits, strict=True)]
+    distinct = list(dict.fromkeys(places))
     above_and_below = []
-    for path, split in zip(files, splits, strict=True):
+    for path, split in distinct:
         folders = [unicodedata.normalize("NFC", folder) for folder in path.removeprefix(f"{shared}/").split("/")[:-1]]
         at = next((at for at, folder in enumerate(folders) if are_split and split_of(f"{folder}/") == split), -1)
         above_and_below.append((tuple(folders[: max(at, 0)]), tuple(folders[at + 1 :])))
@@ -76,7 +79,7 @@ def class_folders(files: Sequence[str]) -> list[tuple[str, ...]]:
     ]
     while len(innermost := {trail[-1] for trail in trails if trail}) == 1 and _CONTAINER.fullmatch(innermost.pop()):
         trails = [trail[:-1] for trail in trails]
-    return trails
+    return list(map(dict(zip(distinct, trails, strict=True)).__getitem__, places))
 
 
 def label_doubt(files: Sequence[tuple[str, str | None, tuple[str, ...]]]) -> str | None:
@@ -99,7 +102,7 @@ def label_doubt(files: Sequence[tuple[str, str | None, tuple[str, ...]]]) -> str
 
 def folder_keys(files: Sequence[str]) -> list[Keys]:
     """The `key=value` folders above each file. A key is a number only if all its values are plain integers."""
-    found = [dict(re.findall(r"(?:^|(?<=/))([^/=]+)=([^/]*)/", path)) for path in files]
+    found = [dict(re.findall(r"(?:^|(?<=/))([^/=]+)=([^/]*)/", path)) if "=" in path else {} for path in files]
     values: list[dict[str, str | None]] = [
         {unquote(key): None if text == "__HIVE_DEFAULT_PARTITION__" else unquote(text) for key, text in keys.items()}
         for keys in found
@@ -157,7 +160,7 @@ def _declared_splits(data_files: Any, files: dict[str, str]) -> FilesBySplit:
         entry = item if isinstance(item, dict) else {"path": item}
         chosen = splits.setdefault(str(entry.get("split", "train")), {})
         for pattern in _as_list(entry.get("path", [])):
-            wanted = re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", str(pattern).removeprefix("./"))))
+            wanted = compile_glob(re.sub(r"\*\*(?=[^/])", "**/*", str(pattern).removeprefix("./")))
             chosen |= dict.fromkeys(name for short_name, name in files.items() if wanted.match(short_name))
     return {split: list(chosen) for split, chosen in splits.items() if chosen}
 

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from fsspec.utils import glob_translate
-
 from shardmill.errors import DataError
-from shardmill.inputs.file_names import extension_of, is_bookkeeping, is_spark_part, matcher
+from shardmill.inputs.file_names import compile_glob, extension_of, is_bookkeeping, is_spark_part, matcher
 from shardmill.locations import Credentials, Location
 from shardmill.metadata import paths
 from shardmill.metadata.card import DamagedCardError, parse_card
 from shardmill.names import natural_order
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.units import list_some
 from shardmill.storage import open_storage
 from shardmill.storage.interface import Entry, Storage
@@ -38,7 +37,7 @@ class Found:
     kind: Literal["file", "folder", "glob"]
     dangling: Sequence[str] = ()  # the local links that lead nowhere
 
-    @property
+    @cached_property
     def folder(self) -> str:
         return "/".join(filter(None, [str(self.storage.location).rstrip("/"), self.base]))
 
@@ -70,7 +69,7 @@ def _fixed_part(pattern: str) -> str:
 def _find_remote(storage: Storage, path: str) -> Found:
     if glob.has_magic(path):
         base = _fixed_part(path)
-        wanted = re.compile(glob_translate(path))
+        wanted = compile_glob(path)
         return Found(storage, base, [entry for entry in storage.entries(base) if wanted.match(entry.path)], "glob")
     if path and (entry := storage.stat(path)):
         return Found(storage, path.rpartition("/")[0], [entry], "file")

@@ -4,10 +4,10 @@ import io
 import lzma
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 from pkgutil import resolve_name
 from tempfile import TemporaryFile
@@ -21,12 +21,13 @@ from shardmill.convert.batches import tables_of
 from shardmill.convert.hf_datasets import with_columns_renamed
 from shardmill.convert.media_paths import MediaPaths
 from shardmill.errors import DataError
-from shardmill.input_formats import FORMATS, MAX_POINTER_BYTES, refuse_pointer
+from shardmill.input_formats import FORMATS
 from shardmill.inputs.discovery import Input
 from shardmill.inputs.file_names import compression_of, is_spark_part
 from shardmill.inputs.formats.base import (
     ROW_LIMIT,
     TOO_DEEP,
+    Inference,
     InputFormat,
     LimitError,
     UntypedFormat,
@@ -34,62 +35,17 @@ from shardmill.inputs.formats.base import (
     rows_per_table,
 )
 from shardmill.inputs.layout import Keys
+from shardmill.inputs.open_files import InputFile
 from shardmill.inputs.spool import Spool
-from shardmill.locations import Credentials, Location, is_url
-from shardmill.runtime.threads import map_on_cores
+from shardmill.locations import is_url
+from shardmill.runtime.threads import map_blocks
 from shardmill.spec import Column, ReadOptions
-from shardmill.storage import open_storage
-from shardmill.storage.interface import Entry
-from shardmill.storage.local_files import FileVersion, absolute, has_version
-from shardmill.storage.streams import open_content
+from shardmill.storage.local_files import absolute
 
+_SMALL_FILE = 50_000  # bytes
+_FILES_TOGETHER = 64
 _READ_ERRORS = (pa.ArrowException, OSError, ValueError, EOFError, lzma.LZMAError)
 _ARROWS_DEPTH_LIMITS = re.compile("too deeply nested|recursion (depth|level)", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class InputFile:
-    """A file to read, wherever it lies."""
-
-    name: str
-    open: Callable[[], AbstractContextManager[BinaryIO]]
-    keys: Keys = field(default_factory=dict)  # from its key=value folders; they become columns
-
-
-def _is_as_planned(planned: Input, entry: Entry) -> bool:
-    if planned.stamp is None:
-        return entry.version == planned.version
-    return has_version(planned.name, FileVersion(planned.version, planned.stamp))
-
-
-@contextmanager
-def open_input(planned: Input, credentials: Credentials) -> Iterator[BinaryIO]:
-    """Open a file, which must be as it was planned both before and after it is read."""
-    storage = open_storage(Location.parse(planned.root), credentials).at(planned.revision)
-
-    def unchanged() -> Entry:
-        if planned.revision:
-            return Entry(planned.path, planned.size, planned.version)
-        entry = storage.stat(planned.path)
-        if entry is None or not _is_as_planned(planned, entry):
-            raise DataError(f"{planned.name} has changed or gone since the run was planned. Start a new run.")
-        return entry
-
-    with open_content(storage, unchanged()) as stream:
-        yield stream
-    unchanged()
-
-
-def input_file(planned: Input, credentials: Credentials) -> InputFile:
-    @contextmanager
-    def opened() -> Iterator[BinaryIO]:
-        with open_input(planned, credentials) as stream:
-            if planned.size < MAX_POINTER_BYTES:
-                refuse_pointer(planned.name, stream.read(MAX_POINTER_BYTES))
-                stream.seek(0)
-            yield stream
-
-    return InputFile(planned.name, opened, planned.keys)
 
 
 def media_paths(planned: Input, options: ReadOptions) -> MediaPaths:
@@ -116,7 +72,8 @@ class FileReader:
     ) -> None:
         self._spool = spool
         self._kind = kind
-        self._options = options
+        self._converting: tuple[pa.Schema | None, int] = (None, 0)
+        self.options = options
         # Columns are declared under their new names, but a format sees them before they are renamed.
         names_in_file = {new: old for old, new in options.rename.items()}
         self._columns = {names_in_file.get(name, name): column for name, column in columns.items()}
@@ -134,10 +91,20 @@ class FileReader:
             self._format.all_files = [partial(self._open, file) for file in files]
             return None
         inference = self._format.inference()
-        for file in files:
-            with self._open(file) as stream:
-                self._spool.keep(file.name, inference.add(stream, file.name))
+        for group in _small_groups(files):
+            tables = self._infer_together(inference, group) if group[1:] else None
+            for file, table in zip(group, tables or (), strict=False):
+                self._spool.keep(file.name, [table])
+            for file in () if tables else group:
+                with self._open(file) as stream:
+                    self._spool.keep(file.name, inference.add(stream, file.name))
         return inference.schema()
+
+    def _infer_together(self, inference: Inference, files: Sequence[InputFile]) -> list[pa.Table] | None:
+        """A fault is left for the file that has it to be read alone, which then names it."""
+        with suppress(DataError), self._explain_errors(files[0]), ExitStack() as stack:
+            return inference.add_together((stack.enter_context(file.open()), file.name) for file in files)
+        return None
 
     def read(self, file: InputFile, schema: pa.Schema | None) -> Iterator[Any]:
         """Yield a file's rows as batches, renamed and with its folder keys. `schema` is what `infer` returned."""
@@ -145,9 +112,9 @@ class FileReader:
             for batch in self._batches(file, schema):
                 if isinstance(batch, pa.Table):
                     check_rows(batch)
-                if self._options.rename or file.keys:
+                if self.options.rename or file.keys:
                     for table in tables_of(batch, self._columns):
-                        renamed = self._options.rename.keys() - set(table.column_names)  # folder keys may be, too
+                        renamed = self.options.rename.keys() - set(table.column_names)  # folder keys may be, too
                         table = with_keys(table, {key: file.keys[key] for key in file.keys if key in renamed})
                         others = {key: value for key, value in file.keys.items() if key not in renamed}
                         yield with_keys(self._rename(table, file), others)
@@ -156,24 +123,30 @@ class FileReader:
 
     def _batches(self, file: InputFile, schema: pa.Schema | None) -> Iterator[Any]:
         parsed = self._spool.tables(file.name)
-        if parsed is None or not isinstance(self._format, UntypedFormat) or not self._format.can_convert(schema):
+        if parsed is None or not isinstance(self._format, UntypedFormat) or not (rows := self._rows_to_convert(schema)):
             yield from self._parsed_anew(file, schema)
             return
-        rows = rows_per_table(schema)
         slices = (table.slice(start, rows) for table in parsed for start in range(0, len(table), rows))
         try:
-            yield from map_on_cores(partial(self._format.convert, schema=schema), slices)
+            yield from map_blocks(partial(self._format.convert, schema=schema), slices)
         except REFUSALS:
             for _ in self._parsed_anew(file, schema):  # only the text knows the line, and so raises a better error
                 pass
             raise
+
+    def _rows_to_convert(self, schema: pa.Schema) -> int:
+        """Return how many parsed rows to convert at a time, or 0 if they must be parsed anew. All files ask this."""
+        if self._converting[0] is not schema:
+            can_convert = isinstance(self._format, UntypedFormat) and self._format.can_convert(schema)
+            self._converting = schema, rows_per_table(schema) if can_convert else 0
+        return self._converting[1]
 
     def _parsed_anew(self, file: InputFile, schema: pa.Schema | None) -> Iterator[Any]:
         with self._open(file) as stream:
             yield from self._format.read(stream, file.name, schema)
 
     def _rename(self, table: pa.Table, file: InputFile) -> pa.Table:
-        new_names = self._options.rename
+        new_names = self.options.rename
         absent = new_names.keys() - set(table.column_names)
         if absent:
             raise DataError(
@@ -206,7 +179,7 @@ class FileReader:
             yield
         except UnicodeError as error:
             raise DataError(
-                f"{file.name} is not {self._options.encoding} text ({getattr(error, 'reason', error)}). "
+                f"{file.name} is not {self.options.encoding} text ({getattr(error, 'reason', error)}). "
                 "Set `encoding` to the one that it was saved in, such as cp1252 or utf-16."
             ) from None
         except LimitError as error:
@@ -222,6 +195,17 @@ class FileReader:
             if _ARROWS_DEPTH_LIMITS.search(str(error)):
                 raise DataError(f"{file.name}: {TOO_DEEP}") from None
             raise DataError(f"{file.name} cannot be read as {self._kind}: {error}") from None
+
+
+def _small_groups(files: Iterable[InputFile]) -> Iterator[list[InputFile]]:
+    """Yield the files in their order: small ones some at a time, and any other alone."""
+
+    def is_small(file: InputFile) -> bool:
+        return file.size is not None and file.size <= _SMALL_FILE and not compression_of(file.name)
+
+    for are_small, alike in groupby(files, is_small):
+        while group := list(islice(alike, _FILES_TOGETHER if are_small else 1)):
+            yield group
 
 
 def _decompress(stream: BinaryIO, compression: str) -> Any:

@@ -1,4 +1,4 @@
-"""Parsed rows, kept on local disk between readings of a file, so that its text is parsed only once."""
+"""Parsed rows and fetched files, kept between the readings of an input, so that each is parsed and fetched once."""
 
 import os
 import weakref
@@ -9,7 +9,12 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
+from shardmill.parquet.decoding import Span
 from shardmill.runtime.scratch import work_folder
+
+_SMALL_TABLE = 100_000  # bytes; writing and reading such a one costs more than parsing it
+_IN_MEMORY = 64_000_000  # of those
+_COLUMN_OVERHEAD = 1000
 
 
 def spool_size(shard_size: int) -> int:
@@ -23,12 +28,13 @@ class Spool:
     def __init__(self, size: int) -> None:
         self._size = size
         self._used = 0
-        self._spans: dict[str, list[tuple[int, int]]] = {}  # the start and length of each table
+        self._room_in_memory = min(size, _IN_MEMORY)
+        self._spans: dict[str, list[pa.Table | Span]] = {}  # each table, or where it is in the file
 
     def keep(self, name: str, tables: Iterable[pa.Table | None]) -> None:
         """Go through all the tables, and keep them unless one is None or there is no room."""
         start = self._used
-        spans: list[tuple[int, int]] = []
+        spans: list[pa.Table | Span] = []
         is_whole = True
         for table in tables:
             span = self._append(table) if is_whole and table is not None else None
@@ -45,16 +51,20 @@ class Spool:
         """Return the tables of a file, or None if they were not kept."""
         if name not in self._spans:
             return None
-        return (self._read(start, length) for start, length in self._spans[name])
+        return (self._read(*kept) if isinstance(kept, tuple) else kept for kept in self._spans[name])
 
     def _read(self, start: int, length: int) -> pa.Table:
         buffer = pa.allocate_buffer(length)  # Arrow's pool saves the page faults of fresh memory
         filled = os.preadv(self._file.fileno(), [buffer], start)
         return pa.ipc.open_stream(buffer[:filled]).read_all()
 
-    def _append(self, table: pa.Table) -> tuple[int, int] | None:
-        start = self._used
-        if start + table.get_total_buffer_size() > self._size:
+    def _append(self, table: pa.Table) -> pa.Table | Span | None:
+        start, size = self._used, table.get_total_buffer_size()
+        in_memory = size + _COLUMN_OVERHEAD * table.num_columns
+        if in_memory <= min(_SMALL_TABLE, self._room_in_memory):
+            self._room_in_memory -= in_memory
+            return table
+        if start + size > self._size:
             return None
         try:
             self._file.seek(start)

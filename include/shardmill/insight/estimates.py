@@ -19,7 +19,7 @@ from shardmill.parquet.writing.groups import encode_group
 from shardmill.parquet.writing.shards import GROUP_BYTES
 from shardmill.reader.data_files import DataFile
 from shardmill.reader.fetch import Fetcher
-from shardmill.runtime.threads import parallel_map
+from shardmill.runtime.threads import ThreadPool, cores, parallel_map
 from shardmill.runtime.units import human_size
 from shardmill.spec import DestinationSettings, Settings
 
@@ -116,7 +116,8 @@ def _sample(fetcher: Fetcher, file: DataFile, index: int) -> _GroupSample:
         }
         stored = sum(chunk.total_compressed_size for chunk in chunks)
         columns[name] = ColumnStats(raw=raw[name], stored=stored, encodings=tuple(sorted(encodings)))
-    again = encode_group(first, _DEFAULTS).columns
+    with ThreadPool(cores()) as pool:
+        again = encode_group(first, _DEFAULTS, pool).columns
     repacked = sum(stats.stored * (raw[name] / stats.raw if stats.raw else 1) for name, stats in again.items())
     narrow = {name: fits_float32(as_array(first[name])) for name in leaves}
     return _GroupSample(first.schema, columns, group.num_rows, memory, repacked, narrow)

@@ -85,7 +85,7 @@ class TokenSample:
     group's bytes, is an unbiased estimate whose variance owes nothing to the spread of lengths.
     """
 
-    def __init__(self, counter: Counter, random: np.random.Generator) -> None:
+    def __init__(self, counter: Counter, random: "np.random.Generator") -> None:
         self._counter, self._random = counter, random
         self._counted: dict[int, int] = {}
         self._rates = np.zeros(0)

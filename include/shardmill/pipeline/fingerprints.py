@@ -12,13 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.arrow.digests import Digest
+from shardmill.arrow.pandas_import import to_python
 from shardmill.convert.normalizer import Normalizer, without_rounding
 from shardmill.errors import DataError, SpecError
 from shardmill.input_formats import FORMATS
 from shardmill.inputs.discovery import Input, list_inputs
+from shardmill.inputs.spool import Spool, spool_size
 from shardmill.metadata.input_lists import InputId, InputList, content_key, input_key, picture_key, values_key
 from shardmill.names import APPENDED, short_hash
-from shardmill.pipeline.generate import chunk_content
+from shardmill.pipeline.generate import ColumnDescriptions, chunk_content, describe_columns
 from shardmill.pipeline.pushed_inputs import PushedInput
 from shardmill.repo.input_index import InputIndex
 from shardmill.repo.snapshot import Snapshot
@@ -69,9 +71,9 @@ class Given(ABC):
     ) -> Fingerprinted:
         """Read the rows for a partition of the dataset at `primary`."""
 
-    def _keys_of(self, digest: str, schema: pa.Schema | None) -> set[int]:
+    def _keys_of(self, digest: str, columns: ColumnDescriptions) -> set[int]:
         """Return the keys that rows have as a pushed input, as a rounded split, and as the one chunk of a run."""
-        contents = short_hash([digest], _rounding(self._settings)), short_hash([chunk_content(digest, schema, None)])
+        contents = short_hash([digest], _rounding(self._settings)), short_hash([chunk_content(digest, columns, None)])
         return {values_key(digest), *map(content_key, contents)}
 
 
@@ -94,7 +96,7 @@ class GivenBatches(Given):
         source = MemorySource(batches=self._batches, digest=digest, rows=fingerprint.digest.rows)
         if not source.rows:
             return Fingerprinted(source)
-        same = self._keys_of(digest, fingerprint.normalizer.schema)
+        same = self._keys_of(digest, describe_columns(fingerprint.normalizer.schema))
         pushed = PushedInput("the data", self._default_split, InputId(values=values_key(digest)), same)
         return Fingerprinted(source, {self._default_split: [digest]}, [pushed])
 
@@ -127,12 +129,12 @@ class GivenFiles(Given):
         if not fingerprint.digests and not FORMATS[kind].may_be_empty:
             raise DataError(f"{list_some([file.name for file in inputs], 3)}: no rows, so nothing was published.")
         digests: dict[str, list[str]] = {}
-        pushed = []
+        pushed, columns = [], describe_columns(fingerprint.shaped_schema)
         for file, rows, digest, beginnings in fingerprint.digests:
             split = file.split or self._default_split
             digests.setdefault(split, []).append(digest)
             own = InputId(_name_key(file), file.id.file, values_key(digest), rows)
-            same = self._keys_of(digest, fingerprint.shaped_schema)
+            same = self._keys_of(digest, columns)
             pushed.append(
                 PushedInput(file.name, split, own, same, {own.file, *map(values_key, beginnings)}, is_table=True)
             )
@@ -150,7 +152,7 @@ class GivenMedia(Given):
     def fingerprint(
         self, primary: Snapshot, index: InputIndex, partition: str | None, progress: Listener
     ) -> Fingerprinted:
-        source = self._source
+        source = self._source.model_copy(update={"spool": Spool(spool_size(self._settings.shard_size))})
         normalizer = Normalizer(without_rounding(self._settings.columns), False, _dataset_schema(primary, partition))
         read = source.open("", Worker())
         digests: dict[str, Digest] = defaultdict(Digest)
@@ -162,7 +164,10 @@ class GivenMedia(Given):
                 progress(Progress(f"Reading file {len(ids)} of {len(files)}.", len(ids), len(files)))
         normalizer.finish("the input")
 
-        whole = {split: self._keys_of(digest.name(), normalizer.schema) for split, digest in digests.items()}
+        whole = {
+            split: self._keys_of(digest.name(), describe_columns(normalizer.schema))
+            for split, digest in digests.items()
+        }
         pushed = []
         for file, found in zip(files, ids, strict=True):
             split, own = file.split or self._default_split, found._replace(file=file.id.file)
@@ -175,7 +180,7 @@ def _media_ids(table: pa.Table) -> list[InputId]:
     is_list = pa.types.is_list(table[0].type)
     first_files = pc.list_element(table[0], 0) if is_list else table[0]
     versions = map(version_of_bytes, pc.struct_field(first_files, "bytes").to_pylist())
-    other_cells = table.drop_columns([] if is_list else table.column_names[0]).to_pylist() or [{}] * len(table)
+    other_cells = to_python(table.drop_columns([] if is_list else table.column_names[0])) or [{}] * len(table)
     return [
         InputId(place=picture_key(version), values=values_key(short_hash(version, cells)))
         for version, cells in zip(versions, other_cells, strict=True)

@@ -24,6 +24,8 @@ from shardmill.storage.local_files import LocalNames
 
 log = logging.getLogger(__name__)
 
+ColumnDescriptions = list[tuple[str, str, str]]
+
 
 class Tally(Record):
     """What the source gave, as counted before any encoding."""
@@ -118,11 +120,9 @@ class Generation:
 
     def tally(self) -> Tally:
         normalizer, tokens = self._normalizer, self._plan.settings.tokens
-        fingerprinted = self._plan.contents
+        fingerprinted, columns = self._plan.contents, describe_columns(normalizer.schema)
         contents = {
-            split: chunk_content(
-                fingerprinted.get(split) or digest.name(), normalizer.schema, tokens.column if tokens else None
-            )
+            split: chunk_content(fingerprinted.get(split) or digest.name(), columns, tokens.column if tokens else None)
             for split, digest in self._digests.items()
         }
         inherited = self._plan.source.inherited_losses
@@ -155,7 +155,10 @@ class Generation:
             schemas.unify([known, ours], where, plan.settings.allow_new_columns)
 
 
-def chunk_content(digest: str, schema: pa.Schema | None, tokens_column: str | None) -> str:
+def chunk_content(digest: str, columns: ColumnDescriptions, tokens_column: str | None) -> str:
     """Name what one split of a chunk holds: its values, its columns, and the column whose tokens are counted."""
-    columns = [(field.name, schemas.describe(field.type), str(field.metadata)) for field in schema or ()]
-    return short_hash(digest, sorted(columns), tokens_column)
+    return short_hash(digest, columns, tokens_column)
+
+
+def describe_columns(schema: pa.Schema | None) -> ColumnDescriptions:
+    return sorted((field.name, schemas.describe(field.type), str(field.metadata)) for field in schema or ())

@@ -1,21 +1,18 @@
-"""All the stages of a run, on this machine."""
+"""Running a spec on this machine."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from shardmill.errors import CheckError, DataError, GeneratorError, ShardmillError, SpecError
+from shardmill.errors import ShardmillError, SpecError
 from shardmill.inputs.waiting import missing_marker
 from shardmill.locations import PathOrUrl
 from shardmill.pipeline.failures import remember_failure
-from shardmill.pipeline.journal import record_failure
-from shardmill.pipeline.publication import Publication, Publish
-from shardmill.pipeline.publish import Outcome, publish
-from shardmill.pipeline.run import Run, begin, claim
+from shardmill.pipeline.publish import Outcome
+from shardmill.pipeline.run import begin, claim
 from shardmill.pipeline.spec_job import spec_job
-from shardmill.pipeline.streaming import build
-from shardmill.pipeline.verify_run import verify
+from shardmill.pipeline.stages import complete
 from shardmill.runtime.progress import Listener, log_progress
 from shardmill.sources.source import Worker
 from shardmill.spec import Spec, load_spec
@@ -88,15 +85,3 @@ def _check_marker(spec: Spec, partition: str, worker: Worker) -> None:
             f"{marker} is not there, so the input of partition {partition} may be incomplete. Nothing was published.",
             "Run again once it is there, or remove `source.wait.marker`.",
         )
-
-
-def complete(run: Run, processes: int = 1, publication: Publish = Publication) -> Outcome:
-    try:
-        built = build(run, run.plan.chunks, processes=processes)
-        run.plan.check_same_code(built.receipts.values())
-        outcome = publish(run, verify(run, built.receipts), reused_chunks=built.reused, publication=publication)
-    except (GeneratorError, DataError, CheckError, SpecError) as error:  # a store that has failed would take no note
-        record_failure(run.primary_staging, run.plan, error)
-        raise
-    run.retire()
-    return outcome

@@ -10,12 +10,12 @@ from shardmill.locations import PathOrUrl, dataset_locations
 from shardmill.metadata.manifest import Manifest
 from shardmill.names import check_partition, check_split
 from shardmill.pipeline.fingerprints import given_rows
-from shardmill.pipeline.local import complete
 from shardmill.pipeline.plan import Job
 from shardmill.pipeline.publication import PushPublication
 from shardmill.pipeline.publish import Outcome, publish
 from shardmill.pipeline.pushed_inputs import PushedInputs
 from shardmill.pipeline.run import Claim, Run, begin, claim
+from shardmill.pipeline.stages import complete
 from shardmill.pipeline.verify_run import Verified
 from shardmill.repo.input_index import InputIndex
 from shardmill.repo.snapshot import Snapshot

@@ -22,7 +22,8 @@ from shardmill.repo.log import Log
 from shardmill.runtime.progress import Progress
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import counted, human_size, list_some
-from shardmill.sources.files import FileSource, SharedColumns
+from shardmill.sources.file_tables import SharedColumns
+from shardmill.sources.files import FileSource
 
 log = logging.getLogger(__name__)
 

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import chain, islice
 from typing import Any, Self, TypeVar
 
 from shardmill.runtime.stopping import is_stop, stoppable
@@ -70,12 +71,37 @@ def _submitted(pool: ThreadPool, function: Callable[[T], R], items: Iterable[T])
         yield failed
 
 
-def map_on_cores(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
-    """`ordered_map` for work that keeps a processor busy, and holds much memory."""
+def cores() -> int:
+    """Return how many threads to give work that keeps a processor busy, and holds much memory."""
     import pyarrow as pa  # whose count follows OMP_NUM_THREADS, and which parsing a DAG must not import
 
-    threads = min(pa.cpu_count(), _MAX_THREADS)
-    return ordered_map(function, items, threads, ahead=threads)
+    return int(min(pa.cpu_count(), _MAX_THREADS))
+
+
+def map_on_cores(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+    """`ordered_map` for such work."""
+    return ordered_map(function, items, cores(), ahead=cores())
+
+
+def map_blocks(function: Callable[[T], R], blocks: Iterable[T]) -> Iterator[R]:
+    """`map_on_cores` for the blocks of a file. Most files have only one, which is not worth a thread."""
+    blocks = iter(blocks)
+    first = list(islice(blocks, 1))
+    try:
+        second = list(islice(blocks, 1))
+    except Exception:
+        yield from map(function, first)
+        raise
+    if second:
+        yield from map_on_cores(function, chain(drained(first), drained(second), blocks))
+    else:
+        yield from map(function, first)
+
+
+def drained(items: list[T]) -> Iterator[T]:
+    """Yield the items without holding on to them."""
+    while items:
+        yield items.pop(0)
 
 
 def parallel_map(function: Callable[[T], R], items: Iterable[T], workers: int = 16) -> list[R]:

@@ -1,10 +1,11 @@
 """Rows from input files, in groups of files that each make a chunk."""
 
-import logging
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -13,13 +14,12 @@ from pydantic import Field
 
 from shardmill.arrow import schemas
 from shardmill.arrow.digests import Digest
-from shardmill.arrow.schemas import quoted
-from shardmill.convert.media_paths import MediaPaths
 from shardmill.convert.normalizer import Normalizer, without_rounding
 from shardmill.errors import DataError
 from shardmill.inputs.discovery import Input
 from shardmill.inputs.file_names import own_shard_path
-from shardmill.inputs.parsing import FileReader, InputFile, input_file, media_paths
+from shardmill.inputs.open_files import InputOpener
+from shardmill.inputs.parsing import FileReader
 from shardmill.inputs.spool import Spool, spool_size
 from shardmill.locations import Connect, Location
 from shardmill.metadata import paths
@@ -31,11 +31,10 @@ from shardmill.repo import open_destination
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, Progress
 from shardmill.runtime.units import list_some
+from shardmill.sources.file_tables import FileRows, file_tables
 from shardmill.sources.source import ChunkReader, Finished, Tables, Worker, regroup
 from shardmill.spec import DestinationSettings, ReadOptions, Settings
 from shardmill.storage.local_files import absolute
-
-log = logging.getLogger(__name__)
 
 _SHARDS_A_CHUNK = 8  # in input bytes; every chunk ends in one shard that is not full
 
@@ -142,17 +141,16 @@ class FileSource(FileGroups):
         def read(chunk: int, normalizer: Normalizer) -> Tables:
             spool = self.spool or Spool(spool_size(self.shard_size))
             reader = FileReader(self.format, self.options, normalizer.columns, spool, normalizer.dataset_schema)
-            files = [input_file(planned, credentials) for planned in self.groups[chunk]]
+            inputs = self.groups[chunk]
+            opener = InputOpener(inputs, credentials, spool)
             if self.common_schema is None:
-                schema = reader.infer(files)
+                schema = reader.infer(list(map(opener.file, inputs)))
             else:
                 schema = schemas.load(self.common_schema)
                 if not reader.infers:
                     normalizer.schema = schema
-            shared = SharedColumns(normalizer.columns)
-            for planned, file in zip(self.groups[chunk], files, strict=True):
-                for table in _tables(reader, file, schema, normalizer, media_paths(planned, self.options), shared):
-                    yield planned.split, table
+            for table, owners in file_tables(inputs, opener, reader, schema, normalizer):
+                yield owners[0].file.split, table
             return {}
 
         return read
@@ -191,19 +189,27 @@ def fingerprint_files(
     spool = Spool(spool_size(settings.shard_size))
     reader = FileReader(kind, options, settings.columns, spool, dataset_schema)
     normalizer = Normalizer(without_rounding(settings.columns), True, dataset_schema)
-    files = [input_file(planned, {}) for planned in inputs]
-    inferred = reader.infer(files)
+    opener = InputOpener(inputs, {}, spool)
+    inferred = reader.infer(list(map(opener.file, inputs)))
+    slices = _slices_by_file(file_tables(inputs, opener, reader, inferred, normalizer))
     digests = []
-    shared = SharedColumns(settings.columns)
-    for number, (planned, file) in enumerate(zip(inputs, files, strict=True), 1):
-        progress(Progress(f"Reading file {number} of {len(files)}: {file.name}", number - 1, len(files)))
-        tables = _tables(reader, file, inferred, normalizer, media_paths(planned, options), shared)
-        digest = _digest_file(planned, tables, earlier_rows(planned))
+    for number, own in groupby(slices, itemgetter(0)):
+        planned = inputs[number]
+        progress(Progress(f"Reading file {number + 1} of {len(inputs)}: {planned.name}", number, len(inputs)))
+        digest = _digest_file(planned, (table for _, table in own), earlier_rows(planned))
         if digest.rows:
             digests.append(digest)
     normalizer.finish("the input")
     schema = normalizer.schema if inferred is None else inferred
     return FilesFingerprint(None if schema is None else schemas.dump(schema), normalizer.schema, digests, spool)
+
+
+def _slices_by_file(tables: Iterable[tuple[pa.Table, Sequence[FileRows]]]) -> Iterator[tuple[int, pa.Table]]:
+    for table, owners in tables:
+        start = 0
+        for owner in owners:
+            yield owner.number, table.slice(start, owner.rows)
+            start += owner.rows
 
 
 def _digest_file(file: Input, tables: Iterable[pa.Table], counts: Sequence[int]) -> FileDigest:
@@ -215,45 +221,6 @@ def _digest_file(file: Input, tables: Iterable[pa.Table], counts: Sequence[int])
             beginnings.append(digest.name())
         digest.update(table.slice(digest.rows - start))
     return FileDigest(file, digest.rows, digest.name(), beginnings)
-
-
-class SharedColumns:
-    """Refuses a file that has no column in common with those before it, such as a key.json among the data."""
-
-    def __init__(self, declared: Collection[str]) -> None:
-        self._declared = declared
-        self._seen: set[str] = set()
-        self._first = ""
-
-    def check(self, name: str, columns: Collection[str]) -> None:
-        if columns and self._seen and self._seen.isdisjoint(columns) and set(columns).isdisjoint(self._declared):
-            raise DataError(
-                f"{name} has no column in common with {self._first}: it has {list_some(list(map(quoted, columns)))}.",
-                "Leave one of them out with `exclude` (--exclude). If both are data, declare one of its columns.",
-            )
-        self._first = self._first if self._seen else name
-        self._seen.update(columns)
-
-
-def _tables(
-    reader: FileReader,
-    file: InputFile,
-    schema: pa.Schema | None,
-    normalizer: Normalizer,
-    media: MediaPaths,
-    shared: SharedColumns,
-) -> Iterator[pa.Table]:
-    is_empty = True
-    for table in normalizer.normalize(reader.read(file, schema), file.name, media, copy=False):
-        if is_empty:
-            columns = zip(table.column_names, table.columns, strict=True)
-            shared.check(
-                file.name, [name for name, one in columns if one.null_count < len(one) and name not in file.keys]
-            )
-        is_empty = False
-        yield table
-    if is_empty:
-        log.warning("%s holds no rows.", file.name)
 
 
 def inherited_losses(files: Sequence[Input], connect: Connect, connection: str | None) -> dict[str, Loss]:

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, NamedTuple, Self
 from shardmill.errors import DataError, GeneratorError, NotFoundError, ShardmillError, SpecError
 from shardmill.inputs.discovery import Input, log_found
 from shardmill.inputs.listing import contents_of, find
-from shardmill.inputs.parsing import open_input
+from shardmill.inputs.open_files import open_input
 from shardmill.inputs.waiting import input_patterns
 from shardmill.locations import SCHEMES, Credentials, Location, is_url
 from shardmill.metadata import paths

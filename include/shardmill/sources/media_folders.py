@@ -1,24 +1,28 @@
 """Rows from a folder of images or audio: one for each file, labelled by its sub-folder or by a metadata file."""
 
-import posixpath
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
-from typing import ClassVar, Literal, Self
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic import Field
 
 from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import DataError
 from shardmill.inputs.discovery import LABEL, Input
 from shardmill.inputs.file_names import is_media_metadata
-from shardmill.inputs.parsing import input_file, media_paths, with_keys
-from shardmill.locations import Credentials, is_url
+from shardmill.inputs.open_files import InputOpener
+from shardmill.inputs.parsing import media_paths, with_keys
+from shardmill.inputs.spool import Spool
+from shardmill.locations import Credentials
 from shardmill.metadata.features import MEDIA, with_feature
 from shardmill.metadata.manifest import Loss
 from shardmill.names import MAX_ROW_BYTES, short_hash
-from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
 from shardmill.sources.files import FileGroups, file_key, group_files
 from shardmill.sources.media_metadata import Embed, MediaMetadata, MediaRow, names_files
@@ -42,6 +46,7 @@ class MediaSource(FileGroups):
     labels: tuple[str, ...]  # the names of the sub-folders, if there is no metadata
     further_files: tuple[Input, ...] = ()  # that the metadata names after the first file of a row
     row_counts: dict[str, int] = {}  # of the files that start several rows, by name
+    spool: Any = Field(None, exclude=True)  # where a push keeps the files that it has fetched for its first reading
 
     @classmethod
     def of(
@@ -96,7 +101,8 @@ class MediaSource(FileGroups):
 
     def open(self, partition: str, worker: Worker) -> ChunkReader:
         credentials = worker.connect(self.connection)
-        embed = partial(self._embed, credentials=credentials)
+        opener = InputOpener([*self.files, *self.further_files], credentials, self.spool or Spool(0))
+        embed = partial(self._embed, opener=opener)
         described: list[MediaMetadata] = []  # read once, when a normalizer has said which columns are declared
 
         def read(chunk: int, normalizer: Normalizer) -> Tables:
@@ -123,21 +129,22 @@ class MediaSource(FileGroups):
 
         return read
 
-    def _embed(self, files: Sequence[Input], credentials: Credentials) -> pa.StructArray:
-        read = partial(_content, credentials=credentials)
-        self._check_links([file for file in files if not is_url(file.root)])
-        is_remote = any(is_url(file.root) for file in files)  # threads only hide latency
-        contents = parallel_map(read, files) if is_remote else list(map(read, files))
-        names = pa.array([posixpath.basename(file.path) for file in files], pa.string())
+    def _embed(self, files: Sequence[Input], opener: InputOpener) -> pa.StructArray:
+        self._check_links([file for file in files if file.stamp])
+        contents = opener.contents(files)
+        names = pa.array([file.path.rpartition("/")[2] for file in files], pa.string())
         return pa.StructArray.from_arrays([pa.array(contents, pa.binary()), names], fields=list(MEDIA))
 
     def _check_links(self, files: Sequence[Input]) -> None:
-        for _, group in groupby(files, lambda file: file.root):
+        """In a folder that is within reach, only a file that is a link itself can lead elsewhere."""
+        for (_, folder), group in groupby(files, lambda file: (file.root, file.name.rpartition("/")[0])):
             first, *others = group
             paths = media_paths(first, self.options)
+            is_within = paths.is_within_reach(Path(folder))
             try:
-                for file in (first, *others):
-                    paths.file_at(str(absolute(file.name)))
+                for name in (file.name for file in (first, *others)):
+                    if not is_within or os.path.islink(name):  # noqa: PTH114 (there may be millions)
+                        paths.file_at(str(absolute(name)))
             except DataError as error:
                 raise DataError(f"the input has {error}") from None
 
@@ -163,16 +170,11 @@ class MediaSource(FileGroups):
         return pa.Table.from_arrays(table.columns, schema=pa.schema(fields))
 
 
-def _content(file: Input, credentials: Credentials) -> bytes:
-    with input_file(file, credentials).open() as stream:
-        return stream.read()
-
-
 def _batches(rows: Iterable[MediaRow]) -> Iterator[list[MediaRow]]:
     batch: list[MediaRow] = []
     size = 0
     for row in rows:
-        row_size = sum(file.size for file in row.files)
+        row_size = sum(map(attrgetter("size"), row.files))
         if batch and (size + row_size > _BATCH_BYTES or len(batch) >= _BATCH_FILES):
             yield batch
             batch, size = [], 0

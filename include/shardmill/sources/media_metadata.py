@@ -16,7 +16,8 @@ from shardmill.convert.media_paths import OWN_PATHS, MediaPaths
 from shardmill.errors import DataError
 from shardmill.inputs.discovery import Input
 from shardmill.inputs.file_names import format_of
-from shardmill.inputs.parsing import FileReader, input_file, media_paths
+from shardmill.inputs.open_files import InputOpener
+from shardmill.inputs.parsing import FileReader, media_paths
 from shardmill.inputs.spool import Spool
 from shardmill.locations import Credentials
 from shardmill.metadata.features import for_every_item, with_feature
@@ -158,7 +159,7 @@ def _read(
     declared["file_name"] = Column(dtype="string")
     reader = FileReader(formats.pop(), options.model_copy(update={"rename": renamed_now}), declared, Spool(0))
     distinct = {planned.name: planned.model_copy(update={"keys": {}}) for planned in tables}.values()
-    files = [input_file(planned, credentials) for planned in distinct]
+    files = list(map(InputOpener(list(distinct), credentials, Spool(0)).file, distinct))
     schema = reader.infer(files)
     for planned, file in zip(distinct, files, strict=True):
         for batch in reader.read(file, schema):

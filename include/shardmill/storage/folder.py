@@ -40,13 +40,16 @@ class FolderStorage(ObjectStorage):
         return sorted(filter(None, found), key=lambda entry: entry.path)
 
     def stat(self, path: str) -> Entry | None:
-        with suppress(NotFoundError), disk_errors(self.root):
+        try:
             status = os.stat(f"{self.location.path}/{path}")  # noqa: PTH116 (listings call this for every file)
-            if not S_ISDIR(status.st_mode):
-                version = f"{status.st_size}-{status.st_mtime_ns}"
-                generation = f"{status.st_ino}-{status.st_ctime_ns}"
-                return Entry(path, status.st_size, version, generation=generation, changed=status.st_ctime)
-        return None
+        except OSError:
+            with suppress(NotFoundError), disk_errors(self.root):
+                raise
+            return None
+        if S_ISDIR(status.st_mode):
+            return None
+        version, generation = f"{status.st_size}-{status.st_mtime_ns}", f"{status.st_ino}-{status.st_ctime_ns}"
+        return Entry(path, status.st_size, version, generation=generation, changed=status.st_ctime)
 
     def read(self, path: str, start: int = 0, length: int | None = None) -> bytes:
         with disk_errors(self.root), (self.root / path).open("rb") as file:

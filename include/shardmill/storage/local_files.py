@@ -32,6 +32,7 @@ _SECOND = 1_000_000_000  # in nanoseconds
 _PROJECT, _SEARCH, _FAR = "", "<search>/", "<far>/"
 _NAME = re.compile(rf"(?:<([0-9a-f]+)>)?({_SEARCH}|{_FAR}|)(.*)", re.DOTALL)
 _NEAR = 2  # folders that two paths must have in common, such as /home/ada, or the way between them would show too much
+_KEYS_A_QUERY = 500
 _FILE = "local-files.sqlite"
 
 
@@ -60,7 +61,8 @@ def file_versions(files: Iterable[str], read: bool = True) -> dict[str, FileVers
         statuses = {path: status for path in paths[start : start + _FILES_AT_ONCE] if (status := _stat(path))}
         digests = _digests(statuses) if read else {}
         for path, status in statuses.items():
-            versions[path] = FileVersion(digests.get(path, stamp_of(status)), stamp_of(status))
+            stamp = stamp_of(status)
+            versions[path] = FileVersion(digests.get(path, stamp), stamp)
     return versions
 
 
@@ -113,7 +115,7 @@ def _read_version(path: str) -> FileVersion | None:
     digest = xxhash.xxh3_128()
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (there may be millions)
-            while block := file.read(1 << 18):
+            while block := file.read(1 << 16):
                 digest.update(block)
             return FileVersion(digest.hexdigest(), stamp_of(os.fstat(file.fileno())))
     except OSError:
@@ -195,11 +197,14 @@ class LocalNames:
 
 def recall(keys: Iterable[str]) -> dict[str, str]:
     """Return the value of each of these keys that has one."""
-    found = {}
+    by_hash = {_hash(key): key for key in keys}
+    hashes = list(by_hash)
+    found: dict[str, str] = {}
     with _database() as database:
-        for key in keys:
-            if row := database.execute("SELECT value FROM facts WHERE key = ?", [_hash(key)]).fetchone():
-                found[key] = os.fsdecode(row[0])
+        for start in range(0, len(hashes), _KEYS_A_QUERY):
+            some = hashes[start : start + _KEYS_A_QUERY]
+            rows = database.execute(f"SELECT key, value FROM facts WHERE key IN ({','.join('?' * len(some))})", some)
+            found |= {by_hash[key]: os.fsdecode(value) for key, value in rows}
     return found
 
 

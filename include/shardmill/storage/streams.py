@@ -7,9 +7,8 @@ from tempfile import TemporaryFile
 from typing import BinaryIO, cast
 
 import pyarrow as pa
-from fsspec.spec import AbstractBufferedFile
 
-from shardmill.errors import StoreError, disk_errors
+from shardmill.errors import disk_errors
 from shardmill.storage.interface import Entry, Storage
 
 _READ_AHEAD = 8 << 20
@@ -32,16 +31,6 @@ def open_file(storage: Storage, path: str, size: int) -> BinaryIO:
     if local := storage.local_path(path):
         with disk_errors(local):
             return local.open("rb")
-    return cast(BinaryIO, _RemoteFile(storage, path, block_size=_READ_AHEAD, size=size))
+    from shardmill.storage.remote_file import RemoteFile  # local files need not wait for fsspec
 
-
-class _RemoteFile(AbstractBufferedFile):  # type: ignore[misc]
-    """A seekable stream that reads ahead. fsspec calls its storage `fs`."""
-
-    def _fetch_range(self, start: int, end: int) -> bytes:
-        if start == end:
-            return b""
-        data: bytes = self.fs.read(self.path, start, end - start)
-        if len(data) != end - start:
-            raise StoreError(f"{self.fs.location}/{self.path} changed while it was read.")
-        return data
+    return cast(BinaryIO, RemoteFile(storage, path, block_size=_READ_AHEAD, size=size))

@@ -3,10 +3,10 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from decimal import Decimal
-from typing import Any, BinaryIO, ClassVar, Protocol
+from typing import Any, BinaryIO, ClassVar
 
 import pyarrow as pa
 
@@ -57,12 +57,18 @@ class InputFormat(ABC):
         """
 
 
-class Inference(Protocol):
+class Inference(ABC):
     """Works out the types that hold every value of all the files that it is shown."""
 
+    @abstractmethod
     def add(self, stream: BinaryIO, name: str) -> Iterator[pa.Table | None]:
         """Look at every value of one more file, and yield its rows as parsed; None for rows that no table holds."""
 
+    def add_together(self, files: Iterable[tuple[BinaryIO, str]]) -> list[pa.Table] | None:
+        """Do what `add` does for several small files, which each make one table. Return None to be given each alone."""
+        return None
+
+    @abstractmethod
     def schema(self) -> pa.Schema:
         """Return the columns and types of the files so far."""
 

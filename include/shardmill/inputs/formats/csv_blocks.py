@@ -18,7 +18,7 @@ from shardmill.inputs.formats.csv_cells import is_empty
 from shardmill.inputs.formats.csv_header import read_header
 from shardmill.inputs.formats.csv_rows import RowShapes, parse_cells, whole_rows
 from shardmill.inputs.formats.lines import Block, line_blocks, utf8_chunks
-from shardmill.runtime.threads import map_on_cores
+from shardmill.runtime.threads import map_blocks
 from shardmill.spec import ReadOptions
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class CsvTable:
 
         least_bytes = _WIDE_BLOCK_BYTES if self._width > _MANY_COLUMNS else 0
         empty_line = 0
-        for cells, result in map_on_cores(work, whole_rows(self._blocks, self._dialect, self._name, least_bytes)):
+        for cells, result in map_blocks(work, whole_rows(self._blocks, self._dialect, self._name, least_bytes)):
             empty_line = empty_line or cells.first_empty_line
             if empty_line and not self._options.empty_rows and (cells.lines() > empty_line).any():
                 raise DataError(

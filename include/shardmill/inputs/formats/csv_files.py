@@ -11,7 +11,7 @@ from shardmill.arrow.schemas import describe, quoted
 from shardmill.arrow.shapes import REFUSALS, arrow_type, first_refused
 from shardmill.arrow.values import as_array
 from shardmill.errors import DataError
-from shardmill.inputs.formats.base import UntypedFormat
+from shardmill.inputs.formats.base import Inference, UntypedFormat
 from shardmill.inputs.formats.csv_blocks import Cells, CsvTable
 from shardmill.inputs.formats.csv_cells import cell_values, is_number, new_kinds, type_of
 from shardmill.spec import Column, ReadOptions
@@ -67,7 +67,7 @@ class CsvFormat(UntypedFormat):
             ) from None
 
 
-class _CsvInference:
+class _CsvInference(Inference):
     def __init__(self, options: ReadOptions, columns: Mapping[str, Column]) -> None:
         self._options = options
         self._declared = {name: _read_type(column.dtype) for name, column in columns.items() if column.dtype}

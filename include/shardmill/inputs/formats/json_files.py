@@ -1,9 +1,10 @@
 """JSON Lines and JSON arrays. Text stays text and integers stay exact, which Arrow's own inference does not promise."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from decimal import Decimal
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 from types import NoneType
 from typing import Any, BinaryIO
 
@@ -12,12 +13,12 @@ import pyarrow as pa
 from shardmill.arrow.schemas import conform, describe, quoted, tensor_parts
 from shardmill.arrow.shapes import REFUSALS, first_refused
 from shardmill.errors import DataError
-from shardmill.inputs.formats.base import UntypedFormat, check_columns, rows_per_table
+from shardmill.inputs.formats.base import Inference, UntypedFormat, check_columns, rows_per_table
 from shardmill.inputs.formats.json_rows import JsonFile, JsonRows, as_json, exact_number, table_sized
-from shardmill.inputs.formats.lines import Block
+from shardmill.inputs.formats.lines import Block, join_blocks
 from shardmill.names import MAX_DEPTH
 from shardmill.parquet.decoding import count_leaves
-from shardmill.runtime.threads import map_on_cores
+from shardmill.runtime.threads import map_blocks
 from shardmill.spec import Column, ReadOptions
 
 _MAX_FIELDS = 10_000
@@ -41,13 +42,15 @@ class JsonFormat(UntypedFormat):
         if not self.can_convert(schema):
             yield from map(partial(self._by_python, file, schema), blocks)
             return
-        for block, table in map_on_cores(lambda block: (block, file.table(block, schema)), blocks):
+        for block, table in map_blocks(lambda block: (block, file.table(block, schema)), blocks):
             yield self._by_python(file, schema, block) if table is None else table
 
     def can_convert(self, schema: pa.Schema) -> bool:
         return _has_only_types(schema) and all(self._stored_type(field) == field.type for field in schema)
 
     def convert(self, parsed: pa.Table, schema: pa.Schema) -> pa.Table:
+        if not self.columns:
+            return conform(parsed, schema)
         # A declared field goes to its dtype from the type that it was parsed in.
         typed_fields = (field for field in parsed.schema if field.type != pa.null())
         own_types = {field.name: field.type for field in typed_fields if self._declared(field.name)}
@@ -86,7 +89,7 @@ class JsonFormat(UntypedFormat):
         return batch
 
 
-class _JsonInference:
+class _JsonInference(Inference):
     """Arrow parses with the types known so far, and refuses anything new. Python then learns from that."""
 
     def __init__(self, options: ReadOptions, columns: Mapping[str, Column]) -> None:
@@ -97,12 +100,31 @@ class _JsonInference:
     def add(self, stream: BinaryIO, name: str) -> Iterator[pa.Table | None]:
         file = JsonFile(stream, name, self._options)
         blocks = ((fragment, self._schema) for block in file.blocks() for fragment in table_sized(block, self._schema))
-        for block, table in map_on_cores(lambda pair: (pair[0], _by_arrow(file, *pair)), blocks):
+        for block, table in map_blocks(lambda pair: (pair[0], _by_arrow(file, *pair)), blocks):
             if table is None:
                 for fragment in block.fragments(_LEARNED_BYTES):
                     yield from self._learned(file, fragment)
             else:
                 yield table
+
+    def add_together(self, files: Iterable[tuple[BinaryIO, str]]) -> list[pa.Table] | None:
+        """Arrow takes as long to start as to parse 30 kB. Files whose lines fit the known types go in one block."""
+        blocks = []
+        for stream, name in files if _has_only_types(self._schema) else ():
+            file = JsonFile(stream, name, self._options)
+            own = list(file.blocks())
+            if len(own) != 1 or not (own[0].data.startswith(b"{") and own[0].data.rstrip(b"\r\n").endswith(b"}")):
+                return None
+            blocks.append(own[0] if own[0].data.endswith(b"\n") else replace(own[0], data=own[0].data + b"\n"))
+        counts = [block.line_count for block in blocks]
+        if not 0 < sum(counts) <= rows_per_table(self._schema):
+            return None
+        table = file.table(join_blocks(blocks), self._schema)
+        if table is None or len(table) != sum(counts):
+            return None
+        (batch,) = table.combine_chunks().to_batches()
+        slices = map(batch.slice, accumulate(counts, initial=0), counts)
+        return [pa.Table.from_batches([pa.concat_batches([rows])]) for rows in slices]  # each with its own memory
 
     def schema(self) -> pa.Schema:
         return self._schema

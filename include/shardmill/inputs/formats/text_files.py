@@ -8,14 +8,14 @@ import pyarrow.compute as pc
 
 from shardmill.inputs.formats.base import InputFormat
 from shardmill.inputs.formats.lines import Block, line_blocks, utf8_chunks
-from shardmill.runtime.threads import map_on_cores
+from shardmill.runtime.threads import map_blocks
 
 
 class TextFormat(InputFormat):
     """Lines of text, without their line ends, as the column `text`."""
 
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[pa.Table]:
-        return map_on_cores(_table, line_blocks(utf8_chunks(stream, self.options.encoding)))
+        return map_blocks(_table, line_blocks(utf8_chunks(stream, self.options.encoding)))
 
 
 def _table(block: Block) -> pa.Table:

@@ -1,7 +1,7 @@
 """The numbers of a list column, encoded and compressed flat. See `tensors` for why."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -118,19 +118,22 @@ class FlatValues:
             compress = _compressor(choice).compress
             # Each stream is compressed alone, as in effect it is in a page, where streams are far longer.
             sample_size = sum(len(compress(stream.tobytes())) for stream in self._streams(choice.encoding, self._runs))
-            sizes.append(scale * sample_size + sum(len(page.body) for page in self._dictionary_pages(choice)))
+            sizes.append(scale * sample_size + sum(len(page.body) for page in self.dictionary_pages(choice)))
         return sizes
 
-    def pages(self, choice: Choice, plans: Iterable[PagePlan]) -> Iterator[Page]:
-        """Yield the dictionary page, if there is one, and a page for each plan."""
-        yield from self._dictionary_pages(choice)
-        compress = _compressor(choice).compress
+    def page(self, choice: Choice, plan: PagePlan) -> Page:
+        """Return a data page. Several threads may call this at once."""
+        levels = np.frombuffer(plan.levels, np.uint8)
+        if choice.encoding == "BYTE_STREAM_SPLIT":
+            values = self._values[plan.values]
+            content = _fresh_bytes(len(levels) + values.nbytes)
+            content[: len(levels)] = levels
+            _split_bytes(values, content[len(levels) :])
+        else:
+            streams = [levels, *self._streams(choice.encoding, [plan.values])]
+            content = np.concatenate(streams, out=_fresh_bytes(sum(map(len, streams))))
         encoding = ENCODINGS["RLE_DICTIONARY" if choice.has_dictionary else choice.encoding]
-        for plan in plans:
-            streams = [np.frombuffer(plan.levels, np.uint8), *self._streams(choice.encoding, [plan.values])]
-            content = view(pa.allocate_buffer(sum(map(len, streams))))  # Arrow's pool saves the page faults
-            np.concatenate(streams, out=np.asarray(content))
-            yield Page.of_data(plan.level_count, encoding, len(content), compress(content))
+        return Page.of_data(plan.level_count, encoding, len(content), _compressor(choice).compress(content.data))
 
     @cached_property
     def _dictionary(self) -> Dictionary | None:
@@ -142,7 +145,7 @@ class FlatValues:
         width = self._dictionary.width
         return 8 * math.ceil(width / 8) if encoding == ALIGNED_DICTIONARY else width
 
-    def _dictionary_pages(self, choice: Choice) -> list[Page]:
+    def dictionary_pages(self, choice: Choice) -> list[Page]:
         if not choice.has_dictionary or not self._dictionary:
             return []
         entries = self._dictionary.entries
@@ -163,6 +166,23 @@ class FlatValues:
         options = {"use_dictionary": False, "column_encoding": encoding, "max_rows_per_page": len(values)}
         (page,) = bare_pages(flat_table(pa.array(values)), **options)
         return [np.frombuffer(page.body, np.uint8)]
+
+
+def _fresh_bytes(size: int) -> ByteArray:
+    return np.asarray(view(pa.allocate_buffer(size)))  # Arrow's pool saves the page faults
+
+
+def _split_bytes(values: NDArray[Any], out: ByteArray) -> None:
+    """Write the first byte of each value, then the second of each, and so on.
+
+    numpy narrows integers three times as fast as it copies every fourth byte. So each stream is the lowest bytes
+    of the integers that start at its own offset. The last of those would reach beyond the values.
+    """
+    width, data = values.itemsize, values.view(np.uint8)
+    streams = out.reshape(width, len(values))
+    for offset, stream in enumerate(streams if len(values) else ()):
+        np.copyto(stream[:-1], data[offset : offset - width].view(f"<u{width}"), casting="unsafe")
+        stream[-1] = data[offset - width]
 
 
 def _plain(values: NDArray[Any]) -> ByteArray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, pairwise
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,12 +19,13 @@ from shardmill.metadata.profile import profile_column
 from shardmill.metadata.token_counts import estimate_tokens
 from shardmill.parquet.choice import Choice, allowed_encodings, at_best_level, smallest
 from shardmill.parquet.decoding import decode_rows, refuse_if_null_tensor
-from shardmill.parquet.lists.flat_encoding import FlatValues
+from shardmill.parquet.lists.flat_encoding import FlatValues, PagePlan
 from shardmill.parquet.lists.list_columns import ListColumn, flat_values
 from shardmill.parquet.pieces import counts_its_rows, piece_rows
 from shardmill.parquet.wire.flat_pages import NotFlatError
 from shardmill.parquet.wire.splice import EncodedColumn, EncodedGroup, Page
 from shardmill.parquet.writing.arrow_columns import choose_for_leaves, leaves, step_rows, write_columns
+from shardmill.runtime.threads import ThreadPool
 from shardmill.runtime.units import counted
 from shardmill.spec import Settings
 
@@ -54,13 +55,17 @@ class _ColumnPlan:
     first_rows: list[int] | None = None  # of the data pages, unless rows are spread over them
 
 
-def encode_group(table: pa.Table, settings: Settings) -> CheckedGroup:
-    """Choose encodings for the rows, encode them as one row group, and check that it decodes to the same rows."""
+def encode_group(table: pa.Table, settings: Settings, page_pool: ThreadPool) -> CheckedGroup:
+    """Choose encodings for the rows, encode them as one row group, and check that it decodes to the same rows.
+
+    All groups share `page_pool` for the pages of their lists of numbers, so that one or two groups keep all cores busy.
+    """
     table = table.combine_chunks()
     decoded_rows = RowHashes(len(table))
     try:
         plans = {
-            field.name: _plan(field, as_array(table[field.name]), settings, decoded_rows) for field in table.schema
+            field.name: _plan(field, as_array(table[field.name]), settings, decoded_rows, page_pool)
+            for field in table.schema
         }
         encoded = _assemble(table, plans, settings, decoded_rows)
     except pa.ArrowException as error:
@@ -76,7 +81,9 @@ def encode_group(table: pa.Table, settings: Settings) -> CheckedGroup:
     return CheckedGroup(encoded, table.schema, stats, tokens, piece_rows(encoded, by_pages), decoded_rows.total())
 
 
-def _plan(field: pa.Field, column: pa.Array, settings: Settings, decoded_rows: RowHashes) -> _ColumnPlan:
+def _plan(
+    field: pa.Field, column: pa.Array, settings: Settings, decoded_rows: RowHashes, page_pool: ThreadPool
+) -> _ColumnPlan:
     values = flat_values(column)
     layout = None if values is None else ListColumn.of(field, len(column), len(values))
     # Only pyarrow cuts pages by their content.
@@ -86,12 +93,25 @@ def _plan(field: pa.Field, column: pa.Array, settings: Settings, decoded_rows: R
     flat = FlatValues(values)
     choice = _choose_for_flat(flat, settings)
     page_plans = list(layout.page_plans(column))
-    pages = list(flat.pages(choice, page_plans))
+    dictionary = flat.dictionary_pages(choice)
+    first_rows = [plan.first_row for plan in page_plans if plan.first_row is not None]
+
+    def checked_page(plan: PagePlan, start: int, stop: int) -> Page:
+        page = flat.page(choice, plan)
+        decoded = layout.decode_rows([*dictionary, page], stop - start)
+        _check_column(field.name, column[start:stop], decoded, decoded_rows, start)
+        return page
+
     try:
-        _check_column(field.name, column, layout.decode(pages), decoded_rows)
+        if first_rows:
+            spans = pairwise([*first_rows, len(column)])
+            work = [page_pool.submit(checked_page, plan, *span) for plan, span in zip(page_plans, spans, strict=True)]
+            pages = [*dictionary, *(page.result() for page in work)]
+        else:  # rows are spread over pages
+            pages = [*dictionary, *(flat.page(choice, plan) for plan in page_plans)]
+            _check_column(field.name, column, layout.decode(pages), decoded_rows)
     except NotFlatError as error:
         raise _mismatch(field.name, str(error)) from None
-    first_rows = [plan.first_row for plan in page_plans if plan.first_row is not None]
     ((path, _),) = leaves(column, field.name)
     return _ColumnPlan({path: choice}, pages, first_rows or None)
 

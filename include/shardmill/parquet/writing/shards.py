@@ -2,7 +2,8 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,12 +25,12 @@ from shardmill.names import MAX_ROW_BYTES, MAX_SHARDS, short_hash
 from shardmill.parquet.wire.splice import MAGIC, Bytes, Splicer
 from shardmill.parquet.writing.groups import CheckedGroup, encode_group
 from shardmill.runtime.scratch import sync_to_disk
-from shardmill.runtime.threads import ThreadPool, map_on_cores
+from shardmill.runtime.threads import ThreadPool, cores, map_on_cores
 from shardmill.runtime.units import counted
 from shardmill.spec import Settings
 
 _MAX_GROUPS = 1000  # in a shard, so that the footer of very compressible data stays small
-_EARLY_SYNC_BYTES = 16_000_000
+_EARLY_SYNC_BYTES = 8_000_000
 _CRC_STEP = 1 << 18  # google_crc32c takes only bytes, and copies of this size stay in the cache
 GROUP_BYTES = 32_000_000  # decoded; the Hub's viewer reads at most 300 MB at once
 _GROUP_ROWS = 1 << 22  # however small they are, since the check from end to end holds 8 bytes for each
@@ -61,7 +62,7 @@ def encode_shards(
 
     def encode(row_group: tuple[str, pa.Table]) -> tuple[str, CheckedGroup]:
         split, table = row_group
-        return split, encode_group(table, settings)
+        return split, encode_group(table, settings, page_pool)
 
     def finish(split: str) -> Encoded:
         shard_number = shard_counts[split]
@@ -72,19 +73,26 @@ def encode_shards(
         syncing.result()  # a failure to write is reported only once, so it must not be missed
         return unfinished.pop(split).finish(split, partition, chunk, shard_number)
 
+    syncer = ThreadPool(1, "sync")
+    syncing: Future[None] = Future()
+    syncing.set_result(None)
+
+    def start_syncing(shard: _OpenShard) -> None:
+        """A folder takes the file itself, and waits until it is on disk. Most of that wait can pass beforehand."""
+        nonlocal syncing
+        if goes_to_folder and syncing.done() and shard.splicer.size > _EARLY_SYNC_BYTES:
+            syncing.result()
+            syncing = syncer.submit(sync_to_disk, shard.file)
+
     groups = map_on_cores(encode, _row_groups(tables, group_bytes))
-    with closing(groups), disk_errors(folder), ThreadPool(1, "sync") as syncer:
-        syncing = syncer.submit(lambda: None)
+    page_pool = ThreadPool(cores(), "pages")
+    with page_pool, closing(groups), disk_errors(folder), syncer:
         for group_number, (split, group) in enumerate(groups):
             if split in unfinished and not unfinished[split].has_room_for(group, settings.shard_size):
                 yield finish(split)
             if split not in unfinished:
                 unfinished[split] = _OpenShard(folder / f"{chunk}-{group_number}.shard", group.schema)
-            unfinished[split].add(group)
-            # A folder takes the file itself, and waits until it is on disk. Most of that wait can pass while encoding.
-            if goes_to_folder and syncing.done() and unfinished[split].splicer.size > _EARLY_SYNC_BYTES:
-                syncing.result()
-                syncing = syncer.submit(sync_to_disk, unfinished[split].file)
+            unfinished[split].add(group, start_syncing)
         for split in list(unfinished):
             yield finish(split)
 
@@ -125,8 +133,12 @@ class _OpenShard:
         same_schema = bool(group.schema.equals(self.schema, check_metadata=True))
         return ends_nearer and same_schema and len(self.group_rows) < _MAX_GROUPS
 
-    def add(self, group: CheckedGroup) -> None:
-        self._append(self.splicer.add(group.encoded))
+    def add(self, group: CheckedGroup, written: Callable[["_OpenShard"], object]) -> None:
+        """`written` is called as soon as the group is in the file, before it is hashed."""
+        pieces = self.splicer.add(group.encoded)
+        self._write(pieces)
+        written(self)
+        self._hash(pieces)
         self.group_rows.append(group.encoded.rows)
         self.pieces.append(group.pieces)
         self.columns = merged_columns([self.columns, group.columns])
@@ -158,13 +170,19 @@ class _OpenShard:
         )
         return Encoded(split, part, self.file, self.row_sum)
 
-    def _append(self, pieces: Iterable[Bytes]) -> None:
+    def _append(self, pieces: Sequence[Bytes]) -> None:
+        self._write(pieces)
+        self._hash(pieces)
+
+    def _write(self, pieces: Sequence[Bytes]) -> None:
         with self.file.open("ab") as file:
-            for piece in pieces:
-                file.write(piece)
-                self.sha256.update(piece)
-                for offset in range(0, len(piece), _CRC_STEP):
-                    self.crc32c = google_crc32c.extend(self.crc32c, bytes(piece[offset : offset + _CRC_STEP]))
+            file.writelines(pieces)
+
+    def _hash(self, pieces: Sequence[Bytes]) -> None:
+        for piece in pieces:
+            self.sha256.update(piece)
+            for offset in range(0, len(piece), _CRC_STEP):
+                self.crc32c = google_crc32c.extend(self.crc32c, bytes(piece[offset : offset + _CRC_STEP]))
 
 
 class Cutter:
