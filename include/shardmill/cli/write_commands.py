@@ -117,7 +117,7 @@ def push(
         Literal["fast", "balanced", "max"], Option(help="The highest zstd level tried: 1, 9 or 19.")
     ] = "balanced",
     compatibility: Annotated[
-        Literal["standard", "portable"], Option(help="Portable files are larger, and open in Spark and fastparquet.")
+        Literal["standard", "portable"], Option(help="Portable files are larger, for fastparquet and older Spark.")
     ] = "standard",
     column: Annotated[
         list[str] | None,

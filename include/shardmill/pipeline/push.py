@@ -57,7 +57,7 @@ def push(
         columns: The dtype, shape and `keep_bits` of any columns, as in a spec.
         shard_size: The size of file to aim for.
         effort: "fast", "balanced" or "max": the highest zstd level tried is 1, 9 or 19.
-        compatibility: "standard", or "portable" for larger files that Spark and fastparquet read too.
+        compatibility: "standard", or "portable" for larger files that fastparquet and older Spark read too.
         allow_new_columns: Let the columns differ from those of the dataset's other partitions.
         transfers: How many shards are sent at once.
         private: False lets a public Hub repo get its first rows, or creates one. True refuses any public repo.

@@ -86,6 +86,7 @@ class JsonFile:
                 pa.json.ReadOptions(use_threads=False, block_size=len(block.data) + 1),
                 pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
             )
+            table.validate(full=True)  # pyarrow 25 does not check that text is UTF-8
         except pa.ArrowInvalid:
             return None
         # Arrow also takes two objects on a line, and one object on several.
