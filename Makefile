@@ -6,11 +6,13 @@ IN_PARALLEL := --quiet --numprocesses 2 --dist loadgroup
 # The tests whose results depend on the versions of the libraries.
 CLOSE_TO_LIBRARIES := arrow cli convert inputs metadata parquet spec storage airflow/test_parsing.py \
 	insight/test_tokens.py reader/test_scan.py reader/test_pieces.py test_right_values.py
+# Where the store matters most. With ON_S3=tests, every test of logic runs on the S3 servers.
+ON_S3 ?= $(addprefix tests/,storage upkeep repo/test_races.py pipeline/test_recovery.py airflow/test_runs.py)
 
 export AIRFLOW_HOME := $(CURDIR)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo up test test-slow test-lowest test-e2e test-spark soak lint bench bench-quick
+.PHONY: install demo up test test-slow test-lowest test-s3 test-e2e test-spark soak lint bench bench-quick
 
 install: .venv/installed
 
@@ -58,14 +60,18 @@ test: install
 	$(BIN)/pytest $(IN_PARALLEL)
 
 test-slow: install
-	$(BIN)/pytest $(IN_PARALLEL) -m "slow and not e2e"
+	$(BIN)/pytest $(IN_PARALLEL) -m "slow and not e2e and not s3"
 
 test-lowest: .venv/lowest/installed
 	.venv/lowest/bin/pytest $(IN_PARALLEL) $(addprefix tests/,$(CLOSE_TO_LIBRARIES))
 
+# Needs `weed` and `minio` on the PATH; see docs/development.md.
+test-s3: install
+	$(BIN)/pytest $(IN_PARALLEL) -m "s3 and not e2e" $(ON_S3)
+
 # Needs PostgreSQL, Redis and Chromium on the machine; see docs/development.md.
 test-e2e: .venv/installed-extra .venv/old-readers/installed .venv/trainers/installed
-	$(BIN)/pytest $(IN_PARALLEL) -m e2e
+	$(BIN)/pytest $(IN_PARALLEL) -m "e2e and not s3"
 
 test-spark: .venv/spark/installed
 	$(BIN)/pytest --quiet -m e2e tests/e2e/test_readers.py -k spark

@@ -5,25 +5,29 @@ import runpy
 import shutil
 import sys
 import tempfile
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.servers import QUIET_CLIENTS, GcsServer, HubServer, client_environment
+from tests.support.servers.s3 import CLIENT_ENVIRONMENT, PROGRAMS, running_s3
 
 # The clients read their settings when they are imported, so the servers start before any test module loads.
 GCS, HUB = GcsServer(), HubServer()
-REAL = {kind: os.environ.get(f"SHARDMILL_TEST_{kind.upper()}") for kind in ("gcs", "hub")}
+REAL = {kind: os.environ.get(f"SHARDMILL_TEST_{kind.upper()}") for kind in ("gcs", "hub", "s3")}
 GUARD = Path(__file__).with_name("support") / "loopback"
 HOME = tempfile.mkdtemp(prefix="shardmill-tests-")
 atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 
 if not any(REAL.values()):
-    for name in [name for name in os.environ if name.startswith(("HF_", "GOOGLE_", "SHARDMILL_", "AIRFLOW"))]:
+    for name in [name for name in os.environ if name.startswith(("HF_", "GOOGLE_", "AWS_", "SHARDMILL_", "AIRFLOW"))]:
         del os.environ[name]
     os.environ |= {**client_environment(GCS, HUB), "HF_HOME": f"{HOME}/hf", "PYTHONPATH": str(GUARD)}
     os.environ |= {"SHARDMILL_RETRY_WAIT": "0.005", "CLOUDSDK_CONFIG": HOME}
+    os.environ |= CLIENT_ENVIRONMENT
     runpy.run_path(str(GUARD / "sitecustomize.py"))
 else:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = QUIET_CLIENTS["HF_HUB_DISABLE_TELEMETRY"]
@@ -82,6 +86,42 @@ def no_emulator(monkeypatch):
     _connect.cache_clear()
 
 
+@pytest.fixture(scope="session")
+def s3_server():
+    """Gives the proxy before a real server, which is started when it is first asked for."""
+    with ExitStack() as stack:
+        yield cache(lambda program: stack.enter_context(running_s3(program)))
+
+
+def _s3_bucket(server, monkeypatch):
+    from tests.support.places import S3Bucket
+
+    server.reset()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    # Nothing here is paused for minutes, so what a killed process has announced may lapse in seconds.
+    monkeypatch.setattr("shardmill.repo.backends.timed_deleter.SECONDS_TO_LAPSE", 3)
+    monkeypatch.setattr("shardmill.repo.backends.timed_deleter._SECONDS_BETWEEN_LOOKS", 0.1)
+    return S3Bucket(server)
+
+
+@pytest.fixture
+def seaweedfs(s3_server, monkeypatch):
+    return _s3_bucket(s3_server("seaweedfs"), monkeypatch)
+
+
+@pytest.fixture
+def minio(s3_server, monkeypatch):
+    return _s3_bucket(s3_server("minio"), monkeypatch)
+
+
+ON_S3 = [pytest.param(program, marks=pytest.mark.s3) for program in PROGRAMS]
+
+
+@pytest.fixture(params=ON_S3)
+def s3(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
 def hub():
     from tests.support.places import Repo
@@ -107,13 +147,13 @@ def _slow(*kinds):
     return [pytest.param(kind, marks=pytest.mark.slow) for kind in kinds]
 
 
-@pytest.fixture(params=["folder", *_slow("gcs", "hub")])
+@pytest.fixture(params=["folder", *_slow("gcs", "hub"), *ON_S3])
 def place(request):
     """`make test` tries logic on a folder. Each remote store has the contract in `storage/test_stores.py` there."""
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["folder", *_slow("gcs")])
+@pytest.fixture(params=["folder", *_slow("gcs"), *ON_S3])
 def object_store(request):
     return request.getfixturevalue(request.param)
 

@@ -215,7 +215,7 @@ def test_a_connection_in_the_environment_is_used_for_writing(project, hub, monke
         ("huggingface://", "has no token"),
         ("shardmill-gcs://project:not-json@", "has a key that is not a JSON object"),
         ("shardmill-gcs://project:key@%2Fkey.json", "has both a key and a key file"),
-        ("aws://key:secret@", "is aws; expected huggingface"),
+        ("mysql://key:secret@", "is mysql; expected huggingface"),
         ("a-bare-token", "is neither a connection's URI nor its JSON"),
     ],
 )

@@ -30,12 +30,33 @@ class Scheme:
         False  # its container takes @revision, and holds one dataset at its root and one in each config
     )
     shards_a_commit: int | None = None  # past which the one commit that publishes a partition may time out
+    largest_shard: int | None = None  # in bytes, as `shard_size` counts them
+    takes_endpoint: bool = False  # many servers have its API
+    credential: str | None = None  # a key that the credentials from its kind of connection always have
     link_label: str | None = None  # of the button that leads to a publish, in Airflow
 
 
 FOLDER = Scheme("folder", "shardmill.storage.folder:FolderStorage")
 SCHEMES = [
-    Scheme("gcs", "shardmill.storage.gcs:GcsStorage", "gs://", r"[^/]+", "gs://bucket/prefix", link_label="Bucket"),
+    Scheme(
+        "gcs",
+        "shardmill.storage.gcs:GcsStorage",
+        "gs://",
+        r"[^/]+",
+        "gs://bucket/prefix",
+        credential="key",
+        link_label="Bucket",
+    ),
+    Scheme(
+        "s3",
+        "shardmill.storage.s3:S3Storage",
+        "s3://",
+        r"[^/]+",
+        "s3://bucket/prefix",
+        largest_shard=5 * 10**9,  # one request sends or copies up to 5 GiB
+        takes_endpoint=True,
+        credential="endpoint_url",
+    ),
     Scheme(
         "hub",
         "shardmill.storage.hub:HubStorage",
@@ -44,6 +65,7 @@ SCHEMES = [
         "hf://datasets/owner/name",
         has_revisions=True,
         shards_a_commit=500,  # as many as the Hub's own viewer copies in one commit
+        credential="token",
         link_label="Hub commit",
     ),
 ]
@@ -68,6 +90,7 @@ class Location:
     path: str  # within the container; absolute on the local disk
     revision: str | None = None
     billing_project: str | None = field(default=None, compare=False)  # pays for the requests, if a spec names one
+    endpoint: str | None = field(default=None, compare=False)  # the server's URL, if a spec names one
 
     @classmethod
     def parse(cls, given: PathOrUrl) -> Self:

@@ -42,7 +42,7 @@ class Repository:
     and is looked up at the primary. Each result has the fields that the command of the same name gives with `--json`.
 
     Args:
-        location: A folder, `gs://bucket/prefix` or `hf://datasets/owner/name`; a list of those; or the path of a
+        location: A folder, or the URL of a bucket's prefix or of a Hub repo; a list of those; or the path of a
             spec, which stands for all its destinations. Those that only read rows take plain Parquet too.
         progress: Called with each step of a long operation, from any thread. By default the steps are logged.
         own_credentials: Write with the environment's credentials, although a destination names a `connection`.

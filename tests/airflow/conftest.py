@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.conftest import GCS, HUB
 from tests.support.airflow_home import Driver, Home
+from tests.support.servers import s3
 from tests.support.servers.hub_limits import Limits
 
 KEY = rsa.generate_private_key(65537, 2048).private_bytes(
@@ -20,6 +21,7 @@ CONNECTIONS = {
         "conn_type": "google_cloud_platform",
         "extra": {"project": "p", "keyfile_dict": json.dumps(ACCOUNT)},
     },
+    "AIRFLOW_CONN_AWS": {"conn_type": "aws", "login": s3.KEY, "password": s3.SECRET},
     "AIRFLOW_CONN_OWN_TYPE": {"conn_type": "shardmill_gcs", "login": "p", "password": json.dumps(ACCOUNT)},
     "AIRFLOW_CONN_BORROWED": {
         "conn_type": "google_cloud_platform",
@@ -36,6 +38,7 @@ def generate(chunk):
 def _airflow(tmp_path_factory):
     connections = {name: json.dumps(value) for name, value in CONNECTIONS.items()}
     home = Home(tmp_path_factory.mktemp("airflow"), HF_TOKEN=HUB.READ_TOKEN, SECRET="s3cr3t-value", **connections)
+    home.environment["AWS_SECRET_ACCESS_KEY"] = "not-the-connection's"
     home.environment["HF_HUB_DISABLE_XET"] = "0"
     del home.environment["HF_HUB_DISABLE_PROGRESS_BARS"]
     (home.specs / "counter.py").write_text(COUNTER)

@@ -17,6 +17,7 @@ from tests.support.flights import flights_of, sorted_rows
 from tests.support.places import load_dataset
 from tests.support.projects import ids
 from tests.support.servers.hub_limits import Limits
+from tests.support.servers.s3 import SECRET
 
 pytestmark = pytest.mark.xdist_group("airflow")
 
@@ -81,6 +82,19 @@ def test_flights_reach_both_destinations_and_every_reader(home, airflow, gcs, hu
     stored = b"".join([*gcs.files().values(), *(f.data for files in hub.repo.commits.values() for f in files.values())])
     written = stored.decode("latin1") + airflow.log + (home.folder / ".state" / "airflow.db").read_text("latin1")
     assert HUB.WRITE_TOKEN not in written and KEY.decode().splitlines()[1] not in written
+
+
+@pytest.mark.parametrize("mode", ["staged", "streaming"])
+def test_flights_reach_s3_and_the_hub(home, airflow, s3, hub, mode):
+    r2 = {"url": s3.location, "endpoint": s3.server.url, "connection": "aws"}
+    destinations = {"r2": r2, "hub": {"url": hub.location, "connection": "hub"}}
+    name = f"flights_{mode}_{s3.prefix.split('/')[1]}"
+    home.example("flights", name=name, mode=mode, destinations=destinations, airflow={"tasks": 2})
+    assert airflow.run(name, logical_date="2026-01-05T00:00Z")["state"] == "success", airflow.log[-5000:]
+    assert s3.shards() == hub.shards()
+    assert sorted_rows(shardmill.load(s3.location).to_table().to_pylist()) == flights_of("2026-01-05")
+    stored = b"".join(s3.files().values()).decode("latin1")
+    assert SECRET not in stored + airflow.log + (home.folder / ".state" / "airflow.db").read_text("latin1")
 
 
 @pytest.mark.slow

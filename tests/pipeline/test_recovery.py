@@ -17,6 +17,7 @@ from shardmill.errors import StoreError, TransientError
 from shardmill.names import short_hash
 from shardmill.pipeline.run import Pace
 from tests.support.faults import READS, Outage
+from tests.support.places import S3Bucket
 from tests.support.projects import GENERATOR, ids
 from tests.support.servers.base import DROP, HANG
 
@@ -29,17 +30,18 @@ def run_command(project, *options):
 
 
 def lasting_files(place):
-    """All that a destination holds, but for the times and names of its commits."""
+    """All that a destination holds, but for the times and names of its commits, and for what S3 leaves to `gc`."""
     files = {
-        re.sub(r"(/log/.*)-.*", r"\1", path): None if "/log/" in path else data for path, data in place.files().items()
+        re.sub(r"(/log/.*)-.*", r"\1", path): None if "/log/" in path else data
+        for path, data in place.files().items()
+        if not (isinstance(place, S3Bucket) and re.search("/(partial|condemned)/", path))
     }
     return files | {"_shardmill/head.json": json.loads(place.head()) | {"commit": None, "checksum": None}}
 
 
-@pytest.mark.parametrize("kind", ["folder", "gcs"])
 @pytest.mark.slow
-def test_a_run_killed_in_its_fourth_chunk_resumes_there(project, kind, request, tmp_path):
-    place = request.getfixturevalue(kind)
+def test_a_run_killed_in_its_fourth_chunk_resumes_there(project, object_store, tmp_path):
+    place = object_store
     project.spec(clean := place.another(), chunks=5).run(DAY, *FIVE_CHUNKS)
     project.spec(place, chunks=5).upstream(die_at=3).calls()
     assert subprocess.run(run_command(project)).returncode == -9
@@ -217,7 +219,7 @@ def test_dying_at_each_step_of_a_publish_leaves_old_or_new_rows(project, place, 
     project.run(DAY)
     seen = []
     for step, name in enumerate(outage.steps()):
-        if after_applying and name in READS:
+        if name in READS and (after_applying or isinstance(place, S3Bucket)):  # a real server is slow
             continue
         target = published_once()
         outage.begin(step, after_applying)

@@ -236,7 +236,7 @@ def test_mistakes_are_named(days, tmp_path):
         (lambda: days[0].scan(path_column="id"), "names that no other column has"),
         (lambda: days[0].batches(8, rank=2, world_size=2), "`world_size` must be an integer of at least 3"),
         (lambda: shardmill.load(tmp_path / "nowhere"), "holds no dataset"),
-        (lambda: shardmill.load("s3://bucket/x"), "is not a location"),
+        (lambda: shardmill.load("ftp://bucket/x"), "is not a location"),
     ]:
         with pytest.raises(ShardmillError, match=message):
             call()

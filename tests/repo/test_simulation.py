@@ -1,5 +1,6 @@
 """A short batch of the simulation, and proof that it can fail. `make soak` runs many more."""
 
+import math
 import os
 import subprocess
 import sys
@@ -7,8 +8,10 @@ import sys
 import pytest
 
 from shardmill.pipeline.publication import Publication
-from shardmill.repo import commit, guards, replication
-from shardmill.repo.backends import object_store
+from shardmill.repo import commit, guards, head_file, replication
+from shardmill.repo.backends import timed_deleter
+from shardmill.repo.backends.conditional_deleter import ConditionalDeleter
+from shardmill.repo.backends.timed_deleter import TimedDeleter
 from shardmill.repo.erasing.eraser import Eraser
 from shardmill.repo.lineage import Precedence
 from shardmill.repo.repair.lost_head import LostHead
@@ -34,10 +37,10 @@ def test_a_seed_gives_the_same_schedule_in_any_process():
 
 
 def gc_deletes_what_it_first_listed(monkeypatch):
-    def sweep(storage, garbage, look_again):
-        return [entry for entry in garbage if storage.delete(entry.path)]
+    def sweep(self, garbage, look_again):
+        return [entry for entry in garbage if self.storage.delete(entry.path)]
 
-    monkeypatch.setattr(object_store, "sweep", sweep)
+    monkeypatch.setattr(ConditionalDeleter, "sweep", sweep)
 
 
 def sync_copies_what_it_first_read(monkeypatch):
@@ -122,3 +125,47 @@ def test_the_simulation_notices_when_a_guard_is_taken_out(
     seed = next(seed for seed in seeds if broken_rule in (failure_of(seed, tmp_path, kinds) or ""))
     monkeypatch.undo()
     assert failure_of(seed, tmp_path, kinds) is None
+
+
+def gc_stores_the_head_again_unchanged(monkeypatch):
+    monkeypatch.setattr(head_file, "pad", lambda sealed: sealed)
+
+
+def a_writer_does_not_wait_for_gc(monkeypatch):
+    monkeypatch.setattr(TimedDeleter, "take_back", lambda *_: None)
+    monkeypatch.setattr(TimedDeleter, "lasting_entries", lambda self, folder: self.storage.entries(folder))
+
+
+def a_move_is_a_bare_copy_and_delete(monkeypatch):
+    def move_shards(self, targets):
+        for source, target in targets.items():
+            self._copy_if_there(source, target)
+            self.storage.delete(source)
+
+    monkeypatch.setattr(TimedDeleter, "move_shards", move_shards)
+
+
+def an_overdue_process_goes_on_deleting(monkeypatch):
+    monkeypatch.setattr(timed_deleter, "SECONDS_TO_DELETE", math.inf)
+
+
+@pytest.mark.parametrize(
+    ("remove_guard", "kinds", "first_seed"),
+    [
+        (gc_stores_the_head_again_unchanged, ["push", "gc"], 6),
+        (a_writer_does_not_wait_for_gc, ["push", "restore", "gc"], 66),
+        (a_move_is_a_bare_copy_and_delete, ["push", "restore"], 404),
+        (an_overdue_process_goes_on_deleting, ["push", "restore", "gc"], 512),
+    ],
+)
+@pytest.mark.slow
+def test_a_storage_without_generations_loses_shards_when_a_guard_is_taken_out(
+    remove_guard, kinds, first_seed, monkeypatch, tmp_path
+):
+    def failure(seed):
+        return failure_of(seed, tmp_path, kinds, "objects-copying") or ""
+
+    remove_guard(monkeypatch)
+    seed = next(seed for seed in range(first_seed, first_seed + 2000) if "the head is whole" in failure(seed))
+    monkeypatch.undo()
+    assert failure(seed) == ""

@@ -1,12 +1,13 @@
-"""Both kinds of storage in memory, at mem://objects-<name> and mem://commits-<name>.
+"""Each kind of storage in memory, at mem://objects-<name>, mem://objects-copying-<name> and mem://commits-<name>.
 
 This file and its entry in the table of schemes are all that shardmill needs in order to use them.
 """
 
 import copy
+import hashlib
 import itertools
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import wraps
 from pathlib import Path
@@ -15,7 +16,18 @@ import google_crc32c
 
 from shardmill.errors import ConflictError, NotFoundError
 from shardmill.locations import Scheme
-from shardmill.storage.interface import BranchingStorage, Copy, Entry, ObjectStorage, Revision, Storage, Uploaded, Write
+from shardmill.storage.interface import (
+    BranchingStorage,
+    Copy,
+    CopyingStorage,
+    Entry,
+    ObjectStorage,
+    RenamingStorage,
+    Revision,
+    Storage,
+    Uploaded,
+    Write,
+)
 
 SCHEME = Scheme("memory", "tests.simulation.memory:open_memory", "mem://", r"[^/]+", "mem://name")
 
@@ -24,6 +36,7 @@ SCHEME = Scheme("memory", "tests.simulation.memory:open_memory", "mem://", r"[^/
 class File:
     data: bytes
     generation: str
+    changed: float = 0
 
 
 @dataclass
@@ -58,7 +71,8 @@ class Memory:
 
 
 def open_memory(location, credentials):
-    return (Commits if location.container.startswith("commits") else Objects)(location)
+    kinds = {"commits": Commits, "objects": RenamingObjects, "objects-copying": CopyingObjects}
+    return kinds[location.container.rpartition("-")[0]](location)
 
 
 def gated(changes):
@@ -111,28 +125,38 @@ class Reading(Storage):
 
 
 class Objects(Reading, ObjectStorage):
+    def version_of(self, path):
+        return self.entry(path).version if path in self.files else None
+
+    def store(self, path, data):
+        self.files[path] = self.disk.file(data)
+
     @gated(changes=False)
     def read_versioned(self, path):
-        file = self.files.get(path)
-        return (file.data, file.generation) if file else (None, None)
+        return getattr(self.files.get(path), "data", None), self.version_of(path)
 
     @gated(changes=True)
     def write(self, path, data):
-        self.files[path] = self.disk.file(data)
+        self.store(path, data)
 
     @gated(changes=True)
     def swap(self, path, data, version):
-        if getattr(self.files.get(path), "generation", None) != version:
+        if not self.fits(path, version):
             raise ConflictError(f"{self.location}: another writer changed {path} first.")
-        self.files[path] = self.disk.file(data)
+        self.store(path, data)
+
+    def fits(self, path, version):
+        return self.version_of(path) == version
 
     @gated(changes=True)
     def upload(self, path, file, crc32c, name):
-        self.files[path] = self.disk.file(file.read_bytes())
+        self.store(path, file.read_bytes())
 
+
+class RenamingObjects(Objects, RenamingStorage):
     @gated(changes=True)
     def move(self, source, target):
-        self.files[target] = self.disk.file(self.existing(source).data)
+        self.store(target, self.existing(source).data)
         del self.files[source]
 
     @gated(changes=True)
@@ -141,6 +165,33 @@ class Objects(Reading, ObjectStorage):
             return False
         del self.files[path]
         return True
+
+
+class CopyingObjects(Objects, CopyingStorage):
+    """Like the weakest of the S3 servers."""
+
+    def entry(self, path):
+        file = self.files[path]
+        return Entry(path, len(file.data), hashlib.md5(file.data).hexdigest(), changed=file.changed)
+
+    def store(self, path, data):
+        self.files[path] = replace(self.disk.file(data), changed=time.time())
+
+    def fits(self, path, version):
+        return self.version_of(path) in (version, None)  # MinIO creates a missing key, whatever version is expected
+
+    @gated(changes=False)
+    def checksummed(self, entry):
+        file = self.files.get(entry.path)
+        return file and replace(entry, crc32c=f"{google_crc32c.value(file.data):08x}")
+
+    @gated(changes=True)
+    def copy(self, source, target):
+        self.store(target, self.existing(source).data)
+
+    @gated(changes=True)
+    def delete_once(self, path):
+        self.files.pop(path, None)
 
 
 class Commits(Reading, BranchingStorage):

@@ -83,6 +83,11 @@ def row_of(rule):
     return next(row for row in range(100) if hashlib.sha256(f"{rule['salt']}{row}".encode()).digest()[:16] == digest)
 
 
+def is_same_head(one, other):
+    """Whether two heads differ at most in the spaces that fence off late writers, and so in their checksums."""
+    return one == other or (one and other and one[:-35].rstrip() == other[:-35].rstrip())
+
+
 def is_greedy(operation):
     """Whether it removes replaced files at once."""
     return (isinstance(operation, Gc) and operation.grace == "0") or getattr(operation, "purge", False)
@@ -195,7 +200,7 @@ class Model:
     def _note_head(self, disk):
         files = Memory.disks[disk].files
         data = files[HEAD].data if HEAD in files else None
-        if data == self.heads[disk][-1].data or (disk in self.damage and data == self.damage[disk].head):
+        if is_same_head(data, self.heads[disk][-1].data) or (disk in self.damage and data == self.damage[disk].head):
             return False
         require(data is not None, "a head is never deleted", disk)
         stored = json.loads(data)

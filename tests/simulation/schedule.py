@@ -30,12 +30,13 @@ LISTINGS = [(10,), (10, 11), (10, 11, 12), (11, 12)]  # of a drop folder
 
 
 class Schedule:
-    def __init__(self, seed, folder, kinds=None):
+    def __init__(self, seed, folder, kinds=None, objects=None):
         self.seed = seed
         self._folder = folder
         self._random = draw = random.Random(seed)
+        objects = objects or ("objects-copying" if kinds is None and seed // 4 % 2 else "objects")
         back_ends = draw.choice(
-            [("objects", "objects"), ("objects", "commits"), ("commits", "objects"), ("commits", "commits")]
+            [(objects, objects), (objects, "commits"), ("commits", objects), ("commits", "commits")]
         )
         self.disks = tuple(f"{kind}-{number}" for number, kind in enumerate(back_ends))
         # Each schedule dwells on a few kinds of operation and few partitions, which makes them collide.
@@ -79,7 +80,8 @@ class Schedule:
                 patch.object(Memory, "disks", {disk: Disk() for disk in self.disks}),
                 patch.object(Memory, "gate", self._scheduler.gate),
                 patch("shardmill.runtime.threads.ThreadPoolExecutor", InlineExecutor),
-                patch("time.time", lambda: START + next(ticks)),
+                patch("time.time", lambda: START + next(ticks) + self._scheduler.seconds_slept),
+                patch("shardmill.repo.backends.timed_deleter.sleep", self._scheduler.sleep),
                 patch("secrets.token_hex", lambda size: f"{next(ids):0{2 * size}x}"),
                 patch.dict(os.environ, environment),
             ):
@@ -236,10 +238,10 @@ class Schedule:
         require(actor.error is None, "an operation that nothing disturbs succeeds", actor.error)
 
 
-def failure_of(seed, folder, kinds=None):
+def failure_of(seed, folder, kinds=None, objects=None):
     """Run one schedule, and return what went wrong, if anything did."""
     try:
-        Schedule(seed, folder, kinds).run()
+        Schedule(seed, folder, kinds, objects).run()
     except Violation as violation:
         return f"seed {seed}: {violation}"
     except Exception as error:

@@ -40,7 +40,7 @@ class Hazards:
     fail: float = 0
     kill: float = 0
     long_pause: float = 0  # just before a step that cannot be taken back, until other actors have ended
-    late_kill: float = 0  # at a swap or a move, in place of `kill`
+    late_kill: float = 0  # at a swap or a step of a move, in place of `kill`
 
 
 @dataclass(eq=False)
@@ -53,6 +53,7 @@ class Actor:
     error: BaseException | None = None
     is_disturbed: bool = False  # a fault was injected
     is_dead: bool = False
+    is_deleting: bool = False  # its request is on the way to a storage that cannot refuse a late one
     wakes_after: int = 0  # so many actors have ended
     thread: greenlet = field(default=None, repr=False)
 
@@ -61,6 +62,8 @@ class Scheduler:
     def __init__(self, random, observer):
         self.now = 0  # counts storage calls
         self.trace = []
+        self.seconds_slept = 0
+        self._live = []
         self._random = random
         self._observer = observer
         self._actor = None
@@ -68,7 +71,7 @@ class Scheduler:
 
     def run(self, operations, hazards, most_at_once):
         """Run the operations, which are made as they are needed, and return their actors."""
-        operations, live, actors = iter(operations), [], []
+        operations, live, actors = iter(operations), self._live, []
         while True:
             awake = [actor for actor in live if actor.wakes_after <= self._ended]
             wants_another = len(live) < most_at_once and (not awake or self._random.random() < 0.5)
@@ -101,13 +104,17 @@ class Scheduler:
         if actor.is_dead:
             raise Killed
         weight = 3 if method in ("swap", "commit") else 1 if changes else 0.12
-        is_final = (method, path) in FINAL_STEPS or (method == "delete" and "/runs/" not in path)
+        is_final = (method, path) in FINAL_STEPS or (
+            method.startswith("delete") and "/runs/" not in path and "/" in path
+        )
+        actor.is_deleting = method == "delete_once"
         if self._random.random() < actor.hazards.pause * weight:
             actor.wakes_after = self._ended + self._random.choice([0, 0, 1, 1, 2, 3])
             getcurrent().parent.switch()
         elif is_final and self._random.random() < actor.hazards.long_pause:
             actor.wakes_after = self._ended + self._random.choice([1, 1, 2])
             getcurrent().parent.switch()
+        actor.is_deleting = False
         fault = self._fault(actor, method, weight)
         after_applying = fault is not None and changes and self._random.random() < 0.5
         self.now += 1
@@ -126,6 +133,17 @@ class Scheduler:
             raise fault
         return result
 
+    def sleep(self, seconds):
+        """Let minutes pass, in which others may stay paused. Only a delete that has been sent does not take so long."""
+        deleting = [actor for actor in self._live if actor.is_deleting]
+        for actor in deleting:
+            actor.wakes_after = 0
+        if not deleting:
+            self.seconds_slept += 400
+            self.trace.append(f"  {self._actor.operation if self._actor else ''} sleeps")
+        if self._actor and (deleting or self._random.random() < 0.3):
+            getcurrent().parent.switch()
+
     def _start(self, operation, hazards):
         def perform():
             try:
@@ -141,7 +159,7 @@ class Scheduler:
 
     def _fault(self, actor, method, weight):
         draw = self._random.random()
-        is_late = actor.hazards.late_kill and method in ("swap", "move")
+        is_late = actor.hazards.late_kill and method in ("swap", "move", "copy", "delete_once")
         kill = actor.hazards.late_kill if is_late else actor.hazards.kill * weight
         if draw >= kill + actor.hazards.fail * weight:
             return None
@@ -149,6 +167,6 @@ class Scheduler:
         if draw < kill:
             actor.is_dead = True
             return Killed()
-        if method in ("swap", "commit"):  # the only calls that a storage does not retry by itself
+        if method in ("swap", "commit", "delete_once"):  # the only calls that a storage does not retry by itself
             return TransientError(INJECTED)
         return StoreError(INJECTED)

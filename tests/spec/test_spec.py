@@ -45,7 +45,7 @@ def load(tmp_path):
         (BASE + "timezone: Mars/Olympus", "timezone: expected a time zone"),
         (BASE + "start_date: 05/01/2026", "start_date: expected a date as year-month-day, such as 2026-01-31"),
         (BASE + "name: again", "`name` is given twice"),
-        (BASE.replace("out", "s3://b/x"), r"destinations\.to\.url: found 's3://b/x'; allowed: a folder, gs://"),
+        (BASE.replace("out", "ftp://b/x"), r"destinations\.to\.url: found 'ftp://b/x'; allowed: a folder, gs://"),
         (BASE.replace("out", "'${NOT_SET}'"), r"destinations\.to: the variable NOT_SET is not set"),
         (BASE.replace("out}", "out, again: ./out/}"), "two of them are the same place"),
         (BASE.replace("'}", "', files: x}"), "source: give `python"),

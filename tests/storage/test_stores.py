@@ -1,6 +1,6 @@
-"""One behaviour suite for all three stores.
+"""One behaviour suite for all stores.
 
-To run it against the real services, set SHARDMILL_TEST_GCS=gs://bucket/prefix and SHARDMILL_TEST_HUB=hf://datasets/owner/name.
+To run it against the real services, set SHARDMILL_TEST_GCS, SHARDMILL_TEST_S3 or SHARDMILL_TEST_HUB to a location.
 Each test uses a new folder under the prefix and a new private repo whose name starts with that one, and removes them.
 """
 
@@ -15,14 +15,22 @@ from shardmill.errors import ConflictError, NotFoundError
 from shardmill.metadata import paths
 from shardmill.metadata.paths import Note
 from shardmill.repo.stored_shards import mismatch
-from shardmill.storage.interface import ObjectStorage, Write
+from shardmill.storage.interface import ObjectStorage, RenamingStorage, Write
 from shardmill.upkeep.audit import audit
-from tests.conftest import GCS, HUB, REAL
+from tests.conftest import GCS, HUB, ON_S3, REAL
 from tests.support.projects import opened
 from tests.support.servers.hub_limits import Limits
 
 
-@pytest.fixture(params=["folder", "gcs", "hub", pytest.param("hub with Xet and limits", marks=pytest.mark.slow)])
+@pytest.fixture(
+    params=[
+        "folder",
+        "gcs",
+        "hub",
+        pytest.param("hub with Xet and limits", marks=pytest.mark.slow),
+        *(["s3"] if REAL["s3"] else ON_S3),
+    ]
+)
 def store(request):
     kind, _, as_in_production = request.param.partition(" ")
     if as_in_production and any(REAL.values()):
@@ -34,9 +42,9 @@ def store(request):
         GCS.page_size = HUB.page_size = 3
         yield opened(request.getfixturevalue(kind).location)
         return
-    if not REAL[kind]:
+    if not REAL.get(kind):
         pytest.skip(f"no real {kind} is named")
-    yield (store := opened(f"{REAL[kind]}{'/' if kind == 'gcs' else '-'}{uuid4().hex[:8]}"))
+    yield (store := opened(f"{REAL[kind]}{'-' if kind == 'hub' else '/'}{uuid4().hex[:8]}"))
     if kind == "hub":
         store.storage.client.api.delete_repo(**store.storage.client.repo, missing_ok=True)
     else:
@@ -93,8 +101,8 @@ def test_a_write_on_a_stale_version_is_refused(store):
 
 def test_a_file_that_was_written_again_or_moved_is_not_deleted_as_it_was_listed(store):
     storage = store.storage
-    if not isinstance(storage, ObjectStorage):
-        pytest.skip("a repo's files are never deleted one by one")
+    if not isinstance(storage, RenamingStorage):
+        pytest.skip("it has no generations")
     storage.write("a", b"same")
     for change in (lambda: storage.write("a", b"same"), lambda: (storage.move("a", "b"), storage.move("b", "a"))):
         (listed,) = [entry for entry in storage.entries() if entry.path == "a"]
@@ -102,6 +110,11 @@ def test_a_file_that_was_written_again_or_moved_is_not_deleted_as_it_was_listed(
         change()
         assert not storage.delete("a", listed.generation)
     assert storage.delete("a", storage.stat("a").generation) and storage.stat("a") is None
+
+
+def test_a_folder_is_no_file(store):
+    shardmill.push({"id": [1]}, str(store.location))
+    assert store.storage.stat("data") is None
 
 
 def test_notes_reach_other_machines_once_flushed_and_go_when_discarded(store):

@@ -97,6 +97,44 @@ class Bucket(Place):
         return {path: self.server.buckets["bucket"][self.prefix + path].generation for path in self.shards()}
 
 
+class S3Bucket(Bucket):
+    def __init__(self, server, bucket="bucket"):
+        self.server, self.bucket, self.prefix = server, bucket, f"sets/d{next(_numbers)}/"
+        self.location = f"s3://{bucket}/{self.prefix[:-1]}"
+
+    def another(self):
+        return S3Bucket(self.server, self.bucket)
+
+    def _listing(self):
+        pages = self.server.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=self.prefix)
+        files = (file for page in pages for file in page.get("Contents", ()) if not file["Key"].endswith("/"))
+        return {file["Key"].removeprefix(self.prefix): file for file in files}
+
+    def _get(self, path):
+        return self.server.client.get_object(Bucket=self.bucket, Key=self.prefix + path)["Body"].read()
+
+    def files(self):
+        return {path: self._get(path) for path in self._listing()}
+
+    def shards(self):
+        return {path: self._get(path) for path in self._listing() if path.endswith(".parquet")}
+
+    def put(self, path, data, **options):
+        if data is None:
+            self.server.client.delete_object(Bucket=self.bucket, Key=self.prefix + path)
+        else:
+            self.server.client.put_object(Bucket=self.bucket, Key=self.prefix + path, Body=data, **options)
+
+    def stamps(self):
+        """Times are in whole seconds, so the uploads are counted too."""
+        sent = [request.target for request in self.server.requests if request.route == "upload"]
+        return {
+            path: (file["LastModified"], len([target for target in sent if Path(path).stem in target]))
+            for path, file in self._listing().items()
+            if path.endswith(".parquet")
+        }
+
+
 class Repo(Place):
     def __init__(self, server):
         self.server, self.name = server, f"acme/d{os.getpid()}-{next(_numbers)}"

@@ -13,7 +13,7 @@ from shardmill import Repository, ShardmillError
 from shardmill.metadata.profile import profile_column
 from shardmill.repo.stored_shards import StoredShard
 from tests.support.faults import Outage, before_first_write
-from tests.support.places import Bucket, Repo, load_dataset
+from tests.support.places import Bucket, Repo, S3Bucket, load_dataset
 from tests.support.projects import ids, opened
 from tests.support.tokenizer import TOKENIZER
 
@@ -206,7 +206,8 @@ def test_a_rule_is_listed_and_lifted_and_the_delete_undone(cli, project, place, 
 @pytest.mark.parametrize("after_applying", [False, True])
 def test_a_purge_that_is_cut_short_at_any_step_is_finished_by_running_it_again(place, monkeypatch, after_applying):
     monkeypatch.setenv("SHARDMILL_RETRY_WAIT", "0")
-    for step in range(after_applying, 1000, 23 if place.server else 2):
+    stride = 67 if isinstance(place, S3Bucket) else 23 if place.server else 2
+    for step in range(after_applying, 1000, stride):
         places = [place.another(), place.another()]
         locations = [one.location for one in places]
         shardmill.push(rows(range(10)), locations, "a")

@@ -23,8 +23,11 @@ def private_files(place):
     return sorted({path.split("/")[1] for path in place.files() if path.startswith("_shardmill/")} - {"lock"})
 
 
+@pytest.mark.parametrize("kind", ["folder", pytest.param("gcs", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("pause", ["condemned", "manifests", "held"])
-def test_rows_that_are_published_again_while_gc_is_paused_stay_whole(cli, object_store, monkeypatch, pause):
+def test_rows_that_are_published_again_while_gc_is_paused_stay_whole(cli, request, monkeypatch, kind, pause):
+    object_store = request.getfixturevalue(kind)  # on S3 the writer waits for gc instead; see storage/test_s3.py
+
     def publish(row):
         shardmill.push({"id": [row]}, object_store.location, "p", replace=True)
 

@@ -15,7 +15,7 @@ from shardmill.errors import ShardmillError
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at Python's 700, collecting takes a sixth of the time that imports do
 
 app = typer.Typer(
-    help="Small, verified Parquet shards for generated ML datasets, on GCS, the Hugging Face Hub or in a folder.",
+    help="Small, verified Parquet shards for generated ML datasets, in a bucket, a Hugging Face repo or a folder.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -7,11 +7,10 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from shardmill.errors import SpecError
+from shardmill.locations import allowed_locations
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-LocationArgument = Annotated[
-    str, Argument(metavar="LOCATION", help="A folder, gs://bucket/prefix or hf://datasets/owner/name.")
-]
+LocationArgument = Annotated[str, Argument(metavar="LOCATION", help=f"One of: {allowed_locations()}.")]
 LocationOrSpecArgument = Annotated[
     str, Argument(metavar="LOCATION", help="A dataset's location, or a spec for all its destinations.")
 ]

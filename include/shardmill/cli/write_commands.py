@@ -106,7 +106,7 @@ def _json_or_text(value: str) -> Any:
 
 def push(
     inputs: Annotated[
-        list[str], Argument(metavar="INPUT...", help="Files, folders or globs, local or on gs:// or hf://.")
+        list[str], Argument(metavar="INPUT...", help="Files, folders or globs, local or in a bucket or Hub repo.")
     ],
     to: Annotated[list[str], Option(help="A destination; give it again for more.")],
     partition: Annotated[str | None, Option(help="By default named after the values, so new input appends.")] = None,

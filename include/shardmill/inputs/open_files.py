@@ -4,16 +4,15 @@ import io
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from typing import BinaryIO
 
-import google_crc32c
 import pyarrow as pa
 
-from shardmill.errors import DataError, NotFoundError
+from shardmill.errors import DataError
 from shardmill.input_formats import MAX_POINTER_BYTES, refuse_pointer
 from shardmill.inputs.discovery import Input
 from shardmill.inputs.layout import Keys
@@ -129,14 +128,11 @@ class InputOpener:
         return content
 
     def _remote_content(self, planned: Input) -> bytes | None:
-        """One request is enough where the listing has given a checksum."""
-        if planned.is_gzipped or not planned.crc32c:
+        """Return None unless one request shows that the file is as it was planned."""
+        if planned.is_gzipped or planned.revision:
             return None
-        with suppress(NotFoundError):
-            content = _storage_of(planned, self._credentials).read(planned.path)
-            if f"{google_crc32c.value(content):08x}" == planned.crc32c:
-                return content
-        return None
+        content, version = _storage_of(planned, self._credentials).read_versioned(planned.path)
+        return content if version == planned.version else None
 
 
 def _local_content(planned: Input) -> bytes | None:

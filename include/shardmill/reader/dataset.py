@@ -56,7 +56,7 @@ def load(
     """One split of a dataset as it is now, or as it once was. Later publishes do not change it.
 
     Args:
-        location: A folder, `gs://bucket/prefix` or `hf://datasets/owner/name`, or a glob in any of them. It may be a
+        location: A folder, the URL of a bucket's prefix or of a Hub repo, or a glob in any of them. It may be a
             shardmill dataset or plain Parquet files. The path of a spec stands for its primary.
         split: The split to read.
         snapshot: An earlier snapshot of a shardmill dataset: its id, a tag, or a time.

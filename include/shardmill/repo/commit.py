@@ -20,7 +20,7 @@ from shardmill.repo.guards import check_proposal, shard_faults
 from shardmill.repo.log import DamagedLogError, Log
 from shardmill.repo.snapshot import Snapshot, expired, read_manifest
 from shardmill.repo.staging import Staging
-from shardmill.repo.stored_shards import list_folders, mismatch
+from shardmill.repo.stored_shards import list_folders, published_faults
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
 from shardmill.storage.retries import retry
@@ -187,12 +187,7 @@ def _read_back(destination: Destination, manifests: Sequence[Manifest]) -> Snaps
         snapshot = destination.current_snapshot()
         live = [manifest for manifest in manifests if snapshot.head.manifest_of(manifest.partition) == manifest.name]
         shards = [shard for manifest in live for shard in manifest.shards]
-        listing = list_folders(snapshot.storage, (paths.folder_of(shard.path) for shard in shards))
-        faults = [
-            f"{shard.path} ({found})"
-            for shard in shards
-            if (found := mismatch(snapshot.storage, listing.get(shard.path), shard))
-        ]
+        faults = [f"{path} ({fault})" for path, fault in published_faults(snapshot.storage, shards).items()]
         if not faults:
             return snapshot
         destination.settle([manifest.partition for manifest in live])  # a slower writer may have moved them aside

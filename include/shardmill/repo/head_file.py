@@ -20,7 +20,15 @@ class _FormatField(Record):
 
 def seal(head: Head) -> bytes:
     """Return a head's bytes, which end with a checksum of all that comes before it."""
-    body = head.dump().removesuffix(b"}")
+    return _with_checksum(head.dump().removesuffix(b"}"))
+
+
+def pad(sealed: bytes) -> bytes:
+    """Return the same head in bytes that it has never had: with one more space before the checksum."""
+    return _with_checksum(sealed[:-_CHECKSUM_LENGTH] + b" ")
+
+
+def _with_checksum(body: bytes) -> bytes:
     return b'%s,"checksum":"%s"}' % (body, name_of_bytes(body).encode())
 
 

@@ -88,8 +88,12 @@ class Log:
     def _read(self, wanted: CommitId) -> Commit:
         path = paths.commit(wanted)
         places = self._storage.places_to_look(path, paths.pending(wanted))
-        data = next((found for found in map(self._storage.read_if_there, places) if found is not None), None)
-        commit = parse_commit(data, wanted) or self._stand_in_for(wanted)
+        copies = (found for found in map(self._storage.read_if_there, places) if found is not None)
+        commit = data = None
+        for data in copies:  # a move that was cut short leaves two
+            if commit := parse_commit(data, wanted):
+                break
+        commit = commit or self._stand_in_for(wanted)
         if commit is None:
             how = "it is missing" if data is None else "its content does not match its name"
             error = damaged(f"{self._storage.location}/{path}", how, repair_advice(self._storage.location))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from shardmill.errors import ConflictError, ExpiredError, NotFoundError, TransientError
+from shardmill.errors import ConflictError, ExpiredError, NotFoundError, SpecError, TransientError
 from shardmill.metadata.manifest import Shard
 from shardmill.metadata.paths import Note
 from shardmill.names import short_hash, unique_id
@@ -25,6 +25,7 @@ from shardmill.storage.interface import Storage
 Choose = Callable[[Snapshot, Snapshot], Proposal]  # from the target's snapshot and the source's
 
 _ROUNDS = 20  # each further one means that the source has changed the very partitions that are being copied
+_OVERSHOOT = 1.07  # a shard ends on a row group, so it may pass its `shard_size`; a scheme's limit leaves this room
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Copier:
         missing = [shard for shard in shards if shard.path in faults]
         if not missing:
             return
+        self._check_sizes(missing)
         self.has_begun = False  # each round leaves a note, since `gc` may have removed the last
         self.begin()
         done, total = 0, sum(shard.size for shard in missing)
@@ -59,6 +61,16 @@ class Copier:
             message = f"Copied {human_size(done)} of {human_size(total)} to {self.target.storage.location}."
             self.progress(Progress(message, done, total))
         self.target.flush()
+
+    def _check_sizes(self, shards: Sequence[Shard]) -> None:
+        location, largest = self.target.storage.location, max(shards, key=lambda shard: shard.size)
+        limit = location.scheme.largest_shard
+        if limit and largest.size > _OVERSHOOT * limit:
+            raise SpecError(
+                f"{location} takes shards of up to {human_size(limit)}, and {largest.path} has "
+                f"{human_size(largest.size)}. Nothing was copied.",
+                "Publish that partition again with a smaller `shard_size`.",
+            )
 
     def _copy(self, shard: Shard, sources: Sequence[Storage]) -> Shard:
         file = self.folder / f"{short_hash(shard.path)}.part"

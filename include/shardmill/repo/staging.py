@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from shardmill.metadata import paths
@@ -12,6 +13,7 @@ from shardmill.metadata.paths import Note
 from shardmill.repo import stored_shards
 from shardmill.repo.log import Log
 from shardmill.runtime.stopping import sleep
+from shardmill.runtime.threads import parallel_map
 from shardmill.storage.interface import Entry, Storage
 from shardmill.storage.retries import commit_seconds
 
@@ -107,6 +109,7 @@ class Staging(ABC):
             copies: Copies = {}
             for folder in paths.covering(paths.folder_of(shard.path) for shard in shards):
                 copies |= self.copies_in(folder)
-            faults = {shard.path: fault for shard in shards if (fault := self.fault(copies, shard))}
+            found = parallel_map(partial(self.fault, copies), shards)  # a checksum may cost a request
+            faults = {shard.path: fault for shard, fault in zip(shards, found, strict=True) if fault}
             shards = [shard for shard in shards if shard.path in faults]
         return faults

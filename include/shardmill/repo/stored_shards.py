@@ -15,7 +15,7 @@ from shardmill.errors import CheckError, NotFoundError, disk_errors
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Shard
 from shardmill.parquet.decoding import decode_rows
-from shardmill.runtime.threads import ordered_map
+from shardmill.runtime.threads import ordered_map, parallel_map
 from shardmill.storage.interface import Entry, Storage, crc32c
 
 _BLOCK = 16 << 20
@@ -63,6 +63,13 @@ def mismatch(storage: Storage, entry: Entry | None, shard: Shard) -> str | None:
     if entry.crc32c not in (None, shard.crc32c):
         return f"expected crc32c {shard.crc32c}, found {entry.crc32c}"
     return None
+
+
+def published_faults(storage: Storage, shards: Sequence[Shard]) -> dict[str, str]:
+    """Say, by path, what is wrong with each of these shards that is not in `data/` as it should be."""
+    listing = list_folders(storage, (paths.folder_of(shard.path) for shard in shards))
+    found = parallel_map(lambda shard: mismatch(storage, listing.get(shard.path), shard), shards)
+    return {shard.path: fault for shard, fault in zip(shards, found, strict=True) if fault}
 
 
 def download(storage: Storage, shard: Shard, target: Path) -> None:

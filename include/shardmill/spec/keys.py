@@ -274,6 +274,7 @@ class DestinationSettings(Section):
     connection: str | None = None
     private: Flag | None = None  # unless it is written out, a new repo is private
     billing_project: str | None = None
+    endpoint: str | None = None
 
     @field_validator("url")
     @classmethod
@@ -284,9 +285,23 @@ class DestinationSettings(Section):
             raise ValueError(f"found {url!r}; allowed: {allowed_locations()}, which may end in /CONFIG") from None
         return url.rstrip("/") or url
 
+    @field_validator("endpoint")
+    @classmethod
+    def _names_a_server(cls, endpoint: str | None, info: ValidationInfo) -> str | None:
+        if endpoint is None or "url" not in info.data:
+            return endpoint
+        scheme = Location.parse(info.data["url"]).scheme
+        if not scheme.takes_endpoint:
+            raise ValueError(f"{scheme.example} has none")
+        if not re.fullmatch(r"https?://[^/\s]+/?", endpoint):
+            raise ValueError(
+                f"found {endpoint!r}; expected a server's URL without the bucket, such as https://host:9000"
+            )
+        return endpoint
+
     @property
     def location(self) -> Location:
-        return replace(Location.of_dataset(self.url), billing_project=self.billing_project)
+        return replace(Location.of_dataset(self.url), billing_project=self.billing_project, endpoint=self.endpoint)
 
     @property
     def kind(self) -> str:
@@ -336,6 +351,15 @@ class Settings(Section):
         if abs(sum(splits.values()) - 1) > 1e-6:
             raise ValueError(f"the fractions must add up to 1, found {sum(splits.values()):g}")
         return splits
+
+    @field_validator("shard_size")
+    @classmethod
+    def _fits_destinations(cls, size: int, info: ValidationInfo) -> int:
+        for destination in info.data.get("destinations", {}).values():
+            limit = destination.location.scheme.largest_shard
+            if limit and size > limit:
+                raise ValueError(f"{destination.url} takes shards of up to {limit / 1e9:g}GB, found {size / 1e9:g}GB")
+        return size
 
     @field_validator("split_by")
     @classmethod

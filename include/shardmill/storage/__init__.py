@@ -1,4 +1,4 @@
-"""Bytes in a folder, on GCS and on the Hub. Nothing here knows what a head or a shard is."""
+"""Bytes in a folder, in a bucket and on the Hub. Nothing here knows what a head or a shard is."""
 
 from pkgutil import resolve_name
 

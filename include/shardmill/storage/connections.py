@@ -12,6 +12,14 @@ from shardmill.locations import Credentials
 
 # Each of these selects an identity in a way that shardmill does not follow. Ignoring one would run as somebody else.
 _UNSUPPORTED = ("impersonation_chain", "key_secret_name", "credential_config_file", "idp_issuer_url", "is_anonymous")
+_AWS_FIELDS = (
+    "aws_access_key_id",
+    "aws_secret_access_key",
+    "aws_session_token",
+    "profile_name",
+    "region_name",
+    "endpoint_url",
+)
 
 
 def default_credentials(connection: str | None) -> Credentials:
@@ -69,7 +77,9 @@ class AirflowConnection:
                 return self._service_account(self.login, self.host, self.password)
             case "google_cloud_platform":
                 return self._google()
-        raise self._error(f"is {self.conn_type}; expected huggingface, shardmill_gcs or google_cloud_platform.")
+            case "aws":
+                return self._aws()
+        raise self._error(f"is {self.conn_type}; expected huggingface, shardmill_gcs, google_cloud_platform or aws.")
 
     def _hub(self) -> Credentials:
         if not self.password:
@@ -83,6 +93,20 @@ class AirflowConnection:
         if unsupported := [key for key in _UNSUPPORTED if extra.get(key)]:
             raise self._error(f"sets {unsupported[0]}, which shardmill does not support. Use key_path or keyfile_dict.")
         return self._service_account(extra.get("project"), extra.get("key_path"), extra.get("keyfile_dict"))
+
+    def _aws(self) -> Credentials:
+        """Any other field could choose an identity or a server, as `role_arn` and `service_config` do."""
+        given = {key: value for key, value in {"host": self.host, **self.extra}.items() if value not in (None, "", {})}
+        if unsupported := [key for key in given if key not in _AWS_FIELDS]:
+            raise self._error(
+                f"sets {unsupported[0]}, which shardmill does not support. Use login and password, or profile_name; "
+                "a profile can assume a role. A server's address goes in the extra, as endpoint_url."
+            )
+        if self.login or self.password:
+            given |= {"aws_access_key_id": self.login, "aws_secret_access_key": self.password}
+        if bool(given.get("aws_access_key_id")) != bool(given.get("aws_secret_access_key")):
+            raise self._error("has only half of a key. Give its id as login and its secret as password.")
+        return {key: given.get(key) for key in _AWS_FIELDS}
 
     def _service_account(self, project: str | None, key_file: str | None, key: Any) -> Credentials:
         if key_file and key:

@@ -16,7 +16,7 @@ from shardmill.errors import ConflictError, DiskFullError, NotFoundError, StoreE
 from shardmill.locations import Credentials, Location
 from shardmill.metadata import paths
 from shardmill.runtime.scratch import sync_to_disk
-from shardmill.storage.interface import Entry, ObjectStorage, crc32c
+from shardmill.storage.interface import Entry, RenamingStorage, crc32c
 from shardmill.storage.local_files import files_under
 from shardmill.storage.retries import timeout
 
@@ -24,7 +24,7 @@ _linking = threading.Lock()
 _COARSEST_TICK = 2_000_000_000  # nanoseconds between two times of a file, on any file system
 
 
-class FolderStorage(ObjectStorage):
+class FolderStorage(RenamingStorage):
     """A file gets its name, or loses it, under one lock. That is what makes a conditional swap or deletion atomic."""
 
     def __init__(self, location: Location, credentials: Credentials) -> None:

@@ -23,7 +23,7 @@ from shardmill.errors import ConflictError, NotFoundError, ShardmillError, Store
 from shardmill.locations import Credentials, Location
 from shardmill.metadata import paths
 from shardmill.runtime.stopping import call_with_timeout
-from shardmill.storage.interface import Entry, ObjectStorage
+from shardmill.storage.interface import Entry, RenamingStorage
 from shardmill.storage.retries import PreconditionError, is_transient, retry, server_wait, timeout
 
 _UPLOAD_BUFFER = 16 << 20  # the client's default holds 100 MiB for each upload
@@ -41,7 +41,7 @@ _BROKEN = (requests.RequestException, urllib3.exceptions.HTTPError, DataCorrupti
 _creating = threading.Lock()
 
 
-class GcsStorage(ObjectStorage):
+class GcsStorage(RenamingStorage):
     keeps_deleted_files = "the bucket's soft-deleted objects (7 days by default) and earlier versions of objects"
 
     def __init__(self, location: Location, credentials: Credentials) -> None:

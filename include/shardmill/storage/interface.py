@@ -11,6 +11,7 @@ import google_crc32c
 
 from shardmill.errors import NotFoundError, StoreError
 from shardmill.locations import Location
+from shardmill.storage.retries import retry
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Entry:
     version: str  # changes whenever the content may have
     sha256: str | None = None
     crc32c: str | None = None
-    generation: str = ""  # in an object storage: changes whenever the file is written or moved, and never recurs
+    generation: str = ""  # in a renaming storage: changes whenever the file is written or moved, and never recurs
     changed: float = field(default=0, compare=False)  # in an object storage: when it came or was last written
     is_gzipped: bool = False  # by the store, as `Content-Encoding` says; size and checksum are of the packed bytes
 
@@ -115,20 +116,13 @@ class Storage(ABC):
 
 
 class ObjectStorage(Storage):
-    """A storage in which one file at a time changes atomically."""
+    """A storage in which one file at a time changes atomically. It either renames files or copies them."""
 
     family = "objects"
     why_files_expire = "`gc` has removed some of its files"
 
     def places_to_look(self, path: str, waiting: str) -> Sequence[str]:
         return (path, waiting) * 2  # twice, since it may move while we look
-
-    def delete_exclusively(self, choose: Callable[[], Iterable[Entry]]) -> list[Entry]:
-        """Delete the files that `choose` returns, and return them. No file changes from its start until they are gone.
-
-        `choose` may only read. A file that no longer has the generation of its entry stays.
-        """
-        raise StoreError(f"{self.location} is full, and has no lock under which files could be deleted safely.")
 
     @abstractmethod
     def write(self, path: str, data: bytes) -> None: ...
@@ -142,12 +136,42 @@ class ObjectStorage(Storage):
         """Store a local file that has this checksum. Messages call it `name`."""
 
     @abstractmethod
+    def delete(self, path: str) -> object:
+        """Remove a file if it exists."""
+
+
+class RenamingStorage(ObjectStorage):
+    """Its files have generations that never recur, so a request that comes late can be made to do nothing."""
+
+    @abstractmethod
     def move(self, source: str, target: str) -> None:
         """Rename atomically, over the target if it exists; `NotFoundError` if the source does not."""
 
     @abstractmethod
     def delete(self, path: str, generation: str | None = None) -> bool:
         """Remove a file if it exists and, where one is given, still has this generation. Return whether it did."""
+
+    def delete_exclusively(self, choose: Callable[[], Iterable[Entry]]) -> list[Entry]:
+        """Delete the files that `choose` returns, and return them. No file changes from its start until they are gone.
+
+        `choose` may only read. A file that no longer has the generation of its entry stays.
+        """
+        raise StoreError(f"{self.location} is full, and has no lock under which files could be deleted safely.")
+
+
+class CopyingStorage(ObjectStorage):
+    """It cannot rename, its versions may follow from the content, and a delete takes whatever has the name by then."""
+
+    @abstractmethod
+    def copy(self, source: str, target: str) -> None:
+        """Copy within the storage, over the target if it exists; `NotFoundError` if the source does not."""
+
+    @abstractmethod
+    def delete_once(self, path: str) -> None:
+        """Send one request to remove a file. After a `TransientError` that request may still be on its way."""
+
+    def delete(self, path: str) -> None:
+        retry(lambda: self.delete_once(path))
 
 
 @dataclass(frozen=True)

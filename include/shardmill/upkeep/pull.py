@@ -248,9 +248,19 @@ def _download(storage: Storage, entry: Entry, partial: Path) -> None:
     with open_file(storage, entry.path, entry.size) as stream, partial.open("ab") as sink:
         stream.seek(sink.tell())
         shutil.copyfileobj(stream, sink, 8 << 20)
-    if not _matches(partial, entry):
+    if not _matches(partial, entry) or _has_changed_unseen(storage, entry):
         partial.unlink()
-        raise CheckError(f"{storage.location}/{entry.path} does not match the server's checksum. Pull again.")
+        raise CheckError(
+            f"{storage.location}/{entry.path} does not match the server's checksum or version. Pull again."
+        )
+
+
+def _has_changed_unseen(storage: Storage, entry: Entry) -> bool:
+    """Whether a file without a checksum has been replaced, so that a download could have parts of both."""
+    if entry.sha256 or entry.crc32c:
+        return False
+    now = storage.stat(entry.path)
+    return now is None or now.version != entry.version
 
 
 def _matches(file: Path, entry: Entry) -> bool:

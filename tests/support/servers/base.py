@@ -129,12 +129,18 @@ class Server:
         """A context in which a request is served, and which may refuse it."""
         return nullcontext()
 
+    def route_of(self, request, handler):
+        return handler.__name__
+
+    def one_at_a_time(self):
+        return self._lock
+
     def serve(self, request):
         path, handler, match = urlsplit(request.target).path, None, None
         for handler in self._routes:
             methods, pattern = handler.route
             if request.method in methods and (match := pattern.fullmatch(path)):
-                request.route = handler.__name__
+                request.route = self.route_of(request, handler)
                 break
         with self._lock:
             self.requests.append(request)
@@ -145,7 +151,7 @@ class Server:
             try:
                 if not match:
                     raise Refusal(404, f"no route for {request.method} {path}")
-                with self.admitted(request), self._lock:
+                with self.admitted(request), self.one_at_a_time():
                     reply = handler(request, *(unquote(group or "") for group in match.groups()))
             except Refusal as error:
                 reply = self.refusal(error)
@@ -200,7 +206,7 @@ class _Handler(BaseHTTPRequestHandler):
         request.sent = 0 if self.command == "HEAD" else len(body)
         self.owner.delay(request.received + request.sent)
         self.send_response(reply.status)
-        for name, value in {**headers, "Content-Length": len(body)}.items():
+        for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(body[: request.sent])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from shardmill.errors import DamagedError, ExpiredError, NotFoundError, TransientError
+from shardmill.errors import DamagedError, DiskFullError, ExpiredError, TransientError
 from shardmill.metadata import paths
 from shardmill.metadata.card import About, render_card
 from shardmill.metadata.head import Head, files_name
@@ -17,21 +17,31 @@ from shardmill.metadata.manifest import Manifest, Shard
 from shardmill.metadata.paths import CommitId, Note
 from shardmill.metadata.records import StoredRecord
 from shardmill.repo import head_file
-from shardmill.repo.backends.condemned import Condemned, condemned_files, forget_spent_announcements, sweep, take_back
+from shardmill.repo.backends.conditional_deleter import ConditionalDeleter
+from shardmill.repo.backends.deleter import Deleter
+from shardmill.repo.backends.timed_deleter import TimedDeleter
 from shardmill.repo.destination import Destination, MissingShardsError, Update
 from shardmill.repo.log import DamagedLogError, Log, list_commits, pending_commits
 from shardmill.repo.snapshot import Snapshot, read_snapshot
 from shardmill.repo.staging import Copies, Staging
 from shardmill.repo.stored_shards import list_folders
 from shardmill.runtime.threads import parallel_map
-from shardmill.storage.interface import Entry, ObjectStorage, Storage
+from shardmill.storage.interface import Entry, ObjectStorage, RenamingStorage, Storage
 from shardmill.storage.retries import retry
 
 _ROUNDS = 200  # of settling; each further one means that another writer got through
 
 
+def _deleter_for(storage: ObjectStorage) -> Deleter:
+    return ConditionalDeleter(storage) if isinstance(storage, RenamingStorage) else TimedDeleter(storage)
+
+
 class ObjectDestination(Destination):
     storage: ObjectStorage
+
+    @property
+    def _deleter(self) -> Deleter:
+        return _deleter_for(self.storage)
 
     def staging(self, run: str, checkpoint_seconds: float = 0) -> Staging:
         return ObjectStaging(self.storage, run)
@@ -86,7 +96,7 @@ class ObjectDestination(Destination):
                 f"{self.location} changed each of the {_ROUNDS} times that its shards were put in place."
             )
         for commit in unsettled:
-            self._move_if_there(paths.pending(commit.id), paths.commit(commit.id))
+            self._deleter.move_to_log(commit)
 
     def abandon_commits(self, cutoff: float) -> None:
         old = [commit for commit in pending_commits(self.storage) if commit.time and commit.time.timestamp() <= cutoff]
@@ -98,7 +108,7 @@ class ObjectDestination(Destination):
         if not undecided:
             return
         try:
-            self.storage.swap(paths.HEAD, data, version)  # the same head under a new version, which their swaps fail on
+            self._fence(data, version)
         except TransientError:
             return
         for commit in undecided:
@@ -108,9 +118,16 @@ class ObjectDestination(Destination):
         return self.storage.entries(paths.META)
 
     def sweep(self, garbage: Sequence[Entry], look_again: Callable[[], Collection[Entry]]) -> list[Entry]:
-        deleted = sweep(self.storage, garbage, look_again)
-        forget_spent_announcements(self.storage)
+        deleted = self._deleter.sweep(garbage, look_again) if garbage else []
+        self._deleter.forget_spent_announcements()
         return deleted
+
+    def _fence(self, head: bytes, version: str | None) -> None:
+        """Give the head a new version, so that every swap which expects this one fails."""
+        try:
+            self.storage.swap(paths.HEAD, head_file.pad(head), version)
+        except DiskFullError:  # a folder gives even the same bytes a new version, and that takes no room
+            self.storage.swap(paths.HEAD, head, version)
 
     def _store(self, path: str, data: bytes) -> None:
         if self.storage.read_if_there(path) != data:
@@ -145,15 +162,11 @@ class ObjectDestination(Destination):
             wanted = _wanted_shards(snapshot, partition, found)
             surplus |= found - wanted
             lacking |= wanted - found
+        deleter = self._deleter
+        lacking |= deleter.half_moved({path: listing[path] for found in present.values() for path in found - surplus})
         # Old shards go first: a glob may then miss rows for a moment, but never sees one twice.
-        parallel_map(
-            lambda path: self._move_if_there(path, paths.held(path)), sorted(Log(snapshot).removed_among(surplus))
-        )
-        parallel_map(lambda path: self._move_if_there(paths.held(path), path), sorted(lacking))
-
-    def _move_if_there(self, source: str, target: str) -> None:
-        with suppress(NotFoundError):  # another writer has moved it
-            self.storage.move(source, target)
+        deleter.move_shards({path: paths.held(path) for path in sorted(Log(snapshot).removed_among(surplus))})
+        deleter.move_shards({paths.held(path): path for path in sorted(lacking)})
 
     def _write_card(self, head: Head, about: About | None, written: Sequence[Manifest]) -> None:
         def attempt() -> None:
@@ -197,7 +210,7 @@ class ObjectStaging(Staging):
     def __init__(self, storage: ObjectStorage, run: str) -> None:
         super().__init__(storage, run)
         self._in_data: set[str] = set()
-        self._condemned: Condemned | None = None
+        self._deleter = _deleter_for(storage)
 
     def put(self, shard: Shard, file: Path) -> None:
         # A shard that is already in data/ is sent only because it is damaged there, so it is mended in place.
@@ -220,18 +233,10 @@ class ObjectStaging(Staging):
         return [self.storage]
 
     def take_back(self, files: Collection[str]) -> None:
-        if files:
-            take_back(self.storage, files)
-        self._condemned = set()
+        self._deleter.take_back(files)
 
     def copies_in(self, folder: str) -> Copies:
-        if self._condemned is None:  # once is enough: a later `gc` sees this run's note
-            self._condemned = condemned_files(self.storage)
-        held = {
-            paths.unheld(entry.path): [entry]
-            for entry in self.storage.entries(paths.held(folder))
-            if (entry.path, entry.generation) not in self._condemned
-        }
+        held = {paths.unheld(entry.path): [entry] for entry in self._deleter.lasting_entries(paths.held(folder))}
         in_data = {entry.path: [entry] for entry in self.storage.entries(folder)}
         self._in_data -= held.keys()
         self._in_data |= in_data.keys()
