@@ -143,6 +143,34 @@ def test_a_dropped_partitions_inputs_stay_claimed_through_gc_and_a_move(nightly,
         assert ids(destination) == [1, 2]
 
 
+def test_a_primary_that_takes_over_a_replicas_drop_gets_its_claims(project, folder):
+    other = folder.another()
+    deliver(project.spec(other, source={"files": "in/*.csv"}), a=1).run(DAYS[0])
+    shardmill.Repository(other.location).drop(DAYS[0])
+    shardmill.push({"id": [9]}, folder.location, "own")
+    with pytest.raises(SpecError, match="has no partition"):
+        shardmill.Repository([folder.location, other.location]).drop(DAYS[0])
+    assert shardmill.Repository(folder.location).verify().ok
+    deliver(project.spec(folder, source={"files": "in/*.csv"}), b=2).run(DAYS[1])
+    assert held(folder) == {DAYS[1]: [2], "own": [9]}
+
+
+def test_verify_advises_a_sync_that_mends_a_dropped_partitions_lost_claims(cli, project, folder):
+    deliver(project.spec(folder, other := folder.another(), source={"files": "in/*.csv"}), a=1).run(DAYS[0])
+    shardmill.Repository(project.path).drop(DAYS[0])
+    other.put(next(path for path in other.files() if "/inputs/" in path), None)
+    assert cli.follow("\n".join(shardmill.Repository(project.path).verify().problems)) == 1
+    assert shardmill.Repository(project.path).verify().ok
+
+
+def test_a_push_of_one_split_keeps_a_replicas_own_night_in_the_other(project, folder):
+    replica = folder.another()
+    deliver(project.spec(replica, source={"files": "in/*.csv"}), a=1).run(DAYS[0])
+    shardmill.push({"id": [8]}, replica.location, "own")
+    shardmill.push({"id": [5]}, [folder.location, replica.location], DAYS[0], split="test", replace=True)
+    assert (ids(folder, "test"), ids(replica, "test"), ids(replica)) == ([5], [5], [1, 8])
+
+
 def test_a_file_is_still_held_when_it_or_the_project_moves_or_the_glob_changes(nightly, place, tmp_path):
     (nightly.folder / "in/done").mkdir()
     (nightly.folder / "in/a.csv").rename(nightly.folder / "in/done/a.csv")

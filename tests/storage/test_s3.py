@@ -1,5 +1,6 @@
 """What is particular to S3, on real servers. The tests that take `place`, `object_store` or `store` run there too."""
 
+import gzip
 import json
 import os
 import re
@@ -118,6 +119,20 @@ def test_files_are_pushed_loaded_inspected_and_pulled_from_a_bucket(s3, folder, 
     assert cli.json("inspect", f"{s3.location}/plain")["splits"]["train"] == 2
     cli.json("pull", f"{s3.location}/plain", tmp_path / "copy")
     assert shardmill.load(tmp_path / "copy").to_table()["id"].to_pylist() == [4, 5]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
+def test_an_input_with_a_content_encoding_reads_as_its_content(s3, folder, cli, name):
+    s3.put(name, gzip.compress(b"id\n1\n2\n"), ContentEncoding="gzip")
+    cli.json("push", s3.location, "--to", folder.location)
+    assert ids(folder) == [1, 2]
+
+
+def test_an_item_with_a_content_encoding_reads_as_its_content(s3, project, folder):
+    s3.put("a.txt", gzip.compress(b"7"), ContentEncoding="gzip")
+    code = "def generate(chunk): yield {'id': [int(item.read_bytes()) for item in chunk.items]}"
+    project.spec(folder, code=code, source={"python": "rows.py:generate", "items": f"{s3.location}/*.txt"}).run("p")
+    assert ids(folder) == [7]
 
 
 def test_a_listing_of_several_pages_is_whole(s3):

@@ -132,7 +132,8 @@ class InputOpener:
         if planned.is_gzipped or planned.revision:
             return None
         content, version = _storage_of(planned, self._credentials).read_versioned(planned.path)
-        return content if version == planned.version else None
+        is_plain = content is not None and len(content) == planned.size  # not every listing shows a `Content-Encoding`
+        return content if is_plain and version == planned.version else None
 
 
 def _local_content(planned: Input) -> bytes | None:

@@ -128,7 +128,7 @@ def _check_not_doubled(base: Snapshot, source: Snapshot, proposal: Proposal) -> 
     }
     if not own or not coming:
         return
-    index = InputIndex(proposal.input_lists)
+    index = InputIndex(proposal.gather_input_lists(base).values())  # a split that stays has its list only here
     new = index.find_in(source, coming)
     held = index.find(base, own, {key for one in new for key in (one.input.values, one.input.place)})
     for theirs, ours in partitions_sharing(held, new):

@@ -12,6 +12,7 @@ from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.card import About
 from shardmill.metadata.head import EMPTY, Lineage, PartitionState
+from shardmill.metadata.input_lists import InputList
 from shardmill.metadata.manifest import Manifest
 from shardmill.names import short_hash
 from shardmill.repo.change import Change, Committed, Proposal, Result
@@ -222,7 +223,20 @@ def _decide(change: Change, replicas: Mapping[str, Snapshot], eraser: Eraser, pr
     for name in wanted if change.deletions else ():
         own = primary.head.state_of(name)
         lineages[name] = own.lineage if own.manifest == _name(wanted[name]) else after_erasing(own)
-    return change.propose(wanted, lineages)
+    return replace(
+        change.propose(wanted, lineages), input_lists=[*change.input_lists, *_claims_of(replicas, primary, lineages)]
+    )
+
+
+def _claims_of(replicas: Mapping[str, Snapshot], primary: Snapshot, lineages: Mapping[str, Lineage]) -> list[InputList]:
+    """Return the lists that the primary is to claim because it takes over a drop that only a replica has made."""
+    found = (
+        replica.input_list(partition, name)
+        for partition, lineage in lineages.items()
+        for name in sorted(set(lineage.claims) - primary.head.state_of(partition).input_lists)
+        for replica in replicas.values()
+    )
+    return list(filter(None, found))
 
 
 def _accepted(own: PartitionState, overruled: list[PartitionState]) -> Lineage:

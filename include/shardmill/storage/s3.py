@@ -1,6 +1,7 @@
 """Files under a prefix of a bucket on S3, or on a server with its API, such as R2, MinIO or SeaweedFS."""
 
 import base64
+import gzip
 import hashlib
 import json
 import os
@@ -35,6 +36,8 @@ from shardmill.storage.retries import PreconditionError, is_transient, retry, se
 try:
     import boto3
     import botocore.config
+    import botocore.parsers
+    import urllib3
     from botocore import exceptions as boto_errors
 except ImportError:
     raise SpecError("s3:// needs boto3. Install the extra: shardmill[s3].") from None
@@ -43,7 +46,14 @@ T = TypeVar("T")
 Response = dict[str, Any]
 
 _BLOCK = 1 << 20
-_BROKEN = (boto_errors.ConnectionError, boto_errors.HTTPClientError, boto_errors.IncompleteReadError)
+_BROKEN = (
+    boto_errors.ConnectionError,
+    boto_errors.HTTPClientError,
+    boto_errors.IncompleteReadError,
+    boto_errors.CredentialRetrievalError,
+    botocore.parsers.ResponseParserError,
+    urllib3.exceptions.HTTPError,
+)
 _HARMED_ON_THE_WAY = ("BadDigest", "IncompleteBody", "RequestTimeout", "XAmzContentSHA256Mismatch")
 _CREDENTIALS_ADVICE = "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or name an Airflow connection."
 _PERMISSIONS_ADVICE = "Reading needs s3:GetObject and s3:ListBucket, and writing also s3:PutObject and s3:DeleteObject."
@@ -83,6 +93,7 @@ class S3Storage(CopyingStorage):
         return replace(entry, is_gzipped=found.get("ContentEncoding") == "gzip")
 
     def read(self, path: str, start: int = 0, length: int | None = None) -> bytes:
+        """A whole file comes as its content. A range is of the stored bytes, which a `Content-Encoding` makes other."""
         if length == 0:
             return b""
         span = {} if length is None else {"Range": f"bytes={start}-{start + length - 1}"}
@@ -173,10 +184,11 @@ class S3Storage(CopyingStorage):
             return found
         return None
 
-    def _get(self, path: str, **options: str) -> tuple[bytes, str]:
+    def _get(self, path: str, **span: str) -> tuple[bytes, str]:
         def request(client: Any) -> tuple[bytes, str]:
-            found = client.get_object(**self._key(path), **options)
-            return found["Body"].read(), _version(found)
+            found = client.get_object(**self._key(path), **span)
+            stored, is_packed = found["Body"].read(), found.get("ContentEncoding") == "gzip" and not span
+            return gzip.decompress(stored) if is_packed else stored, _version(found)
 
         return self._client.call(path, request)
 
@@ -284,7 +296,7 @@ class S3Client:
             return call_with_timeout(partial(request, self._connection))
         except boto_errors.ClientError as error:
             raise self._refusal(where, error.response) from None
-        except (*_BROKEN, boto_errors.CredentialRetrievalError) as error:
+        except _BROKEN as error:
             raise TransientError(f"{where}: the connection failed ({type(error).__name__}).") from None
         except boto_errors.BotoCoreError as error:  # such as a profile that does not exist
             raise StoreError(f"{where}: {' '.join(str(error).split()).rstrip('.')}.") from None

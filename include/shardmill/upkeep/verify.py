@@ -78,22 +78,23 @@ def _in_view_of(others: Sequence[Snapshot], snapshot: Snapshot, audits: Mapping[
     """Add to a destination's audit what only the other destinations can tell."""
     found = audits[snapshot.location]
     lost = []
-    mendable: dict[Location, list[str]] = {}  # by a destination that has them intact
+    mendable: dict[tuple[Location, bool], list[str]] = {}  # by a destination that has them intact, and if dropped
     for partition in found.damaged_partitions:
-        manifest = snapshot.head.manifest_of(partition)
+        state = snapshot.head.state_of(partition)
         sound = [
             other.location
             for other in others
-            if other.head.manifest_of(partition) == manifest
+            if other.head.manifest_of(partition) == state.manifest
+            and (state.manifest or other.head.state_of(partition) == state)  # a dropped one has only its claims
             and partition not in audits[other.location].damaged_partitions
         ]
         if sound:
-            mendable.setdefault(sound[0], []).append(partition)
+            mendable.setdefault((sound[0], state.manifest is None), []).append(partition)
         else:
             lost.append(partition)
     problems = [
         _mending(next(one for one in others if one.location == source), snapshot, names)
-        for source, names in mendable.items()
+        for (source, _), names in mendable.items()
     ]
     damage = (*found.damage, *problems)
     started = [other for other in others if other.exists]
@@ -107,11 +108,10 @@ def _in_view_of(others: Sequence[Snapshot], snapshot: Snapshot, audits: Mapping[
 
 
 def _mending(source: Snapshot, target: Snapshot, partitions: list[str]) -> str:
-    """A plain `sync` mends them all, and is advised unless it would change other partitions too."""
+    """A plain `sync` is advised unless it would change other partitions too. A dropped one cannot be named."""
     words = ["shardmill", "sync", str(source.location), str(target.location)]
-    if len(partitions) == 1 or any(
-        target.head.manifest_of(name) != one.manifest for name, one in source.head.partitions.items()
-    ):
+    differs = any(target.head.manifest_of(name) != one.manifest for name, one in source.head.partitions.items())
+    if partitions[0] in source.head.partitions and (len(partitions) == 1 or differs):
         words += [word for name in partitions for word in ("--partition", name)]
     return f"`{shlex.join(words)}` mends partition {list_some(partitions, 3)}"
 
