@@ -7,6 +7,7 @@ import random
 import re
 import shlex
 import tempfile
+import traceback
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
@@ -244,9 +245,8 @@ def failure_of(seed, folder, kinds=None, objects=None):
         Schedule(seed, folder, kinds, objects).run()
     except Violation as violation:
         return f"seed {seed}: {violation}"
-    except Exception as error:
-        error.add_note(f"in the schedule with seed {seed}")
-        raise
+    except Exception:
+        return f"seed {seed}: {traceback.format_exc()}"
     return None
 
 

@@ -274,6 +274,13 @@ def test_a_purge_of_values_that_no_copy_has_leaves_the_history(hub):
     assert (purged.shards, purged.snapshots) == (0, ()) and stored(hub, snapshot=first) == [row(1)]
 
 
+def test_a_repo_whose_history_is_squashed_while_it_is_looked_at_is_not_taken_for_unused(hub):
+    shardmill.push(rows(range(4)), hub.location)
+    destination = opened(hub.location)
+    hub.server.before_next(".*", destination.storage.squash, matching="head.json")
+    assert not destination.is_unused() and not hub.server.faults[0].times
+
+
 def test_a_purge_that_would_harm_another_config_is_refused_and_names_it(cli, hub):
     text, other, twin = (f"{hub.location}/{name}" for name in ("text", "other", "twin"))
     for location in (text, twin):

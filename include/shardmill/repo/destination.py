@@ -173,9 +173,15 @@ class Destination(ABC):
         """Whether nothing was ever published here, as opposed to the head being lost."""
         try:
             storage = self.storage.latest()
-            return storage.read_if_there(paths.HEAD) is None and not _signs_of_publishing(storage)
+            for _ in range(_LOOKS):
+                if storage.read_if_there(paths.HEAD) is not None or _signs_of_publishing(storage):
+                    return False
+                judged, storage = storage, self.storage.latest()
+                if storage.revision == judged.revision:  # or else a squash may have made the judged one look empty
+                    break
         except RepoMissingError:
-            return True
+            pass
+        return True
 
     def _read_checked(self, *checks: _HeadCheck) -> Snapshot:
         """A check looks at other files after the head, so a fault counts only if the head has not moved meanwhile."""
