@@ -1,5 +1,6 @@
 name: flights
 description: Flights that left New York, one day a night. Each day takes the flights of the same date in 2013.
+# So `time_hour` steps back a year each January, and `status` finds those nights unusual until you accept them.
 schedule: "0 2 * * *"
 start_date: 2026-01-01
 source:

@@ -80,7 +80,9 @@ def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_p
                 page.goto(f"{airflow.url}/dags/{dag}")
                 page.get_by_role("link", name="Dataset health").click()
                 page.frame_locator("iframe").get_by_text(expected).first.wait_for()
-            assert page.frame_locator("iframe").locator("h1").inner_text() == "Healthy"
+            status = shardmill.Repository(home.specs / "flights.yaml").status()
+            assert {finding.kind for finding in status.attention} <= {"unusual"}  # as a storm or the New Year is
+            assert page.frame_locator("iframe").locator("h1").inner_text() == status.verdict
             shoot(page, "health")
 
             def listed():

@@ -2,7 +2,6 @@
 
 import datetime as dt
 import json
-import re
 import shutil
 
 import pytest
@@ -142,6 +141,9 @@ def test_a_nightly_run_a_backfill_and_a_typed_partition_each_reach_both_kinds_of
 
 
 def test_the_corpus_example_goes_from_text_to_tokens_in_two_configs_of_one_repo(airflow):
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(airflow.home.folder / "tokenizer.json")).compile()
     airflow.unpause("corpus_tokens")
     airflow.unpause("corpus")
     assert outcome(airflow, "corpus") == outcome(airflow, "corpus_tokens") == "success"
@@ -149,8 +151,7 @@ def test_the_corpus_example_goes_from_text_to_tokens_in_two_configs_of_one_repo(
     for split in shardmill.Repository(f"{CORPUS}/text").inspect().splits:
         text, tokens = (shardmill.load(CORPUS, split, config=config).to_table() for config in ("text", "tokens"))
         assert tokens["id"].equals(text["id"])
-        words = [re.findall(r"\w+|[^\w\s]+", one) for one in text["text"].to_pylist()]
-        assert tokens["tokens"].to_pylist() == [[0] * len(own) for own in words]
+        assert tokens["tokens"].to_pylist() == [tokenizer.encode(one).ids for one in text["text"].to_pylist()]
         rows += len(text)
     assert rows
 
