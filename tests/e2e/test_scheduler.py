@@ -73,6 +73,11 @@ def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_p
             page.locator(".react-flow__node").first.wait_for()
             shoot(page, "graph")
 
+            for finding in shardmill.Repository(home.specs / "flights.yaml").status().attention:
+                assert finding.kind == "unusual"  # as a storm or the New Year is, if the test runs on such a day
+                for day in finding.partitions:
+                    cli.json("accept", home.specs / "flights.yaml", "--partition", day)
+
             page.get_by_role("button", name="Grid").first.click()
             page.set_viewport_size({"width": 1600, "height": 1000})
             assert requests.get(f"{airflow.url}/shardmill/health/flights", timeout=60).status_code == 401
@@ -80,9 +85,7 @@ def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_p
                 page.goto(f"{airflow.url}/dags/{dag}")
                 page.get_by_role("link", name="Dataset health").click()
                 page.frame_locator("iframe").get_by_text(expected).first.wait_for()
-            status = shardmill.Repository(home.specs / "flights.yaml").status()
-            assert {finding.kind for finding in status.attention} <= {"unusual"}  # as a storm or the New Year is
-            assert page.frame_locator("iframe").locator("h1").inner_text() == status.verdict
+            assert page.frame_locator("iframe").locator("h1").inner_text() == "Healthy"
             shoot(page, "health")
 
             def listed():
