@@ -12,7 +12,7 @@ from shardmill.cli.options import StrictCommand
 from shardmill.cli.signals import ended_by_signals
 from shardmill.errors import ShardmillError
 
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at Python's 700, collecting takes a sixth of the time that imports do
+_OBJECTS_BETWEEN_COLLECTIONS = 250_000  # more than the imports make; at Python's 700, it adds a sixth to their time
 
 app = typer.Typer(
     help="Small, verified Parquet shards for generated ML datasets, in a bucket, a Hugging Face repo or a folder.",

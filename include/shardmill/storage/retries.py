@@ -8,8 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from tenacity import RetryCallState, Retrying, retry_if_exception
-
 from shardmill.errors import BusyError, ConflictError, SpecError, TransientError
 from shardmill.runtime.stopping import sleep
 
@@ -69,7 +67,14 @@ def retry(action: Callable[[], T], conflicts: bool = False) -> T:
     A lost race is tried again only with `conflicts`, which says that `action` reads anew what it depends on.
     """
     policy = _Policy(conflicts)
-    return Retrying(retry=retry_if_exception(policy.allows_retry), wait=policy.wait, sleep=sleep, reraise=True)(action)
+    while True:
+        try:
+            return action()
+        except TransientError as error:
+            if not policy.allows_retry(error):
+                raise
+            seconds = policy.wait(error)
+        sleep(seconds)
 
 
 class _Policy:
@@ -82,8 +87,8 @@ class _Policy:
         self._failures = 0
         self._refusals: Counter[str | None] = Counter()  # by the version that a write was made on
 
-    def allows_retry(self, error: BaseException) -> bool:
-        if not isinstance(error, TransientError) or error.retries_exhausted:
+    def allows_retry(self, error: TransientError) -> bool:
+        if error.retries_exhausted:
             return False
         if isinstance(error, ConflictError):
             if not self._retries_conflicts:
@@ -113,14 +118,13 @@ class _Policy:
         error.give_up(_REFUSALS_OF_ONE_VERSION)
         return True
 
-    def wait(self, state: RetryCallState) -> float:
-        error = state.outcome.exception() if state.outcome else None
-        asked = getattr(error, "wait", None) or 0
+    def wait(self, error: TransientError) -> float:
+        asked = error.wait or 0
         seconds = asked + self._backoff(error)
         log.warning("%s Trying again in %.1f s%s.", error, seconds, ", as the server asked" if asked else "")
-        return float(seconds)
+        return seconds
 
-    def _backoff(self, error: BaseException | None) -> float:
+    def _backoff(self, error: TransientError) -> float:
         if isinstance(error, BusyError):
             # Each refusal suggests more writers, and may cost quota. So they spread out over 8 to 64 commits' time.
             return random.uniform(1, 4 * 2 ** min(self._lost_races, 4)) * commit_seconds()
