@@ -30,7 +30,9 @@ def test_the_sum_is_that_of_each_row_alone_and_other_rows_differ(schema, seed):
     assert len(set(sums)) == len(set(rows)) == len(set(zip(sums, rows, strict=True)))
 
 
-@pytest.mark.parametrize("sizes", [[0, 3, 300, 8, 0, 129, 1, 16, 0], [13] * 5, [0, 24, 0, 24], [0, 0], [200] * 2])
+@pytest.mark.parametrize(
+    "sizes", [[0, 3, 300, 8, 0, 129, 1, 16, 0], [13] * 5, [0, 24, 0, 24], [0, 0], [200] * 2, [1] * 20 + [60, 2, 17]]
+)
 def test_runs_of_any_length_hash_to_their_polynomial(sizes):
     runs = [np.random.default_rng(row).bytes(size) for row, size in enumerate(sizes)]
     words = [[int.from_bytes(run[start : start + 8], "little") for start in range(0, len(run), 8)] for run in runs]

@@ -1,12 +1,12 @@
 """Hashing many runs of bytes at once with numpy, since neither Arrow nor xxhash has a call for that.
 
 A run is filled up with zeros to whole words of 8 bytes. Its hash is the polynomial word[0] + word[1] * BASE +
-word[2] * BASE**2 + ..., modulo 2**64. There are two ways to work that out, and both give the same result.
+word[2] * BASE**2 + ..., modulo 2**64.
 """
 
+import math
+
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Hashes = NDArray[np.uint64]
@@ -14,16 +14,8 @@ Bounds = range | NDArray[np.int64]  # where each run starts, from 0, and where t
 
 _BASE = 0x9E3779B97F4A7C15
 _WORD = 8
-_STEP_WORDS = 1 << 16  # hashed at a time, so that the temporaries stay in the processor's cache
-
-
-def _powers_of(base: int) -> Hashes:
-    factors = np.full(_STEP_WORDS + 1, base, np.uint64)
-    factors[0] = 1
-    return np.cumprod(factors)
-
-
-_POWERS, _INVERSE_POWERS = _powers_of(_BASE), _powers_of(pow(_BASE, -1, 2**64))
+_STEP_WORDS = 1 << 17  # hashed at a time, so that the temporaries stay in the processor's cache
+_POWERS = np.cumulative_prod(np.full(_STEP_WORDS, _BASE, np.uint64), include_initial=True)
 
 
 def scale_bounds(bounds: Bounds, factor: int) -> Bounds:
@@ -71,35 +63,42 @@ def _hash_equal_runs(runs: NDArray[np.uint8]) -> Hashes:
 
 def _hash_unequal_runs(data: NDArray[np.uint8], bounds: NDArray[np.int64], sizes: NDArray[np.int64]) -> Hashes:
     """Take as many runs at a time as fit in a step. A run that is longer than a step goes alone."""
-    word_bounds = np.concatenate([[0], np.cumsum((sizes + _WORD - 1) >> 3)])
     hashes = np.empty(len(sizes), np.uint64)
     first = 0
     while first < len(sizes):
-        stop = int(np.searchsorted(word_bounds, word_bounds[first] + _STEP_WORDS, side="right")) - 1
+        start = bounds[first]
+        stop = int(np.searchsorted(bounds, start + _STEP_WORDS * _WORD, side="right")) - 1
         if stop == first:
             stop += 1
-            hashes[first:stop] = _hash_equal_runs(data[np.newaxis, bounds[first] : bounds[stop]])
+            hashes[first:stop] = _hash_equal_runs(data[np.newaxis, start : bounds[stop]])
         else:
-            step = slice(first, stop + 1)
-            hashes[first:stop] = _hash_step(data, bounds[step], word_bounds[step] - word_bounds[first])
+            step = slice(first, stop)
+            room_to_overrun = np.empty(sizes[step].max() + _WORD, np.uint8)
+            step_data = np.concatenate([data[start : bounds[stop]], room_to_overrun])
+            hashes[step] = _hash_as_matrix(step_data, bounds[step] - start, sizes[step])
         first = stop
     return hashes
 
 
-def _hash_step(data: NDArray[np.uint8], bounds: NDArray[np.int64], word_bounds: NDArray[np.int64]) -> Hashes:
-    """Work out one polynomial over all the runs. Each run's part of it is too high by the power of its first word."""
-    zero_bounds = word_bounds * _WORD - (bounds - bounds[0])
-    zeros = _binary_array(np.zeros(zero_bounds[-1], np.uint8), zero_bounds)
-    padded = pc.binary_join_element_wise(_binary_array(data, bounds), zeros, pa.scalar(b"", pa.large_binary()))
-    words = np.frombuffer(padded.buffers()[2], np.uint64, count=word_bounds[-1])
-    totals = np.zeros(len(words) + 1, np.uint64)
-    np.cumsum(words * _POWERS[: len(words)], out=totals[1:])
-    return np.diff(totals[word_bounds]) * _INVERSE_POWERS[word_bounds[:-1]]
+def _hash_as_matrix(data: NDArray[np.uint8], starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Hashes:
+    """Copy each run into a row of a matrix that is wide enough for most. The ends of the others go into another."""
+    longest = int(sizes.max())
+    words_a_row = max(1, math.ceil(min(longest, 1.5 * sizes.mean()) / _WORD))
+    width = words_a_row * _WORD
+    words = _words_at(data, starts, width)
+    ones_then_zeros = np.repeat(np.array([0xFF, 0], np.uint8), width)
+    words &= _words_at(ones_then_zeros, np.maximum(width - sizes, 0), width)  # clears what follows each run
+    hashes = _hash_equal_runs(words.view(np.uint8).reshape(-1, width))
+    if longest > width:
+        longer = np.flatnonzero(sizes > width)
+        hashes[longer] += _hash_as_matrix(data, starts[longer] + width, sizes[longer] - width) * _power(words_a_row)
+    return hashes
 
 
-def _binary_array(data: NDArray[np.uint8], bounds: NDArray[np.int64]) -> pa.Array:
-    buffers = [None, pa.py_buffer(np.ascontiguousarray(bounds)), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
+def _words_at(data: NDArray[np.uint8], starts: NDArray[np.int64], width: int) -> NDArray[np.uint64]:
+    """Return `width` bytes from each start on. numpy copies them quickest as one opaque item."""
+    windows = np.ndarray(len(data) - width + 1, f"V{width}", data, strides=(1,))
+    return windows[starts].view(np.uint64)
 
 
 def _power(exponent: int) -> np.uint64:
