@@ -25,6 +25,7 @@ from shardmill.parquet.wire.splice import read_footer
 from shardmill.parquet.wire.structs import OffsetIndex
 from shardmill.parquet.writing.groups import check_decoded
 from shardmill.pipeline.splits import split_rows
+from tests.support.id_tables import small_cuts
 from tests.support.places import load_dataset, parquet_bytes
 from tests.support.projects import ids
 from tests.support.random_tables import bits, random_table, schemas
@@ -125,6 +126,22 @@ def test_the_bytes_do_not_depend_on_threads_or_batches(folder):
     finally:
         pa.set_cpu_count(threads)
     assert found[0] == found[1]
+
+
+def test_columns_that_are_encoded_side_by_side_make_one_file_in_their_order(folder):
+    table, threads, found = pa.table(shardmill_table()).slice(0, 300), pa.cpu_count(), []
+    try:
+        for count in (1, 7):
+            pa.set_cpu_count(count)
+            with small_cuts():
+                shardmill.push(table, (target := folder.another()).location)
+            found.append(target.shards())
+    finally:
+        pa.set_cpu_count(threads)
+    assert found[0] == found[1]
+    (file,) = target.root.rglob("*.parquet")
+    assert bits(pq.ParquetFile(file, page_checksum_verification=True).read()) == bits(table)
+    assert pl.read_parquet(file).to_dict(as_series=False) == table.to_pydict()
 
 
 def shardmill_table():

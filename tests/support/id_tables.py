@@ -38,6 +38,7 @@ _SMALL_CUTS = {
     "_BATCH_BYTES": 5_000,
     "_MEASURED_ROWS": 50,
     "GROUP_BYTES": 6_000,
+    "_BAND_BYTES": 1_500,
     "PAGE_VALUES": 64,
     "_PAGE_ROWS": 16,
     "_WRITE_BATCH_VALUES": 16,

@@ -8,6 +8,7 @@ A row's hash is made from streams of bytes: the values of each leaf, and the len
 row owns one run of each stream. A null adds nothing, so a column or field of nulls is the same as none.
 """
 
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -26,10 +27,11 @@ _STEP_ROWS = 1 << 16  # so that the arrays with a number for each row stay in th
 
 
 class RowHashes:
-    """The hashes of some rows, whose columns may be added in any order and in any fragments."""
+    """The hashes of some rows, whose columns may be added in any order and fragments, by several threads at once."""
 
     def __init__(self, rows: int) -> None:
         self._hashes = np.zeros(rows, np.uint64)
+        self._lock = threading.Lock()
 
     def add(self, column: str, array: pa.Array, first_row: int) -> None:
         """Add some rows of a column of a canonical type."""
@@ -37,7 +39,9 @@ class RowHashes:
             rows = array.slice(start, _STEP_ROWS)
             hashes = self._hashes[first_row + start :][: len(rows)]
             places = np.asarray(rows.is_valid()) if rows.null_count else slice(None)
-            hashes[places] += _hash_values(drop_nulls(rows), column)
+            added = _hash_values(drop_nulls(rows), column)
+            with self._lock:
+                hashes[places] += added
 
     def total(self) -> int:
         """Return the row sum. Up to here all is linear, so only this scrambling ties a row's columns to each other."""

@@ -15,6 +15,8 @@ from shardmill.arrow.selecting import drop_nulls
 from shardmill.arrow.sizes import largest_row, rows_within
 from shardmill.arrow.values import as_array, as_list, is_bytes
 from shardmill.parquet.choice import DICTIONARY, Choice, allowed_encodings, at_best_level, sample_runs, smallest
+from shardmill.parquet.wire.splice import read_footer, view
+from shardmill.parquet.wire.structs import FileMetaData
 from shardmill.spec import Settings
 
 _STEP_BYTES = 2_000_000
@@ -57,6 +59,13 @@ def write_columns(table: pa.Table, choices: Mapping[str, Choice], settings: Sett
         dictionary_pagesize_limit=_NO_LIMIT if settings.compatibility == "portable" else None,
     )
     return sink.getvalue()
+
+
+def footer_without_groups(schema: pa.Schema) -> FileMetaData:
+    """Return the footer that `write_columns` gives these columns, but for its row group."""
+    sink = pa.BufferOutputStream()
+    pq.ParquetWriter(sink, schema).close()
+    return read_footer(view(sink.getvalue()))
 
 
 def leaves(array: pa.Array, path: str) -> Iterator[tuple[str, pa.Array]]:

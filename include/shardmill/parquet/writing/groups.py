@@ -1,6 +1,6 @@
 """Row groups, each encoded apart from any other and checked by decoding it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 
@@ -15,7 +15,7 @@ from shardmill.arrow.sizes import raw_size
 from shardmill.arrow.values import as_array
 from shardmill.errors import CheckError, DataError
 from shardmill.metadata.manifest import ColumnStats, TokenCount
-from shardmill.metadata.profile import profile_column
+from shardmill.metadata.profile import Profile, profile_column
 from shardmill.metadata.token_counts import estimate_tokens
 from shardmill.parquet.choice import Choice, allowed_encodings, at_best_level, smallest
 from shardmill.parquet.decoding import decode_rows, refuse_if_null_tensor
@@ -24,10 +24,18 @@ from shardmill.parquet.lists.list_columns import ListColumn, flat_values
 from shardmill.parquet.pieces import counts_its_rows, piece_rows
 from shardmill.parquet.wire.flat_pages import NotFlatError
 from shardmill.parquet.wire.splice import EncodedColumn, EncodedGroup, Page
-from shardmill.parquet.writing.arrow_columns import choose_for_leaves, leaves, step_rows, write_columns
+from shardmill.parquet.writing.arrow_columns import (
+    choose_for_leaves,
+    footer_without_groups,
+    leaves,
+    step_rows,
+    write_columns,
+)
 from shardmill.runtime.threads import ThreadPool
 from shardmill.runtime.units import counted
 from shardmill.spec import Settings
+
+_BAND_BYTES = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -47,49 +55,94 @@ class CheckedGroup:
 
 
 @dataclass(frozen=True)
-class _ColumnPlan:
-    """How a column is encoded. A list of numbers that shardmill has put into pages itself has those too."""
+class _CheckedColumn:
+    """One column of such a group."""
 
-    choices: dict[str, Choice]  # by the Parquet path of each leaf
-    pages: list[Page] | None = None
-    first_rows: list[int] | None = None  # of the data pages, unless rows are spread over them
+    leaves: Sequence[EncodedColumn]
+    stats: ColumnStats
+    by_pages: bool  # whether its pages can be read alone
 
 
-def encode_group(table: pa.Table, settings: Settings, page_pool: ThreadPool) -> CheckedGroup:
+def encode_group(table: pa.Table, settings: Settings, pool: ThreadPool) -> CheckedGroup:
     """Choose encodings for the rows, encode them as one row group, and check that it decodes to the same rows.
 
-    All groups share `page_pool` for the pages of their lists of numbers, so that one or two groups keep all cores busy.
+    All groups share `pool` for their bands of columns and their pages, so that one or two groups keep all cores busy.
     """
     table = table.combine_chunks()
     decoded_rows = RowHashes(len(table))
     try:
-        plans = {
-            field.name: _plan(field, as_array(table[field.name]), settings, decoded_rows, page_pool)
-            for field in table.schema
+        layouts = {
+            field.name: layout
+            for field, column in zip(table.schema, table.columns, strict=True)
+            if (layout := _own_layout(field, as_array(column), settings))
         }
-        encoded = _assemble(table, plans, settings, decoded_rows)
+        others = table.drop_columns(list(layouts))
+        bands = [pool.submit(_encode_band, band, settings, decoded_rows) for band in _cut_into_bands(others)]
+        checked = {
+            name: _encode_lists(table.select([name]), layout, settings, decoded_rows, pool)
+            for name, layout in layouts.items()
+        }
+        for band in bands:
+            checked |= band.result()
+        footer = footer_without_groups(table.schema)
     except pa.ArrowException as error:
         refuse_if_null_tensor(error)
         raise DataError(f"Parquet cannot hold these rows: {error}") from None
-    for column in encoded.columns:
-        column.record_digest()
+
+    columns = {name: checked[name] for name in table.column_names}
+    encoded = EncodedGroup(footer, len(table), [leaf for column in columns.values() for leaf in column.leaves])
+    pieces = piece_rows(encoded, [column.by_pages for column in columns.values() for _ in column.leaves])
+    stats = {name: column.stats for name, column in columns.items()}
     tokens = estimate_tokens(table, settings.tokens) if settings.tokens else None
-    by_pages: list[bool] = []
-    for name, plan in plans.items():
-        by_pages += [bool(plan.pages) or counts_its_rows(table[name].type)] * len(plan.choices)
-    stats = _column_stats(encoded, table, plans)
-    return CheckedGroup(encoded, table.schema, stats, tokens, piece_rows(encoded, by_pages), decoded_rows.total())
+    return CheckedGroup(encoded, table.schema, stats, tokens, pieces, decoded_rows.total())
 
 
-def _plan(
-    field: pa.Field, column: pa.Array, settings: Settings, decoded_rows: RowHashes, page_pool: ThreadPool
-) -> _ColumnPlan:
+def _own_layout(field: pa.Field, column: pa.Array, settings: Settings) -> ListColumn | None:
+    """Return the layout of a list of numbers that shardmill puts into pages itself, and None for any other column."""
     values = flat_values(column)
     layout = None if values is None else ListColumn.of(field, len(column), len(values))
     # Only pyarrow cuts pages by their content.
-    if layout is None or (settings.content_defined_chunking and not layout.long_row_shape):
-        return _ColumnPlan(choose_for_leaves(field.name, column, settings))
+    if layout and settings.content_defined_chunking and not layout.long_row_shape:
+        return None
+    return layout
 
+
+def _cut_into_bands(table: pa.Table) -> Iterator[pa.Table]:
+    """Yield runs of neighbouring columns, each large enough to be worth a thread."""
+    first = size = 0
+    for stop, column in enumerate(table.columns, 1):
+        size += raw_size(column)
+        if size >= _BAND_BYTES or stop == table.num_columns:
+            yield table.select(range(first, stop))
+            first, size = stop, 0
+
+
+def _encode_band(band: pa.Table, settings: Settings, decoded_rows: RowHashes) -> dict[str, _CheckedColumn]:
+    """Let pyarrow write some columns as a file of their own, and take that apart."""
+    columns = dict(zip(band.column_names, map(as_array, band.columns), strict=True))
+    choices = {name: choose_for_leaves(name, column, settings) for name, column in columns.items()}
+    file = write_columns(band, {path: choice for own in choices.values() for path, choice in own.items()}, settings)
+    check_decoded(file, band, decoded_rows)
+    written = iter(EncodedGroup.from_file(file).columns)
+    return {
+        name: _describe(
+            column,
+            list(islice(written, len(choices[name]))),
+            choices[name].values(),
+            profile_column(column),
+            counts_its_rows(column.type),
+        )
+        for name, column in columns.items()
+    }
+
+
+def _encode_lists(
+    alone: pa.Table, layout: ListColumn, settings: Settings, decoded_rows: RowHashes, pool: ThreadPool
+) -> _CheckedColumn:
+    """Put a table's only column into pages. pyarrow gives just the column's description."""
+    name, column = alone.column_names[0], as_array(alone[0])
+    ((path, values),) = leaves(column, name)
+    profile = pool.submit(profile_column, column)
     flat = FlatValues(values)
     choice = _choose_for_flat(flat, settings)
     page_plans = list(layout.page_plans(column))
@@ -99,21 +152,21 @@ def _plan(
     def checked_page(plan: PagePlan, start: int, stop: int) -> Page:
         page = flat.page(choice, plan)
         decoded = layout.decode_rows([*dictionary, page], stop - start)
-        _check_column(field.name, column[start:stop], decoded, decoded_rows, start)
+        _check_column(name, column[start:stop], decoded, decoded_rows, start)
         return page
 
     try:
         if first_rows:
             spans = pairwise([*first_rows, len(column)])
-            work = [page_pool.submit(checked_page, plan, *span) for plan, span in zip(page_plans, spans, strict=True)]
+            work = [pool.submit(checked_page, plan, *span) for plan, span in zip(page_plans, spans, strict=True)]
             pages = [*dictionary, *(page.result() for page in work)]
         else:  # rows are spread over pages
             pages = [*dictionary, *(flat.page(choice, plan) for plan in page_plans)]
-            _check_column(field.name, column, layout.decode(pages), decoded_rows)
+            _check_column(name, column, layout.decode(pages), decoded_rows)
     except NotFlatError as error:
-        raise _mismatch(field.name, str(error)) from None
-    ((path, _),) = leaves(column, field.name)
-    return _ColumnPlan({path: choice}, pages, first_rows or None)
+        raise _mismatch(name, str(error)) from None
+    (empty,) = EncodedGroup.from_file(write_columns(alone.slice(0, 0), {path: choice}, settings)).columns
+    return _describe(column, [empty.with_pages(pages, first_rows or None)], [choice], profile.result(), by_pages=True)
 
 
 def _choose_for_flat(flat: FlatValues, settings: Settings) -> Choice:
@@ -125,48 +178,19 @@ def _choose_for_flat(flat: FlatValues, settings: Settings) -> Choice:
     return at_best_level(best, size, flat.sizes, settings.effort)
 
 
-def _assemble(
-    table: pa.Table, plans: dict[str, _ColumnPlan], settings: Settings, decoded_rows: RowHashes
-) -> EncodedGroup:
-    """pyarrow writes the schema and most columns; those that have their pages are spliced in between them."""
-    choices = {path: choice for plan in plans.values() for path, choice in plan.choices.items()}
-
-    def written(rows: pa.Table) -> EncodedGroup:
-        file = write_columns(rows, choices, settings)
-        check_decoded(file, rows, decoded_rows)
-        return EncodedGroup.from_file(file)
-
-    others = table.drop_columns([name for name, plan in plans.items() if plan.pages])
-    if others.num_columns == table.num_columns:
-        return written(table)
-
-    template = EncodedGroup.from_file(write_columns(table.slice(0, 0), choices, settings))
-    other_leaves: Iterator[EncodedColumn] = iter(written(others).columns if others.num_columns else ())
-    columns: list[EncodedColumn] = []
-    for plan in plans.values():
-        if plan.pages:
-            columns.append(template.columns[len(columns)].with_pages(plan.pages, plan.first_rows))
-        else:
-            columns.extend(islice(other_leaves, len(plan.choices)))
-    return EncodedGroup(template.footer, len(table), columns)
-
-
-def _column_stats(encoded: EncodedGroup, table: pa.Table, plans: dict[str, _ColumnPlan]) -> dict[str, ColumnStats]:
-    leaf_sizes = (column.metadata.total_compressed_size for column in encoded.columns)
-    stats = {}
-    for name, plan in plans.items():
-        stored = sum(islice(leaf_sizes, len(plan.choices)))
-        encodings = {str(choice) for choice in plan.choices.values()}
-        column = as_array(table[name])
-        has_nulls = column.null_count > 0 or (types.is_fixed_size_list(column.type) and flat_values(column) is None)
-        stats[name] = ColumnStats(
-            raw=raw_size(column),
-            stored=stored,
-            encodings=tuple(sorted(encodings)),
-            has_nulls=has_nulls,
-            profile=profile_column(column),
-        )
-    return stats
+def _describe(
+    column: pa.Array, written: Sequence[EncodedColumn], choices: Iterable[Choice], profile: Profile, by_pages: bool
+) -> _CheckedColumn:
+    for leaf in written:
+        leaf.record_digest()
+    stats = ColumnStats(
+        raw=raw_size(column),
+        stored=sum(leaf.metadata.total_compressed_size for leaf in written),
+        encodings=tuple(sorted(set(map(str, choices)))),
+        has_nulls=column.null_count > 0 or (types.is_fixed_size_list(column.type) and flat_values(column) is None),
+        profile=profile,
+    )
+    return _CheckedColumn(written, stats, by_pages)
 
 
 def check_decoded(file: pa.Buffer, source: pa.Table, decoded_rows: RowHashes) -> None:

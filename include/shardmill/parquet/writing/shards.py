@@ -62,7 +62,7 @@ def encode_shards(
 
     def encode(row_group: tuple[str, pa.Table]) -> tuple[str, CheckedGroup]:
         split, table = row_group
-        return split, encode_group(table, settings, page_pool)
+        return split, encode_group(table, settings, pool)
 
     def finish(split: str) -> Encoded:
         shard_number = shard_counts[split]
@@ -85,8 +85,8 @@ def encode_shards(
             syncing = syncer.submit(sync_to_disk, shard.file)
 
     groups = map_on_cores(encode, _row_groups(tables, group_bytes))
-    page_pool = ThreadPool(cores(), "pages")
-    with page_pool, closing(groups), disk_errors(folder), syncer:
+    pool = ThreadPool(cores(), "columns")
+    with pool, closing(groups), disk_errors(folder), syncer:
         for group_number, (split, group) in enumerate(groups):
             if split in unfinished and not unfinished[split].has_room_for(group, settings.shard_size):
                 yield finish(split)
