@@ -57,9 +57,12 @@ class Generation:
         self._left_out_sum = 0
         self._modules: Modules = {}
         self._tables = self._read()
+        self._digester = ThreadPool(1, "digest")
+        self._digesting = self._digester.submit(lambda: None)
 
     def close(self) -> None:
-        self._tables.close()
+        with self._digester:
+            self._tables.close()
 
     def _read(self) -> Generator[tuple[str | None, pa.Table], None, None]:
         self._modules = yield from self._run.read_chunk(self._index, self._normalizer)
@@ -67,15 +70,12 @@ class Generation:
             self._plan.upstream.check_unchanged(self._plan.partition, self._run.worker.connect)
 
     def __iter__(self) -> Iterator[tuple[str, pa.Table]]:
-        with ThreadPool(1, "digest") as pool:
-            digesting = pool.submit(lambda: None)
-            for own_split, table in self._checked_tables():
-                splits = [(own_split, table)] if own_split else list(self._split(table))
-                digesting.result()
-                digesting = pool.submit(self._digest, table, splits)
-                yield from self._without_deleted_rows(splits)
-                self._rows += len(table)
-            digesting.result()
+        for own_split, table in self._checked_tables():
+            splits = [(own_split, table)] if own_split else list(self._split(table))
+            self._digesting.result()
+            self._digesting = self._digester.submit(self._digest, table, splits)
+            yield from self._without_deleted_rows(splits)
+            self._rows += len(table)
         self._normalizer.finish(f"chunk {self._index}")
         for name in sorted(self._normalizer.url_columns):
             log.warning(
@@ -119,6 +119,7 @@ class Generation:
             raise DataError(f"chunk {self._index}, row {row}: {error}") from None
 
     def tally(self) -> Tally:
+        self._digesting.result()
         normalizer, tokens = self._normalizer, self._plan.settings.tokens
         fingerprinted, columns = self._plan.contents, describe_columns(normalizer.schema)
         contents = {
