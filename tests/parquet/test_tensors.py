@@ -8,6 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,8 +18,10 @@ from shardmill.arrow.values import nest_values
 from shardmill.parquet.decoding import column_span
 from shardmill.parquet.lists.list_columns import ListColumn
 from shardmill.parquet.wire import thrift
-from shardmill.parquet.wire.splice import read_footer, split_pages, view
+from shardmill.parquet.wire.flat_pages import NotFlatError, PageContent
+from shardmill.parquet.wire.splice import Page, read_footer, split_pages, view
 from shardmill.parquet.wire.structs import OffsetIndex, PageHeader
+from tests.support.id_tables import small_cuts
 from tests.support.marks import needs_null_tensors
 from tests.support.places import Folder, load_dataset
 from tests.support.random_tables import bits
@@ -129,6 +132,30 @@ def test_damage_is_found_when_only_the_tensor_is_read(folder, position):
     folder.flip_byte(path, 4 + position)
     with pytest.raises(ShardmillError, match=f"{path} is damaged"):
         next(shardmill.load(folder.location).batches(len(values), columns=["x"]))
+
+
+@pytest.mark.parametrize("stated", [0, 799, 801, 100_000])
+def test_a_page_of_another_size_than_its_header_states_is_not_decoded(stated):
+    content = bytes(range(200)) * 4
+    compressed = zstandard.compress(content)
+    assert PageContent(Page.of_data(200, 0, len(content), compressed)).data == content
+    with pytest.raises(NotFlatError, match="size"):
+        PageContent(Page.of_data(200, 0, stated, compressed))
+    with pytest.raises(NotFlatError):
+        PageContent(Page.of_data(200, 0, len(content), compressed[:-9]))
+
+
+def test_changing_a_ragged_row_changes_no_other_row_and_no_later_reading(folder):
+    rows = [list(range(row, row + 20 + row % 7)) for row in range(60)]
+    with small_cuts():
+        shardmill.push({"ids": pa.array(rows, pa.list_(pa.int32()))}, folder.location)
+        dataset = shardmill.load(folder.location)
+        for _ in range(2):
+            found = []
+            for row in [*(row for batch in dataset.batches(8) for row in batch["ids"]), dataset[5]["ids"]]:
+                found.append(row.tolist())
+                row[:] = -1
+            assert found == [*rows, rows[5]]
 
 
 @settings(max_examples=40)

@@ -13,9 +13,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
+from shardmill.arrow.nesting import leaf_bytes
 from shardmill.arrow.selecting import filter_rows
 from shardmill.arrow.values import as_array, lengths
 from shardmill.reader.index import Index, Indices, RowGroup
+from shardmill.runtime.allocation import reuse_freed_memory
 from shardmill.runtime.threads import ordered_map
 
 _DECODE_BYTES = 1 << 22  # at a time, so that rows are moved to their places from the processor's cache
@@ -40,6 +42,7 @@ class BatchBuffer:
     """It is kept in slabs of whole batches. A slab is made for its first row, and let go with its last batch."""
 
     def __init__(self, index: Index, schema: pa.Schema, rows: int, batch_size: int, slab_rows: int) -> None:
+        reuse_freed_memory()
         self._index = index
         self._schema = schema
         self._rows = rows
@@ -82,7 +85,7 @@ class BatchBuffer:
         if last > first:
             rows_by_slab = {slab: np.flatnonzero(slabs == slab) for slab in np.flatnonzero(np.bincount(slabs)).tolist()}
         for name in self._schema.names:
-            values, mask = to_numpy(as_array(table[name]))
+            values, mask = to_numpy(as_array(table[name]), may_share=True)
             for slab, rows in rows_by_slab.items():
                 self._array(self._values, slab, name, values)[offsets[rows]] = values[rows]
                 if mask is not None:
@@ -107,12 +110,15 @@ class BatchBuffer:
         }
 
 
-def to_numpy(array: pa.Array) -> tuple[Array, Array | None]:
-    """The values, and a mask of the same shape if some are null. Text, ragged rows and structs become objects."""
+def to_numpy(array: pa.Array, may_share: bool = False) -> tuple[Array, Array | None]:
+    """The values, and a mask of the same shape if some are null. Text, ragged rows and structs become objects.
+
+    Ragged rows can be written to. So they are copies, unless `may_share` says that nothing else uses the array.
+    """
     kind = array.type
     if types.is_fixed_size_list(kind):
         size = kind.list_size
-        values, mask = to_numpy(array.values.slice(array.offset * size, len(array) * size))
+        values, mask = to_numpy(array.values.slice(array.offset * size, len(array) * size), may_share)
         values = values.reshape(len(array), size, *values.shape[1:])
         mask = None if mask is None else mask.reshape(values.shape)
         if array.null_count:
@@ -120,12 +126,17 @@ def to_numpy(array: pa.Array) -> tuple[Array, Array | None]:
             mask[np.asarray(array.is_null())] = True
         return values, mask
     if types.is_list(kind):
-        flat = masked(*to_numpy(array.flatten())).copy()
+        flat = masked(*to_numpy(array.flatten(), may_share))
+        if not (may_share and flat.flags.writeable):
+            flat = flat.copy()
         ends = np.cumsum(lengths(array)).tolist()
         rows = _objects(map(flat.__getitem__, map(slice, [0, *ends], ends)), len(array))
         rows[np.asarray(array.is_null())] = None
         return rows, None
-    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+    is_number = types.is_integer(kind) or types.is_floating(kind)
+    if is_number and may_share and not array.null_count:
+        return leaf_bytes(array).view(kind.to_pandas_dtype()), None  # Arrow's own conversion is always read-only
+    if is_number or types.is_boolean(kind):
         if not array.null_count:
             return np.asarray(array), None
         return np.asarray(array.fill_null(pa.scalar(0).cast(kind))), np.array(array.is_null())

@@ -43,12 +43,12 @@ def decode_ragged(decoder: FlatDecoder, item_shape: Shape, rows: int) -> Iterato
     item_values = math.prod(item_shape)
     for page in decoder.pages:
         content = decoder.content(page)
-        value_counts, is_null = _rows(content, page.num_values, item_shape)
+        value_counts, is_null = _rows(content.data, page.num_values, item_shape)
         rows -= len(value_counts)
         if rows < 0 or (value_counts % item_values).any():
             raise NotFlatError("a page does not hold whole rows of this group")
         levels = _levels(value_counts, is_null, item_shape)
-        values = decoder.values_after(levels, page, content, int(value_counts.sum()))
+        values = decoder.values_after(levels, content, int(value_counts.sum()))
         offsets = np.concatenate([[0], np.cumsum(value_counts // item_values)]).astype(np.int32)
         mask = pa.array(is_null) if is_null.any() else None
         yield pa.ListArray.from_arrays(offsets, nest_values(values, item_shape), mask=mask)

@@ -49,7 +49,7 @@ def decode_dense(decoder: FlatDecoder, shape: Shape, rows: int) -> Iterator[pa.A
         raise NotFlatError("the pages have too many different lengths")
     for page in decoder.pages:
         levels = _levels(shape, page.num_values // values_per_row)
-        yield nest_values(decoder.values_after(levels, page, decoder.content(page), page.num_values), shape)
+        yield nest_values(decoder.values_after(levels, decoder.content(page), page.num_values), shape)
 
 
 @lru_cache(maxsize=128)
@@ -89,7 +89,7 @@ def decode_long_rows(decoder: FlatDecoder, leaf: pa.DataType, shape: Shape, rows
             count = page.num_values
             if start + count > values_per_row:
                 raise NotFlatError("a page has values of two rows")
-            values = decoder.values_after(_levels_within_row(shape, start, count), page, decoder.content(page), count)
+            values = decoder.values_after(_levels_within_row(shape, start, count), decoder.content(page), count)
             row[start : start + count] = np.asarray(values)
             start += count
         yield nest_values(pa.array(row), shape)

@@ -6,10 +6,13 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import zstandard
 
 from shardmill.arrow.values import as_array
-from shardmill.parquet.wire.splice import EncodedGroup, Page, split_pages, view
+from shardmill.parquet.wire.splice import Bytes, EncodedGroup, Page, split_pages, view
 from shardmill.parquet.wire.thrift import ThriftError
+
+_FRAMING_BYTES = 4096  # more than the page headers or the footer of a file with one flat column
 
 
 class NotFlatError(Exception):
@@ -28,6 +31,34 @@ def bare_pages(table: pa.Table, **options: Any) -> Iterator[Page]:
     return split_pages(pages)
 
 
+class PageContent:
+    """A decompressed page, with room on either side, so that its values can become a file without being copied."""
+
+    def __init__(self, page: Page, room: int = 0) -> None:
+        size = page.header.uncompressed_page_size
+        if not 0 <= size < 2**31:
+            raise NotFlatError("a page's header states an impossible size")
+        self.page = page
+        self._buffer = pa.allocate_buffer(room + size + _FRAMING_BYTES)
+        self._start, self._stop = room, room + size
+        try:
+            # The output has room to spare, so a page that is too long shows as well.
+            found = zstandard.ZstdDecompressor().stream_reader(page.body).readinto(view(self._buffer)[room:])
+        except zstandard.ZstdError as error:
+            raise NotFlatError("a page is not zstd data") from error
+        if found != size:
+            raise NotFlatError("a page is not of the size that its header states")
+        self.data = view(self._buffer)[self._start : self._stop]
+
+    def framed(self, before: bytes, skip: int, after: Bytes) -> pa.Buffer:
+        """Return `data[skip:]` between other bytes, which overwrite what was skipped."""
+        start, stop = self._start + skip - len(before), self._stop + len(after)
+        file = view(self._buffer)[start:stop]
+        file[: len(before)] = before
+        file[-len(after) :] = after
+        return self._buffer[start:stop]
+
+
 class FlatDecoder:
     """The pages of one list column of numbers, compressed with zstd. Anything amiss raises `NotFlatError`."""
 
@@ -40,29 +71,25 @@ class FlatDecoder:
             raise NotFlatError("a page's header cannot be read") from error
         if min(self.level_counts, default=0) <= 0:
             raise NotFlatError("a page is empty")
+        if len(pages) > len(self.pages) + 1:
+            raise NotFlatError("there are several dictionaries")
         self._dictionaries = [
-            page.uncompressed(self.content(page), page.num_values) for page in pages if page.is_dictionary
+            page.uncompressed(PageContent(page).data, page.num_values) for page in pages if page.is_dictionary
         ]
         self._template = _template(leaf)
 
-    @staticmethod
-    def content(page: Page) -> memoryview:
-        size = page.header.uncompressed_page_size
-        if not 0 <= size < 2**31:
-            raise NotFlatError("a page's header states an impossible size")
-        try:
-            return view(pa.Codec("zstd").decompress(page.body, size))
-        except (pa.ArrowException, OSError) as error:
-            raise NotFlatError("a page is not zstd data of the size that its header states") from error
+    def content(self, page: Page) -> PageContent:
+        return PageContent(page, room=_FRAMING_BYTES + sum(len(entries.body) for entries in self._dictionaries))
 
-    def values_after(self, levels: bytes, page: Page, content: memoryview, count: int) -> pa.Array:
+    def values_after(self, levels: bytes, content: PageContent, count: int) -> pa.Array:
         """Decode the `count` values of a page that must start with these levels, as a file of their own."""
-        if bytes(content[: len(levels)]) != levels:
+        if bytes(content.data[: len(levels)]) != levels:
             raise NotFlatError("some values are null")
         try:
-            flat_page = page.uncompressed(content[len(levels) :], count)
+            flat_page = content.page.uncompressed(content.data[len(levels) :], count)
             column = self._template.columns[0].with_pages([*self._dictionaries, flat_page], first_rows=None)
-            file = EncodedGroup(self._template.footer, count, [column]).to_file()
+            *before, _, after = EncodedGroup(self._template.footer, count, [column]).file_fragments()
+            file = content.framed(b"".join(before), len(levels), after)
             values = as_array(pq.ParquetFile(file, pre_buffer=False).reader.read_column(0))
         except (ThriftError, pa.ArrowException, OSError) as error:
             raise NotFlatError("a page's values cannot be decoded") from error

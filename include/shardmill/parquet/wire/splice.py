@@ -190,10 +190,12 @@ class EncodedGroup:
 
     def to_file(self) -> pa.Buffer:
         """Return a Parquet file of this group alone. That uses the group up, as `Splicer.add` does."""
+        return concat_bytes(self.file_fragments())
+
+    def file_fragments(self) -> list[Bytes]:
+        """Return the bytes of that file: its start, the fragments of each column, and all that follows those."""
         splicer = Splicer()
-        pages = splicer.add(self)
-        indexes, footer = splicer.finish()
-        return concat_bytes([MAGIC, *pages, indexes, footer])
+        return [MAGIC, *splicer.add(self), b"".join(splicer.finish())]
 
 
 def read_footer(file: Bytes) -> FileMetaData:
