@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field
 
+from shardmill.arrow.values import as_array
 from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import DataError
 from shardmill.inputs.discovery import LABEL, Input
@@ -32,6 +33,7 @@ from shardmill.storage.local_files import absolute
 
 _BATCH_BYTES = 32_000_000
 _BATCH_FILES = 4096
+_SMALL_FILE = 16_000  # bytes
 
 
 class MediaSource(FileGroups):
@@ -46,7 +48,7 @@ class MediaSource(FileGroups):
     labels: tuple[str, ...]  # the names of the sub-folders, if there is no metadata
     further_files: tuple[Input, ...] = ()  # that the metadata names after the first file of a row
     row_counts: dict[str, int] = {}  # of the files that start several rows, by name
-    spool: Any = Field(None, exclude=True)  # where a push keeps the files that it has fetched for its first reading
+    spool: Any = Field(None, exclude=True)  # where a push keeps files from its first reading
 
     @classmethod
     def of(
@@ -101,8 +103,9 @@ class MediaSource(FileGroups):
 
     def open(self, partition: str, worker: Worker) -> ChunkReader:
         credentials = worker.connect(self.connection)
-        opener = InputOpener([*self.files, *self.further_files], credentials, self.spool or Spool(0))
-        embed = partial(self._embed, opener=opener)
+        spool = self.spool or Spool(0)
+        opener = InputOpener([*self.files, *self.further_files], credentials, spool)
+        embed = partial(self._embed, opener=opener, spool=spool)
         described: list[MediaMetadata] = []  # read once, when a normalizer has said which columns are declared
 
         def read(chunk: int, normalizer: Normalizer) -> Tables:
@@ -129,11 +132,19 @@ class MediaSource(FileGroups):
 
         return read
 
-    def _embed(self, files: Sequence[Input], opener: InputOpener) -> pa.StructArray:
-        self._check_links([file for file in files if file.stamp])
-        contents = opener.contents(files)
+    def _embed(self, files: Sequence[Input], opener: InputOpener, spool: Spool) -> pa.StructArray:
+        """Small local files are spooled together, since opening each again costs more than its bytes do."""
+        key = f"media {short_hash([(file.root, file.path) for file in files])}"
+        for kept in spool.tables(key) or ():
+            return as_array(kept[0])
+        local = [file for file in files if file.stamp]
+        self._check_links(local)
+        contents = pa.array(opener.contents(files), pa.binary())
         names = pa.array([file.path.rpartition("/")[2] for file in files], pa.string())
-        return pa.StructArray.from_arrays([pa.array(contents, pa.binary()), names], fields=list(MEDIA))
+        media = pa.StructArray.from_arrays([contents, names], fields=list(MEDIA))
+        if contents.nbytes < _SMALL_FILE * len(local):
+            spool.keep(key, [pa.table({"media": media})])
+        return media
 
     def _check_links(self, files: Sequence[Input]) -> None:
         """In a folder that is within reach, only a file that is a link itself can lead elsewhere."""

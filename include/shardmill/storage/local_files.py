@@ -212,7 +212,7 @@ def remember(values: Mapping[str, str]) -> None:
     if not values:
         return
     with _database() as database:
-        rows = [(_hash(key), os.fsencode(value)) for key, value in values.items()]
+        rows = sorted((_hash(key), os.fsencode(value)) for key, value in values.items())  # as the table is
         database.executemany("REPLACE INTO facts VALUES (?, ?)", rows)
 
 
