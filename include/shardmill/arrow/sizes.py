@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from shardmill.arrow.selecting import take_rows
-from shardmill.arrow.values import Sizes, as_list, is_bytes, lengths, list_items, run_indices
+from shardmill.arrow.values import Sizes, as_list, byte_offsets, is_bytes, lengths, list_items, run_indices
 
 _OFFSET_BYTES = 4
 
@@ -77,8 +77,9 @@ def raw_size(array: pa.Array | pa.ChunkedArray) -> int:
         return len(array) * fixed_size
     if isinstance(array, pa.ChunkedArray):
         return sum(map(raw_size, array.chunks))
-    if array.type in (pa.string(), pa.binary()):
-        return int(pc.sum(pc.binary_length(array)).as_py() or 0)
+    if array.type in (pa.string(), pa.binary()) and len(array) and not array.null_count:  # a null may span bytes
+        offsets = byte_offsets(array)
+        return int(offsets[-1] - offsets[0])
     return int(row_sizes(array).sum())
 
 
