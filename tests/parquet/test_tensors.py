@@ -17,8 +17,10 @@ from shardmill import ShardmillError
 from shardmill.arrow.values import nest_values
 from shardmill.parquet.decoding import column_span
 from shardmill.parquet.lists.list_columns import ListColumn
+from shardmill.parquet.lists.tensors import dense_levels
 from shardmill.parquet.wire import thrift
-from shardmill.parquet.wire.flat_pages import NotFlatError, PageContent
+from shardmill.parquet.wire.bit_packing import split_levels, with_lengths
+from shardmill.parquet.wire.flat_pages import NotFlatError, PageContent, bare_pages
 from shardmill.parquet.wire.splice import Page, read_footer, split_pages, view
 from shardmill.parquet.wire.structs import OffsetIndex, PageHeader
 from tests.support.id_tables import small_cuts
@@ -132,6 +134,27 @@ def test_damage_is_found_when_only_the_tensor_is_read(folder, position):
     folder.flip_byte(path, 4 + position)
     with pytest.raises(ShardmillError, match=f"{path} is damaged"):
         next(shardmill.load(folder.location).batches(len(values), columns=["x"]))
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from([1, 2, 3, 7, 8, 9, 20]), min_size=1, max_size=4), st.integers(8, 40))
+def test_the_levels_of_a_dense_page_are_those_of_pyarrows_nested_writer(shape, rows):
+    tensors = nest_values(pa.array(np.zeros(rows * math.prod(shape), bool)), shape)
+    (page,) = bare_pages(pa.table({"x": tensors}), use_dictionary=False)
+    repetition, definition, _ = split_levels(page.body)
+    assert dense_levels(tuple(shape), rows) == with_lengths(bytes(repetition), bytes(definition))
+
+
+@pytest.mark.parametrize("shape", [(1,), (3,), (1, 2, 1)])
+def test_a_last_page_of_very_few_values_opens_everywhere(folder, shape):
+    values = np.arange(64 // math.prod(shape) * math.prod(shape) + math.prod(shape), dtype="i4").reshape(-1, *shape)
+    with small_cuts():
+        shardmill.push({"x": values}, folder.location)
+    (file,) = folder.root.rglob("*.parquet")
+    assert pq.ParquetFile(file).read()["x"].to_pylist() == pl.read_parquet(file)["x"].to_list() == values.tolist()
+    assert (
+        np.array([row for (row,) in duckdb.read_parquet(str(file)).select("x").fetchall()]).tolist() == values.tolist()
+    )
 
 
 @pytest.mark.parametrize("stated", [0, 799, 801, 100_000])

@@ -1,12 +1,12 @@
 """Dense tensors, as flat values behind levels that are worked out once.
 
 Parquet marks the place of every nested value with two levels, and pyarrow spends more time on those than on the values.
-But where the shape is fixed and nothing is null, the levels of a page depend on its number of rows alone. So pyarrow
-works them out once; they are put before the flat values when writing, and recognised and skipped when reading.
+But where the shape is fixed and nothing is null, the levels of a page depend on its number of rows alone. So they
+are worked out once, put before the flat values when writing, and recognised and skipped when reading.
 
 pyarrow holds a whole row's levels and widened values at once, many times the size of a row of bytes. But a version 1
 page may end in the middle of a row, as long as its column has no page index. So very long rows are cut into pages of
-equal length, whose levels are worked out here.
+equal length, each with levels of its own.
 """
 
 import math
@@ -18,8 +18,8 @@ import pyarrow as pa
 
 from shardmill.arrow.values import nest_values
 from shardmill.parquet.lists.flat_encoding import PAGE_VALUES, PagePlan
-from shardmill.parquet.wire.bit_packing import packed_run, repeated_run, split_levels, with_lengths
-from shardmill.parquet.wire.flat_pages import FlatDecoder, NotFlatError, bare_pages
+from shardmill.parquet.wire.bit_packing import ByteArray, packed_run, repeated_run, with_lengths
+from shardmill.parquet.wire.flat_pages import FlatDecoder, NotFlatError, mixed_runs
 
 Shape = tuple[int, ...]
 # Levels for many different page lengths, as after content-defined chunking, would cost more than they save.
@@ -34,7 +34,7 @@ def dense_pages(shape: Shape, rows: int) -> Iterator[PagePlan]:
     for first_row in range(0, rows, rows_per_page):
         page_rows = min(rows_per_page, rows - first_row)
         start, count = first_row * values_per_row, page_rows * values_per_row
-        yield PagePlan(_levels(shape, page_rows), count, slice(start, start + count), first_row)
+        yield PagePlan(dense_levels(shape, page_rows), count, slice(start, start + count), first_row)
 
 
 def decode_dense(decoder: FlatDecoder, shape: Shape, rows: int) -> Iterator[pa.Array]:
@@ -48,17 +48,15 @@ def decode_dense(decoder: FlatDecoder, shape: Shape, rows: int) -> Iterator[pa.A
     if len(set(counts)) > _MAX_PAGE_LENGTHS:
         raise NotFlatError("the pages have too many different lengths")
     for page in decoder.pages:
-        levels = _levels(shape, page.num_values // values_per_row)
+        levels = dense_levels(shape, page.num_values // values_per_row)
         yield nest_values(decoder.values_after(levels, decoder.content(page), page.num_values), shape)
 
 
 @lru_cache(maxsize=128)
-def _levels(shape: Shape, rows: int) -> bytes:
+def dense_levels(shape: Shape, rows: int) -> bytes:
     """Return the levels that a page of so many dense rows starts with."""
-    filler = nest_values(pa.array(np.zeros(rows * math.prod(shape), bool)), shape)
-    (page,) = bare_pages(pa.table({"v": filler}), use_dictionary=False, max_rows_per_page=rows)
-    _, _, values = split_levels(memoryview(page.body))
-    return bytes(page.body[: len(page.body) - len(values)])
+    repetition = np.tile(_repetition(shape, 0, math.prod(shape)), rows)
+    return with_lengths(mixed_runs(repetition, len(shape)), _all_defined(shape, len(repetition)))
 
 
 def has_long_rows(shape: Shape) -> bool:
@@ -97,10 +95,19 @@ def decode_long_rows(decoder: FlatDecoder, leaf: pa.DataType, shape: Shape, rows
 
 def _levels_within_row(shape: Shape, start: int, count: int) -> bytes:
     """Return the levels of a page with `count` values from position `start` of a row."""
+    repetition = packed_run(_repetition(shape, start, count), len(shape).bit_length())
+    return with_lengths(repetition, _all_defined(shape, count))
+
+
+def _repetition(shape: Shape, start: int, count: int) -> ByteArray:
+    """A value that starts an item of an outer list has that list's level."""
     depth = len(shape)
     repetition = np.full(count, depth, np.uint8)
-    for level in reversed(range(depth)):  # a value that starts an item of an outer list has that list's level
+    for level in reversed(range(depth)):
         item_values = math.prod(shape[level:])
         repetition[-start % item_values :: item_values] = level
-    fully_defined = 2 * depth + 1  # each list could be null or empty, and the value null
-    return with_lengths(packed_run(repetition, depth.bit_length()), repeated_run(fully_defined, count))
+    return repetition
+
+
+def _all_defined(shape: Shape, count: int) -> bytes:
+    return repeated_run(2 * len(shape) + 1, count)  # each list could be null or empty, and the value null

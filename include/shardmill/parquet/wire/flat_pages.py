@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import zstandard
 
 from shardmill.arrow.values import as_array
+from shardmill.parquet.wire.bit_packing import ByteArray, with_lengths
 from shardmill.parquet.wire.splice import Bytes, EncodedGroup, Page, split_pages, view
 from shardmill.parquet.wire.thrift import ThriftError
 
@@ -29,6 +30,20 @@ def bare_pages(table: pa.Table, **options: Any) -> Iterator[Page]:
     (column,) = EncodedGroup.from_file(_bare_file(table, **options)).columns
     (pages,) = column.fragments
     return split_pages(pages)
+
+
+def mixed_runs(levels: ByteArray, highest: int) -> bytes:
+    """Encode levels as pyarrow does, in repeated and packed runs.
+
+    Parquet encodes the indices of a dictionary in the same way. So each level is written as an index, which takes a
+    quarter of the time that writing lists with these levels would.
+    """
+    entries = [bytes([level]) for level in range(highest + 1)]
+    column = pa.DictionaryArray.from_arrays(levels, pa.array(entries), safe=False)
+    dictionary, page = bare_pages(flat_table(column), max_rows_per_page=len(levels))
+    if dictionary.body != with_lengths(*entries) or page.body[0] != highest.bit_length():
+        raise NotFlatError(f"pyarrow {pa.__version__} has renumbered a dictionary")
+    return bytes(page.body[1:])
 
 
 class PageContent:

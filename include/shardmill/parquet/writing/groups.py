@@ -145,9 +145,7 @@ def _encode_lists(
     profile = pool.submit(profile_column, column)
     flat = FlatValues(values)
     choice = _choose_for_flat(flat, settings)
-    page_plans = list(layout.page_plans(column))
     dictionary = flat.dictionary_pages(choice)
-    first_rows = [plan.first_row for plan in page_plans if plan.first_row is not None]
 
     def checked_page(plan: PagePlan, start: int, stop: int) -> Page:
         page = flat.page(choice, plan)
@@ -156,6 +154,8 @@ def _encode_lists(
         return page
 
     try:
+        page_plans = list(layout.page_plans(column))
+        first_rows = [plan.first_row for plan in page_plans if plan.first_row is not None]
         if first_rows:
             spans = pairwise([*first_rows, len(column)])
             work = [pool.submit(checked_page, plan, *span) for plan, span in zip(page_plans, spans, strict=True)]
