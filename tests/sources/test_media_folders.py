@@ -187,3 +187,16 @@ def test_a_folder_of_images_is_never_doubled(source, folder):
         shardmill.push(source.location, folder.location)
     shardmill.push(f"{source.location}/new.png", folder.location)
     assert shardmill.load(folder.location).num_rows == 41
+
+
+def test_a_push_stores_the_small_pictures_that_named_its_partition_even_if_they_change_meanwhile(source, folder):
+    names = ["cat/1.png", "cat/2.png", "dog/1.png"]
+
+    def repaint(step):
+        if step.message.startswith("Reading file 3"):
+            with_images(source, *names, first_shade=50)
+
+    shardmill.push(with_images(source, *names).location, folder.location, progress=repaint)
+    assert (source.root / "dog/1.png").read_bytes() == png(52)
+    assert shades(load_dataset(folder)["train"]) == [0, 1, 2]
+    assert not shardmill.push(with_images(source, *names).location, folder.location).changed
