@@ -212,7 +212,7 @@ def remember(values: Mapping[str, str]) -> None:
     if not values:
         return
     with _database() as database:
-        rows = sorted((_hash(key), os.fsencode(value)) for key, value in values.items())  # as the table is
+        rows = [(_hash(key), os.fsencode(value)) for key, value in values.items()]
         database.executemany("REPLACE INTO facts VALUES (?, ?)", rows)
 
 
