@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import duckdb
 import numpy as np
@@ -115,29 +116,32 @@ def test_a_higher_level_is_used_only_where_it_earns_its_saving(folder):
     assert found == [["zstd1", "zstd1"], ["zstd9", "zstd1"], ["zstd19", "zstd1"]]
 
 
-def test_the_bytes_do_not_depend_on_threads_or_batches(folder):
-    table, threads, found = pa.table(shardmill_table()), pa.cpu_count(), []
+@contextmanager
+def on_cores(count):
+    before = pa.cpu_count()
+    pa.set_cpu_count(count)
     try:
-        for count, batch in [(1, len(table)), (7, 333)]:
-            pa.set_cpu_count(count)
-            batches = [table.slice(start, batch) for start in range(0, len(table), batch)]
-            shardmill.push(batches, (target := folder.another()).location, shard_size="300kB")
-            found.append((target.shards(), target.published()))
+        yield
     finally:
-        pa.set_cpu_count(threads)
+        pa.set_cpu_count(before)
+
+
+def test_the_bytes_do_not_depend_on_threads_or_batches(folder):
+    table, found = pa.table(shardmill_table()), []
+    for count, batch in [(1, len(table)), (7, 333)]:
+        batches = [table.slice(start, batch) for start in range(0, len(table), batch)]
+        with on_cores(count):
+            shardmill.push(batches, (target := folder.another()).location, shard_size="300kB")
+        found.append((target.shards(), target.published()))
     assert found[0] == found[1]
 
 
 def test_columns_that_are_encoded_side_by_side_make_one_file_in_their_order(folder):
-    table, threads, found = pa.table(shardmill_table()).slice(0, 300), pa.cpu_count(), []
-    try:
-        for count in (1, 7):
-            pa.set_cpu_count(count)
-            with small_cuts():
-                shardmill.push(table, (target := folder.another()).location)
-            found.append(target.shards())
-    finally:
-        pa.set_cpu_count(threads)
+    table, found = pa.table(shardmill_table()).slice(0, 300), []
+    for count in (1, 7):
+        with on_cores(count), small_cuts():
+            shardmill.push(table, (target := folder.another()).location)
+        found.append(target.shards())
     assert found[0] == found[1]
     (file,) = target.root.rglob("*.parquet")
     assert bits(pq.ParquetFile(file, page_checksum_verification=True).read()) == bits(table)

@@ -15,6 +15,7 @@ Bounds = range | NDArray[np.int64]  # where each run starts, from 0, and where t
 _BASE = 0x9E3779B97F4A7C15
 _WORD = 8
 _STEP_WORDS = 1 << 17  # hashed at a time, so that the temporaries stay in the processor's cache
+_WIDTH_OVER_MEAN = 1.5  # a wider matrix is mostly padding, and a narrower one leaves more runs for the next
 _POWERS = np.cumulative_prod(np.full(_STEP_WORDS, _BASE, np.uint64), include_initial=True)
 
 
@@ -83,7 +84,7 @@ def _hash_unequal_runs(data: NDArray[np.uint8], bounds: NDArray[np.int64], sizes
 def _hash_as_matrix(data: NDArray[np.uint8], starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Hashes:
     """Copy each run into a row of a matrix that is wide enough for most. The ends of the others go into another."""
     longest = int(sizes.max())
-    words_a_row = max(1, math.ceil(min(longest, 1.5 * sizes.mean()) / _WORD))
+    words_a_row = max(1, math.ceil(min(longest, _WIDTH_OVER_MEAN * sizes.mean()) / _WORD))
     width = words_a_row * _WORD
     words = _words_at(data, starts, width)
     ones_then_zeros = np.repeat(np.array([0xFF, 0], np.uint8), width)
