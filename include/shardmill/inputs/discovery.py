@@ -4,9 +4,10 @@ import logging
 import posixpath
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from itertools import filterfalse, groupby
+from itertools import groupby
+from typing import NamedTuple
 
 from shardmill.errors import NotFoundError, SpecError
 from shardmill.input_formats import FORMATS, MEDIA_EXTENSIONS
@@ -14,7 +15,7 @@ from shardmill.inputs import layout
 from shardmill.inputs.file_names import extension_of, format_of, is_media_metadata, media_of, own_shard_path
 from shardmill.inputs.layout import Configs, Keys
 from shardmill.inputs.listing import Contents, Found, contents_of, find, read_card, refuse_files, refuse_table_formats
-from shardmill.locations import Credentials, Location, is_url
+from shardmill.locations import Credentials, Location
 from shardmill.metadata.input_lists import InputId
 from shardmill.metadata.records import Record
 from shardmill.names import check_split
@@ -22,7 +23,7 @@ from shardmill.runtime.units import counted, human_size, list_some
 from shardmill.spec import Column
 from shardmill.spec.keys import ReadOptions
 from shardmill.storage.interface import Entry
-from shardmill.storage.local_files import file_versions
+from shardmill.storage.local_files import FileVersion, file_versions
 
 log = logging.getLogger("shardmill.found")  # the command line shows what is said here
 
@@ -69,21 +70,6 @@ class InputListing:
 
     format: str  # empty if there are no files
     files: list[Input]
-    bookkeeping: list[str]
-    left_out: list[str]  # by `exclude`, `format` or `config`
-
-    def report(self) -> None:
-        splits = Counter(file.split for file in self.files if file.split)
-        size = human_size(sum(file.size for file in self.files))
-        has_metadata = (
-            self.format and FORMATS[self.format].media and any(is_media_metadata(one.path) for one in self.files)
-        )
-        details = {
-            "Splits": [f"{split} ({counted(count, 'file')})" for split, count in splits.items()],
-            "Labels": [] if has_metadata else sorted({file.label for file in self.files if file.label}),
-        }
-        files = counted(len(self.files), f"{self.format} file".strip())
-        log_found(f"{files}, {size}", details, self.bookkeeping, self.left_out)
 
 
 def log_found(what: str, details: Mapping[str, list[str]], bookkeeping: list[str], left_out: list[str]) -> None:
@@ -104,6 +90,14 @@ class _File:
     @property
     def url(self) -> str:
         return f"{self.found.folder}/{self.name}"
+
+
+class _Placed(NamedTuple):
+    """A file with the split and the label that its rows get."""
+
+    file: _File
+    split: str | None
+    label: str | None
 
 
 def list_inputs(
@@ -149,10 +143,9 @@ def list_inputs(
     data_splits = _splits(data, splits)
     label = (columns or {}).get(options.rename.get(LABEL, LABEL))
     labels = _labels(data, data_splits, label, bool(metadata)) if is_media else [None] * len(data)
-    inputs = [*map(_input, data, data_splits, labels), *(_input(file, file.split, None) for file in metadata)]
-    listing = InputListing(kind, inputs, bookkeeping, left_out)
-    listing.report()
-    return replace(listing, files=_with_local_versions(inputs, is_trial))
+    placed = [*map(_Placed, data, data_splits, labels), *(_Placed(file, file.split, None) for file in metadata)]
+    _report(kind, placed, bool(metadata), bookkeeping, left_out)
+    return InputListing(kind, _inputs(placed, is_trial))
 
 
 def _identities(found: Found, files: Sequence[_File]) -> Iterator[str]:
@@ -287,7 +280,28 @@ def _labels(
     return [next((name for name in reversed(trail) if name in known), trail[-1]) if trail else None for trail in trails]
 
 
-def _input(file: _File, split: str | None, label: str | None) -> Input:
+def _report(
+    kind: str, files: Sequence[_Placed], has_metadata: bool, bookkeeping: list[str], left_out: list[str]
+) -> None:
+    splits = Counter(one.split for one in files if one.split)
+    size = human_size(sum(one.file.entry.size for one in files))
+    details = {
+        "Splits": [f"{split} ({counted(count, 'file')})" for split, count in splits.items()],
+        "Labels": [] if has_metadata else sorted({one.label for one in files if one.label}),
+    }
+    log_found(f"{counted(len(files), f'{kind} file'.strip())}, {size}", details, bookkeeping, left_out)
+
+
+def _inputs(files: Sequence[_Placed], is_trial: bool) -> list[Input]:
+    """A trial reuses nothing and reads few of the files, so it does not wait for the digests of local ones."""
+    local = [one.file for one in files if one.file.found.storage.location.is_local]
+    root_numbers = {root: number for number, root in enumerate(dict.fromkeys(file.found.folder for file in local))}
+    versions = file_versions((file.url for file in local), read=not is_trial)
+    return [_input(one, root_numbers.get(one.file.found.folder, 0), versions.get(one.file.url)) for one in files]
+
+
+def _input(placed: _Placed, root_number: int, local: FileVersion | None) -> Input:
+    file, split, label = placed
     storage, entry = file.found.storage, file.entry
     is_split_kept = file.found.kind == "folder" or split is not None
     keys = {
@@ -298,25 +312,13 @@ def _input(file: _File, split: str | None, label: str | None) -> Input:
         revision=storage.revision,
         path=entry.path,
         size=entry.size,
-        version=entry.version,
+        version=local.version if local else entry.version,
+        stamp=local.stamp if local else None,
         crc32c=entry.crc32c,
         is_gzipped=entry.is_gzipped,
         base=file.found.base,
+        root_number=root_number,
         split=split,
         keys={} if keys and own_shard_path(file.url) else keys,
         label=label,
     )
-
-
-def _with_local_versions(files: Sequence[Input], is_trial: bool) -> list[Input]:
-    """A trial reuses nothing and reads few of the files, so it does not wait for their digests."""
-    numbers = {
-        root: number for number, root in enumerate(filterfalse(is_url, dict.fromkeys(one.root for one in files)))
-    }
-    versions = file_versions((file.name for file in files if file.root in numbers), read=not is_trial)
-    return [
-        file.model_copy(update={"version": found.version, "stamp": found.stamp, "root_number": numbers[file.root]})
-        if (found := versions.get(file.name))
-        else file
-        for file in files
-    ]

@@ -160,11 +160,11 @@ def refuse_table_formats(found: Found) -> None:
     """Refuse a folder with a Delta, Iceberg or Hudi table. Only the table's log says which of its files count."""
     if found.kind != "folder":
         return
+    files = list(map(found.relative, found.entries))
     for name, marker in _TABLE_MARKERS.items():
-        for entry in found.entries:
-            if match := marker.fullmatch(found.relative(entry)):
-                where = f"{found.folder}/{match[1]}".rstrip("/")
-                raise DataError(
-                    f"{where} is a table in the {name} format, so its Parquet files may hold rows that the table has "
-                    "removed. Export it with a reader of that format, or name the files by a glob to take them all."
-                )
+        if match := next(filter(None, map(marker.fullmatch, files)), None):
+            where = f"{found.folder}/{match[1]}".rstrip("/")
+            raise DataError(
+                f"{where} is a table in the {name} format, so its Parquet files may hold rows that the table has "
+                "removed. Export it with a reader of that format, or name the files by a glob to take them all."
+            )

@@ -170,13 +170,14 @@ class Journal:
         return self._sorted_receipts(plan, chunks)[0]
 
     def _sorted_receipts(self, plan: Plan, chunks: Sequence[int]) -> tuple[dict[int, Receipt], dict[int, Receipt]]:
-        recipes = {chunk: plan.recipe(chunk) for chunk in chunks}
         first, last = min(chunks, default=0), max(chunks, default=0)
         notes = [note for note in self._notes if note.kind == "receipts" and note.first <= last and note.last >= first]
         own = [note for note in notes if note.attempt == plan.attempt]
         others = [] if plan.force else [note for note in notes if note.attempt not in (plan.attempt, *plan.retired)]
         of_others = [receipt for receipt in self._receipts_in(others) if plan.accepts(receipt)]
         candidates = [*self._receipts_in(own), *plan.kept, *of_others]
+        with_candidates = {receipt.chunk for receipt in candidates}.intersection(chunks)
+        recipes = {chunk: plan.recipe(chunk) for chunk in with_candidates}
         receipts = [receipt for receipt in candidates if receipt.made_from == recipes.get(receipt.chunk)]
         faults = self._staging.faults([shard for receipt in receipts for shard in receipt.shards])
         sound: dict[int, Receipt] = {}

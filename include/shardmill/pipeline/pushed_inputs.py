@@ -55,6 +55,8 @@ class PushedInputs:
         if not self.inputs or self.contents.items() <= snapshot.head.contents_of(self.partition).items():
             return []
         held = self._held_elsewhere(snapshot)
+        if not held:
+            return []
         holders: list[tuple[PushedInput, str]] = []
         for one in self.inputs:
             same = [found for key in one.same for found in held.get(key, ())]
