@@ -114,13 +114,10 @@ def _read_version(path: str) -> FileVersion | None:
     """Return the file's digest with the stamp that it has afterwards. Whoever needs its content reports an error."""
     digest = xxhash.xxh3_128()
     try:
-        descriptor = os.open(path, os.O_RDONLY)  # a file object would take as long as reading a small file does
-        try:
-            while block := os.read(descriptor, 1 << 16):
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (there may be millions)
+            while block := file.read(1 << 16):
                 digest.update(block)
-            return FileVersion(digest.hexdigest(), stamp_of(os.fstat(descriptor)))
-        finally:
-            os.close(descriptor)
+            return FileVersion(digest.hexdigest(), stamp_of(os.fstat(file.fileno())))
     except OSError:
         return None
 
