@@ -12,7 +12,7 @@ ON_S3 ?= $(addprefix tests/,storage upkeep repo/test_races.py pipeline/test_reco
 export AIRFLOW_HOME := $(CURDIR)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo up test test-slow test-lowest test-s3 test-e2e test-spark soak lint bench bench-quick
+.PHONY: install demo up test test-slow test-lowest test-s3 test-e2e soak lint bench bench-quick
 
 install: .venv/installed
 
@@ -69,12 +69,9 @@ test-lowest: .venv/lowest/installed
 test-s3: install
 	$(BIN)/pytest $(IN_PARALLEL) -m "s3 and not e2e" $(ON_S3)
 
-# Needs PostgreSQL, Redis and Chromium on the machine; see docs/development.md.
-test-e2e: .venv/installed-extra .venv/old-readers/installed .venv/trainers/installed
+# Needs PostgreSQL, Redis, Chromium and Java on the machine; see docs/development.md.
+test-e2e: .venv/installed-extra .venv/old-readers/installed .venv/spark/installed .venv/trainers/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m "e2e and not s3"
-
-test-spark: .venv/spark/installed
-	$(BIN)/pytest --quiet -m e2e tests/e2e/test_readers.py -k spark
 
 soak: install
 	$(BIN)/python -m tests.simulation --schedules 10000

@@ -165,7 +165,6 @@ def test_old_readers(shards, tmp_path, reader, compatibility):
     assert_equal({name: pa.ipc.open_file(tmp_path / f"{name}.arrow").read_all()["x"] for name in expected}, expected)
 
 
-@pytest.mark.skipif(not (ROOT / ".venv" / "spark").exists(), reason="`make test-spark` installs it")
 def test_spark(shards, tmp_path):
     expected = readable("Spark", shards["standard"])
     subprocess.run(
