@@ -96,6 +96,16 @@ class Live:
     def trigger(self, dag, **conf):
         return self.api("POST", f"dags/{dag}/dagRuns", logical_date=None, conf=conf)["dag_run_id"]
 
+    def backfill(self, dag, first_day, last_day, **options):
+        """Airflow refuses one while the DAG's last is open, and closes that up to 30 s after its runs have ended."""
+
+        def all_closed():
+            return all(one["completed_at"] for one in self.api("GET", f"backfills?dag_id={dag}")["backfills"])
+
+        until(all_closed, 120, f"the last backfill of {dag} to be closed")
+        dates = {"from_date": f"{first_day}T00:00Z", "to_date": f"{last_day}T23:59Z"}
+        self.api("POST", "backfills", dag_id=dag, **dates, **options)
+
     def runs(self, dag):
         return self.api("GET", f"dags/{dag}/dagRuns")["dag_runs"]
 

@@ -38,9 +38,7 @@ def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_p
             page.get_by_role("button", name="Trigger").first.click()
             page.fill("#element_partition", days[0])  # the backfill's first day too
             shoot(page, "form")
-            airflow.api(
-                "POST", "backfills", dag_id="flights", from_date=f"{days[0]}T00:00Z", to_date=f"{days[-2]}T23:59Z"
-            )
+            airflow.backfill("flights", days[0], days[-2])
             page.get_by_role("dialog").get_by_role("button", name="Trigger").click()
             until(lambda: any(run["run_type"] == "manual" for run in airflow.runs("flights")), 60, "the form's run")
             page.goto("about:blank")  # the UI's polling would compete for two cores

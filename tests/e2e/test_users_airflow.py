@@ -127,15 +127,13 @@ def test_a_nightly_run_a_backfill_and_a_typed_partition_each_reach_both_kinds_of
     expect(yesterday)
 
     # One run at a time: Airflow holds back an event that comes just as it starts a consumer.
-    dates = {"from_date": "2026-01-05T00:00Z", "to_date": "2026-01-07T23:59Z"}
-    airflow.api("POST", "backfills", dag_id="nightly", max_active_runs=1, **dates)
+    airflow.backfill("nightly", "2026-01-05", "2026-01-07", max_active_runs=1)
     expect(yesterday, "2026-01-04", "2026-01-05", "2026-01-06")
     airflow.trigger("nightly", partition="v1")
     expect(yesterday, "2026-01-04", "2026-01-05", "2026-01-06", "v1")
     assert airflow.api("GET", "importErrors")["import_errors"] == []
 
-    dates = {"from_date": "2026-02-01T00:00Z", "to_date": "2026-02-01T23:59Z"}
-    airflow.api("POST", "backfills", dag_id="nightly", dag_run_conf={"partition": "v2"}, **dates)
+    airflow.backfill("nightly", "2026-02-01", "2026-02-01", dag_run_conf={"partition": "v2"})
     assert [run["state"] for run in airflow.finished("nightly", 6, 120)].count("failed") == 1
     assert "would send every one of its dates to partition v2" in errors(airflow, "nightly", "plan")[0]
 
