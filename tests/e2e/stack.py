@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import quote
 
@@ -79,13 +80,17 @@ class Live:
         )
         self._headers = {"Authorization": f"Bearer {login.json()['access_token']}"}
 
-    def api(self, method, path, **body):
+    def _request(self, method, path, body):
         url = f"{self.url}/api/v2/{path}"
         for _ in range(10):
             response = requests.request(method, url, json=body or None, headers=self._headers, timeout=60)
-            if response.status_code != 503:  # SQLite was locked
+            if response.status_code != HTTPStatus.SERVICE_UNAVAILABLE:  # SQLite was locked
                 break
             time.sleep(2)
+        return response
+
+    def api(self, method, path, **body):
+        response = self._request(method, path, body)
         assert response.ok, response.text
         return response.json()
 
@@ -97,14 +102,18 @@ class Live:
         return self.api("POST", f"dags/{dag}/dagRuns", logical_date=None, conf=conf)["dag_run_id"]
 
     def backfill(self, dag, first_day, last_day, **options):
-        """Airflow refuses one while the DAG's last is open, and closes that up to 30 s after its runs have ended."""
+        """Airflow refuses one while the DAG has another open.
 
-        def all_closed():
-            return all(one["completed_at"] for one in self.api("GET", f"backfills?dag_id={dag}")["backfills"])
+        It closes that up to 30 s after its runs have ended, or after two minutes if a locked SQLite left it half made.
+        """
+        body = {"dag_id": dag, "from_date": f"{first_day}T00:00Z", "to_date": f"{last_day}T23:59Z", **options}
 
-        until(all_closed, 120, f"the last backfill of {dag} to be closed")
-        dates = {"from_date": f"{first_day}T00:00Z", "to_date": f"{last_day}T23:59Z"}
-        self.api("POST", "backfills", dag_id=dag, **dates, **options)
+        def is_accepted():
+            response = self._request("POST", "backfills", body)
+            assert response.ok or response.status_code == HTTPStatus.CONFLICT, response.text
+            return response.ok
+
+        until(is_accepted, 240, f"Airflow to accept a backfill of {dag}")
 
     def runs(self, dag):
         return self.api("GET", f"dags/{dag}/dagRuns")["dag_runs"]
