@@ -96,3 +96,24 @@ def test_commit_ids_of_64_digits_work_as_those_of_40_do(hub, tmp_path):
     assert shardmill.load(f"{hub.location}@{revision}").to_table()["id"].to_pylist() == [1, 2]
     shardmill.Repository(hub.location).restore(snapshot)
     assert ids(hub) == load_dataset(hub, split="train")["id"] == [1, 2]
+
+
+def test_a_shard_that_was_committed_without_lfs_is_checked_by_its_content(hub):
+    shardmill.push({"id": [1, 2]}, hub.location, "a")
+    ((path, sound),) = [(path, file.data) for path, file in hub.repo.files().items() if path.endswith(".parquet")]
+    hub.server.put(hub.name, {path: sound}, has_lfs=False)
+    assert shardmill.Repository(hub.location).verify().ok and ids(hub) == [1, 2]
+
+    hub.server.put(hub.name, {path: sound[:10] + bytes([sound[10] ^ 1]) + sound[11:]}, has_lfs=False)
+    (problem,) = shardmill.Repository(hub.location).verify().problems
+    assert path in problem and "expected crc32c" in problem
+
+
+def test_a_shard_that_was_committed_without_lfs_is_restored_from_its_revision(hub):
+    shardmill.push({"id": [1, 2]}, hub.location, "a")
+    shards = {path: file.data for path, file in hub.repo.files().items() if path.endswith(".parquet")}
+    hub.server.put(hub.name, shards, has_lfs=False)
+    snapshot = shardmill.load(hub.location).snapshot
+    shardmill.push({"id": [3]}, hub.location, "a", replace=True)
+    shardmill.Repository(hub.location).restore(snapshot)
+    assert ids(hub) == [1, 2] and shardmill.Repository(hub.location).verify().ok

@@ -1,6 +1,7 @@
 """Files in a dataset repo on the Hugging Face Hub."""
 
 import copy
+import io
 import math
 import os
 import posixpath
@@ -31,7 +32,7 @@ from shardmill.metadata import paths
 from shardmill.parquet.decoding import Span
 from shardmill.runtime.units import counted, list_some
 from shardmill.storage.hub_client import HubClient, XetRefusalError
-from shardmill.storage.interface import BranchingStorage, Copy, Delete, Edit, Entry, Revision, Uploaded, Write
+from shardmill.storage.interface import BranchingStorage, Copy, Delete, Edit, Entry, Revision, Uploaded, Write, crc32c
 from shardmill.storage.retries import PreconditionError, retry, timeout
 
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
@@ -110,6 +111,13 @@ class HubStorage(BranchingStorage):
     def read_versioned(self, path: str) -> tuple[bytes | None, str | None]:
         pinned = self if self.revision else self.latest()
         return pinned.read_if_there(path), pinned.revision
+
+    def checksummed(self, entry: Entry) -> Entry | None:
+        """Listings have a checksum only for files in LFS. The others are small, and are read."""
+        if entry.sha256 or entry.crc32c:
+            return entry
+        content = self.read_if_there(entry.path)
+        return None if content is None else replace(entry, crc32c=f"{crc32c(io.BytesIO(content)):08x}")
 
     def prepare(self, private: bool) -> None:
         self._refuse_other_branch()

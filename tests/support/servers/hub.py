@@ -105,10 +105,13 @@ class HubServer(Server, XetRoutes):
     def refusal(self, error):
         return Reply(error.status, {"error": error.message}, {"X-Error-Message": error.message, **error.headers})
 
-    def put(self, name, files, private=False):
+    def put(self, name, files, private=False, has_lfs=True):
         """Commit to main as somebody else would; None deletes."""
         repo = self.repos.get(name) or self._new_repo(name, private)
-        changed = {path: data is not None and File.of(data, is_lfs(path, len(data))) for path, data in files.items()}
+        changed = {
+            path: data is not None and File.of(data, has_lfs and is_lfs(path, len(data)))
+            for path, data in files.items()
+        }
         repo.lfs |= {file.sha256: file for file in changed.values() if file and file.sha256}
         repo.add_commit("main", {path: file for path, file in (repo.files() | changed).items() if file})
 

@@ -252,7 +252,8 @@ class BranchStaging(Staging):
     def copies_in(self, folder: str) -> Copies:
         copies: Copies = {}
         for storage in (*self.views(), self.storage):
-            for entry in storage.entries(folder):
+            # Only the revision that lists a file can work out its checksum.
+            for entry in filter(None, map(storage.checksummed, storage.entries(folder))):
                 copies.setdefault(entry.path, []).append(entry)
         return copies
 
