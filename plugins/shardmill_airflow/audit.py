@@ -23,10 +23,10 @@ AUDIT = "shardmill_audit"
 def add_audit_tasks(spec: Spec, file: Path, default_args: Mapping[str, Any]) -> None:
     reading = task_arguments(spec, file, "verify", default_args)
     removing = task_arguments(spec, file, "cleanup", default_args)
-    # Airflow lists an asset with what its DAG file declares. Here that changes no DAG but the audit.
-    verify = AuditOperator(
-        task_id=f"verify_{spec.name}", inlets=[Asset(spec.name, extra=last_publish(spec.name))], **reading
-    )
+    # Airflow lists an asset with the `extra` of whichever DAG it happens to parse last, so no other may declare this
+    # one. Each publish changes it, which gives a new version to the audit alone.
+    listed = Asset(f"{spec.name}, last publish", extra=last_publish(spec.name))
+    verify = AuditOperator(task_id=f"verify_{spec.name}", inlets=[Asset(spec.name), listed], **reading)
     chain(verify, GcOperator(task_id=f"gc_{spec.name}", **removing))
     if spec.runs_by_itself:  # a missing day must be heard of, but is no reason to put off `gc`
         chain(verify, StatusOperator(task_id=f"status_{spec.name}", **reading))

@@ -57,6 +57,23 @@ def test_a_wrong_argument_of_build_dags_is_an_import_error(home, airflow, folder
     assert argument.partition("=")[0] in error
 
 
+def test_the_list_of_assets_shows_the_last_publish_in_whatever_order_the_dags_are_parsed(home, airflow, folder):
+    counter(home, folder, "listed")
+    counter(home, folder.another(), "follower", after="listed")
+    with home.dag_file("consumer.py", "DAG_ = DAG('consumer', schedule=[Asset('listed')])"):
+        forwards, backwards = airflow("""
+from unittest import mock
+from airflow.dag_processing.collection import AssetModelOperation
+from airflow.serialization.serialized_objects import LazyDeserializedDAG
+
+with mock.patch.dict(os.environ, {"AIRFLOW_VAR_SHARDMILL.LISTED": '{"partition": "a", "rows": 3}'}):
+    dags = [(name, LazyDeserializedDAG.from_dag(dag)) for name, dag in parse().dags.items()]
+found = [AssetModelOperation.collect(dict(order)).assets.values() for order in (dags, dags[::-1])]
+result = [{asset.name: asset.extra for asset in assets if asset.extra} for assets in found]
+""")
+    assert forwards == backwards == {"listed, last publish": {"partition": "a", "rows": 3}}
+
+
 def test_a_new_project_has_no_import_error(airflow, cli, tmp_path):
     cli.json("init", tmp_path / "new")
     found = airflow(f"bag = DagBag({str(tmp_path / 'new' / 'dags')!r})\nresult = sorted(bag.dags), bag.import_errors")

@@ -88,11 +88,11 @@ def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_p
 
             def listed():
                 assets = airflow.api("GET", "assets")["assets"]
-                return next(asset["extra"] for asset in assets if asset["name"] == "flights")
+                return next(asset["extra"] for asset in assets if asset["name"] == "flights, last publish")
 
             assert until(listed, 120, "the next parse").keys() == {"partition", "rows"}
             page.goto(f"{airflow.url}/assets")
-            page.get_by_text("flights").first.wait_for()
+            page.get_by_text("flights, last publish").first.wait_for()
             shoot(page, "assets")
 
         assert airflow.interrupt() == []
