@@ -100,7 +100,7 @@ def test_commit_ids_of_64_digits_work_as_those_of_40_do(hub, tmp_path):
 
 def test_a_shard_that_was_committed_without_lfs_is_checked_by_its_content(hub):
     shardmill.push({"id": [1, 2]}, hub.location, "a")
-    ((path, sound),) = [(path, file.data) for path, file in hub.repo.files().items() if path.endswith(".parquet")]
+    ((path, sound),) = hub.shards().items()
     hub.server.put(hub.name, {path: sound}, has_lfs=False)
     assert shardmill.Repository(hub.location).verify().ok and ids(hub) == [1, 2]
 
@@ -111,8 +111,7 @@ def test_a_shard_that_was_committed_without_lfs_is_checked_by_its_content(hub):
 
 def test_a_shard_that_was_committed_without_lfs_is_restored_from_its_revision(hub):
     shardmill.push({"id": [1, 2]}, hub.location, "a")
-    shards = {path: file.data for path, file in hub.repo.files().items() if path.endswith(".parquet")}
-    hub.server.put(hub.name, shards, has_lfs=False)
+    hub.server.put(hub.name, hub.shards(), has_lfs=False)
     snapshot = shardmill.load(hub.location).snapshot
     shardmill.push({"id": [3]}, hub.location, "a", replace=True)
     shardmill.Repository(hub.location).restore(snapshot)
