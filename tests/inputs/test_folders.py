@@ -36,9 +36,13 @@ FIT_AND_HOLDOUT = {"data_files": [{"split": "train", "path": "fit.*"}, {"split":
 
 def test_the_cards_splits_outrank_the_files_names(place, folder):
     with_card(with_files(place, fit=[1], holdout=[2], test_draft=[3]), FIT_AND_HOLDOUT)
-    with pytest.raises(ShardmillError, match="test_draft.parquet: not listed by the folder's card"):
-        shardmill.push(place.location, (pushed := folder.another()).location)
+    pushed = folder.another()
+    for take in (lambda: shardmill.push(place.location, pushed.location), lambda: shardmill.load(place.location)):
+        with pytest.raises(ShardmillError, match="test_draft.parquet: not listed by the folder's card"):
+            take()
     shardmill.push(place.location, pushed.location, read_options={"exclude": "test_draft.parquet"})
+    place.put("test_draft.parquet", None)
+    place.put("figures/plot.py", b"# A reader has no `exclude`, and the card says that this is no data.")
     assert (ids(pushed), ids(pushed, "test")) == (ids(place), ids(place, "test")) == ([1], [2])
 
 
@@ -152,3 +156,57 @@ def test_a_wait_ends_at_the_marker_or_else_at_the_first_file_with_rows(folder, m
     assert awaited_input(source, "p", {}) == (awaited if marker else None)
     folder.put("p/_SUCCESS", b"")
     assert awaited_input(source, "p", {}) is None
+
+
+def loaded(location, split="train"):
+    return shardmill.load(location, split).to_table()["id"].to_pylist()
+
+
+@pytest.mark.parametrize("pattern", ["", "/*"])
+def test_load_reads_parquet_files_that_lack_the_extension(place, pattern):
+    for number in range(2):
+        place.put(f"00000{number}_0", parquet_bytes({"id": [number]}))
+    assert loaded(place.location + pattern) == [0, 1]
+
+
+def test_load_skips_no_parquet_file_for_its_name(source):
+    with_files(source, a=[1]).put("b", parquet_bytes({"id": [2]}))
+    with pytest.raises(ShardmillError, match="source/b: unknown format.*by a glob"):
+        loaded(source.location)
+    assert loaded(f"{source.location}/*") == [1, 2]
+
+
+@pytest.mark.parametrize("pattern", ["", "/*"])
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("b.csv", b"id\n2\n", "mixes formats.*b.csv"),
+        ("b.parquet", b"", "b.parquet: an empty file"),
+        ("test.parquet", parquet_bytes({"id": [2]}), "some files name a split.*test.parquet"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_load_refuses_what_push_refuses_and_advises_no_flag_of_push(source, pattern, name, content, message):
+    with_files(source, a=[1]).put(name, content)
+    with pytest.raises(ShardmillError, match=message) as refusal:
+        loaded(source.location + pattern)
+    assert "--" not in refusal.value.advice
+    assert loaded(f"{source.location}/a*") == [1]
+
+
+def test_load_gives_a_glob_of_test_files_as_the_test_split(source):
+    pattern = f"{with_files(source, test_1=[1], test_2=[2]).location}/*.parquet"
+    with pytest.raises(ShardmillError, match="no split.*train.*test"):
+        loaded(pattern)
+    assert loaded(pattern, "test") == [1, 2]
+
+
+def test_load_finds_no_dataset_among_files_that_are_not_parquet(source):
+    source.put("notes.md", b"Nothing here yet.")
+    with pytest.raises(ShardmillError, match="there are no Parquet files"):
+        loaded(source.location)
+
+
+def test_a_table_with_a_key_named_partition_is_no_split(source):
+    with_files(source, **{"events__partition=1__a": [1]})
+    assert loaded(source.location) == [1]

@@ -1,7 +1,6 @@
-"""One reading of an input. Every file is data, or bookkeeping, or is left out on request, or is refused by name."""
+"""The inputs of a push or a run, as its patterns list them, each with its split, its label and its version."""
 
 import logging
-import posixpath
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,24 +9,24 @@ from itertools import groupby
 from typing import NamedTuple
 
 from shardmill.errors import NotFoundError, SpecError
-from shardmill.input_formats import FORMATS, MEDIA_EXTENSIONS
+from shardmill.input_formats import FORMATS
 from shardmill.inputs import layout
-from shardmill.inputs.file_names import extension_of, format_of, is_media_metadata, media_of, own_shard_path
+from shardmill.inputs.accounting import ONE_SPLIT_ADVICE, Account, FoundFile, common_format, named_splits
+from shardmill.inputs.file_names import format_of, is_media_metadata, own_shard_path
 from shardmill.inputs.layout import Configs, Keys
-from shardmill.inputs.listing import Contents, Found, contents_of, find, read_card, refuse_files, refuse_table_formats
+from shardmill.inputs.listing import Contents, Found, contents_of, find, read_card, refuse_table_formats
 from shardmill.locations import Credentials, Location
 from shardmill.metadata.input_lists import InputId
 from shardmill.metadata.records import Record
-from shardmill.names import check_split
 from shardmill.runtime.units import counted, human_size, list_some
 from shardmill.spec import Column
 from shardmill.spec.keys import ReadOptions
-from shardmill.storage.interface import Entry
 from shardmill.storage.local_files import FileVersion, file_versions
 
 log = logging.getLogger("shardmill.found")  # the command line shows what is said here
 
 LABEL = "label"
+_GLOB_ADVICE = "A glob matches files, not folders. To take the files in folders, add /** to it."
 
 
 class Input(Record):
@@ -77,25 +76,10 @@ def log_found(what: str, details: Mapping[str, list[str]], bookkeeping: list[str
     log.info("Found %s.%s", what, "".join(f" {name}: {list_some(own, 8)}." for name, own in details.items() if own))
 
 
-@dataclass(frozen=True)
-class _File:
-    """A file of data, in one of its splits."""
-
-    found: Found
-    name: str  # from the folder of its pattern
-    entry: Entry
-    split: str | None  # as that folder has it
-    keys: Keys
-
-    @property
-    def url(self) -> str:
-        return f"{self.found.folder}/{self.name}"
-
-
 class _Placed(NamedTuple):
     """A file with the split and the label that its rows get."""
 
-    file: _File
+    file: FoundFile
     split: str | None
     label: str | None
 
@@ -114,7 +98,7 @@ def list_inputs(
 
     A file that two patterns name, or that lies in a linked folder too, counts once.
     """
-    files: list[_File] = []
+    files: list[FoundFile] = []
     bookkeeping: list[str] = []
     left_out: list[str] = []
     taken: set[str] = set()
@@ -127,8 +111,8 @@ def list_inputs(
         contents = contents_of(found, options.exclude)
         chosen = _data_files(found, contents, pattern, options)
         if not chosen and not (may_be_empty and found.has_folder):
-            raise SpecError(f"{pattern} matches no data files.")
-        own: dict[tuple[str, str | None], _File] = {}
+            raise SpecError(f"{pattern} matches no data files.", _GLOB_ADVICE if found.kind == "glob" else "")
+        own: dict[tuple[str, str | None], FoundFile] = {}
         for file, identity in zip(chosen, _identities(found, chosen), strict=True):
             own.setdefault((identity, file.split), file)
         files += [file for (identity, _), file in own.items() if identity not in taken]
@@ -136,7 +120,7 @@ def list_inputs(
         bookkeeping += contents.bookkeeping
         left_out += [*contents.excluded, *sorted(contents.files.keys() - {file.name for file in chosen})]
 
-    kind = options.format or _format_of(files)
+    kind = options.format or common_format(files)
     is_media = bool(kind and FORMATS[kind].media)
     metadata = [file for file in files if is_media and is_media_metadata(file.name)]
     data = [file for file in files if not (is_media and is_media_metadata(file.name))]
@@ -148,7 +132,7 @@ def list_inputs(
     return InputListing(kind, _inputs(placed, is_trial))
 
 
-def _identities(found: Found, files: Sequence[_File]) -> Iterator[str]:
+def _identities(found: Found, files: Sequence[FoundFile]) -> Iterator[str]:
     """Yield a name for each file that is the same through any link to its folder."""
 
     @cache
@@ -161,39 +145,14 @@ def _identities(found: Found, files: Sequence[_File]) -> Iterator[str]:
         yield f"{real(folder)}/{name}"
 
 
-def _data_files(found: Found, contents: Contents, pattern: str, options: ReadOptions) -> list[_File]:
+def _data_files(found: Found, contents: Contents, pattern: str, options: ReadOptions) -> list[FoundFile]:
     """Return the files that `format` and the card choose."""
     names = list(contents.files)
     if options.format and found.kind != "file":
         names = _of_format(options.format, names, found.kind == "folder")
-    configs = Configs.of(read_card(found, contents, pattern), pattern)
-    splits: dict[str, list[str | None]] = {}
-    for split, own in configs.splits(configs.choose(options.config), names).items():
-        for name in own:
-            splits.setdefault(name, []).append(split and check_split(split))
-    others = (configs.splits(config, names) for config in configs.entries.keys() - {configs.choose(options.config)})
-    listed = {*splits, *(name for other in others for own in other.values() for name in own)}
-    refuse_files(
-        found, [name for name in names if name not in listed], "not listed by the folder's card", "List it there"
-    )
-
-    names = [name for name in names if name in splits]
-    refuse_files(found, [name for name in names if not contents.files[name].size], "an empty file", "Send it again")
-    unknown = [name for name in names if not format_of(name)]
-    if options.format and FORMATS[options.format].media:
-        other_files = [name for name in unknown if extension_of(name) not in {"", *MEDIA_EXTENSIONS}]
-        refuse_files(found, other_files, "not a file of media", "Give it the extension of its format")
-    if not options.format:
-        refuse_files(found, unknown, "unknown format", f"Set `format` (--format) to one of {', '.join(FORMATS)}")
-    elif found.kind == "folder" and len(unknown) < len(names):
-        remedy = f"To read it as {options.format} too, name the files by a glob"
-        refuse_files(found, unknown, "unknown format", remedy)
-    keys = layout.folder_keys(names)
-    return [
-        _File(found, name, contents.files[name], split, own_keys)
-        for name, own_keys in zip(names, keys, strict=True)
-        for split in splits[name]
-    ]
+    account = Account(found, contents, Configs.of(read_card(found, contents, pattern), pattern), names)
+    account.refuse_unlisted(account.unlisted)
+    return account.data_files(options.config, options.format)
 
 
 def _of_format(kind: str, names: list[str], is_folder: bool) -> list[str]:
@@ -213,23 +172,7 @@ def _of_format(kind: str, names: list[str], is_folder: bool) -> list[str]:
     ]
 
 
-def _format_of(files: Sequence[_File]) -> str:
-    """A folder of media with a metadata file is a folder of media."""
-    has_media = any(media_of(file.name) for file in files)
-    by_format: dict[str, list[str]] = {}
-    for file in files:
-        if not (has_media and is_media_metadata(file.name)):
-            by_format.setdefault(format_of(file.name) or "", []).append(file.url)
-    if len(by_format) > 1:
-        found = "; ".join(f"{kind}: {list_some(names, 2)}" for kind, names in by_format.items())
-        raise SpecError(
-            f"the input mixes formats ({found}).",
-            "Choose one with `format` (--format), or leave files out with `exclude` (--exclude).",
-        )
-    return next(iter(by_format), "")
-
-
-def _splits(files: Sequence[_File], given: Sequence[str] | None) -> list[str | None]:
+def _splits(files: Sequence[FoundFile], given: Sequence[str] | None) -> list[str | None]:
     """Return the split of each file, or None for those that go where the user's settings say."""
     of_folders = [file.split if file.found.kind == "folder" else None for file in files]
     if given:
@@ -239,32 +182,19 @@ def _splits(files: Sequence[_File], given: Sequence[str] | None) -> list[str | N
                 "Leave the splits setting out to keep them, or name the files by a glob to mix them.",
             )
         return [None] * len(files)
-
-    # Among several patterns, as in `push data/train data/test`, the folders that they start from count too.
-    folders = {file.found.folder for file in files}
-    shared = posixpath.commonpath([f"/{folder}" for folder in folders] or ["/"])
-    starts = {folder: f"{posixpath.relpath(f'/{folder}', shared)}/".removeprefix("./") for folder in folders}
-    splits = []
-    for file, own_split in zip(files, of_folders, strict=True):
-        path = starts[file.found.folder] + file.name
-        splits.append(own_split or (file.split if path == file.name else layout.split_of(path)))
+    splits = named_splits(files)
     named = sorted(set(filter(None, splits)))
-    if named in ([], ["train"]) or [file.found.kind for file in files] == ["file"]:
+    if named in ([], ["train"]):
         return of_folders
-    advice = "To put all the files in one split, name it with --split (`splits`)."
-    if unnamed := [file.url for file, split in zip(files, splits, strict=True) if not split]:
-        example = next(file.url for file, split in zip(files, splits, strict=True) if split and split != "train")
-        raise SpecError(
-            f"some files name a split ({', '.join(named)}), such as {example}, but {list_some(unnamed, 3)} do not.",
-            f"Move those into a split's folder, or leave them out with --exclude. {advice}",
-        )
     if len(named) == 1 and not all(of_folders):
-        raise SpecError(f"{files[0].url} and all other files name the split {named[0]}, which may be chance.", advice)
+        raise SpecError(
+            f"{files[0].url} and all other files name the split {named[0]}, which may be chance.", ONE_SPLIT_ADVICE
+        )
     return splits
 
 
 def _labels(
-    files: Sequence[_File], splits: Sequence[str | None], declared: Column | None, has_metadata: bool
+    files: Sequence[FoundFile], splits: Sequence[str | None], declared: Column | None, has_metadata: bool
 ) -> list[str | None]:
     """A file's label is its innermost folder, or the innermost one among the declared names."""
     trails: list[tuple[str, ...]] = []

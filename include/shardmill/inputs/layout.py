@@ -3,7 +3,7 @@
 import posixpath
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
@@ -17,9 +17,8 @@ from shardmill.runtime.units import list_some
 Keys = dict[str, int | str | None]
 
 _NAMED_SPLITS = (
-    rf"(?:.*/)?({SPLIT})/partition=[^/]+/[^/]+",  # shardmill's own
+    rf"(?:.*/)?({SPLIT})/partition=[^/]+/\d{{9}}-[0-9a-f]{{16}}\.parquet",  # shardmill's own
     rf"(?:.*/)?split=({SPLIT})/.*",
-    rf"(?:.*/)?({SPLIT})/data-\d{{5}}-of-\d{{5}}\.arrow",  # save_to_disk
     rf"(?:.*/)?data/(?!data-|part-|shard-)({SPLIT})-\d{{5}}-of-\d{{5}}[^/]*",  # push_to_hub
 )
 _SPLIT_WORDS = {
@@ -140,8 +139,8 @@ class Configs:
             raise SpecError(f"{self.where} has no config {config!r}. It has {names}.")
         return config
 
-    def splits(self, config: str, files: Sequence[str]) -> FilesBySplit:
-        """Return which of these files, named from the folder, make up each split of a config."""
+    def splits(self, config: str, files: Sequence[str], known: Mapping[str, str]) -> FilesBySplit:
+        """Return which of these files, named from the folder, make up each split. `known` outranks their names."""
         entry = self.entries[config]
         base = f"{str(entry['data_dir']).strip('/')}/".removeprefix("./") if entry.get("data_dir") else ""
         inside = {name.removeprefix(base): name for name in files if name.startswith(base)}
@@ -149,7 +148,7 @@ class Configs:
             return _declared_splits(entry["data_files"], inside)
         splits: FilesBySplit = {}
         for split, name in zip(splits_of(list(inside)), inside.values(), strict=True):
-            splits.setdefault(split, []).append(name)
+            splits.setdefault(known.get(name, split), []).append(name)
         return splits
 
 

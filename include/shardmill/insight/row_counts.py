@@ -86,7 +86,7 @@ def _from_server(
 
 
 def _from_footers(dataset: PlainDataset, wanted: set[tuple[str, str]]) -> RowCounts:
-    files = [(split, file) for config, split in sorted(wanted) for file in dataset.configs[config][split]]
+    files = [(split, file) for config, split in sorted(wanted) for file in dataset.splits(config)[split]]
     fetcher = Fetcher()
     rows = parallel_map(lambda item: int(fetcher.footer(item[1]).metadata.num_rows), files, workers=16)
     folders = ["/".join(f"{key}={value}" for key, value in file.keys.items()) for _, file in files]

@@ -7,7 +7,7 @@ from shardmill.errors import SpecError
 from shardmill.locations import DEFAULT_CONFIG, Location, PathOrUrl
 from shardmill.metadata import paths
 from shardmill.reader.index import Index, View
-from shardmill.reader.plain_index import PlainDataset, PlainIndex, read_plain
+from shardmill.reader.plain_index import PlainDataset, PlainIndex
 from shardmill.reader.shard_index import ShardIndex
 from shardmill.repo import destination_at
 from shardmill.repo.log import Log, Reference, open_snapshot, resolve
@@ -32,11 +32,11 @@ def _own_or_plain(location: Location, config: str | None) -> Snapshot | PlainDat
         if config not in (None, location.config or DEFAULT_CONFIG):
             raise SpecError(f"{location} has no config {config!r}: no folder of that name holds a dataset.")
         return current
-    plain = read_plain(location)
+    plain = PlainDataset(location)
     files = [plain.found.relative(entry) for entry in plain.found.entries]
     if any(name.startswith(f"{paths.META}/") for name in files):  # a first publish may have landed since we looked
         return _current_snapshot(location) or plain
-    only, *others = plain.configs
+    only, *others = plain.declared.entries
     is_only_config = config is None and not others and f"{only}/{paths.HEAD}" in files
     return (_config_at(location, only) if is_only_config else None) or plain
 

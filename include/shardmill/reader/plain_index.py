@@ -2,20 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain
-from typing import Any
+from itertools import chain, islice
 
 import pyarrow as pa
 
 from shardmill.arrow import schemas
 from shardmill.arrow.canonical import canonical_table
 from shardmill.errors import DataError, NotFoundError, SpecError, StoreError
-from shardmill.inputs import layout
+from shardmill.inputs.accounting import Account, common_format, named_splits
 from shardmill.inputs.file_names import format_of
 from shardmill.inputs.layout import Configs
-from shardmill.inputs.listing import Found, contents_of, find, read_card, refuse_table_formats
+from shardmill.inputs.listing import Contents, Found, contents_of, find, read_card, refuse_table_formats
 from shardmill.locations import Location
 from shardmill.names import short_hash
 from shardmill.parquet.decoding import BATCH_BYTES, decoded_size, without_rows
@@ -28,56 +27,73 @@ from shardmill.runtime.units import list_some
 PlainSplits = dict[str, list[PlainFile]]
 _KEPT_FOOTERS = 16
 _SAMPLED_GROUPS = 32
+_SAMPLED_FILES = 8
+_MAGIC = b"PAR1"
 
 
-@dataclass(frozen=True)
 class PlainDataset:
-    location: Location
-    found: Found
-    card: dict[str, Any]
-    declared: Configs
-    configs: dict[str, PlainSplits]
+    """Its files are accounted for as a push's are, when a config is first asked for."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.found = find(location)
+        refuse_table_formats(self.found)
+        with _advice_for_readers():
+            contents = contents_of(self.found)
+        if not _has_parquet(self.found, contents):
+            raise NotFoundError(f"{location} holds no dataset: there are no Parquet files.")
+        self.card = read_card(self.found, contents, str(location))
+        self.declared = Configs.of(self.card, str(location))
+        self._account = Account(self.found, contents, self.declared, list(contents.files))
+        self._splits: dict[str, PlainSplits] = {}
 
     def chosen(self, config: str | None) -> dict[str, PlainSplits]:
         """Return the named config, or all of them."""
-        return self.configs if config is None else {config: self.splits(config)}
+        return {name: self.splits(name) for name in (self.declared.entries if config is None else [config])}
 
     def splits(self, config: str | None) -> PlainSplits:
         """Return the splits of the named config, or of the default one."""
-        return self.configs[self.declared.choose(config)]
+        config = self.declared.choose(config)
+        if config not in self._splits:
+            self._splits[config] = self._find_splits(config)
+        return self._splits[config]
+
+    def _find_splits(self, config: str) -> PlainSplits:
+        account = self._account
+        with _advice_for_readers():
+            account.refuse_unlisted([name for name in account.unlisted if format_of(name) == "parquet"])
+            files = account.data_files(config, "parquet")
+            if self.found.kind != "file" and (kind := common_format(files)) not in ("", "parquet"):
+                raise DataError(f"{files[0].url} is {kind}, not Parquet.")
+            names = named_splits(files)
+        if packed := [file.name for file in files if file.entry.is_gzipped]:
+            raise StoreError(
+                f"{self.location}: {list_some(packed, 3)} has `Content-Encoding: gzip`, so no part of it can be read "
+                "alone.",
+                "Upload it without that, or `push` it to a new place and read it there.",
+            )
+        splits: PlainSplits = {}
+        for file, split in zip(files, names, strict=True):
+            splits.setdefault(split or "train", []).append(PlainFile(self.found.storage, file.entry, file.keys))
+        return splits
 
 
-def read_plain(location: Location) -> PlainDataset:
-    found = find(location)
-    refuse_table_formats(found)
-    contents = contents_of(found)
-    entries = contents.files
-    names = [name for name in entries if found.kind == "file" or format_of(name) == "parquet"]
-    if not names:
-        raise NotFoundError(f"{location} holds no dataset: there are no Parquet files.")
-    if packed := [name for name in names if entries[name].is_gzipped]:
-        raise StoreError(
-            f"{location}: {list_some(packed, 3)} has `Content-Encoding: gzip`, so no part of it can be read alone.",
-            "Upload it without that, or `push` it to a new place and read it there.",
-        )
-    keys = layout.folder_keys(names)
-    files = {name: PlainFile(found.storage, entries[name], own) for name, own in zip(names, keys, strict=True)}
-    card = read_card(found, contents, str(location))
-    declared = Configs.of(card, str(location))
-    configs = {config: _splits(declared, config, files, found.kind == "folder") for config in declared.entries}
-    return PlainDataset(location, found, card, declared, configs)
+@contextmanager
+def _advice_for_readers() -> Iterator[None]:
+    """A reader has none of the settings with which a push gets past a stray file."""
+    try:
+        yield
+    except (DataError, SpecError) as error:
+        advice = "Name the files to read by a glob, such as FOLDER/train/*.parquet, or list them in the folder's card."
+        raise type(error)(error.finding, advice) from None
 
 
-def _splits(declared: Configs, config: str, files: dict[str, PlainFile], is_folder: bool) -> PlainSplits:
-    """Files that the user has picked keep their splits only if they name several. Otherwise all are train."""
-    names = declared.splits(config, list(files))
-    if None not in names and (is_folder or len(names) > 1):
-        return {str(split): [files[name] for name in own] for split, own in names.items()}
-    if is_folder and names.keys() - {None, "train"}:
-        unnamed = list_some(names[None], 3)
-        raise SpecError(f"{declared.where}: some files name a split, but {unnamed} do not. Choose files by a glob.")
-    chosen = {name for own in names.values() for name in own}
-    return {"train": [file for name, file in files.items() if name in chosen]}
+def _has_parquet(found: Found, contents: Contents) -> bool:
+    """Hive, Impala and Trino write their files without the extension."""
+    if found.kind == "file" or "parquet" in map(format_of, contents.files):
+        return bool(contents.files)
+    unknown = (entry for name, entry in contents.files.items() if not format_of(name) and entry.size > len(_MAGIC))
+    return any(found.storage.read(entry.path, 0, len(_MAGIC)) == _MAGIC for entry in islice(unknown, _SAMPLED_FILES))
 
 
 class PlainIndex(Index):
@@ -123,7 +139,7 @@ class PlainIndex(Index):
         return size / max(1, sum(group.rows for group in sample))
 
     def at(self, snapshot: str, revision: str | None, view: View) -> Index:
-        earlier = PlainIndex(read_plain(self.location.at(revision)), view)
+        earlier = PlainIndex(PlainDataset(self.location.at(revision)), view)
         if earlier.snapshot != snapshot:
             raise StoreError(f"the files of {self.location} have changed since this state was saved.")
         return earlier
