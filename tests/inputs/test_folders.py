@@ -11,7 +11,7 @@ from shardmill import Repository, ShardmillError
 from shardmill.inputs.waiting import awaited_input
 from shardmill.spec.keys import SourceSettings
 from tests.support.places import Folder, parquet_bytes
-from tests.support.projects import ids
+from tests.support.projects import Project, ids
 from tests.support.tokenizer import TOKENIZER
 
 
@@ -210,3 +210,44 @@ def test_load_finds_no_dataset_among_files_that_are_not_parquet(source):
 def test_a_table_with_a_key_named_partition_is_no_split(source):
     with_files(source, **{"events__partition=1__a": [1]})
     assert loaded(source.location) == [1]
+
+
+BRACKETED = {"a[1]": [1], "a1": [2], "in[1]__b": [3], "in1__b": [4]}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("a[1].parquet", [1]),
+        ("a[[]1].parquet", [1]),
+        ("a[0-9].parquet", [2]),
+        ("in[1]", [3]),
+        ("in[1]/b.parquet", [3]),
+        ("in[1]/*.parquet", [3]),
+        ("in[0-9]/*.parquet", [4]),
+    ],
+)
+def test_a_name_that_exists_is_no_pattern(place, folder, name, expected):
+    location = f"{with_files(place, **BRACKETED).location}/{name}"
+    shardmill.push(location, (pushed := folder.another()).location)
+    assert ids(pushed) == loaded(location) == expected
+
+
+def test_a_name_that_exists_is_no_pattern_in_a_spec_whose_own_folder_has_brackets(tmp_path, folder):
+    project = Project(tmp_path / "project[1]")
+    with_files(Folder(project.folder), **BRACKETED)
+    project.spec(folder, source={"files": "a[1].parquet"}).run("p")
+    assert ids(folder) == [1]
+
+
+def test_a_name_that_exists_is_no_pattern_in_exclude_or_on_a_card(source, folder):
+    with_files(source, **BRACKETED)
+    shardmill.push(source.location, folder.location, read_options={"exclude": ["a[1].parquet", "in[1]"]})
+    assert ids(folder) == [2, 4]
+    named = [{"split": "test", "path": "a[1].parquet"}, {"split": "train", "path": ["a1.parquet", "in*/*"]}]
+    assert loaded(with_card(source, {"data_files": named}).location, "test") == [1]
+
+
+def test_a_dataset_whose_address_has_brackets_is_read_as_a_dataset(gcs):
+    pushed = shardmill.push({"id": [1]}, location := f"{gcs.location}/set[1]")
+    assert shardmill.load(location, first=pushed.partition).to_table().to_pylist() == [{"id": 1}]

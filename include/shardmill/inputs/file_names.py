@@ -1,5 +1,6 @@
 """What a file's own name says: whether it is data, and in which format."""
 
+import glob
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -38,13 +39,22 @@ def compile_glob(pattern: str) -> re.Pattern[str]:
     return re.compile(glob_translate(pattern))
 
 
-def matcher(globs: Sequence[str]) -> Callable[[str], bool]:
-    """Return a test of paths. As in .gitignore, a glob may name a folder, and one without a slash fits at any depth."""
-    anchored = [
-        one.removeprefix("./").strip("/") if "/" in one.rstrip("/") else f"**/{one.rstrip('/')}" for one in globs
-    ]
-    patterns = [compile_glob(one + below) for one in anchored for below in ("", "/**")]
-    return lambda path: any(pattern.match(path) for pattern in patterns)
+def matcher(globs: Sequence[str], names: Sequence[str] = ()) -> Callable[[str], bool]:
+    """Return a test of paths. As in .gitignore, a glob may name a folder, and one without a slash fits at any depth.
+
+    A glob that is the very name of one of `names`, or of a folder of theirs, stands for that name alone.
+    """
+    tests = []
+    for one in globs:
+        as_name = _test_of(glob.escape(one))
+        tests.append(as_name if any(map(as_name, names)) else _test_of(one))
+    return lambda path: any(test(path) for test in tests)
+
+
+def _test_of(pattern: str) -> Callable[[str], bool]:
+    anchored = pattern.removeprefix("./").strip("/") if "/" in pattern.rstrip("/") else f"**/{pattern.rstrip('/')}"
+    itself, below = compile_glob(anchored), compile_glob(f"{anchored}/**")
+    return lambda path: bool(itself.match(path) or below.match(path))
 
 
 def compression_of(path: str) -> str | None:

@@ -1,5 +1,6 @@
 """What the folders and the card of other people's datasets say of each file: its split, its label and its keys."""
 
+import glob
 import posixpath
 import re
 import unicodedata
@@ -159,7 +160,8 @@ def _declared_splits(data_files: Any, files: dict[str, str]) -> FilesBySplit:
         entry = item if isinstance(item, dict) else {"path": item}
         chosen = splits.setdefault(str(entry.get("split", "train")), {})
         for pattern in _as_list(entry.get("path", [])):
-            wanted = compile_glob(re.sub(r"\*\*(?=[^/])", "**/*", str(pattern).removeprefix("./")))
+            path = str(pattern).removeprefix("./")
+            wanted = compile_glob(glob.escape(path) if path in files else re.sub(r"\*\*(?=[^/])", "**/*", path))
             chosen |= dict.fromkeys(name for short_name, name in files.items() if wanted.match(short_name))
     return {split: list(chosen) for split, chosen in splits.items() if chosen}
 

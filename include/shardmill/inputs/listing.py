@@ -1,9 +1,10 @@
 """The files that a path, a folder or a glob names, in any storage."""
 
 import glob
+import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -52,9 +53,12 @@ class Found:
 
 
 def find(pattern: Location, credentials: Credentials | None = None) -> Found:
-    """Return the files that `pattern` names, in natural order. There may be none."""
+    """Return the files that `pattern` names, in natural order. There may be none.
+
+    A name that exists is a name, such as sales[1].csv, and so is a folder that exists on the way to a glob.
+    """
     if pattern.is_local:
-        found = _find_local(Path(pattern.path))
+        found = _find_local(pattern.path)
     else:
         found = _find_remote(open_storage(pattern.root, credentials).latest(), pattern.path)
     found.entries.sort(key=lambda entry: natural_order(entry.path))
@@ -66,26 +70,51 @@ def _fixed_part(pattern: str) -> str:
     return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
 
 
+def _with_names_escaped(pattern: str, exists: Callable[[str], bool]) -> str:
+    """Return the pattern with nothing special in those of its first parts that exist as they are written."""
+    escaped: list[str] = []
+    for part in pattern.split("/"):
+        way = _plain_name("/".join([*escaped, ""]))
+        is_name = way is not None and glob.has_magic(part) and exists(way + part)
+        escaped.append(glob.escape(part) if is_name else part)
+    return "/".join(escaped)
+
+
+def _plain_name(pattern: str) -> str | None:
+    """Return the one path that a pattern stands for, if all its special characters are escaped."""
+    name = re.sub(r"\[([*?\[])\]", r"\1", pattern)
+    return name if glob.escape(name) == pattern else None
+
+
 def _find_remote(storage: Storage, path: str) -> Found:
-    if glob.has_magic(path):
-        base = _fixed_part(path)
-        wanted = compile_glob(path)
-        return Found(storage, base, [entry for entry in storage.entries(base) if wanted.match(entry.path)], "glob")
     if path and (entry := storage.stat(path)):
         return Found(storage, path.rpartition("/")[0], [entry], "file")
-    return Found(storage, path, storage.entries(path), "folder")
+    if not glob.has_magic(path):
+        return Found(storage, path, storage.entries(path), "folder")
+    base = _fixed_part(path)
+    entries = storage.entries(base)
+
+    def under(name: str) -> list[Entry]:
+        return [entry for entry in entries if f"{entry.path}/".startswith(f"{name}/")]
+
+    pattern = _with_names_escaped(path, lambda name: bool(under(name)))
+    name = _plain_name(pattern)
+    if name and not any(entry.path == name for entry in entries):
+        return Found(storage, name, under(name), "folder")
+    wanted = compile_glob(pattern)
+    return Found(storage, base, [entry for entry in entries if wanted.match(entry.path)], "glob")
 
 
-def _find_local(path: Path) -> Found:
-    unescaped = Path(re.sub(r"\[([*?\[])\]", r"\1", str(path)))
-    if not path.exists() and unescaped.exists():
-        path = unescaped  # its only special characters were escaped
-    if path.is_dir():
-        return _named_files(path, files_under(path), "folder")
-    if path.exists() or path.is_symlink():
+def _find_local(given: str) -> Found:
+    whole_pattern = _with_names_escaped(given, os.path.lexists)
+    name = _plain_name(whole_pattern)
+    if name and os.path.lexists(name):
+        path = Path(name)
+        if path.is_dir():
+            return _named_files(path, files_under(path), "folder")
         return _named_files(path.parent, [path.name], "file")
-    root = Path(_fixed_part(str(path)) or "/")
-    pattern = path.relative_to(root)
+    root = Path(_fixed_part(whole_pattern) or "/")
+    pattern = Path(whole_pattern).relative_to(root)
 
     def matches(pattern: Path) -> list[str]:
         return glob.glob(str(pattern), root_dir=root, recursive=True)  # noqa: PTH207
@@ -114,7 +143,7 @@ class Contents:
 
 def contents_of(found: Found, exclude: Sequence[str] = (), has_bookkeeping: bool = True) -> Contents:
     """Tell data from bookkeeping and from what the user excludes, and refuse a link whose target is missing."""
-    is_excluded = matcher(exclude)
+    is_excluded = matcher(exclude, list(map(found.relative, found.entries)) if exclude else ())
     contents = Contents({}, [], [])
     dangling = []
     for name, entry in (

@@ -1,6 +1,5 @@
 """Telling a shardmill dataset from plain Parquet files. This is the one place that asks."""
 
-import glob
 from pathlib import Path
 
 from shardmill.errors import SpecError
@@ -58,9 +57,6 @@ def _location_of(given: PathOrUrl) -> Location:
 
 
 def _current_snapshot(location: Location) -> Snapshot | None:
-    if location.is_local:
-        could_have_head = Path(location.path).is_dir()
-    else:
-        could_have_head = location.can_hold_dataset and not glob.has_magic(location.path)
+    could_have_head = Path(location.path).is_dir() if location.is_local else location.can_hold_dataset
     snapshot = destination_at(location).snapshot_for_reading() if could_have_head else None
     return snapshot if snapshot and snapshot.exists else None
