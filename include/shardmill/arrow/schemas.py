@@ -37,6 +37,22 @@ def is_list_view(kind: pa.DataType) -> bool:
     return bool(types.is_list_view(kind) or types.is_large_list_view(kind))
 
 
+def column_type(schema: pa.Schema | None, name: str) -> pa.DataType | None:
+    """Return the type of a column, if there is such a column."""
+    return None if schema is None or schema.get_field_index(name) < 0 else schema.field(name).type
+
+
+def child_type(kind: pa.DataType | None, name: str) -> pa.DataType | None:
+    """Return the type of a struct's field, of a list's items, or of a map's "key" or "value", if there are such."""
+    if kind is None:
+        return None
+    if types.is_struct(kind):
+        return None if kind.get_field_index(name) < 0 else kind.field(name).type
+    if types.is_map(kind):
+        return kind.key_type if name == "key" else kind.item_type
+    return kind.value_type if is_any_list(kind) else None
+
+
 def tensor_type(leaf: pa.DataType, shape: Iterable[int | None]) -> pa.DataType:
     """Return a tensor's type as nested lists, which every reader understands. A dimension of None varies by row."""
     kind = leaf
@@ -132,6 +148,15 @@ def unify(schemas: Iterable[pa.Schema], where: str, grow: bool) -> pa.Schema:
             except DataError as error:
                 raise DataError(f"{where}: {error.finding}", error.advice) from None
     return pa.schema([]) if union is None else union
+
+
+def can_unify(schemas: Iterable[pa.Schema]) -> bool:
+    """Whether the columns that these schemas share have the same types."""
+    try:
+        unify(schemas, "", grow=True)
+    except DataError:
+        return False
+    return True
 
 
 def _unified_fields(old: list[pa.Field], new: list[pa.Field], grow: bool, prefix: str) -> list[pa.Field]:

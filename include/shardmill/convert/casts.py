@@ -17,6 +17,7 @@ from shardmill.arrow.pandas_import import to_python
 from shardmill.arrow.schemas import DTYPE, canonical_type, describe, is_any_list, quoted, tensor_parts
 from shardmill.arrow.shapes import REFUSALS, arrow_type, first_refused
 from shardmill.arrow.values import null_mask
+from shardmill.convert.zones import check_zone_is_declared_alike, is_other_zoning, zone_advice
 from shardmill.errors import CheckError, DataError, RowError
 from shardmill.metadata.manifest import Loss
 from shardmill.spec import Column
@@ -50,14 +51,17 @@ def cast_to_dtype(name: str, array: pa.Array, declared: Column) -> tuple[pa.Arra
         converted = map_at(array, innermost, convert)
     except REFUSALS as error:
         row = first_refused(array, lambda rows: map_at(rows, innermost, convert))
-        value = f"{to_python(array.slice(row, 1))[0]!r:.80}"
+        (value,) = to_python(array.slice(row, 1))
+        cause = zone_advice(target) if isinstance(value, str) and is_other_zoning(value, target) else error
         raise RowError(
-            row, f"column {quoted(name)} is declared {describe(target)}, which cannot hold {value}: {error}."
+            row, f"column {quoted(name)} is declared {describe(target)}, which cannot hold {value!r:.80}: {cause}."
         ) from None
     return converted, losses[0] if losses and (losses[0].absolute or declared.keep_bits) else None
 
 
 def _exactly(leaf: pa.Array, target: pa.DataType) -> pa.Array:
+    if leaf.null_count < len(leaf):
+        check_zone_is_declared_alike(leaf.type, target)
     cast = leaf.cast(target)
     # Arrow's safe casts still drop the time of day, round decimals and turn 2 into true.
     forgiving = types.is_boolean(target) or types.is_date(target) or types.is_decimal(target)

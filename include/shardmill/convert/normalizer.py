@@ -26,6 +26,7 @@ from shardmill.convert.labels import check_same_labels, number_labels
 from shardmill.convert.media import EmbeddedFiles, MediaColumn, has_media
 from shardmill.convert.media_paths import MediaPaths
 from shardmill.convert.pictures import with_pictures_encoded
+from shardmill.convert.zones import in_stored_zones
 from shardmill.errors import DataError, RowError
 from shardmill.metadata.features import Feature, for_every_item, leaves, reduce_feature, with_feature
 from shardmill.metadata.manifest import Loss
@@ -124,7 +125,7 @@ class Normalizer:
             else:
                 known = known_feature(name, self.dataset_schema, self.schema)
                 check_same_labels(name, saved.label_names(source), known)
-                array = self._cast(name, array, declared)
+                array = in_stored_zones(self._cast(name, array, declared), self._earlier_type(name))
                 feature = None if declared.dtype else self._own_feature(source, array.type, saved)
                 check_whole_seconds(name, array, feature or known)
             if feature and has_media(feature):
@@ -142,6 +143,11 @@ class Normalizer:
         if not declared.dtype and self._fits_float32.get(name, True) and array.null_count < len(array):
             self._fits_float32[name] = fits_float32(array)
         return array
+
+    def _earlier_type(self, name: str) -> pa.DataType | None:
+        """Return the type that a column has in the dataset or, if that has no value there, in the rows so far."""
+        kinds = (schemas.column_type(schema, name) for schema in (self.dataset_schema, self.schema))
+        return next((kind for kind in kinds if kind and not pa.types.is_null(schemas.tensor_parts(kind)[0])), None)
 
     def _own_feature(self, source: pa.Field, kind: pa.DataType, saved: SavedFeatures) -> Feature | None:
         """Return the feature to store for a column that has no declared dtype."""
