@@ -11,7 +11,7 @@ import pytest
 import shardmill
 from shardmill import ShardmillError
 from tests.support.places import load_dataset
-from tests.support.projects import ids
+from tests.support.projects import ids, write
 
 NOON = dt.datetime(2026, 3, 28, 12, tzinfo=dt.UTC)
 NESTINGS = {
@@ -87,3 +87,20 @@ def test_a_declaration_neither_drops_a_zone_nor_invents_one(folder, value, dtype
     assert f"`{advised}`" in str(refusal.value)
     shardmill.push({"id": [value]}, folder.location, columns={"id": advised})
     assert ids(folder)[0].date() == NOON.date() and ids(folder)[0].hour in (0, 12)
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.csv", "n,id\n1,\n2,{}\n"), ("a.jsonl", '{{}}\n{{}}\n{{"id": "{}"}}\n')])
+@pytest.mark.parametrize(
+    ("cell", "dtype", "advised", "expected"),
+    [
+        ("2026-03-28T17:30+05:30", "timestamp[us]", "timestamp[us, tz=UTC]", NOON),
+        ("2026-03-28 12:00", "timestamp[us, tz=UTC]", "timestamp[us]", NOON.replace(tzinfo=None)),
+    ],
+)
+def test_a_file_is_refused_with_its_line_for_a_zone(tmp_path, folder, name, text, cell, dtype, advised, expected):
+    write(file := tmp_path / name, text.format(cell))
+    with pytest.raises(ShardmillError, match=f"{name}, line 3: .* zone") as refusal:
+        shardmill.push(file, folder.location, columns={"id": dtype})
+    assert f"`{advised}`" in str(refusal.value)
+    shardmill.push(file, folder.location, columns={"id": advised})
+    assert ids(folder)[-1] == expected

@@ -102,9 +102,83 @@ def test_text_that_only_looks_like_something_else_stays_as_it_is(read):
     assert read(text) == cells | {"spaced": [" a ", 'say "hi",\nbye']}
 
 
-def test_a_number_column_that_one_cell_turns_into_text_draws_a_warning(read, caplog):
-    assert read("id,price\n1,1.5\n2,#DIV/0!\n")["price"] == ["1.5", "#DIV/0!"]
-    assert 'column "price" has numbers, but stays text for "#DIV/0!" on line 3' in caplog.text
+def column_of(cells):
+    return "id,x\n" + "".join(f"{row},{cell}\n" for row, cell in enumerate(cells))
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "expected"),
+    [
+        (["1.5", "#DIV/0!"], ["--null-markers", "#DIV/0!"], [1.5, None]),
+        (["1.5", "#DIV/0!"], ["--column", "x=string"], ["1.5", "#DIV/0!"]),
+        (["1", "-", "-", "-", "2"], ["--null-markers", "-"], [1, None, None, None, 2]),
+    ],
+)
+def test_a_word_among_numbers_is_refused_until_it_is_explained(read, folder, cells, options, expected):
+    refusal = read(column_of(cells))
+    assert f'line 3: column "x" holds numbers, but this cell is "{cells[1]}"' in refusal and options[0] in refusal
+    assert folder.files() == {}
+    assert read(column_of(cells), *options)["x"] == expected
+
+
+@pytest.mark.parametrize(
+    "cells", [["1984", "Dune", "Emma"], ["S", "M", "42", "S", "L"], ["10001", "02116", "94110", "SW1A 1AA"]], ids=str
+)
+def test_a_number_among_words_or_codes_is_text(read, cells):
+    assert read(column_of(cells))["x"] == cells
+
+
+def test_a_word_in_one_file_is_refused_among_the_numbers_of_others(cli, folder, tmp_path):
+    for name, cell in {"a": "unknown", "b": "1.5", "c": "2.5"}.items():
+        (tmp_path / f"{name}.csv").write_text(column_of([cell]))
+    assert "a.csv, line 2: " in cli.error("push", tmp_path / "*.csv", "--to", folder.location)
+
+
+FRUIT = "item,count,price\napple,2,0.1\npear,3,0.2\nplum,7,0.3\n"
+FRUIT_ROWS = {"item": ["apple", "pear", "plum"], "count": [2, 3, 7], "price": [0.1, 0.2, 0.3]}
+
+
+@pytest.mark.parametrize("last", ["Total,12,0.6", "GRAND TOTAL:,12,0.6\n,,", ",12,0.6", "Summe,12,", ",12,"])
+def test_a_row_of_totals_is_refused_until_it_is_skipped(read, folder, last):
+    refusal = read(FRUIT + last)
+    assert "line 5: this last row holds the sums" in refusal and "--skip-footer" in refusal and folder.files() == {}
+    assert read(FRUIT + last, "--skip-footer", "1") == FRUIT_ROWS
+
+
+@pytest.mark.parametrize("last", ["Total,12", "Printed on Monday", "fig,Total,0.6"])
+def test_any_other_refusal_of_a_footer_names_the_setting_too(read, last):
+    assert "line 5: " in read(FRUIT + last) and "--skip-footer" in read(FRUIT + last)
+    assert read(FRUIT + last, "--skip-footer", "1") == FRUIT_ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "counts"),
+    [
+        (FRUIT + "Total,12,0.6", ["--skip-footer", "0"], [2, 3, 7, 12]),
+        (FRUIT + "fig,12,0.6", [], [2, 3, 7, 12]),
+        (FRUIT + "fig,12,", [], [2, 3, 7, 12]),
+        (FRUIT + "Total,12,0.7", [], [2, 3, 7, 12]),
+        ("item,count\napple,2\npear,3\n,5", [], [2, 3, 5]),
+        ("item,count\napple,0\npear,0\nplum,0\n,0", [], [0, 0, 0, 0]),
+        ("item,count,note\napple,1,\npear,2,\nplum,3,\nfig,6,", [], [1, 2, 3, 6]),
+    ],
+)
+def test_a_last_row_that_is_no_total_is_data(read, text, options, counts):
+    assert read(text, *options)["count"] == counts
+
+
+@pytest.mark.parametrize("rows", [3, 20, 5000])
+def test_a_header_that_its_column_repeats_may_be_a_row(read, rows):
+    texts, labels = [f"review {row}" for row in range(rows)], [("pos", "neg")[row % 2] for row in range(rows)]
+    text = "".join(f"{one},{label}\n" for one, label in zip(texts, labels, strict=True))
+    assert "line 1: this may be a row and not the header" in read(text) and "--names" in read(text)
+    assert read(text, "--names", "text,label") == {"text": texts, "label": labels}
+
+
+def test_a_header_is_one_if_the_user_says_so_or_its_column_seldom_repeats_it(read, folder):
+    assert read("kind\nkind\ncruel\n", "--skip-rows", "0") == {"kind": ["kind", "cruel"]}
+    words = ["word", *(f"w{number}" for number in range(20))]
+    assert read("\n".join(["word", *words]), "--allow-new-columns")["word"].count("word") == 1
 
 
 def test_one_late_code_makes_the_whole_column_text(read):

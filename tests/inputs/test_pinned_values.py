@@ -25,7 +25,7 @@ FILES = {
     "typed.csv": ('a, b\n1,  "x, y"\n2,   z \n3, " w"\n', {}),
     "quotes.csv": ('a,b\n1,"x ""y"""\n2,5" nail\n3, "z"\n4,"two\r\nlines"\n5,""\n', {}),
     "one_column.csv": ('text\n"a\nb"\n""\nc\n\n', {}),
-    "inner_marks.csv": ("a,b\n\ufeffx,1\ny,\ufeff\n" + "z,2\n" * 10 + "w\0,3\n", {}),
+    "inner_marks.csv": ("a,b\n\ufeffx,1\ny,\ufeff\n" + "z,2\n" * 10 + "w\0,3\n", {"columns": {"b": "string"}}),
     "index.csv": (",a\n0,x\n1,y\n", {}),
     "codes.csv": ("zip,phone,big,ok\n02116,+1555,9223372036854775808,TRUE\n10001,+1,1,false\n", {}),
     "floats.csv": ("a,b,c\n0.1,9007199254740992.0,inf\n1e23,1234567890123456.0,-0\n", {}),

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardmill
+from shardmill import ShardmillError
 from shardmill.arrow.schemas import conform
 from shardmill.convert.media_paths import OWN_PATHS
 from shardmill.convert.normalizer import Normalizer
@@ -62,8 +63,6 @@ def test_a_table_comes_back_as_it_was_written(texts, delimiter, line_end, block_
         ("7", " 8 ", 8),
         ("7", "08", "08"),
         ("7", "-0", -0.0),
-        ("7", "0x1F", "0x1F"),
-        ("7", '"1\n2"', "1\n2"),
         ("0.5", "9007199254740993", "9007199254740993"),
         ("0.5", "-inf", float("-inf")),
         ("1234567890123456789", "9223372036854775807", 2**63 - 1),
@@ -75,6 +74,23 @@ def test_a_table_comes_back_as_it_was_written(texts, delimiter, line_end, block_
 def test_one_late_cell_counts_among_hundreds_of_another_kind(usual, late, expected, block_bytes):
     table = read("csv", "id,x\n" + f"1,{usual}\n" * 300 + f"2,{late}\n", block_bytes)
     assert repr(table["x"][-1].as_py()) == repr(expected)
+
+
+@pytest.mark.parametrize("block_bytes", [50, 100_000])
+@pytest.mark.parametrize(("usual", "late"), [("7", "0x1F"), ("7", '"1\n2"'), ("7", "true"), ("0.5", "08"), ("7", "-")])
+def test_one_late_word_among_hundreds_of_numbers_is_refused(usual, late, block_bytes):
+    with pytest.raises(ShardmillError, match='line 302: column "x" holds numbers, but this cell is'):
+        read("csv", "id,x\n" + f"1,{usual}\n" * 300 + f"2,{late}\n", block_bytes)
+
+
+@pytest.mark.parametrize("block_bytes", [9, 50, 100_000])
+@pytest.mark.parametrize("spool_size", [0, 10**7])
+def test_totals_are_found_and_skipped_wherever_the_blocks_end(block_bytes, spool_size):
+    text = "item,n\n" + "".join(f"item{n},{n}\n" for n in range(-5, 40)) + "Total,765\n\n"
+    with pytest.raises(ShardmillError, match="line 47: this last row holds the sums"):
+        read("csv", text, block_bytes, spool_size)
+    table = read("csv", text + ",\nPrinted on Monday\n\n", block_bytes, spool_size, skip_footer=2)
+    assert table["n"].to_pylist() == list(range(-5, 40))
 
 
 @pytest.mark.parametrize("block_bytes", [16, 100_000])

@@ -141,6 +141,9 @@ def push(
     decimal: Annotated[str | None, Option(help="A table's decimal mark: . or ,")] = None,
     null_markers: Annotated[list[str] | None, Option(help="A cell that means missing; give it again for more.")] = None,
     skip_rows: Annotated[int | None, Option(help="The lines above a table's header.")] = None,
+    skip_footer: Annotated[
+        int | None, Option(help="The lines of totals or notes below a table; 0 says that its last row is data.")
+    ] = None,
     empty_rows: Annotated[
         Literal["keep", "skip"] | None, Option(help="Whether a table's empty rows are missing values or gaps.")
     ] = None,
@@ -170,6 +173,7 @@ def push(
         "decimal": decimal,
         "null_markers": null_markers,
         "skip_rows": skip_rows,
+        "skip_footer": skip_footer,
         "empty_rows": empty_rows,
         "exclude": exclude or (),
         "names": names and names.split(","),

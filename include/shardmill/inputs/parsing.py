@@ -29,6 +29,7 @@ from shardmill.inputs.formats.base import (
     TOO_DEEP,
     Inference,
     InputFormat,
+    KnownType,
     LimitError,
     UntypedFormat,
     check_rows,
@@ -38,7 +39,6 @@ from shardmill.inputs.layout import Keys
 from shardmill.inputs.open_files import InputFile
 from shardmill.inputs.spool import Spool
 from shardmill.locations import is_url
-from shardmill.runtime.threads import map_blocks
 from shardmill.spec import Column, ReadOptions
 from shardmill.storage.local_files import absolute
 
@@ -68,7 +68,7 @@ class FileReader:
         options: ReadOptions,
         columns: Mapping[str, Column],
         spool: Spool,
-        dataset_schema: pa.Schema | None = None,
+        known_type: KnownType = lambda name: None,
     ) -> None:
         self._spool = spool
         self._kind = kind
@@ -78,7 +78,8 @@ class FileReader:
         names_in_file = {new: old for old, new in options.rename.items()}
         self._columns = {names_in_file.get(name, name): column for name, column in columns.items()}
         parser: type[InputFormat] = resolve_name(f"shardmill.inputs.formats.{FORMATS[kind].parser}")
-        self._format = parser(options, self._columns, dataset_schema)
+        self._format = parser(options, self._columns, known_type)
+        self._known_type = known_type
 
     @property
     def infers(self) -> bool:
@@ -100,6 +101,12 @@ class FileReader:
                     self._spool.keep(file.name, inference.add(stream, file.name))
         return inference.schema()
 
+    def stored_schema(self, files: Iterable[InputFile]) -> pa.Schema:
+        """Return the undeclared columns of files without types of their own, as `read` would give them."""
+        assert isinstance(self._format, UntypedFormat)
+        fields = self._format.stored_schema(self.infer(files))
+        return pa.schema(field.with_name(self.options.rename.get(field.name, field.name)) for field in fields)
+
     def _infer_together(self, inference: Inference, files: Sequence[InputFile]) -> list[pa.Table] | None:
         """A fault is left for the file that has it to be read alone, which then names it."""
         with suppress(DataError), self._explain_errors(files[0]), ExitStack() as stack:
@@ -113,10 +120,11 @@ class FileReader:
                 if isinstance(batch, pa.Table):
                     check_rows(batch)
                 if self.options.rename or file.keys:
+                    keys = typed_keys(file.keys, self.options, self._known_type)
                     for table in tables_of(batch, self._columns):
                         renamed = self.options.rename.keys() - set(table.column_names)  # folder keys may be, too
-                        table = with_keys(table, {key: file.keys[key] for key in file.keys if key in renamed})
-                        others = {key: value for key, value in file.keys.items() if key not in renamed}
+                        table = with_keys(table, {key: value for key, value in keys.items() if key in renamed})
+                        others = {key: value for key, value in keys.items() if key not in renamed}
                         yield with_keys(self._rename(table, file), others)
                 else:
                     yield batch
@@ -128,7 +136,7 @@ class FileReader:
             return
         slices = (table.slice(start, rows) for table in parsed for start in range(0, len(table), rows))
         try:
-            yield from map_blocks(partial(self._format.convert, schema=schema), slices)
+            yield from self._format.convert_file(slices, schema)
         except REFUSALS:
             for _ in self._parsed_anew(file, schema):  # only the text knows the line, and so raises a better error
                 pass
@@ -212,6 +220,17 @@ def _decompress(stream: BinaryIO, compression: str) -> Any:
     return (
         lzma.LZMAFile(stream) if compression == "xz" else pa.CompressedInputStream(stream, compression)
     )  # it lacks xz
+
+
+def known_types(schema: pa.Schema | None) -> KnownType:
+    """A column of nothing but nulls has no type yet."""
+    return {field.name: field.type for field in schema or () if field.type != pa.null()}.get
+
+
+def typed_keys(keys: Keys, options: ReadOptions, known_type: KnownType) -> Keys:
+    """A folder's name has no type either, so code=12 is text in a dataset that began with code=007."""
+    texts = {key for key in keys if known_type(options.rename.get(key, key)) == pa.string()}
+    return {key: str(value) if key in texts and value is not None else value for key, value in keys.items()}
 
 
 def with_keys(table: pa.Table, keys: Keys) -> pa.Table:

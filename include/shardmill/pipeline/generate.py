@@ -49,7 +49,8 @@ class Generation:
         self._index = index
         settings = run.plan.settings
         may_differ = run.plan.source.columns_may_differ or settings.allow_new_columns
-        self._normalizer = Normalizer(settings.columns, may_differ, run.plan.primary_schema)
+        known = run.plan.known_schema
+        self._normalizer = Normalizer(settings.columns, may_differ, None if known is None else schemas.load(known))
         self._digests: dict[str, Digest] = defaultdict(Digest)
         self._rows = 0
         self._row_sum = 0

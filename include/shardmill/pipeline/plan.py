@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Annotated, Self
 
-import pyarrow as pa
 from pydantic import Field
 
 from shardmill.arrow import schemas
@@ -64,6 +63,9 @@ class Job(Record):
     keep_finished: bool = False  # the user vouches that other code has made the same rows
     limit: int | None = None  # makes it a trial of this many chunks
     max_tasks: int = 1
+    known_schema: str | None = (
+        None  # the types that its chunks share with each other and the dataset, once it is planned
+    )
 
     @property
     def is_trial(self) -> bool:
@@ -102,6 +104,12 @@ class Job(Record):
         """The local modules that loading the generator imports, on which every chunk depends."""
         return self.source.modules if isinstance(self.source, GeneratorSource) else {}
 
+    def has_known_types(self, receipt: Receipt) -> bool:
+        """False for a chunk of CSV or JSON that has guessed other types. Made again, it takes the known ones."""
+        if self.known_schema is None or not (isinstance(self.source, FileSource) and self.source.is_untyped):
+            return True
+        return schemas.can_unify([schemas.load(self.known_schema), *map(schemas.load, receipt.schemas)])
+
     def recipe(self, chunk: int) -> Recipe:
         return Recipe(basis=self.basis, inputs=self.source.inputs(chunk))
 
@@ -136,7 +144,7 @@ class Plan(Job):
         """Whether another attempt's chunk may stand in for one of this attempt that has the same recipe."""
         dependencies = receipt.dependencies
         is_unchanged = dependencies == Dependencies(modules=self.modules) or dependencies.name in self.confirmed
-        return is_unchanged and receipt.left_out.keys() <= self.deletions.keys()
+        return is_unchanged and receipt.left_out.keys() <= self.deletions.keys() and self.has_known_types(receipt)
 
     def check_same_code(self, receipts: Iterable[Receipt]) -> None:
         """Refuse chunks that differ in a module which the plan does not know, since it is imported only later."""
@@ -161,12 +169,6 @@ class Plan(Job):
         tasks = min(self.max_tasks, len(to_make))
         cuts = [to_make[len(to_make) * task // tasks] for task in range(1, tasks)]
         return [chunks[start:stop] for start, stop in pairwise([0, *cuts, len(chunks)])]
-
-    @property
-    def primary_schema(self) -> pa.Schema | None:
-        """The schema of the primary's other partitions, if they hold rows."""
-        stored = self.dataset_schemas.get(next(iter(self.bases)))
-        return None if stored is None else schemas.load(stored)
 
     def with_checks(self, checks: Checks) -> Self:
         """Return the plan with other checks. They are the one setting on which no chunk depends."""

@@ -12,6 +12,7 @@ from shardmill.metadata import paths
 from shardmill.metadata.manifest import Dependencies, Receipt, receipts_in
 from shardmill.pipeline.journal import Journal
 from shardmill.pipeline.plan import CODE_KEYS, Job
+from shardmill.pipeline.shared_types import with_known_schema, with_shared_types
 from shardmill.repo.destination import Destination
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import counted
@@ -40,7 +41,7 @@ _HOW_TO_VOUCH = (
 class Reuse:
     """What the work that is there already means for a job."""
 
-    job: Job  # with its inputs grouped around the finished chunks
+    job: Job  # with its inputs grouped around the finished chunks, and its types settled
     unusable: set[str]  # attempts whose receipts no longer count
     confirmed: set[str] = field(default_factory=set)  # as in `Plan`
     published: list[Receipt] = field(default_factory=list)  # chunks that are kept as they are
@@ -52,7 +53,7 @@ class _Review:
     """Compares receipts with what the job would make their chunks from now. Their own inputs are left to `regroup`."""
 
     def __init__(self, job: Job, worker: Worker, deletions: Collection[str]) -> None:
-        self._job = job
+        self.job = job
         self._deletions = deletions
         self._basis = job.basis
         self._worker = worker
@@ -71,11 +72,13 @@ class _Review:
         """Return why the receipt's chunk cannot be kept, if there is a reason."""
         changes = self.changes(receipt)
         is_only_code = set(changes) <= CODE_KEYS
-        if changes and not (is_only_code and self._job.keep_finished):
+        if changes and not (is_only_code and self.job.keep_finished):
             reason = "of a change to " + " and ".join(_WORDS.get(key, f"`{key}`") for key in changes)
             return f"{reason}. {_HOW_TO_VOUCH}" if is_only_code else reason
         if any(rule not in self._deletions for rule in receipt.left_out):
             return "a rule that kept some of their rows out has been lifted"
+        if not self.job.has_known_types(receipt):
+            return "other files need a wider type for one of their columns"
         embedded = receipt.dependencies.embedded
         if embedded and not self._has_same_media(embedded):
             return _INPUTS_CHANGED
@@ -84,7 +87,7 @@ class _Review:
     def vouch(self, receipt: Receipt) -> Receipt:
         """Return the receipt as if the code that is there now had made its chunk."""
         dependencies = receipt.dependencies
-        modules = self._modules_now(tuple(dependencies.modules)) | self._job.modules
+        modules = self._modules_now(tuple(dependencies.modules)) | self.job.modules
         update = {
             "made_from": receipt.made_from.model_copy(update={"basis": self._basis}),
             "depends_on": Dependencies(modules=modules, embedded=dependencies.embedded),
@@ -92,7 +95,7 @@ class _Review:
         return receipt.model_copy(update=update)
 
     def _look_up_modules(self, names: Sequence[str]) -> dict[str, str]:
-        source = self._job.source
+        source = self.job.source
         if not isinstance(source, GeneratorSource):
             return {}
         return Code.of(source.reference, self._worker.folder).modules_now(names)
@@ -103,12 +106,14 @@ def find_reuse(
 ) -> Reuse:
     """`snapshots` are those of all the destinations, the primary's first."""
     unusable, why_unusable = _unusable_attempts(job, snapshots, journal)
-    review = _Review(job, worker, {rule for snapshot in snapshots for rule in snapshot.head.deletions})
+    deletions = {rule for snapshot in snapshots for rule in snapshot.head.deletions}
+    job = with_known_schema(job, snapshots[0].head.schema_without({job.partition}))
+    review = _Review(job, worker, deletions)
     unpublished = journal.receipts_of(journal.open_attempts - unusable)
     usable = [receipt for receipt in unpublished if not review.objection(receipt)]
     confirmed = {receipt.dependencies.name for receipt in usable if not review.changes(receipt)}
     if job.spec is None or job.is_trial:  # the name of such a run stands for all of its inputs
-        return Reuse(job, unusable, confirmed)
+        return Reuse(with_shared_types(job, {}, worker), unusable, confirmed)
     published, warnings = _published_receipts(job, snapshots[0])
     published = upgrade_receipts(published, job.source, worker)
     usable_published = [receipt for receipt in published if not review.objection(receipt)]
@@ -119,7 +124,9 @@ def find_reuse(
     if acceptable and (job.incremental or isinstance(job.source, GeneratorSource)):
         reserved = frozenset(receipt.chunk for receipt in usable_published)
         job = job.model_copy(update={"source": job.source.regroup_around(Finished(acceptable, reserved))})
-    kept = _best_of_each_chunk(job, acceptable)
+    job = with_shared_types(job, _best_of_each_chunk(job, acceptable), worker)
+    kept = _best_of_each_chunk(job, filter(job.has_known_types, acceptable))
+    review.job = job
 
     elsewhere = _receipts_of_other_plans(job, primary, snapshots[0], journal)
     warnings += _warn_of_dropped("finished", {why_unusable: _not_among(kept, journal.receipts_of(unusable))})

@@ -19,7 +19,7 @@ from shardmill.errors import DataError
 from shardmill.inputs.discovery import Input
 from shardmill.inputs.file_names import own_shard_path
 from shardmill.inputs.open_files import InputOpener
-from shardmill.inputs.parsing import FileReader
+from shardmill.inputs.parsing import FileReader, known_types
 from shardmill.inputs.spool import Spool, spool_size
 from shardmill.locations import Connect, Location
 from shardmill.metadata import paths
@@ -33,7 +33,7 @@ from shardmill.runtime.progress import Listener, Progress
 from shardmill.runtime.units import list_some
 from shardmill.sources.file_tables import FileRows, file_tables
 from shardmill.sources.source import ChunkReader, Finished, Tables, Worker, regroup
-from shardmill.spec import DestinationSettings, ReadOptions, Settings
+from shardmill.spec import Column, DestinationSettings, ReadOptions, Settings
 from shardmill.storage.local_files import absolute
 
 _SHARDS_A_CHUNK = 8  # in input bytes; every chunk ends in one shard that is not full
@@ -140,7 +140,9 @@ class FileSource(FileGroups):
 
         def read(chunk: int, normalizer: Normalizer) -> Tables:
             spool = self.spool or Spool(spool_size(self.shard_size))
-            reader = FileReader(self.format, self.options, normalizer.columns, spool, normalizer.dataset_schema)
+            reader = FileReader(
+                self.format, self.options, normalizer.columns, spool, known_types(normalizer.dataset_schema)
+            )
             inputs = self.groups[chunk]
             opener = InputOpener(inputs, credentials, spool)
             if self.common_schema is None:
@@ -154,6 +156,20 @@ class FileSource(FileGroups):
             return {}
 
         return read
+
+    @property
+    def is_untyped(self) -> bool:
+        """Whether the files state no types, so that their values decide those that are not known."""
+        return FileReader(self.format, self.options, {}, Spool(0)).infers
+
+    def infer(
+        self, chunks: Sequence[int], columns: Mapping[str, Column], known: pa.Schema | None, worker: Worker
+    ) -> pa.Schema:
+        """Parse the files of some chunks, and return the types that hold all their undeclared columns."""
+        inputs = [file for chunk in chunks for file in self.groups[chunk]]
+        opener = InputOpener(inputs, worker.connect(self.connection), Spool(0))
+        reader = FileReader(self.format, self.options, columns, Spool(0), known_types(known))
+        return reader.stored_schema(map(opener.file, inputs))
 
 
 class FileDigest(NamedTuple):
@@ -187,7 +203,7 @@ def fingerprint_files(
     `earlier_rows` gives, in order, the numbers of rows with which a file's name has been pushed before.
     """
     spool = Spool(spool_size(settings.shard_size))
-    reader = FileReader(kind, options, settings.columns, spool, dataset_schema)
+    reader = FileReader(kind, options, settings.columns, spool, known_types(dataset_schema))
     normalizer = Normalizer(without_rounding(settings.columns), True, dataset_schema)
     opener = InputOpener(inputs, {}, spool)
     inferred = reader.infer(list(map(opener.file, inputs)))

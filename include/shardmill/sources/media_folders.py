@@ -16,9 +16,9 @@ from shardmill.arrow.values import as_array
 from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import DataError
 from shardmill.inputs.discovery import LABEL, Input
-from shardmill.inputs.file_names import is_media_metadata
+from shardmill.inputs.file_names import format_of, is_media_metadata
 from shardmill.inputs.open_files import InputOpener
-from shardmill.inputs.parsing import media_paths, with_keys
+from shardmill.inputs.parsing import known_types, media_paths, typed_keys, with_keys
 from shardmill.inputs.spool import Spool
 from shardmill.locations import Credentials
 from shardmill.metadata.features import MEDIA, with_feature
@@ -69,7 +69,11 @@ class MediaSource(FileGroups):
         further_files: list[Input] = []
         row_counts = {}
         if metadata:
-            described = MediaMetadata(metadata, files, column, options, settings.columns, credentials)
+            # Only the names of the files count here. The dataset's types are known once the rows are read.
+            as_text = pa.string() if format_of(metadata[0].path) == "csv" else None
+            described = MediaMetadata(
+                metadata, files, column, options, settings.columns, credentials, lambda _: as_text
+            )
             described.check(may_name_others=is_drop_folder)
             further_files = described.further_files()
             files = [file for file in files if described.rows_of(file)]
@@ -109,10 +113,13 @@ class MediaSource(FileGroups):
         described: list[MediaMetadata] = []  # read once, when a normalizer has said which columns are declared
 
         def read(chunk: int, normalizer: Normalizer) -> Tables:
+            known = known_types(normalizer.dataset_schema)
             if self.metadata and not described:
                 files = [*self.files, *self.further_files]
                 described.append(
-                    MediaMetadata(self.metadata, files, self.column, self.options, normalizer.columns, credentials)
+                    MediaMetadata(
+                        self.metadata, files, self.column, self.options, normalizer.columns, credentials, known
+                    )
                 )
             metadata = described[0] if described else None
             rows = (
@@ -124,9 +131,8 @@ class MediaSource(FileGroups):
                 for batch in _batches(group):
                     table = metadata.table(batch, embed) if metadata else self._labelled(batch, embed, normalizer)
                     where = f"the files from {batch[0].first.name} on"
-                    for shaped in normalizer.normalize(
-                        [self._rename(with_keys(table, keys))], where, paths, copy=False
-                    ):
+                    named = self._rename(with_keys(table, typed_keys(keys, self.options, known)))
+                    for shaped in normalizer.normalize([named], where, paths, copy=False):
                         yield split, shaped
             return {}
 

@@ -16,6 +16,7 @@ from shardmill.convert.media_paths import OWN_PATHS, MediaPaths
 from shardmill.errors import DataError
 from shardmill.inputs.discovery import Input
 from shardmill.inputs.file_names import format_of
+from shardmill.inputs.formats.base import KnownType
 from shardmill.inputs.open_files import InputOpener
 from shardmill.inputs.parsing import FileReader, media_paths
 from shardmill.inputs.spool import Spool
@@ -55,6 +56,7 @@ class MediaMetadata:
         options: ReadOptions,
         columns: Mapping[str, Column],
         credentials: Credentials,
+        known_type: KnownType,
     ) -> None:
         self._media = media
         self._files = files
@@ -66,7 +68,7 @@ class MediaMetadata:
         self._absent: list[tuple[str, bool]] = []  # paths that name no file, and whether each starts a row
         self._folders: list[str] = []  # where each row's paths start
         parts = []
-        for planned, table in _read(tables, options, columns, credentials):
+        for planned, table in _read(tables, options, columns, credentials, known_type):
             self._add_rows(table, planned, media_paths(planned, options))
             parts.append(table)
         self._table = pa.concat_tables(parts or [pa.table({})], promote_options="default")
@@ -147,7 +149,11 @@ class MediaMetadata:
 
 
 def _read(
-    tables: Sequence[Input], options: ReadOptions, columns: Mapping[str, Column], credentials: Credentials
+    tables: Sequence[Input],
+    options: ReadOptions,
+    columns: Mapping[str, Column],
+    credentials: Credentials,
+    known_type: KnownType,
 ) -> Iterator[tuple[Input, pa.Table]]:
     formats = {format_of(file.path) or "" for file in tables}
     if len(formats) > 1:
@@ -157,7 +163,10 @@ def _read(
     old_names = {new: old for old, new in options.rename.items()}
     declared = {old_names.get(name, name): column for name, column in columns.items()}
     declared["file_name"] = Column(dtype="string")
-    reader = FileReader(formats.pop(), options.model_copy(update={"rename": renamed_now}), declared, Spool(0))
+    reading = options.model_copy(update={"rename": renamed_now})
+    reader = FileReader(
+        formats.pop(), reading, declared, Spool(0), lambda name: known_type(options.rename.get(name, name))
+    )
     distinct = {planned.name: planned.model_copy(update={"keys": {}}) for planned in tables}.values()
     files = list(map(InputOpener(list(distinct), credentials, Spool(0)).file, distinct))
     schema = reader.infer(files)

@@ -155,6 +155,7 @@ class ReadOptions(Section):
     decimal: Literal[".", ","] | None = None
     null_markers: Strings | None = None
     skip_rows: Annotated[Integer, Field(ge=0)] | None = None
+    skip_footer: Annotated[Integer, Field(ge=0, le=100)] | None = None
     empty_rows: Literal["keep", "skip"] | None = None
     names: Strings | None = None
     rename: dict[str, str] = {}
@@ -174,6 +175,8 @@ class ReadOptions(Section):
         left_out = {"media_root", "exclude", *(["quoted"] if self.quoted else [])}
         if self.empty_rows == "skip":
             left_out.add("empty_rows")
+        if self.skip_footer == 0:
+            left_out.add("skip_footer")
         return self.model_dump(exclude_defaults=True, exclude=left_out)
 
 

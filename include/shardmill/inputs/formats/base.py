@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from decimal import Decimal
+from functools import partial
 from typing import Any, BinaryIO, ClassVar
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ import pyarrow as pa
 from shardmill.arrow.sizes import row_sizes
 from shardmill.names import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_BYTES
 from shardmill.parquet.decoding import count_leaves
+from shardmill.runtime.threads import map_blocks
 from shardmill.spec import Column, ReadOptions
 
 ROW_LIMIT = f"{MAX_ROW_BYTES / 1e9:g} GB"
@@ -21,6 +23,7 @@ LINE_TOO_LONG = f"a line is longer than the limit of {ROW_LIMIT}. Cut it into se
 TOO_DEEP = f"a value nests more than {MAX_DEPTH} deep, which is the limit. Flatten it, or store it as text."
 EXACT_INTEGERS = 2**53  # a float holds all up to here
 _MAX_CELLS = 8_000_000
+KnownType = Callable[[str], pa.DataType | None]  # from a column's name to the type that other rows have there, if any
 
 
 class InputFormat(ABC):
@@ -33,20 +36,21 @@ class InputFormat(ABC):
     needs_seeking: ClassVar[bool] = False  # if so, a compressed file is first unpacked to disk
     parse_errors: ClassVar[tuple[type[Exception], ...]] = ()  # what else its parser raises at a malformed file
 
-    def __init__(self, options: ReadOptions, columns: Mapping[str, Column], dataset_schema: pa.Schema | None) -> None:
+    def __init__(self, options: ReadOptions, columns: Mapping[str, Column], known_type: KnownType) -> None:
         """`columns` holds the spec's declarations, under the names that the columns have in the files."""
         self.options = options
         self.columns = columns
-        self._dataset_schema = dataset_schema
+        self._known_type = known_type
         # Opens each of the files that are read together, for a format in which one file can affect another's types.
         self.all_files: Sequence[Callable[[], AbstractContextManager[BinaryIO]]] = ()
 
+    def declares(self, column: str) -> bool:
+        """Whether a file's column has a declared dtype."""
+        return column in self.columns and self.columns[column].dtype is not None
+
     def type_in_dataset(self, column: str) -> pa.DataType | None:
         """Return the type that a file's column has in the dataset, for values that several types hold exactly."""
-        name = self.options.rename.get(column, column)
-        if self._dataset_schema is None or name not in self._dataset_schema.names:
-            return None
-        return self._dataset_schema.field(name).type
+        return self._known_type(self.options.rename.get(column, column))
 
     @abstractmethod
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[Any]:
@@ -87,6 +91,14 @@ class UntypedFormat(InputFormat):
     @abstractmethod
     def convert(self, parsed: pa.Table, schema: pa.Schema) -> pa.Table:
         """Return what `read` gives for rows that an inference has yielded, or raise one of `REFUSALS`."""
+
+    def convert_file(self, parsed: Iterable[pa.Table], schema: pa.Schema) -> Iterator[pa.Table]:
+        """Convert all the rows of one file, side by side."""
+        return map_blocks(partial(self.convert, schema=schema), parsed)
+
+    def stored_schema(self, schema: pa.Schema) -> pa.Schema:
+        """Return the types in which `read` gives the undeclared columns of an inferred schema."""
+        return pa.schema(field for field in schema if not self.declares(field.name))
 
 
 class LimitError(Exception):

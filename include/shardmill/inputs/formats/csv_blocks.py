@@ -15,6 +15,7 @@ from shardmill.arrow.values import Sizes
 from shardmill.errors import DataError
 from shardmill.inputs.formats.base import check_columns
 from shardmill.inputs.formats.csv_cells import is_empty
+from shardmill.inputs.formats.csv_footer import FOOTER_ADVICE, without_footer
 from shardmill.inputs.formats.csv_header import read_header
 from shardmill.inputs.formats.csv_rows import RowShapes, parse_cells, whole_rows
 from shardmill.inputs.formats.lines import Block, line_blocks, utf8_chunks
@@ -45,6 +46,8 @@ class CsvTable:
         self.header, self._blocks = read_header(line_blocks(utf8_chunks(stream, options.encoding)), name, options)
         self._dialect = self.header.dialect
         self._width = len(self.header.names)
+        if options.skip_footer:
+            self._blocks = without_footer(self._blocks, options.skip_footer, self._dialect.mark)
 
     def map(self, function: Callable[[Cells], T]) -> Iterator[T]:
         """Parse the blocks and call a function with each, side by side. The results come in the file's order."""
@@ -93,7 +96,8 @@ class CsvTable:
             raise DataError(
                 f"{self._name}, line {rows.lines[row]}: expected {self._width} fields as in the header, found "
                 f"{rows.widths[row]}.",
-                f"Correct the row, or set `delimiter` (now {self._dialect.delimiter!r}) or `skip_rows`.",
+                f"Correct the row, or set `delimiter` (now {self._dialect.delimiter!r}) or `skip_rows`. "
+                + FOOTER_ADVICE,
             )
 
         # Rows of each width are parsed together, and then put back in order. The first row stands for all empty ones.

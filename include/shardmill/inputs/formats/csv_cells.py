@@ -1,14 +1,17 @@
 """What kinds of value a column of cells spells, and those values."""
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from shardmill.arrow.selecting import filter_rows
+from shardmill.arrow.selecting import filter_rows, take_rows
 from shardmill.inputs.formats.base import EXACT_INTEGERS, float_would_change, overflows
+from shardmill.inputs.formats.exact_types import in_type, is_number
 from shardmill.inputs.formats.lines import matches_whole
 from shardmill.spec import ReadOptions
 
@@ -21,6 +24,20 @@ _EXPONENT = r"([eE][-+]?\d{1,3})"
 _FIRST_CELLS = 64
 _TEXT_TYPES = (pa.string(), pa.binary())
 
+# The kinds of cell, besides "marker" and "infinite".
+FRACTIONS = frozenset({"float", "comma", "1.234", "1,234", "grouped"})
+NUMBERS = FRACTIONS | {"int", "long", "grouped int"}
+CODES = frozenset({"code", "huge"})  # digits that no int64 gives back: 02116 or +1555, and too many
+WORDS = frozenset({"text", "bool"})
+
+
+class Sighting(NamedTuple):
+    """The cells of one kind, among some of a column."""
+
+    row: int  # of the first
+    cells: int
+    different: int
+
 
 def _number(mark: str) -> str:
     return rf"-?({_WHOLE}([{mark}]\d*)?|[{mark}]\d+){_EXPONENT}?"
@@ -32,7 +49,13 @@ def _grouped(mark: str) -> str:
 
 def _patterns(decimal: str | None) -> dict[str, str]:
     """Return the pattern of each kind of cell but "marker" and "text". The first that matches counts."""
-    first = {"int": _INT, "long": r"-?[1-9]\d*", "bool": _BOOL, "infinite": "-?(?i:inf|infinity)"}
+    first = {
+        "int": _INT,
+        "long": r"-?[1-9]\d*",
+        "code": r"[0+]\d+",
+        "bool": _BOOL,
+        "infinite": "-?(?i:inf|infinity)",
+    }
     if decimal:
         return first | {
             "grouped int": _grouped(decimal),
@@ -47,8 +70,8 @@ def _patterns(decimal: str | None) -> dict[str, str]:
     }
 
 
-def new_kinds(cells: pa.Array, known: Collection[str], options: ReadOptions) -> dict[str, int]:
-    """Return the kinds of cell that can change what is concluded from the `known` ones, each with its first row."""
+def new_kinds(cells: pa.Array, known: Collection[str], options: ReadOptions) -> dict[str, Sighting]:
+    """Return the kinds of cell that can change what is concluded from the `known` ones."""
     first_kinds = {} if known else _kinds(cells[:_FIRST_CELLS], options)
     if len(cells) <= _FIRST_CELLS and not known:
         return first_kinds
@@ -81,23 +104,25 @@ def _literal(text: str) -> str:
     return "".join(f"\\x{byte:02x}" for byte in text.encode())
 
 
-def _kinds(cells: pa.Array, options: ReadOptions) -> dict[str, int]:
-    """Return every kind of cell, with its first row."""
-    distinct = pc.unique(cells)
-    distinct = filter_rows(distinct, pc.invert(_is_in(distinct, _markers(options, pa.string()))))
-    kinds: dict[str, int] = {}
+def _kinds(cells: pa.Array, options: ReadOptions) -> dict[str, Sighting]:
+    """Return every kind of cell."""
+    distinct, counts = pc.value_counts(cells).flatten()
+    trimmed = pc.utf8_trim_whitespace(distinct)
+    places = np.flatnonzero(~np.asarray(_is_in(distinct, _markers(options, pa.string()))))  # of those without a kind
+    kinds: dict[str, Sighting] = {}
     for kind, pattern in {"marker": None, **_patterns(options.decimal), "text": "(?s:.*)"}.items():
-        if not len(distinct):
+        if not len(places):
             break
-        trimmed = pc.utf8_trim_whitespace(distinct)
+        left = take_rows(trimmed, places)
         if pattern is None:
-            matches = _is_in(trimmed, _markers(options, pa.float64()))
+            matches = _is_in(left, _markers(options, pa.float64()))
         else:
-            matches = pc.match_substring_regex(trimmed, f"^({pattern})$")
+            matches = pc.match_substring_regex(left, f"^({pattern})$")
         if matches.true_count:
-            is_too_long = kind == "long" and not _fit_int64(filter_rows(trimmed, matches))
-            kinds["text" if is_too_long else kind] = pc.index(cells, filter_rows(distinct, matches)[0]).as_py()
-            distinct = filter_rows(distinct, pc.invert(matches))
+            found, places = places[np.asarray(matches)], places[~np.asarray(matches)]
+            is_huge = kind == "long" and not _fit_int64(filter_rows(left, matches))
+            first_row = pc.index(cells, distinct[found[0]]).as_py()
+            kinds["huge" if is_huge else kind] = Sighting(first_row, int(np.asarray(counts)[found].sum()), len(found))
     return kinds
 
 
@@ -119,11 +144,7 @@ def type_of(kinds: set[str]) -> pa.DataType:
     if values and values <= {"int", "long", "grouped int"}:
         return pa.int64()
     # A float would round a long integer.
-    return pa.string() if not values or values & {"text", "bool", "long"} else pa.float64()
-
-
-def is_number(kind: pa.DataType) -> bool:
-    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind))
+    return pa.string() if not values or values & {*WORDS, *CODES, "long"} else pa.float64()
 
 
 def _markers(options: ReadOptions, kind: pa.DataType) -> tuple[str, ...]:
@@ -156,12 +177,21 @@ def cell_values(cells: pa.Array, kind: pa.DataType, options: ReadOptions, may_ro
     cells = _with_nulls(cells, markers)
     if is_number(kind) and not is_bare:
         cells = _with_decimal_point(cells, options.decimal)
-    values = cells.cast(kind)
     if types.is_floating(kind):
-        large = pc.unique(filter_rows(cells, pc.greater_equal(pc.abs(values), float(EXACT_INTEGERS))))
-        doubtful = filter_rows(large, pc.match_substring_regex(large, r"\d{16}|[eE]\+?\d{3}")).to_pylist()
-        if any(map(overflows if may_round else float_would_change, doubtful)):
-            raise OverflowError("beyond float64")
+        return in_type(_floats(cells, may_round), kind)
+    if types.is_integer(kind) and lowest <= ".":  # pandas writes 2.0 in a column of integers with gaps
+        with suppress(pa.ArrowInvalid):
+            return cells.cast(kind)
+        cells = pc.replace_substring_regex(cells, r"(\d)\.0*$", r"\1")
+    return cells.cast(kind)
+
+
+def _floats(cells: pa.Array, may_round: bool) -> pa.Array:
+    values = cells.cast(pa.float64())
+    large = pc.unique(filter_rows(cells, pc.greater_equal(pc.abs(values), float(EXACT_INTEGERS))))
+    doubtful = filter_rows(large, pc.match_substring_regex(large, r"\d{16}|[eE]\+?\d{3}")).to_pylist()
+    if any(map(overflows if may_round else float_would_change, doubtful)):
+        raise OverflowError("beyond float64")
     return values
 
 

@@ -34,6 +34,7 @@ class Header:
 
     dialect: Dialect
     names: list[str]
+    line: int = 0  # unless the file has none
 
 
 def read_header(blocks: Iterator[Block], file: str, options: ReadOptions) -> tuple[Header, Iterator[Block]]:
@@ -65,7 +66,7 @@ def read_header(blocks: Iterator[Block], file: str, options: ReadOptions) -> tup
         names[0] = "index"  # as pandas and R write theirs
     if problem := _problem(names, options):
         raise DataError(f"{file}, line {line}: this does not look like the header: {problem}.", _ADVICE)
-    return Header(dialect, names), _from_line(blocks, header.next_line)
+    return Header(dialect, names, line), _from_line(blocks, header.next_line)
 
 
 def _from_line(blocks: Iterator[Block], line: int) -> Iterator[Block]:

@@ -11,9 +11,11 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from shardmill.arrow.schemas import conform, describe, quoted, tensor_parts
-from shardmill.arrow.shapes import REFUSALS, first_refused
+from shardmill.arrow.shapes import REFUSALS, arrow_type, first_refused
+from shardmill.arrow.values import as_array
 from shardmill.errors import DataError
-from shardmill.inputs.formats.base import Inference, UntypedFormat, check_columns, rows_per_table
+from shardmill.inputs.formats.base import Inference, KnownType, UntypedFormat, check_columns, rows_per_table
+from shardmill.inputs.formats.exact_types import in_type, misfit_error
 from shardmill.inputs.formats.json_rows import JsonFile, JsonRows, as_json, exact_number, table_sized
 from shardmill.inputs.formats.lines import Block, join_blocks
 from shardmill.names import MAX_DEPTH
@@ -24,9 +26,11 @@ from shardmill.spec import Column, ReadOptions
 _MAX_FIELDS = 10_000
 _LEARNED_BYTES = 128_000  # parsed by Python at a time, where Arrow has met something new
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
-# In place of a type, these mark a declared field whose values must reach their dtype as Python objects.
-_AS_WRITTEN = pa.decimal128(1)  # it is declared text or decimal and has numbers, which floats may round
-_AS_OBJECTS = pa.decimal128(2)  # it has objects, or values that no one type holds
+_NUMBERS = {int, float, Decimal}
+_INTEGERS = {pa.int64(), pa.uint64()}
+# In place of a type, these mark a field whose values must reach their type as Python objects.
+_AS_WRITTEN = pa.decimal128(1)  # it is to be text or decimal and has numbers, which floats may round
+_AS_OBJECTS = pa.decimal128(2)  # it is declared, and has objects, or values that no one type holds
 _MARKS = {_AS_WRITTEN, _AS_OBJECTS}
 
 
@@ -34,7 +38,7 @@ class JsonFormat(UntypedFormat):
     """A JSON object for each row, one to a line or all in one array."""
 
     def inference(self) -> "_JsonInference":
-        return _JsonInference(self.options, self.columns)
+        return _JsonInference(self.options, self.columns, self.type_in_dataset)
 
     def read(self, stream: BinaryIO, name: str, schema: pa.Schema | None) -> Iterator[pa.Table | dict[str, Any]]:
         file = JsonFile(stream, name, self.options)
@@ -42,26 +46,54 @@ class JsonFormat(UntypedFormat):
         if not self.can_convert(schema):
             yield from map(partial(self._by_python, file, schema), blocks)
             return
-        for block, table in map_blocks(lambda block: (block, file.table(block, schema)), blocks):
+
+        def by_arrow(block: Block) -> tuple[Block, pa.Table | None]:
+            table = file.table(block, schema)
+            try:
+                return block, None if table is None else self._in_wanted_types(table)
+            except REFUSALS:  # Python will say on which line
+                return block, None
+
+        for block, table in map_blocks(by_arrow, blocks):
             yield self._by_python(file, schema, block) if table is None else table
 
     def can_convert(self, schema: pa.Schema) -> bool:
         return _has_only_types(schema) and all(self._stored_type(field) == field.type for field in schema)
 
     def convert(self, parsed: pa.Table, schema: pa.Schema) -> pa.Table:
-        if not self.columns:
-            return conform(parsed, schema)
-        # A declared field goes to its dtype from the type that it was parsed in.
-        typed_fields = (field for field in parsed.schema if field.type != pa.null())
-        own_types = {field.name: field.type for field in typed_fields if self._declared(field.name)}
-        return conform(parsed, pa.schema((field.name, own_types.get(field.name, field.type)) for field in schema))
+        if self.columns:  # a declared field goes to its dtype from the type that it was parsed in
+            typed_fields = (field for field in parsed.schema if field.type != pa.null())
+            own_types = {field.name: field.type for field in typed_fields if self.declares(field.name)}
+            schema = pa.schema((field.name, own_types.get(field.name, field.type)) for field in schema)
+        return self._in_wanted_types(conform(parsed, schema))
+
+    def stored_schema(self, schema: pa.Schema) -> pa.Schema:
+        return pa.schema(
+            (field.name, in_type(pa.nulls(0, self._stored_type(field)), self._wanted_type(field)).type)
+            for field in super().stored_schema(schema)
+        )
+
+    def _wanted_type(self, field: pa.Field) -> pa.DataType | None:
+        """Return the type into which a field's values go here, where the line of one that does not fit is known."""
+        declared = self._declared(field.name)
+        if declared is None:
+            return self.type_in_dataset(field.name)
+        is_time = field.type == pa.string() and str(declared.dtype).startswith("timestamp") and not declared.shape
+        return arrow_type(str(declared.dtype)) if is_time else None
+
+    def _in_wanted_types(self, table: pa.Table) -> pa.Table:
+        wanted = [self._wanted_type(field) for field in table.schema]
+        if all(kind in (None, own) for kind, own in zip(wanted, table.schema.types, strict=True)):
+            return table
+        columns = [in_type(as_array(column), kind) for column, kind in zip(table.columns, wanted, strict=True)]
+        return pa.Table.from_arrays(columns, table.column_names)
 
     def _declared(self, name: str) -> Column | None:
         column = self.columns.get(name)
         return column if column and column.dtype else None
 
     def _stored_type(self, field: pa.Field) -> pa.DataType:
-        return _storable(field.type, self.type_in_dataset(field.name))
+        return pa.string() if field.type == _AS_WRITTEN else _storable(field.type, self.type_in_dataset(field.name))
 
     def _by_python(self, file: JsonFile, schema: pa.Schema, block: Block) -> dict[str, Any]:
         is_exact = _AS_WRITTEN in schema.types
@@ -69,31 +101,43 @@ class JsonFormat(UntypedFormat):
         batch = {}
         for field in schema:
             values = [row.get(field.name) for row in rows]
-            if field.type not in _MARKS and values.count(None) == len(values):
-                batch[field.name] = pa.nulls(len(values), self._stored_type(field))
-                continue
             as_written = field.type == _AS_WRITTEN
             if is_exact and not as_written:
                 values = _each_leaf(values, lambda leaf: exact_number(str(leaf)) if isinstance(leaf, Decimal) else leaf)
-            if declared := self._declared(field.name):
+            declared = self._declared(field.name)
+            has_values = field.type in _MARKS or values.count(None) < len(values)
+            if declared and has_values and self._wanted_type(field) is None:
                 batch[field.name] = _for_declared(values, declared, as_written)
-                continue
-            stored_type = self._stored_type(field)
-            if stored_type != field.type:
-                values = [_with_empty_objects_as_text(value, stored_type) for value in values]
-            try:
-                batch[field.name] = pa.array(values, stored_type)
-            except REFUSALS as error:
-                row = first_refused(values, partial(pa.array, type=stored_type))
-                raise _refusal(file.where(numbers[row]), field.name, values[row], error) from None
+            else:
+                batch[field.name] = self._array(field, values, lambda row: file.where(numbers[row]))
         return batch
+
+    def _array(self, field: pa.Field, values: list[Any], where: Callable[[int], str]) -> pa.Array:
+        stored_type, wanted = self._stored_type(field), self._wanted_type(field)
+        if field.type == _AS_WRITTEN:
+            storable = [_text(value) if type(value) in _NUMBERS else value for value in values]
+        elif stored_type != field.type:
+            storable = [_with_empty_objects_as_text(value, stored_type) for value in values]
+        else:
+            storable = values
+        try:
+            array = pa.array(storable, stored_type)
+        except REFUSALS as error:
+            row = first_refused(storable, partial(pa.array, type=stored_type))
+            raise _refusal(where(row), field.name, values[row], error) from None
+        try:
+            return in_type(array, wanted)
+        except REFUSALS:
+            row = first_refused(array, partial(in_type, kind=wanted))
+            raise misfit_error(where(row), field.name, wanted, values[row], not self.declares(field.name)) from None
 
 
 class _JsonInference(Inference):
     """Arrow parses with the types known so far, and refuses anything new. Python then learns from that."""
 
-    def __init__(self, options: ReadOptions, columns: Mapping[str, Column]) -> None:
+    def __init__(self, options: ReadOptions, columns: Mapping[str, Column], type_in_dataset: KnownType) -> None:
         self._options = options
+        self._type_in_dataset = type_in_dataset
         self._declared = {name: column.dtype for name, column in columns.items() if column.dtype}
         self._schema = pa.schema([])
 
@@ -146,6 +190,11 @@ class _JsonInference(Inference):
             if key in self._declared:
                 kinds[key] = _declared_type(known, values, self._declared[key])
                 continue
+            if known == _AS_WRITTEN or (
+                _keeps_digits(self._type_in_dataset(key)) and _NUMBERS & set(map(type, values))
+            ):
+                kinds[key] = _AS_WRITTEN
+                continue
             try:
                 kinds[key] = _widened(known, values)
             except REFUSALS as error:
@@ -162,6 +211,10 @@ class _JsonInference(Inference):
             return pa.Table.from_pylist(rows, self._schema)
         except REFUSALS:  # `read` will say where
             return None
+
+
+def _keeps_digits(kind: pa.DataType | None) -> bool:
+    return kind is not None and bool(pa.types.is_string(kind) or pa.types.is_decimal(kind))
 
 
 def _has_only_types(schema: pa.Schema) -> bool:
@@ -273,9 +326,12 @@ def _widened(known: pa.DataType, values: list[Any], depth: int = 0) -> pa.DataTy
             fields[key] = _widened(fields.get(key, pa.null()), [value.get(key) for value in present], depth + 1)
         return pa.struct(fields.items())
     found = {_SCALARS.get(kind) for kind in kinds} | (set() if unknown else {known})
-    if found == {pa.int64()} and not -(2**63) <= min(present) <= max(present) < 2**63:
-        raise ValueError("it does not fit 64 bits")
-    if found == {pa.int64(), pa.float64()}:
+    if found <= _INTEGERS:
+        is_unsigned = pa.uint64() in found or max(present) >= 2**63
+        if not (0 if is_unsigned else -(2**63)) <= min(present) <= max(present) < 2**64:
+            raise ValueError("it does not fit 64 bits, as int64 or as uint64, together with the other rows")
+        return pa.uint64() if is_unsigned else pa.int64()
+    if found - _INTEGERS == {pa.float64()}:
         return pa.float64()
     if len(found) > 1 or None in found:
         before = _SCALARS.get(type(present[0])) if unknown else known

@@ -57,7 +57,7 @@ class ParquetFormat(InputFormat):
 
         if known_unit == "us" and fit.microseconds and fit.nanoseconds:
             return "us"
-        if known_unit == "ns" and not self._declares(column):
+        if known_unit == "ns" and not self.declares(column):
             if not fit.nanoseconds:
                 raise DataError(
                     f"{file}: column {quoted(new_name)} has times outside the years 1677 to 2262, which the dataset "
@@ -66,12 +66,9 @@ class ParquetFormat(InputFormat):
                     "replace that with --partition and --replace."
                 )
             return "ns"
-        if not self._declares(column):
+        if not self.declares(column):
             fit &= self._fits_of_all_files[column]
         return "ns" if fit.nanoseconds else fit.unit(file, column)
-
-    def _declares(self, column: str) -> bool:
-        return column in self.columns and self.columns[column].dtype is not None
 
     @cached_property
     def _fits_of_all_files(self) -> defaultdict[str, Fit]:
