@@ -5,12 +5,16 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
 from tests.support.projects import GUIDES, ROOT
 
+SAVED_FOLDERS = ROOT / "docs" / "guides" / "saved-folders.md"
 SNAPSHOT_ID = r"\b[0-9a-f]{20}\b"
 
 
@@ -25,7 +29,8 @@ class Follower:
         if named := re.match(r"# (\S+\.(?:py|yaml))\n", block):
             (self.folder / named[1]).write_text(block)
         elif language == "python":
-            self.output = self.run([sys.executable, "-c", block])
+            on_loopback = "import datasets; datasets.config.USE_PARQUET_EXPORT = False\n" * ("load_dataset" in block)
+            self.output = self.run([sys.executable, "-c", on_loopback + block])
         elif language == "sh":
             self.output = "".join(map(self.type, block.splitlines()))
         elif language == "text":
@@ -58,15 +63,56 @@ class Follower:
         self.real_ids |= dict(zip(re.findall(SNAPSHOT_ID, text), found.groups(), strict=True))
 
 
-@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+def blocks_of(page):
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    assert "text" in dict(blocks), "a guide shows what to expect"
+    return blocks
+
+
+@pytest.mark.parametrize("page", [page for page in GUIDES if page != SAVED_FOLDERS], ids=lambda page: page.stem)
 @pytest.mark.slow
 def test_a_reader_can_follow(page, gcs, tmp_path):
     if "import torch" in page.read_text():
         pytest.importorskip("torch")
     gcs.server.buckets["acme-data"] = {}
     shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", tmp_path / "old")
-    blocks = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    assert "text" in dict(blocks), "a guide shows what to expect"
     follower = Follower(tmp_path)
-    for language, block in blocks:
+    for language, block in blocks_of(page):
         follower.follow(language, block)
+
+
+@contextmanager
+def largest_size(folder):
+    """Gives a list that ends up with the most bytes that were seen in a folder."""
+    most, done = [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.01):
+            with suppress(FileNotFoundError):
+                most[0] = max(most[0], sum(file.stat().st_size for file in folder.rglob("*")))
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield most
+    finally:
+        done.set()
+        watcher.join()
+
+
+@pytest.mark.slow
+def test_saved_folders_reach_the_hub_and_a_trainer_through_disks_smaller_than_they_are(gcs, hub, tmp_path):
+    gcs.server.buckets["acme-data"] = {}
+    follower = Follower(tmp_path)
+    with largest_size(tmp_path / "work") as work, largest_size(tmp_path / "cache") as cache:
+        for language, block in blocks_of(SAVED_FOLDERS):
+            if "part-3" in block and language == "sh":
+                gcs.server.requests.clear()
+            follower.follow(language, block)
+
+    shards = {path: file for path, file in hub.server.repos["acme/mels"].files().items() if path.endswith(".parquet")}
+    stored = sum(len(file.data) for file in shards.values())
+    assert 0 < work[0] < stored / 3 and 0 < cache[0] < stored / 3
+    read_later = {unquote(one.target) for one in gcs.server.requests if one.route == "download"}
+    assert {re.search(r"chunk_(\d+)/data", target)[1] for target in read_later} == {"12", "13"}
+    uploads = [request.target for request in hub.server.requests if request.route == "upload"]
+    assert {sum(file.sha256 in target for target in uploads) for file in shards.values()} == {1}

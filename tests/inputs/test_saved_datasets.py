@@ -66,14 +66,21 @@ def test_saved_folders_go_into_the_split_that_is_named(saved, folder):
     assert by_split(folder) == {"test": [0, 1]}
 
 
-def test_a_folder_that_is_still_being_saved_is_refused_until_it_is_left_out(saved, folder):
+@pytest.mark.parametrize("pattern", ["", "/*/*"])
+def test_a_folder_that_is_still_being_saved_is_refused_until_it_is_left_out(saved, folder, pattern):
     for number in (0, 1):
         rows(number, 10 + number).save_to_disk(saved.root / f"chunk_{number}", num_shards=2)
     saved.put("chunk_1/data-00001-of-00002.arrow", None)
-    with pytest.raises(ShardmillError, match="chunk_1 has only 1 of the 2 files"):
-        shardmill.push(saved.location, folder.location)
-    shardmill.push(saved.location, folder.location, read_options={"exclude": "chunk_1"})
+    with pytest.raises(ShardmillError, match="chunk_1 lacks data-00001-of-00002.arrow"):
+        shardmill.push(saved.location + pattern, folder.location)
+    shardmill.push(saved.location + pattern, folder.location, read_options={"exclude": "chunk_1"})
     assert ids(folder) == [0, 10]
+
+
+def test_a_glob_may_choose_among_the_files_of_a_folder_that_is_whole(saved, folder):
+    rows(1, 2).save_to_disk(saved.root, num_shards=2)
+    shardmill.push(f"{saved.location}/data-00000-*", folder.location)
+    assert ids(folder) == [1]
 
 
 def test_files_that_an_earlier_save_left_behind_are_refused_until_they_are_left_out(saved, folder):

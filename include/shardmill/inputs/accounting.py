@@ -58,7 +58,7 @@ class Account:
         names = [name for name in self._names if name in splits]
         refuse_files(found, [name for name in names if not entries[name].size], "an empty file", "Send it again")
         _refuse_unknown_formats(found, names, kind)
-        check_saved_whole(found, names, self._contents.excluded)
+        check_saved_whole(found, names)
         return [
             FoundFile(found, name, entries[name], split, keys, self._saved_splits.get(name))
             for name, keys in zip(names, layout.folder_keys(names), strict=True)

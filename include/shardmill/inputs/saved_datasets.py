@@ -9,7 +9,7 @@ from shardmill.errors import DataError
 from shardmill.inputs.listing import Found
 from shardmill.names import check_split
 from shardmill.runtime.threads import parallel_map
-from shardmill.runtime.units import counted, list_some
+from shardmill.runtime.units import list_some
 
 _SAVED_FILE = re.compile(r"(?:(.*)/)?data-\d{5}-of-(\d{5})\.arrow")
 
@@ -32,12 +32,11 @@ def saved_splits(found: Found, names: Sequence[str]) -> dict[str, str]:
     }
 
 
-def check_saved_whole(found: Found, names: Sequence[str], excluded: Sequence[str]) -> None:
-    """Each file's name says how many were saved with it. A glob or `exclude` may choose among those."""
-    saved: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))  # by folder, and by that number
-    for match in filter(None, map(_SAVED_FILE.fullmatch, names)):
-        saved[match[1] or ""][int(match[2])].append(posixpath.basename(match[0]))
-    chosen_among = {posixpath.dirname(name) for name in excluded if _SAVED_FILE.fullmatch(name)}
+def check_saved_whole(found: Found, names: Sequence[str]) -> None:
+    """Each file's name says how many were saved with it. A glob or `exclude` may choose among those that are there."""
+    saved: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))  # by folder, and by that number
+    for match in filter(None, map(_SAVED_FILE.fullmatch, names if found.kind != "file" else ())):
+        saved[match[1] or ""][match[2]].append(posixpath.basename(match[0]))
     for folder, by_count in saved.items():
         where = f"{found.folder}/{folder}".rstrip("/")
         (count, files), *others = by_count.items()
@@ -47,8 +46,12 @@ def check_saved_whole(found: Found, names: Sequence[str], excluded: Sequence[str
                 f"({list_some([own[0] for own in by_count.values()])}), so its rows may be doubled.",
                 "Remove those that its state.json does not list, or leave them out with `exclude` (--exclude).",
             )
-        if len(files) < count and found.kind == "folder" and folder not in chosen_among:
+        last_unnamed = max(
+            {f"data-{number:05}-of-{count}.arrow" for number in range(int(count))} - {*files}, default=""
+        )
+        if last_unnamed and not found.storage.stat(posixpath.join(found.base, folder, last_unnamed)):
             raise DataError(
-                f"{where} has only {len(files):,} of the {counted(count, 'file')} that `save_to_disk` writes there.",
-                "Wait until it is complete, or leave the folder out with `exclude` (--exclude).",
+                f"{where} lacks {last_unnamed}, which `save_to_disk` writes there too.",
+                "Wait until the folder is complete, or leave it out with `exclude` (--exclude). To take some of its "
+                "files all the same, name each in full.",
             )
