@@ -107,13 +107,12 @@ def _literal(text: str) -> str:
 def _kinds(cells: pa.Array, options: ReadOptions) -> dict[str, Sighting]:
     """Return every kind of cell."""
     distinct, counts = pc.value_counts(cells).flatten()
-    trimmed = pc.utf8_trim_whitespace(distinct)
     places = np.flatnonzero(~np.asarray(_is_in(distinct, _markers(options, pa.string()))))  # of those without a kind
+    left = pc.utf8_trim_whitespace(take_rows(distinct, places))
     kinds: dict[str, Sighting] = {}
     for kind, pattern in {"marker": None, **_patterns(options.decimal), "text": "(?s:.*)"}.items():
         if not len(places):
             break
-        left = take_rows(trimmed, places)
         if pattern is None:
             matches = _is_in(left, _markers(options, pa.float64()))
         else:
@@ -123,6 +122,7 @@ def _kinds(cells: pa.Array, options: ReadOptions) -> dict[str, Sighting]:
             is_huge = kind == "long" and not _fit_int64(filter_rows(left, matches))
             first_row = pc.index(cells, distinct[found[0]]).as_py()
             kinds["huge" if is_huge else kind] = Sighting(first_row, int(np.asarray(counts)[found].sum()), len(found))
+            left = filter_rows(left, pc.invert(matches))
     return kinds
 
 

@@ -20,7 +20,9 @@ from shardmill.inputs.formats.csv_footer import FOOTER_ADVICE, names_a_total
 from shardmill.inputs.formats.exact_types import is_number, misfit_error
 from shardmill.spec import ReadOptions
 
-_WORDS_OF_TEXT = 100  # once a column has shown so many different words, and fewer numbers, it is looked at no more
+# Once a column has shown this much text, and no stray word among numbers, it is looked at no more.
+_WORDS_OF_TEXT = 100
+_CELLS_OF_TEXT = 10_000
 _FREQUENT_SHARE = 0.005
 _FEW_ROWS = 10  # among which even one cell is frequent
 
@@ -51,8 +53,8 @@ class _Survey:
         for kind, sighting in sightings.items():
             self.cells[kind] += sighting.cells
             self.different[kind] += sighting.different
-        has_many_words = sum(self.different[kind] for kind in WORDS) >= _WORDS_OF_TEXT
-        self.is_text = self._holds_codes or (has_many_words and self.stray_word is None)
+        has_much_text = self.different["text"] >= _WORDS_OF_TEXT or self.cells["text"] >= _CELLS_OF_TEXT
+        self.is_text = self._holds_codes or (has_much_text and self.stray_word is None)
 
     @property
     def _holds_codes(self) -> bool:
