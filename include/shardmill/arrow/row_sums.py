@@ -66,6 +66,13 @@ def sum_rows(table: pa.Table) -> int:
     return hashes.total()
 
 
+def hash_rows(array: pa.Array) -> Hashes:
+    """Return a hash of each value of an array of a canonical type. That of a null is 0."""
+    hashes = np.zeros(len(array), np.uint64)
+    hashes[np.asarray(array.is_valid())] = _hash_values(drop_nulls(array), "")
+    return hashes
+
+
 def add_row_sums(first: int, second: int) -> int:
     return (first + second) % 2**64
 

@@ -1,7 +1,7 @@
 """A stream of batches brought to one schema that only ever grows."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,7 @@ class Normalizer:
         self.dataset_schema = dataset_schema
         self.url_columns: set[str] = set()  # that name media by URL
         self.embedded_files = EmbeddedFiles()
+        self.mark: Callable[[pa.Table], pa.Table] = lambda table: table  # adds the features that a source knows of
         self._fits_float32: dict[str, bool] = {}
         # Labels come as names or as numbers, so they are read as whatever they are.
         self._columns_to_read = {
@@ -106,6 +107,7 @@ class Normalizer:
         """Return the table as it is declared, and by position the columns whose files are yet to be embedded."""
         _check_width(count_leaves(table.schema))
         _check_names(table.column_names)
+        table = self.mark(table)
         saved = SavedFeatures(table.schema)
         table = with_exact_types(table)
         fields, arrays, media = [], [], {}

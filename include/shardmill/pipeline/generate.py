@@ -49,8 +49,7 @@ class Generation:
         self._index = index
         settings = run.plan.settings
         may_differ = run.plan.source.columns_may_differ or settings.allow_new_columns
-        known = run.plan.known_schema
-        self._normalizer = Normalizer(settings.columns, may_differ, None if known is None else schemas.load(known))
+        self._normalizer = Normalizer(settings.columns, may_differ, run.plan.known_types)
         self._digests: dict[str, Digest] = defaultdict(Digest)
         self._rows = 0
         self._row_sum = 0

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Annotated, Self
 
+import pyarrow as pa
 from pydantic import Field
 
 from shardmill.arrow import schemas
@@ -104,11 +105,15 @@ class Job(Record):
         """The local modules that loading the generator imports, on which every chunk depends."""
         return self.source.modules if isinstance(self.source, GeneratorSource) else {}
 
+    @property
+    def known_types(self) -> pa.Schema | None:
+        return None if self.known_schema is None else schemas.load(self.known_schema)
+
     def has_known_types(self, receipt: Receipt) -> bool:
         """False for a chunk of CSV or JSON that has guessed other types. Made again, it takes the known ones."""
         if self.known_schema is None or not (isinstance(self.source, FileSource) and self.source.is_untyped):
             return True
-        return schemas.can_unify([schemas.load(self.known_schema), *map(schemas.load, receipt.schemas)])
+        return schemas.can_unify([self.known_types, *map(schemas.load, receipt.schemas)])
 
     def recipe(self, chunk: int) -> Recipe:
         return Recipe(basis=self.basis, inputs=self.source.inputs(chunk))

@@ -20,7 +20,7 @@ def with_known_schema(job: Job, schema: pa.Schema | None) -> Job:
 
 def with_shared_types(job: Job, kept: Mapping[int, Receipt], worker: Worker) -> Job:
     """Add to the dataset's types, which the job knows, those of the chunks that it keeps and of its other files."""
-    dataset = [] if job.known_schema is None else [schemas.load(job.known_schema)]
+    dataset = [] if job.known_types is None else [job.known_types]
     if len(job.chunks) < 2 or (dataset and not job.settings.allow_new_columns and _is_complete(dataset[0])):
         return job
     found = [schemas.load(one) for one in dict.fromkeys(one for receipt in kept.values() for one in receipt.schemas)]

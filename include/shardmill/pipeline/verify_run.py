@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pyarrow import types
 
 from shardmill.arrow import schemas
+from shardmill.convert.passed_on import check_labels_agree
 from shardmill.errors import CheckError, SpecError
 from shardmill.metadata.head import Head
 from shardmill.metadata.manifest import Manifest, Part, Receipt, merged_columns, with_receipts
@@ -24,6 +25,7 @@ from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import counted, human_size, list_some
 from shardmill.sources.file_tables import SharedColumns
 from shardmill.sources.files import FileSource
+from shardmill.sources.generator import GeneratorSource
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,8 @@ def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
     schemas.unify(map(schemas.load, manifest.schemas), f"partition {plan.partition}, between its chunks", may_differ)
     if isinstance(plan.source, FileSource):
         _check_no_stray_chunk(plan.source, receipts, plan.settings.columns)
+    if isinstance(plan.source, GeneratorSource) and plan.source.dataset:
+        check_labels_agree([schemas.load(text) for text in manifest.schemas], plan.known_types)
     snapshots = dict(
         zip(run.destinations, parallel_map(Destination.snapshot_for_writing, run.destinations.values()), strict=True)
     )

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -13,6 +12,7 @@ import pyarrow as pa
 from shardmill.convert.batches import is_batch
 from shardmill.convert.media_paths import OWN_PATHS
 from shardmill.convert.normalizer import Normalizer
+from shardmill.convert.passed_on import PassedOn
 from shardmill.errors import GeneratorError, ShardmillError, SpecError
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
@@ -127,8 +127,12 @@ class GeneratorSource(Record):
             items = self.items.of_chunk(index, credentials) if self.items else []
             chunk = Chunk(index, partition, chunk_seed(partition, index), own_params, worker.number, items)
             if dataset and reader:
+                passed_on = PassedOn(normalizer)
+                normalizer.mark = passed_on.mark
                 chunk = replace(
-                    chunk, split=dataset.split_of(index), _read=partial(reader.tables, dataset.shards[index])
+                    chunk,
+                    split=dataset.split_of(index),
+                    _read=lambda columns: passed_on.watch(reader.tables(dataset.shards[index], columns)),
                 )
             normalizer.embedded_files.begin_generator(local_files(items))
             with code.running(), closing(call_generator(function, chunk)) as batches:
