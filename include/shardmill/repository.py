@@ -8,7 +8,7 @@ from typing import Any
 
 from shardmill.errors import RepoMissingError, SpecError
 from shardmill.insight.inspection import Inspection, inspect
-from shardmill.insight.preview import summarised_rows
+from shardmill.insight.preview import Preview, preview
 from shardmill.insight.report import failure_as_page, render_report, write_page
 from shardmill.insight.status import Assessment, Status, assess
 from shardmill.insight.tokens import Limits, TokenEstimate, count_tokens
@@ -249,10 +249,7 @@ class Repository:
         self, rows: int = 5, *, split: str = "train", config: str | None = None, snapshot: Reference | None = None
     ) -> list[dict[str, Any]]:
         """Return the first rows as JSON values, with tensors, media and long texts summarised."""
-        from shardmill.reader.dataset import load  # it brings pandas along, which other commands need not wait for
-
-        _check_count("rows", rows)
-        return summarised_rows(load(self._read_from, split, snapshot, config=config).to_table(limit=rows))
+        return self._preview(rows, split, config, snapshot).rows
 
     def inspect(
         self,
@@ -318,6 +315,10 @@ class Repository:
         write_page(output, render_report(assessment))
         self._check_found(assessment.status.verification)  # only now, so that no earlier page stays in its place
         return assessment.status
+
+    def _preview(self, rows: int, split: str, config: str | None, snapshot: Reference | None) -> Preview:
+        _check_count("rows", rows)
+        return preview(self._read_from, rows, split, config, snapshot)
 
     def _assess(self) -> Assessment:
         return assess(list(self._destinations().values()), self._spec, self._spec_file, self._connect, self._progress)

@@ -104,13 +104,21 @@ def outcome_text(outcome: "Outcome") -> str:
     return "\n".join([str(outcome), *reused, *(f"  {location}" for location in outcome.destinations.values())])
 
 
-def rows_text(rows: Sequence[Mapping[str, Any]]) -> str:
+def rows_text(rows: Sequence[Mapping[str, Any]], labels: Mapping[str, list[str]]) -> str:
     """Return each row as a block with a line for each column."""
     blocks = []
     for number, row in enumerate(rows):
         cells = [[name, json.dumps(value, ensure_ascii=False)] for name, value in row.items()]
         blocks.append(table([f"Row {number}", ""], cells, right=[]))
-    return "\n\n".join(blocks) or "There are no rows."
+    return "\n\n".join([*blocks, *_label_tables(labels)]) if blocks else "There are no rows."
+
+
+def _label_tables(labels: Mapping[str, list[str]]) -> list[str]:
+    """Return a table of the labels' names, if there are any."""
+    from shardmill.runtime.units import list_some
+
+    rows = [[column, f"{len(names):,}", list_some(names, 20)] for column, names in labels.items()]
+    return [table(["Label", "Classes", "Names, from 0"], rows, right=(1,))] if rows else []
 
 
 def log_text(commits: "Sequence[LogEntry]") -> str:
@@ -176,6 +184,7 @@ def inspection_text(facts: "Inspection") -> str:
             for c in facts.columns
         ]
         blocks.append(table(["Column", "Type", "Stored", "Ratio", "Encoding"], rows, right=(2, 3)))
+    blocks += _label_tables(facts.labels)
     if facts.profile_table:
         header, *profiles = facts.profile_table
         blocks.append(table(header, profiles, right=range(1, len(header))))

@@ -77,8 +77,8 @@ def show(
 ) -> None:
     """Print the first few rows, with tensors and media summarised."""
     with spinner():
-        found = shardmill.Repository(location).show(rows, split=split, config=config, snapshot=snapshot)
-    print_result({"rows": found}, as_json, rows_text(found))
+        found = shardmill.Repository(location)._preview(rows, split, config, snapshot)
+    print_result({"rows": found.rows, "labels": found.labels}, as_json, rows_text(found.named_rows, found.labels))
 
 
 def inspect(

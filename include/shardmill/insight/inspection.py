@@ -9,6 +9,7 @@ from shardmill.arrow import schemas
 from shardmill.arrow.sizes import is_fixed_size
 from shardmill.errors import DataError
 from shardmill.insight.estimates import Estimates, estimate
+from shardmill.insight.preview import labels_of
 from shardmill.insight.row_counts import count_rows
 from shardmill.metadata.head import Totals
 from shardmill.metadata.manifest import ColumnStats, TokenCount, merged_columns, profiles_of
@@ -16,6 +17,7 @@ from shardmill.metadata.profile import PROFILE_HEADER, Profile
 from shardmill.metadata.records import Record
 from shardmill.parquet.decoding import BATCH_BYTES
 from shardmill.reader.data_files import ShardFile
+from shardmill.reader.fetch import Fetcher
 from shardmill.reader.index import check_split
 from shardmill.reader.opening import locate
 from shardmill.reader.plain_index import PlainDataset
@@ -43,6 +45,7 @@ class Inspection(Record):
     files: int
     stored_bytes: int
     columns: tuple[ColumnFacts, ...] = ()
+    labels: dict[str, list[str]] = {}  # the class names of each label, by column
     profile: dict[str, Profile] = {}  # by column, where every partition has one
     profile_table: tuple[tuple[str, ...], ...] = Field((), exclude=True)  # the same, with its header, as text
     snapshot: str | None = None  # of a shardmill dataset, whose raw and column sizes are exact; others' are estimates
@@ -107,6 +110,7 @@ def inspect_snapshot(source: Snapshot, split: str | None = None, sample: bool = 
         raw_bytes=totals.raw,
         ratio=totals.ratio,
         columns=_columns(schema, columns),
+        labels=labels_of(schema),
         tokens=totals.tokens,
         notes=tuple(notes),
         **facts,
@@ -140,6 +144,7 @@ def _inspect_plain(
         raw = sum(stats.raw for stats in estimates.columns.values())
         facts = {
             "columns": _columns(schema, estimates.columns),
+            "labels": labels_of(Fetcher().footer(files[0]).schema_arrow),
             "raw_bytes": raw,
             "ratio": stored / raw if raw else None,
         }

@@ -1,22 +1,62 @@
 """Rows as people can read them, with tensors and media summarised."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from shardmill.arrow.nesting import InnerPath
 from shardmill.arrow.schemas import tensor_parts
 from shardmill.arrow.selecting import drop_nulls
+from shardmill.convert.hf_datasets import SavedFeatures
+from shardmill.convert.labels import LabelNames
+from shardmill.reader.index import View
+from shardmill.reader.opening import open_index
+from shardmill.reader.plain_index import PlainIndex
+from shardmill.repo.log import Reference
 from shardmill.runtime.units import human_size
 
 _MAX_TEXT = 200
 _MAX_ITEMS = 8
 
 
-def summarised_rows(table: pa.Table) -> list[dict[str, Any]]:
-    """Return each row as JSON values."""
-    return [{name: _summary(table[name][row]) for name in table.column_names} for row in range(len(table))]
+@dataclass(frozen=True)
+class Preview:
+    rows: list[dict[str, Any]]  # as JSON values
+    labels: dict[str, list[str]]
+    named_rows: list[dict[str, Any]]  # the same, with the name of each label beside its number
+
+
+def preview(location: str, rows: int, split: str, config: str | None, snapshot: Reference | None) -> Preview:
+    from shardmill.reader.dataset import Dataset  # it brings pandas along, which other commands need not wait for
+
+    index = open_index(location, View(split, config), snapshot)
+    table = Dataset(index, memory_size=0).to_table(limit=rows)
+    summaries = [{name: _summary(table[name][row]) for name in table.column_names} for row in range(len(table))]
+    schema = index.fetcher.footer(index.files()[0]).schema_arrow if isinstance(index, PlainIndex) else index.schema
+    labels = _labels_by_path(schema)
+    return Preview(summaries, labels_of(schema), [_with_names(row, labels, ()) for row in summaries])
+
+
+def labels_of(schema: pa.Schema) -> dict[str, list[str]]:
+    """Return the class names of each label, by its column. A field of a struct follows a dot."""
+    return {".".join(filter(None, path)): names for path, names in _labels_by_path(schema).items()}
+
+
+def _labels_by_path(schema: pa.Schema) -> LabelNames:
+    saved = SavedFeatures(schema)
+    return {(field.name, *path): names for field in schema for path, names in saved.label_names(field).items()}
+
+
+def _with_names(summary: Any, labels: LabelNames, path: InnerPath) -> Any:
+    if isinstance(summary, dict):
+        return {name: _with_names(value, labels, (*path, name)) for name, value in summary.items()}
+    if isinstance(summary, list):
+        return [_with_names(item, labels, (*path, None)) for item in summary]
+    names = labels.get(path, ())
+    return f"{names[summary]} ({summary})" if isinstance(summary, int) and 0 <= summary < len(names) else summary
 
 
 def _summary(value: pa.Scalar) -> Any:
