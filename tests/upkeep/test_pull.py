@@ -1,5 +1,7 @@
 """pull: a local copy that is a dataset itself."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -67,3 +69,44 @@ def test_a_pull_never_overwrites_another_dataset(cli, gcs, local):
     shardmill.push({"id": [2]}, local.location)
     assert "holds another dataset" in cli.error("pull", gcs.location, local.location)
     assert ids(local) == [2]
+
+
+@pytest.fixture(params=["with checksums", "without"])
+def pulled(request, cli, place, local):
+    """A copy of two plain files. Some copies have no checksums of what was downloaded."""
+    for name, number in {"a": 1, "b": 2}.items():
+        place.put(f"{name}.parquet", parquet_bytes({"id": [number]}))
+    cli.json("pull", place.location, local.location)
+    for file in local.root.rglob("*"):
+        if file.suffix == ".crc32c" and request.param == "without":
+            file.unlink()
+        else:
+            os.utime(file, ns=(file.stat().st_mtime_ns - 60 * 10**9,) * 2)  # the pull was a minute ago
+    return place
+
+
+@pytest.mark.parametrize("upstream", [[1], [10], None])
+def test_an_edited_plain_file_is_neither_replaced_nor_deleted(cli, pulled, local, upstream):
+    local.put("a.parquet", parquet_bytes({"id": [7]}))
+    if upstream != [1]:
+        pulled.put("a.parquet", upstream and parquet_bytes({"id": upstream}))
+    assert "a.parquet is not as `pull` wrote it" in cli.error("pull", pulled.location, local.location)
+    assert ids(local) == [7, 2]
+    local.put("a.parquet", None)
+    cli.json("pull", pulled.location, local.location)
+    assert ids(local) == [*(upstream or ()), 2]
+
+
+def test_a_damaged_plain_file_is_mended_and_an_untouched_one_follows_the_source(cli, pulled, local):
+    local.put("a.parquet", local.files()["a.parquet"][:-20])
+    pulled.put("b.parquet", parquet_bytes({"id": [20, 21]}))
+    assert cli.json("pull", pulled.location, local.location)["fetched_files"] == 2
+    assert ids(local) == [1, 20, 21]
+
+
+def test_a_file_that_is_what_the_source_has_is_no_edit(cli, pulled, local):
+    local.put("a.parquet", local.files()["a.parquet"])
+    for place in (local, pulled):
+        place.put("b.parquet", parquet_bytes({"id": [20, 21]}))
+    cli.json("pull", pulled.location, local.location)
+    assert ids(local) == [1, 20, 21]

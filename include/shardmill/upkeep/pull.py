@@ -4,11 +4,14 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from shardmill.errors import CheckError, RemovalError, SpecError, StoreError, disk_errors
@@ -19,6 +22,7 @@ from shardmill.metadata.card import without_configs
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
+from shardmill.parquet.decoding import BATCH_BYTES, decode_group
 from shardmill.reader.index import check_split
 from shardmill.reader.opening import locate
 from shardmill.reader.plain_index import PlainDataset
@@ -30,8 +34,8 @@ from shardmill.repo.log import Log, Reference
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.progress import Listener, Progress, log_progress
-from shardmill.runtime.threads import ordered_map
-from shardmill.runtime.units import counted, human_size
+from shardmill.runtime.threads import map_on_cores, ordered_map
+from shardmill.runtime.units import counted, human_size, list_some
 from shardmill.spec.periods import partitions_between
 from shardmill.storage.folder import FolderStorage
 from shardmill.storage.interface import Entry, Storage, crc32c
@@ -180,59 +184,117 @@ def chosen_files(source: PlainDataset, config: str | None, splits: Sequence[str]
 
 
 def _check_nothing_in_the_way(source: PlainDataset, chosen: dict[str, Entry], target: FolderStorage) -> None:
-    """Refuse to write over a file that `pull` did not write, or over a card that has been edited since."""
-    for name, entry in chosen.items():
-        file, record = target.local_path(name), _record_of(name, target)
-        with disk_errors(target.location):
-            if not file.exists():
-                continue
-            if name == paths.CARD:
-                card, pulled = file.read_bytes(), target.read_if_there(_PULLED_CARD)
-                is_ours = card in (pulled, source.found.storage.read(entry.path)) or (record.exists() and not pulled)
-            else:
-                is_ours = record.exists() or record.with_suffix(".new").exists()
-        if not is_ours:
-            raise RemovalError(
-                f"{file} is not as `pull` wrote it, and would be replaced.",
-                "Move it away, or pull into an empty folder.",
-            )
+    """Refuse to replace or delete a file that `pull` did not write, or that has been edited since."""
+
+    def is_ours(name: str) -> bool:
+        local, entry = _LocalFile(name, target), chosen.get(name)
+        if not local.file.exists():
+            return True
+        if name == paths.CARD:
+            card, pulled = local.file.read_bytes(), target.read_if_there(_PULLED_CARD)
+            theirs = source.found.storage.read(chosen[name].path)
+            return card in (pulled, theirs) or (local.record.exists() and not pulled)
+        if not local.is_recorded():
+            return False
+        if local.is_untouched() or not _is_sound_parquet(local.file):
+            return True
+        return entry is not None and _has_content_of(source.found.storage, entry, local.file)
+
+    with disk_errors(target.location):
+        names = [*chosen, *_gone_from(source, target)]
+        edited = [name for name, ours in zip(names, map_on_cores(is_ours, names), strict=True) if not ours]
+    if edited:
+        files = list_some([str(target.local_path(name)) for name in edited], 3)
+        fate = "replaced" if edited[0] in chosen else "deleted"
+        raise RemovalError(
+            f"{files} is not as `pull` wrote it, and would be {fate}.", "Move it away, or pull into an empty folder."
+        )
 
 
-def _record_of(name: str, target: FolderStorage) -> Path:
-    """Each file that we wrote has a record of its name and version, which is how a later pull knows it."""
-    return target.local_path(paths.DOWNLOADS) / f"{short_hash(name)}.json"
+class _LocalFile:
+    """A file of a plain dataset in the copy, and what is noted there of its download."""
+
+    def __init__(self, name: str, target: FolderStorage) -> None:
+        self.file = target.local_path(name)
+        self.record = target.local_path(paths.DOWNLOADS) / f"{short_hash(name)}.json"  # its name and version
+        self.new_record = self.record.with_suffix(".new")  # the same, while the file is being replaced
+        self.checksum = self.record.with_suffix(".crc32c")  # of the file as it came
+
+    def is_recorded(self) -> bool:
+        return self.record.exists() or self.new_record.exists()
+
+    def is_untouched(self) -> bool:
+        """Without a checksum this goes by the time, since the record is written just after the file."""
+        if self.checksum.exists():
+            return self.checksum.read_text() == _crc32c_of(self.file)
+        written = self.file.stat().st_mtime_ns
+        return any(one.exists() and written <= one.stat().st_mtime_ns for one in (self.record, self.new_record))
+
+    def is_current(self, state: str, entry: Entry) -> bool:
+        if not (self.file.exists() and self.record.exists() and self.record.read_text() == state):
+            return False
+        return self.is_untouched() if self.checksum.exists() else _matches(self.file, entry)
+
+    def replace(self, download: Path, state: str) -> None:
+        checksum = _crc32c_of(download)
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        self.new_record.write_text(state)
+        self.checksum.unlink(missing_ok=True)
+        download.replace(self.file)
+        self.new_record.replace(self.record)
+        self.checksum.write_text(checksum)
+
+    def forget(self) -> None:
+        self.checksum.unlink(missing_ok=True)
+        self.record.unlink()
+
+
+def _gone_from(source: PlainDataset, target: FolderStorage) -> list[str]:
+    """Return the Parquet files that an earlier pull brought, and that the source no longer has."""
+    still_there = {source.found.relative(entry) for entry in source.found.entries}
+    names = (json.loads(record.read_text())[0] for record in target.local_path(paths.DOWNLOADS).glob("*.json"))
+    return sorted(name for name in names if name not in still_there and format_of(name) == "parquet")
+
+
+def _is_sound_parquet(file: Path) -> bool:
+    try:
+        with pq.ParquetFile(file, page_checksum_verification=True) as parquet:
+            groups = range(parquet.num_row_groups)
+            tables = (decode_group(parquet, group, parquet.schema_arrow.names, BATCH_BYTES) for group in groups)
+            return bool(sum(map(len, chain.from_iterable(tables))) == parquet.metadata.num_rows)
+    except (pa.ArrowException, OSError, ValueError):
+        return False
+
+
+def _has_content_of(storage: Storage, entry: Entry, file: Path) -> bool:
+    if not _matches(file, entry):
+        return False
+    if entry.sha256 or entry.crc32c:
+        return True
+    with open_file(storage, entry.path, entry.size) as stream:
+        return f"{crc32c(stream):08x}" == _crc32c_of(file)
 
 
 def download_files(
     source: PlainDataset, chosen: dict[str, Entry], target: FolderStorage, transfers: int, progress: Listener
 ) -> list[int]:
     """Bring the copy up to date, and return the sizes of the files that had to be fetched."""
-    records = target.local_path(paths.DOWNLOADS)
-    still_there = {source.found.relative(entry) for entry in source.found.entries}
     with disk_errors(target.location):
-        for record in records.glob("*.json"):
-            name, _ = json.loads(record.read_text())
-            if name not in still_there and format_of(name) == "parquet":
-                target.delete(name)
-                record.unlink()
+        for name in _gone_from(source, target):
+            target.delete(name)
+            _LocalFile(name, target).forget()
 
     def fetch(name: str) -> int | None:
-        entry = chosen[name]
-        file = target.local_path(name)
-        record = _record_of(name, target)
+        entry, local = chosen[name], _LocalFile(name, target)
         state = json.dumps([name, entry.version])
         with disk_errors(target.location):
-            with suppress(FileNotFoundError):
-                if record.read_text() == state and _matches(file, entry):
-                    return None
-            partial = records / f"{short_hash(name, entry.version)}.part"
+            if local.is_current(state, entry):
+                return None
+            partial = target.local_path(paths.DOWNLOADS) / f"{short_hash(name, entry.version)}.part"
             _download(source.found.storage, entry, partial)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            record.with_suffix(".new").write_text(state)
-            partial.replace(file)
+            local.replace(partial, state)
             if name == paths.CARD:
-                shutil.copyfile(file, target.local_path(_PULLED_CARD))
-            record.with_suffix(".new").replace(record)
+                shutil.copyfile(local.file, target.local_path(_PULLED_CARD))
         return entry.size
 
     sizes: list[int] = []
@@ -264,7 +326,12 @@ def _has_changed_unseen(storage: Storage, entry: Entry) -> bool:
 
 
 def _matches(file: Path, entry: Entry) -> bool:
-    with file.open("rb") as stream:
-        if entry.sha256:
+    if entry.sha256:
+        with file.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest() == entry.sha256
-        return f"{crc32c(stream):08x}" == entry.crc32c if entry.crc32c else file.stat().st_size == entry.size
+    return _crc32c_of(file) == entry.crc32c if entry.crc32c else file.stat().st_size == entry.size
+
+
+def _crc32c_of(file: Path) -> str:
+    with file.open("rb") as stream:
+        return f"{crc32c(stream):08x}"
