@@ -118,6 +118,14 @@ class Dataset:
     def schema(self) -> pa.Schema:
         return self._index.schema
 
+    @property
+    def files(self) -> list[str]:
+        """The paths or URLs of the Parquet files that hold these rows, in order, for DuckDB, Polars and the like.
+
+        They are looked up each time, since a publish moves the shards that it replaces.
+        """
+        return self._index.urls()
+
     def scan(
         self,
         columns: Sequence[str] | None = None,

@@ -1,5 +1,6 @@
 """The index: the row groups of one split of one snapshot, and their schema, whoever wrote them."""
 
+import glob
 import time
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -125,6 +126,18 @@ class Index(ABC):
     @abstractmethod
     def files(self, may_match: MayMatch | None = None) -> list[DataFile]:
         """List the files in order. `may_match` spares the partitions whose folder keys rule them out."""
+
+    def urls(self) -> list[str]:
+        """List the files for other readers, which take `*`, `?` and `[` in a name for a pattern."""
+        files = self.files()
+        return [
+            glob.escape(f"{str(file.storage.location.at(self.revision)).rstrip('/')}/{path}")
+            for file, path in zip(files, self._paths_now(files), strict=True)
+        ]
+
+    def _paths_now(self, files: Sequence[DataFile]) -> list[str]:
+        """Return where in its storage each file is."""
+        return [file.path for file in files]
 
     @abstractmethod
     def at(self, snapshot: str, revision: str | None, view: View) -> "Index":

@@ -8,13 +8,16 @@ import pyarrow as pa
 
 from shardmill.arrow import schemas
 from shardmill.compat import format1, saved_states
+from shardmill.errors import NotFoundError
 from shardmill.inputs.layout import Keys
+from shardmill.metadata import paths
 from shardmill.metadata.manifest import Part
 from shardmill.reader.data_files import DataFile, ShardFile
 from shardmill.reader.index import GroupFinder, Index, MayMatch, RowGroup, View, check_split, lacking_columns
 from shardmill.repo import destination_at
 from shardmill.repo.log import Log, open_snapshot
 from shardmill.repo.snapshot import Snapshot, read_snapshot
+from shardmill.repo.stored_shards import list_folders, places
 
 _PARTITION = "partition"
 _MAX_MANIFESTS_AHEAD = 16
@@ -100,6 +103,19 @@ class ShardIndex(Index):
     def raw_bytes(self, column: str) -> int:
         self._read_parts(self._partitions)
         return sum(part.columns[column].raw for part in self._parts.values() if column in part.columns)
+
+    def _paths_now(self, files: Sequence[DataFile]) -> list[str]:
+        """A shard that has been replaced, or that a publish has yet to move, is not in `data/`."""
+        storage = self._source.storage
+        found = {path: path for path in list_folders(storage, (paths.folder_of(file.path) for file in files))}
+        for file in files:
+            for folder in places(storage, paths.folder_of(file.path)):
+                if file.path not in found:
+                    found = {paths.unheld(entry.path): entry.path for entry in storage.entries(folder)} | found
+            if file.path not in found:
+                missing = NotFoundError(f"{file.name} is missing.", "`shardmill verify` says how to mend that.")
+                raise self._source.expired_or(paths.partition_of_shard(file.path), missing)
+        return [found[file.path] for file in files]
 
     def _matching(self, may_match: MayMatch | None) -> list[str]:
         return [name for name in self._partitions if may_match is None or may_match(self._keys(name))]
