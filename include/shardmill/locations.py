@@ -76,6 +76,17 @@ def is_url(text: str) -> bool:
     return re.match(r"\w\w+:/", text) is not None
 
 
+def expand_home(text: str) -> Path:
+    """Return a local path, with the home folder in place of a `~` or `~user` at its start."""
+    try:
+        return Path(text).expanduser() if text.startswith("~") else Path(text)
+    except RuntimeError:
+        raise SpecError(
+            f"{text!r} starts with the home folder of a user who is unknown here. "
+            f"Write ~/{text[1:]} for a folder in your own home, or ./{text} for one with that name."
+        ) from None
+
+
 def allowed_locations() -> str:
     *others, last = [scheme.example for scheme in (FOLDER, *SCHEMES)]
     return f"{', '.join(others)} or {last}"
@@ -96,7 +107,7 @@ class Location:
     def parse(cls, given: PathOrUrl) -> Self:
         text = os.fspath(given)
         if text and not is_url(text):
-            return cls(FOLDER, "", str(Path(text).expanduser().absolute()))
+            return cls(FOLDER, "", str(expand_home(text).absolute()))
         for scheme in SCHEMES:
             revision = r"(?:@([^/]+))?" if scheme.has_revisions else "()"
             pattern = rf"{re.escape(scheme.prefix)}({scheme.container}){revision}(?:/+(.*?))?/*"

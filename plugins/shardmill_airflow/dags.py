@@ -1,5 +1,7 @@
 """From a folder of specs to DAGs."""
 
+import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from airflow.sdk import DAG, Asset, CronTriggerTimetable, PartitionedAssetTimeta
 
 from shardmill.errors import SpecError
 from shardmill.spec import Spec
-from shardmill.spec.loading import SpecFolder, load_folder
+from shardmill.spec.loading import SpecFolder, load_folder, with_variables_shown
 from shardmill.spec.schedules import check_schedule
 from shardmill_airflow.audit import AUDIT, SpecsOperator, add_audit_tasks
 from shardmill_airflow.documentation import WARNING_TAG, documentation, page_warnings
@@ -30,10 +32,22 @@ def checked_folder(folder: Path) -> SpecFolder:
             if name in taken:
                 raise SpecError(f"name: another DAG is already called {name}.")
             check_schedule(found.specs[name])
-            _spec_dag(name, found, {"auto_register": False})
+            for make in (_spec_dag, _trial_dag):
+                _check_storable(make(name, found, {"auto_register": False}), found.specs[name])
         except Exception as error:  # whatever Airflow refuses in one spec must not cost the others their DAGs
-            found.refuse(name, str(error))
+            found.refuse(name, str(error) if isinstance(error, SpecError) else f"{type(error).__name__}: {error}")
     return found
+
+
+def _check_storable(dag: DAG, spec: Spec) -> None:
+    """Airflow stores the DAGs of a file together, so text that its database cannot hold would fail them all."""
+    shown = [dag.description, dag.doc_md, dag.params.dump(), spec.airflow.model_dump()]
+    text = json.dumps(shown, ensure_ascii=False, default=str).replace("\\\\", "")
+    if found := re.search(r"\\u0000|[\ud800-\udfff]", text):
+        raise SpecError(
+            f"Airflow cannot store the character {found[0].encode(errors='backslashreplace').decode()}.",
+            "Remove it. If it is half of an emoji, write the emoji itself.",
+        )
 
 
 def folder_dags(folder: Path, arguments: Arguments) -> dict[str, DAG]:
@@ -60,7 +74,7 @@ def _spec_dag(name: str, folder: SpecFolder, arguments: Arguments) -> DAG:
     own: dict[str, Any] = {
         "description": spec.description.partition("\n")[0] or None,
         "tags": [WARNING_TAG] if warnings else [],
-        "doc_md": documentation(spec, warnings),
+        "doc_md": documentation(with_variables_shown(spec, folder.files[name]), warnings),
         "schedule": _timetable(spec),
         "params": {**(arguments.get("params") or {}), **form(spec, is_trial=False)},
     }

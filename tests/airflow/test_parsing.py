@@ -1,5 +1,6 @@
 """What Airflow finds when it parses the DAG files: the DAGs, their settings, and import errors."""
 
+import re
 import subprocess
 import sys
 from datetime import datetime, timedelta
@@ -153,3 +154,35 @@ while run := timetable.next_dagrun_info(last_automated_data_interval=last, restr
     spec, moments = load_spec(home.specs / f"{name}.yaml"), list(map(datetime.fromisoformat, ticks))
     expected = list(dict.fromkeys(spec.partition(None, moment) for moment in moments))
     assert len(expected) > 250 and due_partitions(spec, expected[0], moments[-1] + timedelta(minutes=1)) == expected
+
+
+def test_no_fault_in_one_spec_costs_another_its_dags(home, airflow, folder):
+    counter(home, folder, "good", description="\N{DOG} is not \\u0000.")
+    faults = {
+        "home": {"source": {"files": "~data/x"}},
+        "pod": {"airflow": {"executor_config": {"pod_override": 3}}},
+        "year": {"schedule": "@daily", "start_date": "0001-01-01", "timezone": "Asia/Tokyo"},
+        "half": {"description": "\ud83d"},
+        "nul": {"description": "a\0b"},
+        "delay": {"airflow": {"retry_delay": "99999999999d"}},
+    }
+    for name, keys in faults.items():
+        counter(home, folder, name, **keys)
+    dags, errors = airflow("bag = parse()\nresult = sorted(bag.dags), bag.import_errors")
+    ((file, error),) = errors.items()
+    assert dags == ["good", "good.trial", "shardmill_audit"] and file.endswith("shardmill_spec_errors.py")
+    assert sorted(re.findall(r"specs/(\w+)\.yaml: ", error)) == sorted(faults)
+
+
+def test_a_dags_page_shows_variables_as_they_are_written(home, airflow):
+    destinations = {"a": "gs://b/${SECRET}", "b": {"url": "out/${SECRET}"}}
+    keys = {"description": "Use ${SECRET}.", "destinations": destinations}
+    home.spec(name="files", source={"files": "in/${SECRET}/*.csv"}, **keys)
+    home.spec(name="items", source={"python": "${SECRET}.py:f", "items": "${SECRET}/*"}, **keys)
+    home.spec(name="derived", source={"dataset": "${SECRET}"}, **keys)
+    pages = airflow("""
+from airflow.serialization.serialized_objects import LazyDeserializedDAG
+result = {name: [dag.doc_md, LazyDeserializedDAG.from_dag(dag).model_dump_json()] for name, dag in parse().dags.items()}
+""")
+    assert [pages[name][0].count("SECRET") for name in ("files", "items", "derived")] == [4, 5, 4]
+    assert "s3cr3t" not in str(pages)

@@ -5,7 +5,8 @@ import glob
 import os
 import re
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,13 +16,14 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from shardmill.errors import SpecError
-from shardmill.locations import PathOrUrl, is_url
+from shardmill.locations import PathOrUrl, expand_home, is_url
 from shardmill.names import MAX_DEPTH, MAX_SPEC_BYTES
 from shardmill.spec.keys import Spec
 
 Model = TypeVar("Model", bound=BaseModel)
 SUFFIXES = (".yaml", ".yml")
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_AS_WRITTEN = ("description", "card")  # text for the card, in which `${VAR}` is just text
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _MAX_VALUES = 100_000  # once aliases are followed
 _MAX_ERRORS = 10  # shown at once
@@ -63,23 +65,83 @@ def spec_file_of(given: PathOrUrl | Sequence[PathOrUrl]) -> str | None:
 
 def load_spec(path: Path) -> Spec:
     """Read a spec. Folders in it are taken relative to the file."""
-    raw = _parse(path)
     try:
-        values = expand(raw)
+        raw = _parse(path)
+        with _naming(path):
+            values = _with_variables_expanded(raw)
+        spec = validate(Spec, values, str(path))
+        with _naming(path):
+            return _anchored(spec, path.resolve().parent)
+    except SpecError:
+        raise
+    except Exception as error:  # whatever is wrong with one spec must name its file, and spare the others
+        raise SpecError(f"{path} cannot be read as a spec: {type(error).__name__}: {error}") from error
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
     except SpecError as error:
         raise SpecError(f"{path}: {error}") from None
-    if isinstance(values.get("source"), dict) and "params" in values["source"]:
+
+
+def _with_variables_expanded(raw: dict[str, Any]) -> dict[str, Any]:
+    """A variable may hold a secret, so none is expanded into what goes on the card."""
+    for key, names in _names_on_the_card(raw).items():
+        if variable := _VARIABLE.search(str(names)):
+            raise SpecError(
+                f"{key}: these names go on the dataset's card, so they take no variable, found {variable[0]}. "
+                "Write them out."
+            )
+    values = {key: value if key in _AS_WRITTEN else expand(value, str(key)) for key, value in raw.items()}
+    if "params" in _section(raw, "source"):
         # Params are shown in Airflow and stored in the plan, so their variables wait until the generator is called.
         values["source"]["params"] = raw["source"]["params"]
-    spec = validate(Spec, values, str(path))
+    return values
 
-    folder = path.resolve().parent
+
+def _names_on_the_card(raw: dict[str, Any]) -> dict[str, Any]:
+    """Return, by key, the values that name columns or classes."""
+    columns = _section(raw, "columns")
+    return {
+        **{f"source.{key}": _section(raw, "source").get(key) for key in ("names", "rename")},
+        **{f"columns.{name}.names": _section(columns, name).get("names") for name in columns},
+    }
+
+
+def _section(keys: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return the keys under a key. What else may stand there is left for validation to refuse."""
+    section = keys.get(key)
+    return section if isinstance(section, dict) else {}
+
+
+def with_variables_shown(spec: Spec, path: Path) -> Spec:
+    """Return a spec to display, not to run: its free text has each variable as it is written in the file."""
+    raw = _parse(path)
+
+    def as_written(section: Model, keys: dict[str, Any], *names: str) -> Model:
+        written = {name: keys[name] for name in names if _VARIABLE.search(str(keys.get(name)))}
+        if isinstance(written.get("files"), str):
+            written["files"] = [written["files"]]
+        return section.model_copy(update=written)
+
+    destinations = {
+        key: as_written(destination, keys if isinstance(keys, dict) else {"url": keys}, "url")
+        for (key, destination), keys in zip(spec.destinations.items(), raw["destinations"].values(), strict=True)
+    }
+    source = as_written(spec.source, raw["source"], "files", "dataset", "python", "items")
+    return as_written(spec, raw, "split_by").model_copy(update={"destinations": destinations, "source": source})
+
+
+def _anchored(spec: Spec, folder: Path) -> Spec:
+    """Return the spec with its paths taken relative to a folder."""
     destinations = {
         key: entry.model_copy(update={"url": _anchor(entry.url, str(folder))})
         for key, entry in spec.destinations.items()
     }
     if len({entry.url for entry in destinations.values()}) < len(destinations):
-        raise SpecError(f"{path}: destinations: two of them are the same place.")
+        raise SpecError("destinations: two of them are the same place.")
     source, pattern_folder = spec.source, glob.escape(str(folder))
     if source.files:
         source = source.model_copy(update={"files": tuple(_anchor(files, pattern_folder) for files in source.files)})
@@ -99,7 +161,7 @@ def load_spec(path: Path) -> Spec:
 
 
 def _anchor(location: str, folder: str) -> str:
-    return location if is_url(location) else os.path.normpath(Path(folder, Path(location).expanduser()))
+    return location if is_url(location) else os.path.normpath(Path(folder, expand_home(location)))
 
 
 def _parse(path: Path) -> dict[str, Any]:
