@@ -1,5 +1,6 @@
 """`report`: an assessment as one self-contained HTML page."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -10,20 +11,23 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from shardmill.errors import ShardmillError, StoreError, TransientError, disk_errors
+from shardmill.errors import ShardmillError, SpecError, StoreError, TransientError, disk_errors
 from shardmill.insight.charts import Axis, Chart, ColumnChart, axis_of, chart, column_chart
 from shardmill.insight.findings import Finding, Subject, moment_text
 from shardmill.insight.inspection import Inspection, inspect_snapshot
 from shardmill.insight.status import Assessment, Status, last_change
-from shardmill.locations import PathOrUrl
+from shardmill.locations import PathOrUrl, is_url
+from shardmill.metadata import paths
 from shardmill.metadata.head import Head
 from shardmill.metadata.profile import FieldProfile
 from shardmill.names import natural_order
 from shardmill.runtime.units import counted, human_count, human_size, list_some
+from shardmill.spec.loading import SUFFIXES
 from shardmill.spec.periods import period_of
 from shardmill.upkeep.versions import LogEntry, log_entries
 
 _COMMITS_SHOWN = 10
+_NAME_A_PAGE = "Nothing was written. Name another file for the report, such as report.html."
 
 
 def render_report(assessment: Assessment, warnings: Sequence[str] = ()) -> str:
@@ -44,11 +48,34 @@ def render_failure(name: str, error: ShardmillError) -> str:
 @contextmanager
 def failure_as_page(output: PathOrUrl, name: str) -> Iterator[None]:
     """Leave no earlier page standing where the spec is broken, or the dataset cannot be assessed."""
+    _check_may_write(output)
     try:
         yield
     except ShardmillError as error:
         write_page(output, render_failure(name, error))
         raise
+
+
+def _check_may_write(output: PathOrUrl) -> None:
+    """Refuse to replace anything but a web page, and to add a file that would be taken for a spec or for data."""
+    if is_url(os.fspath(output)):
+        raise SpecError(f"the report is written to a local file, found {output}.", _NAME_A_PAGE)
+    with disk_errors(output):
+        file = Path(os.path.realpath(output))
+        for folder in file.parents:
+            is_reserved = file.relative_to(folder).parts[0] in (paths.DATA, paths.META, paths.CARD)
+            if is_reserved and (folder / paths.META).is_dir():
+                raise SpecError(f"{output} is among the files of the dataset at {folder}.", _NAME_A_PAGE)
+        if file.suffix.lower() in (*SUFFIXES, ".parquet"):
+            raise SpecError(f"{output} is the name of a spec or of a Parquet file.", _NAME_A_PAGE)
+        if file.is_file() and file.suffix.lower() not in (".html", ".htm") and not _is_page_or_empty(file):
+            raise SpecError(f"{output} is no web page, and the report would replace it.", _NAME_A_PAGE)
+
+
+def _is_page_or_empty(file: Path) -> bool:
+    with file.open("rb") as stream:
+        start = stream.read(1000)
+    return not start or start.lstrip().lower().startswith(b"<!doctype html")
 
 
 def write_page(output: PathOrUrl, page: str) -> None:
