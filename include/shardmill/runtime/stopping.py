@@ -26,10 +26,10 @@ def is_stop(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, Exception | GeneratorExit)
 
 
-def stoppable(action: Callable[[], T], stop: threading.Event) -> Callable[[], T]:
-    """Return `action` for another thread to call. It obeys `stop`, and whatever this thread obeys."""
+def stoppable(action: Callable[[], T], *stops: threading.Event) -> Callable[[], T]:
+    """Return `action` for another thread to call. It obeys `stops`, and whatever this thread obeys."""
     context = copy_context()
-    context.run(_stops.set, (*_stops.get(), stop))
+    context.run(_stops.set, (*_stops.get(), *stops))
     return lambda: context.run(action)
 
 

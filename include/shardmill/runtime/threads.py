@@ -4,11 +4,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from itertools import chain, islice
 from typing import Any, Self, TypeVar
 
-from shardmill.runtime.stopping import is_stop, stoppable
+from shardmill.runtime.stopping import Stopped, is_stop, stoppable
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -18,12 +17,19 @@ _MAX_THREADS = 16  # when encoding, each holds about four row groups' worth of m
 class ThreadPool:
     """Threads whose work is awaited at the end of a `with` block, unless a signal ends that. Then they are stopped."""
 
+    _python_exits = threading.Event()
+
     def __init__(self, workers: int, purpose: str = "work") -> None:
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix=f"shardmill-{purpose}")
         self._stop = threading.Event()
 
     def submit(self, function: Callable[..., R], *arguments: Any) -> Future[R]:
-        return self._threads.submit(stoppable(partial(function, *arguments), self._stop))
+        def work() -> R:
+            if self._python_exits.is_set():
+                raise Stopped
+            return function(*arguments)
+
+        return self._threads.submit(stoppable(work, self._stop, self._python_exits))
 
     def join(self) -> None:
         self._threads.shutdown()
@@ -36,12 +42,18 @@ class ThreadPool:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._python_exits.is_set():  # the threads have been stopped, and this module may be taken apart by now
+            return
         if isinstance(error, GeneratorExit):  # nobody wants the results
             self.stop()
         try:
             self._threads.shutdown(wait=not is_stop(error), cancel_futures=error is not None)
         finally:
             self.stop()
+
+
+# Python waits for the queued work of every pool before it calls the functions of `atexit`. Only this hook comes sooner.
+threading._register_atexit(ThreadPool._python_exits.set)  # type: ignore[attr-defined]
 
 
 def ordered_map(
