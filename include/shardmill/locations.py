@@ -15,6 +15,7 @@ Credentials = Mapping[str, Any]
 Connect = Callable[[str | None], Credentials]  # from the id of a connection, or None, to its credentials
 DEFAULT_CONFIG = "default"
 _CONFIG = re.compile(r"(?!(data|default|README\.md)$)[A-Za-z0-9]\w*([.-]\w+)*", re.ASCII)
+_REVISION = r"refs/pr/\d+|refs/convert/[\w.-]+|[^/]+"  # as the Hub's client reads it: any other slash is written %2F
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class Location:
         if text and not is_url(text):
             return cls(FOLDER, "", str(expand_home(text).absolute()))
         for scheme in SCHEMES:
-            revision = r"(?:@([^/]+))?" if scheme.has_revisions else "()"
+            revision = rf"(?:@({_REVISION}))?" if scheme.has_revisions else "()"
             pattern = rf"{re.escape(scheme.prefix)}({scheme.container}){revision}(?:/+(.*?))?/*"
             if match := re.fullmatch(pattern, text):
                 return cls(scheme, match[1], match[3] or "", match[2] or None)

@@ -96,7 +96,7 @@ class Reading(Storage):
     @property
     def files(self):
         revision = self.revision or "main"
-        return self.disk.revisions.get(self.disk.branches.get(revision, revision), {})
+        return self.disk.revisions.get((self.disk.tags | self.disk.branches).get(revision, revision), {})
 
     def entry(self, path):
         file = self.files[path]
@@ -248,7 +248,7 @@ class Commits(Reading, BranchingStorage):
 
     @gated(changes=False)
     def tags(self):
-        return dict(self.disk.tags)
+        return sorted(self.disk.tags)
 
     @gated(changes=True)
     def create_tag(self, name, revision):

@@ -101,11 +101,11 @@ class Destination(ABC):
         """Return the name under which `show_tag` shows a tag."""
         return tag
 
-    def check_tag_is_free(self, name: str, snapshot: str) -> None:  # noqa: B027
+    def check_tag_is_free(self, current: Snapshot, name: str, snapshot: str) -> None:  # noqa: B027
         """Refuse a tag that `show_tag` could not show."""
 
     def show_tag(self, current: Snapshot, name: str) -> str | None:
-        """Let other readers open a tagged snapshot, if the storage has revisions. Return the revision's name."""
+        """Let other readers open a tagged snapshot, if the storage can name it. Return the revision's name."""
         return None
 
     def hide_tag(self, name: str, snapshot: str) -> None:  # noqa: B027

@@ -225,9 +225,10 @@ class HubStorage(BranchingStorage):
         with suppress(NotFoundError):
             self.client.call("deleting the staging branch", lambda: api.delete_branch(**repo, branch=name))
 
-    def tags(self) -> dict[str, str]:
+    def tags(self) -> list[str]:
+        """A tag's `target_commit` is of no use: it may be the id of the tag object, at which nothing can be read."""
         refs = self.client.call("listing tags", lambda: self.client.api.list_repo_refs(**self.client.repo))
-        return {ref.name: ref.target_commit for ref in refs.tags}
+        return sorted(ref.name for ref in refs.tags)
 
     def create_tag(self, name: str, revision: str) -> None:
         api, repo = self.client.api, self.client.repo

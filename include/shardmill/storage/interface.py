@@ -234,8 +234,8 @@ class BranchingStorage(Storage):
         """Remove a branch if it exists."""
 
     @abstractmethod
-    def tags(self) -> dict[str, str]:
-        """Return the whole repo's tags, each with its revision."""
+    def tags(self) -> list[str]:
+        """List the whole repo's tags. Each name is a revision for `at`."""
 
     @abstractmethod
     def create_tag(self, name: str, revision: str) -> None:

@@ -152,8 +152,9 @@ def set_tag(transaction: Transaction, name: str, reference: Reference | None) ->
     log = Log(transaction.primary.audited_snapshot())
     snapshot = log.snapshot.head.snapshot if reference is None else resolve(log, reference)
     for destination in transaction.used.values():
-        if name not in destination.current_snapshot().head.tags:
-            destination.check_tag_is_free(name, snapshot)
+        current = destination.current_snapshot()
+        if name not in current.head.tags:
+            destination.check_tag_is_free(current, name, snapshot)
     committed = transaction.commit_each(partial(_propose_tag, name, snapshot, transaction.primary.location))
     revisions = []
     for key, (result,) in committed.results.items():

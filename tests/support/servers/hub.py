@@ -5,10 +5,11 @@ import hashlib
 import json
 import os
 import re
+import string
 import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from urllib.parse import parse_qs, urlencode, urlsplit
+from urllib.parse import parse_qs, quote, urlencode, urlsplit
 
 import yaml
 from pathspec import GitIgnoreSpec
@@ -44,6 +45,7 @@ class Repo:
     commits: dict = field(default_factory=dict)  # from a commit's id to its files
     branches: dict = field(default_factory=dict)
     tags: dict = field(default_factory=dict)
+    other_refs: dict = field(default_factory=dict)  # by their full names, such as refs/pr/3
     log: list = field(default_factory=list)  # the branch of each commit
     lfs: dict = field(default_factory=dict)
     destroyed: set = field(default_factory=set)  # the SHA-256 of LFS files that commits may still point to
@@ -63,7 +65,7 @@ class Repo:
         """As `super_squash_history` does: main becomes one commit. Others last if a branch or a tag leads to them."""
         files = self.commits[self.branches.pop("main")]
         before, kept = self._objects(), set()
-        for sha in (*self.branches.values(), *self.tags.values()):
+        for sha in (*self.branches.values(), *self.tags.values(), *self.other_refs.values()):
             while sha:
                 kept.add(sha)
                 sha = self.origins[sha][0]
@@ -73,6 +75,16 @@ class Repo:
 
     def _objects(self):
         return {file.sha256 for files in self.commits.values() for file in files.values()}
+
+
+def check_ref_name(name, others):
+    """The rules of git-check-ref-format(1). And a ref is a file, so it cannot also be a folder of refs."""
+    has_bad_part = any(not part or part.startswith(".") or part.endswith(".lock") for part in name.split("/"))
+    if has_bad_part or name.endswith(".") or re.search(r"\.\.|@\{|[\0- \x7f~^:?*[\\]", name):
+        raise Refusal(400, f"'{name}' is not a valid name")
+    for other in others:
+        if f"{name}/".startswith(f"{other}/") or other.startswith(f"{name}/"):
+            raise Refusal(400, f"'{other}' exists; cannot create '{name}'")
 
 
 def is_lfs(path, size):
@@ -103,7 +115,8 @@ class HubServer(Server, XetRoutes):
             raise Refusal(403, "Private repository storage limit reached, please upgrade your plan.")
 
     def refusal(self, error):
-        return Reply(error.status, {"error": error.message}, {"X-Error-Message": error.message, **error.headers})
+        in_ascii = quote(error.message, safe=f" {string.punctuation}")  # a header cannot carry every path
+        return Reply(error.status, {"error": error.message}, {"X-Error-Message": in_ascii, **error.headers})
 
     def put(self, name, files, private=False, has_lfs=True):
         """Commit to main as somebody else would; None deletes."""
@@ -140,7 +153,7 @@ class HubServer(Server, XetRoutes):
 
     def _revision(self, request, name, revision, writing=False):
         repo = self._repo(request, name, writing)
-        if (sha := (repo.tags | repo.branches).get(revision, revision)) not in repo.commits:
+        if (sha := (repo.other_refs | repo.tags | repo.branches).get(revision, revision)) not in repo.commits:
             raise Refusal(404, f"Invalid rev id: {revision}", X_Error_Code="RevisionNotFound")
         return sha, repo.commits[sha]
 
@@ -181,7 +194,9 @@ class HubServer(Server, XetRoutes):
             return [{"name": ref, "ref": f"refs/{kind}/{ref}", "targetCommit": sha} for ref, sha in refs.items()]
 
         repo = self._repo(request, name)
-        return {"branches": listed("heads", repo.branches), "tags": listed("tags", repo.tags), "converts": []}
+        # The target of an annotated tag is the tag object, which is no revision.
+        objects = {tag: hashlib.sha1(f"tag {tag} {sha}".encode()).hexdigest() for tag, sha in repo.tags.items()}
+        return {"branches": listed("heads", repo.branches), "tags": listed("tags", objects), "converts": []}
 
     @route("POST DELETE", f"{API}/tag/(.+)")
     def tag(self, request, name, revision):
@@ -191,6 +206,7 @@ class HubServer(Server, XetRoutes):
         elif request.json()["tag"] in repo.tags:
             raise Refusal(409, "Tag reference exists already")
         else:
+            check_ref_name(request.json()["tag"], repo.tags)
             repo.tags[request.json()["tag"]] = sha
         return {}
 
@@ -346,6 +362,7 @@ class HubServer(Server, XetRoutes):
         elif branch in repo.branches:
             raise Refusal(409, f"Reference refs/heads/{branch} already exists")
         else:
+            check_ref_name(branch, repo.branches)
             repo.branches[branch] = self._revision(request, name, request.json().get("startingPoint", "main"))[0]
         return {}
 

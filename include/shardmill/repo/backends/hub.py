@@ -1,5 +1,6 @@
 """The back end for the Hub, where one commit changes everything at once, and each run's work waits on a branch."""
 
+import re
 import threading
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -30,6 +31,8 @@ from shardmill.storage.retries import retry
 _SMALL_SHARD = 4_000_000
 _BATCH_BYTES = 32_000_000
 _BATCH_FILES = 64
+# What git refuses among the characters that our tags may have, and the names by which it would read something else.
+_NO_GIT_TAG = re.compile(r"\.\.|//|/\.|\.lock(/|$)|[./]$|^refs/|^HEAD$")
 
 
 class BranchingDestination(Destination):
@@ -66,28 +69,41 @@ class BranchingDestination(Destination):
         found.pop(self.location.config or DEFAULT_CONFIG, None)
         return found
 
-    def check_tag_is_free(self, name: str, snapshot: str) -> None:
-        name = self.revision_name(name)
-        revision = self.storage.tags().get(name)
-        is_taken = revision and read_snapshot(self.storage.at(revision)).head.snapshot != snapshot
-        if is_taken or name in self.storage.branches():
+    def check_tag_is_free(self, current: Snapshot, name: str, snapshot: str) -> None:
+        revision, tags = self.revision_name(name), self.storage.tags()
+        if _NO_GIT_TAG.search(revision):
             raise SpecError(
-                f"{self.location}: the repo already has a tag or branch {name}, with other rows.",
+                f"{self.location}: git cannot have the tag {revision!r}. Nothing was tagged.",
+                "Choose a name such as v1.0 or paper/v1: no part between slashes may be empty, start with a dot or end "
+                "in .lock, and the name may not hold `..`, end in a dot, start with refs/ or be HEAD.",
+            )
+        if other := _clashing_tag(revision, [*tags, *map(self.revision_name, current.head.tags)]):
+            raise SpecError(
+                f"{self.location}: git cannot have the tag {revision} beside the tag {other}. Nothing was tagged.",
+                f"Choose a name such as {name.replace('/', '-') if len(revision) > len(other) else name + '-all'}, "
+                "or delete the other tag.",
+            )
+        if revision in self.storage.branches() or (revision in tags and self._snapshot_at(revision) != snapshot):
+            raise SpecError(
+                f"{self.location}: the repo already has a tag or branch {revision}, with other rows.",
                 "Delete that on the Hub, or choose another name.",
             )
 
     def show_tag(self, current: Snapshot, name: str) -> str | None:
+        revision = self.revision_name(name)
+        if _NO_GIT_TAG.search(revision) or _clashing_tag(revision, self.storage.tags()):
+            return None  # a head may hold such a tag, and shardmill still reads it from there
         later_steps = rewind(Log(current), current.head.tags[name]).later_steps
-        revision = later_steps[0].revision if later_steps else current.storage.revision
-        if not revision or not read_snapshot(self.storage.at(revision)).exists:  # it has been squashed
+        commit = later_steps[0].revision if later_steps else current.storage.revision
+        if not commit or not read_snapshot(self.storage.at(commit)).exists:  # it has been squashed
             return None
-        self.storage.create_tag(self.revision_name(name), revision)
-        return self.revision_name(name)
+        self.storage.create_tag(revision, commit)
+        return revision
 
     def hide_tag(self, name: str, snapshot: str) -> None:
-        revision = self.storage.tags().get(self.revision_name(name))
-        if revision and read_snapshot(self.storage.at(revision)).head.snapshot == snapshot:
-            self.storage.delete_tag(self.revision_name(name))
+        revision = self.revision_name(name)
+        if revision in self.storage.tags() and self._snapshot_at(revision) == snapshot:
+            self.storage.delete_tag(revision)
 
     def revision_name(self, tag: str) -> str:
         return f"{self.location.config}-{tag}" if self.location.config else tag
@@ -114,6 +130,15 @@ class BranchingDestination(Destination):
     def write_stand_in(self, base: Snapshot, commit: Commit) -> None:
         edit = Write(paths.commit(CommitId(commit.number, commit.name)), commit.dump())
         self.storage.commit([edit], "Mend the log", parent=base.version)
+
+    def _snapshot_at(self, revision: str) -> str:
+        return read_snapshot(self.storage.at(revision)).head.snapshot
+
+
+def _clashing_tag(name: str, others: Iterable[str]) -> str | None:
+    """Git keeps tags as files in folders, so it cannot have both `v1` and `v1/clean`."""
+    possible = (other for other in others if not _NO_GIT_TAG.search(other))
+    return next((other for other in possible if name.startswith(f"{other}/") or other.startswith(f"{name}/")), None)
 
 
 def configs_among(files: Iterable[str]) -> list[str]:

@@ -7,9 +7,11 @@ from collections.abc import Collection, Iterator
 from shardmill.errors import SpecError
 from shardmill.metadata import paths
 from shardmill.metadata.deletions import Deletion
+from shardmill.metadata.log_records import Commit
 from shardmill.repo.destination import Destination
 from shardmill.repo.erasing.finder import RowFinder
 from shardmill.repo.log import Log
+from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.stored_shards import list_folders
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.units import list_some
@@ -72,7 +74,7 @@ class RepoCopies(StoredCopies):
     def finish(self) -> None:
         for dataset in self._datasets:
             snapshot = dataset.current_snapshot()
-            for tag in snapshot.head.tags:
+            for tag in _tags_oldest_first(snapshot):
                 dataset.show_tag(snapshot, tag)
 
     def _expires(self, partition: str, manifest: str) -> bool:
@@ -118,6 +120,14 @@ def _remove_tags_into_history(dataset: Destination) -> None:
             delete_tag(Transaction({"purged": dataset}), tag)
         else:
             dataset.hide_tag(tag, tagged)
+
+
+def _tags_oldest_first(snapshot: Snapshot) -> list[str]:
+    """Of two tags that git cannot have side by side, the older one had the revision, and must get it again."""
+    steps = Log(snapshot).steps(skip_damage=True) if len(snapshot.head.tags) > 1 else ()
+    logged = [name for step in steps if isinstance(step, Commit) for name in step.tags]
+    newest_first = dict.fromkeys([*logged, *snapshot.head.tags])
+    return [name for name in reversed(newest_first) if name in snapshot.head.tags]
 
 
 def _replaced_shards(log: Log) -> Iterator[tuple[Storage, list[Entry]]]:
