@@ -27,6 +27,15 @@ def test_a_public_bucket_is_read_without_credentials(gcs, no_emulator):
         ids(gcs)
 
 
+def test_credentials_that_were_not_found_are_looked_for_again_after_a_refusal(gcs, no_emulator, monkeypatch):
+    gcs.server.anonymous = None
+    with pytest.raises(StoreError, match="no usable Google credentials"):
+        shardmill.push({"id": [1]}, gcs.location)
+    monkeypatch.setattr("google.auth.default", lambda **_: (credentials.Credentials("ya29.issued"), "project"))
+    shardmill.push({"id": [2]}, gcs.location)
+    assert gcs.globbed() == [2]
+
+
 def test_a_token_that_could_not_be_fetched_is_asked_for_again(gcs, no_emulator, monkeypatch):
     failures = [auth_errors.TransportError("the metadata server did not answer")]
 

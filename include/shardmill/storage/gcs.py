@@ -24,7 +24,7 @@ from shardmill.locations import Credentials, Location
 from shardmill.metadata import paths
 from shardmill.runtime.stopping import call_with_timeout
 from shardmill.storage.interface import Entry, RenamingStorage
-from shardmill.storage.retries import PreconditionError, is_transient, retry, server_wait, timeout
+from shardmill.storage.retries import PreconditionError, is_transient, refusal_text, retry, server_wait, timeout
 
 _UPLOAD_BUFFER = 16 << 20  # the client's default holds 100 MiB for each upload
 _FIELDS = "items(name,size,generation,updated,crc32c,contentEncoding),nextPageToken"
@@ -204,10 +204,11 @@ class GcsClient:
         self.location = location
         self._settings = json.dumps(credentials)
         self._payer = location.billing_project or os.environ.get("SHARDMILL_BILLING_PROJECT") or None
+        self._why_anonymous: str | None = None  # of the last request
 
     @property
     def bucket(self) -> storage.Bucket:
-        return self._connection.client.bucket(self.location.container, user_project=self._payer)
+        return self._client.bucket(self.location.container, user_project=self._payer)
 
     def call(self, what: str, request: Callable[[Options], T]) -> T:
         """As `call_once`, but transient errors are retried."""
@@ -233,9 +234,16 @@ class GcsClient:
         retry(attempt)
 
     @property
-    def _connection(self) -> _Connection:
+    def _client(self) -> storage.Client:
         with _creating:
-            return _connect(self._settings, os.environ.get("STORAGE_EMULATOR_HOST"), os.getpid())
+            client, self._why_anonymous = _connect(self._settings, os.environ.get("STORAGE_EMULATOR_HOST"), os.getpid())
+        return client
+
+    def _end_anonymity(self) -> str | None:
+        """After a refusal, return why no credentials were found, if none were, and have the next request look again."""
+        if self._why_anonymous:
+            _connect.cache_clear()
+        return self._why_anonymous
 
     @contextmanager
     def _starting_over(self, what: str) -> Iterator[None]:
@@ -261,12 +269,12 @@ class GcsClient:
             if error.retryable or isinstance(error.__cause__, auth_errors.TransportError):
                 raise TransientError(f"{where}: Google could not issue a token.") from None
             is_anonymous = isinstance(error, auth_errors.InvalidOperation)  # a 401 has made the client seek a token
-            reason = self._connection.why_anonymous if is_anonymous else None
+            reason = self._end_anonymity() if is_anonymous else None
             said = f"{where}: no usable Google credentials ({reason or error.args[0]})."
             raise StoreError(said, _CREDENTIALS_ADVICE) from None
 
     def _refusal(self, where: str, status: int, response: requests.Response | None) -> ShardmillError:
-        said = f"{where}: {status} {_reason(response)}"
+        said = refusal_text(where, status, _reason(response))
         is_piece = response is not None and "upload_id=" in response.url
         if status == 410 or "CRC32C" in said or (status == 404 and is_piece):
             return _UploadLostError(said)
@@ -280,13 +288,13 @@ class GcsClient:
             return StoreError(said, _BILLING_ADVICE)
         if status not in (401, 403):
             return StoreError(said)
-        if reason := self._connection.why_anonymous:
+        if reason := self._end_anonymity():
             return StoreError(f"{said} It found no usable Google credentials ({reason}).", _CREDENTIALS_ADVICE)
         return StoreError(said, f"These credentials need {', '.join(PERMISSIONS)}.")
 
 
 def _reason(response: Any) -> str:
     with suppress(ValueError, KeyError, TypeError, AttributeError, RuntimeError):
-        return str(response.json()["error"]["message"]).rstrip(".") + "."
+        return str(response.json()["error"]["message"])
     is_plain = response is not None and response.headers.get("Content-Type", "").startswith("text/")  # of a download
-    return f"{response.text[:300].rstrip('.') if is_plain else getattr(response, 'reason', 'error')}."
+    return response.text[:300] if is_plain else ""

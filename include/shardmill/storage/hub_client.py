@@ -22,7 +22,7 @@ from shardmill.errors import (
 )
 from shardmill.locations import Credentials, Location
 from shardmill.runtime.stopping import call_with_timeout
-from shardmill.storage.retries import PreconditionError, is_transient, retry, server_wait, timeout
+from shardmill.storage.retries import PreconditionError, is_transient, refusal_text, retry, server_wait, timeout
 
 T = TypeVar("T")
 try:
@@ -116,7 +116,7 @@ def _translation(error: BaseException, where: str) -> ShardmillError | None:
 
 
 def _refusal(where: str, status: int, reason: str, headers: Mapping[str, str]) -> ShardmillError:
-    said = f"{where}: {status} {reason.rstrip('.')}."
+    said = refusal_text(where, status, reason)
     if status == 404:
         return NotFoundError(said)
     if status == 409:

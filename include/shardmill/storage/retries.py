@@ -6,6 +6,8 @@ import random
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
+from http.client import responses
+from textwrap import shorten
 from typing import TypeVar
 
 from shardmill.errors import BusyError, ConflictError, SpecError, TransientError
@@ -18,6 +20,8 @@ _LONGEST_BACKOFF = 60
 _LONGEST_SERVER_WAIT = 3700  # the Hub's commit limit resets within the hour
 _LOST_RACES = 200  # each means that another writer got through, so many can be afforded
 _REFUSALS_OF_ONE_VERSION = 7  # they take some 15 s; a server may show a new version a little late
+_LONGEST_REASON = 200  # characters, in the line of a retry
+_JSON_OR_MARKUP = re.compile(r"""\[?\s*\{\s*["'}]|<[!?A-Za-z]""")
 
 
 class PreconditionError(ConflictError):
@@ -51,6 +55,14 @@ def _first_wait() -> float:
 
 def is_transient(status: int) -> bool:
     return status in (408, 429) or (status >= 500 and status != 501)
+
+
+def refusal_text(where: str, status: int, reason: str) -> str:
+    """Say on one line what a server has answered. Of an answer that may be retried, only a few plain words are kept."""
+    if is_transient(status) or status in (409, 412):
+        words = _JSON_OR_MARKUP.split(reason)[0].strip().partition("\n")[0]
+        reason = shorten(words, _LONGEST_REASON, placeholder="").rstrip(":,")
+    return f"{where}: {status} {' '.join(reason.split()).rstrip('.') or responses.get(status, 'error')}."
 
 
 def server_wait(headers: Mapping[str, str]) -> float | None:
