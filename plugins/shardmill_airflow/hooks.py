@@ -42,6 +42,19 @@ class GcsHook(BaseHook):
         self.connection_id = connection_id
 
 
+class S3Hook(BaseHook):
+    """A key for S3 or R2, as a type of connection that needs no Amazon provider, and leaves `aws` to that."""
+
+    conn_type = "shardmill_s3"
+    conn_name_attr = "connection_id"
+    default_conn_name = "shardmill_s3_default"
+    hook_name = "S3 or R2 (shardmill)"
+
+    def __init__(self, connection_id: str = default_conn_name) -> None:
+        super().__init__()
+        self.connection_id = connection_id
+
+
 def credentials(connection_id: str | None) -> Mapping[str, Any]:
     """Without a connection, each client finds its own."""
     if connection_id is None:
@@ -50,7 +63,7 @@ def credentials(connection_id: str | None) -> Mapping[str, Any]:
         connection = BaseHook.get_connection(connection_id)
     except AirflowNotFoundException:
         raise SpecError(f"Airflow has no connection {connection_id!r}. Add it under Admin > Connections.") from None
-    fields = {name: getattr(connection, name) for name in ("conn_type", "host", "login", "password")}
+    fields = {name: getattr(connection, name) for name in ("conn_type", "host", "port", "login", "password")}
     found = AirflowConnection(conn_id=connection_id, extra=connection.extra_dejson, **fields).credentials()
     if private_key := (found.get("key") or {}).get("private_key"):
         mask_secret(private_key)

@@ -29,5 +29,15 @@ def get_provider_info() -> dict[str, Any]:
                     "placeholders": {"host": "A path on the workers, in place of the key"},
                 },
             },
+            {
+                "connection-type": "shardmill_s3",
+                "hook-name": "S3 or R2 (shardmill)",
+                "hook-class-name": "shardmill_airflow.hooks.S3Hook",
+                "ui-field-behaviour": {
+                    "hidden-fields": ["schema", "port"],
+                    "relabeling": {"login": "Access key ID", "password": "Secret access key", "host": "Endpoint"},
+                    "placeholders": {"host": "Empty for AWS, or https://ACCOUNT.r2.cloudflarestorage.com"},
+                },
+            },
         ],
     }

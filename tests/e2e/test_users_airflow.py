@@ -236,7 +236,7 @@ def test_the_ui_warns_of_a_missing_upstream_and_makes_a_connection_to_gcs(airflo
         page.goto(f"{airflow.url}/connections")
         page.get_by_role("button", name="Add Connection").click()
         page.fill("input[name=connection_id]", "bucket")
-        page.get_by_role("dialog").get_by_role("combobox").fill("shardmill")
+        page.get_by_role("dialog").get_by_role("combobox").fill("Storage (shardmill)")
         page.get_by_role("option").first.click()
         page.get_by_label("Project").fill("my-project")
         page.get_by_label("Key file").fill("/keys/writer.json")

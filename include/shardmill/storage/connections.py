@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -51,6 +52,7 @@ class AirflowConnection:
     conn_id: str
     conn_type: str
     host: str | None = None
+    port: int | None = None
     login: str | None = None
     password: str | None = None
     extra: dict[str, Any] = field(default_factory=dict)
@@ -64,6 +66,7 @@ class AirflowConnection:
             conn_id,
             fields["conn_type"].replace("-", "_"),
             fields.get("host"),
+            fields.get("port"),
             fields.get("login"),
             fields.get("password"),
             dict(json.loads(extra) if isinstance(extra, str) else extra),
@@ -78,14 +81,25 @@ class AirflowConnection:
             case "google_cloud_platform":
                 return self._google()
             case "aws":
-                return self._aws()
-        raise self._error(f"is {self.conn_type}; expected huggingface, shardmill_gcs, google_cloud_platform or aws.")
+                return self._aws({"host": self.host, **self.extra})
+            case "shardmill_s3":
+                return self._aws({**self.extra, "endpoint_url": self._server or self.extra.get("endpoint_url")})
+        raise self._error(
+            f"is {self.conn_type}; expected huggingface, shardmill_gcs, google_cloud_platform, shardmill_s3 or aws."
+        )
+
+    @property
+    def _server(self) -> str | None:
+        """The host as a URL. Airflow moves the port of a connection's URI into a field of its own."""
+        if not self.host:
+            return None
+        url = (self.host if "://" in self.host else f"https://{self.host}").rstrip("/")
+        return f"{url}:{self.port}" if self.port and re.fullmatch(r"\w+://[^:/]+", url) else url
 
     def _hub(self) -> Credentials:
         if not self.password:
             raise self._error("has no token.")
-        host = self.host and (self.host if "://" in self.host else f"https://{self.host}")
-        return {"token": self.password, "endpoint": host.rstrip("/") if host else None}
+        return {"token": self.password, "endpoint": self._server}
 
     def _google(self) -> Credentials:
         """Read directly: the Google provider would add over a hundred packages."""
@@ -94,9 +108,9 @@ class AirflowConnection:
             raise self._error(f"sets {unsupported[0]}, which shardmill does not support. Use key_path or keyfile_dict.")
         return self._service_account(extra.get("project"), extra.get("key_path"), extra.get("keyfile_dict"))
 
-    def _aws(self) -> Credentials:
+    def _aws(self, fields: dict[str, Any]) -> Credentials:
         """Any other field could choose an identity or a server, as `role_arn` and `service_config` do."""
-        given = {key: value for key, value in {"host": self.host, **self.extra}.items() if value not in (None, "", {})}
+        given = {key: value for key, value in fields.items() if value not in (None, "", {})}
         if unsupported := [key for key in given if key not in _AWS_FIELDS]:
             raise self._error(
                 f"sets {unsupported[0]}, which shardmill does not support. Use login and password, or profile_name; "
