@@ -32,7 +32,7 @@ class Scheme:
     )
     shards_a_commit: int | None = None  # past which the one commit that publishes a partition may time out
     largest_shard: int | None = None  # in bytes, as `shard_size` counts them
-    takes_endpoint: bool = False  # many servers have its API
+    takes_endpoint: bool = False  # and a region: many servers have its API
     credential: str | None = None  # a key that the credentials from its kind of connection always have
     link_label: str | None = None  # of the button that leads to a publish, in Airflow
 
@@ -103,6 +103,7 @@ class Location:
     revision: str | None = None
     billing_project: str | None = field(default=None, compare=False)  # pays for the requests, if a spec names one
     endpoint: str | None = field(default=None, compare=False)  # the server's URL, if a spec names one
+    region: str | None = field(default=None, compare=False)  # for which requests are signed, if a spec names one
 
     @classmethod
     def parse(cls, given: PathOrUrl) -> Self:

@@ -46,7 +46,7 @@ def requests_to(place, route, matching=""):
 def test_only_its_storage_scheme_and_connection_name_s3():
     sources = [path for folder in ("include", "plugins", "dags") for path in (ROOT / folder).rglob("*.py")]
     naming = {path.name for path in sources if re.search(r"(?i)\b(s3|aws|boto3)\b", path.read_text())}
-    assert naming == {"s3.py", "locations.py", "connections.py"}
+    assert naming == {"s3.py", "s3_client.py", "locations.py", "connections.py", "provider.py", "hooks.py"}
 
 
 def test_without_boto3_the_extra_is_named():
@@ -63,6 +63,9 @@ def test_without_boto3_the_extra_is_named():
         ({"url": "s3://b/d", "endpoint": "127.0.0.1:9000"}, {}, "expected a server's URL"),
         ({"url": "s3://b/d", "endpoint": f"{NOWHERE}/b"}, {}, "without the bucket"),
         ({"url": "gs://b/d", "endpoint": NOWHERE}, {}, "gs://bucket/prefix has none"),
+        ({"url": "gs://b/d", "region": "auto"}, {}, "region: gs://bucket/prefix has none"),
+        ({"url": "s3://b/d", "region": ""}, {}, "region: found ''; expected a region's name"),
+        ({"url": "s3://b--usw2-az1--x-s3/d"}, {}, "b--usw2-az1--x-s3 is a directory bucket.*general purpose"),
     ],
 )
 def test_a_spec_that_cannot_work_is_refused_before_any_request(project, destination, keys, message):
@@ -77,6 +80,7 @@ def test_a_spec_that_cannot_work_is_refused_before_any_request(project, destinat
         ({"conn_type": "aws", "extra": {"service_config": {"s3": {"endpoint_url": NOWHERE}}}}, "sets service_config"),
         ({"conn_type": "aws", "extra": {"verify": False}}, "sets verify"),
         ({"conn_type": "aws", "host": "127.0.0.1"}, "sets host.*as endpoint_url"),
+        ({"conn_type": "shardmill_s3", "extra": {"role_arn": "arn:aws:iam::1:role/r"}}, "sets role_arn"),
         ({"conn_type": "aws", "login": KEY}, "only half of a key"),
         ({"conn_type": "aws", "extra": {"profile_name": "nobody"}}, "nobody.* could not be found"),
         ({"conn_type": "huggingface", "password": "hf_x"}, "is for another kind of store than s3://b/d"),
@@ -212,6 +216,13 @@ def test_a_connection_as_a_uri_gives_the_key_and_the_endpoint(s3, project, monke
     assert s3.globbed() == [1]
 
 
+def test_the_plan_refuses_an_identity_that_may_write_but_not_copy(s3, project):
+    s3.server.fail_always("copy", 403)
+    with pytest.raises(ShardmillError, match="copying .*403.*kms:Decrypt.*s3:PutObjectTagging"):
+        project.spec(s3).run("p", [1])
+    assert (project.calls(), s3.files()) == ([], {})
+
+
 @pytest.mark.parametrize("condition", ["If-None-Match", "If-Match"])
 def test_the_plan_refuses_a_server_that_ignores_a_condition(s3, project, condition):
     accepted = Reply(200, b"", {"ETag": '"0"'})
@@ -230,8 +241,9 @@ def test_the_plan_refuses_a_server_that_ignores_a_condition(s3, project, conditi
         ("upload", "head.json", DROP, True),
         ("upload", r"\.held", 409, False),
         ("upload", r"\.held", 503, False),
-        ("copy", "", 200, False),
-        ("copy", "", DROP, True),
+        ("copy", "partial", 200, False),
+        ("copy", r"\.parquet", 200, False),
+        ("copy", r"\.parquet", DROP, True),
         ("delete", r"\.parquet", 503, False),
         ("delete", r"\.held", DROP, True),
         ("list|stat|download", "", 503, False),
@@ -298,7 +310,7 @@ def test_shards_whose_etags_say_nothing_of_their_content_are_moved_and_verified(
 
 def test_a_copy_that_is_acknowledged_but_wrong_never_costs_the_original(s3):
     def spoil(request, reply):
-        if request.route == "copy":
+        if request.route == "copy" and "partial" not in request.target:
             s3.put(request.target.partition(s3.prefix)[2].replace("%3D", "="), b"half")
 
     s3.server.edit_reply = spoil
@@ -325,7 +337,13 @@ for turn in range(2):
 
 @pytest.mark.parametrize(
     ("route", "matching"),
-    [("upload", "head.json"), ("copy", ""), ("delete", r"\.parquet"), ("copy", r"\.parquet"), ("delete", r"\.held")],
+    [
+        ("upload", "head.json"),
+        ("copy", r"\.held"),
+        ("delete", r"\.parquet"),
+        ("copy", r"\.parquet"),
+        ("delete", r"\.held"),
+    ],
 )
 def test_a_push_that_is_killed_in_its_commit_is_finished_by_the_next_and_can_be_undone(s3, route, matching):
     first = replace(s3, 1).snapshot

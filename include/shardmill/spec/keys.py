@@ -278,6 +278,7 @@ class DestinationSettings(Section):
     private: Flag | None = None  # unless it is written out, a new repo is private
     billing_project: str | None = None
     endpoint: str | None = None
+    region: str | None = None
 
     @field_validator("url")
     @classmethod
@@ -288,23 +289,24 @@ class DestinationSettings(Section):
             raise ValueError(f"found {url!r}; allowed: {allowed_locations()}, which may end in /CONFIG") from None
         return url.rstrip("/") or url
 
-    @field_validator("endpoint")
+    @field_validator("endpoint", "region")
     @classmethod
-    def _names_a_server(cls, endpoint: str | None, info: ValidationInfo) -> str | None:
-        if endpoint is None or "url" not in info.data:
-            return endpoint
+    def _names_a_server(cls, value: str | None, info: ValidationInfo) -> str | None:
+        if value is None or "url" not in info.data:
+            return value
         scheme = Location.parse(info.data["url"]).scheme
         if not scheme.takes_endpoint:
             raise ValueError(f"{scheme.example} has none")
-        if not re.fullmatch(r"https?://[^/\s]+/?", endpoint):
-            raise ValueError(
-                f"found {endpoint!r}; expected a server's URL without the bucket, such as https://host:9000"
-            )
-        return endpoint
+        if info.field_name == "endpoint" and not re.fullmatch(r"https?://[^/\s]+/?", value):
+            raise ValueError(f"found {value!r}; expected a server's URL without the bucket, such as https://host:9000")
+        if info.field_name == "region" and not re.fullmatch(r"[A-Za-z0-9]+(-[A-Za-z0-9]+)*", value):
+            raise ValueError(f"found {value!r}; expected a region's name, such as eu-west-1 or auto")
+        return value
 
     @property
     def location(self) -> Location:
-        return replace(Location.of_dataset(self.url), billing_project=self.billing_project, endpoint=self.endpoint)
+        location = Location.of_dataset(self.url)
+        return replace(location, billing_project=self.billing_project, endpoint=self.endpoint, region=self.region)
 
     @property
     def kind(self) -> str:

@@ -3,62 +3,26 @@
 import base64
 import gzip
 import hashlib
-import json
-import os
-import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from email.utils import parsedate_to_datetime
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import google_crc32c
 
-from shardmill.errors import (
-    CheckError,
-    ConflictError,
-    NotFoundError,
-    ShardmillError,
-    SpecError,
-    StoreError,
-    TransientError,
-    disk_errors,
-)
+from shardmill.errors import CheckError, ConflictError, NotFoundError, SpecError, StoreError, disk_errors
 from shardmill.locations import Credentials, Location
 from shardmill.metadata import paths
-from shardmill.runtime.stopping import call_with_timeout
 from shardmill.storage.interface import CopyingStorage, Entry
-from shardmill.storage.retries import PreconditionError, is_transient, retry, server_wait, timeout
-
-try:
-    import boto3
-    import botocore.config
-    import botocore.parsers
-    import urllib3
-    from botocore import exceptions as boto_errors
-except ImportError:
-    raise SpecError("s3:// needs boto3. Install the extra: shardmill[s3].") from None
-
-T = TypeVar("T")
-Response = dict[str, Any]
+from shardmill.storage.retries import PreconditionError, retry
+from shardmill.storage.s3_client import Response, S3Client
 
 _BLOCK = 1 << 20
-_BROKEN = (
-    boto_errors.ConnectionError,
-    boto_errors.HTTPClientError,
-    boto_errors.IncompleteReadError,
-    boto_errors.CredentialRetrievalError,
-    botocore.parsers.ResponseParserError,
-    urllib3.exceptions.HTTPError,
-)
-_HARMED_ON_THE_WAY = ("BadDigest", "IncompleteBody", "RequestTimeout", "XAmzContentSHA256Mismatch")
-_CREDENTIALS_ADVICE = "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or name an Airflow connection."
-_PERMISSIONS_ADVICE = "Reading needs s3:GetObject and s3:ListBucket, and writing also s3:PutObject and s3:DeleteObject."
-_ENDPOINT_ADVICE = "For another server than AWS, set AWS_ENDPOINT_URL or the destination's `endpoint`."
-_creating = threading.Lock()
+_DIRECTORY_BUCKET = ("--x-s3", "--xa-s3")  # how its name ends, and that of its access point
 
 
 class S3Storage(CopyingStorage):
@@ -67,6 +31,12 @@ class S3Storage(CopyingStorage):
     keeps_deleted_files = "earlier versions of objects, if the bucket keeps them, and its replicas"
 
     def __init__(self, location: Location, credentials: Credentials) -> None:
+        if location.container.endswith(_DIRECTORY_BUCKET):
+            raise SpecError(
+                f"{location}: {location.container} is a directory bucket (S3 Express), which takes no MD5 to check a "
+                "file by.",
+                "Use a general purpose bucket. `aws s3 cp --recursive` copies files between the two.",
+            )
         self.location = location
         self._client = S3Client(location, credentials)
         self._prefix = f"{location.path}/" if location.path else ""
@@ -119,9 +89,9 @@ class S3Storage(CopyingStorage):
         return replace(entry, crc32c=self._checksums[version]) if version else None
 
     def prepare(self, private: bool) -> None:
-        """Commits rest on conditional writes, and some servers take the conditions without checking them."""
+        """Try what a commit will need: conditional writes, whose conditions some servers ignore, and a copy."""
         self.entries(paths.PARTIAL)  # fails if there is no such bucket, which a write makes some servers create
-        probe = paths.new_partial()
+        probe, copied = paths.new_partial(), paths.new_partial()
         self.write(probe, b"{}")
         try:
             for condition, stale in (("If-None-Match", None), ("If-Match", _Sums.of([b"other"]).md5)):
@@ -132,6 +102,8 @@ class S3Storage(CopyingStorage):
                         "each other's commits. Nothing was sent.",
                         "Upgrade the server, or publish elsewhere.",
                     )
+            self.copy(probe, copied)  # which takes more rights than a write, such as kms:Decrypt
+            self.delete(copied)
         finally:
             self.delete(probe)
 
@@ -253,83 +225,3 @@ def _clock_offset(response: Response) -> float:
     """How far this machine's clock is ahead of the server's. With that added, a file's age is right on any machine."""
     date = response["ResponseMetadata"]["HTTPHeaders"].get("date")
     return time.time() - parsedate_to_datetime(date).timestamp() if date else 0
-
-
-@lru_cache(maxsize=16)
-def _connect(settings: str, environment: tuple[object, ...], seconds: float, process: int) -> Any:
-    """One client for each identity and process: connections must not cross a fork."""
-    given = json.loads(settings)
-    endpoint = given.pop("endpoint_url")
-    session = boto3.Session(**given)
-    config = botocore.config.Config(
-        signature_version="s3v4" if session.get_credentials() else botocore.UNSIGNED,  # a public bucket needs none
-        retries={"total_max_attempts": 1},  # our own retries are logged, and honour waits
-        request_checksum_calculation="when_required",  # not every server takes the client's own checksums
-        response_checksum_validation="when_required",
-        connect_timeout=seconds,
-        read_timeout=seconds,
-        max_pool_connections=64,
-    )
-    return session.client("s3", endpoint_url=endpoint, config=config)
-
-
-class S3Client:
-    def __init__(self, location: Location, credentials: Credentials) -> None:
-        self.location = location
-        own = credentials if "endpoint_url" in credentials else {}  # a source's connection may be for another store
-        self._settings = json.dumps({**own, "endpoint_url": location.endpoint or own.get("endpoint_url")})
-
-    def call(self, what: str, request: Callable[[Any], T]) -> T:
-        """As `call_once`, but transient errors are retried."""
-
-        def attempt() -> T:
-            try:
-                return self.call_once(what, request)
-            except ConflictError as error:  # a 409 without a condition: another request had the key at that instant
-                raise TransientError(str(error)) from None
-
-        return retry(attempt)
-
-    def call_once(self, what: str, request: Callable[[Any], T]) -> T:
-        where = f"{self.location}: {what}"
-        try:
-            return call_with_timeout(partial(request, self._connection))
-        except boto_errors.ClientError as error:
-            raise self._refusal(where, error.response) from None
-        except _BROKEN as error:
-            raise TransientError(f"{where}: the connection failed ({type(error).__name__}).") from None
-        except boto_errors.BotoCoreError as error:  # such as a profile that does not exist
-            raise StoreError(f"{where}: {' '.join(str(error).split()).rstrip('.')}.") from None
-
-    @property
-    def _connection(self) -> Any:
-        environment = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
-        with _creating:
-            try:
-                return _connect(self._settings, environment, timeout(), os.getpid())
-            except ValueError as error:
-                raise SpecError(f"{self.location}: {error}. An endpoint is a URL such as https://host:9000.") from None
-
-    def _refusal(self, where: str, response: Response) -> ShardmillError:
-        status, error = response["ResponseMetadata"]["HTTPStatusCode"], response.get("Error", {})
-        code = error.get("Code")
-        said = f"{where}: {status} {(error.get('Message') or code or 'error').rstrip('.')}."
-        connection = self._connection.meta
-        endpoint_advice = [_ENDPOINT_ADVICE] if connection.endpoint_url.endswith(".amazonaws.com") else []
-        if code == "NoSuchBucket":
-            finding = f"{self.location}: the bucket {self.location.container} does not exist."
-            return StoreError(finding, " ".join(["Create it first.", *endpoint_advice]))
-        if status == 404:
-            return NotFoundError(said)
-        if status == 412:
-            return PreconditionError(said)
-        if status == 409:
-            return ConflictError(said)
-        if is_transient(status) or code in _HARMED_ON_THE_WAY:  # the client makes a 500 of an error inside a 200
-            headers = {name.title(): value for name, value in response["ResponseMetadata"]["HTTPHeaders"].items()}
-            return TransientError(said, server_wait(headers))
-        if status not in (401, 403):
-            return StoreError(said)
-        if connection.config.signature_version is botocore.UNSIGNED:
-            return StoreError(f"{said} It found no AWS credentials.", " ".join([_CREDENTIALS_ADVICE, *endpoint_advice]))
-        return StoreError(said, " ".join([_PERMISSIONS_ADVICE, *endpoint_advice]))
