@@ -76,9 +76,40 @@ def test_a_specs_text_stays_text(project, folder):
 
 
 def test_a_licence_that_the_hub_does_not_know_is_refused_before_any_work(project, hub):
-    with pytest.raises(SpecError, match="would refuse the spec's `card`.*must be one of"):
+    with pytest.raises(SpecError, match="would refuse the dataset card.*must be one of"):
         project.spec(hub, card={"license": "CC BY"}).run("a", [1])
     assert project.calls() == []
+
+
+def test_a_key_of_the_repos_own_card_that_the_hub_refuses_stops_a_push_before_any_upload(hub):
+    hub.put("README.md", b"---\nlicense: withdrawn\n---\n")
+    with pytest.raises(SpecError, match="would refuse the dataset card.*must be one of.*README.md"):
+        shardmill.push({"id": [1]}, hub.location)
+    assert (hub.repo.lfs, list(hub.repo.branches)) == ({}, ["main"])
+
+
+@pytest.mark.parametrize("config", ["", "/text"])
+def test_the_card_that_the_plan_checks_has_the_keys_that_the_commit_writes(project, hub, monkeypatch, config):
+    def without_values(keys):
+        (config,), (info,) = keys["configs"], keys["dataset_info"]
+        files = {entry["split"]: entry for entry in config["data_files"]}
+        config = config | {"description": bool(config["description"]), "data_files": files}
+        return keys | {"configs": config, "dataset_info": list(info)}
+
+    def note_cards(request):
+        if request.route == "validate_yaml":
+            checked.append(parse_card(request.json()["content"].encode(), "")[0])
+        return admitted(request)
+
+    checked, admitted = [], hub.server.admitted
+    monkeypatch.setattr(hub.server, "admitted", note_cards)
+    hub.put("README.md", b"---\nlanguage: [en]\n---\n")
+    project.spec(destinations={"to": hub.location + config}, card=CARD, splits={"train": 0.5, "test": 0.5})
+    project.run("a", {"id": list(range(20)), "text": ["words"] * 20})
+    committed = card_of(hub)[0]
+    assert without_values(checked[0]) == without_values(committed)
+    project.planned("b")
+    assert checked[-1] == committed
 
 
 def test_datasets_gives_a_folders_rows_as_they_are_now_though_its_cache_is_warm(folder, tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
 import yaml
 from pydantic import ValidationError
 
@@ -207,6 +208,15 @@ def render_card(
     return parsed.rewrite(_with_entries(keys, _our_entries(head, parsed), parsed.marks), before + section + after)
 
 
+def planned_card(head: Head, card: bytes | None, where: Location, about: About | None, splits: Iterable[str]) -> bytes:
+    """Return the front matter that a run's commit will write. Columns that are not yet known have a stand-in."""
+    parsed = _ParsedCard.parse(card, where)
+    keys = _with_about(parsed, about)[0] if about else parsed.keys
+    schema = head.arrow_schema if head.splits else pa.schema({"id": pa.int64()})
+    entries = _entries(parsed.marks.config, dict.fromkeys([*head.splits, *splits]), schema, head.snapshot)
+    return parsed.rewrite(_with_entries(keys, entries, parsed.marks), "")
+
+
 def without_configs(card: bytes, where: Location) -> bytes:
     """Return a repo's card as one dataset's copy needs it: without what is said of the configs in folders."""
     parsed = _ParsedCard.parse(card, where)
@@ -220,19 +230,24 @@ def _our_entries(head: Head, card: _ParsedCard) -> dict[str, dict[str, Any]]:
     """Return our config's entry under each of our keys. A dataset without rows has none."""
     if not head.splits:
         return {}
-    data = paths.DATA if card.marks.config == DEFAULT_CONFIG else f"{card.marks.config}/{paths.DATA}"
-    files = [{"split": split, "path": f"{data}/{split}/partition=*/*.parquet"} for split in head.splits]
-    config: dict[str, Any] = {"data_files": files}
     # `datasets` keys its cache of a folder by these entries, and not by the files, so they must change with the rows.
     # A card of these very rows that does without the description is not stale, and gets one when they change.
     has_description = any(
         "description" in entry for entry in card_entries(card.keys, "configs") if card.marks.owns(entry)
     )
-    if has_description or f"Snapshot `{head.snapshot}`" not in card.prose:
-        config["description"] = f"Snapshot {head.snapshot}"
+    is_described = has_description or f"Snapshot `{head.snapshot}`" not in card.prose
+    return _entries(card.marks.config, head.splits, head.arrow_schema, head.snapshot if is_described else None)
+
+
+def _entries(name: str, splits: Iterable[str], schema: pa.Schema, snapshot: str | None) -> dict[str, dict[str, Any]]:
+    data = paths.DATA if name == DEFAULT_CONFIG else f"{name}/{paths.DATA}"
+    files = [{"split": split, "path": f"{data}/{split}/partition=*/*.parquet"} for split in splits]
+    config: dict[str, Any] = {"data_files": files}
+    if snapshot:
+        config["description"] = f"Snapshot {snapshot}"
     # Row counts stay out of the YAML: `datasets` refuses to load a subset of the files, or a folder in mid-publish,
     # when they differ.
-    return {"configs": config, "dataset_info": {"features": card_features(head.arrow_schema)}}
+    return {"configs": config, "dataset_info": {"features": card_features(schema)}}
 
 
 def _with_entries(keys: dict[str, Any], ours: dict[str, dict[str, Any]], marks: _Marks) -> dict[str, Any]:

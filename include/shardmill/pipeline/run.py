@@ -12,8 +12,6 @@ from cryptography.fernet import Fernet
 from shardmill.arrow import schemas
 from shardmill.errors import DamagedError, NotFoundError
 from shardmill.locations import Connect
-from shardmill.metadata.card import render_card
-from shardmill.metadata.head import EMPTY
 from shardmill.metadata.manifest import Receipt
 from shardmill.metadata.paths import Note, is_named_like_the_folders
 from shardmill.metadata.records import Record
@@ -193,9 +191,8 @@ def _begin(
 ) -> tuple[Run, Note]:
     if job.settings.tokens:
         load_counter(job.settings.tokens.tokenizer)  # fails now if it cannot be had
-    if job.about:
-        for location, destination in claimed.destinations.items():
-            destination.storage.check_card(render_card(EMPTY, None, location, job.about))
+    for name, destination in claimed.destinations.items():
+        destination.check_card(claimed.snapshots[name], job.about, job.contents or job.settings.splits)
     for snapshot in () if job.is_trial else claimed.snapshots.values():
         check_plan(snapshot, claimed.primary, job.partition, job.origin, job.contents, job.replace, job.spec_file)
     run_name = job.run_name(attempt)

@@ -3,7 +3,7 @@
 import re
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardmill.errors import NotFoundError, RepoMissingError, StoreError
@@ -96,6 +96,9 @@ class Destination(ABC):
     def other_configs(self) -> dict[str, "Destination | None"]:
         """Return, by name, the datasets that share its history. None stands for one that shardmill did not write."""
         return {}
+
+    def check_card(self, current: Snapshot, about: About | None, splits: Iterable[str]) -> None:  # noqa: B027
+        """Fail now if the storage would refuse the card of a commit that has these splits."""
 
     def revision_name(self, tag: str) -> str:
         """Return the name under which `show_tag` shows a tag."""

@@ -139,7 +139,10 @@ class HubStorage(BranchingStorage):
                 self.client.send("POST", f"{self.client.api.endpoint}/api/validate-yaml", json=asked)
             except BadRequestError as error:
                 reasons = " ".join(found["message"] for found in error.response.json().get("errors", ()))
-                raise SpecError(f"{self.location} would refuse the spec's `card`: {reasons}") from None
+                raise SpecError(
+                    f"{self.location} would refuse the dataset card: {reasons.rstrip('.')}. Nothing was sent.",
+                    "Correct that key where it comes from: the spec's `card`, or the repo's README.md.",
+                ) from None
 
         self.client.call("checking the card", request)
 

@@ -67,9 +67,6 @@ class Storage(ABC):
         """Whether anyone may read the location, as far as the storage tells."""
         return False
 
-    def check_card(self, card: bytes) -> None:  # noqa: B027
-        """Fail now if the storage would refuse this dataset card."""
-
     def check_paths(self, samples: Sequence[str]) -> None:  # noqa: B027
         """Fail now if the storage would silently leave out a file that is written to one of these paths."""
 
@@ -210,6 +207,9 @@ class BranchingStorage(Storage):
     family = "branches"
     why_files_expire = "the repo's history was squashed"
     files_a_commit = 100  # as the Hub advises
+
+    def check_card(self, card: bytes) -> None:
+        """Fail now if the storage would refuse this dataset card."""
 
     @abstractmethod
     def upload(self, files: Mapping[str, Path | bytes]) -> list[Uploaded]:

@@ -11,7 +11,7 @@ from time import monotonic
 from shardmill.errors import ConflictError, NotFoundError, RepoMissingError, SpecError
 from shardmill.locations import DEFAULT_CONFIG, Location
 from shardmill.metadata import paths
-from shardmill.metadata.card import card_entries, parse_card, render_card
+from shardmill.metadata.card import About, card_entries, parse_card, planned_card, render_card
 from shardmill.metadata.log_records import Commit
 from shardmill.metadata.manifest import Receipt, Shard
 from shardmill.metadata.paths import CommitId, Note
@@ -68,6 +68,10 @@ class BranchingDestination(Destination):
             found[DEFAULT_CONFIG] = BranchingDestination(self.storage.root(), None)
         found.pop(self.location.config or DEFAULT_CONFIG, None)
         return found
+
+    def check_card(self, current: Snapshot, about: About | None, splits: Iterable[str]) -> None:
+        card = current.storage.read_if_there(paths.CARD)
+        self.storage.check_card(planned_card(current.head, card, self.location, about, splits))
 
     def check_tag_is_free(self, current: Snapshot, name: str, snapshot: str) -> None:
         revision, tags = self.revision_name(name), self.storage.tags()
