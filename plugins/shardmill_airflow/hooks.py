@@ -11,17 +11,23 @@ from shardmill.errors import SpecError
 from shardmill.storage.connections import AirflowConnection
 
 
-class HuggingFaceHook(BaseHook):
+class _Hook(BaseHook):
+    """Airflow wants a class for each type of connection."""
+
+    conn_name_attr = "connection_id"
+    default_conn_name: str
+
+    def __init__(self, connection_id: str | None = None) -> None:
+        super().__init__()
+        self.connection_id = connection_id or self.default_conn_name
+
+
+class HuggingFaceHook(_Hook):
     """A token for the Hub, and optionally another endpoint."""
 
     conn_type = "huggingface"
-    conn_name_attr = "connection_id"
     default_conn_name = "huggingface_default"
     hook_name = "Hugging Face"
-
-    def __init__(self, connection_id: str = default_conn_name) -> None:
-        super().__init__()
-        self.connection_id = connection_id
 
     def get_conn(self) -> Any:
         from huggingface_hub import HfApi
@@ -29,30 +35,20 @@ class HuggingFaceHook(BaseHook):
         return HfApi(**credentials(self.connection_id))
 
 
-class GcsHook(BaseHook):
+class GcsHook(_Hook):
     """A service account for GCS, as a type of connection that needs no Google provider."""
 
     conn_type = "shardmill_gcs"
-    conn_name_attr = "connection_id"
     default_conn_name = "shardmill_gcs_default"
     hook_name = "Google Cloud Storage (shardmill)"
 
-    def __init__(self, connection_id: str = default_conn_name) -> None:
-        super().__init__()
-        self.connection_id = connection_id
 
-
-class S3Hook(BaseHook):
+class S3Hook(_Hook):
     """A key for S3 or R2, as a type of connection that needs no Amazon provider, and leaves `aws` to that."""
 
     conn_type = "shardmill_s3"
-    conn_name_attr = "connection_id"
     default_conn_name = "shardmill_s3_default"
     hook_name = "S3 or R2 (shardmill)"
-
-    def __init__(self, connection_id: str = default_conn_name) -> None:
-        super().__init__()
-        self.connection_id = connection_id
 
 
 def credentials(connection_id: str | None) -> Mapping[str, Any]:
