@@ -111,7 +111,7 @@ def list_inputs(
         contents = contents_of(found, options.exclude)
         chosen = _data_files(found, contents, pattern, options)
         if not chosen and not (may_be_empty and found.has_folder):
-            raise SpecError(f"{pattern} matches no data files.", _GLOB_ADVICE if found.kind == "glob" else "")
+            raise SpecError(f"{pattern} matches no data files.", _GLOB_ADVICE if pattern.endswith("*") else "")
         own: dict[tuple[str, str | None], FoundFile] = {}
         for file, identity in zip(chosen, _identities(found, chosen), strict=True):
             own.setdefault((identity, file.split), file)
