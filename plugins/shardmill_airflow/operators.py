@@ -177,7 +177,7 @@ class PlanOperator(RequestReader):
 
         spec = self.spec()
         partition, request = self.request(spec, context)
-        self._failing = next(iter(spec.destinations.values())).location, partition
+        self._failing = spec.primary.location, partition
         if request.params:
             overrides = json.dumps(request.params, ensure_ascii=False)
             self.log.info("This run overrides the spec's params with %s", overrides)

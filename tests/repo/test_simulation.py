@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from shardmill.pipeline.publication import Publication
-from shardmill.repo import commit, guards, head_file, replication
+from shardmill.repo import commit, head_file, removals, replication
 from shardmill.repo.backends import timed_deleter
 from shardmill.repo.backends.conditional_deleter import ConditionalDeleter
 from shardmill.repo.backends.timed_deleter import TimedDeleter
@@ -65,7 +65,7 @@ def a_drop_passes_over_a_replica_that_lacks_the_partition(monkeypatch):
 
 
 def nothing_guards_removals(monkeypatch):
-    monkeypatch.setattr(guards, "check_removals", lambda *_: None)
+    monkeypatch.setattr(removals, "_at_stake", lambda *_: ())
 
 
 def a_night_trusts_its_plan(monkeypatch):

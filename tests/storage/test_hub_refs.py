@@ -8,7 +8,7 @@ import shardmill
 from shardmill import Repository
 from shardmill.errors import NotFoundError, SpecError
 from shardmill.locations import Location
-from shardmill.repo.change import Proposal
+from shardmill.repo.proposal import Proposal, SetTag
 from shardmill.repo.transaction import Transaction
 from tests.support.authors import GONE, everything_at, rows, stored, without
 from tests.support.places import parquet_bytes
@@ -24,7 +24,7 @@ def ids_at(location, **options):
 def tag_in_the_head_alone(hub, name):
     """What a `tag` left behind that committed first and was then refused by the Hub."""
     transaction = Transaction({"hub": opened(hub.location)})
-    transaction.commit_each(lambda base: Proposal("tag", tags={name: base.head.snapshot}))
+    transaction.commit_each(lambda base: Proposal("tag", [SetTag(name, base.head.snapshot)]))
 
 
 def test_a_name_that_git_cannot_have_is_refused_before_any_destination_is_tagged(folder, hub):

@@ -75,7 +75,7 @@ def run(
         return complete(begin(job, claim(job.settings, connect), worker, progress), processes)
     except ShardmillError as error:
         if limit is None:
-            remember_failure(next(iter(loaded.destinations.values())).location, partition, error)
+            remember_failure(loaded.primary.location, partition, error)
         raise
 
 

@@ -8,8 +8,10 @@ from shardmill.metadata.manifest import Manifest, Origin, Part
 from shardmill.pipeline.drop_folder import lists_in
 from shardmill.pipeline.pushed_inputs import PushedInputs
 from shardmill.pipeline.run import Run
-from shardmill.repo.change import Change, Wanted
+from shardmill.repo.change import Change
+from shardmill.repo.guards import InputsHeldOnce, requirements_of_new_rows
 from shardmill.repo.input_index import InputIndex
+from shardmill.repo.proposal import DescribeOnCard, StoreInputs, Wanted
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import list_some
 
@@ -25,11 +27,14 @@ class Publication(Change):
         self._staging = run.primary_staging
         self._splits = set(made.splits)  # those too whose rows have all been left out
         self._made = made.without_empty_splits()
-        self.allow_new_columns = run.plan.settings.allow_new_columns
-        self.about = run.plan.about
-        self.is_request = run.plan.replace
-        self.origin = run.plan.origin
-        self.input_lists = list(run.plan.input_lists.values())
+        plan = run.plan
+        self.updates = [
+            *map(StoreInputs, plan.input_lists.values()),
+            *([DescribeOnCard(plan.about)] if plan.about else []),
+        ]
+        self.requirements = requirements_of_new_rows(plan.origin, plan.settings.allow_new_columns, plan.replace)
+        if plan.spec or not plan.force:  # a forced push adds its rows whatever is there
+            self.requirements = [*self.requirements, InputsHeldOnce()]
 
     def spec_of(self, partition: str) -> str | None:
         return self._plan.spec
@@ -79,7 +84,9 @@ class Publication(Change):
         if seen is None:
             return
         newer = {path.split("/")[-2] for path in lists_in(primary.head) - seen} - {self._partition}
-        keys = {key for inputs in self.input_lists for one in inputs.ids() for key in one} if newer else ()
+        keys = (
+            {key for inputs in self._plan.input_lists.values() for one in inputs.ids() for key in one} if newer else ()
+        )
         if taken := InputIndex().find(primary, sorted(newer), keys):
             raise CheckError(
                 f"{primary.location}: partition {taken[0].partition} has taken some of this run's inputs since it was "
@@ -114,7 +121,7 @@ class Publication(Change):
         """Whether the same rows may keep the origin that they have, so that publishing them again changes nothing."""
         if self._plan.seen_lists is not None:  # a drop folder must know the versions that it holds
             return False
-        return stored is None or not self._plan.spec or stored.model_copy(update={"inputs": None}) == self.origin
+        return stored is None or not self._plan.spec or stored.model_copy(update={"inputs": None}) == self._plan.origin
 
     def _keeping(self, kept: set[str], snapshot: Snapshot, new: Manifest) -> Manifest:
         """Return `new`, with the `kept` splits as a destination has them."""
@@ -139,7 +146,7 @@ class Publication(Change):
     def _check_splits_agree(self, splits: dict[str, Part]) -> None:
         each_split = [schemas.unify(map(schemas.load, part.schemas), name, grow=True) for name, part in splits.items()]
         where = f"partition {self._partition}, between its splits"
-        schemas.unify(reversed(each_split), where, self.allow_new_columns)
+        schemas.unify(reversed(each_split), where, self._plan.settings.allow_new_columns)
 
 
 class PushPublication(Publication):
@@ -150,7 +157,6 @@ class PushPublication(Publication):
     def __init__(self, run: Run, made: Manifest, pushed: PushedInputs) -> None:
         super().__init__(run, made)
         self._pushed = pushed
-        self.may_double = run.plan.force
 
     def at_primary(self, primary: Snapshot) -> Wanted:
         if holders := self._pushed.partitions_holding(primary):

@@ -165,7 +165,7 @@ def begin_shared(job: Job, worker: Worker, owner: str) -> tuple[Plan, Ticket]:
     key = Fernet.generate_key().decode()
     run, note = _begin(job, claim(job.settings, worker.connect), worker, log_progress, new_attempt(owner), key)
     run.primary_staging.flush()
-    primary = next(iter(job.settings.destinations.values()))
+    primary = job.settings.primary
     return run.plan, Ticket(destination=primary, run=run.plan.run, note=str(note), key=key)
 
 

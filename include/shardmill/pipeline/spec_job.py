@@ -54,7 +54,7 @@ def spec_job(
         upstream.check_has(spec, partition, force)
     drop_folder = None
     if not (is_trial or spec.source.dataset or spec.source.repeat_inputs or spec.source.is_by_partition):
-        primary = open_destination(next(iter(spec.destinations.values())), connect or worker.connect)
+        primary = open_destination(spec.primary, connect or worker.connect)
         drop_folder = DropFolder(spec, spec_file, partition, primary, may_lose_inputs=replace or spec.incremental)
     lister = _Lister(spec, partition, worker, is_trial, drop_folder)
     settings = {key: getattr(spec, key) for key in Settings.model_fields}

@@ -84,7 +84,7 @@ def upstream_of(spec: Spec, spec_file: str | None, connect: Connect) -> Upstream
     if dataset and not spec_file_of(dataset):
         name, destination = dataset, validate(DestinationSettings, {"url": dataset}, "source.dataset")
     elif other := _upstream_spec(spec, spec_file):
-        name, destination = other.name, next(iter(other.destinations.values()))
+        name, destination = other.name, other.primary
     else:
         return None
     if dataset and spec.source.connection:

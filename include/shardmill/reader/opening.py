@@ -52,7 +52,7 @@ def open_index(given: PathOrUrl, view: View, snapshot: Reference | None = None) 
 
 def _location_of(given: PathOrUrl) -> Location:
     if spec_file := spec_file_of(given):
-        return next(iter(load_spec(Path(spec_file)).destinations.values())).location
+        return load_spec(Path(spec_file)).primary.location
     return Location.parse(given)
 
 

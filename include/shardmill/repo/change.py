@@ -1,24 +1,18 @@
-"""What the callers of a transaction want, what is proposed to each destination, and what came of it."""
+"""What the callers of a transaction want, and what came of it."""
 
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import MappingProxyType
 
-from shardmill.metadata import paths
-from shardmill.metadata.card import About
-from shardmill.metadata.deletions import Deletion, Deletions
-from shardmill.metadata.head import Lineage, PartitionState, Summary
-from shardmill.metadata.input_lists import InputList
+from shardmill.metadata.head import Lineage, PartitionState
 from shardmill.metadata.log_records import Commit, Transition
-from shardmill.metadata.manifest import Manifest, Origin, Shard
+from shardmill.metadata.manifest import Manifest, Shard
 from shardmill.metadata.records import Record
-from shardmill.repo.snapshot import Snapshot, expired
-from shardmill.runtime.threads import parallel_map
+from shardmill.repo.lineage import succeeding
+from shardmill.repo.proposal import Proposal, Requirement, Update, Wanted, partition_updates
+from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import counted, list_some
-
-Wanted = Mapping[str, Manifest | None]  # what some partitions are to hold; None drops one
 
 
 class Change(ABC):
@@ -26,15 +20,8 @@ class Change(ABC):
 
     operation: str  # as the log will call it
     adds_rows = True
-    accepts = False  # it marks the states of its partitions as accepted
-    is_request = False  # the user has asked for whatever rows it removes to go
-    may_double = False  # or for inputs that a destination holds already to be added
-    origin: Origin | None = None  # of new rows
-    input_lists: Sequence[InputList] = ()  # new ones, which its manifests name
-    allow_new_columns = True
-    restored: str | None = None  # the earlier snapshot that its manifests come from
-    about: About | None = None  # for the card
-    deletions: Deletions = MappingProxyType({})  # the rules that it adds
+    updates: Sequence[Update] = ()  # besides those of its partitions
+    requirements: Sequence[Requirement] = ()
 
     @abstractmethod
     def at_primary(self, primary: Snapshot) -> Wanted:
@@ -51,66 +38,26 @@ class Change(ABC):
         """Return the name of the spec that is to count as having written a partition."""
         return None
 
-    def propose(self, manifests: Wanted, lineages: Mapping[str, Lineage]) -> "Proposal":
-        return Proposal(
-            self.operation,
-            manifests,
-            lineages,
-            self.allow_new_columns,
-            requested=manifests.keys() if self.is_request else (),
-            may_double=self.may_double,
-            origin=self.origin,
-            input_lists=self.input_lists,
-            restored=self.restored,
-            about=self.about,
-            deletions=self.deletions,
-        )
+    def lineage_of(
+        self, partition: str, manifest: Manifest | None, own: PartitionState, overruled: Sequence[PartitionState]
+    ) -> Lineage:
+        """The new state succeeds the primary's own and those of replicas, so each replica can then be seen to lag."""
+        replaced = [state for state in (own, *overruled) if not state.is_blank]
+        if not replaced:
+            return own.lineage if manifest is None else succeeding([], self.spec_of(partition))
+        if all(state.manifest == (manifest and manifest.name) for state in replaced):  # here, or else at a replica
+            return replaced[0].lineage
+        claims = sorted(own.input_lists) if manifest is None else ()
+        return succeeding(replaced, self.spec_of(partition)).model_copy(update={"claims": tuple(claims)})
 
+    def done_to(self, partitions: str) -> str:
+        """Say what it has done, for when a replica has not followed."""
+        return f"partition {partitions} is published"
 
-@dataclass(frozen=True)
-class Proposal:
-    """What a destination is to hold. Any of it may be so already; the files concerned are then checked and mended."""
-
-    operation: str
-    manifests: Mapping[str, Manifest | None] = field(default_factory=dict)  # by partition; None drops one
-    lineages: Mapping[str, Lineage] = field(default_factory=dict)  # for the same partitions
-    allow_new_columns: bool = True
-    requested: Collection[str] = ()  # the partitions whose rows may go
-    may_double: bool = False
-    origin: Origin | None = None  # as in `Change`
-    input_lists: Sequence[InputList] = ()  # any other that it names is at the destination, or at `source`
-    tags: Mapping[str, str | None] = field(default_factory=dict)
-    tagged: Sequence[Manifest] = ()  # those of a tagged snapshot that the head no longer has
-    deletions: Mapping[str, Deletion | None] = field(default_factory=dict)  # None lifts one
-    restored: str | None = None
-    source: Snapshot | None = None  # what it was copied from
-    creates: bool = False  # make a dataset even if it is empty
-    about: About | None = None  # for the card
-
-    def state_of(self, partition: str) -> PartitionState:
-        manifest = self.manifests[partition]
-        return PartitionState(
-            summary=manifest and Summary.of(manifest), lineage=self.lineages.get(partition, Lineage())
-        )
-
-    def gather_input_lists(self, base: Snapshot) -> dict[str, InputList]:
-        """Return, by path, the lists that a destination must have afterwards. One that was lost already stays lost."""
-        manifests = filter(None, [*self.manifests.values(), *self.tagged])
-        required = {(manifest.partition, name) for manifest in manifests for name in manifest.input_lists}
-        claimed = {(partition, name) for partition, lineage in self.lineages.items() for name in lineage.claims}
-        at_hand = {one.name: one for one in self.input_lists}
-
-        def read(key: tuple[str, str]) -> InputList | None:
-            partition, name = key
-            found = at_hand.get(name) or (self.source and self.source.input_list(*key)) or base.input_list(*key)
-            if found or key not in required or name in base.head.state_of(partition).input_lists:
-                return found
-            if self.source:
-                raise self.source.lost_list_error(*key)
-            raise expired(base.storage, self.restored or str(next(iter(self.tags.values()), None)))
-
-        keys = sorted(required | claimed)
-        return {paths.input_list(*key): one for key, one in zip(keys, parallel_map(read, keys), strict=True) if one}
+    def propose(self, wanted: Wanted, lineages: Mapping[str, Lineage] | None = None) -> Proposal:
+        """Without `lineages`, the proposal is only for checking."""
+        partitions = partition_updates(wanted, lineages or dict.fromkeys(wanted, Lineage()))
+        return Proposal(self.operation, [*partitions, *self.updates], self.requirements)
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,11 @@ from shardmill.metadata.log_records import Commit, Transition, changed_schemas
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import repair_advice
 from shardmill.repo import head_file
-from shardmill.repo.change import Proposal, Result
-from shardmill.repo.destination import Destination, MissingShardsError, Update
+from shardmill.repo.change import Result
+from shardmill.repo.destination import Destination, MissingShardsError, PreparedCommit
 from shardmill.repo.guards import check_proposal, shard_faults
 from shardmill.repo.log import DamagedLogError, Log
+from shardmill.repo.proposal import CreateDataset, LiftRule, Proposal
 from shardmill.repo.snapshot import Snapshot, expired, read_manifest
 from shardmill.repo.staging import Staging
 from shardmill.repo.stored_shards import list_folders, published_faults
@@ -34,10 +35,10 @@ def commit(destination: Destination, staging: Staging, decide: Callable[[Snapsho
     After a lost race or an unknown outcome everything is read again. A commit that landed unseen is then found in the
     log, and any other is decided anew.
     """
-    tried: list[tuple[Proposal, Update]] = []
+    tried: list[tuple[Proposal, PreparedCommit]] = []
     warnings: set[str] = set()
 
-    def attempt() -> tuple[Proposal, Update]:
+    def attempt() -> tuple[Proposal, PreparedCommit]:
         base = destination.snapshot_for_writing()
         for proposal, update in tried:
             if update.commit and Log(base).has_landed(update.commit.id):
@@ -69,7 +70,7 @@ def upgrade(destination: Destination, base: Snapshot, staging: Staging) -> str:
         f"{destination.location} is being upgraded from format 1. The release that wrote it will no longer read it."
     )
     log.warning("%s", warning)
-    destination.write(Update(base, record, head_file.seal(base.head.at_commit(record.id)), []), staging)
+    destination.write(PreparedCommit(base, record, head_file.seal(base.head.at_commit(record.id)), []), staging)
     return warning
 
 
@@ -90,16 +91,17 @@ def removed_shards(base: Snapshot, partition: str, manifest: Manifest | None) ->
     return [path for path in old if path not in kept]
 
 
-def _prepare(base: Snapshot, decide: Callable[[Snapshot], Proposal]) -> tuple[Proposal, Update]:
+def _prepare(base: Snapshot, decide: Callable[[Snapshot], Proposal]) -> tuple[Proposal, PreparedCommit]:
     proposal = decide(base)
     check_proposal(base, proposal)
     input_lists = proposal.gather_input_lists(base)
     manifests = [manifest for manifest in proposal.manifests.values() if manifest]
     changes = _transitions(base, proposal)
     tags = {name: snapshot for name, snapshot in proposal.tags.items() if base.head.tags.get(name) != snapshot}
-    deletions = {name: rule for name, rule in proposal.deletions.items() if base.head.deletions.get(name) != rule}
-    if not changes and not tags and not deletions and (base.exists or not proposal.creates):
-        return proposal, Update(base, None, b"", manifests, about=proposal.about, input_lists=input_lists)
+    rules = dict.fromkeys(update.id for update in proposal.all_of(LiftRule)) | proposal.added_rules
+    deletions = {name: rule for name, rule in rules.items() if base.head.deletions.get(name) != rule}
+    if not changes and not tags and not deletions and (base.exists or not proposal.all_of(CreateDataset)):
+        return proposal, PreparedCommit(base, None, b"", manifests, about=proposal.about, input_lists=input_lists)
 
     states = {name: change.after for name, change in changes.items()}
     head = base.head.changed(states, schemas_of(manifests), tags, deletions)
@@ -118,7 +120,7 @@ def _prepare(base: Snapshot, decide: Callable[[Snapshot], Proposal]) -> tuple[Pr
         removed=tuple(path for name in replaced for path in removed_shards(base, name, proposal.manifests[name])),
         restored=proposal.restored,
     )
-    return proposal, Update(
+    return proposal, PreparedCommit(
         base, record, head_file.seal(head.at_commit(record.id)), manifests, proposal.tagged, proposal.about, input_lists
     )
 
@@ -141,15 +143,14 @@ def _transitions(base: Snapshot, proposal: Proposal) -> dict[str, Transition]:
     return {name: change for name, change in found.items() if change.before != change.after}
 
 
-def _write(destination: Destination, staging: Staging, proposal: Proposal, update: Update) -> None:
+def _write(destination: Destination, staging: Staging, proposal: Proposal, update: PreparedCommit) -> None:
     try:
         destination.write(update, staging)
     except MissingShardsError as error:
         if destination.current_snapshot().version != update.base.version:
             raise ConflictError(f"{destination.location}: another writer committed first.") from None
-        earlier = proposal.restored or next(iter(proposal.tags.values()), None)
-        if earlier and proposal.source is None:
-            raise expired(destination.storage, earlier) from None
+        if proposal.earlier_snapshot and proposal.source is None:
+            raise expired(destination.storage, proposal.earlier_snapshot) from None
         raise shard_faults(destination.location, error.faults) from None
 
 

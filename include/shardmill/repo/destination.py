@@ -27,7 +27,7 @@ _HeadCheck = Callable[[Snapshot], str | None]  # says what is wrong, if anything
 
 
 @dataclass(frozen=True)
-class Update:
+class PreparedCommit:
     """All that one commit writes. Without a `commit` it only mends the files of `manifests`, and the card."""
 
     base: Snapshot
@@ -66,7 +66,7 @@ class Destination(ABC):
         """List the runs that have left something here."""
 
     @abstractmethod
-    def write(self, update: Update, staging: Staging) -> None:
+    def write(self, update: PreparedCommit, staging: Staging) -> None:
         """Check the shards and swap the head, or raise `ConflictError`. After a `TransientError` it may have landed."""
 
     @abstractmethod

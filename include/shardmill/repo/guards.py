@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 from shardmill.arrow import schemas
 from shardmill.errors import CheckError, RepoMissingError, SpecError
@@ -12,11 +13,11 @@ from shardmill.metadata.card import About, check_editable
 from shardmill.metadata.manifest import Origin
 from shardmill.metadata.paths import CommitId
 from shardmill.names import MAX_PARTITIONS
-from shardmill.repo.change import Proposal, Wanted
 from shardmill.repo.input_index import InputIndex, partitions_sharing
 from shardmill.repo.lineage import descends_from
 from shardmill.repo.log import Log
-from shardmill.repo.removals import check_removals, check_writer
+from shardmill.repo.proposal import Proposal, Requirement, Wanted
+from shardmill.repo.removals import ReplacesOnlyOwnRows, check_writer
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import list_some
 from shardmill.spec.periods import readings, share_time
@@ -34,18 +35,46 @@ _SAMPLE_PATHS = (
 
 
 def check_proposal(base: Snapshot, proposal: Proposal) -> None:
-    """Apply every guard to what a destination is about to hold."""
-    check_fits(base, proposal.manifests, proposal.allow_new_columns)
-    check_removals(base, proposal)
-    if proposal.restored or proposal.operation == "pull":  # these give a dataset as it was, or as it is elsewhere
-        return
-    source = proposal.source or base
-    for partition in (name for name, manifest in proposal.manifests.items() if manifest):
-        _check_period(base, source, partition, str(base.location))
-        if proposal.origin and partition not in proposal.requested:
-            _check_split_rule(base, source, partition, proposal.origin)
-    if proposal.source and not proposal.may_double:
-        _check_not_doubled(base, proposal.source, proposal)
+    """Refuse what no dataset could be read with, and what does not meet the proposal's requirements."""
+    check_fits(base, proposal.manifests, allow_new_columns=True)
+    for requirement in proposal.requirements:
+        requirement.check(base, proposal)
+
+
+def requirements_of_new_rows(origin: Origin, allow_new_columns: bool, replace: bool) -> list[Requirement]:
+    """Return what a run or a push must meet. With `replace`, the user has asked for whatever rows it replaces to go."""
+    return [
+        *([] if allow_new_columns else [SameColumns()]),
+        *([] if replace else [ReplacesOnlyOwnRows(origin)]),
+        DistinctPeriods(),
+        *([] if replace else [SameSplitRule(origin)]),
+    ]
+
+
+class SameColumns(Requirement):
+    def check(self, base: Snapshot, proposal: Proposal) -> None:
+        check_fits(base, proposal.manifests, allow_new_columns=False)
+
+
+class DistinctPeriods(Requirement):
+    def check(self, base: Snapshot, proposal: Proposal) -> None:
+        for partition in (name for name, manifest in proposal.manifests.items() if manifest):
+            _check_period(base, proposal.source or base, partition, str(base.location))
+
+
+@dataclass(frozen=True)
+class SameSplitRule(Requirement):
+    origin: Origin
+
+    def check(self, base: Snapshot, proposal: Proposal) -> None:
+        for partition in (name for name, manifest in proposal.manifests.items() if manifest):
+            _check_split_rule(base, proposal.source or base, partition, self.origin)
+
+
+class InputsHeldOnce(Requirement):
+    def check(self, base: Snapshot, proposal: Proposal) -> None:
+        if proposal.source:
+            _check_not_doubled(base, proposal.source, proposal)
 
 
 def check_plan(

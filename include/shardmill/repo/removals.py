@@ -1,38 +1,81 @@
-"""Rows are destroyed only on request. This one guard sees what each commit would remove, at every destination."""
+"""Rows are destroyed only on request. These requirements see what a commit would remove, at every destination."""
 
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 from shardmill.compat.earlier_writers import earlier_origin
 from shardmill.errors import RemovalError
-from shardmill.metadata.head import Summary
+from shardmill.metadata.head import PartitionState, Summary
 from shardmill.metadata.manifest import Origin
-from shardmill.repo.change import Proposal
 from shardmill.repo.lineage import descends_from
 from shardmill.repo.log import Log
+from shardmill.repo.proposal import Proposal, Requirement
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import counted, list_some
 
 _REPLACE = 'run it again with --replace ("Replace" in Airflow)'
 
 
-def check_removals(base: Snapshot, proposal: Proposal) -> None:
-    """Refuse to remove rows unasked, or to undo a drop by a copy. A copy that is merely behind follows its source."""
+@dataclass(frozen=True)
+class ReplacesOnlyOwnRows(Requirement):
+    """New rows may take the place only of what the same spec has made, and not where that looks like an accident."""
+
+    origin: Origin
+
+    def check(self, base: Snapshot, proposal: Proposal) -> None:
+        for partition, after in _at_stake(base, proposal):
+            if lost := _lost_splits(base.head.state_of(partition), after):
+                check_writer(base, partition, lost, self.origin)
+                _check_rerun(base, partition, after, self.origin)
+
+
+@dataclass(frozen=True)
+class CopyLosesNoRows(Requirement):
+    """A copy neither removes rows nor undoes a drop."""
+
+    expendable: Collection[str] = ()  # the partitions for which it may
+
+    def check(self, base: Snapshot, proposal: Proposal) -> None:
+        for partition, after in _at_stake(base, proposal):
+            before = base.head.state_of(partition)
+            has_fewer_rows = after and after.totals.rows < before.rows  # the same content, with some rows deleted
+            loses = _lost_splits(before, after) or has_fewer_rows or (after and not before.summary)
+            if loses and partition not in self.expendable:
+                raise self.refusal(base, str(proposal.source and proposal.source.location), partition)
+
+    def refusal(self, base: Snapshot, source: str, partition: str) -> RemovalError:
+        is_dropped = partition not in base.head.partitions
+        finding = "was dropped there" if is_dropped else f"has other rows than {source}, and is not known to be older"
+        command = shlex.join(["shardmill", "sync", source, str(base.location), "--partition", partition])
+        return RemovalError(
+            f"{base.location}: partition {partition} {finding}.",
+            f"To overwrite it, run `{command}`. To leave it as it is, name the other partitions with --partition.",
+        )
+
+
+class ReplacesOnlyPulledRows(CopyLosesNoRows):
+    """Its expendable partitions are those that an earlier pull wrote."""
+
+    def refusal(self, base: Snapshot, source: str, partition: str) -> RemovalError:
+        drop = shlex.join(["shardmill", "drop", str(base.location), "--partition", partition])
+        return RemovalError(
+            f"{base.location}: partition {partition} has rows that `pull` did not write.",
+            f"Pull into another folder, or first run `{drop}`.",
+        )
+
+
+def _at_stake(base: Snapshot, proposal: Proposal) -> Iterator[tuple[str, Summary | None]]:
+    """Yield the partitions that have something of their own, each as it would be. One that is merely behind follows."""
     source = proposal.source and Log(proposal.source)
-    for partition, manifest in proposal.manifests.items():
+    for partition in proposal.manifests:
         before = base.head.state_of(partition)
-        if before.is_blank or partition in proposal.requested or (source and descends_from(source, partition, before)):
-            continue
-        after = Summary.of(manifest) if manifest else None
-        lost = [
-            split for split, content in before.contents.items() if not after or after.contents.get(split) != content
-        ]
-        has_fewer_rows = after and after.totals.rows < before.rows  # the same content, with some rows deleted
-        if proposal.origin is None and (lost or has_fewer_rows or (after and not before.summary)):
-            raise _copy_refused(base, proposal, partition)
-        if proposal.origin and lost:
-            check_writer(base, partition, lost, proposal.origin)
-            _check_rerun(base, partition, after, proposal.origin)
+        if not before.is_blank and not (source and descends_from(source, partition, before)):
+            yield partition, proposal.state_of(partition).summary
+
+
+def _lost_splits(before: PartitionState, after: Summary | None) -> list[str]:
+    return [split for split, content in before.contents.items() if not after or after.contents.get(split) != content]
 
 
 def check_writer(base: Snapshot, partition: str, splits: Collection[str], origin: Origin) -> None:
@@ -72,21 +115,4 @@ def _check_rerun(base: Snapshot, partition: str, after: Summary | None, origin: 
     raise RemovalError(
         f"{base.location}: partition {partition} {finding}. Nothing was published.",
         f"{condition}, {_REPLACE}; the finished chunks are kept.",
-    )
-
-
-def _copy_refused(base: Snapshot, proposal: Proposal, partition: str) -> RemovalError:
-    where = f"{base.location}: partition {partition}"
-    if proposal.operation == "pull":
-        drop = shlex.join(["shardmill", "drop", str(base.location), "--partition", partition])
-        return RemovalError(
-            f"{where} has rows that `pull` did not write.", f"Pull into another folder, or first run `{drop}`."
-        )
-    source = str(proposal.source and proposal.source.location)
-    is_dropped = partition not in base.head.partitions
-    finding = "was dropped there" if is_dropped else f"has other rows than {source}, and is not known to be older"
-    command = shlex.join(["shardmill", "sync", source, str(base.location), "--partition", partition])
-    return RemovalError(
-        f"{where} {finding}.",
-        f"To overwrite it, run `{command}`. To leave it as it is, name the other partitions with --partition.",
     )

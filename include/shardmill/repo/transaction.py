@@ -15,14 +15,15 @@ from shardmill.metadata.head import EMPTY, Lineage, PartitionState
 from shardmill.metadata.input_lists import InputList
 from shardmill.metadata.manifest import Manifest
 from shardmill.names import short_hash
-from shardmill.repo.change import Change, Committed, Proposal, Result
+from shardmill.repo.change import Change, Committed, Result
 from shardmill.repo.commit import commit
 from shardmill.repo.destination import Destination
-from shardmill.repo.erasing.eraser import Eraser, after_erasing, check_copy
+from shardmill.repo.erasing.eraser import Eraser, check_copy
 from shardmill.repo.erasing.finder import RowFinder
-from shardmill.repo.guards import check_no_obstacles, check_proposal
-from shardmill.repo.lineage import descends_from, lineage_of_copy, succeeding
+from shardmill.repo.guards import InputsHeldOnce, SameColumns, check_no_obstacles, check_proposal
+from shardmill.repo.lineage import descends_from, lineage_of_copy
 from shardmill.repo.log import Log
+from shardmill.repo.proposal import Proposal, StoreInputs
 from shardmill.repo.repair.lost_head import CannotRebuildError
 from shardmill.repo.repair.mending import copy_head, mend_head, mend_log
 from shardmill.repo.replication import Choose, Copier, replicate
@@ -48,6 +49,7 @@ class Transaction:
     work: Path | None = None  # for shards on their way from one destination to another
     progress: Listener = log_progress
     tokens: Tokens | None = None  # a spec's, for counting those of deleted rows
+    copies_rules: bool = True  # a pulled folder takes none, since it must follow a lifted one too
 
     @cached_property
     def finder(self) -> RowFinder:
@@ -67,7 +69,7 @@ class Transaction:
         """Make a change at every destination. If any of them refuses it, nothing is committed anywhere."""
         primary_key, *replica_keys = self.destinations
         replicas = dict(zip(replica_keys, parallel_map(self._read_replica, replica_keys), strict=True))
-        self._check_no_obstacles(change.about)
+        self._check_no_obstacles(change.propose({}).about)
         if change.adds_rows:
             self._check_audiences()
         with self._copier(primary_key, tidies_up=False) as copier:
@@ -76,7 +78,7 @@ class Transaction:
         self._report(decided.after.location, [decided])
 
         results, copied, failures = {primary_key: [decided]}, [], []
-        only_removes = change.deletions or not any(decided.proposal.manifests.values())
+        only_removes = decided.proposal.added_rules or not any(decided.proposal.manifests.values())
         for key in replica_keys:  # one that fails does not hold up the others
             if only_removes and self.destinations[key].is_unused():
                 continue
@@ -151,7 +153,7 @@ class Transaction:
             eraser = Eraser(self.finder, copier, self.tokens)
 
             def choose_what_may_come(base: Snapshot, source: Snapshot) -> Proposal:
-                return eraser.clean_copy(base, source, choose(base, source))
+                return eraser.clean_copy(base, source, choose(base, source), self.copies_rules)
 
             results = replicate(self.destinations[key], read_source, partitions, choose_what_may_come, copier)
         self._report(self.destinations[key].location, results)
@@ -200,14 +202,14 @@ class Transaction:
 
 def _decide(change: Change, replicas: Mapping[str, Snapshot], eraser: Eraser, primary: Snapshot) -> Proposal:
     """Decide at the primary, and try the decision on each replica. Those were read first, so none looks ahead."""
-    wanted = eraser.clean(primary, change.at_primary(primary), change.deletions)
-    check_proposal(primary, change.propose(wanted, {}))  # first, so that a refusal names the primary
+    wanted = eraser.clean(primary, change.at_primary(primary), change.propose({}).added_rules)
+    check_proposal(primary, change.propose(wanted))  # first, so that a refusal names the primary
     history = Log(primary)
     overruled: dict[str, list[PartitionState]] = {name: [] for name in wanted}
     for replica in replicas.values():
         lagging = [name for name in wanted if _has_nothing_of_its_own(replica, history, name)]
         adapted = change.at_replica(replica, primary, wanted, lagging)
-        check_proposal(replica, replace(change.propose(adapted, {}), source=primary))
+        check_proposal(replica, replace(change.propose(adapted), source=primary))
         check_copy(eraser.finder, replica, primary, adapted, [primary.storage, *eraser.copier.target.views()])
         for name, manifest in adapted.items():
             theirs = replica.head.state_of(name)
@@ -215,17 +217,10 @@ def _decide(change: Change, replicas: Mapping[str, Snapshot], eraser: Eraser, pr
             if _name(manifest) == _name(wanted[name]) and not is_known:
                 overruled[name].append(theirs)
     lineages = {
-        name: _lineage_at_primary(primary.head.state_of(name), manifest, overruled[name], change.spec_of(name))
+        name: change.lineage_of(name, manifest, primary.head.state_of(name), overruled[name])
         for name, manifest in wanted.items()
     }
-    if change.accepts:
-        lineages = {name: _accepted(primary.head.state_of(name), overruled[name]) for name in wanted}
-    for name in wanted if change.deletions else ():
-        own = primary.head.state_of(name)
-        lineages[name] = own.lineage if own.manifest == _name(wanted[name]) else after_erasing(own)
-    return replace(
-        change.propose(wanted, lineages), input_lists=[*change.input_lists, *_claims_of(replicas, primary, lineages)]
-    )
+    return change.propose(wanted, lineages).with_more(map(StoreInputs, _claims_of(replicas, primary, lineages)))
 
 
 def _claims_of(replicas: Mapping[str, Snapshot], primary: Snapshot, lineages: Mapping[str, Lineage]) -> list[InputList]:
@@ -237,28 +232,6 @@ def _claims_of(replicas: Mapping[str, Snapshot], primary: Snapshot, lineages: Ma
         for replica in replicas.values()
     )
     return list(filter(None, found))
-
-
-def _accepted(own: PartitionState, overruled: list[PartitionState]) -> Lineage:
-    """An accepted state succeeds the same rows unaccepted, so that replicas follow. New rows succeed it in turn."""
-    if own.lineage.is_accepted:
-        return own.lineage
-    lineage = succeeding([own, *overruled], own.lineage.spec)
-    return lineage.model_copy(update={"is_accepted": True, "claims": own.lineage.claims})
-
-
-def _lineage_at_primary(
-    own: PartitionState, manifest: Manifest | None, overruled: list[PartitionState], spec: str | None
-) -> Lineage:
-    """The new state succeeds every state that it replaces anywhere, so each replica can then be seen to lag."""
-    replaced = [state for state in (own, *overruled) if not state.is_blank]
-    if not replaced:
-        return own.lineage if manifest is None else succeeding([], spec)
-    is_so_already = all(state.manifest == _name(manifest) for state in replaced)  # here, or else at a replica
-    if is_so_already:
-        return replaced[0].lineage
-    claims = sorted(own.input_lists) if manifest is None else ()
-    return succeeding(replaced, spec).model_copy(update={"claims": tuple(claims)})
 
 
 def _follow(change: Change, decided: Proposal, replica: Snapshot, primary: Snapshot) -> Proposal:
@@ -277,7 +250,8 @@ def _follow(change: Change, decided: Proposal, replica: Snapshot, primary: Snaps
         for name, manifest in adapted.items()
     }
     proposal = change.propose(adapted, lineages)
-    return replace(proposal, allow_new_columns=True, may_double=True) if overtaken else proposal
+    waived = (SameColumns, InputsHeldOnce) if overtaken else ()  # the other writer has met its own at the primary
+    return replace(proposal, requirements=[one for one in proposal.requirements if not isinstance(one, waived)])
 
 
 def _has_nothing_of_its_own(replica: Snapshot, primary: Log, partition: str) -> bool:
@@ -291,9 +265,7 @@ def _name(manifest: Manifest | None) -> str | None:
 
 
 def _lagging(error: ShardmillError, change: Change, decided: Result, key: str) -> ShardmillError:
-    done = {"drop": "dropped", "accept": "accepted", "restore": "restored"}.get(change.operation, "published")
-    partitions = list_some(list(decided.proposal.manifests))
-    what = "the rows are deleted" if change.deletions else f"partition {partitions} is {done}"
+    what = change.done_to(list_some(list(decided.proposal.manifests)))
     error.args = (
         f"{what} at {decided.after.location} but not at destination `{key}`: {error} Running again brings it level.",
     )

@@ -350,6 +350,10 @@ class Settings(Section):
     checks: Checks = Checks()
     tokens: Tokens | None = None
 
+    @property
+    def primary(self) -> DestinationSettings:
+        return next(iter(self.destinations.values()))
+
     @field_validator("splits")
     @classmethod
     def _add_up(cls, splits: dict[str, float]) -> dict[str, float]:

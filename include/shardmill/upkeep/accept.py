@@ -1,11 +1,15 @@
 """Saying that a partition is as it should be, or will never come."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from shardmill.errors import SpecError
+from shardmill.metadata.head import Lineage, PartitionState
+from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
 from shardmill.names import check_partition, unknown_name
-from shardmill.repo.change import Change, Wanted
+from shardmill.repo.change import Change
+from shardmill.repo.lineage import succeeding
+from shardmill.repo.proposal import Wanted
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.units import counted
@@ -27,7 +31,6 @@ class Accepted(Record):
 class Accept(Change):
     operation = "accept"
     adds_rows = False
-    accepts = True
 
     def __init__(self, partition: str) -> None:
         self._partition = partition
@@ -41,6 +44,18 @@ class Accept(Change):
         """A replica that has other rows keeps them."""
         is_alike = replica.head.manifest_of(self._partition) == primary.head.manifest_of(self._partition)
         return wanted if is_alike and replica.exists else {}
+
+    def lineage_of(
+        self, partition: str, manifest: Manifest | None, own: PartitionState, overruled: Sequence[PartitionState]
+    ) -> Lineage:
+        """An accepted state succeeds the same rows unaccepted, so that replicas follow. New rows succeed it in turn."""
+        if own.lineage.is_accepted:
+            return own.lineage
+        lineage = succeeding([own, *overruled], own.lineage.spec)
+        return lineage.model_copy(update={"is_accepted": True, "claims": own.lineage.claims})
+
+    def done_to(self, partitions: str) -> str:
+        return f"partition {partitions} is accepted"
 
 
 def accept(transaction: Transaction, partition: str, may_be_absent: Callable[[], Collection[str]]) -> Accepted:

@@ -17,12 +17,15 @@ from shardmill.arrow.key_bytes import as_key_bytes, can_be_key
 from shardmill.arrow.schemas import describe, quoted
 from shardmill.errors import SpecError
 from shardmill.metadata.deletions import MAX_DELETED_VALUES, Deletion, find_column
-from shardmill.metadata.head import Head
+from shardmill.metadata.head import Head, Lineage, PartitionState
+from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
 from shardmill.names import unknown_name
 from shardmill.parquet.decoding import without_rows
-from shardmill.repo.change import Change, Proposal, Result, Wanted
+from shardmill.repo.change import Change, Result
+from shardmill.repo.erasing.eraser import after_erasing
 from shardmill.repo.log import Log
+from shardmill.repo.proposal import AddRule, LiftRule, Proposal, Wanted
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.stored_shards import StoredShard
 from shardmill.repo.transaction import Transaction
@@ -80,20 +83,28 @@ class DeleteRows(Change):
 
     operation = "delete"
     adds_rows = False
-    is_request = True
 
     def __init__(self, rules: Sequence[Deletion]) -> None:
-        self.deletions = {rule.id: rule for rule in rules}
+        self._rules = {rule.id for rule in rules}
+        self.updates = list(map(AddRule, rules))
 
     def at_primary(self, primary: Snapshot) -> Wanted:
         """Return what this same delete has changed before, which may not have reached the replicas."""
-        commits = Log(primary).commits() if self.deletions.keys() & primary.head.deletions.keys() else ()
-        earlier = next((commit.partitions for commit in commits if self.deletions.keys() & commit.deletions.keys()), {})
+        commits = Log(primary).commits() if self._rules & primary.head.deletions.keys() else ()
+        earlier = next((commit.partitions for commit in commits if self._rules & commit.deletions.keys()), {})
         return {name: primary.manifest(name) for name in earlier if name in primary.head.partitions}
 
     def at_replica(self, replica: Snapshot, primary: Snapshot, wanted: Wanted, lagging: Collection[str]) -> Wanted:
         """A partition of its own is rewritten there."""
         return {name: wanted[name] for name in lagging if name in replica.head.partitions}
+
+    def lineage_of(
+        self, partition: str, manifest: Manifest | None, own: PartitionState, overruled: Sequence[PartitionState]
+    ) -> Lineage:
+        return own.lineage if own.manifest == (manifest and manifest.name) else after_erasing(own)
+
+    def done_to(self, partitions: str) -> str:
+        return "the rows are deleted"
 
 
 @dataclass(frozen=True)
@@ -138,7 +149,7 @@ def delete(transaction: Transaction, request: DeleteRequest, target: str) -> Del
 def lift(transaction: Transaction, rule: str) -> DeletionRule:
     """Remove a rule from every destination. Its rows come back only by a restore, a run or a push."""
     primary = transaction.primary.audited_snapshot()
-    committed = transaction.commit_each(lambda _: Proposal("lift", deletions={rule: None}))
+    committed = transaction.commit_each(lambda _: Proposal("lift", [LiftRule(rule)]))
     for result in committed.all:
         if result.commit:
             return DeletionRule.of(result.before.head.deletions[rule])

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from shardmill.errors import SpecError
 from shardmill.metadata.records import Record
 from shardmill.names import check_partition
-from shardmill.repo.change import Change, Replacement, Wanted, replacements
+from shardmill.repo.change import Change, Replacement, replacements
+from shardmill.repo.proposal import Wanted
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.units import counted, list_some
@@ -26,7 +27,6 @@ class Dropped(Record):
 class Drop(Change):
     operation = "drop"
     adds_rows = False
-    is_request = True
 
     def __init__(self, partitions: Sequence[str], spec: str | None) -> None:
         self._partitions = partitions
@@ -37,6 +37,9 @@ class Drop(Change):
 
     def spec_of(self, partition: str) -> str | None:
         return self._spec
+
+    def done_to(self, partitions: str) -> str:
+        return f"partition {partitions} is dropped"
 
 
 def drop(transaction: Transaction, partitions: Sequence[str], spec: str | None, spec_file: str | None) -> Dropped:

@@ -27,10 +27,12 @@ from shardmill.reader.index import check_split
 from shardmill.reader.opening import locate
 from shardmill.reader.plain_index import PlainDataset
 from shardmill.repo import destination_at
-from shardmill.repo.change import Proposal, Replacement, replacements
+from shardmill.repo.change import Replacement, replacements
 from shardmill.repo.guards import check_proposal
 from shardmill.repo.lineage import succeeding
 from shardmill.repo.log import Log, Reference
+from shardmill.repo.proposal import CreateDataset, Proposal, partition_updates
+from shardmill.repo.removals import ReplacesOnlyPulledRows
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.progress import Listener, Progress, log_progress
@@ -113,7 +115,7 @@ def _pull_own(source: Snapshot, target: FolderStorage, subset: Subset, transfers
         check_split(source.location, split, source.head.splits)
     names = source.partitions_between(subset.first, subset.last)
     destination = destination_at(target.location)
-    transaction = Transaction({"folder": destination}, transfers=transfers, progress=progress)
+    transaction = Transaction({"folder": destination}, transfers=transfers, progress=progress, copies_rules=False)
     with _reserve(target, source.location):
         if target.stat(paths.CARD) is None and (card := source.storage.read_if_there(paths.CARD)):
             target.write(paths.CARD, without_configs(card, source.location))  # for its prose and licence
@@ -157,7 +159,8 @@ def _choose(partitions: Sequence[str], here: Snapshot, source: Snapshot, wanted:
             lineages[name] = theirs.lineage
         else:  # only some of its splits
             lineages[name] = own.lineage if wanted_name == own.manifest else succeeding([own], None)
-    return Proposal("pull", manifests, lineages, requested=_written_by_pull(here, partitions), creates=True)
+    updates = [*partition_updates(manifests, lineages), CreateDataset()]
+    return Proposal("pull", updates, [ReplacesOnlyPulledRows(_written_by_pull(here, partitions))])
 
 
 def _written_by_pull(here: Snapshot, partitions: Sequence[str]) -> list[str]:

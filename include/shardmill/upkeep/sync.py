@@ -13,11 +13,13 @@ from shardmill.metadata import paths
 from shardmill.metadata.head import Head, PartitionState
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
-from shardmill.repo.change import Committed, Proposal, Replacement, replacements
+from shardmill.repo.change import Committed, Replacement, replacements
 from shardmill.repo.destination import Destination
-from shardmill.repo.guards import check_proposal
+from shardmill.repo.guards import DistinctPeriods, InputsHeldOnce, check_proposal
 from shardmill.repo.lineage import Precedence, lineage_of_copy, precedence_of
 from shardmill.repo.log import Log
+from shardmill.repo.proposal import CreateDataset, Proposal, partition_updates
+from shardmill.repo.removals import CopyLosesNoRows
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.stored_shards import list_folders, mismatch
 from shardmill.repo.transaction import Transaction
@@ -140,9 +142,8 @@ def _choose(partitions: Sequence[str], target: Snapshot, source: Snapshot, start
     lineages = {
         name: lineage_of_copy(target.head.state_of(name), manifests[name], source_log, name) for name in manifests
     }
-    return Proposal(
-        "sync", manifests, lineages, requested=copied if are_named else (), may_double=are_named, creates=True
-    )
+    requirements = [DistinctPeriods()] if are_named else [CopyLosesNoRows(), DistinctPeriods(), InputsHeldOnce()]
+    return Proposal("sync", [*partition_updates(manifests, lineages), CreateDataset()], requirements)
 
 
 def _choose_claims(target: Snapshot, source: Snapshot) -> Proposal:
@@ -152,7 +153,7 @@ def _choose_claims(target: Snapshot, source: Snapshot) -> Proposal:
         for name, lineage in source.head.lineages.items()
         if lineage.claims and target.head.state_of(name) in (PartitionState(), source.head.state_of(name))
     }
-    return Proposal("sync", dict.fromkeys(lineages), lineages)
+    return Proposal("sync", partition_updates(dict.fromkeys(lineages), lineages), [CopyLosesNoRows()])
 
 
 def _synced(source: Snapshot, target: Snapshot, commits: Sequence[Committed]) -> Synced:

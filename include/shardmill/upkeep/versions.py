@@ -12,8 +12,9 @@ from shardmill.locations import Location
 from shardmill.metadata.head import Head
 from shardmill.metadata.log_records import Commit, Step, transitions
 from shardmill.metadata.records import Record
-from shardmill.repo.change import Change, Proposal, Replacement, Wanted, replacements
+from shardmill.repo.change import Change, Replacement, replacements
 from shardmill.repo.log import Log, Reference, check_tag, open_snapshot, resolve, rewind
+from shardmill.repo.proposal import DeleteTag, GoBackTo, Proposal, SetTag, Wanted
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.units import counted, list_some
@@ -173,7 +174,7 @@ def delete_tag(transaction: Transaction, name: str) -> Tagged:
     for destination in transaction.used.values():  # first, so that a crash leaves the tag to be deleted again
         if snapshot := destination.current_snapshot().head.tags.get(name):
             destination.hide_tag(name, snapshot)
-    committed = transaction.commit_each(lambda _: Proposal("tag", tags={name: None}))
+    committed = transaction.commit_each(lambda _: Proposal("tag", [DeleteTag(name)]))
     deleted = [result.before for result in committed.all if result.commit]
     if not deleted:
         raise SpecError(
@@ -194,7 +195,7 @@ def _propose_tag(name: str, snapshot: str, primary: Location, base: Snapshot) ->
     try:
         earlier = open_snapshot(Log(base), snapshot)
         gone = [one for one in earlier.head.partitions if earlier.head.manifest_of(one) != base.head.manifest_of(one)]
-        return Proposal("tag", tags={name: snapshot}, tagged=earlier.manifests(gone))
+        return Proposal("tag", [SetTag(name, snapshot, earlier.manifests(gone))])
     except ExpiredError:
         if base.location == primary:
             raise
@@ -225,12 +226,11 @@ class Restored(Record):
 
 class Restore(Change):
     operation = "restore"
-    is_request = True
 
     def __init__(self, earlier: Head, partitions: Sequence[str] | None) -> None:
         self._earlier = earlier
         self._partitions = partitions
-        self.restored = earlier.snapshot
+        self.updates = [GoBackTo(earlier.snapshot)]
 
     def at_primary(self, primary: Snapshot) -> Wanted:
         earlier, log = self._earlier, Log(primary)
@@ -247,11 +247,14 @@ class Restore(Change):
     def spec_of(self, partition: str) -> str | None:
         return self._earlier.state_of(partition).lineage.spec
 
+    def done_to(self, partitions: str) -> str:
+        return f"partition {partitions} is restored"
+
     def _just_restored(self, log: Log) -> set[str]:
         """Return what this same restore has last changed at the primary. It may not have reached the replicas."""
         current = log.snapshot.head.snapshot
         latest = takewhile(lambda step: step.snapshot == current, log.steps()) if log.snapshot.head.commit else ()
-        same = [step for step in latest if isinstance(step, Commit) and step.restored == self.restored]
+        same = [step for step in latest if isinstance(step, Commit) and step.restored == self._earlier.snapshot]
         return {name for step in same for name in step.partitions}
 
 

@@ -16,7 +16,7 @@ from shardmill.metadata.log_records import Commit
 from shardmill.metadata.manifest import Receipt, Shard
 from shardmill.metadata.paths import CommitId, Note
 from shardmill.repo import head_file
-from shardmill.repo.destination import Destination, MissingShardsError, Update
+from shardmill.repo.destination import Destination, MissingShardsError, PreparedCommit
 from shardmill.repo.log import Log, rewind
 from shardmill.repo.snapshot import Snapshot, read_snapshot
 from shardmill.repo.staging import Copies, Staging
@@ -112,7 +112,7 @@ class BranchingDestination(Destination):
     def revision_name(self, tag: str) -> str:
         return f"{self.location.config}-{tag}" if self.location.config else tag
 
-    def write(self, update: Update, staging: Staging) -> None:
+    def write(self, update: PreparedCommit, staging: Staging) -> None:
         base, commit = update.base, update.commit
         edits = _shard_edits(update, staging) + _manifest_edits(update) + _input_list_edits(update)
         if commit:
@@ -164,7 +164,7 @@ def _message(commit: Commit | None) -> str:
     return f"{commit.operation.capitalize()} {list_some([*commit.partitions, *commit.tags]) or 'the dataset'}"
 
 
-def _shard_edits(update: Update, staging: Staging) -> list[Edit]:
+def _shard_edits(update: PreparedCommit, staging: Staging) -> list[Edit]:
     """Copying from a branch or a revision is the one documented way to commit what this process did not upload."""
     storage = update.base.storage
     shards = [shard for manifest in update.manifests for shard in manifest.shards]
@@ -184,7 +184,7 @@ def _shard_edits(update: Update, staging: Staging) -> list[Edit]:
     return edits
 
 
-def _manifest_edits(update: Update) -> list[Edit]:
+def _manifest_edits(update: PreparedCommit) -> list[Edit]:
     storage, head = update.base.storage, update.base.head
     new = {paths.manifest(manifest.partition, manifest.name): manifest.dump() for manifest in update.manifests}
     changed = update.commit.partitions if update.commit else {}
@@ -195,7 +195,7 @@ def _manifest_edits(update: Update) -> list[Edit]:
     return edits + [Write(path, data) for path, data in new.items() if old.get(path) != data]
 
 
-def _input_list_edits(update: Update) -> list[Edit]:
+def _input_list_edits(update: PreparedCommit) -> list[Edit]:
     """No list is deleted. The repo's history would keep it anyway, and a drop or a restore still needs it."""
     stored = parallel_map(update.base.storage.read_if_there, update.input_lists)
     pairs = zip(update.input_lists.items(), stored, strict=True)

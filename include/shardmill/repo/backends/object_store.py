@@ -20,7 +20,7 @@ from shardmill.repo import head_file
 from shardmill.repo.backends.conditional_deleter import ConditionalDeleter
 from shardmill.repo.backends.deleter import Deleter
 from shardmill.repo.backends.timed_deleter import TimedDeleter
-from shardmill.repo.destination import Destination, MissingShardsError, Update
+from shardmill.repo.destination import Destination, MissingShardsError, PreparedCommit
 from shardmill.repo.log import DamagedLogError, Log, list_commits, pending_commits
 from shardmill.repo.snapshot import Snapshot, read_snapshot
 from shardmill.repo.staging import Copies, Staging
@@ -54,7 +54,7 @@ class ObjectDestination(Destination):
                 runs.add(run)
         return sorted(runs)
 
-    def write(self, update: Update, staging: Staging) -> None:
+    def write(self, update: PreparedCommit, staging: Staging) -> None:
         commit = update.commit
         needed = [*update.manifests, *update.tagged]
         if commit:  # first, so that from now on `gc` spares what the commit names

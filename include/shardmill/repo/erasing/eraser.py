@@ -13,12 +13,12 @@ from shardmill.metadata.deletions import Deletions
 from shardmill.metadata.head import Lineage, PartitionState
 from shardmill.metadata.manifest import Manifest, Part, Receipt, TokenCount, receipts_in, with_receipts
 from shardmill.metadata.token_counts import Counter, load_counter
-from shardmill.repo.change import Proposal, Wanted
 from shardmill.repo.erasing.finder import RowFinder
 from shardmill.repo.erasing.rewriting import Rewritten, rewrite_shard, with_rewritten
 from shardmill.repo.guards import shard_faults
 from shardmill.repo.lineage import succeeding
 from shardmill.repo.log import Log
+from shardmill.repo.proposal import AddRule, Proposal, Update, Wanted, partition_updates
 from shardmill.repo.replication import Copier
 from shardmill.repo.snapshot import Snapshot, read_snapshot
 from shardmill.repo.stored_shards import StoredShard
@@ -47,22 +47,18 @@ class Eraser:
         cleaned = {name: manifest and self._without_rows(base, manifest, added) for name, manifest in wanted.items()}
         return cleaned | self._other_partitions(base, wanted, added)
 
-    def clean_copy(self, base: Snapshot, source: Snapshot, proposal: Proposal) -> Proposal:
+    def clean_copy(self, base: Snapshot, source: Snapshot, proposal: Proposal, with_rules: bool) -> Proposal:
         """Return a proposal to copy from `source`, with the rules that go along. What is copied is never rewritten."""
-        added = {name: rule for name, rule in proposal.deletions.items() if rule and name in source.head.deletions}
+        added = {name: rule for name, rule in proposal.added_rules.items() if name in source.head.deletions}
         check_copy(self.finder, base, source, proposal.manifests, [source.storage])
         own = self._other_partitions(base, proposal.manifests, added)
         holds = {name: summary.manifest for name, summary in base.head.partitions.items()}
         holds |= {name: manifest.name if manifest else "" for name, manifest in proposal.manifests.items()}
         is_plain_copy = all(manifest in ("", source.head.manifest_of(name)) for name, manifest in holds.items())
-        return replace(
-            proposal,
-            manifests={**proposal.manifests, **own},
-            lineages={**proposal.lineages, **{name: after_erasing(base.head.state_of(name)) for name in own}},
-            requested={*proposal.requested, *own},
-            # They cost a plain copy no row. A pulled folder takes none, since it must follow a lifted one too.
-            deletions=source.head.deletions if is_plain_copy and proposal.operation != "pull" else added,
-        )
+        rules = source.head.deletions if is_plain_copy and with_rules else added  # they cost a plain copy no row
+        updates: list[Update] = [update for update in proposal.updates if not isinstance(update, AddRule)]
+        updates += partition_updates(own, {name: after_erasing(base.head.state_of(name)) for name in own})
+        return replace(proposal, updates=[*updates, *map(AddRule, rules.values())])
 
     def _other_partitions(self, base: Snapshot, wanted: Wanted, added: Deletions) -> dict[str, Manifest]:
         changed = {}

@@ -13,7 +13,7 @@ from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.paths import CommitId
 from shardmill.repo import head_file
 from shardmill.repo.commit import now, upgrade
-from shardmill.repo.destination import Destination, MissingShardsError, Update
+from shardmill.repo.destination import Destination, MissingShardsError, PreparedCommit
 from shardmill.repo.guards import shard_faults
 from shardmill.repo.log import Log
 from shardmill.repo.repair.lost_head import CannotRebuildError, LostHead, Option
@@ -137,7 +137,7 @@ def _commit_head(
     )
     try:
         destination.write(
-            Update(salvage.snapshot, record, head_file.seal(head.at_commit(record.id)), manifests), staging
+            PreparedCommit(salvage.snapshot, record, head_file.seal(head.at_commit(record.id)), manifests), staging
         )
     except MissingShardsError as error:
         raise shard_faults(destination.location, error.faults) from None
