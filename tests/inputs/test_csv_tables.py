@@ -230,3 +230,9 @@ def test_a_quote_that_swallows_a_row_is_refused_until_quoting_is_named(read, fla
     text = 'id\tsentence\tvotes\n1\t"Come in.\t5\n2\tSit."\t7\n'
     assert "line 3: this looks like a row" in read(text) and flag in read(text)
     assert read(text, flag)["sentence"] == sentences
+
+
+def test_totals_above_the_lines_that_are_skipped_are_still_refused(read):
+    text = FRUIT + "Total,12,0.6\n\nSource: the till\n"
+    assert "line 5: this last row holds the sums" in read(text, "--skip-footer", "1")
+    assert read(text, "--skip-footer", "2") == FRUIT_ROWS

@@ -2,6 +2,7 @@
 
 import datetime as dt
 import json
+from contextlib import nullcontext
 from decimal import Decimal
 
 import polars as pl
@@ -197,3 +198,27 @@ def test_a_first_night_that_lost_a_race_is_made_again_in_the_winners_types(proje
         complete(loser)
     project.run("a")
     assert ids(folder) == [2.0, 1.5]
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl"])
+@pytest.mark.parametrize(
+    ("names", "cell", "expected"),
+    [(["a", "b"], '"b"', 1), (["a", "b"], "1", 1), (["a", "b"], "7", "not one of"), (["1", "2"], "1", "a name or a")],
+)
+def test_a_label_of_the_dataset_is_read_as_if_it_were_declared(tmp_path, folder, ending, names, cell, expected):
+    shardmill.push(
+        {"n": [0], "id": names[:1]}, folder.location, "a", columns={"id": {"dtype": "label", "names": names}}
+    )
+    write(file := tmp_path / f"b.{ending}", table_text(ending, [cell]))
+    with pytest.raises(ShardmillError, match=expected) if isinstance(expected, str) else nullcontext():
+        shardmill.push(file, folder.location, "b")
+    assert ids(folder) == ([0] if isinstance(expected, str) else [0, expected])
+
+
+@pytest.mark.parametrize(("count", "wrong", "right"), [(1767614400, "ms", "s"), (1767614400000, "us", "ms")])
+def test_a_count_since_1970_is_refused_in_a_unit_that_it_cannot_have(tmp_path, folder, count, wrong, right):
+    write(file := tmp_path / "a.jsonl", table_text("jsonl", [count]))
+    with pytest.raises(ShardmillError, match="probably counts a longer unit"):
+        shardmill.push(file, folder.location, columns={"id": f"timestamp[{wrong}, tz=UTC]"})
+    shardmill.push(file, folder.location, columns={"id": f"timestamp[{right}, tz=UTC]"})
+    assert ids(folder) == [NOON]

@@ -1,5 +1,7 @@
 """Folders that `datasets` has written with `save_to_disk`."""
 
+import shutil
+
 import datasets
 import pytest
 
@@ -98,3 +100,13 @@ def test_a_glob_that_matches_only_folders_says_what_to_add(saved, folder):
         shardmill.push(f"{saved.location}/chunk_*", folder.location)
     shardmill.push(f"{saved.location}/chunk_*/**", folder.location)
     assert ids(folder) == [1]
+
+
+@pytest.mark.parametrize("pattern", ["", "/**"])
+def test_a_saved_dict_that_lacks_a_split_is_refused(saved, folder, pattern):
+    datasets.DatasetDict(train=rows(1), test=rows(2)).save_to_disk(saved.root / "chunk_0")
+    shardmill.push(f"{saved.location}/*/train/*", (only_train := folder.another()).location)
+    assert by_split(only_train) == {"train": [1]}
+    shutil.rmtree(saved.root / "chunk_0/test")
+    with pytest.raises(ShardmillError, match="missing or incomplete: chunk_0/test"):
+        shardmill.push(saved.location + pattern, folder.location)

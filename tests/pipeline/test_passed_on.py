@@ -170,3 +170,23 @@ def test_bfloat16_is_marked_only_where_the_values_still_are(project):
     rows = shardmill.load(pair.place.location).to_table()
     assert [field.name for field in rows.schema if DTYPE in (field.metadata or {})] == ["z"]
     assert rows.to_pydict() == {"id": [1, 3], "y": (values[1::2] / 3).tolist(), "z": [1, 3]}
+
+
+def test_a_new_column_that_equals_the_label_on_two_classes_gets_no_names(project):
+    pair = Pair(project).push("a", [0, 1, 2, 3])
+    pair.run("yield {'id': b['id'], 'is_wild': pc.greater(b['kind'], 0).cast('int64')}")
+    assert pair.loaded().features["is_wild"] == INTEGER
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "yield {'id': b['id'], 'kind': b['kind']}",
+        "yield pl.from_arrow(odd.select(['id', 'kind']))",
+        "yield {'id': b['id'], 'kind': pc.subtract(2, b['kind'])}",
+    ],
+)
+def test_a_label_that_is_declared_in_another_order_keeps_each_rows_class(pair, statement):
+    pair.run(statement, columns={"kind": {"dtype": "label", "names": NAMES[::-1]}})
+    rows = pair.loaded()
+    assert [rows.features["kind"].int2str(kind) for kind in rows["kind"]] == [NAMES[kind_of(n)] for n in rows["id"]]

@@ -62,12 +62,25 @@ def cast_to_dtype(name: str, array: pa.Array, declared: Column) -> tuple[pa.Arra
 def _exactly(leaf: pa.Array, target: pa.DataType) -> pa.Array:
     if leaf.null_count < len(leaf):
         check_zone_is_declared_alike(leaf.type, target)
+    if types.is_integer(leaf.type) and types.is_timestamp(target):
+        _check_unit_of_epoch(leaf, target.unit)
     cast = leaf.cast(target)
     # Arrow's safe casts still drop the time of day, round decimals and turn 2 into true.
     forgiving = types.is_boolean(target) or types.is_date(target) or types.is_decimal(target)
     if forgiving and leaf.type not in (pa.string(), pa.null()) and not cast.cast(leaf.type).equals(leaf):
         raise ValueError("it would change")
     return cast
+
+
+def _check_unit_of_epoch(counts: pa.Array, unit: str) -> None:
+    """A time of our days, counted in seconds and taken for a finer unit, falls into the first weeks of 1970."""
+    two_months = 60 * 86_400 * {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[unit]
+    values = np.asarray(counts.fill_null(0))
+    if ((values >= 10**8) & (values < two_months)).any():
+        raise ValueError(
+            f"in {unit} since 1970 that is a day of 1970, so it probably counts a longer unit. Declare that unit, "
+            "as in `timestamp[s]` or `timestamp[ms]`"
+        )
 
 
 def fits_float32(array: pa.Array) -> bool:

@@ -22,7 +22,7 @@ from shardmill.convert.hf_datasets import (
     feature_to_store,
     known_feature,
 )
-from shardmill.convert.labels import check_same_labels, number_labels
+from shardmill.convert.labels import check_same_labels, label_names, number_labels
 from shardmill.convert.media import EmbeddedFiles, MediaColumn, has_media
 from shardmill.convert.media_paths import MediaPaths
 from shardmill.convert.pictures import with_pictures_encoded
@@ -122,6 +122,8 @@ class Normalizer:
                 array, feature = number_labels(name, array, declared.names, saved.label_names(source))
             elif declared.dtype in _MEDIA:
                 feature = for_every_item({"dtype": declared.dtype}, array.type)
+            elif not saved.label_names(source) and (names := self._names_in_dataset(name)):
+                array, feature = number_labels(name, array, names, {})
             elif name in pictures:
                 feature = reduce_feature(pictures[name], array.type)
             else:
@@ -145,6 +147,11 @@ class Normalizer:
         if not declared.dtype and self._fits_float32.get(name, True) and array.null_count < len(array):
             self._fits_float32[name] = fits_float32(array)
         return array
+
+    def _names_in_dataset(self, name: str) -> list[str]:
+        """Return the classes of a column that is a label in the dataset, or a list of labels."""
+        found = label_names(known_feature(name, self.dataset_schema))
+        return next((names for path, names in found.items() if not any(path)), [])
 
     def _earlier_type(self, name: str) -> pa.DataType | None:
         """Return the type that a column has in the dataset or, if that has no value there, in the rows so far."""

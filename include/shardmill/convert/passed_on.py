@@ -23,7 +23,7 @@ from shardmill.convert.labels import label_names
 from shardmill.convert.media import has_media
 from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import DataError
-from shardmill.metadata.features import Feature, feature_of, struct_fields
+from shardmill.metadata.features import Feature, feature_of, struct_fields, with_feature
 from shardmill.runtime.units import list_some
 
 StructPath = tuple[str, ...]  # a column's name, and then those of the fields of structs
@@ -60,6 +60,7 @@ class _Read:
     def __init__(self, part: _ColumnPart) -> None:
         self.path, self.kind, self.feature = part.path, part.values.type, part.feature
         self.is_label, self.is_bfloat16 = part.is_label, part.is_bfloat16
+        self.names = next(iter(label_names(part.feature).values()), [])
         self.first_row = 0
         self._hashes: list[Hashes] = []
         self._labels: list[pa.Array] = []  # while they are held, no other array can have their memory
@@ -110,7 +111,7 @@ class PassedOn:
     """Watches what one call of a generator reads, and gives the columns that it passes on their features."""
 
     def __init__(self, normalizer: Normalizer) -> None:
-        self._declared = {name for name, column in normalizer.columns.items() if column.dtype}
+        self._declared = {name: column for name, column in normalizer.columns.items() if column.dtype}
         self._stored = {field.name: field for field in normalizer.dataset_schema or () if _has_values(field)}
         self._read: dict[StructPath, _Read] = {}
         self._given: dict[StructPath, Feature] = {}  # the label that each part was first yielded with, or `{}`
@@ -147,8 +148,10 @@ class PassedOn:
         return table
 
     def _field(self, field: pa.Field, parts: list[_ColumnPart], yielded: dict[StructPath, _ColumnPart]) -> pa.Field:
-        if field.name in self._declared:
-            return field
+        if declared := self._declared.get(field.name):
+            is_bare_label = declared.names and not feature_of(field) and _has_values(field)
+            own = self._label_to_renumber(parts[0], declared.names or (), yielded) if is_bare_label else None
+            return with_feature(field, own) if own else field
         metadata = dict(field.metadata or {})
         stored = self._stored.get(field.name)
         if stored is None or (feature_of(stored) and not feature_of(field)):  # or else the dataset has decided
@@ -162,6 +165,26 @@ class PassedOn:
             if any(_holds_values_of(parts[0], source) for source in sources):
                 metadata[DTYPE] = BFLOAT16
         return field.with_metadata(metadata)
+
+    def _label_to_renumber(
+        self, part: _ColumnPart, names: Sequence[str], yielded: dict[StructPath, _ColumnPart]
+    ) -> Feature | None:
+        """Return the label that a declared one passes on, if one of its classes is declared under another number."""
+        for source in (source for source in self._sources(part, yielded) if source.is_label):
+            if all(name not in names or names.index(name) == at for at, name in enumerate(source.names)):
+                continue
+            verdict = self._compare(part, source, yielded)
+            if verdict is _Verdict.PASSED_ON and (
+                source.shares_memory(part.values) or _is_no_coincidence(part, source)
+            ):
+                return source.feature
+            if verdict is not _Verdict.CHANGED:
+                raise DataError(
+                    f"column {_name(part.path)} is declared with the classes of source.dataset in another order, and "
+                    "it is unclear which order its numbers follow.",
+                    "Yield the names of the classes in place of their numbers.",
+                )
+        return None
 
     def _sources(self, part: _ColumnPart, yielded: dict[StructPath, _ColumnPart]) -> list[_Read]:
         """Return what a part may be a selection of: its namesake, or anything that is not yielded under its name."""
@@ -286,12 +309,12 @@ def _holds_values_of(part: _ColumnPart, source: _Read) -> bool:
 
 
 def _is_no_coincidence(part: _ColumnPart, source: _Read) -> bool:
-    """Whether equal values show where a part comes from. A new column of ones is not a label that is all ones."""
+    """Whether equal values show where a part comes from. On a night of two classes, `kind > 0` is no label."""
     if part.path == source.path:
         return True
     if has_media(source.feature):
         return bool(part.values.null_count < len(part.values))
-    return bool((part.hashes != part.hashes[0]).any())
+    return len(np.unique(part.hashes)) >= (min(3, len(source.names)) if source.is_label else 2)
 
 
 def _is_bfloat16(field: pa.Field) -> bool:
@@ -310,8 +333,8 @@ def _name(path: StructPath) -> str:
 
 def _mixed_labels(path: StructPath, label: Feature) -> DataError:
     return DataError(
-        f"column {_name(path)} has the labels of source.dataset in some rows, but in others the generator gives "
-        "other numbers than it has read, so the class names could be wrong.",
+        f"column {_name(path)} has the labels of source.dataset in some rows, but in others the generator's "
+        "numbers cannot be seen to be those labels, so the class names could be wrong.",
         _how_to_declare(path, label),
     )
 
@@ -322,5 +345,5 @@ def _how_to_declare(path: StructPath, label: Feature) -> str:
     within = "yield them as a column of their own, and " if path[1:] or any(inner_path) else ""
     return (
         f"If the numbers still stand for these classes, {within}declare that under `columns` as {declaration}. "
-        "If not, yield them under a new name, and declare that as int64."
+        "If not, declare it as int64, and under a new name if the dataset has class names for it."
     )

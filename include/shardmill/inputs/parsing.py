@@ -19,6 +19,7 @@ from shardmill.arrow.schemas import quoted
 from shardmill.arrow.shapes import REFUSALS
 from shardmill.convert.batches import tables_of
 from shardmill.convert.hf_datasets import with_columns_renamed
+from shardmill.convert.labels import label_names
 from shardmill.convert.media_paths import MediaPaths
 from shardmill.errors import DataError
 from shardmill.input_formats import FORMATS
@@ -39,6 +40,7 @@ from shardmill.inputs.layout import Keys
 from shardmill.inputs.open_files import InputFile
 from shardmill.inputs.spool import Spool
 from shardmill.locations import is_url
+from shardmill.metadata.features import feature_of
 from shardmill.spec import Column, ReadOptions
 from shardmill.storage.local_files import absolute
 
@@ -223,8 +225,9 @@ def _decompress(stream: BinaryIO, compression: str) -> Any:
 
 
 def known_types(schema: pa.Schema | None) -> KnownType:
-    """A column of nothing but nulls has no type yet."""
-    return {field.name: field.type for field in schema or () if field.type != pa.null()}.get
+    """A column of nothing but nulls has no type yet, and a label may come as its name or as its number."""
+    fields = (field for field in schema or () if field.type != pa.null() and not label_names(feature_of(field)))
+    return {field.name: field.type for field in fields}.get
 
 
 def typed_keys(keys: Keys, options: ReadOptions, known_type: KnownType) -> Keys:

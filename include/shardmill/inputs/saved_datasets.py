@@ -3,15 +3,20 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from shardmill.errors import DataError
 from shardmill.inputs.listing import Found
+from shardmill.metadata.records import Record
 from shardmill.names import check_split
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
 
 _SAVED_FILE = re.compile(r"(?:(.*)/)?data-\d{5}-of-(\d{5})\.arrow")
+
+
+class _SavedDict(Record):
+    splits: tuple[str, ...] = ()
 
 
 def saved_splits(found: Found, names: Sequence[str]) -> dict[str, str]:
@@ -25,11 +30,26 @@ def saved_splits(found: Found, names: Sequence[str]) -> dict[str, str]:
     present = {entry.path for entry in found.entries}
     unseen = sorted({marker for folder, marker in markers.items() if found.kind != "folder" or not folder} - present)
     present |= {entry.path for entry in parallel_map(found.storage.stat, unseen) if entry}
+    _check_no_split_is_missing(found, sorted(present.intersection(markers.values())), markers)
     return {
         name: check_split(posixpath.basename(folder or found.folder))
         for name, folder in folders.items()
         if markers.get(folder) in present
     }
+
+
+def _check_no_split_is_missing(found: Found, present: Collection[str], markers: Mapping[str, str]) -> None:
+    """A glob may choose among the splits of a `DatasetDict`, and so may a path, but they must all be there."""
+    seen = {posixpath.normpath(posixpath.join(found.base, folder)) for folder in markers}
+    for marker, content in zip(present, parallel_map(found.storage.read, present), strict=True):
+        parent = posixpath.dirname(marker)
+        for folder in (posixpath.join(parent, split) for split in _SavedDict.parse(content, marker).splits):
+            if folder not in seen and ".." not in folder and not found.storage.stat(f"{folder}/state.json"):
+                raise DataError(
+                    f"{found.storage.location}/{marker} lists a split whose folder is missing or incomplete: {folder}.",
+                    "Wait until it is complete, or leave the whole folder out with `exclude` (--exclude). If that "
+                    "split is not wanted, take it out of the list.",
+                )
 
 
 def check_saved_whole(found: Found, names: Sequence[str]) -> None:

@@ -57,7 +57,8 @@ class CsvFormat(UntypedFormat):
         return pa.Table.from_arrays(columns, schema=schema)
 
     def _is_doubtful(self, totals: TotalsCheck) -> bool:
-        return self.options.skip_footer is None and totals.ends_in_totals()
+        """A footer may have more lines than the user has counted, but only a word such as Total can show that."""
+        return self.options.skip_footer != 0 and totals.ends_in_totals(only_if_named=bool(self.options.skip_footer))
 
     def _cell_type_in_dataset(self, column: str) -> pa.DataType | None:
         """Return the type that the dataset has for a column, if a cell can spell its values."""

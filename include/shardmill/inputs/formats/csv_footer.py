@@ -48,7 +48,7 @@ class TotalsCheck:
             self._count(self._last)
             self._last = table
 
-    def ends_in_totals(self) -> bool:
+    def ends_in_totals(self, only_if_named: bool) -> bool:
         last = self._last
         if self._rows + len(last) <= _LEAST_ROWS_ABOVE:
             return False
@@ -60,7 +60,7 @@ class TotalsCheck:
         is_named = any(cell.type == pa.string() and names_a_total(cell.as_py()) for cell in others)
         # Beside a word such as Total or beside nothing, a number may be left out, as that of a price or an id is.
         may_have_gaps = is_named or not any(cell.is_valid for cell in others)
-        has_gap = not all(cell.is_valid for cell in cells.values())
+        has_gap = not only_if_named and not all(cell.is_valid for cell in cells.values())
         if not (is_named or has_gap) or not any(numbers.values()) or (None in numbers.values() and not may_have_gaps):
             return False
         self._count(last.slice(0, len(last) - 1))
