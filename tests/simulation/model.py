@@ -233,7 +233,7 @@ class Model:
     def _shards(self, manifest):
         return [path for paths, _ in self._manifests[manifest].values() for path in paths]
 
-    def _input_lists(self, partition, manifest):
+    def _ledger_parts(self, partition, manifest):
         origins = filter(None, self._origins.get(manifest, {}).values())
         return [f"_shardmill/inputs/{partition}/{origin['inputs']}.json" for origin in origins if "inputs" in origin]
 
@@ -250,7 +250,7 @@ class Model:
             kept |= {"a tagged snapshot is whole": tagged, "gc keeps its grace period": self._retained[disk]}
         for rule, entries in kept.items():
             for partition, manifest in entries:
-                records = f"_shardmill/manifests/{partition}/{manifest}.json", *self._input_lists(partition, manifest)
+                records = f"_shardmill/manifests/{partition}/{manifest}.json", *self._ledger_parts(partition, manifest)
                 for path in (*records, *self._shards(manifest)):
                     self._require_file(disk, path, rule)
 

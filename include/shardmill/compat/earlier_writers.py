@@ -3,19 +3,19 @@
 from collections.abc import Iterable
 
 from shardmill.metadata.head import PartitionState, SplitSummary
-from shardmill.metadata.input_lists import InputId, picture_key, values_key
+from shardmill.metadata.ledger import LedgerRow, picture_key, values_key
 from shardmill.metadata.log_records import Step
 from shardmill.metadata.manifest import Origin
 
 _MEDIA_DIGITS = 32  # of the digest of an image or a recording; that of a table's values is shorter
 
 
-def pushed_inputs(split: SplitSummary) -> list[InputId]:
+def pushed_inputs(split: SplitSummary) -> list[LedgerRow]:
     """The head had a digest of each pushed table. Of media it had one of the whole split, and those of a few files."""
     return [
-        InputId(place=picture_key(digest))
+        LedgerRow(place=picture_key(digest))
         if len(digest) == _MEDIA_DIGITS
-        else InputId(file=values_key(digest), values=values_key(digest))
+        else LedgerRow(file=values_key(digest), values=values_key(digest))
         for digest in split.inputs
     ]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.inputs.discovery import Input
-from shardmill.metadata.input_lists import input_key, pack_keys, unpack_keys
+from shardmill.metadata.ledger import input_key, pack_keys, unpack_keys
 from shardmill.metadata.manifest import Dependencies, Receipt, Recipe
 from shardmill.names import short_hash
 from shardmill.repo.snapshot import Snapshot

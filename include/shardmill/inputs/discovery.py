@@ -16,7 +16,7 @@ from shardmill.inputs.file_names import format_of, is_media_metadata, own_shard_
 from shardmill.inputs.layout import Configs, Keys
 from shardmill.inputs.listing import Contents, Found, contents_of, find, read_card, refuse_table_formats
 from shardmill.locations import Credentials, Location
-from shardmill.metadata.input_lists import InputId
+from shardmill.metadata.ledger import LedgerRow
 from shardmill.metadata.records import Record
 from shardmill.runtime.units import counted, human_size, list_some
 from shardmill.spec import Column
@@ -51,9 +51,9 @@ class Input(Record):
         return f"{self.root.rstrip('/')}/{self.path}"
 
     @property
-    def id(self) -> InputId:
+    def id(self) -> LedgerRow:
         path = self.path.removeprefix(self.base).lstrip("/")
-        return InputId.of_file(path, self.size, self.crc32c or self.version, self.keys)
+        return LedgerRow.of_file(path, self.size, self.crc32c or self.version, self.keys)
 
     @property
     def known_as(self) -> str:

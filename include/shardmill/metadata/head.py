@@ -142,7 +142,7 @@ class PartitionState(Record):
         return self.summary.totals.rows if self.summary else 0
 
     @property
-    def input_lists(self) -> set[str]:
+    def ledger_parts(self) -> set[str]:
         origins = self.summary.origins if self.summary else []
         return {*(origin.inputs for origin in origins if origin.inputs), *self.lineage.claims}
 

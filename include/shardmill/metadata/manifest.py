@@ -140,7 +140,7 @@ class Origin(Record):
 
     spec: str | None = None  # None for a push
     split_rule: SplitRule = SplitRule()
-    inputs: Name | None = None  # the name of their `InputList`
+    inputs: Name | None = None  # the name of their `LedgerPart`
 
     def is_at_odds_with(self, later: "Origin") -> bool:
         """Whether a later run splits otherwise. That is another spec's own affair, unless these rows go by a key."""
@@ -214,7 +214,7 @@ class _WithSplits(Record):
         return summed_counts(part.left_out for part in self.splits.values())
 
     @property
-    def input_lists(self) -> set[str]:
+    def ledger_parts(self) -> set[str]:
         return {part.origin.inputs for part in self.splits.values() if part.origin and part.origin.inputs}
 
 

@@ -113,7 +113,7 @@ def manifest(partition: str, name: str) -> str:
     return f"{MANIFESTS}/{partition}/{name}.json"
 
 
-def input_list(partition: str, name: str) -> str:
+def ledger_part(partition: str, name: str) -> str:
     return f"{INPUTS}/{partition}/{name}.json"
 
 

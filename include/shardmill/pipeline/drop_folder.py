@@ -11,9 +11,9 @@ from shardmill.errors import DamagedError, RemovalError, RepoMissingError, SpecE
 from shardmill.inputs.discovery import Input
 from shardmill.metadata import paths
 from shardmill.metadata.head import EMPTY, Head
-from shardmill.metadata.input_lists import InputId
+from shardmill.metadata.ledger import LedgerRow
 from shardmill.repo.destination import Destination
-from shardmill.repo.input_index import Held, InputIndex
+from shardmill.repo.ledgers import Held, Ledgers
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import counted, list_some
 from shardmill.sources.items import Listed
@@ -41,11 +41,11 @@ class DropFolder:
     def has_delivered(self) -> bool:
         """Whether the spec has ever found inputs. Until then, an empty folder is more likely a wrong one."""
         states = self.snapshot.head.states().values()
-        return any(state.lineage.spec == self.spec.name and state.input_lists for state in states)
+        return any(state.lineage.spec == self.spec.name and state.ledger_parts for state in states)
 
     def choose(self, inputs: Sequence[Input] | Sequence[Listed]) -> list[bool]:
         """Say of each input whether it is this partition's: new, or held by it already. A plain value always is."""
-        ids = [one.id or InputId() for one in inputs]
+        ids = [one.id or LedgerRow() for one in inputs]
         own = self._own_inputs()
         held = [*self._held_by_others(inputs, ids), *own]
         holders, changed = _match(
@@ -66,12 +66,12 @@ class DropFolder:
 
     def _own_inputs(self) -> list[Held]:
         with suppress(DamagedError):  # this run is what mends its list
-            return [held for held in InputIndex().find(self.snapshot, [self.partition]) if held.input.file]
+            return [held for held in Ledgers().find(self.snapshot, [self.partition]) if held.input.file]
         return []
 
-    def _held_by_others(self, inputs: Sequence[Input] | Sequence[Listed], ids: Sequence[InputId]) -> list[Held]:
+    def _held_by_others(self, inputs: Sequence[Input] | Sequence[Listed], ids: Sequence[LedgerRow]) -> list[Held]:
         others = [name for name in self.snapshot.head.states() if name != self.partition]
-        held = InputIndex().find(self.snapshot, others, {key for one in ids for key in one})
+        held = Ledgers().find(self.snapshot, others, {key for one in ids for key in one})
         if self.spec.incremental:
             members = [one if isinstance(one, Input) else one.frozen for one in inputs]
             earlier = held_by_receipts(self.snapshot, self.spec.name, members)
@@ -79,7 +79,7 @@ class DropFolder:
             held += [Held(ids[position], name, splits) for name, position in earlier if ids[position].file]
         return held
 
-    def _check_nothing_lost(self, own: Sequence[Held], ids: Sequence[InputId]) -> None:
+    def _check_nothing_lost(self, own: Sequence[Held], ids: Sequence[LedgerRow]) -> None:
         listed = {key for one in ids for key in (one.place, one.file)}
         lost = [held for held in own if held.splits and listed.isdisjoint((held.input.place, held.input.file))]
         if lost and not self.may_lose_inputs:
@@ -102,7 +102,7 @@ class DropFolder:
         )
 
 
-def _match(ids: Sequence[InputId], held: Sequence[Held]) -> tuple[dict[int, str], dict[int, str]]:
+def _match(ids: Sequence[LedgerRow], held: Sequence[Held]) -> tuple[dict[int, str], dict[int, str]]:
     """Return, by position, the partition that holds each input as it is, and the one that holds an earlier version.
 
     A held file that is gone from its path and is found elsewhere, with its name and content, has been moved. Of two
@@ -124,4 +124,4 @@ def _match(ids: Sequence[InputId], held: Sequence[Held]) -> tuple[dict[int, str]
 
 def lists_in(head: Head) -> set[str]:
     """Return the path of each list of inputs that a head names."""
-    return {paths.input_list(one, name) for one, state in head.states().items() for name in state.input_lists}
+    return {paths.ledger_part(one, name) for one, state in head.states().items() for name in state.ledger_parts}

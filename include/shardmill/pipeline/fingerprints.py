@@ -18,11 +18,11 @@ from shardmill.errors import DataError, SpecError
 from shardmill.input_formats import FORMATS
 from shardmill.inputs.discovery import Input, list_inputs
 from shardmill.inputs.spool import Spool, spool_size
-from shardmill.metadata.input_lists import InputId, InputList, content_key, input_key, picture_key, values_key
+from shardmill.metadata.ledger import LedgerPart, LedgerRow, content_key, input_key, picture_key, values_key
 from shardmill.names import APPENDED, short_hash
 from shardmill.pipeline.generate import ColumnDescriptions, chunk_content, describe_columns
 from shardmill.pipeline.pushed_inputs import PushedInput
-from shardmill.repo.input_index import InputIndex
+from shardmill.repo.ledgers import Ledgers
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, Progress
 from shardmill.runtime.units import list_some
@@ -51,11 +51,11 @@ class Fingerprinted:
     def contents(self, settings: Settings) -> dict[str, str]:
         return {split: short_hash(digests, _rounding(settings)) for split, digests in self.digests.items()}
 
-    def input_lists(self, settings: Settings) -> dict[str, InputList]:
+    def ledger_parts(self, settings: Settings) -> dict[str, LedgerPart]:
         """Rows from memory need no list, unless they are rounded: the digest of their split is theirs."""
         if isinstance(self.source, MemorySource) and not _rounding(settings):
             return {}
-        return {split: InputList.of(one.id for one in self.inputs if one.split == split) for split in self.digests}
+        return {split: LedgerPart.of(one.id for one in self.inputs if one.split == split) for split in self.digests}
 
 
 class Given(ABC):
@@ -67,7 +67,7 @@ class Given(ABC):
 
     @abstractmethod
     def fingerprint(
-        self, primary: Snapshot, index: InputIndex, partition: str | None, progress: Listener
+        self, primary: Snapshot, index: Ledgers, partition: str | None, progress: Listener
     ) -> Fingerprinted:
         """Read the rows for a partition of the dataset at `primary`."""
 
@@ -83,7 +83,7 @@ class GivenBatches(Given):
         self._batches = batches
 
     def fingerprint(
-        self, primary: Snapshot, index: InputIndex, partition: str | None, progress: Listener
+        self, primary: Snapshot, index: Ledgers, partition: str | None, progress: Listener
     ) -> Fingerprinted:
         if not can_be_read_twice(self._batches):
             return Fingerprinted(MemorySource(batches=self._batches))
@@ -97,7 +97,7 @@ class GivenBatches(Given):
         if not source.rows:
             return Fingerprinted(source)
         same = self._keys_of(digest, describe_columns(fingerprint.normalizer.schema))
-        pushed = PushedInput("the data", self._default_split, InputId(values=values_key(digest)), same)
+        pushed = PushedInput("the data", self._default_split, LedgerRow(values=values_key(digest)), same)
         return Fingerprinted(source, {self._default_split: [digest]}, [pushed])
 
 
@@ -109,7 +109,7 @@ class GivenFiles(Given):
         self._options = options
 
     def fingerprint(
-        self, primary: Snapshot, index: InputIndex, partition: str | None, progress: Listener
+        self, primary: Snapshot, index: Ledgers, partition: str | None, progress: Listener
     ) -> Fingerprinted:
         kind, inputs, options, settings = self._format, self._inputs, self._options, self._settings
         earlier_rows: dict[int, set[int]] = defaultdict(set)
@@ -133,7 +133,7 @@ class GivenFiles(Given):
         for file, rows, digest, beginnings in fingerprint.digests:
             split = file.split or self._default_split
             digests.setdefault(split, []).append(digest)
-            own = InputId(_name_key(file), file.id.file, values_key(digest), rows)
+            own = LedgerRow(_name_key(file), file.id.file, values_key(digest), rows)
             same = self._keys_of(digest, columns)
             pushed.append(
                 PushedInput(file.name, split, own, same, {own.file, *map(values_key, beginnings)}, is_table=True)
@@ -150,7 +150,7 @@ class GivenMedia(Given):
         self._source = source
 
     def fingerprint(
-        self, primary: Snapshot, index: InputIndex, partition: str | None, progress: Listener
+        self, primary: Snapshot, index: Ledgers, partition: str | None, progress: Listener
     ) -> Fingerprinted:
         source = self._source.model_copy(update={"spool": Spool(spool_size(self._settings.shard_size))})
         normalizer = Normalizer(without_rounding(self._settings.columns), False, _dataset_schema(primary, partition))
@@ -175,14 +175,14 @@ class GivenMedia(Given):
         return Fingerprinted(source, {split: [digest.name()] for split, digest in digests.items()}, pushed)
 
 
-def _media_ids(table: pa.Table) -> list[InputId]:
+def _media_ids(table: pa.Table) -> list[LedgerRow]:
     """A row is known by its first file, and its other cells."""
     is_list = pa.types.is_list(table[0].type)
     first_files = pc.list_element(table[0], 0) if is_list else table[0]
     versions = map(version_of_bytes, pc.struct_field(first_files, "bytes").to_pylist())
     other_cells = to_python(table.drop_columns([] if is_list else table.column_names[0])) or [{}] * len(table)
     return [
-        InputId(place=picture_key(version), values=values_key(short_hash(version, cells)))
+        LedgerRow(place=picture_key(version), values=values_key(short_hash(version, cells)))
         for version, cells in zip(versions, other_cells, strict=True)
     ]
 

@@ -13,7 +13,7 @@ from shardmill.errors import CheckError
 from shardmill.metadata import paths
 from shardmill.metadata.card import About
 from shardmill.metadata.deletions import Deletion
-from shardmill.metadata.input_lists import InputList
+from shardmill.metadata.ledger import LedgerPart
 from shardmill.metadata.manifest import Dependencies, Origin, Part, Receipt, Recipe, SplitRule
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
@@ -55,7 +55,7 @@ class Job(Record):
     upstream: UpstreamPartition | None = None  # that the rows are derived from
     about: About | None = None  # for the card
     contents: dict[str, str] = {}  # by split, the digest of its values, where a push has read them already
-    input_lists: dict[str, InputList] = {}  # by split; a run has one for all, under the empty name
+    ledger_parts: dict[str, LedgerPart] = {}  # by split; a run has one for all, under the empty name
     seen_lists: frozenset[str] | None = None  # from a drop folder: the paths of the lists by which it chose its inputs
     may_be_empty: bool = False  # that it has no rows is no sign of a fault
     replace: bool = False  # the user asks for whatever rows it replaces to go
@@ -81,7 +81,7 @@ class Job(Record):
 
     def label(self, split: str, part: Part) -> Part:
         """Return a split's part with what lets a later write know its rows again."""
-        inputs = self.input_lists.get(split) or self.input_lists.get("")
+        inputs = self.ledger_parts.get(split) or self.ledger_parts.get("")
         origin = self.origin.model_copy(update={"inputs": inputs and inputs.name})
         return part.model_copy(update={"content": self.contents.get(split, part.content), "origin": origin})
 

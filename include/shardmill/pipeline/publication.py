@@ -10,8 +10,8 @@ from shardmill.pipeline.pushed_inputs import PushedInputs
 from shardmill.pipeline.run import Run
 from shardmill.repo.change import Change
 from shardmill.repo.guards import InputsHeldOnce, requirements_of_new_rows
-from shardmill.repo.input_index import InputIndex
-from shardmill.repo.proposal import DescribeOnCard, StoreInputs, Wanted
+from shardmill.repo.ledgers import Ledgers
+from shardmill.repo.proposal import DescribeOnCard, StoreLedgerPart, Wanted
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import list_some
 
@@ -29,7 +29,7 @@ class Publication(Change):
         self._made = made.without_empty_splits()
         plan = run.plan
         self.updates = [
-            *map(StoreInputs, plan.input_lists.values()),
+            *map(StoreLedgerPart, plan.ledger_parts.values()),
             *([DescribeOnCard(plan.about)] if plan.about else []),
         ]
         self.requirements = requirements_of_new_rows(plan.origin, plan.settings.allow_new_columns, plan.replace)
@@ -85,9 +85,9 @@ class Publication(Change):
             return
         newer = {path.split("/")[-2] for path in lists_in(primary.head) - seen} - {self._partition}
         keys = (
-            {key for inputs in self._plan.input_lists.values() for one in inputs.ids() for key in one} if newer else ()
+            {key for inputs in self._plan.ledger_parts.values() for one in inputs.ids() for key in one} if newer else ()
         )
-        if taken := InputIndex().find(primary, sorted(newer), keys):
+        if taken := Ledgers().find(primary, sorted(newer), keys):
             raise CheckError(
                 f"{primary.location}: partition {taken[0].partition} has taken some of this run's inputs since it was "
                 "planned, so this one has published nothing. Start a new run, which leaves those out."
@@ -105,7 +105,7 @@ class Publication(Change):
             return made
         alike = [split for split in sorted(same) if stored.splits[split].left_out == made.splits[split].left_out]
         sound = [split for split in alike if not self._staging.faults(stored.splits[split].shards)]
-        has_lists = not primary.lost_input_lists(self._partition)
+        has_lists = not primary.lost_ledger_parts(self._partition)
         splits = dict(made.splits)
         for split in sound:
             old, origin = stored.splits[split], made.splits[split].origin

@@ -17,7 +17,7 @@ from shardmill.pipeline.pushed_inputs import PushedInputs
 from shardmill.pipeline.run import Claim, Run, begin, claim
 from shardmill.pipeline.stages import complete
 from shardmill.pipeline.verify_run import Verified
-from shardmill.repo.input_index import InputIndex
+from shardmill.repo.ledgers import Ledgers
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, log_progress
 from shardmill.sources.source import Worker
@@ -83,14 +83,14 @@ def push(
     rows = given_rows(data, reading, settings, split, partition)
     worker = Worker()
     claimed = claim(settings, worker.connect)
-    index = InputIndex()
+    index = Ledgers()
     fingerprinted = rows.fingerprint(claimed.primary, index, partition, progress)
     job = Job(
         partition=partition or fingerprinted.partition_name(),
         settings=settings,
         source=fingerprinted.source,
         contents=fingerprinted.contents(settings),
-        input_lists=fingerprinted.input_lists(settings),
+        ledger_parts=fingerprinted.ledger_parts(settings),
         may_be_empty=partition is None and fingerprinted.may_be_empty,
         replace=replace,
         force=force,
@@ -139,4 +139,4 @@ def _stored_already(run: Run, primary: Snapshot) -> Manifest | None:
     stored = Manifest(partition=partition, splits={split: splits[split] for split in sorted(contents)})
     if not stored.left_out.keys() <= run.plan.deletions.keys():  # a rule has been lifted, so its rows come back
         return None
-    return None if run.primary_staging.faults(stored.shards) or primary.lost_input_lists(partition) else stored
+    return None if run.primary_staging.faults(stored.shards) or primary.lost_ledger_parts(partition) else stored

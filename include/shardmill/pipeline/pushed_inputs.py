@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from shardmill.errors import DamagedError, SpecError
 from shardmill.inputs.file_names import own_shard_path
 from shardmill.metadata import paths
-from shardmill.metadata.input_lists import InputId
-from shardmill.repo.input_index import Held, InputIndex
+from shardmill.metadata.ledger import LedgerRow
+from shardmill.repo.ledgers import Held, Ledgers
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import list_some
 
@@ -22,7 +22,7 @@ class PushedInput:
 
     name: str
     split: str
-    id: InputId
+    id: LedgerRow
     same: Collection[int]  # the keys under which a destination may hold just these rows
     overlapping: Collection[int] = ()  # and those under which it may hold a part or another version of them
     is_table: bool = False
@@ -38,7 +38,7 @@ class PushedInputs:
     partition: str
     is_append: bool  # the partition is named after the rows, so any partition that holds them will do
     contents: Mapping[str, str]
-    index: InputIndex = field(default_factory=InputIndex)
+    index: Ledgers = field(default_factory=Ledgers)
 
     def check_no_twins(self) -> None:
         first: dict[int, PushedInput] = {}

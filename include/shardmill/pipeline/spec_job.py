@@ -12,7 +12,7 @@ from shardmill.inputs.discovery import list_inputs
 from shardmill.inputs.waiting import input_patterns
 from shardmill.locations import Connect
 from shardmill.metadata.card import About
-from shardmill.metadata.input_lists import InputId, InputList, input_key
+from shardmill.metadata.ledger import LedgerPart, LedgerRow, input_key
 from shardmill.pipeline.drop_folder import DropFolder, lists_in
 from shardmill.pipeline.plan import Job
 from shardmill.pipeline.upstream import Upstream, upstream_of
@@ -76,7 +76,7 @@ def spec_job(
         scheduled_by=spec.partition_by if spec.runs_by_itself else None,
         upstream=upstream.partition(spec, partition) if upstream else None,
         about=None if about == About() else about,
-        input_lists={"": InputList.of(intake.ids)} if intake.ids and not is_trial else {},
+        ledger_parts={"": LedgerPart.of(intake.ids)} if intake.ids and not is_trial else {},
         seen_lists=frozenset(lists_in(intake.drop_folder.snapshot.head)) if intake.drop_folder else None,
         may_be_empty=intake.source is None,
         replace=replace,
@@ -93,7 +93,7 @@ class _Intake:
     """What one partition gets of a spec's inputs."""
 
     source: GeneratorSource | FileSource | MediaSource | DatasetSource | None  # None on a night with no input
-    ids: Sequence[InputId] = ()
+    ids: Sequence[LedgerRow] = ()
     drop_folder: DropFolder | None = None  # if that has chosen them
 
 
@@ -167,7 +167,7 @@ class _Lister:
     def _may_be_empty(self) -> bool:
         return bool(self.drop_folder and self.drop_folder.has_delivered())
 
-    def _own(self, ids: Sequence[InputId], drop_folder: DropFolder | None) -> Sequence[InputId]:
+    def _own(self, ids: Sequence[LedgerRow], drop_folder: DropFolder | None) -> Sequence[LedgerRow]:
         """Outside a drop folder, the same path in another partition is another input."""
         if drop_folder:
             return ids

@@ -47,7 +47,7 @@ class Change(ABC):
             return own.lineage if manifest is None else succeeding([], self.spec_of(partition))
         if all(state.manifest == (manifest and manifest.name) for state in replaced):  # here, or else at a replica
             return replaced[0].lineage
-        claims = sorted(own.input_lists) if manifest is None else ()
+        claims = sorted(own.ledger_parts) if manifest is None else ()
         return succeeding(replaced, self.spec_of(partition)).model_copy(update={"claims": tuple(claims)})
 
     def done_to(self, partitions: str) -> str:

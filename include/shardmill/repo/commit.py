@@ -94,14 +94,14 @@ def removed_shards(base: Snapshot, partition: str, manifest: Manifest | None) ->
 def _prepare(base: Snapshot, decide: Callable[[Snapshot], Proposal]) -> tuple[Proposal, PreparedCommit]:
     proposal = decide(base)
     check_proposal(base, proposal)
-    input_lists = proposal.gather_input_lists(base)
+    ledger_parts = proposal.gather_ledger_parts(base)
     manifests = [manifest for manifest in proposal.manifests.values() if manifest]
     changes = _transitions(base, proposal)
     tags = {name: snapshot for name, snapshot in proposal.tags.items() if base.head.tags.get(name) != snapshot}
     rules = dict.fromkeys(update.id for update in proposal.all_of(LiftRule)) | proposal.added_rules
     deletions = {name: rule for name, rule in rules.items() if base.head.deletions.get(name) != rule}
     if not changes and not tags and not deletions and (base.exists or not proposal.all_of(CreateDataset)):
-        return proposal, PreparedCommit(base, None, b"", manifests, about=proposal.about, input_lists=input_lists)
+        return proposal, PreparedCommit(base, None, b"", manifests, about=proposal.about, ledger_parts=ledger_parts)
 
     states = {name: change.after for name, change in changes.items()}
     head = base.head.changed(states, schemas_of(manifests), tags, deletions)
@@ -121,7 +121,13 @@ def _prepare(base: Snapshot, decide: Callable[[Snapshot], Proposal]) -> tuple[Pr
         restored=proposal.restored,
     )
     return proposal, PreparedCommit(
-        base, record, head_file.seal(head.at_commit(record.id)), manifests, proposal.tagged, proposal.about, input_lists
+        base,
+        record,
+        head_file.seal(head.at_commit(record.id)),
+        manifests,
+        proposal.tagged,
+        proposal.about,
+        ledger_parts,
     )
 
 
@@ -169,8 +175,8 @@ def _missing_parts(after: Snapshot, record: Commit) -> list[str]:
     manifests = parallel_map(lambda partition: read_manifest(storage, partition, live[partition]), live)
     missing = [paths.manifest(*entry) for entry, found in zip(live.items(), manifests, strict=True) if not found]
     for partition in live:
-        new = set(after.lost_input_lists(partition)) - record.partitions[partition].before.input_lists
-        missing += [paths.input_list(partition, name) for name in sorted(new)]
+        new = set(after.lost_ledger_parts(partition)) - record.partitions[partition].before.ledger_parts
+        missing += [paths.ledger_part(partition, name) for name in sorted(new)]
     try:
         next(history.commits(record.id))
     except DamagedLogError:

@@ -10,7 +10,7 @@ from shardmill.errors import NotFoundError, RepoMissingError, StoreError
 from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.card import About, parse_card
-from shardmill.metadata.input_lists import InputList
+from shardmill.metadata.ledger import LedgerPart
 from shardmill.metadata.log_records import Commit
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import damaged_head
@@ -36,7 +36,7 @@ class PreparedCommit:
     manifests: Sequence[Manifest]  # those of the partitions concerned
     tagged: Sequence[Manifest] = ()  # earlier ones, which a new tag needs
     about: About | None = None  # for the card
-    input_lists: Mapping[str, InputList] = field(default_factory=dict)  # by path, those that any of this names
+    ledger_parts: Mapping[str, LedgerPart] = field(default_factory=dict)  # by path, those that any of this names
 
 
 class MissingShardsError(StoreError):

@@ -13,7 +13,7 @@ from shardmill.metadata.card import About, check_editable
 from shardmill.metadata.manifest import Origin
 from shardmill.metadata.paths import CommitId
 from shardmill.names import MAX_PARTITIONS
-from shardmill.repo.input_index import InputIndex, partitions_sharing
+from shardmill.repo.ledgers import Ledgers, partitions_sharing
 from shardmill.repo.lineage import descends_from
 from shardmill.repo.log import Log
 from shardmill.repo.proposal import Proposal, Requirement, Wanted
@@ -29,7 +29,7 @@ _SAMPLE_PATHS = (
     paths.CARD,
     paths.shard("SPLIT", "NAME", 0, 0, "0" * 64),
     paths.manifest("NAME", "0" * 20),
-    paths.input_list("NAME", "0" * 20),
+    paths.ledger_part("NAME", "0" * 20),
     paths.commit(CommitId(1, "0" * 20)),
 )
 
@@ -157,7 +157,7 @@ def _check_not_doubled(base: Snapshot, source: Snapshot, proposal: Proposal) -> 
     }
     if not own or not coming:
         return
-    index = InputIndex(proposal.gather_input_lists(base).values())  # a split that stays has its list only here
+    index = Ledgers(proposal.gather_ledger_parts(base).values())  # a split that stays has its list only here
     new = index.find_in(source, coming)
     held = index.find(base, own, {key for one in new for key in (one.input.values, one.input.place)})
     for theirs, ours in partitions_sharing(held, new):

@@ -10,7 +10,7 @@ from shardmill.errors import DamagedError, ExpiredError
 from shardmill.locations import Location
 from shardmill.metadata.head import Lineage, PartitionState
 from shardmill.metadata.manifest import Manifest
-from shardmill.repo.input_index import InputIndex, partitions_sharing
+from shardmill.repo.ledgers import Ledgers, partitions_sharing
 from shardmill.repo.log import Log
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import counted, list_some
@@ -145,7 +145,7 @@ def _lacking_rules(ours: Snapshot, theirs: Snapshot, is_plain_copy: bool) -> lis
 
 def _twins(first: Snapshot, second: Snapshot) -> list[str]:
     """Return each partition that only one of two has, with those in which the other holds some of the same inputs."""
-    index = InputIndex()
+    index = Ledgers()
     names: set[str] = set()
     for ours, theirs in ((first, second), (second, first)):
         only_ours = sorted(ours.head.partitions.keys() - theirs.head.partitions.keys())

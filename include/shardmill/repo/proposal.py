@@ -9,7 +9,7 @@ from shardmill.metadata import paths
 from shardmill.metadata.card import About
 from shardmill.metadata.deletions import Deletion
 from shardmill.metadata.head import Lineage, PartitionState, Summary
-from shardmill.metadata.input_lists import InputList
+from shardmill.metadata.ledger import LedgerPart
 from shardmill.metadata.manifest import Manifest
 from shardmill.repo.snapshot import Snapshot, expired
 from shardmill.runtime.caching import cached_property
@@ -53,10 +53,10 @@ class LiftRule:
 
 
 @dataclass(frozen=True)
-class StoreInputs:
+class StoreLedgerPart:
     """Supplies a list that a manifest or a lineage names. Any other is at the destination, or at the source."""
 
-    inputs: InputList
+    inputs: LedgerPart
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ Update = (
     | DeleteTag
     | AddRule
     | LiftRule
-    | StoreInputs
+    | StoreLedgerPart
     | DescribeOnCard
     | GoBackTo
     | CreateDataset
@@ -167,21 +167,21 @@ class Proposal:
         manifest, lineage = self._partitions[partition]
         return PartitionState(summary=manifest and Summary.of(manifest), lineage=lineage)
 
-    def gather_input_lists(self, base: Snapshot) -> dict[str, InputList]:
+    def gather_ledger_parts(self, base: Snapshot) -> dict[str, LedgerPart]:
         """Return, by path, the lists that a destination must have afterwards. One that was lost already stays lost."""
         manifests = filter(None, [*self.manifests.values(), *self.tagged])
-        required = {(manifest.partition, name) for manifest in manifests for name in manifest.input_lists}
+        required = {(manifest.partition, name) for manifest in manifests for name in manifest.ledger_parts}
         claimed = {(partition, name) for partition, (_, lineage) in self._partitions.items() for name in lineage.claims}
-        at_hand = {update.inputs.name: update.inputs for update in self.all_of(StoreInputs)}
+        at_hand = {update.inputs.name: update.inputs for update in self.all_of(StoreLedgerPart)}
 
-        def read(key: tuple[str, str]) -> InputList | None:
+        def read(key: tuple[str, str]) -> LedgerPart | None:
             partition, name = key
-            found = at_hand.get(name) or (self.source and self.source.input_list(*key)) or base.input_list(*key)
-            if found or key not in required or name in base.head.state_of(partition).input_lists:
+            found = at_hand.get(name) or (self.source and self.source.ledger_part(*key)) or base.ledger_part(*key)
+            if found or key not in required or name in base.head.state_of(partition).ledger_parts:
                 return found
             if self.source:
-                raise self.source.lost_list_error(*key)
+                raise self.source.lost_part_error(*key)
             raise expired(base.storage, str(self.earlier_snapshot))
 
         keys = sorted(required | claimed)
-        return {paths.input_list(*key): one for key, one in zip(keys, parallel_map(read, keys), strict=True) if one}
+        return {paths.ledger_part(*key): one for key, one in zip(keys, parallel_map(read, keys), strict=True) if one}

@@ -14,7 +14,7 @@ from shardmill.repo.commit import commit
 from shardmill.repo.destination import Destination
 from shardmill.repo.guards import check_proposal
 from shardmill.repo.log import Log
-from shardmill.repo.proposal import Proposal, StoreInputs
+from shardmill.repo.proposal import Proposal, StoreLedgerPart
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging
 from shardmill.repo.stored_shards import download
@@ -101,7 +101,7 @@ def replicate(
         source = read_source()
         try:
             proposal = replace(choose(base, source), source=source)
-            proposal = proposal.with_more(map(StoreInputs, proposal.gather_input_lists(base).values()))
+            proposal = proposal.with_more(map(StoreLedgerPart, proposal.gather_ledger_parts(base).values()))
             check_proposal(base, proposal)  # before anything is sent
             manifests = [manifest for manifest in proposal.manifests.values() if manifest]
             shards = [shard for manifest in manifests for shard in manifest.shards]

@@ -9,7 +9,7 @@ from shardmill.errors import ExpiredError, ShardmillError, SpecError
 from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.head import EMPTY, Head
-from shardmill.metadata.input_lists import InputList
+from shardmill.metadata.ledger import LedgerPart
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import damaged, name_of_bytes
 from shardmill.repo import head_file
@@ -53,19 +53,19 @@ class Snapshot:
     def manifests(self, partitions: Iterable[str] | None = None) -> list[Manifest]:
         return parallel_map(self.manifest, self.head.partitions if partitions is None else partitions)
 
-    def input_list(self, partition: str, name: str) -> InputList | None:
+    def ledger_part(self, partition: str, name: str) -> LedgerPart | None:
         """Return a stored list of inputs, unless it is missing or damaged."""
-        path = paths.input_list(partition, name)
+        path = paths.ledger_part(partition, name)
         data = self.storage.read_if_there(path)
-        return InputList.parse(data, path) if data and name_of_bytes(data) == name else None
+        return LedgerPart.parse(data, path) if data and name_of_bytes(data) == name else None
 
-    def lost_input_lists(self, partition: str) -> list[str]:
+    def lost_ledger_parts(self, partition: str) -> list[str]:
         """Return the names of those of a partition's lists that are missing or damaged."""
-        names = sorted(self.head.state_of(partition).input_lists)
-        return [name for name in names if not self.input_list(partition, name)]
+        names = sorted(self.head.state_of(partition).ledger_parts)
+        return [name for name in names if not self.ledger_part(partition, name)]
 
-    def lost_list_error(self, partition: str, name: str) -> ShardmillError:
-        where = f"{self.location}/{paths.input_list(partition, name)}"
+    def lost_part_error(self, partition: str, name: str) -> ShardmillError:
+        where = f"{self.location}/{paths.ledger_part(partition, name)}"
         return self.expired_or(partition, damaged(where, "it is missing, or does not match its name", _mend(partition)))
 
     def partitions_between(self, first: str | None, last: str | None) -> list[str]:

@@ -12,7 +12,7 @@ from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.card import About
 from shardmill.metadata.head import EMPTY, Lineage, PartitionState
-from shardmill.metadata.input_lists import InputList
+from shardmill.metadata.ledger import LedgerPart
 from shardmill.metadata.manifest import Manifest
 from shardmill.names import short_hash
 from shardmill.repo.change import Change, Committed, Result
@@ -23,7 +23,7 @@ from shardmill.repo.erasing.finder import RowFinder
 from shardmill.repo.guards import InputsHeldOnce, SameColumns, check_no_obstacles, check_proposal
 from shardmill.repo.lineage import descends_from, lineage_of_copy
 from shardmill.repo.log import Log
-from shardmill.repo.proposal import Proposal, StoreInputs
+from shardmill.repo.proposal import Proposal, StoreLedgerPart
 from shardmill.repo.repair.lost_head import CannotRebuildError
 from shardmill.repo.repair.mending import copy_head, mend_head, mend_log
 from shardmill.repo.replication import Choose, Copier, replicate
@@ -220,15 +220,17 @@ def _decide(change: Change, replicas: Mapping[str, Snapshot], eraser: Eraser, pr
         name: change.lineage_of(name, manifest, primary.head.state_of(name), overruled[name])
         for name, manifest in wanted.items()
     }
-    return change.propose(wanted, lineages).with_more(map(StoreInputs, _claims_of(replicas, primary, lineages)))
+    return change.propose(wanted, lineages).with_more(map(StoreLedgerPart, _claims_of(replicas, primary, lineages)))
 
 
-def _claims_of(replicas: Mapping[str, Snapshot], primary: Snapshot, lineages: Mapping[str, Lineage]) -> list[InputList]:
+def _claims_of(
+    replicas: Mapping[str, Snapshot], primary: Snapshot, lineages: Mapping[str, Lineage]
+) -> list[LedgerPart]:
     """Return the lists that the primary is to claim because it takes over a drop that only a replica has made."""
     found = (
-        replica.input_list(partition, name)
+        replica.ledger_part(partition, name)
         for partition, lineage in lineages.items()
-        for name in sorted(set(lineage.claims) - primary.head.state_of(partition).input_lists)
+        for name in sorted(set(lineage.claims) - primary.head.state_of(partition).ledger_parts)
         for replica in replicas.values()
     )
     return list(filter(None, found))

@@ -23,7 +23,7 @@ from shardmill.inputs.parsing import FileReader, known_types
 from shardmill.inputs.spool import Spool, spool_size
 from shardmill.locations import Connect, Location
 from shardmill.metadata import paths
-from shardmill.metadata.input_lists import input_key, pack_keys
+from shardmill.metadata.ledger import input_key, pack_keys
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.names import MAX_SHARDS, short_hash

@@ -22,7 +22,7 @@ from shardmill.inputs.open_files import open_input
 from shardmill.inputs.waiting import input_patterns
 from shardmill.locations import SCHEMES, Credentials, Location, is_url
 from shardmill.metadata import paths
-from shardmill.metadata.input_lists import InputId, input_key, pack_keys, unpack_keys
+from shardmill.metadata.ledger import LedgerRow, input_key, pack_keys, unpack_keys
 from shardmill.metadata.records import Record
 from shardmill.names import MAX_ITEMS, MAX_SHARDS
 from shardmill.runtime.threads import parallel_map
@@ -88,7 +88,7 @@ class Listed(NamedTuple):
 
     frozen: Frozen
     name: str  # for messages
-    id: InputId | None  # None for a plain value, which is no input
+    id: LedgerRow | None  # None for a plain value, which is no input
 
 
 def freeze(value: Any, file: FileState | None = None, known_as: str | None = None) -> Frozen:
@@ -107,7 +107,7 @@ def freeze(value: Any, file: FileState | None = None, known_as: str | None = Non
 def _listed(value: Any, file: FileState | None, known_as: str | None = None, path: str | None = None) -> Listed:
     """`path` is that from the source's root, where it differs from what the item is known as."""
     name = str(value)
-    file_id = file and InputId.of_file(path or known_as or name, file.size, file.crc32c or file.version)
+    file_id = file and LedgerRow.of_file(path or known_as or name, file.size, file.crc32c or file.version)
     return Listed(freeze(value, file, known_as), name, file_id)
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from shardmill.convert.normalizer import Normalizer
 from shardmill.locations import Connect
-from shardmill.metadata.input_lists import unpack_keys
+from shardmill.metadata.ledger import unpack_keys
 from shardmill.metadata.manifest import Loss, Receipt
 from shardmill.sources.user_code import Modules
 from shardmill.storage.connections import default_credentials

@@ -13,7 +13,7 @@ from shardmill.convert.media_paths import MediaPaths
 from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import SpecError
 from shardmill.metadata import paths
-from shardmill.metadata.input_lists import input_key, pack_keys
+from shardmill.metadata.ledger import input_key, pack_keys
 from shardmill.metadata.manifest import Loss, Shard
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash

@@ -105,8 +105,8 @@ def _audit_current(snapshot: Snapshot, deep: bool, progress: Listener) -> Audit:
     ]
     damage += _shard_damage(storage, [shard for shard in shards if shard not in waiting], listing, deep, progress)
     recorded = list(snapshot.head.states())
-    for partition, lost in zip(recorded, parallel_map(snapshot.lost_input_lists, recorded), strict=True):
-        damage += [_Damage(partition, _clause(snapshot.lost_list_error(partition, name))) for name in lost]
+    for partition, lost in zip(recorded, parallel_map(snapshot.lost_ledger_parts, recorded), strict=True):
+        damage += [_Damage(partition, _clause(snapshot.lost_part_error(partition, name))) for name in lost]
     if not _card_is_current(snapshot):
         problems.append(f"{paths.CARD} does not describe the current snapshot; the next publish or sync rewrites it")
     try:

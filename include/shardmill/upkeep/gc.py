@@ -127,14 +127,14 @@ def find_garbage(destination: Destination, files: Sequence[Entry], cutoff: float
     states = list(snapshot.head.states().items())
     states += [(name, change.after) for commit in pending for name, change in commit.partitions.items()]
     kept = {paths.manifest(*key) for key in needed}
-    kept |= {paths.input_list(partition, name) for partition, state in states for name in state.input_lists}
+    kept |= {paths.ledger_part(partition, name) for partition, state in states for name in state.ledger_parts}
     unnamed = {entry: partition for entry, partition in candidates.items() if entry.path not in kept}
     concerned = set(unnamed.values())
     keys = sorted(key for key in needed if key[0] in concerned)
     manifests = parallel_map(lambda key: read_manifest(snapshot.storage, *key), keys)
     for manifest in filter(None, manifests):
         kept |= {paths.held(shard.path) for shard in manifest.shards}
-        kept |= {paths.input_list(manifest.partition, name) for name in manifest.input_lists}
+        kept |= {paths.ledger_part(manifest.partition, name) for name in manifest.ledger_parts}
     # A manifest that cannot be read could name any of its partition's files.
     in_doubt = {partition for (partition, _), manifest in zip(keys, manifests, strict=True) if manifest is None}
     return garbage + [

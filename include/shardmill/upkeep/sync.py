@@ -110,7 +110,7 @@ def unsound(target: Snapshot, partitions: Sequence[str]) -> list[str]:
         except (DamagedError, ExpiredError):
             return False
         has_fault = any(mismatch(target.storage, listing.get(shard.path), shard) for shard in shards)
-        return not has_fault and not target.lost_input_lists(partition)
+        return not has_fault and not target.lost_ledger_parts(partition)
 
     return [name for name, sound in zip(partitions, parallel_map(is_sound, partitions), strict=True) if not sound]
 
@@ -198,7 +198,7 @@ def copy_in_batches(
 def _fitting(partitions: Sequence[str], head: Head, storage: Storage) -> Sequence[str]:
     """Return the first partitions, as many as fit one commit with their manifests. None is ever divided."""
     states = map(head.state_of, partitions)
-    files = (1 + len(state.input_lists) + (state.summary.totals.shards if state.summary else 0) for state in states)
+    files = (1 + len(state.ledger_parts) + (state.summary.totals.shards if state.summary else 0) for state in states)
     room = storage.files_a_commit - _FILES_OF_EVERY_COMMIT
     fitting = list(takewhile(lambda total: total <= room, accumulate(files)))
     return partitions[: max(1, len(fitting))]

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardmill.arrow.schemas import quoted
 from shardmill.errors import ShardmillError, SpecError
-from shardmill.metadata.input_lists import input_key
+from shardmill.metadata.ledger import input_key
 from shardmill.reader.buffer import Batch, join_columns
 from shardmill.reader.training.epoch import read_share
 from shardmill.reader.training.mix_schedule import Draw, MixCursor, SourceCursor

@@ -114,7 +114,7 @@ class BranchingDestination(Destination):
 
     def write(self, update: PreparedCommit, staging: Staging) -> None:
         base, commit = update.base, update.commit
-        edits = _shard_edits(update, staging) + _manifest_edits(update) + _input_list_edits(update)
+        edits = _shard_edits(update, staging) + _manifest_edits(update) + _ledger_edits(update)
         if commit:
             edits += [Write(paths.commit(commit.id), commit.dump()), Write(paths.HEAD, update.sealed_head)]
         if commit or base.exists:
@@ -195,10 +195,10 @@ def _manifest_edits(update: PreparedCommit) -> list[Edit]:
     return edits + [Write(path, data) for path, data in new.items() if old.get(path) != data]
 
 
-def _input_list_edits(update: PreparedCommit) -> list[Edit]:
+def _ledger_edits(update: PreparedCommit) -> list[Edit]:
     """No list is deleted. The repo's history would keep it anyway, and a drop or a restore still needs it."""
-    stored = parallel_map(update.base.storage.read_if_there, update.input_lists)
-    pairs = zip(update.input_lists.items(), stored, strict=True)
+    stored = parallel_map(update.base.storage.read_if_there, update.ledger_parts)
+    pairs = zip(update.ledger_parts.items(), stored, strict=True)
     return [Write(path, new.dump()) for (path, new), old in pairs if old != new.dump()]
 
 

@@ -60,7 +60,7 @@ class ObjectDestination(Destination):
         if commit:  # first, so that from now on `gc` spares what the commit names
             self.storage.write(paths.pending(commit.id), commit.dump())
         records: dict[str, StoredRecord] = {paths.manifest(one.partition, one.name): one for one in needed}
-        records |= update.input_lists
+        records |= update.ledger_parts
         staging.take_back({*records, *(paths.held(shard.path) for manifest in needed for shard in manifest.shards)})
         if faults := staging.faults([shard for manifest in needed for shard in manifest.shards]):
             if commit:

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardmill.compat.earlier_writers import pushed_inputs
 from shardmill.metadata.head import PartitionState
-from shardmill.metadata.input_lists import InputId, InputList, content_key
+from shardmill.metadata.ledger import LedgerPart, LedgerRow, content_key
 from shardmill.names import APPENDED
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.threads import parallel_map
@@ -17,7 +17,7 @@ from shardmill.runtime.threads import parallel_map
 class Held(NamedTuple):
     """An input, and where its rows are."""
 
-    input: InputId
+    input: LedgerRow
     partition: str
     splits: frozenset[str]  # none if the partition was dropped
 
@@ -27,10 +27,10 @@ class Held(NamedTuple):
         return bool(self.input.file) or self.partition.startswith(APPENDED)
 
 
-class InputIndex:
+class Ledgers:
     """Reads lists of inputs as they are needed. A list is named after its content, so it is read once for all heads."""
 
-    def __init__(self, known: Iterable[InputList] = ()) -> None:
+    def __init__(self, known: Iterable[LedgerPart] = ()) -> None:
         self._lists = {one.name: one for one in known}
 
     def find(self, snapshot: Snapshot, partitions: Iterable[str], keys: Collection[int] | None = None) -> list[Held]:
@@ -47,23 +47,23 @@ class InputIndex:
         found = []
         for partition, state in states.items():
             splits = state.summary.splits if state.summary else {}
-            for name in sorted(state.input_lists):
+            for name in sorted(state.ledger_parts):
                 having = frozenset(split for split, one in splits.items() if one.origin and one.origin.inputs == name)
                 found += [Held(one, partition, having) for one in self._lists[name].ids(sorted_keys)]
             for split, summary in splits.items():  # each split as a whole counts as an input too
-                for one in (InputId(values=content_key(summary.content)), *pushed_inputs(summary)):
+                for one in (LedgerRow(values=content_key(summary.content)), *pushed_inputs(summary)):
                     if wanted is None or not wanted.isdisjoint(one):
                         found.append(Held(one, partition, frozenset({split})))
         return found
 
     def _read(self, snapshot: Snapshot, states: Mapping[str, PartitionState]) -> None:
-        needed = {name: partition for partition, state in states.items() for name in sorted(state.input_lists)}
+        needed = {name: partition for partition, state in states.items() for name in sorted(state.ledger_parts)}
         unread = [name for name in needed if name not in self._lists]
         for name, found in zip(
-            unread, parallel_map(lambda name: snapshot.input_list(needed[name], name), unread), strict=True
+            unread, parallel_map(lambda name: snapshot.ledger_part(needed[name], name), unread), strict=True
         ):
             if found is None:
-                raise snapshot.lost_list_error(needed[name], name)
+                raise snapshot.lost_part_error(needed[name], name)
             self._lists[name] = found
 
 

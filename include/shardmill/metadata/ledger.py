@@ -42,7 +42,7 @@ def picture_key(version: str) -> int:
     return input_key(f"media {version}")
 
 
-class InputId(NamedTuple):
+class LedgerRow(NamedTuple):
     """The keys of one input. Those that do not apply to it are 0."""
 
     place: int = 0  # a spec's path; in a push, a table's name without its extensions, or a `picture_key`
@@ -58,8 +58,8 @@ class InputId(NamedTuple):
         return cls(place=input_key(f"path {path}"), file=input_key(repr((name, size, version, columns))))
 
 
-class InputList(StoredRecord):
-    """The inputs of a run, or of one split of a push: one packed column for each field of `InputId`."""
+class LedgerPart(StoredRecord):
+    """The inputs of a run, or of one split of a push: one packed column for each field of `LedgerRow`."""
 
     place: str = ""
     file: str = ""
@@ -67,20 +67,22 @@ class InputList(StoredRecord):
     rows: str = ""
 
     @classmethod
-    def of(cls, ids: Iterable[InputId]) -> Self:
+    def of(cls, ids: Iterable[LedgerRow]) -> Self:
         columns = zip(*sorted(set(ids)), strict=True)
-        return cls(**{name: pack_keys(keys) for name, keys in zip(InputId._fields, columns, strict=True) if any(keys)})
+        return cls(
+            **{name: pack_keys(keys) for name, keys in zip(LedgerRow._fields, columns, strict=True) if any(keys)}
+        )
 
-    def ids(self, keys: NDArray[np.uint64] | None = None) -> list[InputId]:
+    def ids(self, keys: NDArray[np.uint64] | None = None) -> list[LedgerRow]:
         """Return the inputs: all, or those that have any of these keys, which are sorted."""
-        packed = (base64.b64decode(getattr(self, name)) for name in InputId._fields)
+        packed = (base64.b64decode(getattr(self, name)) for name in LedgerRow._fields)
         columns = [np.frombuffer(data, "<u8") for data in packed]
         table = np.zeros((max(map(len, columns)), len(columns)), np.uint64)
         for position, column in enumerate(columns):
             table[: len(column), position] = column
         if keys is not None:
             table = table[_is_among(table[:, :-1], keys).any(axis=1)]
-        return [InputId(*row) for row in table.tolist()]
+        return [LedgerRow(*row) for row in table.tolist()]
 
 
 def _is_among(values: NDArray[np.uint64], sorted_keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
