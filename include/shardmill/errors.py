@@ -27,6 +27,10 @@ class DataError(ShardmillError):
     """The rows, or the file that holds them, cannot be stored as they are."""
 
 
+class InputUnavailableError(DataError):
+    """An input has changed or gone since the plan, or its disk has failed. That says nothing of its content."""
+
+
 class CheckError(ShardmillError):
     """Verification found something other than it expected."""
 

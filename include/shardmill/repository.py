@@ -14,9 +14,11 @@ from shardmill.insight.status import Assessment, Status, assess
 from shardmill.insight.tokens import Limits, TokenEstimate, count_tokens
 from shardmill.locations import Connect, Location, PathOrUrl, dataset_locations
 from shardmill.metadata import paths
+from shardmill.pipeline.freshness import find_discrepancies
 from shardmill.repo import destination_at, open_destination
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log, Reference, open_snapshot, resolve
+from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.progress import Listener, log_progress
 from shardmill.runtime.units import parse_duration, parse_size
@@ -148,11 +150,19 @@ class Repository:
     def accept(self, partition: str) -> Accepted:
         """Say that a partition is as it should be, or will never come. `status` then makes no more than a note of it.
 
-        That holds until the partition is next replaced. Its values count toward what is usual for later nights.
+        That holds until the partition is next replaced or, if it is outdated or stale, until the next such change. Its
+        values count toward what is usual for later nights.
         """
-        return accept(
-            self._transaction(), partition, lambda: [name for one in self.status().attention for name in one.partitions]
-        )
+
+        def findings() -> list[str]:
+            return [name for one in self.status().attention for name in one.partitions]
+
+        def discrepancies(snapshot: Snapshot) -> list[str]:
+            manifests = {partition: snapshot.manifest(partition)}
+            found = find_discrepancies(snapshot, self._spec, self._spec_file, self._connect, manifests)
+            return [one.name for one in found if one.partition == partition]
+
+        return accept(self._transaction(), partition, findings, discrepancies)
 
     def verify(self, deep: bool = False, *, repair: bool = False, snapshot: Reference | None = None) -> Verification:
         """Check each destination, and that they agree. The result has `ok`, and `problems` with advice.
@@ -175,13 +185,16 @@ class Repository:
         self._check_found(found)
         return found
 
-    def status(self) -> Status:
+    def status(self, *, patient: bool = True) -> Status:
         """Say whether the dataset needs attention. The result has `ok`, and `attention` with commands that help.
 
         Besides all that `verify` checks, this looks for partitions that are missing or unfinished, or unlike the nights
         before in size, values, columns or splits. Only a repository that was opened from a spec knows its schedule.
+
+        Args:
+            patient: Give a spec with `after` an hour to follow its upstream, before a partition counts as missing.
         """
-        return self._assess().status
+        return self._assess(patient).status
 
     def gc(self, grace: str | int = "7d", *, dry_run: bool = False) -> dict[str, Collected]:
         """Remove replaced shards and the work of abandoned runs, and return what went from each location.
@@ -320,8 +333,9 @@ class Repository:
         _check_count("rows", rows)
         return preview(self._read_from, rows, split, config, snapshot)
 
-    def _assess(self) -> Assessment:
-        return assess(list(self._destinations().values()), self._spec, self._spec_file, self._connect, self._progress)
+    def _assess(self, is_patient: bool = True) -> Assessment:
+        destinations = list(self._destinations().values())
+        return assess(destinations, self._spec, self._spec_file, self._connect, self._progress, is_patient)
 
     def _check_found(self, verification: Verification) -> None:
         if verification.found_no_dataset:

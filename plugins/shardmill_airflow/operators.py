@@ -7,6 +7,7 @@ import dataclasses
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -172,7 +173,7 @@ class PlanOperator(RequestReader):
     """Check the destinations, freeze the work, and divide its chunks among tasks."""
 
     def perform(self, context: Context) -> list[list[int]]:
-        from shardmill.pipeline.run import begin_shared
+        from shardmill.pipeline.run import begin_shared, planning_again
         from shardmill.pipeline.spec_job import spec_job
 
         spec = self.spec()
@@ -181,7 +182,8 @@ class PlanOperator(RequestReader):
         if request.params:
             overrides = json.dumps(request.params, ensure_ascii=False)
             self.log.info("This run overrides the spec's params with %s", overrides)
-        job = spec_job(
+        job = partial(
+            spec_job,
             spec,
             partition,
             self.worker(),
@@ -194,7 +196,8 @@ class PlanOperator(RequestReader):
             spec_file=self.spec_file,
         )
         group = self.task_id.removesuffix("plan")  # two groups of one run must not share a work folder
-        plan, ticket = begin_shared(job, self.worker(), owner=f"{self.dag_id}/{group}{context['run_id']}")
+        owner = f"{self.dag_id}/{group}{context['run_id']}"
+        plan, ticket = planning_again(lambda: begin_shared(job(), self.worker(), owner))
         context["ti"].xcom_push("ticket", ticket.model_dump(mode="json"))
         label_task(context, plan.partition)
         return [[chunks[0], chunks[-1]] for chunks in plan.ranges()]

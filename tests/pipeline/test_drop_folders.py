@@ -116,18 +116,17 @@ def test_held_files_that_have_changed_are_refused_until_their_partitions_have_ru
 def test_other_bytes_with_the_same_rows_are_taken_note_of_by_a_rerun(nightly, place):
     stamps = place.stamps()
     write(nightly.folder / "in/a.csv", "id\r\n1\r\n")
-    nightly.run(DAYS[0])
+    nightly.run(DAYS[0], replace=True)
     assert nightly.run(DAYS[1]).rows == 0 and place.shards().keys() == stamps.keys()
 
 
-def test_a_rerun_that_would_lose_a_held_input_needs_replace_unless_it_is_incremental(nightly, place):
+def test_a_rerun_that_would_lose_a_held_input_needs_replace(nightly, place):
     deliver(nightly, b=2, c=3, d=4).run(DAYS[1])
-    with pytest.raises(RemovalError, match="3 inputs, of which 1 can no longer be found.*--replace"):
+    with pytest.raises(RemovalError, match="1 input that can no longer be found.*--replace"):
         deliver(nightly, b=None).run(DAYS[1])
     assert ids(place) == [1, 2, 3, 4]
     nightly.run(DAYS[1], replace=True)
-    deliver(nightly, c=None).spec(place, source={"files": "in/*.csv"}, incremental=True).run(DAYS[1])
-    assert ids(place) == [1, 4]
+    assert ids(place) == [1, 3, 4]
 
 
 def test_a_dropped_partitions_inputs_stay_claimed_through_gc_and_a_move(nightly, place):
@@ -180,9 +179,10 @@ def test_a_file_is_still_held_when_it_or_the_project_moves_or_the_glob_changes(n
     assert ids(place) == [1, 2]
 
 
-def test_the_same_bytes_at_a_further_path_are_a_new_input(nightly, place):
-    deliver(nightly, **{"b": 1, "later/a": 1}).run(DAYS[1])
-    assert held(place)[DAYS[1]] == [1, 1]
+@pytest.mark.parametrize(("keys", "taken"), [({}, []), ({"keep_twins": True}, [1, 1])])
+def test_the_same_table_at_a_further_path_is_new_only_if_twins_are_kept(nightly, place, keys, taken):
+    deliver(nightly.spec(place, source={"files": "in/**/*.csv", **keys}), **{"b": 1, "later/a": 1}).run(DAYS[1])
+    assert held(place)[DAYS[1]] == taken
 
 
 def test_a_spec_and_a_push_know_each_others_files(project, folder):
@@ -241,11 +241,12 @@ def test_a_new_primary_does_not_double_what_a_replica_holds(nightly, place):
 
 
 @pytest.mark.parametrize("mend", ["run", "sync"])
-def test_a_lost_list_of_inputs_is_found_stops_the_night_and_is_mended(cli, nightly, place, mend):
+def test_a_lost_list_of_inputs_is_found_stops_the_night_and_is_mended(cli, nightly, place, mend, monkeypatch, tmp_path):
     cli.json("sync", place.location, (copy := place.another()).location)
     (path,) = [path for path in place.files() if path.startswith("_shardmill/inputs/")]
     place.flip_byte(path, 12)
     assert f"{path} is damaged" in cli.error("verify", place.location)
+    monkeypatch.setenv("SHARDMILL_CACHE", str(tmp_path / "another machine"))
     with pytest.raises(DamagedError, match=f"Run or push partition {DAYS[0]} again, or sync it"):
         nightly.run(DAYS[1])
 
@@ -266,7 +267,7 @@ def test_gc_keeps_the_lists_that_a_snapshot_needs_and_no_other(nightly, place):
     repository = shardmill.Repository(place.location)
     repository.tag("first")
     for value in (2, 3):
-        deliver(nightly, a=value).run(DAYS[0])
+        deliver(nightly, a=value).run(DAYS[0], replace=True)
     repository.gc(0)
     lists = [path for path in place.files() if path.startswith("_shardmill/inputs/")]
     assert len(lists) == (3 if isinstance(place, Repo) else 2)
@@ -302,8 +303,7 @@ def generate(chunk):
             arrive(1)
             slower = project.planned(day)
             project.run(order[position + 1])
-            with pytest.raises(CheckError, match="has taken some of this run's inputs"):
-                complete(slower)
+            complete(slower)
         arrive(draw.randint(0 if position else 1, 2))
         project.run(day)
 

@@ -53,13 +53,13 @@ def models(project):
     return [tuple(map(int, line.split())) for line in lines]
 
 
-def test_three_processes_load_a_model_each_and_give_the_snapshot_of_one(cli, project, gcs, hub, folder):
+def test_three_processes_load_a_model_each_and_give_the_shards_of_one(cli, project, gcs, hub, folder):
     outcome = cli.json("run", spec(project, gcs, hub, chunks=7, together=3).path, "--partition", "p", "--processes", 3)
     workers, processes = zip(*models(project), strict=True)
     assert sorted(workers) == [0, 1, 2] and len(set(processes) - {os.getpid()}) == 3
     assert not any(map(psutil.pid_exists, processes))
     assert sorted(project.calls()) == list(range(7)) and ids(gcs) == ids(hub) == list(range(21_000))
-    assert spec(project, folder, chunks=7).run("p").snapshot == outcome["snapshot"]
+    assert spec(project, folder, chunks=7).run("p").rows == outcome["rows"] and folder.shards() == gcs.shards()
 
 
 @pytest.mark.slow

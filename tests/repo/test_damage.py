@@ -190,7 +190,7 @@ def test_a_manifest_with_an_unknown_field_is_read_and_copied_byte_for_byte_or_re
     [
         lambda head: head.update(owner="a later release"),
         lambda head: head["partitions"]["a"]["splits"]["train"].update(sorted_by="id"),
-        lambda head: head.update(writer=4),
+        lambda head: head.update(writer=5),
     ],
     ids=["field", "inner field", "writer"],
 )

@@ -7,8 +7,7 @@ import sys
 
 import pytest
 
-from shardmill.pipeline.publication import Publication
-from shardmill.repo import commit, head_file, removals, replication
+from shardmill.repo import commit, guards, head_file, removals, replication
 from shardmill.repo.backends import timed_deleter
 from shardmill.repo.backends.conditional_deleter import ConditionalDeleter
 from shardmill.repo.backends.timed_deleter import TimedDeleter
@@ -69,7 +68,9 @@ def nothing_guards_removals(monkeypatch):
 
 
 def a_night_trusts_its_plan(monkeypatch):
-    monkeypatch.setattr(Publication, "_check_inputs_still_free", lambda *_: None)
+    monkeypatch.setattr(guards.InputsHeldOnce, "check", lambda *_: None)
+    monkeypatch.setattr("shardmill.pipeline.spec_job.inputs_of_live_plans", lambda *_: {})
+    monkeypatch.setattr("shardmill.pipeline.run._check_inputs_are_free", lambda *_: None)
 
 
 def only_a_delete_obeys_its_rule(monkeypatch):

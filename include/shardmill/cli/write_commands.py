@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -15,6 +16,7 @@ from shardmill.input_formats import FORMATS
 from shardmill.runtime.units import list_some
 
 if TYPE_CHECKING:
+    from shardmill.insight.status import Status
     from shardmill.pipeline.publish import Outcome
 _TEMPLATE = Path(__file__).with_name("template")
 
@@ -37,12 +39,20 @@ def run(
     missing: Annotated[
         bool, Option("--missing", help="Run each partition that `status` finds missing or outdated, oldest first.")
     ] = False,
+    stale: Annotated[
+        bool, Option("--stale", help="Run each partition that was made before a change to the code or the spec.")
+    ] = False,
+    first: Annotated[str | None, Option(help="With --missing or --stale, the first partition to run.")] = None,
+    last: Annotated[str | None, Option(help="And the last.")] = None,
     own_credentials: OwnCredentials = False,
     as_json: Json = False,
 ) -> None:
     """Run a spec's whole pipeline, without Airflow."""
-    if missing and partition:
-        raise SpecError("give either --partition or --missing.")
+    is_many = missing or stale
+    if is_many and partition:
+        raise SpecError(f"give either --partition or --{'missing' if missing else 'stale'}.")
+    if (first or last) and not is_many:
+        raise SpecError("--first and --last choose among the partitions of --missing or --stale.")
     params = _params(spec, pairs(param, "--param"))
 
     def run_one(name: str | None) -> "Outcome":
@@ -54,37 +64,53 @@ def run(
                 force,
                 replace=replace,
                 keep_finished=keep_finished,
+                only_own_inputs=is_many,
                 limit=limit,
                 processes=processes,
                 own_credentials=own_credentials,
                 progress=progress,
             )
 
-    if not missing:
+    if not is_many:
         outcome = run_one(partition)
         show(outcome, as_json, outcome_text(outcome))
         return
+    from shardmill.spec.periods import partitions_between
+
     with spinner() as progress:
-        status = shardmill.Repository(spec, progress=progress).status()
-    names = sorted({*status.missing, *status.outdated})
-    orphaned = [finding.text for finding in status.attention if finding.kind == "orphaned"]
+        status = shardmill.Repository(spec, progress=progress).status(patient=False)
+    due = {*(status.missing + status.outdated if missing else ()), *(status.stale if stale else ())}
+    _run_each(
+        spec, partitions_between(sorted(due), first, last), run_one, status, "missing" if missing else "stale", as_json
+    )
+
+
+def _run_each(
+    spec: Path, names: list[str], run_one: Callable[[str], "Outcome"], status: "Status", kind: str, as_json: bool
+) -> None:
+    """Go on past a failure, and say at the end what is left: what has failed, and what no run can mend."""
+    left = [finding.text for finding in status.attention if finding.kind in ("orphaned", "waiting")]
     outcomes, failures = [], {}
     for name in names:
         try:
             outcomes.append(run_one(name))
         except ShardmillError as error:
             failures[name] = str(error)
-    nothing = "No partition was made." if names else "No partition is missing."
+    nothing = "No partition was made." if names or left else f"No partition is {kind}."
     show(
         {"runs": outcomes, "failed": failures},
         as_json,
-        "\n".join([*(map(str, outcomes) if outcomes else [nothing]), *orphaned]),
+        "\n".join([*(map(str, outcomes) if outcomes else [nothing]), *left]),
     )
     if failures:
         lines = [f"Partition {name}: {cause}" for name, cause in failures.items()]
         accepting = shlex.join(["shardmill", "accept", str(spec), "--partition", next(iter(failures))])
-        summary = f"{len(failures):,} of the {len(names):,} missing partitions could not be made."
-        raise ShardmillError("\n".join([summary, *lines, f"If one will never come, say so as in `{accepting}`."]))
+        summary = f"{len(failures):,} of the {len(names):,} {kind} partitions could not be made."
+        raise ShardmillError(
+            "\n".join(
+                [summary, *lines, f"If one will never come, or should stay as it is, say so as in `{accepting}`."]
+            )
+        )
 
 
 def _params(file: Path, typed: dict[str, str]) -> dict[str, Any]:

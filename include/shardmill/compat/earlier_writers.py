@@ -1,13 +1,23 @@
-"""What formats 1 and 2 recorded of a partition's writer and of its pushed files, in today's terms."""
+"""What formats 1 to 3 recorded of a partition's writer and of its inputs, in today's terms."""
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from shardmill.metadata.head import PartitionState, SplitSummary
-from shardmill.metadata.ledger import LedgerRow, picture_key, values_key
+from shardmill.metadata.ledger import LedgerRow, Mark, Rows, picture_key, values_key
 from shardmill.metadata.log_records import Step
 from shardmill.metadata.manifest import Origin
 
 _MEDIA_DIGITS = 32  # of the digest of an image or a recording; that of a table's values is shorter
+
+
+def with_ids(table: Rows) -> Rows:
+    """Format 3 had only the first four keys. Such an input is known by those, and its content and fate are unknown."""
+    if not table["id"].any():
+        table["id"] = table["place"] * np.uint64(0x9E3779B97F4A7C15) ^ table["file"] ^ table["values"]
+        table["marks"] = np.where(table["values"], Mark.PUSHED, 0)
+    return table
 
 
 def pushed_inputs(split: SplitSummary) -> list[LedgerRow]:

@@ -73,8 +73,8 @@ class _Read:
         vars(self).pop("rows", None)
 
     @cached_property
-    def rows(self) -> "_Rows":
-        return _Rows(np.concatenate(self._hashes))
+    def rows(self) -> "_HashedRows":
+        return _HashedRows(np.concatenate(self._hashes))
 
     def shares_memory(self, values: pa.Array) -> bool:
         return _memory(values) in map(_memory, self._labels)
@@ -90,7 +90,7 @@ class _Read:
             return None
 
 
-class _Rows:
+class _HashedRows:
     """The hashes of some rows, to look others up in."""
 
     def __init__(self, hashes: Hashes) -> None:

@@ -48,7 +48,7 @@ class Account:
     def refuse_unlisted(self, names: Sequence[str]) -> None:
         refuse_files(self._found, names, "not listed by the folder's card", "List it there")
 
-    def data_files(self, config: str | None, kind: str | None) -> list[FoundFile]:
+    def data_files(self, config: str | None, kind: str | None, empty_tables: bool = False) -> list[FoundFile]:
         """Return the files of a config, unless one cannot be data. `kind` is the format that was asked for, if any."""
         splits: dict[str, list[str | None]] = {}
         for split, own in self._by_config[self._configs.choose(config)].items():
@@ -56,7 +56,8 @@ class Account:
                 splits.setdefault(name, []).append(split and check_split(split))
         found, entries = self._found, self._contents.files
         names = [name for name in self._names if name in splits]
-        refuse_files(found, [name for name in names if not entries[name].size], "an empty file", "Send it again")
+        empty = [name for name in names if not entries[name].size and (media_of(name) or not empty_tables)]
+        refuse_files(found, empty, "an empty file", "Send it again")
         _refuse_unknown_formats(found, names, kind)
         check_saved_whole(found, names)
         return [

@@ -14,9 +14,20 @@ from shardmill.inputs import layout
 from shardmill.inputs.accounting import ONE_SPLIT_ADVICE, Account, FoundFile, common_format, named_splits
 from shardmill.inputs.file_names import format_of, is_media_metadata, own_shard_path
 from shardmill.inputs.layout import Configs, Keys
-from shardmill.inputs.listing import Contents, Found, contents_of, find, read_card, refuse_table_formats
+from shardmill.inputs.listing import (
+    STRICT,
+    Contents,
+    Found,
+    Leniency,
+    checksum_of,
+    contents_of,
+    find,
+    place_of,
+    read_card,
+    refuse_table_formats,
+    shared_folder,
+)
 from shardmill.locations import Credentials, Location
-from shardmill.metadata.ledger import LedgerRow
 from shardmill.metadata.records import Record
 from shardmill.runtime.units import counted, human_size, list_some
 from shardmill.spec import Column
@@ -40,7 +51,9 @@ class Input(Record):
     stamp: str | None = None  # on a disk: as long as this stays the same, so does the content
     crc32c: str | None = None  # on GCS, where the version changes even if the same bytes are written
     is_gzipped: bool = False  # by the store
+    checksum: str | None = None  # a strong one from the store's listing, after the name of its method
     base: str = ""  # the folder, within the root, that its pattern starts from
+    place: str = ""  # its path from the folder that all the patterns share
     root_number: int = 0  # among the local folders that a source's patterns start from
     split: str | None = None  # where its place in a folder names one
     keys: Keys = {}
@@ -51,9 +64,8 @@ class Input(Record):
         return f"{self.root.rstrip('/')}/{self.path}"
 
     @property
-    def id(self) -> LedgerRow:
-        path = self.path.removeprefix(self.base).lstrip("/")
-        return LedgerRow.of_file(path, self.size, self.crc32c or self.version, self.keys)
+    def path_in_pattern(self) -> str:
+        return self.path.removeprefix(self.base).lstrip("/")
 
     @property
     def known_as(self) -> str:
@@ -69,6 +81,7 @@ class InputListing:
 
     format: str  # empty if there are no files
     files: list[Input]
+    unfinished: list[str]  # the files that were left since they are still being written
 
 
 def log_found(what: str, details: Mapping[str, list[str]], bookkeeping: list[str], left_out: list[str]) -> None:
@@ -92,7 +105,7 @@ def list_inputs(
     columns: Mapping[str, Column] | None = None,
     *,
     is_trial: bool = False,
-    may_be_empty: bool = False,
+    leniency: Leniency = STRICT,
 ) -> InputListing:
     """Read the layout of an input, and log it. `splits` are those that the user has named, if any.
 
@@ -101,6 +114,8 @@ def list_inputs(
     files: list[FoundFile] = []
     bookkeeping: list[str] = []
     left_out: list[str] = []
+    unfinished: list[str] = []
+    folders: list[str] = []
     taken: set[str] = set()
     for pattern in patterns:
         try:
@@ -108,15 +123,17 @@ def list_inputs(
         except NotFoundError as error:
             raise SpecError(f"{pattern} matches no data files: {error}") from None
         refuse_table_formats(found)
-        contents = contents_of(found, options.exclude)
-        chosen = _data_files(found, contents, pattern, options)
-        if not chosen and not (may_be_empty and found.has_folder):
+        contents = contents_of(found, options.exclude, leniency=leniency)
+        chosen = _data_files(found, contents, pattern, options, leniency)
+        if not chosen and not leniency.lets_be_empty(found, contents):
             raise SpecError(f"{pattern} matches no data files.", _GLOB_ADVICE if pattern.endswith("*") else "")
         own: dict[tuple[str, str | None], FoundFile] = {}
         for file, identity in zip(chosen, _identities(found, chosen), strict=True):
             own.setdefault((identity, file.split), file)
         files += [file for (identity, _), file in own.items() if identity not in taken]
         taken |= {identity for identity, _ in own}
+        folders.append(found.folder)
+        unfinished += [f"{found.folder}/{name}" for name in contents.unfinished]
         bookkeeping += contents.bookkeeping
         left_out += [*contents.excluded, *sorted(contents.files.keys() - {file.name for file in chosen})]
 
@@ -129,7 +146,7 @@ def list_inputs(
     labels = _labels(data, data_splits, label, bool(metadata)) if is_media else [None] * len(data)
     placed = [*map(_Placed, data, data_splits, labels), *(_Placed(file, file.split, None) for file in metadata)]
     _report(kind, placed, bool(metadata), bookkeeping, left_out)
-    return InputListing(kind, _inputs(placed, is_trial))
+    return InputListing(kind, _inputs(placed, shared_folder(folders), is_trial), unfinished)
 
 
 def _identities(found: Found, files: Sequence[FoundFile]) -> Iterator[str]:
@@ -145,14 +162,16 @@ def _identities(found: Found, files: Sequence[FoundFile]) -> Iterator[str]:
         yield f"{real(folder)}/{name}"
 
 
-def _data_files(found: Found, contents: Contents, pattern: str, options: ReadOptions) -> list[FoundFile]:
+def _data_files(
+    found: Found, contents: Contents, pattern: str, options: ReadOptions, leniency: Leniency
+) -> list[FoundFile]:
     """Return the files that `format` and the card choose."""
     names = list(contents.files)
     if options.format and found.kind != "file":
         names = _of_format(options.format, names, found.kind == "folder")
     account = Account(found, contents, Configs.of(read_card(found, contents, pattern), pattern), names)
     account.refuse_unlisted(account.unlisted)
-    return account.data_files(options.config, options.format)
+    return account.data_files(options.config, options.format, leniency.empty_tables)
 
 
 def _of_format(kind: str, names: list[str], is_folder: bool) -> list[str]:
@@ -222,15 +241,17 @@ def _report(
     log_found(f"{counted(len(files), f'{kind} file'.strip())}, {size}", details, bookkeeping, left_out)
 
 
-def _inputs(files: Sequence[_Placed], is_trial: bool) -> list[Input]:
+def _inputs(files: Sequence[_Placed], shared: str, is_trial: bool) -> list[Input]:
     """A trial reuses nothing and reads few of the files, so it does not wait for the digests of local ones."""
     local = [one.file for one in files if one.file.found.storage.location.is_local]
     root_numbers = {root: number for number, root in enumerate(dict.fromkeys(file.found.folder for file in local))}
     versions = file_versions((file.url for file in local), read=not is_trial)
-    return [_input(one, root_numbers.get(one.file.found.folder, 0), versions.get(one.file.url)) for one in files]
+    return [
+        _input(one, shared, root_numbers.get(one.file.found.folder, 0), versions.get(one.file.url)) for one in files
+    ]
 
 
-def _input(placed: _Placed, root_number: int, local: FileVersion | None) -> Input:
+def _input(placed: _Placed, shared: str, root_number: int, local: FileVersion | None) -> Input:
     file, split, label = placed
     storage, entry = file.found.storage, file.entry
     is_split_kept = file.found.kind == "folder" or split is not None
@@ -246,7 +267,9 @@ def _input(placed: _Placed, root_number: int, local: FileVersion | None) -> Inpu
         stamp=local.stamp if local else None,
         crc32c=entry.crc32c,
         is_gzipped=entry.is_gzipped,
+        checksum=checksum_of(entry),
         base=file.found.base,
+        place=place_of(file.url, shared),
         root_number=root_number,
         split=split,
         keys={} if keys and own_shard_path(file.url) else keys,

@@ -24,8 +24,23 @@ _BOOKKEEPING = re.compile(
 )
 
 
+_UNFINISHED = re.compile(r"\.tmp\.|\.(tmp|part|partial|filepart|crdownload)$", re.IGNORECASE)
+
+
 def is_bookkeeping(path: str) -> bool:
     return _BOOKKEEPING.fullmatch(path) is not None
+
+
+def is_unfinished(path: str) -> bool:
+    """Whether a name is one that programs give a file while they write it."""
+    return _UNFINISHED.search(path.rpartition("/")[2]) is not None
+
+
+def saved_file_place(url: str, path: str) -> str:
+    """Every folder of `save_to_disk` has files of the same names, and saving it again may change their number."""
+    if not path.endswith(".arrow") or not (saved := re.fullmatch(r"(.*/)?(data-\d{5})-of-\d{5}\.arrow", path)):
+        return path
+    return (saved[1] or f"{url.split('/')[-2]}/") + saved[2]
 
 
 def is_spark_part(path: str) -> bool:

@@ -6,11 +6,20 @@ import re
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
 from shardmill.errors import DataError
-from shardmill.inputs.file_names import compile_glob, extension_of, is_bookkeeping, is_spark_part, matcher
+from shardmill.inputs.file_names import (
+    compile_glob,
+    extension_of,
+    is_bookkeeping,
+    is_spark_part,
+    is_unfinished,
+    matcher,
+    saved_file_place,
+)
 from shardmill.locations import Credentials, Location
 from shardmill.metadata import paths
 from shardmill.metadata.card import DamagedCardError, parse_card
@@ -139,12 +148,30 @@ class Contents:
     files: dict[str, Entry]
     bookkeeping: list[str]
     excluded: list[str]
+    unfinished: list[str]
 
 
-def contents_of(found: Found, exclude: Sequence[str] = (), has_bookkeeping: bool = True) -> Contents:
+@dataclass(frozen=True)
+class Leniency:
+    """What a listing lets pass, since a night must go on without it."""
+
+    unfinished: bool = False  # files whose names say that they are still being written are left
+    no_files: bool = False  # the spec has found files before, so the folder is no wrong one
+    empty_tables: bool = False  # they fail when they are read, and may then be skipped
+
+    def lets_be_empty(self, found: Found, contents: Contents) -> bool:
+        return found.has_folder and (self.no_files or bool(contents.unfinished))
+
+
+STRICT = Leniency()
+
+
+def contents_of(
+    found: Found, exclude: Sequence[str] = (), has_bookkeeping: bool = True, leniency: Leniency = STRICT
+) -> Contents:
     """Tell data from bookkeeping and from what the user excludes, and refuse a link whose target is missing."""
     is_excluded = matcher(exclude, list(map(found.relative, found.entries)) if exclude else ())
-    contents = Contents({}, [], [])
+    contents = Contents({}, [], [], [])
     dangling = []
     for name, entry in (
         *((found.relative(one), one) for one in found.entries),
@@ -155,12 +182,32 @@ def contents_of(found: Found, exclude: Sequence[str] = (), has_bookkeeping: bool
             contents.excluded.append(name)
         elif has_bookkeeping and found.kind != "file" and (is_bookkeeping(name) or is_empty_part):
             contents.bookkeeping.append(name)
+        elif leniency.unfinished and is_unfinished(name):
+            contents.unfinished.append(name)
         elif entry is None:
             dangling.append(name)
         else:
             contents.files[name] = entry
     refuse_files(found, dangling, "a link whose target is missing", "Fetch or mount the target")
     return contents
+
+
+def shared_folder(folders: Sequence[str]) -> str:
+    """Return the folder that holds all of these, which are paths or URLs."""
+    levels = zip(*(folder.split("/") for folder in folders), strict=False)
+    return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
+
+
+def place_of(url: str, shared: str) -> str:
+    """Return the path by which a file is known from night to night."""
+    return saved_file_place(url, url.removeprefix(shared).lstrip("/"))
+
+
+def checksum_of(entry: Entry) -> str | None:
+    """A CRC is too short to tell a million files of one size apart."""
+    if entry.is_gzipped:
+        return None
+    return f"sha256 {entry.sha256}" if entry.sha256 else entry.md5 and f"md5 {entry.md5}"
 
 
 def refuse_files(found: Found, names: Sequence[str], fault: str, remedy: str) -> None:

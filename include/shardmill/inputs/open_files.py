@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from shardmill.errors import DataError
+from shardmill.errors import InputUnavailableError
 from shardmill.input_formats import MAX_POINTER_BYTES, refuse_pointer
 from shardmill.inputs.discovery import Input
 from shardmill.inputs.layout import Keys
@@ -56,7 +56,9 @@ def open_input(planned: Input, credentials: Credentials) -> Iterator[BinaryIO]:
             return Entry(planned.path, planned.size, planned.version)
         entry = storage.stat(planned.path)
         if entry is None or not _is_as_planned(planned, entry):
-            raise DataError(f"{planned.name} has changed or gone since the run was planned. Start a new run.")
+            raise InputUnavailableError(
+                f"{planned.name} has changed or gone since the run was planned. Start a new run."
+            )
         return entry
 
     with open_content(storage, unchanged()) as stream:

@@ -1,5 +1,6 @@
 """Input files of any format, as batches."""
 
+import errno
 import io
 import lzma
 import re
@@ -21,7 +22,7 @@ from shardmill.convert.batches import tables_of
 from shardmill.convert.hf_datasets import with_columns_renamed
 from shardmill.convert.labels import label_names
 from shardmill.convert.media_paths import MediaPaths
-from shardmill.errors import DataError
+from shardmill.errors import DataError, InputUnavailableError
 from shardmill.input_formats import FORMATS
 from shardmill.inputs.discovery import Input
 from shardmill.inputs.file_names import compression_of, is_spark_part
@@ -171,7 +172,7 @@ class FileReader:
         with self._explain_errors(file), ExitStack() as stack:
             stream = stack.enter_context(file.open())
             if compression := compression_of(file.name):
-                stream = stack.enter_context(io.BufferedReader(_decompress(stream, compression)))
+                stream = stack.enter_context(io.BufferedReader(decompress(stream, compression)))
                 if not stream.peek() and not is_spark_part(file.name):
                     raise DataError(f"{file.name}: an empty file.", "Send it again, or leave it out with `exclude`.")
                 if self._format.needs_seeking:
@@ -204,7 +205,8 @@ class FileReader:
         except read_errors as error:
             if _ARROWS_DEPTH_LIMITS.search(str(error)):
                 raise DataError(f"{file.name}: {TOO_DEEP}") from None
-            raise DataError(f"{file.name} cannot be read as {self._kind}: {error}") from None
+            kind = InputUnavailableError if getattr(error, "errno", None) not in (None, errno.EINVAL) else DataError
+            raise kind(f"{file.name} cannot be read as {self._kind}: {error}") from None
 
 
 def _small_groups(files: Iterable[InputFile]) -> Iterator[list[InputFile]]:
@@ -218,7 +220,7 @@ def _small_groups(files: Iterable[InputFile]) -> Iterator[list[InputFile]]:
             yield group
 
 
-def _decompress(stream: BinaryIO, compression: str) -> Any:
+def decompress(stream: BinaryIO, compression: str) -> Any:
     return (
         lzma.LZMAFile(stream) if compression == "xz" else pa.CompressedInputStream(stream, compression)
     )  # it lacks xz

@@ -18,7 +18,19 @@ from shardmill.runtime.threads import parallel_map
 from shardmill.spec import Spec
 
 FindingKind = Literal[
-    "destination", "missing", "outdated", "orphaned", "unfinished", "unusual", "schema", "splits", "dropped", "unknown"
+    "destination",
+    "missing",
+    "outdated",
+    "waiting",
+    "stale",
+    "skipped",
+    "orphaned",
+    "unfinished",
+    "unusual",
+    "schema",
+    "splits",
+    "dropped",
+    "unknown",
 ]
 _COMMAND = re.compile(r"`(shardmill (?:'[^']*'|\"'\"|[^`'])*)`")
 

@@ -19,7 +19,9 @@ from shardmill.spec.schedules import due_partitions
 _TIME_TO_START = timedelta(hours=1)  # for a run that is due to show that it is under way
 
 
-def find_missing(subject: Subject, unfinished: Collection[str], upstream: Upstream | None) -> list[Finding]:
+def find_missing(
+    subject: Subject, unfinished: Collection[str], upstream: Upstream | None, is_patient: bool
+) -> list[Finding]:
     """`unfinished` has the partitions of runs that are under way or have failed, which are findings of their own."""
     spec, head = subject.spec, subject.log.snapshot.head
     if spec is None or not (spec.runs_by_itself or spec.source.dataset):
@@ -29,7 +31,10 @@ def find_missing(subject: Subject, unfinished: Collection[str], upstream: Upstre
     if spec.schedule:
         expected, why = _due(subject, spec, cutoff), "the schedule should have made"
     elif upstream:
-        expected, why = _published_upstream(subject, spec, upstream, cutoff), f"{upstream.name} has published"
+        expected, why = (
+            _published_upstream(subject, spec, upstream, cutoff if is_patient else subject.now),
+            f"{upstream.name} has published",
+        )
     else:
         return []
     known = {*head.partitions, *head.lineages, *unfinished}  # one that was dropped is not missed

@@ -1,7 +1,7 @@
 """The assessment as a whole."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -9,7 +9,7 @@ from shardmill.errors import ShardmillError, SpecError, StoreError, TransientErr
 from shardmill.insight.changes import find_changes
 from shardmill.insight.findings import Finding, Subject, command, commands_in, moment_text
 from shardmill.insight.missing import find_missing
-from shardmill.insight.outdated import find_outdated
+from shardmill.insight.outdated import find_outdated, find_skipped
 from shardmill.insight.unfinished import finding_of, unfinished_runs
 from shardmill.locations import Connect
 from shardmill.metadata.head import Head
@@ -18,6 +18,7 @@ from shardmill.metadata.records import Record
 from shardmill.pipeline.upstream import upstream_of
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log
+from shardmill.repo.remembering import remembering
 from shardmill.runtime.progress import Listener
 from shardmill.runtime.units import counted, list_some
 from shardmill.spec import Spec
@@ -37,7 +38,8 @@ class Status(Record):
     attention: tuple[Finding, ...]
     notes: tuple[Finding, ...]  # worth knowing, with nothing to do
     missing: tuple[str, ...]  # the partitions that the spec should have published by now
-    outdated: tuple[str, ...] = ()  # those whose upstream rows have changed
+    outdated: tuple[str, ...] = ()  # those that a run would bring level, since an input or the upstream has changed
+    stale: tuple[str, ...] = ()  # those that were made before a change to the spec or its code
     rows: int | None  # None if no destination can be read
     partitions: int | None
     replica: str | None  # the one that the figures come from, if the primary cannot give them
@@ -77,7 +79,27 @@ class Assessment:
 
 
 def assess(
-    destinations: Sequence[Destination], spec: Spec | None, spec_file: str | None, connect: Connect, progress: Listener
+    destinations: Sequence[Destination],
+    spec: Spec | None,
+    spec_file: str | None,
+    connect: Connect,
+    progress: Listener,
+    is_patient: bool = True,
+) -> Assessment:
+    """If it is patient, an upstream's new partition is missed only once its event has had time to start a run."""
+    with ExitStack() as stack:
+        for destination in destinations:
+            stack.enter_context(remembering(destination.storage))
+        return _assess(destinations, spec, spec_file, connect, progress, is_patient)
+
+
+def _assess(
+    destinations: Sequence[Destination],
+    spec: Spec | None,
+    spec_file: str | None,
+    connect: Connect,
+    progress: Listener,
+    is_patient: bool,
 ) -> Assessment:
     now = datetime.now(UTC)
     audits = audit_all(destinations, progress=progress)
@@ -86,7 +108,8 @@ def assess(
     if subject:
         runs = unfinished_runs(subject) if subject.destination is destinations[0] else []
         under_way = [run.partition for run in runs if run.is_under_way(now)]
-        findings += _find_due(subject, [run.partition for run in runs if run.plan.spec], under_way, connect)
+        findings += _find_due(subject, [run.partition for run in runs if run.plan.spec], under_way, connect, is_patient)
+        findings += find_skipped(subject, connect)
         findings += [finding_of(run, subject) for run in runs]
         findings += find_changes(subject)
         if not subject.log.snapshot.exists and not under_way and not any(one.needs_attention for one in findings):
@@ -103,6 +126,7 @@ def assess(
         description=spec.description if spec else "",
         missing=tuple(sorted(_still_to_make(attention, head))),
         outdated=tuple(sorted(name for one in attention if one.kind == "outdated" for name in one.partitions)),
+        stale=tuple(sorted(name for one in findings if one.kind == "stale" for name in one.partitions)),
         rows=head.totals.rows if head else None,
         partitions=len(head.partitions) if head else None,
         replica=str(subject.destination.location) if subject and subject.destination is not destinations[0] else None,
@@ -113,17 +137,19 @@ def assess(
     return Assessment(status, subject)
 
 
-def _find_due(subject: Subject, unfinished: list[str], under_way: list[str], connect: Connect) -> list[Finding]:
+def _find_due(
+    subject: Subject, unfinished: list[str], under_way: list[str], connect: Connect, is_patient: bool
+) -> list[Finding]:
     """Find the partitions that are missing, or that no longer agree with their upstream."""
     spec = subject.spec
     try:
         upstream = upstream_of(spec, subject.spec_file, connect) if spec else None
         if spec and spec.after and not upstream:
             raise SpecError(f"this spec runs after {spec.after}, but no sound spec in its folder has that name.")
-        missing = find_missing(subject, unfinished + under_way, upstream)
+        missing = find_missing(subject, unfinished + under_way, upstream, is_patient)
+        return missing + find_outdated(subject, upstream, under_way, connect)
     except ShardmillError as error:
         return [Finding(kind="missing", text=f"It is not known which partitions to expect: {error}")]
-    return missing + (find_outdated(subject, upstream, under_way) if upstream else [])
 
 
 def _still_to_make(attention: Sequence[Finding], head: Head | None) -> set[str]:

@@ -3,18 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import pairwise
 
 from shardmill.errors import RepoMissingError
 from shardmill.insight.findings import Finding, Subject, moment_text
 from shardmill.metadata import paths
 from shardmill.metadata.paths import Note
 from shardmill.pipeline.failures import recall_failure
-from shardmill.pipeline.journal import Journal, Outline
+from shardmill.pipeline.journal import Journal, Outline, has_failed, is_under_way
 from shardmill.runtime.units import counted, list_some
-
-_LEAST_PATIENCE = 3600  # seconds without a new note, after which a run may be taken for dead
-_SLOWER_THAN_EVER = 3  # times its longest pause so far
 
 
 @dataclass(frozen=True)
@@ -27,15 +23,10 @@ class UnfinishedRun:
 
     @property
     def has_failed(self) -> bool:
-        return any(note.kind in ("failed", "refused") for note in self.notes if note.time == self.notes[-1].time)
+        return has_failed(self.notes)
 
     def is_under_way(self, now: datetime) -> bool:
-        """A process that was killed says nothing, so this goes by how long the run has been silent."""
-        latest = next(note.attempt for note in reversed(self.notes) if note.kind == "plan")
-        times = [note.time for note in self.notes if note.attempt == latest]
-        longest_pause = max((later - earlier for earlier, later in pairwise(times)), default=0)
-        silence = now.timestamp() - self.notes[-1].time
-        return not self.has_failed and silence < max(_LEAST_PATIENCE, _SLOWER_THAN_EVER * longest_pause)
+        return is_under_way(self.notes, now.timestamp())
 
 
 def unfinished_runs(subject: Subject) -> list[UnfinishedRun]:

@@ -25,7 +25,7 @@ from shardmill.names import short_hash
 from shardmill.runtime.units import counted, human_count
 
 FORMAT = 2  # that a release must know in order to read what this one writes
-WRITER = 3  # that it must know in order to change it: format 3 only adds fields, which a reader of format 2 skips
+WRITER = 4  # that it must know in order to change it: later formats only add fields, which a reader of format 2 skips
 
 
 class Totals(Record):
@@ -62,6 +62,7 @@ class Summary(Record):
     splits: dict[SplitName, SplitSummary]
     losses: dict[str, Loss] = {}
     derived_from: UpstreamRows | None = None
+    ledger: tuple[Name, ...] = ()  # as in `Manifest`
 
     @property
     def as_upstream(self) -> UpstreamRows:
@@ -106,6 +107,7 @@ class Summary(Record):
             splits=splits,
             losses=losses,
             derived_from=manifest.derived_from,
+            ledger=manifest.ledger,
         )
 
 
@@ -120,7 +122,8 @@ class Lineage(Record):
     predecessors: tuple[Name, ...] = ()  # the ids of the states that it replaced
     spec: str | None = None  # the name of the one that wrote it
     is_accepted: bool = False  # its owner has said that this state is as it should be
-    claims: tuple[Name, ...] = ()  # after a drop: the lists of the inputs that the partition held
+    accepts: tuple[Name, ...] = ()  # the names of the discrepancies with its spec that there were then
+    claims: tuple[Name, ...] = ()  # after a drop: the parts of the ledger that the partition had
 
 
 class PartitionState(Record):
@@ -143,8 +146,9 @@ class PartitionState(Record):
 
     @property
     def ledger_parts(self) -> set[str]:
-        origins = self.summary.origins if self.summary else []
-        return {*(origin.inputs for origin in origins if origin.inputs), *self.lineage.claims}
+        if self.summary is None:
+            return set(self.lineage.claims)
+        return {*(origin.inputs for origin in self.summary.origins if origin.inputs), *self.summary.ledger}
 
     @property
     def is_blank(self) -> bool:

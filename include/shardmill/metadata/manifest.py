@@ -213,10 +213,6 @@ class _WithSplits(Record):
     def left_out(self) -> dict[str, int]:
         return summed_counts(part.left_out for part in self.splits.values())
 
-    @property
-    def ledger_parts(self) -> set[str]:
-        return {part.origin.inputs for part in self.splits.values() if part.origin and part.origin.inputs}
-
 
 class Recipe(Record):
     """What a chunk is made from. One that is finished stands in for a planned one of the same number and recipe."""
@@ -252,6 +248,8 @@ class Receipt(_WithSplits):
     fits_float32: tuple[str, ...] = ()  # undeclared float64 columns that would lose nothing as float32
     made_from: Recipe = Recipe()
     depends_on: Dependencies | None = None  # format 2 does not say
+    skipped: str = ""  # the keys of those of its inputs that were left out
+    without_rows: str = ""  # and of the files that had no rows
 
     @property
     def dependencies(self) -> Dependencies:
@@ -266,6 +264,13 @@ class UpstreamRows(Record):
     rows: dict[str, Natural] = {}  # by split
 
 
+class SpecRecipe(Record):
+    """What of a spec decided a partition's rows. If that changes, the partition is stale."""
+
+    basis: dict[str, Name]  # a digest of each thing, such as "params"
+    modules: dict[str, Name] = {}  # the local ones that ran, unless the spec has a version
+
+
 class Manifest(_WithSplits, StoredRecord):
     """The shards of one partition."""
 
@@ -273,6 +278,8 @@ class Manifest(_WithSplits, StoredRecord):
     chunks: tuple[Receipt, ...] = ()  # only from an incremental spec; see `published_chunks`
     modules: dict[str, Name] = {}  # that all those chunks depend on
     derived_from: UpstreamRows | None = None
+    ledger: tuple[Name, ...] = ()  # the parts of its ledger, besides those that its splits name
+    recipe: SpecRecipe | None = None  # unknown before format 4, and for a push
 
     @model_validator(mode="after")
     def _own_shards_only(self) -> Self:
@@ -282,17 +289,33 @@ class Manifest(_WithSplits, StoredRecord):
                     raise ValueError(f"{shard.path} is not in split {split} of partition {self.partition}")
         return self
 
+    @property
+    def ledger_parts(self) -> set[str]:
+        return {*self.ledger, *_parts_named_by(self.splits)}
+
     def with_splits(self, splits: Mapping[str, Part]) -> "Manifest":
         """Return a manifest of the same partition with other splits, some of which may be this one's."""
         if splits == self.splits:
             return self
-        self.check_understood()
-        return Manifest(partition=self.partition, splits=dict(sorted(splits.items())), derived_from=self.derived_from)
+        return self._changed(splits=dict(sorted(splits.items())), chunks=(), modules={}).claiming(self.ledger_parts)
 
     def without_empty_splits(self) -> "Manifest":
         """Return what is stored of it: a split whose rows have all been left out is no part of a dataset."""
         splits = {split: part for split, part in self.splits.items() if part.shards}
-        return self if splits == self.splits else Manifest(**{**dict(self), "splits": splits})
+        return self if splits == self.splits else self._changed(splits=splits).claiming(self.ledger_parts)
+
+    def claiming(self, parts: Iterable[str]) -> "Manifest":
+        """Return it with these parts in its ledger too. The ledger is the partition's, and outlasts any split."""
+        ledger = tuple(sorted({*self.ledger, *parts} - _parts_named_by(self.splits)))
+        return self if ledger == self.ledger else self._changed(ledger=ledger)
+
+    def with_only_ledger(self, parts: tuple[str, ...]) -> "Manifest":
+        """Return it with no other parts than these, besides those that its splits name."""
+        return self if parts == self.ledger else self._changed(ledger=parts)
+
+    def _changed(self, **fields: object) -> "Manifest":
+        self.check_understood()
+        return Manifest(**{**dict(self), **fields})
 
     @classmethod
     def parse_if_sound(cls, data: bytes | None, partition: str, name: str | None) -> "Manifest | None":
@@ -310,6 +333,10 @@ class Manifest(_WithSplits, StoredRecord):
                 f"the manifest of partition {self.partition} has the field {self.unknown_fields[0]!r}, which this "
                 "release of shardmill does not know, and would lose by rewriting it. Upgrade shardmill."
             )
+
+
+def _parts_named_by(splits: Mapping[str, Part]) -> set[str]:
+    return {part.origin.inputs for part in splits.values() if part.origin and part.origin.inputs}
 
 
 class Receipts(Record):
@@ -335,13 +362,7 @@ def with_receipts(manifest: Manifest, receipts: Iterable[Receipt]) -> Manifest:
         _with(receipt, {split: abridged(part) for split, part in receipt.splits.items()}, dict(modules - common))
         for receipt, modules in zip(receipts, listed, strict=True)
     ]
-    return Manifest(
-        partition=manifest.partition,
-        splits=manifest.splits,
-        chunks=tuple(chunks),
-        modules=dict(sorted(common)),
-        derived_from=manifest.derived_from,
-    )
+    return manifest._changed(chunks=tuple(chunks), modules=dict(sorted(common)))
 
 
 def receipts_in(manifest: Manifest) -> list[Receipt]:

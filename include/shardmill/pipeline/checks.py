@@ -42,11 +42,11 @@ def check_shard_limit(plan: Plan) -> None:
     log.warning("The %s Use fewer chunks, unless most of them have rows for only one split.", finding)
 
 
-def apply_checks(plan: Plan, manifest: Manifest, primary: Head) -> None:
+def apply_checks(plan: Plan, manifest: Manifest, primary: Head, has_skipped: bool) -> None:
     """Raise a `CheckError` if the partition is not as the spec's `checks` expect. A trial has only some of its rows."""
     checks = plan.settings.checks
     totals = Summary.of(manifest).totals
-    least = int(not plan.may_be_empty) if checks.min_rows is None else checks.min_rows
+    least = int(not (plan.may_be_empty or has_skipped)) if checks.min_rows is None else checks.min_rows
     if totals.rows + sum(manifest.left_out.values()) < least and not plan.is_trial:
         raise CheckError(
             f"partition {plan.partition}: expected at least {counted(least, 'row')} (`min_rows`), "
@@ -96,8 +96,8 @@ def commit_size_warning(job: Job, receipts: Collection[Receipt]) -> str | None:
         return None
     chunks = job.source.chunks
     least = len(chunks) * len(job.settings.splits)
-    known_weight = sum(max(1, job.source.weight(receipt.chunk)) for receipt in receipts)
-    whole_weight = sum(max(1, job.source.weight(chunk)) for chunk in chunks)
+    known_weight = sum(max(1, job.weight(receipt.chunk)) for receipt in receipts)
+    whole_weight = sum(max(1, job.weight(chunk)) for chunk in chunks)
     made = sum(len(receipt.shards) for receipt in receipts)
     shards = round(made * whole_weight / known_weight) if receipts else least
     if shards <= limit:

@@ -16,9 +16,10 @@ from shardmill.arrow.pandas_import import to_python
 from shardmill.convert.normalizer import Normalizer, without_rounding
 from shardmill.errors import DataError, SpecError
 from shardmill.input_formats import FORMATS
+from shardmill.inputs.arrivals import Arrival
 from shardmill.inputs.discovery import Input, list_inputs
 from shardmill.inputs.spool import Spool, spool_size
-from shardmill.metadata.ledger import LedgerPart, LedgerRow, content_key, input_key, picture_key, values_key
+from shardmill.metadata.ledger import LedgerPart, LedgerRow, Mark, content_key, input_key, picture_key, values_key
 from shardmill.names import APPENDED, short_hash
 from shardmill.pipeline.generate import ColumnDescriptions, chunk_content, describe_columns
 from shardmill.pipeline.pushed_inputs import PushedInput
@@ -29,7 +30,7 @@ from shardmill.runtime.units import list_some
 from shardmill.sources.files import FileSource, fingerprint_files
 from shardmill.sources.media_folders import MediaSource
 from shardmill.sources.memory import Fingerprint, MemorySource, batches_of, can_be_read_twice
-from shardmill.sources.source import Worker
+from shardmill.sources.source import Report, Worker
 from shardmill.spec import ReadOptions, Settings, validate
 from shardmill.storage.local_files import version_of_bytes
 
@@ -51,11 +52,15 @@ class Fingerprinted:
     def contents(self, settings: Settings) -> dict[str, str]:
         return {split: short_hash(digests, _rounding(settings)) for split, digests in self.digests.items()}
 
-    def ledger_parts(self, settings: Settings) -> dict[str, LedgerPart]:
+    def ledger_parts(self, settings: Settings, is_forced: bool) -> dict[str, LedgerPart]:
         """Rows from memory need no list, unless they are rounded: the digest of their split is theirs."""
         if isinstance(self.source, MemorySource) and not _rounding(settings):
             return {}
-        return {split: LedgerPart.of(one.id for one in self.inputs if one.split == split) for split in self.digests}
+        marks = Mark.PUSHED | (Mark.REPEATABLE if is_forced else 0)
+        return {
+            split: LedgerPart.of(one.id.marked(marks) for one in self.inputs if one.split == split)
+            for split in self.digests
+        }
 
 
 class Given(ABC):
@@ -97,7 +102,9 @@ class GivenBatches(Given):
         if not source.rows:
             return Fingerprinted(source)
         same = self._keys_of(digest, describe_columns(fingerprint.normalizer.schema))
-        pushed = PushedInput("the data", self._default_split, LedgerRow(values=values_key(digest)), same)
+        pushed = PushedInput(
+            "the data", self._default_split, LedgerRow(values=values_key(digest), id=values_key(digest)), same
+        )
         return Fingerprinted(source, {self._default_split: [digest]}, [pushed])
 
 
@@ -133,8 +140,8 @@ class GivenFiles(Given):
         for file, rows, digest, beginnings in fingerprint.digests:
             split = file.split or self._default_split
             digests.setdefault(split, []).append(digest)
-            own = LedgerRow(_name_key(file), file.id.file, values_key(digest), rows)
-            same = self._keys_of(digest, columns)
+            own = _row_of(file, is_table=True)._replace(place=_name_key(file), values=values_key(digest), rows=rows)
+            same = {own.id, *self._keys_of(digest, columns)}
             pushed.append(
                 PushedInput(file.name, split, own, same, {own.file, *map(values_key, beginnings)}, is_table=True)
             )
@@ -158,7 +165,7 @@ class GivenMedia(Given):
         digests: dict[str, Digest] = defaultdict(Digest)
         files, ids = source.file_of_each_row(), []
         for chunk in source.chunks:
-            for own_split, table in read(chunk, normalizer):
+            for own_split, table in read(chunk, normalizer, Report()):
                 digests[own_split or self._default_split].update(table)
                 ids += _media_ids(table)
                 progress(Progress(f"Reading file {len(ids)} of {len(files)}.", len(ids), len(files)))
@@ -170,9 +177,18 @@ class GivenMedia(Given):
         }
         pushed = []
         for file, found in zip(files, ids, strict=True):
-            split, own = file.split or self._default_split, found._replace(file=file.id.file)
+            split = file.split or self._default_split
+            own = _row_of(file, is_table=False)._replace(place=found.place, values=found.values)
             pushed.append(PushedInput(file.name, split, own, (own.values, *whole[split]), (own.place, own.file)))
         return Fingerprinted(source, {split: [digest.name()] for split, digest in digests.items()}, pushed)
+
+
+def _row_of(file: Input, is_table: bool) -> LedgerRow:
+    """Describe a file as a drop folder's night would. A remote one is not fetched once more for that."""
+    arrival = Arrival.of_file(file, 0, is_table)
+    if file.stamp and not arrival.row.content:
+        arrival.read({})
+    return arrival.row._replace(id=arrival.natural_id())
 
 
 def _media_ids(table: pa.Table) -> list[LedgerRow]:

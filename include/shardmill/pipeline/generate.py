@@ -10,8 +10,9 @@ from shardmill.arrow import schemas
 from shardmill.arrow.digests import Digest
 from shardmill.arrow.row_sums import add_row_sums, sum_rows
 from shardmill.convert.normalizer import Normalizer
-from shardmill.errors import DataError, RowError
+from shardmill.errors import CheckError, DataError, RowError
 from shardmill.metadata.deletions import divide_rows
+from shardmill.metadata.ledger import pack_keys
 from shardmill.metadata.manifest import Dependencies, Loss
 from shardmill.metadata.paths import is_named_like_the_folders
 from shardmill.metadata.records import Record
@@ -19,7 +20,7 @@ from shardmill.names import short_hash
 from shardmill.pipeline.run import Run
 from shardmill.pipeline.splits import SplitTables, split_by_key, split_rows
 from shardmill.runtime.threads import ThreadPool
-from shardmill.sources.user_code import Modules
+from shardmill.sources.source import Report
 from shardmill.storage.local_files import LocalNames
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,8 @@ class Tally(Record):
     losses: dict[str, Loss]
     fits_float32: tuple[str, ...]
     depends_on: Dependencies
+    skipped: str = ""  # as in `Receipt`
+    without_rows: str = ""
 
 
 class Generation:
@@ -55,7 +58,7 @@ class Generation:
         self._row_sum = 0
         self._left_out: dict[str, Counter[str]] = defaultdict(Counter)
         self._left_out_sum = 0
-        self._modules: Modules = {}
+        self._report = Report(run.plan.intake.most_skipped > 0, run.plan.intake.check_skips)
         self._tables = self._read()
         self._digester = ThreadPool(1, "digest")
         self._digesting = self._digester.submit(lambda: None)
@@ -65,7 +68,13 @@ class Generation:
             self._tables.close()
 
     def _read(self) -> Generator[tuple[str | None, pa.Table], None, None]:
-        self._modules = yield from self._run.read_chunk(self._index, self._normalizer)
+        if self._index in self._plan.pinned:
+            raise CheckError(
+                f"chunk {self._index} of partition {self._plan.partition} is damaged, and its inputs are not as they "
+                "were, so it cannot be made again.",
+                "Sync the partition from another destination, or run with --force.",
+            )
+        yield from self._run.read_chunk(self._index, self._normalizer, self._report)
         if self._plan.upstream:
             self._plan.upstream.check_unchanged(self._plan.partition, self._run.worker.connect)
 
@@ -137,7 +146,9 @@ class Generation:
             left_out_sum=self._left_out_sum,
             losses=losses,
             fits_float32=normalizer.fits_float32,
-            depends_on=Dependencies(modules=dict(self._modules), embedded=embedded),
+            depends_on=Dependencies(modules=dict(self._report.modules), embedded=embedded),
+            skipped=pack_keys(self._report.skipped),
+            without_rows=pack_keys(self._report.without_rows),
         )
 
     def _check_drift(self, schema: pa.Schema) -> None:

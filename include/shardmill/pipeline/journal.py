@@ -4,23 +4,29 @@ import time
 import zlib
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Self
 
 from cryptography.fernet import Fernet, InvalidToken
 
-from shardmill.errors import DamagedError, NotFoundError, ShardmillError, StoreError, TransientError
+from shardmill.errors import DamagedError, NotFoundError, RepoMissingError, ShardmillError, StoreError, TransientError
+from shardmill.metadata import paths
+from shardmill.metadata.ledger import unpack_keys
 from shardmill.metadata.manifest import Receipt, Receipts
 from shardmill.metadata.paths import Note
 from shardmill.metadata.records import Record, damaged
 from shardmill.names import short_hash, unique_id
 from shardmill.pipeline.failures import public_cause
 from shardmill.pipeline.plan import Plan
+from shardmill.repo.destination import Destination
 from shardmill.repo.staging import Staging
 from shardmill.runtime.threads import parallel_map
 from shardmill.sources.generator import GeneratorSource
 from shardmill.spec.keys import Checks
 
 _SHARED = "shared-"
+_LEAST_PATIENCE = 3600  # seconds without a new note, after which a run may be taken for dead
+_SLOWER_THAN_EVER = 3  # times its longest pause so far
 
 
 def new_attempt(owner: str | None) -> str:
@@ -60,6 +66,37 @@ def record_failure(staging: Staging, plan: Plan, error: ShardmillError) -> None:
             staging.flush()
 
 
+def has_failed(notes: Sequence[Note]) -> bool:
+    """`notes` are those of a run's open attempts, oldest first."""
+    return any(note.kind in ("failed", "refused") for note in notes if note.time == notes[-1].time)
+
+
+def is_under_way(notes: Sequence[Note], now: float) -> bool:
+    """A process that was killed says nothing, so this goes by how long the run has been silent."""
+    latest = next(note.attempt for note in reversed(notes) if note.kind == "plan")
+    times = [note.time for note in notes if note.attempt == latest]
+    longest_pause = max((later - earlier for earlier, later in pairwise(times)), default=0)
+    return not has_failed(notes) and now - notes[-1].time < max(_LEAST_PATIENCE, _SLOWER_THAN_EVER * longest_pause)
+
+
+def inputs_of_live_plans(primary: Destination, besides: str) -> dict[int, str]:
+    """Return, by id, the inputs that the runs of other partitions are at work on, each with its partition."""
+    try:
+        runs = [run for run in primary.runs() if paths.partition_of_run(run) != besides]
+    except RepoMissingError:
+        return {}
+
+    def holds(run: str) -> list[int]:
+        journal = Journal(primary.staging(run))
+        notes = journal.notes_of(journal.open_attempts)
+        is_live = any(note.kind == "plan" for note in notes) and is_under_way(notes, time.time())
+        plans = journal.open_plans().values() if is_live else ()
+        return [key for plan in plans if plan for key in unpack_keys(plan.holds)]
+
+    held = zip(runs, parallel_map(holds, runs), strict=True)
+    return {key: paths.partition_of_run(run) for run, keys in held for key in keys}
+
+
 class Outline(Record):
     """What a destination is told of a plan. It has no local path, no expanded variable and no param's value."""
 
@@ -71,6 +108,7 @@ class Outline(Record):
     chunks: tuple[int, ...]
     kept: tuple[int, ...] = ()  # the chunks that need not be made
     overridden: tuple[str, ...] = ()  # the names of the params that the run was given
+    holds: str = ""  # the ids of its inputs in a drop folder
     sealed: str | None = None  # the whole plan, for workers that have its key
 
     @classmethod
@@ -84,6 +122,7 @@ class Outline(Record):
             chunks=tuple(plan.chunks),
             kept=tuple(receipt.chunk for receipt in plan.kept),
             overridden=tuple(plan.source.overrides) if isinstance(plan.source, GeneratorSource) else (),
+            holds=plan.intake.holds,
             sealed=Fernet(key).encrypt(zlib.compress(plan.dump(), level=1)).decode() if key else None,
         )
 
@@ -118,11 +157,11 @@ class Journal:
 
         Their work has been published or overtaken, even if their run died before it could say so.
         """
-        return {attempt for attempt, plan in self._open_plans().items() if plan is None or plan.base_state != state}
+        return {attempt for attempt, plan in self.open_plans().items() if plan is None or plan.base_state != state}
 
     def unfinished_spec_runs(self, state: str) -> set[str]:
         """Return the open attempts that are neither stale, nor pushes, nor trials."""
-        plans = self._open_plans().items()
+        plans = self.open_plans().items()
         return {
             attempt for attempt, plan in plans if plan and plan.base_state == state and plan.spec and not plan.is_trial
         }
@@ -203,7 +242,7 @@ class Journal:
         except (NotFoundError, DamagedError):  # its chunks are simply made again
             return ()
 
-    def _open_plans(self) -> dict[str, Outline | None]:
+    def open_plans(self) -> dict[str, Outline | None]:
         open_attempts = self.open_attempts
         notes = [note for note in self._notes if note.kind == "plan" and note.attempt in open_attempts]
         return {note.attempt: self._read_outline(note) for note in notes}

@@ -10,7 +10,7 @@ from shardmill.inputs.waiting import missing_marker
 from shardmill.locations import PathOrUrl
 from shardmill.pipeline.failures import remember_failure
 from shardmill.pipeline.publish import Outcome
-from shardmill.pipeline.run import begin, claim
+from shardmill.pipeline.run import Run, begin, claim, planning_again
 from shardmill.pipeline.spec_job import spec_job
 from shardmill.pipeline.stages import complete
 from shardmill.runtime.progress import Listener, log_progress
@@ -29,6 +29,7 @@ def run(
     *,
     replace: bool = False,
     keep_finished: bool = False,
+    only_own_inputs: bool = False,
     limit: int | None = None,
     processes: int = 1,
     own_credentials: bool = False,
@@ -43,6 +44,7 @@ def run(
         force: Make every chunk again, and store the rows anew even if they are the same.
         replace: Let the run replace rows even where that looks like an accident, as when it has under half as many.
         keep_finished: Reuse finished chunks although the code has changed, since that does not affect their rows.
+        only_own_inputs: If the partition has been published, take no new file from a drop folder.
         limit: Make it a trial of this many chunks, which publishes nothing.
         processes: Make the chunks in so many new processes, each with its own `chunk.worker`; 1 uses this one.
         own_credentials: Write with the environment's credentials, although a destination names a `connection`.
@@ -56,10 +58,9 @@ def run(
     loaded = load_spec(file)
     worker = Worker(file.resolve().parent)
     partition = loaded.partition(partition, datetime.now(UTC))
-    try:
-        if limit is None:
-            _check_marker(loaded, partition, worker)
-        connect = default_credentials if own_credentials else credentials_for_writing
+    connect = default_credentials if own_credentials else credentials_for_writing
+
+    def plan() -> Run:
         job = spec_job(
             loaded,
             partition,
@@ -69,10 +70,16 @@ def run(
             params=params,
             force=force,
             keep_finished=keep_finished,
+            only_own_inputs=only_own_inputs,
             limit=limit,
             spec_file=str(file.absolute()),
         )
-        return complete(begin(job, claim(job.settings, connect), worker, progress), processes)
+        return begin(job, claim(job.settings, connect), worker, progress)
+
+    try:
+        if limit is None:
+            _check_marker(loaded, partition, worker)
+        return complete(planning_again(plan), processes)
     except ShardmillError as error:
         if limit is None:
             remember_failure(loaded.primary.location, partition, error)

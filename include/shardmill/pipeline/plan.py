@@ -13,10 +13,10 @@ from shardmill.errors import CheckError
 from shardmill.metadata import paths
 from shardmill.metadata.card import About
 from shardmill.metadata.deletions import Deletion
-from shardmill.metadata.ledger import LedgerPart
-from shardmill.metadata.manifest import Dependencies, Origin, Part, Receipt, Recipe, SplitRule
+from shardmill.metadata.manifest import Dependencies, Origin, Receipt, Recipe, SplitRule
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
+from shardmill.pipeline.intake import Intake
 from shardmill.pipeline.upstream import UpstreamPartition
 from shardmill.sources.files import FileSource
 from shardmill.sources.generator import GeneratorSource
@@ -55,8 +55,9 @@ class Job(Record):
     upstream: UpstreamPartition | None = None  # that the rows are derived from
     about: About | None = None  # for the card
     contents: dict[str, str] = {}  # by split, the digest of its values, where a push has read them already
-    ledger_parts: dict[str, LedgerPart] = {}  # by split; a run has one for all, under the empty name
-    seen_lists: frozenset[str] | None = None  # from a drop folder: the paths of the lists by which it chose its inputs
+    spec_basis: dict[str, str] = {}  # what a partition records of its spec, to be found stale by
+    intake: Intake = Intake()
+    pinned: dict[int, str] = {}  # the inputs of published chunks that must stay, since the source cannot make them
     may_be_empty: bool = False  # that it has no rows is no sign of a fault
     replace: bool = False  # the user asks for whatever rows it replaces to go
     force: bool = False  # reuse neither receipts nor published shards
@@ -79,16 +80,16 @@ class Job(Record):
         rule = SplitRule(fractions=dict(sorted(self.settings.splits.items())), by=self.settings.split_by)
         return Origin(spec=self.spec, split_rule=rule)
 
-    def label(self, split: str, part: Part) -> Part:
-        """Return a split's part with what lets a later write know its rows again."""
-        inputs = self.ledger_parts.get(split) or self.ledger_parts.get("")
-        origin = self.origin.model_copy(update={"inputs": inputs and inputs.name})
-        return part.model_copy(update={"content": self.contents.get(split, part.content), "origin": origin})
-
     @property
     def chunks(self) -> Sequence[int]:
         """The numbers of the chunks, in order."""
-        return self.source.chunks[: self.limit]
+        return sorted([*self.source.chunks, *self.pinned]) if self.pinned else self.source.chunks[: self.limit]
+
+    def inputs(self, chunk: int) -> str:
+        return self.pinned.get(chunk) or self.source.inputs(chunk)
+
+    def weight(self, chunk: int) -> int:
+        return 0 if chunk in self.pinned else self.source.weight(chunk)
 
     @property
     def basis(self) -> dict[str, str]:
@@ -116,7 +117,7 @@ class Job(Record):
         return schemas.can_unify([self.known_types, *map(schemas.load, receipt.schemas)])
 
     def recipe(self, chunk: int) -> Recipe:
-        return Recipe(basis=self.basis, inputs=self.source.inputs(chunk))
+        return Recipe(basis=self.basis, inputs=self.inputs(chunk))
 
     def run_name(self, attempt: str) -> str:
         """Return the name under which attempts share their work. Work that cannot be repeated gets one of its own."""

@@ -5,15 +5,15 @@ from collections.abc import Callable, Collection
 from shardmill.arrow import schemas
 from shardmill.errors import CheckError, DamagedError, SpecError
 from shardmill.metadata.manifest import Manifest, Origin, Part
-from shardmill.pipeline.drop_folder import lists_in
 from shardmill.pipeline.pushed_inputs import PushedInputs
 from shardmill.pipeline.run import Run
+from shardmill.pipeline.verify_run import Verified
 from shardmill.repo.change import Change
 from shardmill.repo.guards import InputsHeldOnce, requirements_of_new_rows
-from shardmill.repo.ledgers import Ledgers
 from shardmill.repo.proposal import DescribeOnCard, StoreLedgerPart, Wanted
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import list_some
+from shardmill.sources.upstream_shards import DatasetSource
 
 
 class Publication(Change):
@@ -21,7 +21,8 @@ class Publication(Change):
 
     operation = "run"
 
-    def __init__(self, run: Run, made: Manifest) -> None:
+    def __init__(self, run: Run, verified: Verified) -> None:
+        made = verified.manifest
         self._plan = run.plan
         self._partition = run.plan.partition
         self._staging = run.primary_staging
@@ -29,11 +30,12 @@ class Publication(Change):
         self._made = made.without_empty_splits()
         plan = run.plan
         self.updates = [
-            *map(StoreLedgerPart, plan.ledger_parts.values()),
+            *map(StoreLedgerPart, verified.ledger_parts),
             *([DescribeOnCard(plan.about)] if plan.about else []),
         ]
         self.requirements = requirements_of_new_rows(plan.origin, plan.settings.allow_new_columns, plan.replace)
-        if plan.spec or not plan.force:  # a forced push adds its rows whatever is there
+        # A forced push adds its rows whatever is there, and a copy has its inputs as its upstream has them.
+        if not isinstance(plan.source, DatasetSource) and (plan.spec or not plan.force):
             self.requirements = [*self.requirements, InputsHeldOnce()]
 
     def spec_of(self, partition: str) -> str | None:
@@ -41,7 +43,6 @@ class Publication(Change):
 
     def at_primary(self, primary: Snapshot) -> Wanted:
         self._check_not_overtaken(primary)
-        self._check_inputs_still_free(primary)
         new = self._with_sound_shards(primary)
         return {self._partition: self._keeping(self._spared(primary), primary, new)}
 
@@ -78,21 +79,6 @@ class Publication(Change):
                 "planned, so this one has published nothing there. Start a new run if its rows should replace those."
             )
 
-    def _check_inputs_still_free(self, primary: Snapshot) -> None:
-        """Of two runs that have chosen the same input from a drop folder, the first to publish gets it."""
-        seen = self._plan.seen_lists
-        if seen is None:
-            return
-        newer = {path.split("/")[-2] for path in lists_in(primary.head) - seen} - {self._partition}
-        keys = (
-            {key for inputs in self._plan.ledger_parts.values() for one in inputs.ids() for key in one} if newer else ()
-        )
-        if taken := Ledgers().find(primary, sorted(newer), keys):
-            raise CheckError(
-                f"{primary.location}: partition {taken[0].partition} has taken some of this run's inputs since it was "
-                "planned, so this one has published nothing. Start a new run, which leaves those out."
-            )
-
     def _with_sound_shards(self, primary: Snapshot) -> Manifest:
         """Return what was made, but with the stored shards of each split that has the same rows, if they are sound."""
         made = self._made
@@ -111,15 +97,22 @@ class Publication(Change):
             old, origin = stored.splits[split], made.splits[split].origin
             is_as_good = has_lists and self._is_as_good(old.origin)
             splits[split] = old if is_as_good else old.model_copy(update={"origin": origin, "inputs": ()})
-        if splits == stored.splits and stored.derived_from == made.derived_from:
+        if splits == stored.splits and self._says_nothing_new(stored):
             return stored
         if splits != made.splits:
             stored.check_understood()
-        return made.with_splits(splits)
+        return made.with_splits(splits).with_only_ledger(made.ledger)
+
+    def _says_nothing_new(self, stored: Manifest) -> bool:
+        """Whether the same rows may keep their manifest. One without a recipe is not given one for that alone."""
+        made = self._made
+        is_as_recorded = stored.derived_from == made.derived_from and stored.recipe in (None, made.recipe)
+        return is_as_recorded and (stored.ledger == made.ledger or not self._plan.spec)
 
     def _is_as_good(self, stored: Origin | None) -> bool:
         """Whether the same rows may keep the origin that they have, so that publishing them again changes nothing."""
-        if self._plan.seen_lists is not None:  # a drop folder must know the versions that it holds
+        intake = self._plan.intake
+        if intake.is_from_drop_folder or intake.most_skipped:  # the ledger must know what became of each version
             return False
         return stored is None or not self._plan.spec or stored.model_copy(update={"inputs": None}) == self._plan.origin
 
@@ -154,8 +147,8 @@ class PushPublication(Publication):
 
     operation = "push"
 
-    def __init__(self, run: Run, made: Manifest, pushed: PushedInputs) -> None:
-        super().__init__(run, made)
+    def __init__(self, run: Run, verified: Verified, pushed: PushedInputs) -> None:
+        super().__init__(run, verified)
         self._pushed = pushed
 
     def at_primary(self, primary: Snapshot) -> Wanted:
@@ -163,7 +156,9 @@ class PushPublication(Publication):
             return {name: primary.manifest(name) for name in holders}
         if self._plan.contents.keys() - self._splits:  # nothing was made, since the rows were held
             raise CheckError(f"{primary.location}: the partition that held these rows has just changed. Push again.")
-        return super().at_primary(primary)
+        # The inputs of rows that it replaces stay claimed, or a drop folder's next night would take them again.
+        claims = primary.head.state_of(self._partition).ledger_parts - {*primary.lost_ledger_parts(self._partition)}
+        return {name: manifest and manifest.claiming(claims) for name, manifest in super().at_primary(primary).items()}
 
     def at_replica(self, replica: Snapshot, primary: Snapshot, wanted: Wanted, lagging: Collection[str]) -> Wanted:
         holders = self._pushed.partitions_holding(replica)
@@ -184,4 +179,4 @@ class PushPublication(Publication):
         return split in self._splits
 
 
-Publish = Callable[[Run, Manifest], Publication]
+Publish = Callable[[Run, Verified], Publication]

@@ -17,7 +17,7 @@ from shardmill.repo.change import Committed, Replacement, replacements
 from shardmill.repo.destination import Destination
 from shardmill.repo.lineage import compare
 from shardmill.repo.transaction import Transaction
-from shardmill.runtime.units import counted, human_size
+from shardmill.runtime.units import counted, human_size, list_some
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class Outcome(Record):
     links: dict[str, str] = {}
     reused_chunks: int = 0
     left_out: int = 0  # rows that the dataset's rules of deletion have kept out
+    skipped: tuple[str, ...] = ()  # the inputs that were left out, under `max_skipped`
     warnings: tuple[str, ...] = ()
     replaced: tuple[Replacement, ...] = ()
 
@@ -51,7 +52,8 @@ class Outcome(Record):
             f"{human_size(self.raw_bytes)} raw, {human_size(self.stored_bytes)} stored{ratio}."
         )
         left_out = [f"Left out {counted(self.left_out, 'row')} that the dataset has deleted."] if self.left_out else []
-        return "\n".join([summary, *left_out, *map(str, self.replaced)])
+        skipped = [f"Skipped {counted(len(self.skipped), 'input')}: {list_some(list(self.skipped), 10)}."]
+        return "\n".join([summary, *left_out, *(skipped if self.skipped else []), *map(str, self.replaced)])
 
 
 def publish(
@@ -67,7 +69,7 @@ def publish(
     for receipt in verified.receipts:
         transaction.finder.vouch(receipt.shards, receipt.obeys)
     try:
-        committed = transaction.commit(publication(run, verified.manifest))
+        committed = transaction.commit(publication(run, verified))
     except RemovalError:
         record_refusal(run.primary_staging, plan, by=None)
         raise
@@ -82,6 +84,7 @@ def publish(
         snapshot=committed.primary.snapshot,
         links={key: link for key, link in links.items() if link},
         reused_chunks=reused_chunks,
+        skipped=verified.skipped,
         left_out=_left_out(verified.manifest, committed.primary.proposal.manifests.get(plan.partition)),
         warnings=(*verified.warnings, *committed.warnings, *warnings),
         replaced=tuple(replacements(committed.all, plan.spec_file)),
@@ -90,7 +93,11 @@ def publish(
 
 def trial_outcome(run: Run, verified: Verified) -> Outcome:
     return _outcome(
-        run, [verified.manifest], warnings=verified.warnings, left_out=sum(verified.manifest.left_out.values())
+        run,
+        [verified.manifest],
+        warnings=verified.warnings,
+        skipped=verified.skipped,
+        left_out=sum(verified.manifest.left_out.values()),
     )
 
 

@@ -10,6 +10,7 @@ from shardmill.locations import PathOrUrl, dataset_locations
 from shardmill.metadata.manifest import Manifest
 from shardmill.names import check_partition, check_split
 from shardmill.pipeline.fingerprints import given_rows
+from shardmill.pipeline.intake import Intake
 from shardmill.pipeline.plan import Job
 from shardmill.pipeline.publication import PushPublication
 from shardmill.pipeline.publish import Outcome, publish
@@ -90,7 +91,7 @@ def push(
         settings=settings,
         source=fingerprinted.source,
         contents=fingerprinted.contents(settings),
-        ledger_parts=fingerprinted.ledger_parts(settings),
+        intake=Intake(inputs=fingerprinted.ledger_parts(settings, force)),
         may_be_empty=partition is None and fingerprinted.may_be_empty,
         replace=replace,
         force=force,

@@ -83,8 +83,8 @@ class PushedInputs:
         found += self._own_shards(snapshot)
         by_key = defaultdict(list)
         for held in found:
-            if held.partition != self.partition or held.splits.isdisjoint(self.contents):
-                for key in filter(None, held.input[:3]):
+            if held.splits and (held.partition != self.partition or held.splits.isdisjoint(self.contents)):
+                for key in held.input.keys:
                     by_key[key].append(held)
         return by_key
 

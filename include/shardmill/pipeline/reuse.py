@@ -9,7 +9,9 @@ from shardmill.compat.format2 import upgrade_receipts
 from shardmill.convert.media import are_unchanged
 from shardmill.errors import DamagedError, ExpiredError
 from shardmill.metadata import paths
-from shardmill.metadata.manifest import Dependencies, Receipt, receipts_in
+from shardmill.metadata.manifest import Dependencies, Receipt, SpecRecipe, receipts_in
+from shardmill.pipeline.absent_inputs import keep_chunks_of_absent
+from shardmill.pipeline.freshness import changes_between, in_words
 from shardmill.pipeline.journal import Journal
 from shardmill.pipeline.plan import CODE_KEYS, Job
 from shardmill.pipeline.shared_types import with_known_schema, with_shared_types
@@ -17,19 +19,11 @@ from shardmill.repo.destination import Destination
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import counted
 from shardmill.sources.generator import GeneratorSource
+from shardmill.sources.memory import MemorySource
 from shardmill.sources.source import Finished, Worker
 from shardmill.sources.user_code import Code
 from shardmill.storage.local_files import LocalNames
 
-_WORDS = {  # for the keys of a basis that are not the spec's own
-    "code": "the generator's code",
-    "version": "`source.version`",
-    "params": "the params",
-    "reading": "the way in which the input is read",
-    "upstream": "the upstream's rows",
-    "labels": "the labels",
-    "metadata": "the metadata files",
-}
 _INPUTS_CHANGED = "their inputs have changed or gone"
 _HOW_TO_VOUCH = (
     "If that does not affect their rows, stop this run now and start it with --keep-finished "
@@ -62,18 +56,17 @@ class _Review:
 
     def changes(self, receipt: Receipt) -> list[str]:
         """Return the keys of all in the receipt's basis that is now otherwise. Its modules are part of the code."""
-        keys = {key for key, _ in self._basis.items() ^ receipt.made_from.basis.items()}
         modules = receipt.dependencies.modules
-        if "code" in self._basis and modules != self._modules_now(tuple(modules)):
-            keys.add("code")
-        return sorted(keys)
+        now = self._modules_now(tuple(modules)) if "code" in self._basis else {}
+        then = SpecRecipe(basis=receipt.made_from.basis, modules=modules)
+        return changes_between(then, SpecRecipe(basis=self._basis, modules=now))
 
     def objection(self, receipt: Receipt) -> str | None:
         """Return why the receipt's chunk cannot be kept, if there is a reason."""
         changes = self.changes(receipt)
         is_only_code = set(changes) <= CODE_KEYS
         if changes and not (is_only_code and self.job.keep_finished):
-            reason = "of a change to " + " and ".join(_WORDS.get(key, f"`{key}`") for key in changes)
+            reason = f"of a change to {in_words(changes)}"
             return f"{reason}. {_HOW_TO_VOUCH}" if is_only_code else reason
         if any(rule not in self._deletions for rule in receipt.left_out):
             return "a rule that kept some of their rows out has been lifted"
@@ -116,22 +109,39 @@ def find_reuse(
         return Reuse(with_shared_types(job, {}, worker), unusable, confirmed)
     published, warnings = _published_receipts(job, snapshots[0])
     published = upgrade_receipts(published, job.source, worker)
-    usable_published = [receipt for receipt in published if not review.objection(receipt)]
+    job = keep_chunks_of_absent(job, published, lambda receipt: not review.objection(receipt))
+    # An input that was skipped is tried again.
+    usable_published = [
+        one
+        for one in published
+        if job.pinned.get(one.chunk) == one.made_from.inputs or not (one.skipped or review.objection(one))
+    ]
 
     # Those that need no vouching come first.
     acceptable = sorted([*usable_published, *usable], key=lambda receipt: bool(review.changes(receipt)))
     # Without `incremental`, files are grouped as in a clean run, since splits may go by position.
     if acceptable and (job.incremental or isinstance(job.source, GeneratorSource)):
         reserved = frozenset(receipt.chunk for receipt in usable_published)
-        job = job.model_copy(update={"source": job.source.regroup_around(Finished(acceptable, reserved))})
+        job = job.model_copy(
+            update={
+                "source": job.source.regroup_around(
+                    Finished([one for one in acceptable if one.chunk not in job.pinned], reserved)
+                )
+            }
+        )
     job = with_shared_types(job, _best_of_each_chunk(job, acceptable), worker)
-    kept = _best_of_each_chunk(job, filter(job.has_known_types, acceptable))
+    kept = _best_of_each_chunk(
+        job,
+        (one for one in acceptable if job.pinned.get(one.chunk) == one.made_from.inputs or job.has_known_types(one)),
+    )
     review.job = job
 
+    if isinstance(job.source, MemorySource):  # a night without input has no use for any chunk
+        return Reuse(job, unusable, confirmed)
     elsewhere = _receipts_of_other_plans(job, primary, snapshots[0], journal)
     warnings += _warn_of_dropped("finished", {why_unusable: _not_among(kept, journal.receipts_of(unusable))})
     warnings += _warn_of_dropped("finished", _by_reason(review, _not_among(kept, [*unpublished, *elsewhere])))
-    outdated = _by_reason(review, _not_among(kept, published))
+    outdated = _by_reason(review, [one for one in _not_among(kept, published) if not one.skipped])
     outdated.pop(_INPUTS_CHANGED, None)  # which is what `incremental` is for
     warnings += _warn_of_dropped("published", outdated)
     return Reuse(
@@ -166,14 +176,16 @@ def _published_receipts(job: Job, primary: Snapshot) -> tuple[list[Receipt], lis
         manifest = primary.manifest(job.partition)
     except (DamagedError, ExpiredError):
         return [], [f"The manifest of partition {job.partition} is damaged, so every chunk is made again."]
-    if not manifest.chunks:
-        return [], [f"Partition {job.partition} was published without `incremental`, so it is made in full once more."]
+    if not manifest.chunks and manifest.shards:
+        is_pushed = any(part.origin and not part.origin.spec for part in manifest.splits.values())
+        how = "holds the rows of a push" if is_pushed else "was published without `incremental`"
+        return [], [f"Partition {job.partition} {how}, so it is made in full once more."]
     manifest.check_understood()
     return receipts_in(manifest), []
 
 
 def _best_of_each_chunk(job: Job, receipts: Iterable[Receipt]) -> dict[int, Receipt]:
-    inputs = {chunk: job.source.inputs(chunk) for chunk in job.chunks}
+    inputs = {chunk: job.inputs(chunk) for chunk in job.chunks}
     best: dict[int, Receipt] = {}
     for receipt in receipts:
         if receipt.made_from.inputs == inputs.get(receipt.chunk):

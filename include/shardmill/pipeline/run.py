@@ -1,28 +1,33 @@
 """A run: one attempt at a plan, from recording it at the destinations to retiring its receipts."""
 
 import logging
+import random
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from cryptography.fernet import Fernet
 
 from shardmill.arrow import schemas
-from shardmill.errors import DamagedError, NotFoundError
+from shardmill.errors import DamagedError, NotFoundError, TransientError
 from shardmill.locations import Connect
+from shardmill.metadata.ledger import unpack_keys
 from shardmill.metadata.manifest import Receipt
 from shardmill.metadata.paths import Note, is_named_like_the_folders
 from shardmill.metadata.records import Record
 from shardmill.metadata.token_counts import load_counter
 from shardmill.pipeline.checks import check_shard_limit, commit_size_warning, spelling_warnings
-from shardmill.pipeline.journal import Journal, Outline, new_attempt, retire_attempts
+from shardmill.pipeline.journal import Journal, Outline, inputs_of_live_plans, new_attempt, retire_attempts
 from shardmill.pipeline.plan import Job, Plan
 from shardmill.pipeline.reuse import find_reuse
 from shardmill.repo import open_destination
 from shardmill.repo.destination import Destination
 from shardmill.repo.guards import check_plan
+from shardmill.repo.ledgers import Ledgers
 from shardmill.repo.replication import Copier
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging, Turn
@@ -33,6 +38,13 @@ from shardmill.sources.source import ChunkReader, Worker
 from shardmill.spec import DestinationSettings, Settings
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_PLANS = 12
+
+
+class InputsTakenError(TransientError):
+    """Another run has chosen some of the same inputs."""
 
 
 class Pace:
@@ -113,7 +125,7 @@ class Run:
         return Journal(self.primary_staging)
 
     def pace(self, chunks: Sequence[int], reused: Collection[int]) -> Pace:
-        return Pace({chunk: self.plan.source.weight(chunk) for chunk in chunks}, reused)
+        return Pace({chunk: self.plan.weight(chunk) for chunk in chunks}, reused)
 
     def take_turns(self, chunks: Sequence[int]) -> None:
         """Commit only in the turn of the task that has these chunks, if the run has several tasks."""
@@ -182,6 +194,33 @@ def resume(ticket: Ticket, worker: Worker) -> Run:
     return Run(plan, _open_destinations(plan.settings, worker.connect), worker, log_progress)
 
 
+def planning_again(plan_once: Callable[[], T]) -> T:
+    """Of runs that have chosen the same inputs at the same moment, each that sees another steps back and plans anew."""
+    for attempt in range(1, _PLANS):
+        with suppress(InputsTakenError):
+            return plan_once()
+        time.sleep(random.uniform(0, min(30, 0.1 * 2**attempt)))
+    return plan_once()
+
+
+def _check_inputs_are_free(run: Run, primary: Destination) -> None:
+    """Look again, now that others can see this plan. One that has ended meanwhile is found in the head."""
+    plan, staging = run.plan, run.primary_staging
+    staging.flush()
+    ids = set(unpack_keys(plan.intake.holds))
+    is_free = ids.isdisjoint(inputs_of_live_plans(primary, plan.partition))
+    if is_free and (now := primary.current_snapshot()).head.commit != plan.intake.listed_at:
+        ledgers = Ledgers()
+        ids -= {held.input.id for held in ledgers.find(now, [plan.partition], ids)}
+        is_free = not ledgers.find(now, now.head.partitions.keys() - {plan.partition}, ids)
+    if not is_free:
+        retire_attempts(staging, [plan.attempt])
+        staging.flush()
+        raise InputsTakenError(
+            f"{primary.location}: other runs keep choosing the inputs of partition {plan.partition}."
+        )
+
+
 def _open_destinations(settings: Settings, connect: Connect) -> dict[str, Destination]:
     return {key: open_destination(entry, connect) for key, entry in settings.destinations.items()}
 
@@ -203,7 +242,7 @@ def _begin(
     others = {location: head.schema_without({job.partition}) for location, head in heads.items()}
     plan = Plan(
         **dict(reuse.job),
-        warnings=(*spelling_warnings(job, claimed.primary), *reuse.warnings),
+        warnings=(*spelling_warnings(job, claimed.primary), *job.intake.notes, *reuse.warnings),
         attempt=attempt,
         run=run_name,
         bases={location: head.contents_of(job.partition) for location, head in heads.items()},
@@ -216,14 +255,16 @@ def _begin(
         confirmed=tuple(sorted(reuse.confirmed)),
     )
     check_shard_limit(plan)
-    for warning in filter(None, [*plan.warnings, commit_size_warning(plan, [])]):
-        log.warning("%s", warning)
 
     run = Run(plan, claimed.destinations, worker, progress)
     primary, *replicas = run.stagings.values()
     retire_attempts(primary, reuse.unusable)
     note = Note(attempt, "plan", int(time.time()))
     primary.write_note(note, Outline.of(plan, key).dump())
+    if plan.intake.holds:
+        _check_inputs_are_free(run, destination)
+    for warning in filter(None, [*plan.warnings, commit_size_warning(plan, [])]):
+        log.warning("%s", warning)
     if reuse.vouched:  # so that the user's word still holds after a crash
         primary.write_receipts(attempt, reuse.vouched)
     for staging in replicas:

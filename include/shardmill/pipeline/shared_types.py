@@ -43,14 +43,16 @@ def _types_of_files(
     """Integers may widen to floats. Only if new and kept chunks differ otherwise are the kept ones' files read too."""
 
     def infer(chunks: Sequence[int], *known: pa.Schema) -> pa.Schema:
-        return source.infer(chunks, job.settings.columns, _widened([*dataset, *known]), worker)
+        return source.infer(
+            chunks, job.settings.columns, _widened([*dataset, *known]), worker, job.intake.most_skipped > 0
+        )
 
     try:
         earlier = _widened(kept)
         settled = pa.schema(field for field in earlier if field.type in _WIDEST)
         return _widened([earlier, infer(new_chunks, settled)])
     except (pa.ArrowTypeError, pa.ArrowInvalid):
-        return infer(job.chunks)
+        return infer([chunk for chunk in job.chunks if chunk not in job.pinned])
 
 
 def _widened(some: Sequence[pa.Schema]) -> pa.Schema:

@@ -41,6 +41,8 @@ class Upstream:
     name: str  # its spec's, or else its location
     destination: DestinationSettings  # its primary
     snapshot: Snapshot
+    spec: Spec | None = None  # unless it is known only by its location
+    spec_file: str | None = None
 
     def check_has(self, spec: Spec, partition: str, force: bool) -> None:
         if partition in self.snapshot.head.partitions or (force and not spec.source.dataset):
@@ -81,24 +83,26 @@ class Upstream:
 def upstream_of(spec: Spec, spec_file: str | None, connect: Connect) -> Upstream | None:
     """Return None if the spec has none, or if `after` names no sound spec in the same folder."""
     dataset = spec.source.dataset
-    if dataset and not spec_file_of(dataset):
-        name, destination = dataset, validate(DestinationSettings, {"url": dataset}, "source.dataset")
-    elif other := _upstream_spec(spec, spec_file):
+    other, other_file = _upstream_spec(spec, spec_file) or (None, None)
+    if other:
         name, destination = other.name, other.primary
+    elif dataset:
+        name, destination = dataset, validate(DestinationSettings, {"url": dataset}, "source.dataset")
     else:
         return None
     if dataset and spec.source.connection:
         destination = destination.model_copy(update={"connection": spec.source.connection})
     if dataset and any(own.location == destination.location for own in spec.destinations.values()):
         raise SpecError(f"source.dataset: {destination.location} is also a destination. Give the new dataset another.")
-    return Upstream(name, destination, _read(destination, connect))
+    return Upstream(name, destination, _read(destination, connect), other, other_file)
 
 
-def _upstream_spec(spec: Spec, spec_file: str | None) -> Spec | None:
-    if spec.source.dataset:
-        return load_spec(Path(spec.source.dataset))
-    if spec.after and spec_file:
-        return load_folder(Path(spec_file).resolve().parent).specs.get(spec.after)
+def _upstream_spec(spec: Spec, spec_file: str | None) -> tuple[Spec, str] | None:
+    """Return it with its file."""
+    if dataset := spec.source.dataset:
+        return (load_spec(Path(dataset)), dataset) if spec_file_of(dataset) else None
+    if spec.after and spec_file and spec.after in (folder := load_folder(Path(spec_file).resolve().parent)).specs:
+        return folder.specs[spec.after], str(folder.files[spec.after])
     return None
 
 

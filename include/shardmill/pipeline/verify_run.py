@@ -1,7 +1,7 @@
 """Verifying a run before it publishes. A failed check says what it expected and what it found."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pyarrow import types
@@ -10,10 +10,12 @@ from shardmill.arrow import schemas
 from shardmill.convert.passed_on import check_labels_agree
 from shardmill.errors import CheckError, SpecError
 from shardmill.metadata.head import Head
-from shardmill.metadata.manifest import Manifest, Part, Receipt, merged_columns, with_receipts
+from shardmill.metadata.ledger import LedgerPart, unpack_keys
+from shardmill.metadata.manifest import Manifest, Part, Receipt, SpecRecipe, merged_columns, with_receipts
 from shardmill.names import MAX_SHARDS
 from shardmill.pipeline.checks import apply_checks, commit_size_warning
 from shardmill.pipeline.column_checks import check_partition_columns
+from shardmill.pipeline.intake import OF_A_RUN, Intake
 from shardmill.pipeline.journal import record_refusal
 from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.run import Run
@@ -26,6 +28,7 @@ from shardmill.runtime.units import counted, human_size, list_some
 from shardmill.sources.file_tables import SharedColumns
 from shardmill.sources.files import FileSource
 from shardmill.sources.generator import GeneratorSource
+from shardmill.sources.memory import MemorySource
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +40,15 @@ class Verified:
     manifest: Manifest
     warnings: tuple[str, ...] = ()
     receipts: tuple[Receipt, ...] = ()
+    ledger_parts: Sequence[LedgerPart] = ()  # that the manifest names
+    skipped: tuple[str, ...] = ()
 
 
 def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
     plan = run.plan
-    manifest = _gather(plan, receipts)
+    intake = plan.intake.with_fates(receipts.values())
+    manifest = _gather(plan, intake, receipts)
+    skipped = _check_skips(plan, receipts)
     rows = _check_counts(plan, manifest, receipts)
     may_differ = plan.settings.allow_new_columns or plan.source.columns_may_differ
     schemas.unify(map(schemas.load, manifest.schemas), f"partition {plan.partition}, between its chunks", may_differ)
@@ -66,7 +73,7 @@ def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
         log.warning("%s", warning)
     shards, destinations = counted(len(manifest.shards), "shard"), counted(len(run.destinations), "destination")
     run.progress(Progress(f"Verified {counted(rows, 'row')} in {shards} at {destinations}."))
-    return Verified(manifest, (*plan.warnings, *warnings), tuple(receipts.values()))
+    return Verified(manifest, (*plan.warnings, *warnings), tuple(receipts.values()), intake.parts, skipped)
 
 
 def verify_stored(run: Run) -> Verified:
@@ -76,7 +83,7 @@ def verify_stored(run: Run) -> Verified:
 
 def _apply_checks(run: Run, manifest: Manifest, receipts: Mapping[int, Receipt], primary: Head) -> None:
     try:
-        apply_checks(run.plan, manifest, primary)
+        apply_checks(run.plan, manifest, primary, any(receipt.skipped for receipt in receipts.values()))
         check_partition_columns(
             run.plan.settings.checks.columns, run.plan.partition, [receipts[n] for n in run.plan.chunks]
         )
@@ -88,7 +95,7 @@ def _apply_checks(run: Run, manifest: Manifest, receipts: Mapping[int, Receipt],
         ) from None
 
 
-def _gather(plan: Plan, receipts: Mapping[int, Receipt]) -> Manifest:
+def _gather(plan: Plan, intake: Intake, receipts: Mapping[int, Receipt]) -> Manifest:
     if absent := [str(index) for index in plan.chunks if index not in receipts]:
         raise CheckError(
             f"expected receipts for {counted(len(plan.chunks), 'chunk')}, found none for chunk {list_some(absent)}."
@@ -97,9 +104,38 @@ def _gather(plan: Plan, receipts: Mapping[int, Receipt]) -> Manifest:
     for index in plan.chunks:
         for split, part in receipts[index].splits.items():
             parts.setdefault(split, []).append(part)
-    splits = {split: plan.label(split, Part.join(parts[split])) for split in sorted(parts)}
-    manifest = Manifest(partition=plan.partition, splits=splits, derived_from=plan.upstream and plan.upstream.rows)
+    manifest = Manifest(
+        partition=plan.partition,
+        splits={split: _labelled(plan, intake, split, Part.join(parts[split])) for split in sorted(parts)},
+        derived_from=plan.upstream and plan.upstream.rows,
+        recipe=_recipe(plan, receipts.values()) if plan.spec and parts else None,
+    )
+    if plan.spec:  # a push has a part only for each split that it writes
+        manifest = manifest.claiming(part.name for part in intake.parts)
     return with_receipts(manifest, (receipts[index] for index in plan.chunks)) if plan.incremental else manifest
+
+
+def _labelled(plan: Plan, intake: Intake, split: str, part: Part) -> Part:
+    """Return a split's part with what lets a later write know its rows again."""
+    inputs = intake.inputs.get(split) or intake.inputs.get(OF_A_RUN)
+    origin = plan.origin.model_copy(update={"inputs": inputs and inputs.name})
+    return part.model_copy(update={"content": plan.contents.get(split, part.content), "origin": origin})
+
+
+def _recipe(plan: Plan, receipts: Iterable[Receipt]) -> SpecRecipe:
+    modules = {name: digest for receipt in receipts for name, digest in receipt.dependencies.modules.items()}
+    return SpecRecipe(basis=plan.spec_basis, modules=dict(sorted(modules.items())) if "code" in plan.spec_basis else {})
+
+
+def _check_skips(plan: Plan, receipts: Mapping[int, Receipt]) -> tuple[str, ...]:
+    """Return the names of the inputs that this run has skipped. Each chunk has counted only its own."""
+    skipped: dict[int, str] = {}
+    for chunk, receipt in receipts.items():
+        if receipt.skipped and chunk not in plan.pinned:
+            names = plan.source.names(chunk)
+            skipped |= {member: names[member] for member in unpack_keys(receipt.skipped)}
+    plan.intake.check_skips(list(skipped), list(skipped.values()))
+    return tuple(skipped.values())
 
 
 def _check_no_stray_chunk(source: FileSource, receipts: Mapping[int, Receipt], declared: Collection[str]) -> None:
@@ -142,8 +178,8 @@ def _warnings(plan: Plan, manifest: Manifest, receipts: Mapping[int, Receipt]) -
         if types.is_nested(kind) and "map<" in str(kind)
     ]
     if not manifest.splits:
-        cause = "its upstream has none" if plan.upstream else "the drop folder has nothing new"
-        reason = f", since {cause}" if plan.spec and plan.may_be_empty else ""
+        cause = "its upstream has none" if plan.upstream else "it takes nothing from the drop folder"
+        reason = f", since {cause}" if plan.spec and isinstance(plan.source, MemorySource) else ""
         warnings.append(f"Partition {plan.partition} has no rows{reason}.")
     elif len(plan.settings.splits) > 1 and (empty := sorted(plan.settings.splits.keys() - manifest.splits.keys())):
         warnings.append(f"Split {list_some(empty)} gets no rows in partition {plan.partition}.")

@@ -48,6 +48,8 @@ def encode(
         fits_float32=generated.fits_float32,
         made_from=plan.recipe(index),
         depends_on=generated.depends_on,
+        skipped=generated.skipped,
+        without_rows=generated.without_rows,
     )
     found = sum(shard.rows for shard in receipt.shards)
     if found != receipt.rows:

@@ -3,13 +3,15 @@
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardmill.arrow import schemas
-from shardmill.errors import CheckError, RepoMissingError, SpecError
+from shardmill.errors import CheckError, DamagedError, RepoMissingError, ShardmillError, SpecError
 from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.card import About, check_editable
+from shardmill.metadata.head import Head
+from shardmill.metadata.ledger import Mark
 from shardmill.metadata.manifest import Origin
 from shardmill.metadata.paths import CommitId
 from shardmill.names import MAX_PARTITIONS
@@ -71,10 +73,52 @@ class SameSplitRule(Requirement):
             _check_split_rule(base, proposal.source or base, partition, self.origin)
 
 
+@dataclass(frozen=True)
 class InputsHeldOnce(Requirement):
+    """No partition gains an input that another has. Two that come together from one snapshot are as they were."""
+
+    restored_head: Head | None = None
+    ledgers: Ledgers = field(default_factory=Ledgers, compare=False)
+
     def check(self, base: Snapshot, proposal: Proposal) -> None:
+        head, together = base.head, self.restored_head or (proposal.source and proposal.source.head)
+        coming = {
+            name: proposal.state_of(name)
+            for name, manifest in proposal.manifests.items()
+            if manifest and manifest.name != head.manifest_of(name)
+        }
+        others = [name for name in head.partitions if name not in proposal.manifests]
+        others = [name for name in others if not together or head.contents_of(name) != together.contents_of(name)]
+        if not others or not coming:
+            return
+        self.ledgers.add(proposal.gather_ledger_parts(base).values())  # a split that stays has its part only here
+        is_copy = proposal.source is not None
+        new = self.ledgers.find_in(proposal.source or base, coming)
+        with suppress(DamagedError):  # this commit may be what mends it
+            had = {(held.partition, held.input.id) for held in self.ledgers.find(base, coming) if held.input.id}
+            new = [held for held in new if (held.partition, held.input.id) not in had]
+        new = [held for held in new if is_copy or (held.input.file and not held.input.marks & Mark.REPEATABLE)]
+        held = self.ledgers.find(base, others, {key for one in new for key in one.input.keys}) if new else []
+        for holder, partition in partitions_sharing(held, new, by_values=is_copy):
+            raise self._refusal(base, proposal, holder, partition)
+
+    def _refusal(self, base: Snapshot, proposal: Proposal, holder: str, partition: str) -> ShardmillError:
+        if self.restored_head:
+            return SpecError(
+                f"{base.location}: partition {partition} would get back an input that partition {holder} has taken "
+                "since, which would double its rows. Nothing was restored.",
+                f"Restore both, with a further --partition {holder}, or drop {holder} first.",
+            )
         if proposal.source:
-            _check_not_doubled(base, proposal.source, proposal)
+            return SpecError(
+                f"{base.location} would get partition {partition} of {proposal.source.location}, some of whose rows "
+                f"it already holds in partition {holder}.",
+                f"Drop {holder} there first. To add the rows all the same, `sync` with --partition {partition}.",
+            )
+        return CheckError(
+            f"{base.location}: partition {holder} has taken some of this run's inputs since it was planned, so this "
+            "one has published nothing. Start a new run, which leaves those out."
+        )
 
 
 def check_plan(
@@ -143,29 +187,6 @@ def _check_split_rule(base: Snapshot, source: Snapshot, partition: str, origin: 
                 'Put `splits` and `split_by` back, or run with --replace ("Replace" in Airflow) and then run the other '
                 "partitions again.",
             )
-
-
-def _check_not_doubled(base: Snapshot, source: Snapshot, proposal: Proposal) -> None:
-    """Refuse to copy inputs that the destination holds in a partition of its own."""
-    head = base.head
-    own = [name for name in head.partitions if head.contents_of(name) != source.head.contents_of(name)]
-    own = [name for name in own if name not in proposal.manifests]
-    coming = {
-        name: proposal.state_of(name)
-        for name, manifest in proposal.manifests.items()
-        if manifest and manifest.name != head.manifest_of(name)
-    }
-    if not own or not coming:
-        return
-    index = Ledgers(proposal.gather_ledger_parts(base).values())  # a split that stays has its list only here
-    new = index.find_in(source, coming)
-    held = index.find(base, own, {key for one in new for key in (one.input.values, one.input.place)})
-    for theirs, ours in partitions_sharing(held, new):
-        raise SpecError(
-            f"{base.location} would get partition {ours} of {source.location}, some of whose rows it already holds in "
-            f"partition {theirs}.",
-            f"Drop {theirs} there first. To add the rows all the same, `sync` with --partition {ours}.",
-        )
 
 
 def shard_faults(location: Location, faults: Mapping[str, str]) -> CheckError:

@@ -1,6 +1,7 @@
 """Rows from input files, in groups of files that each make a chunk."""
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -15,11 +16,11 @@ from pydantic import Field
 from shardmill.arrow import schemas
 from shardmill.arrow.digests import Digest
 from shardmill.convert.normalizer import Normalizer, without_rounding
-from shardmill.errors import DataError
+from shardmill.errors import DataError, InputUnavailableError
 from shardmill.inputs.discovery import Input
 from shardmill.inputs.file_names import own_shard_path
 from shardmill.inputs.open_files import InputOpener
-from shardmill.inputs.parsing import FileReader, known_types
+from shardmill.inputs.parsing import FileReader, known_types, media_paths
 from shardmill.inputs.spool import Spool, spool_size
 from shardmill.locations import Connect, Location
 from shardmill.metadata import paths
@@ -32,7 +33,7 @@ from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, Progress
 from shardmill.runtime.units import list_some
 from shardmill.sources.file_tables import FileRows, file_tables
-from shardmill.sources.source import ChunkReader, Finished, Tables, Worker, regroup
+from shardmill.sources.source import ChunkReader, Finished, Report, Tables, Worker, regroup
 from shardmill.spec import Column, DestinationSettings, ReadOptions, Settings
 from shardmill.storage.local_files import absolute
 
@@ -63,6 +64,9 @@ class FileGroups(Record):
 
     def inputs(self, chunk: int) -> str:
         return pack_keys(map(file_key, self.groups[chunk]))
+
+    def names(self, chunk: int) -> Mapping[int, str]:
+        return {file_key(file): file.name for file in self.groups[chunk]}
 
     def weight(self, chunk: int) -> int:
         return sum(file.size for file in self.groups[chunk])
@@ -138,13 +142,19 @@ class FileSource(FileGroups):
     def open(self, partition: str, worker: Worker) -> ChunkReader:
         credentials = worker.connect(self.connection)
 
-        def read(chunk: int, normalizer: Normalizer) -> Tables:
+        def read(chunk: int, normalizer: Normalizer, report: Report) -> Tables:
             spool = self.spool or Spool(spool_size(self.shard_size))
             reader = FileReader(
                 self.format, self.options, normalizer.columns, spool, known_types(normalizer.dataset_schema)
             )
-            inputs = self.groups[chunk]
+            inputs: Sequence[Input] = self.groups[chunk]
             opener = InputOpener(inputs, credentials, spool)
+            if report.may_skip:
+                for file in inputs:
+                    if fault := self._fault_of(file, opener, normalizer.columns, normalizer.dataset_schema):
+                        report.skip(file_key(file), file.name, fault)
+                inputs = [file for file in inputs if file_key(file) not in report.skipped]
+            with_rows: set[int] = set()
             if self.common_schema is None:
                 schema = reader.infer(list(map(opener.file, inputs)))
             else:
@@ -152,10 +162,38 @@ class FileSource(FileGroups):
                 if not reader.infers:
                     normalizer.schema = schema
             for table, owners in file_tables(inputs, opener, reader, schema, normalizer):
+                with_rows.update(owner.number for owner in owners)
                 yield owners[0].file.split, table
-            return {}
+            report.without_rows += [file_key(file) for number, file in enumerate(inputs) if number not in with_rows]
 
         return read
+
+    def _fault_of(
+        self, file: Input, opener: InputOpener, columns: Mapping[str, Column], known: pa.Schema | None
+    ) -> str | None:
+        """A file is skipped whole, so it is read to its end before any of its rows are used."""
+        try:
+            self._try_alone(file, opener, columns, known)
+        except InputUnavailableError:
+            raise
+        except DataError as error:
+            return error.finding
+        return None
+
+    def _try_alone(
+        self, file: Input, opener: InputOpener, columns: Mapping[str, Column], known: pa.Schema | None
+    ) -> None:
+        if not file.size:
+            raise DataError("it is an empty file.")
+        reader = FileReader(self.format, self.options, columns, Spool(spool_size(self.shard_size)), known_types(known))
+        normalizer = Normalizer(without_rounding(columns), True, known)
+        schema = reader.infer([opener.file(file)])
+        paths_of_media = media_paths(file, self.options)
+        deque(normalizer.normalize(reader.read(opener.file(file), schema), file.name, paths_of_media, copy=False), 0)
+        found = normalizer.schema or schema or pa.schema([])
+        names = {self.options.rename.get(name, name) for name in found.names} | set(found.names)
+        if known and names and (names - file.keys.keys()).isdisjoint(known.names):
+            raise DataError("it has no column in common with the dataset.")
 
     @property
     def is_untyped(self) -> bool:
@@ -163,11 +201,18 @@ class FileSource(FileGroups):
         return FileReader(self.format, self.options, {}, Spool(0)).infers
 
     def infer(
-        self, chunks: Sequence[int], columns: Mapping[str, Column], known: pa.Schema | None, worker: Worker
+        self,
+        chunks: Sequence[int],
+        columns: Mapping[str, Column],
+        known: pa.Schema | None,
+        worker: Worker,
+        may_skip: bool,
     ) -> pa.Schema:
         """Parse the files of some chunks, and return the types that hold all their undeclared columns."""
         inputs = [file for chunk in chunks for file in self.groups[chunk]]
         opener = InputOpener(inputs, worker.connect(self.connection), Spool(0))
+        if may_skip:  # those that fail are left for their chunks to skip
+            inputs = [file for file in inputs if self._fault_of(file, opener, columns, known) is None]
         reader = FileReader(self.format, self.options, columns, Spool(0), known_types(known))
         return reader.stored_schema(map(opener.file, inputs))
 

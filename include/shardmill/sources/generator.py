@@ -14,11 +14,12 @@ from shardmill.convert.media_paths import OWN_PATHS
 from shardmill.convert.normalizer import Normalizer
 from shardmill.convert.passed_on import PassedOn
 from shardmill.errors import GeneratorError, ShardmillError, SpecError
+from shardmill.metadata.ledger import unpack_keys
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
-from shardmill.sources.items import Items, local_files
-from shardmill.sources.source import ChunkReader, Finished, Tables, Worker
+from shardmill.sources.items import Items, last_opened, local_files
+from shardmill.sources.source import ChunkReader, Finished, Report, Tables, Worker
 from shardmill.sources.upstream_shards import DatasetSource
 from shardmill.sources.user_code import Code, describe_error
 from shardmill.spec import expand
@@ -37,6 +38,13 @@ class Chunk:
     items: Sequence[Any] = ()  # its share of `source.items`; one that names a file has `open()` and `read_bytes()`
     split: str | None = None  # with `source.dataset`, the one that its rows have there
     _read: Callable[[Iterable[str] | None], Iterator[pa.Table]] | None = field(default=None, repr=False, compare=False)
+    _skip: Callable[[Any, str], None] | None = field(default=None, repr=False, compare=False)
+
+    def skip(self, item: Any, reason: str) -> None:
+        """Record that one of `items` is left out, within `source.max_skipped`. Yield no rows of that item."""
+        if self._skip is None:
+            raise SpecError("`chunk.skip` takes one of the spec's `source.items`, but the spec has none.")
+        self._skip(item, reason)
 
     def batches(self, columns: Iterable[str] | None = None) -> Iterator[pa.RecordBatch]:
         """Return the chunk's share of `source.dataset` as Arrow batches: all its columns, or only these."""
@@ -98,6 +106,9 @@ class GeneratorSource(Record):
             return self.dataset.inputs(chunk)
         return self.items.groups[chunk].keys if self.items else ""
 
+    def names(self, chunk: int) -> Mapping[int, str]:
+        return self.items.names(chunk) if self.items else {}
+
     def regroup_around(self, finished: Finished) -> Self:
         if self.dataset:
             return self.model_copy(update={"dataset": self.dataset.regroup_around(finished)})
@@ -122,10 +133,12 @@ class GeneratorSource(Record):
         dataset = self.dataset
         reader = dataset.reader(partition, worker) if dataset else None
 
-        def read(index: int, normalizer: Normalizer) -> Tables:
+        def read(index: int, normalizer: Normalizer, report: Report) -> Tables:
             own_params = copy.deepcopy(params)  # a generator may change them
             items = self.items.of_chunk(index, credentials) if self.items else []
             chunk = Chunk(index, partition, chunk_seed(partition, index), own_params, worker.number, items)
+            if self.items:
+                chunk = replace(chunk, _skip=_skipper(items, unpack_keys(self.inputs(index)), report))
             if dataset and reader:
                 passed_on = PassedOn(normalizer)
                 normalizer.mark = passed_on.mark
@@ -138,7 +151,7 @@ class GeneratorSource(Record):
             with code.running(), closing(call_generator(function, chunk)) as batches:
                 for table in normalizer.normalize(batches, f"chunk {index}", OWN_PATHS, copy=True):
                     yield dataset.split_to_keep(index) if dataset else None, table
-            return code.modules
+            report.modules = code.modules
 
         return read
 
@@ -147,6 +160,18 @@ class GeneratorSource(Record):
         if _basis(self.reference, self.version, params, code) == self.basis:
             return True
         return short_hash(params) == self.basis["params"] and code.modules_now(self.modules) == self.modules
+
+
+def _skipper(items: Sequence[Any], members: Sequence[int], report: Report) -> Callable[[Any, str], None]:
+    """Return what `chunk.skip` calls. It keeps a list of its own, since a generator may change `chunk.items`."""
+    planned = list(items)
+
+    def skip(item: Any, reason: str) -> None:
+        if item not in planned:
+            raise SpecError(f"`chunk.skip` takes one of `chunk.items`, found {item!r:.200}.")
+        report.skip(members[planned.index(item)], str(item), reason)
+
+    return skip
 
 
 def _basis(reference: str, version: str | None, params: Mapping[str, Any], code: Code) -> dict[str, str]:
@@ -173,4 +198,6 @@ def call_generator(function: Callable[[Chunk], Any], chunk: Chunk) -> Generator[
     except ShardmillError:
         raise
     except Exception as error:
-        raise GeneratorError(f"chunk {chunk.index}: the generator raised {describe_error(error)}") from error
+        item = last_opened(chunk.items)
+        after = f". The item that it opened last is {item}" if item else ""
+        raise GeneratorError(f"chunk {chunk.index}: the generator raised {describe_error(error)}{after}") from error

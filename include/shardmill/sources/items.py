@@ -16,13 +16,14 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from shardmill.errors import DataError, GeneratorError, NotFoundError, ShardmillError, SpecError
+from shardmill.inputs.arrivals import Arrival
 from shardmill.inputs.discovery import Input, log_found
-from shardmill.inputs.listing import contents_of, find
+from shardmill.inputs.listing import Leniency, checksum_of, contents_of, find
 from shardmill.inputs.open_files import open_input
 from shardmill.inputs.waiting import input_patterns
 from shardmill.locations import SCHEMES, Credentials, Location, is_url
 from shardmill.metadata import paths
-from shardmill.metadata.ledger import LedgerRow, input_key, pack_keys, unpack_keys
+from shardmill.metadata.ledger import input_key, pack_keys, unpack_keys
 from shardmill.metadata.records import Record
 from shardmill.names import MAX_ITEMS, MAX_SHARDS
 from shardmill.runtime.threads import parallel_map
@@ -43,6 +44,7 @@ class Item(str):
 
     _file: Input | None = None
     _credentials: Credentials
+    _opened: list[str]  # shared by the items of a chunk
 
     def open(self) -> AbstractContextManager[BinaryIO]:
         """Open the file in a `with` block, as a seekable stream of bytes. It must be as it was at the plan."""
@@ -51,12 +53,18 @@ class Item(str):
                 f"the item {self!r:.200} named no file when the run was planned. In a list of items, a path starts at "
                 "the spec's folder, and is not a glob."
             )
+        self._opened[:] = [self]
         return open_input(self._file, self._credentials)
 
     def read_bytes(self) -> bytes:
         """Return the whole file."""
         with self.open() as stream:
             return stream.read()
+
+
+def last_opened(items: Sequence[Any]) -> str | None:
+    """Return the one of a chunk's items that the generator has opened last."""
+    return next((item._opened[0] for item in items if isinstance(item, Item) and item._opened), None)
 
 
 def local_files(items: Sequence[Any]) -> list[str]:
@@ -74,6 +82,10 @@ class FileState(NamedTuple):
     version: str
     stamp: str | None = None
     crc32c: str | None = None
+    checksum: str | None = None
+
+    def as_input(self) -> Input:
+        return Input(**self._asdict())
 
 
 class Frozen(NamedTuple):
@@ -87,8 +99,7 @@ class Listed(NamedTuple):
     """An item as it was listed."""
 
     frozen: Frozen
-    name: str  # for messages
-    id: LedgerRow | None  # None for a plain value, which is no input
+    arrival: Arrival | None  # None for a plain value, which is no input
 
 
 def freeze(value: Any, file: FileState | None = None, known_as: str | None = None) -> Frozen:
@@ -106,9 +117,8 @@ def freeze(value: Any, file: FileState | None = None, known_as: str | None = Non
 
 def _listed(value: Any, file: FileState | None, known_as: str | None = None, path: str | None = None) -> Listed:
     """`path` is that from the source's root, where it differs from what the item is known as."""
-    name = str(value)
-    file_id = file and LedgerRow.of_file(path or known_as or name, file.size, file.crc32c or file.version)
-    return Listed(freeze(value, file, known_as), name, file_id)
+    frozen, name = freeze(value, file, known_as), str(value)
+    return Listed(frozen, file and Arrival.of_item(name, path or known_as or name, file, frozen.key, file.as_input))
 
 
 class _Group(Record):
@@ -139,7 +149,7 @@ class Items(Record):
     @classmethod
     def of(cls, items: Sequence[Frozen], per_chunk: int | None, connection: str | None, root: str | None) -> Self:
         _check_distinct(items)
-        per_chunk = per_chunk or math.ceil(len(items) / _DEFAULT_CHUNKS)
+        per_chunk = per_chunk or max(1, math.ceil(len(items) / _DEFAULT_CHUNKS))
         if len(items) > per_chunk * MAX_SHARDS:
             raise SpecError(
                 f"source.items: {len(items):,} items, {per_chunk:,} in each chunk, are more than the limit of "
@@ -154,7 +164,11 @@ class Items(Record):
         return self.model_copy(update={"groups": {number: _Group.of(group) for number, group in chunks.items()}})
 
     def of_chunk(self, chunk: int, credentials: Credentials) -> list[Any]:
-        return [_thaw(item, credentials) for item in self.groups[chunk].frozen()]
+        opened: list[str] = []
+        return [_thaw(item, credentials, opened) for item in self.groups[chunk].frozen()]
+
+    def names(self, chunk: int) -> dict[int, str]:
+        return {item.key: str(json.loads(item.line)[0]) for item in self.groups[chunk].frozen()}
 
 
 def _batched(items: Sequence[Frozen], size: int) -> Iterator[Sequence[Frozen]]:
@@ -173,13 +187,14 @@ def _check_distinct(items: Sequence[Frozen]) -> None:
         seen.add(item.key)
 
 
-def _thaw(frozen: Frozen, credentials: Credentials) -> Any:
+def _thaw(frozen: Frozen, credentials: Credentials, opened: list[str]) -> Any:
     value, file = json.loads(frozen.line)
     if not isinstance(value, str):
         return value
     item = Item(value)
+    item._opened = opened
     if file:
-        item._file = Input(**FileState(*file)._asdict())
+        item._file = FileState(*file).as_input()
         item._credentials = credentials
     return item
 
@@ -189,6 +204,7 @@ class ItemListing:
     items: list[Listed]
     is_by_partition: bool  # whether another partition may get another listing
     root: str | None = None  # the local folder that a glob starts from
+    unfinished: Sequence[str] = ()
 
 
 def find_items(
@@ -197,20 +213,19 @@ def find_items(
     params: Mapping[str, Any],
     worker: Worker,
     is_trial: bool,
-    may_be_empty: bool,
+    leniency: Leniency,
 ) -> ItemListing:
     credentials = worker.connect(source.connection)
     if source.items_glob:
         (pattern,) = input_patterns([source.items_glob], partition)
-        matches, root = _matches(pattern, source.exclude, credentials, is_trial, may_be_empty)
-        return ItemListing(matches, source.is_by_partition, root)
+        return _matches(pattern, source, credentials, is_trial, leniency)
     if isinstance(source.items, str):
         values, is_by_partition = _call_function(
             source.items, {"partition": partition, "params": params}, worker.folder
         )
     else:
         values, is_by_partition = list(source.items or ()), False
-    if not values and (is_by_partition or not may_be_empty):
+    if not values and (is_by_partition or not leniency.no_files):
         raise SpecError("source.items: there are none, so nothing was published.")
     _check_count(len(values))
     values = [str(Path(value).absolute()) if isinstance(value, os.PathLike) else value for value in values]
@@ -243,17 +258,17 @@ def _check_count(count: int) -> None:
 
 
 def _matches(
-    pattern: str, exclude: Sequence[str], credentials: Credentials, is_trial: bool, may_be_empty: bool
-) -> tuple[list[Listed], str | None]:
-    """Return the items of a glob, and the folder that it starts from if that is local."""
+    pattern: str, source: SourceSettings, credentials: Credentials, is_trial: bool, leniency: Leniency
+) -> ItemListing:
+    """Return the items of a glob."""
     try:
         found = find(Location.parse(pattern), credentials)
     except NotFoundError as error:
         raise SpecError(f"source.items: {pattern} matches no files: {error}") from None
-    contents = contents_of(found, exclude, has_bookkeeping=found.kind == "folder")
+    contents = contents_of(found, source.exclude, found.kind == "folder", leniency)
     entries = list(contents.files.values())
     log_found(counted(len(entries), "item"), {}, contents.bookkeeping, contents.excluded)
-    if not entries and not (may_be_empty and found.has_folder):
+    if not entries and not leniency.lets_be_empty(found, contents):
         raise SpecError(f"source.items: {pattern} matches no files.")
     _check_count(len(entries))
     root = str(found.storage.location).rstrip("/")
@@ -266,7 +281,8 @@ def _matches(
         )
         for text, file in files.items()
     ]
-    return items, root if found.storage.location.is_local else None
+    unfinished = [f"{found.folder}/{name}" for name in contents.unfinished]
+    return ItemListing(items, source.is_by_partition, root if found.storage.location.is_local else None, unfinished)
 
 
 def _call_function(reference: str, offered: Mapping[str, Any], folder: Path) -> tuple[list[Any], bool]:
@@ -327,5 +343,11 @@ def _entries(storage: Storage, folder: str, wanted: Collection[str]) -> dict[str
 
 def _state(storage: Storage, entry: Entry) -> FileState:
     return FileState(
-        str(storage.location), storage.revision, entry.path, entry.size, entry.version, crc32c=entry.crc32c
+        str(storage.location),
+        storage.revision,
+        entry.path,
+        entry.size,
+        entry.version,
+        crc32c=entry.crc32c,
+        checksum=checksum_of(entry),
     )

@@ -27,7 +27,7 @@ from shardmill.names import MAX_ROW_BYTES, short_hash
 from shardmill.runtime.units import list_some
 from shardmill.sources.files import FileGroups, file_key, group_files
 from shardmill.sources.media_metadata import Embed, MediaMetadata, MediaRow, names_files
-from shardmill.sources.source import ChunkReader, Tables, Worker
+from shardmill.sources.source import ChunkReader, Report, Tables, Worker
 from shardmill.spec import ReadOptions, Settings
 from shardmill.storage.local_files import absolute
 
@@ -112,7 +112,7 @@ class MediaSource(FileGroups):
         embed = partial(self._embed, opener=opener, spool=spool)
         described: list[MediaMetadata] = []  # read once, when a normalizer has said which columns are declared
 
-        def read(chunk: int, normalizer: Normalizer) -> Tables:
+        def read(chunk: int, normalizer: Normalizer, report: Report) -> Tables:
             known = known_types(normalizer.dataset_schema)
             if self.metadata and not described:
                 files = [*self.files, *self.further_files]
@@ -134,7 +134,6 @@ class MediaSource(FileGroups):
                     named = self._rename(with_keys(table, typed_keys(keys, self.options, known)))
                     for shaped in normalizer.normalize([named], where, paths, copy=False):
                         yield split, shaped
-            return {}
 
         return read
 

@@ -15,7 +15,7 @@ from shardmill.convert.normalizer import Normalizer, without_rounding
 from shardmill.errors import DataError
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
-from shardmill.sources.source import ChunkReader, Finished, Tables, Worker
+from shardmill.sources.source import ChunkReader, Finished, Report, Tables, Worker
 from shardmill.spec import Column
 
 
@@ -66,6 +66,9 @@ class MemorySource(Record):
     def inputs(self, chunk: int) -> str:
         return ""
 
+    def names(self, chunk: int) -> Mapping[int, str]:
+        return {}
+
     def regroup_around(self, finished: Finished) -> Self:
         return self
 
@@ -73,12 +76,11 @@ class MemorySource(Record):
         return 1
 
     def open(self, partition: str, worker: Worker) -> ChunkReader:
-        def read(chunk: int, normalizer: Normalizer) -> Tables:
+        def read(chunk: int, normalizer: Normalizer, report: Report) -> Tables:
             is_fixed = isinstance(self.batches, Sequence) and not any(map(is_streamed, self.batches))
             batches = self.batches if is_fixed or self.digest is None else self._same_again(normalizer)
             for table in normalizer.normalize(batches, f"chunk {chunk}", OWN_PATHS, copy=not is_fixed):
                 yield None, table
-            return {}
 
         return read
 

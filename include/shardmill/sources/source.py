@@ -1,7 +1,8 @@
 """What the pipeline asks of any source of rows, and how a source groups its inputs into chunks."""
 
+import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Protocol, Self, TypeVar
@@ -9,16 +10,40 @@ from typing import Protocol, Self, TypeVar
 import pyarrow as pa
 
 from shardmill.convert.normalizer import Normalizer
+from shardmill.errors import ShardmillError
 from shardmill.locations import Connect
 from shardmill.metadata.ledger import unpack_keys
 from shardmill.metadata.manifest import Loss, Receipt
 from shardmill.sources.user_code import Modules
 from shardmill.storage.connections import default_credentials
 
+log = logging.getLogger(__name__)
+
 Member = TypeVar("Member")
-# Yields each table with its split, where the source itself decides that. Returns the local modules that have run.
-Tables = Generator[tuple[str | None, pa.Table], None, Modules]
-ChunkReader = Callable[[int, Normalizer], Tables]
+
+
+@dataclass
+class Report:
+    """What only the reading of a chunk shows. Inputs are given by their keys in its recipe."""
+
+    may_skip: bool = False
+    check_skips: Callable[[Sequence[int], Sequence[str]], None] = lambda members, names: None
+    modules: Modules = field(default_factory=dict)  # the local ones that have run
+    skipped: dict[int, str] = field(default_factory=dict)  # each with its name
+    without_rows: list[int] = field(default_factory=list)
+
+    def skip(self, member: int, name: str, reason: object) -> None:
+        """Leave an input out, or fail if the spec does not allow that."""
+        self.skipped[member] = name
+        try:
+            self.check_skips(list(self.skipped), list(self.skipped.values()))
+        except ShardmillError as error:
+            raise type(error)(f"{error.finding} The reason given for {name}: {reason}", error.advice) from None
+        log.warning("Skipped %s: %s", name, reason)
+
+
+Tables = Generator[tuple[str | None, pa.Table], None, None]  # each with its split, where the source itself decides that
+ChunkReader = Callable[[int, Normalizer, Report], Tables]
 
 
 @dataclass(frozen=True)
@@ -27,6 +52,7 @@ class Finished:
 
     receipts: Sequence[Receipt]  # of two that have a number or an input in common, the first is kept
     reserved: frozenset[int] = frozenset()  # numbers that no new chunk is to have
+    without: frozenset[int] = frozenset()  # the keys of inputs that no chunk is to have
 
 
 def regroup(
@@ -36,7 +62,7 @@ def regroup(
 
     A finished chunk whose members are all still there stays as it is. `group` divides the rest among new chunks.
     """
-    left = dict(members)
+    left = {key: member for key, member in members.items() if key not in finished.without}
     chunks: dict[int, tuple[Member, ...]] = {}
     for receipt in finished.receipts:
         keys = unpack_keys(receipt.made_from.inputs)
@@ -87,6 +113,9 @@ class Source(Protocol):
 
     def inputs(self, chunk: int) -> str:
         """Return the packed keys of the chunk's own items or files, if it has any."""
+
+    def names(self, chunk: int) -> Mapping[int, str]:
+        """Return the names of the chunk's own items or files, by their keys."""
 
     def regroup_around(self, finished: Finished) -> Self:
         """Return the same inputs in chunks of which as many as possible are finished already."""

@@ -24,7 +24,7 @@ from shardmill.repo import open_destination
 from shardmill.repo.log import Log, open_snapshot
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import list_some
-from shardmill.sources.source import ChunkReader, Finished, Tables, Worker, regroup
+from shardmill.sources.source import ChunkReader, Finished, Report, Tables, Worker, regroup
 from shardmill.spec.keys import DestinationSettings
 
 
@@ -94,6 +94,9 @@ class DatasetSource(Record):
     def inputs(self, chunk: int) -> str:
         return pack_keys([_key(self.shards[chunk])])
 
+    def names(self, chunk: int) -> Mapping[int, str]:
+        return {}
+
     def regroup_around(self, finished: Finished) -> Self:
         groups = regroup({_key(shard): shard for shard in self.shards.values()}, finished, zip)
         return self.model_copy(update={"shards": {chunk: shard for chunk, (shard,) in groups.items()}})
@@ -116,11 +119,10 @@ class DatasetSource(Record):
         reader = self.reader(partition, worker)
         renamed = with_columns_renamed(reader.schema, self.rename)
 
-        def read(chunk: int, normalizer: Normalizer) -> Tables:
+        def read(chunk: int, normalizer: Normalizer, report: Report) -> Tables:
             tables = (pa.Table.from_arrays(one.columns, schema=renamed) for one in reader.tables(self.shards[chunk]))
             for table in normalizer.normalize(tables, f"chunk {chunk}", MediaPaths(roots=()), copy=False):
                 yield self.split_to_keep(chunk), table
-            return {}
 
         return read
 

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -198,6 +199,9 @@ class Wait(Section):
         return self
 
 
+_OF_INPUTS = ("connection", "wait", "repeat_inputs", "changed_files", "keep_twins", "max_skipped")
+
+
 class SourceSettings(ReadOptions):
     python: str | None = Field(None, pattern=r"^.+:\w+$")
     chunks: Annotated[Count, Field(le=MAX_SHARDS)] = 1
@@ -210,6 +214,13 @@ class SourceSettings(ReadOptions):
     connection: str | None = None
     wait: Wait | None = None
     repeat_inputs: Flag = False
+    changed_files: Literal["refuse", "correction", "new"] = "refuse"
+    keep_twins: Flag | None = None  # unless it is written out, an item with a twin is refused
+    max_skipped: Annotated[Number, Field(ge=0)] = 0
+
+    def most_skipped(self, inputs: int) -> int:
+        """Return how many of so many inputs a run may leave out."""
+        return math.ceil(round(self.max_skipped * inputs, 6)) if self.max_skipped < 1 else int(self.max_skipped)
 
     @property
     def items_glob(self) -> str | None:
@@ -227,6 +238,11 @@ class SourceSettings(ReadOptions):
     @property
     def is_by_partition(self) -> bool:
         return any("{partition}" in pattern for pattern in self.patterns)
+
+    @property
+    def is_drop_folder(self) -> bool:
+        """Whether the partitions share its files out, as far as the spec itself shows."""
+        return bool(self.files or self.items) and not (self.repeat_inputs or self.is_by_partition)
 
     @field_validator("items", mode="before")
     @classmethod
@@ -247,16 +263,13 @@ class SourceSettings(ReadOptions):
         if bool(self.python or self.dataset) == bool(self.files):
             raise ValueError("give `python: file.py:function`, `files: a glob` or `dataset: a spec or location`")
         if self.files:
-            kind, allowed = "files", {"connection", "wait", "repeat_inputs", *ReadOptions.model_fields}
+            kind, allowed = "files", {*_OF_INPUTS, *ReadOptions.model_fields}
         elif self.dataset:
             kind, allowed = "dataset", {"connection", "python", *(["params", "version"] if self.python else ["rename"])}
         elif self.items is None:
             kind, allowed = "python", {"chunks", "items", "params", "version"}
         else:
-            kind, allowed = (
-                "items",
-                {"python", "items_per_chunk", "params", "version", "connection", "wait", "repeat_inputs"},
-            )
+            kind, allowed = "items", {"python", "items_per_chunk", "params", "version", *_OF_INPUTS}
         if self.items_glob:
             allowed.add("exclude")
         if stray := self.model_fields_set - allowed - {kind}:

@@ -27,7 +27,7 @@ from shardmill.storage.interface import Entry, RenamingStorage
 from shardmill.storage.retries import PreconditionError, is_transient, refusal_text, retry, server_wait, timeout
 
 _UPLOAD_BUFFER = 16 << 20  # the client's default holds 100 MiB for each upload
-_FIELDS = "items(name,size,generation,updated,crc32c,contentEncoding),nextPageToken"
+_FIELDS = "items(name,size,generation,updated,crc32c,md5Hash,contentEncoding),nextPageToken"
 T = TypeVar("T")
 Options = dict[str, Any]  # for one of the client's methods
 
@@ -146,6 +146,7 @@ class GcsStorage(RenamingStorage):
             blob.size,
             version=generation,
             crc32c=base64.b64decode(blob.crc32c).hex() if blob.crc32c else None,
+            md5=base64.b64decode(blob.md5_hash).hex() if blob.md5_hash else None,  # a composed object has none
             generation=generation,
             changed=blob.updated.timestamp(),
             is_gzipped=blob.content_encoding == "gzip",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, BinaryIO, ClassVar, Literal, Self
 
 import google_crc32c
@@ -23,6 +24,7 @@ class Entry:
     version: str  # changes whenever the content may have
     sha256: str | None = None
     crc32c: str | None = None
+    md5: str | None = None  # only where it is known to be that of the content, which an ETag is not
     generation: str = ""  # in a renaming storage: changes whenever the file is written or moved, and never recurs
     changed: float = field(default=0, compare=False)  # in an object storage: when it came or was last written
     is_gzipped: bool = False  # by the store, as `Content-Encoding` says; size and checksum are of the packed bytes
@@ -43,6 +45,7 @@ class Storage(ABC):
 
     location: Location
     revision: str | None = None  # set on a storage that is pinned to one moment
+    at_hand: Mapping[str, bytes] = MappingProxyType({})  # files that need no request, while this is set
     files_a_commit = 4000  # how many to change at once, where a change can be divided
 
     @abstractmethod
@@ -72,7 +75,7 @@ class Storage(ABC):
 
     def read_if_there(self, path: str) -> bytes | None:
         try:
-            return self.read(path)
+            return self.at_hand.get(path) or self.read(path)
         except NotFoundError:
             return None
 

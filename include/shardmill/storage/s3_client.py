@@ -89,7 +89,7 @@ class S3Client:
             if not is_mended:
                 raise self._refusal(where, client, response)
 
-    def _connection(self) -> "_Connection":
+    def _connection(self) -> "_SharedClient":
         environment = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
         with _creating:
             try:
@@ -131,7 +131,7 @@ class S3Client:
         return StoreError(said, " ".join([_PERMISSIONS_ADVICE, *endpoint_advice]) if status in (401, 403) else "")
 
 
-class _Connection:
+class _SharedClient:
     """The client that a process's threads share for one identity at one server."""
 
     def __init__(self, settings: dict[str, Any], seconds: float) -> None:
@@ -177,9 +177,9 @@ class _Connection:
 
 
 @lru_cache(maxsize=16)
-def _connect(settings: str, environment: tuple[object, ...], seconds: float, process: int) -> _Connection:
+def _connect(settings: str, environment: tuple[object, ...], seconds: float, process: int) -> _SharedClient:
     """One for each identity and process: connections must not cross a fork."""
-    return _Connection(json.loads(settings), seconds)
+    return _SharedClient(json.loads(settings), seconds)
 
 
 def _log_in(identity: dict[str, Any]) -> tuple[Any, bool]:

@@ -32,8 +32,9 @@ class Accept(Change):
     operation = "accept"
     adds_rows = False
 
-    def __init__(self, partition: str) -> None:
+    def __init__(self, partition: str, discrepancies: Collection[str]) -> None:
         self._partition = partition
+        self._discrepancies = discrepancies
 
     def at_primary(self, primary: Snapshot) -> Wanted:
         return {
@@ -49,18 +50,25 @@ class Accept(Change):
         self, partition: str, manifest: Manifest | None, own: PartitionState, overruled: Sequence[PartitionState]
     ) -> Lineage:
         """An accepted state succeeds the same rows unaccepted, so that replicas follow. New rows succeed it in turn."""
-        if own.lineage.is_accepted:
+        accepts = tuple(sorted({*own.lineage.accepts, *self._discrepancies}))
+        if own.lineage.is_accepted and accepts == own.lineage.accepts:
             return own.lineage
         lineage = succeeding([own, *overruled], own.lineage.spec)
-        return lineage.model_copy(update={"is_accepted": True, "claims": own.lineage.claims})
+        return lineage.model_copy(update={"is_accepted": True, "accepts": accepts, "claims": own.lineage.claims})
 
     def done_to(self, partitions: str) -> str:
         return f"partition {partitions} is accepted"
 
 
-def accept(transaction: Transaction, partition: str, may_be_absent: Callable[[], Collection[str]]) -> Accepted:
+def accept(
+    transaction: Transaction,
+    partition: str,
+    may_be_absent: Callable[[], Collection[str]],
+    discrepancies: Callable[[Snapshot], Collection[str]],
+) -> Accepted:
     """Mark a partition at every destination. One that is not there must be a period, or be among `may_be_absent`."""
-    head = transaction.primary.audited_snapshot().head
+    snapshot = transaction.primary.audited_snapshot()
+    head = snapshot.head
     if (
         check_partition(partition) not in head.partitions
         and not period_of(partition)
@@ -70,5 +78,7 @@ def accept(transaction: Transaction, partition: str, may_be_absent: Callable[[],
             f"{transaction.primary.location}: partition {unknown_name(partition, head.partitions)}",
             "One that will never come is named as its run would name it, such as 2026-01-05.",
         )
-    state = transaction.commit(Accept(partition)).primary.proposal.state_of(partition)
+    state = transaction.commit(
+        Accept(partition, discrepancies(snapshot) if partition in head.partitions else ())
+    ).primary.proposal.state_of(partition)
     return Accepted(partition=partition, rows=state.rows if state.summary else None)

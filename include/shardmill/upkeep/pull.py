@@ -28,7 +28,7 @@ from shardmill.reader.opening import locate
 from shardmill.reader.plain_index import PlainDataset
 from shardmill.repo import destination_at
 from shardmill.repo.change import Replacement, replacements
-from shardmill.repo.guards import check_proposal
+from shardmill.repo.guards import InputsHeldOnce, check_proposal
 from shardmill.repo.lineage import succeeding
 from shardmill.repo.log import Log, Reference
 from shardmill.repo.proposal import CreateDataset, Proposal, partition_updates
@@ -160,7 +160,7 @@ def _choose(partitions: Sequence[str], here: Snapshot, source: Snapshot, wanted:
         else:  # only some of its splits
             lineages[name] = own.lineage if wanted_name == own.manifest else succeeding([own], None)
     updates = [*partition_updates(manifests, lineages), CreateDataset()]
-    return Proposal("pull", updates, [ReplacesOnlyPulledRows(_written_by_pull(here, partitions))])
+    return Proposal("pull", updates, [ReplacesOnlyPulledRows(_written_by_pull(here, partitions)), InputsHeldOnce()])
 
 
 def _written_by_pull(here: Snapshot, partitions: Sequence[str]) -> list[str]:

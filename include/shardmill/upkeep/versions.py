@@ -13,6 +13,7 @@ from shardmill.metadata.head import Head
 from shardmill.metadata.log_records import Commit, Step, transitions
 from shardmill.metadata.records import Record
 from shardmill.repo.change import Change, Replacement, replacements
+from shardmill.repo.guards import InputsHeldOnce
 from shardmill.repo.log import Log, Reference, check_tag, open_snapshot, resolve, rewind
 from shardmill.repo.proposal import DeleteTag, GoBackTo, Proposal, SetTag, Wanted
 from shardmill.repo.snapshot import Snapshot
@@ -231,6 +232,7 @@ class Restore(Change):
         self._earlier = earlier
         self._partitions = partitions
         self.updates = [GoBackTo(earlier.snapshot)]
+        self.requirements = [InputsHeldOnce(earlier)]
 
     def at_primary(self, primary: Snapshot) -> Wanted:
         earlier, log = self._earlier, Log(primary)

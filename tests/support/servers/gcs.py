@@ -2,12 +2,14 @@
 
 import base64
 import gzip
+import hashlib
 import itertools
 import json
 import re
 import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 
 import google_crc32c
 
@@ -24,6 +26,10 @@ class Stored:
     written: float
     encoding: str | None = None
     updated: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+    @cached_property
+    def md5(self):
+        return base64.b64encode(hashlib.md5(self.data).digest()).decode()
 
 
 def checksum(data):
@@ -87,6 +93,7 @@ class GcsServer(Server):
     def _resource(self, bucket, name):
         found = self.buckets[bucket][name]
         facts = {"size": str(len(found.data)), "generation": str(found.generation), "crc32c": found.crc32c}
+        facts["md5Hash"] = found.md5
         facts["updated"] = found.updated.isoformat(timespec="milliseconds").replace("+00:00", "Z")
         facts |= {"contentEncoding": found.encoding} if found.encoding else {}
         return {"kind": "storage#object", "bucket": bucket, "name": name, "metageneration": "1", **facts}

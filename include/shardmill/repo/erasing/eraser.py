@@ -153,7 +153,8 @@ def check_copy(finder: RowFinder, base: Snapshot, source: Snapshot, copied: Want
 
 def after_erasing(state: PartitionState) -> Lineage:
     """A partition that has lost deleted rows is still its spec's, and still accepted."""
-    return succeeding([state], state.lineage.spec).model_copy(update={"is_accepted": state.lineage.is_accepted})
+    accepted = {"is_accepted": state.lineage.is_accepted, "accepts": state.lineage.accepts}
+    return succeeding([state], state.lineage.spec).model_copy(update=accepted)
 
 
 def _receipt_with(receipt: Receipt, rewritten: Mapping[str, Rewritten], sources: Sequence[Storage]) -> Receipt:

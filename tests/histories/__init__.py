@@ -1,0 +1,1 @@
+"""Seeded histories of a user with a drop folder, through the public API. See docs/development.md."""
