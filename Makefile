@@ -75,6 +75,7 @@ test-e2e: .venv/installed-extra .venv/old-readers/installed .venv/spark/installe
 
 soak: install
 	$(BIN)/python -m tests.simulation --schedules 10000
+	$(BIN)/python -m tests.histories --histories 2000
 
 lint: install
 	$(BIN)/ruff check
