@@ -17,7 +17,7 @@ from tests.support.projects import ROOT, write
 
 pytestmark = pytest.mark.e2e
 
-COMMITS = {1: "2dd639a", 2: "449d6f3"}
+COMMITS = {1: "2dd639a", 2: "449d6f3", 3: "9410c95"}
 START = """
 import itertools, json, sys, numpy as np, shardmill
 assert "release" in shardmill.__file__
@@ -88,7 +88,9 @@ def test_the_release_of_format_2_reads_what_this_one_has_written(release):
     assert release(2, 'print(shardmill.load("dataset").to_table().to_pydict())') == "{'id': [1, 2]}\n"
 
 
-@pytest.mark.parametrize(("format", "shuffle"), [(1, False), (1, True), (2, False), (2, True), (2, "row-groups")])
+@pytest.mark.parametrize(
+    ("format", "shuffle"), [(1, False), (1, True), (2, False), (2, True), (2, "row-groups"), (3, True)]
+)
 def test_a_saved_state_ends_its_epoch_as_that_release_would(release, format, shuffle):
     release(format, STORE)
     for rank in range(2):
@@ -210,3 +212,45 @@ def test_a_folder_that_was_published_whole_each_night_becomes_a_drop_folder_as_t
     write(tmp_path / "in/7.csv", "id\n7\n")
     shardmill.run("spec.yaml", "2026-01-07")
     assert shardmill.load("dataset").to_table()["id"].to_pylist() == [5, 6, 7]
+
+
+@pytest.mark.parametrize("moves_first", [False, True])
+def test_a_drop_folder_of_format_3_takes_no_file_again(release, tmp_path, moves_first):
+    write(tmp_path / "spec.yaml", "name: a\nsource: {files: 'in/**/*.csv*'}\ndestinations: {main: dataset}\n")
+    for day in (1, 2):
+        write(tmp_path / f"in/{day}.csv", f"id\n{day}\n")
+        release(3, f'shardmill.run("spec.yaml", "2026-01-0{day}")')
+    if not moves_first:
+        assert shardmill.run("spec.yaml", "2026-01-03").rows == 0
+    (tmp_path / "in/done").mkdir()
+    Path("in/1.csv").rename("in/done/1.csv")
+    Path("in/2.csv").rename("in/done/2.csv" if moves_first else "in/renamed.csv")
+    write(tmp_path / "in/3.csv", "id\n3\n")
+    for day in (4, 1, 2, 5):
+        shardmill.run("spec.yaml", f"2026-01-0{day}")
+    assert shardmill.load("dataset").to_table()["id"].to_pylist() == [1, 2, 3]
+    assert release(3, 'print(shardmill.load("dataset").to_table().to_pydict())') == "{'id': [1, 2, 3]}\n"
+
+
+@pytest.mark.parametrize(
+    ("partition", "moved"), [("2026-01-01", "project"), ("2026-01-01", "files"), ("all", "nothing"), ("all", "project")]
+)
+def test_an_incremental_dataset_of_format_3_calls_no_generator(release, tmp_path, monkeypatch, partition, moved):
+    source = "{python: 'make.py:generate', items: 'in/**/*.txt'}"
+    spec = f"name: a\nincremental: true\nsource: {source}\ndestinations: {{main: dataset}}\n"
+    files = {"spec.yaml": spec, "make.py": GENERATOR, "helper.py": "SCALE = 10", "in/1.txt": "1", "in/2.txt": "2"}
+    for name, text in files.items():
+        write(tmp_path / "project" / name, text)
+    release(3, f'shardmill.run("project/spec.yaml", "{partition}")')
+    Path("calls").unlink()
+    project = Path("project").rename("elsewhere") if moved == "project" else Path("project")
+    if moved == "files":
+        (project / "in/done").mkdir()
+        (project / "in/1.txt").rename(project / "in/done/1.txt")
+
+    shardmill.run(project / "spec.yaml", partition)
+    assert not Path("calls").exists()
+    write(project / "in/3.txt", "3")
+    shardmill.run(project / "spec.yaml", partition)
+    assert Path("calls").read_text() == "2\n"
+    assert shardmill.load(project / "dataset").to_table()["id"].to_pylist() == [10, 20, 30]

@@ -23,7 +23,7 @@ WEIGHTS = {
     **{"arrive": 10, "retry": 3, "rename": 2, "move": 3, "compress": 2, "archive": 3, "arrive_corrupt": 1},
     **{"correct": 4, "grow": 3, "relabel": 2, "arrive_in_pieces": 1},
     **{"night": 12, "rerun": 4, "race": 2, "backfill": 2, "run_missing": 3},
-    **{"push": 1, "drop": 1, "undo": 2, "move_to_a_copy": 1, "delete": 1, "derive": 2},
+    **{"give_up": 1, "push": 1, "drop": 1, "undo": 2, "move_to_a_copy": 1, "delete": 1, "derive": 2},
 }
 
 
@@ -142,6 +142,22 @@ class User:
                 self._earlier = self._snapshot(), name
                 shardmill.run(self.spec, name)
             self._check(may_gain=[name] if name == max(nights) else [])
+
+    def give_up(self):
+        """A night is replaced while a file of it is away. The next night takes that file, and the user undoes."""
+        if any(one.latest for one in self.model.deliveries):
+            return
+        if delivery := self._changeable(lambda one: len(one.files) == 1):
+            (path,), name = delivery.files, delivery.partition
+            self._earlier = self._snapshot(), name
+            self._remove(delivery, path)
+            with suppress(ShardmillError):
+                shardmill.run(self.spec, name, replace=True)
+            self._check(may_lose=[name], may_gain=[name])
+            self._put(delivery, path, 0)
+            delivery.is_excused = False
+            self.night()
+            self.undo()
 
     def run_missing(self):
         code, said = self._command("run", self.spec, "--missing")

@@ -78,8 +78,8 @@ class DropFolder:
         later = (other for other in map(period_of, head.partitions) if other and period and other.start > period.start)
         return not self.only_own_inputs and not any(later)
 
-    def command(self, partition: str, *options: str, verb: str = "run") -> str:
-        return f"`{shlex.join(['shardmill', verb, self.spec_file or 'SPEC', '--partition', partition, *options])}`"
+    def command(self, partition: str, *options: str) -> str:
+        return f"`{shlex.join(['shardmill', 'run', self.spec_file or 'SPEC', '--partition', partition, *options])}`"
 
 
 @dataclass
@@ -236,11 +236,10 @@ class _Allotment:
             now = self.sightings.get(seen.place, seen)
             is_due = held.partition == self._partition and correction_name(seen) not in accepts
             if is_due and now.marks & Mark.CORRECTED and not now.marks & Mark.LEFT:
-                accept = self.folder.command(self._partition, verb="accept")
                 raise SpecError(
                     f"the correction of an input of partition {self._partition} can no longer be found. "
                     "Nothing was published.",
-                    f"Put it back. To leave the partition as it is, run {accept}.",
+                    "Put it back, or `accept` the partition as it is.",
                 )
 
     def _intake(self, earlier_sightings: Sequence[LedgerPart]) -> Intake:

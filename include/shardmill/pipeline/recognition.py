@@ -138,7 +138,7 @@ class Recognition:
         ranked = sorted(ledger.held(np.isin(table["id"], ids)), key=rank)  # type: ignore[arg-type]
         self._held = {held.input.id: held for held in ranked}
         self._ranks = {held.input.id: position for position, held in enumerate(ranked)}
-        self._ids = table["id"]
+        self._ids = table["id"][~has_any(table, Mark.SIGHTING)]
         self._described: dict[int, list[LedgerRow]] = defaultdict(list)  # by content or, for want of that, by file
         for row in rows_in(table[is_described]):
             if row.id in self._held:
@@ -179,6 +179,8 @@ class Recognition:
 
     def _changed(self, one: Arrival) -> Recognised | None:
         earlier = self._holders(one, corrections=True)  # what the file is a known version of, replaced or not yet taken
+        if self._keep_twins:
+            earlier = [held for held in earlier if held not in self._holders(one, corrections=False)]
         if changed := self._grown(one) or self._in_place_of_another(one) or self._in_another_context(one):
             is_left_over = earlier and changed.has_grown and not _has_rows(earlier[0])
             return Same(earlier[0], is_twin=True) if is_left_over else changed

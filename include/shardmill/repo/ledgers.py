@@ -82,10 +82,13 @@ class Ledger:
         return [(held, seen[held.input.id]) for held in self.held(unreplaced)]
 
     def _latest(self, *fields: str) -> Rows:
-        """Return the last row for each value of some fields. One about an input that nobody holds does not count."""
+        """Return the last row for each value of some fields. A sighting counts only since its input was taken."""
         table = self.table
-        is_sighting = has_any(table, Mark.SIGHTING)
-        rows = table[np.isin(table["id"], table["id"][~is_sighting]) & ~has_any(table, Mark.REPEATABLE | Mark.PUSHED)]
+        ids, of_row = np.unique(table["id"], return_inverse=True)
+        is_input = ~has_any(table, Mark.SIGHTING)
+        taken_at = np.full(len(ids), np.iinfo(np.uint64).max, np.uint64)
+        np.minimum.at(taken_at, of_row[is_input], table["turn"][is_input])
+        rows = table[(table["turn"] >= taken_at[of_row]) & ~has_any(table, Mark.REPEATABLE | Mark.PUSHED)]
         rows = rows[np.lexsort([~has_any(rows, Mark.SIGHTING), rows["turn"], *(rows[name] for name in fields)])]
         is_last = np.ones(len(rows), bool)
         is_last[:-1] = np.any([rows[name][1:] != rows[name][:-1] for name in fields], axis=0)
