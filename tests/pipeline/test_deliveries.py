@@ -302,4 +302,91 @@ def test_with_a_lasting_cache_the_requests_do_not_grow_with_the_datasets_age(pro
         project.run(day)
         repository.status()
         counts.append(len(gcs.server.requests))
-    assert counts[-1] <= counts[3]
+    assert counts[-1] <= counts[7] < 100
+
+
+def test_a_torn_copy_is_a_finding_wherever_it_lies_and_until_it_has_gone(drop, folder):
+    put(project := drop(changed_files="correction"), "a.csv", "id\n11\n22\n33\n").run(DAYS[0])
+    put(project, "a.csv", "id\n11\n2").run(DAYS[1])
+    move(project, "a.csv", "done/a.csv").run(DAYS[2])
+    assert ids(folder) == [11, 22, 33] and outdated(project) == [DAYS[0]]
+    deliver(project, **{"done/a": None}).run(DAYS[3])
+    assert outdated(project) == []
+
+
+@pytest.mark.parametrize(("changed_files", "rows"), [("new", [1, 2, 3, 4, 5]), ("correction", [4, 5])])
+def test_a_sender_that_never_ends_its_last_line_has_no_torn_files(cli, drop, folder, changed_files, rows):
+    put(project := drop(changed_files=changed_files), "latest.csv", "id\n1\n2\n3").run(DAYS[0])
+    project.run(DAYS[0])
+    put(project, "latest.csv", "id\n4\n5").run(DAYS[1])
+    cli.json("run", project.path, "--missing")
+    assert ids(folder) == rows
+
+
+def test_a_torn_picture_does_not_replace_a_whole_one(cli, drop, folder):
+    project = put(drop(files="in", changed_files="correction"), "a.png", "")
+    for day, data in zip(DAYS, [png(1), png(1)[:30]], strict=False):
+        (project.folder / "in/a.png").write_bytes(data)
+        project.run(day)
+    assert "seems to be torn" in cli.error("run", project.path, "--missing")
+    assert [cell["bytes"] for cell in ids(folder, column="image")] == [png(1)]
+
+
+def test_a_corrected_caption_is_a_correction_and_a_further_column_is_none(cli, drop, folder):
+    project = put(drop(files="in", changed_files="correction"), "metadata.csv", "file_name,text\na.png,wrong\n")
+    (project.folder / "in/a.png").write_bytes(png(1))
+    project.run(DAYS[0])
+    for day, cells, due in [(1, "wrong,", []), (2, "other,", DAYS[:1]), (3, "wrong,", [])]:
+        put(project, "metadata.csv", f"file_name,text,note\na.png,{cells}\n").run(DAYS[day])
+        assert outdated(project) == due
+    put(project, "metadata.csv", "file_name,text\na.png,right\n").run(DAYS[4])
+    cli.json("run", project.path, "--missing")
+    assert ids(folder, column="text") == ["right"] and project.run(DAYS[5]).rows == 0 and outdated(project) == []
+
+
+def test_a_picture_that_is_copied_to_another_label_and_then_removed_is_a_correction(drop, folder):
+    project = drop(files="in", changed_files="correction", keep_twins=False)
+    for shade, path in enumerate(["cat/a.png", "cat/b.png", "dog/c.png"]):
+        put(project, path, "")
+        (project.folder / "in" / path).write_bytes(png(shade))
+    project.run(DAYS[0])
+    shutil.copy(project.folder / "in/cat/b.png", project.folder / "in/dog")
+    assert project.run(DAYS[1]).rows == project.run(DAYS[2]).rows == 0 and outdated(project) == []
+    (project.folder / "in/cat/b.png").unlink()
+    assert project.run(DAYS[3]).rows == 0 and outdated(project) == [DAYS[0]]
+
+
+def test_a_correction_that_has_moved_and_is_undone_is_not_taken_for_new(drop, folder):
+    before = deliver(project := drop(changed_files="correction"), a=1).run(DAYS[0]).snapshot
+    deliver(project, a=2).run(DAYS[0])
+    move(project, "a.csv", "done/b.csv").run(DAYS[1])
+    Repository(project.path).restore(before, DAYS[0])
+    project.run(DAYS[2])
+    assert ids(folder) == [1] and outdated(project) == [DAYS[0]]
+    Repository(project.path).accept(DAYS[0])
+    assert "outdated" not in str(project.run(DAYS[3]).warnings)
+
+
+def test_a_rotated_log_is_refused_until_the_new_one_has_a_name_of_its_own(cli, drop, folder):
+    deliver(project := drop(changed_files="correction"), log=1).run(DAYS[0])
+    with pytest.raises(SpecError, match="both seem to be other versions.*a name of its own"):
+        put(deliver(project, log=3), "log.1.csv", "id\n1\n2\n").run(DAYS[1])
+    move(project, "log.csv", "log.2.csv").run(DAYS[1])
+    cli.json("run", project.path, "--missing")
+    assert held(folder) == {DAYS[0]: [1, 2], DAYS[1]: [3]}
+
+
+def test_a_push_knows_that_a_nights_file_has_only_grown(drop, folder):
+    deliver(project := drop(), a=1).run(DAYS[0])
+    with pytest.raises(SpecError, match="an earlier or shorter version of .*a.csv"):
+        shardmill.push(put(project, "a.csv", "id\n1\n2\n").folder / "in/a.csv", folder.location)
+
+
+def test_a_pulled_copy_knows_the_files_of_a_dropped_partition(project, folder):
+    deliver(project.spec(folder, source={"files": "in/*.csv"}), a=1).run(DAYS[0])
+    deliver(project, b=2).run(DAYS[1])
+    Repository(project.path).drop(DAYS[0])
+    for _ in range(2):
+        Repository(project.path).pull((copy := type(folder)(project.folder / "copy")).location)
+    project.spec(copy, source={"files": "in/*.csv"}).run(DAYS[2])
+    assert ids(copy) == [2]

@@ -77,3 +77,9 @@ def test_a_correction_reaches_the_end_of_a_chain_link_by_link(cli, project, fold
         (finding,) = Repository(specs[-1]).status().attention
         assert f"shardmill run {due} " in finding.text and cli.follow(finding.text) == 1
     assert Repository(specs[-1]).status().ok and shardmill.load(specs[-1]).to_table()["id"].to_pylist() == [2]
+
+
+def test_another_way_to_read_the_files_makes_their_partitions_stale(project, folder):
+    deliver(project.spec(folder, source={"files": "in/*.csv"}), a=1).run(DAYS[0])
+    project.spec(folder, source={"files": "in/*.csv", "null_markers": ["1"]})
+    assert "the way in which the input is read" in stale(project)[0][1]

@@ -23,7 +23,10 @@ from shardmill.storage.local_files import recall, remember
 _METHODS: dict[str, Callable[[], Any]] = {"xxh3": xxhash.xxh3_128, "md5": hashlib.md5, "sha256": hashlib.sha256}
 _NUMBERS = {name: number for number, name in enumerate(_METHODS, 1)}
 _BLOCK = 1 << 20
-_OF_LINES = ("csv", "tsv", "txt")  # which still parse when they are cut short within a line
+# How the files end that would be taken even if they were cut short. In UTF-16, a line's end has a NUL.
+_OF_LINES = dict.fromkeys(("csv", "tsv", "txt"), (b"\n", b"\r", b"\0"))
+_OF_PICTURES = {"png": (b"IEND\xaeB`\x82",), "jpg": (b"\xff\xd9",), "jpeg": (b"\xff\xd9",)}
+_TAIL = 8  # bytes
 _OF_BLOCKS = ("parquet", "pq", "arrow", "arrows", "feather", "ipc", "npy", "npz", "tar")  # which cannot be added to
 
 
@@ -38,10 +41,11 @@ class Arrival:
     former_place: int = 0  # its path as format 3 counted it, from the folder of its own pattern
     contents: set[int] = field(default_factory=set)  # its digest by each method that has been applied
     beginnings: set[int] = field(default_factory=set)  # those of its first bytes, up to each size that was asked for
-    ends_within_line: bool = False  # known once it has been read
+    tail: bytes | None = None  # its last bytes, once they have been read
 
     @classmethod
-    def of_file(cls, file: Input, member: int, is_table: bool) -> Self:
+    def of_file(cls, file: Input, member: int, is_table: bool, description: str = "") -> Self:
+        """`description` is what a folder's metadata says of a media file. It counts as its label does."""
         name = posixpath.basename(file.path)
         is_packed = is_table and bool(compression_of(name))
         split = None if file.split == "train" else file.split
@@ -50,7 +54,7 @@ class Arrival:
             place=path_key(file.place),
             file=file_key_of(file.path_in_pattern, file.size, file.crc32c or file.version, file.keys),
             name=input_key(f"stem {name.partition('.')[0]}") if is_table else _name_key(file.place, file.size),
-            context=input_key(context),
+            context=input_key(context + description),
             member=member,
         )
         row = _with_content(row, file.size, file.version, None if is_packed else _checksum(file))
@@ -81,7 +85,21 @@ class Arrival:
 
     @property
     def may_be_torn_unseen(self) -> bool:
-        return self.is_table and extension_of(self.name) in _OF_LINES
+        return bool(self._endings)
+
+    @property
+    def lacks_its_ending(self) -> bool:
+        return bool(self._endings) and self.tail is not None and not self.tail.endswith(self._endings)
+
+    @property
+    def _endings(self) -> tuple[bytes, ...]:
+        return (_OF_LINES if self.is_table else _OF_PICTURES).get(extension_of(self.name), ())
+
+    def read_tail(self, credentials: Credentials) -> None:
+        file = self.locate()
+        with open_input(file, credentials) as stream:
+            stream.seek(max(0, file.size - _TAIL))
+            self.tail = stream.read(_TAIL)
 
     def take_content_of(self, same: LedgerRow) -> None:
         self.row = self.row._replace(content=same.content, method=same.method, size=same.size)
@@ -91,13 +109,14 @@ class Arrival:
         """Digest it by our own method and by these, and also its first bytes up to each of these sizes."""
         file = self.locate()
         names = [name for name, number in _NUMBERS.items() if number == 1 or number in methods]
-        question = f"content {file.name} {file.size} {file.version} {names} {sorted(sizes)}"
+        question = f"digests {file.name} {file.size} {file.version} {names} {sorted(sizes)}"
         answer = recall([question]).get(question) or self._digests(file, credentials, names, sorted(sizes))
         remember({question: answer})
-        size, ends_within_line, *keys = map(int, answer.split())
+        tail, _, numbers = answer.partition(" ")
+        size, *keys = map(int, numbers.split())
         self.contents.update(keys[-len(names) :])
         self.beginnings.update(keys[: -len(names)])
-        self.ends_within_line = bool(ends_within_line)
+        self.tail = bytes.fromhex(tail)
         if not self.row.content:
             self.row = self.row._replace(content=keys[-len(names)], method=1, size=size)
 
@@ -115,18 +134,18 @@ class Arrival:
 
 
 def _digests_of(stream: BinaryIO, names: list[str], sizes: list[int]) -> str:
-    """Return the size, whether the last line is open, and the keys by each method: of each beginning, then of all."""
+    """Return the last bytes, the size, and the keys by each method: of each beginning, then of all."""
     digests = {name: _METHODS[name]() for name in names}
     keys: list[int] = []
-    position, last = 0, b""
+    position, tail = 0, b""
     for stop in (*sizes, None):
         while position != stop and (block := stream.read(_BLOCK if stop is None else min(_BLOCK, stop - position))):
             for digest in digests.values():
                 digest.update(block)
-            position, last = position + len(block), block[-1:]
+            position, tail = position + len(block), (tail + block[-_TAIL:])[-_TAIL:]
         if stop is None or (position == stop):
             keys += [input_key(f"{name} {digest.hexdigest()}") for name, digest in digests.items()]
-    return " ".join(map(str, [position, int(last not in (b"\n", b"\r", b"\0")), *keys]))
+    return " ".join(map(str, [tail.hex(), position, *keys]))
 
 
 def _checksum(file: Any) -> str | None:

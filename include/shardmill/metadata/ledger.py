@@ -62,6 +62,7 @@ class Mark:
     REPLACED = 1 << 2  # by a correction. It stays claimed, so that a copy of it is not taken for new
     REPEATABLE = 1 << 3  # taken under {partition}, `repeat_inputs` or --force, so other partitions may hold it too
     PUSHED = 1 << 4
+    OPEN_ENDED = 1 << 5  # its last line has no end, so another version without one need not be torn
     # What a run saw at a path. The row's `id` is that of the input concerned, whichever partition holds it.
     SIGHTING = 1 << 8
     TWIN = 1 << 9  # it came there while it was at another path too
@@ -69,8 +70,10 @@ class Mark:
     LEFT = 1 << 11  # it has moved from there
     CORRECTED = 1 << 12  # the row describes another version of it, which lies there
     GROWN = 1 << 13  # and which begins with it
+    TORN = 1 << 14  # or which seems to be cut short
 
     WITHOUT_ROWS = EMPTY | SKIPPED | REPLACED
+    OF_A_PATH = TWIN | VACANT | LEFT | CORRECTED | GROWN | TORN
 
 
 class LedgerRow(NamedTuple):

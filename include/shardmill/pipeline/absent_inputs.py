@@ -36,7 +36,7 @@ def keep_chunks_of_absent(job: Job, published: Sequence[Receipt], is_usable: Cal
         return job
 
     moved = {planned[one].member for one in covered if one in planned}
-    rows = planned | {one: row._replace(marks=row.marks & Mark.EMPTY) for one, row in covered.items()}
+    rows = planned | {one: row._replace(marks=row.marks & ~Mark.SKIPPED) for one, row in covered.items()}
     chunks = {receipt.chunk: receipt.made_from.inputs for receipt in kept}
     source = job.source.regroup_around(Finished([], frozenset(chunks), without=frozenset(in_kept | moved)))
     update = {"source": source, "pinned": chunks, "intake": intake.with_rows(rows.values())}

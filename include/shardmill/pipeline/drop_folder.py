@@ -14,7 +14,7 @@ from shardmill.metadata.ledger import LedgerPart, LedgerRow, Mark, has_any, pack
 from shardmill.pipeline.freshness import correction_name
 from shardmill.pipeline.intake import Intake
 from shardmill.pipeline.recognition import Changed, Namesake, New, Recognition, Same, Twin, learn_contents
-from shardmill.repo.ledgers import Held, Ledger, Ledgers
+from shardmill.repo.ledgers import Held, Ledger, Ledgers, is_open_correction
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import counted, list_some
 from shardmill.spec import Spec
@@ -136,7 +136,7 @@ class _Allotment:
         places_taken = {row.place for row in self.taken.values() if row.turn == self._turn}
         for row in self._seen.vacated():
             if row.place not in places_taken and row.place not in self.sightings:
-                self._note(row, row.id, row.marks & ~(Mark.WITHOUT_ROWS | Mark.SIGHTING))
+                self._note(row, row.id, row.marks & Mark.OF_A_PATH)
         if self.folder.only_own_inputs and not (self.replaced or self.folder.replace):
             self._check_no_correction_is_gone()
         log.info("This run takes %s of them.", f"{len(self.taken):,}")
@@ -150,7 +150,9 @@ class _Allotment:
         return change.has_grown if self._policy == "new" else self._policy == "correction" and not change.may_be_new
 
     def _take(self, at: int) -> None:
-        self.taken[at] = self.arrivals[at].row._replace(id=self._seen.ids[at], turn=self._turn)
+        one = self.arrivals[at]
+        marks = Mark.OPEN_ENDED if one.lacks_its_ending else 0
+        self.taken[at] = one.row._replace(id=self._seen.ids[at], turn=self._turn, marks=marks)
 
     def _note(self, row: LedgerRow, input_id: int, marks: int) -> bool:
         """Record what is at a path, unless that is known. Return whether it is news."""
@@ -176,43 +178,55 @@ class _Allotment:
         may_lose_rows = self.folder.replace or not self._is_live(self._partition)
         if change.is_torn and not may_lose_rows:
             raise SpecError(
-                f"{name} is shorter than when partition {self._partition} took it, and ends within a line, so it "
-                "seems to be torn. Nothing was published.",
-                "Put the whole file back. If it is as it should be, run "
+                f"{name} is shorter than when partition {self._partition} took it, and breaks off, so it seems to be "
+                "torn. Nothing was published.",
+                "Put the whole file in its place. If it is as it should be, run "
                 f"{self.folder.command(self._partition, '--replace')}.",
             )
         if not (may_lose_rows or change.has_grown or self._is_correction(change)):
             raise self._changed_error({name: change})
         if (other := self.replaced.setdefault(held.input.id, at)) != at:
-            raise SpecError(
-                f"{self.arrivals[other].name} and {name} are both other versions of one input of partition "
-                f"{self._partition}. Nothing was published.",
-                "Remove the older of the two.",
-            )
+            raise self._two_versions_error(other, at, held)
         self._take(at)
 
     def _leave_changes(self, changes: Mapping[int, Changed], may_refuse: bool) -> None:
         """These are of other partitions' inputs, and only a run of such a partition can take one."""
-        refused = {}
+        refused, corrections = {}, dict[int, int]()
         for at, change in changes.items():
-            one, holder = self.arrivals[at], change.held.partition
-            if change.is_torn:
-                self.left[f"Left what seems to be torn, and kept its rows in partition {holder}"].append(one.name)
-            elif not self._is_live(holder) or self._is_correction(change):
-                self._note(one.row, change.held.input.id, Mark.CORRECTED | (Mark.GROWN if change.has_grown else 0))
-                state = "which is now outdated" if self._is_live(holder) else "which was dropped"
-                self.left[f"Left what has changed since partition {holder} took it, {state}"].append(one.name)
+            one, held = self.arrivals[at], change.held
+            if change.is_torn or not self._is_live(held.partition):
+                self._note_correction(one, change)
+            elif self._is_correction(change):
+                if (other := corrections.setdefault(held.input.id, at)) != at and may_refuse:
+                    raise self._two_versions_error(other, at, held)
+                self._note_correction(one, change)
             else:
                 refused[one.name] = change
         if refused and may_refuse:  # or else two partitions that each have a change would wait for each other
             raise self._changed_error(refused)
+
+    def _note_correction(self, one: Arrival, change: Changed) -> None:
+        holder, input_id = change.held.partition, change.held.input.id
+        kind = Mark.TORN if change.is_torn else Mark.GROWN if change.has_grown else 0
+        self._note(one.row, input_id, Mark.CORRECTED | kind)
+        if self._is_accepted(holder, one.row._replace(id=input_id)):
+            return
+        if change.is_torn:
+            self.left[f"Left what seems to be torn, and kept its rows in partition {holder}"].append(one.name)
+        else:
+            state = "which is now outdated" if self._is_live(holder) else "which was dropped"
+            self.left[f"Left what has changed since partition {holder} took it, {state}"].append(one.name)
+
+    def _is_accepted(self, partition: str, correction: LedgerRow) -> bool:
+        return correction_name(correction) in self.folder.snapshot.head.state_of(partition).lineage.accepts
 
     def _take_own(self, own_files: Mapping[int, int]) -> None:
         for held in self.own:
             row = held.input
             if row.id in own_files and row.id not in self.replaced and not row.marks & Mark.REPLACED:
                 at = own_files[row.id]
-                self.taken[at] = row._replace(member=self.arrivals[at].row.member, marks=0, values=0, rows=0)
+                member, marks = self.arrivals[at].row.member, row.marks & Mark.OPEN_ENDED
+                self.taken[at] = row._replace(member=member, marks=marks, values=0, rows=0)
                 if row.marks & (Mark.PUSHED | Mark.REPEATABLE):  # its place was no path in this folder
                     self.taken[at] = self.arrivals[at].row._replace(id=row.id, turn=self._turn)
 
@@ -231,11 +245,10 @@ class _Allotment:
 
     def _check_no_correction_is_gone(self) -> None:
         """Otherwise the run that is to take it would succeed, and leave the partition outdated."""
-        accepts = self.folder.snapshot.head.state_of(self._partition).lineage.accepts
         for held, seen in self.ledger.corrections():
             now = self.sightings.get(seen.place, seen)
-            is_due = held.partition == self._partition and correction_name(seen) not in accepts
-            if is_due and now.marks & Mark.CORRECTED and not now.marks & Mark.LEFT:
+            is_due = held.partition == self._partition and not self._is_accepted(held.partition, seen)
+            if is_due and is_open_correction(now):
                 raise SpecError(
                     f"the correction of an input of partition {self._partition} can no longer be found. "
                     "Nothing was published.",
@@ -299,6 +312,13 @@ class _Allotment:
             )
         return f"run {self.folder.command(partition, '--replace')}"
 
+    def _two_versions_error(self, first: int, second: int, held: Held) -> SpecError:
+        return SpecError(
+            f"{self.arrivals[first].name} and {self.arrivals[second].name} both seem to be other versions of one "
+            f"input of partition {held.partition}. Nothing was published.",
+            "If one is a new delivery, as after a log's rotation, give it a name of its own. If not, remove the older.",
+        )
+
     def _namesake_error(self, name: str, other: str) -> SpecError:
         return SpecError(
             f"{name} has the same name and content as {other}, so it may be a second copy. Nothing was published.",
@@ -316,4 +336,4 @@ class _Allotment:
 
 def _facts(row: LedgerRow) -> tuple[int, ...]:
     """Return what a row says of its path, whenever that was seen."""
-    return row.place, row.id, row.content or row.file, row.version, row.marks & ~(Mark.WITHOUT_ROWS | Mark.SIGHTING)
+    return row.place, row.id, row.content or row.file, row.context, row.version, row.marks & Mark.OF_A_PATH

@@ -4,7 +4,7 @@ import os
 import posixpath
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,11 +19,20 @@ from shardmill.input_formats import FORMATS
 from shardmill.inputs.arrivals import Arrival
 from shardmill.inputs.discovery import Input, list_inputs
 from shardmill.inputs.spool import Spool, spool_size
-from shardmill.metadata.ledger import LedgerPart, LedgerRow, Mark, content_key, input_key, picture_key, values_key
+from shardmill.metadata.ledger import (
+    LedgerPart,
+    LedgerRow,
+    Mark,
+    content_key,
+    has_any,
+    input_key,
+    picture_key,
+    values_key,
+)
 from shardmill.names import APPENDED, short_hash
 from shardmill.pipeline.generate import ColumnDescriptions, chunk_content, describe_columns
 from shardmill.pipeline.pushed_inputs import PushedInput
-from shardmill.repo.ledgers import Ledgers
+from shardmill.repo.ledgers import Ledger, Ledgers
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, Progress
 from shardmill.runtime.units import list_some
@@ -40,9 +49,7 @@ class Fingerprinted:
     """Rows that are ready to be planned."""
 
     source: FileSource | MediaSource | MemorySource
-    digests: dict[str, list[str]] = field(
-        default_factory=dict
-    )  # by split, of the values in each part, if they are known
+    digests: dict[str, list[str]] = field(default_factory=dict)  # by split, of each part's values, if known
     inputs: list[PushedInput] = field(default_factory=list)
     may_be_empty: bool = False  # the format is well formed even without rows, so that is no sign of a fault
 
@@ -137,14 +144,17 @@ class GivenFiles(Given):
             raise DataError(f"{list_some([file.name for file in inputs], 3)}: no rows, so nothing was published.")
         digests: dict[str, list[str]] = {}
         pushed, columns = [], describe_columns(fingerprint.shaped_schema)
+        arrivals = {file.name: Arrival.of_file(file, 0, is_table=True) for file in inputs}
+        shorter = _shorter_versions(
+            arrivals.values(), index.read(primary, {name: primary.head.state_of(name) for name in others})
+        )
         for file, rows, digest, beginnings in fingerprint.digests:
             split = file.split or self._default_split
             digests.setdefault(split, []).append(digest)
-            own = _row_of(file, is_table=True)._replace(place=_name_key(file), values=values_key(digest), rows=rows)
+            own = _row_of(arrivals[file.name])._replace(place=_name_key(file), values=values_key(digest), rows=rows)
             same = {own.id, *self._keys_of(digest, columns)}
-            pushed.append(
-                PushedInput(file.name, split, own, same, {own.file, *map(values_key, beginnings)}, is_table=True)
-            )
+            overlapping = {own.file, *map(values_key, beginnings), *shorter[file.name]}
+            pushed.append(PushedInput(file.name, split, own, same, overlapping, is_table=True))
         source = FileSource.of(kind, inputs, settings.shard_size, options, Worker(), None, fingerprint)
         return Fingerprinted(source, digests, pushed, may_be_empty=FORMATS[kind].may_be_empty)
 
@@ -178,17 +188,32 @@ class GivenMedia(Given):
         pushed = []
         for file, found in zip(files, ids, strict=True):
             split = file.split or self._default_split
-            own = _row_of(file, is_table=False)._replace(place=found.place, values=found.values)
+            described = Arrival.of_file(file, 0, False, source.descriptions.get(file.name, ""))
+            own = _row_of(described)._replace(place=found.place, values=found.values)
             pushed.append(PushedInput(file.name, split, own, (own.values, *whole[split]), (own.place, own.file)))
         return Fingerprinted(source, {split: [digest.name()] for split, digest in digests.items()}, pushed)
 
 
-def _row_of(file: Input, is_table: bool) -> LedgerRow:
+def _row_of(arrival: Arrival) -> LedgerRow:
     """Describe a file as a drop folder's night would. A remote one is not fetched once more for that."""
-    arrival = Arrival.of_file(file, 0, is_table)
-    if file.stamp and not arrival.row.content:
+    if arrival.locate().stamp and not arrival.row.content:
         arrival.read({})
     return arrival.row._replace(id=arrival.natural_id())
+
+
+def _shorter_versions(arrivals: Collection[Arrival], ledger: Ledger) -> dict[str, set[int]]:
+    """Return, by a table's name, the ids of the runs' inputs that it begins with. A push's are known by values."""
+    by_stem: dict[int, list[LedgerRow]] = defaultdict(list)
+    of_runs = ~has_any(ledger.table, Mark.PUSHED | Mark.REPEATABLE | Mark.WITHOUT_ROWS)
+    for held in ledger.held(of_runs & ledger.matching(name=(one.row.name for one in arrivals if one.may_grow))):
+        by_stem[held.input.name].append(held.input)
+    found = defaultdict(set)
+    for one in arrivals:
+        same_stem = by_stem[one.row.name]
+        if shorter := [row for row in same_stem if row.size and (row.size < one.row.size or not one.row.content)]:
+            one.read({}, {row.method for row in shorter}, {row.size for row in shorter})
+            found[one.name] = {row.id for row in shorter if row.content in one.beginnings - one.contents}
+    return found
 
 
 def _media_ids(table: pa.Table) -> list[LedgerRow]:

@@ -34,6 +34,8 @@ def spec_basis(spec: Spec) -> dict[str, str]:
     """Return a digest of each part of a spec that decides the rows. Variables count as they are written."""
     source = spec.source
     parts: dict[str, object] = {"columns": spec.model_dump(include={"columns"}, exclude_defaults=True)}
+    if reading := source.read_options.as_basis():
+        parts["reading"] = reading
     if source.python:
         code = {"code": source.python} if source.version is None else {"version": source.version}
         parts |= {**code, "params": source.params}
@@ -105,7 +107,7 @@ def _corrected(snapshot: Snapshot) -> Iterator[Discrepancy]:
 
 
 def correction_name(seen: LedgerRow) -> str:
-    return short_hash(seen.id, seen.content)
+    return short_hash(seen.id, seen.content, seen.context)
 
 
 def _unlike_upstream(snapshot: Snapshot, upstream: Upstream, connect: Connect, depth: int) -> Iterator[Discrepancy]:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Changed:
     held: Held
     has_grown: bool = False
     may_be_new: bool = False  # its path has been vacant, or was only a twin's
-    is_torn: bool = False  # it is shorter, and stops within a line
+    is_torn: bool = False  # it is shorter, and lacks the ending of its format
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,8 @@ def learn_contents(arrivals: Sequence[Arrival], ledger: Ledger, credentials: Cre
         may_be_torn = one.may_be_torn_unseen and any(size > row.size for size in sizes[row.place])
         if not row.content or beginnings or may_be_torn or methods[row.size] - {0, row.method}:
             one.read(credentials, all_methods, beginnings)
+        elif one.is_table and one.may_be_torn_unseen:
+            one.read_tail(credentials)
 
     # What an earlier format knew by a version alone is not fetched only to know it better.
     parallel_map(read_if_in_doubt, [one for one in unknown if one.row.file not in files or one.locate().stamp], 8)
@@ -140,13 +142,15 @@ class Recognition:
         self._ranks = {held.input.id: position for position, held in enumerate(ranked)}
         self._ids = table["id"][~has_any(table, Mark.SIGHTING)]
         self._described: dict[int, list[LedgerRow]] = defaultdict(list)  # by content or, for want of that, by file
+        self._of_nobody: dict[int, list[LedgerRow]] = defaultdict(list)  # sightings of what no partition holds now
         for row in rows_in(table[is_described]):
-            if row.id in self._held:
-                self._described[row.content or row.file].append(row)
+            (self._described if row.id in self._held else self._of_nobody)[row.content or row.file].append(row)
 
     def _decide(self, find: Callable[[Arrival], Recognised | None]) -> None:
         for position, one in enumerate(self._arrivals):
             if position not in self.findings and (finding := find(one)):
+                if isinstance(finding, Changed):
+                    finding = replace(finding, is_torn=self._is_torn(one, finding.held.input))
                 self.findings[position] = finding
 
     def _at_known_place(self, one: Arrival) -> Recognised | None:
@@ -154,7 +158,8 @@ class Recognition:
         if place is None or place.marks & Mark.LEFT:
             return None
         held = self._held[place.id]
-        if place.marks & Mark.CORRECTED and place.content in one.contents and _has_rows(held):
+        is_as_seen = place.content in one.contents and place.context == one.row.context
+        if place.marks & Mark.CORRECTED and is_as_seen and _has_rows(held):
             return Changed(held, bool(place.marks & Mark.GROWN), bool(place.marks & Mark.VACANT))
         if held not in self._holders(one, corrections=False):
             return None
@@ -185,7 +190,7 @@ class Recognition:
             is_left_over = earlier and changed.has_grown and not _has_rows(earlier[0])
             return Same(earlier[0], is_twin=True) if is_left_over else changed
         if not earlier:
-            return None
+            return self._once_in_place_of_another(one)
         if _has_rows(earlier[0]):
             return Changed(earlier[0])
         return None if self._keep_twins else Same(earlier[0], is_twin=True)
@@ -213,8 +218,21 @@ class Recognition:
         if place.id in self.moved and not place.marks & Mark.CORRECTED:
             return None
         is_only_a_twins = bool(place.marks & Mark.TWIN) and place.id in self._present
-        is_torn = one.may_be_torn_unseen and one.ends_within_line and one.row.size < held.input.size
-        return Changed(held, may_be_new=bool(place.marks & Mark.VACANT) or is_only_a_twins, is_torn=is_torn)
+        return Changed(held, may_be_new=bool(place.marks & Mark.VACANT) or is_only_a_twins)
+
+    def _once_in_place_of_another(self, one: Arrival) -> Changed | None:
+        """A restore may have undone a correction that has since moved. Its sightings still say where it lay."""
+        for seen in (row for key in one.contents for row in self._of_nobody.get(key, ())):
+            place = self.places.get(seen.place)
+            if place and place.turn < seen.turn and place.id not in self._present and _has_rows(self._held[place.id]):
+                return Changed(self._held[place.id])
+        return None
+
+    def _is_torn(self, one: Arrival, held: LedgerRow) -> bool:
+        if any(row.marks & Mark.TORN for key in one.contents for row in self._described.get(key, ())):
+            return True
+        had_an_ending = not held.marks & Mark.OPEN_ENDED or not one.row.size
+        return had_an_ending and one.lacks_its_ending and one.row.size < held.size
 
     def _in_another_context(self, one: Arrival) -> Changed | None:
         for held in self._holders(one, corrections=False, in_any_context=True):
@@ -233,7 +251,7 @@ class Recognition:
                 return True
             is_meant = corrections or not known.marks & Mark.CORRECTED
             own_context = self._held[known.id].input.context
-            context = known.context if known.marks & (Mark.CORRECTED | Mark.TWIN) or not own_context else own_context
+            context = known.context if known.marks & Mark.CORRECTED or not own_context else own_context
             is_named_so = known.name == row.name or not counts_name or known.place == row.place
             return is_meant and is_named_so and (in_any_context or context == row.context)
 

@@ -36,7 +36,7 @@ from shardmill.sources.media_folders import MediaSource
 from shardmill.sources.memory import MemorySource
 from shardmill.sources.source import Worker
 from shardmill.sources.upstream_shards import DatasetSource
-from shardmill.spec import ReadOptions, Settings, Spec
+from shardmill.spec import Settings, Spec
 from shardmill.spec.params import check_params
 from shardmill.spec.schedules import check_schedule
 
@@ -150,7 +150,7 @@ class _Lister:
 
     def files(self) -> tuple[_AnySource | None, Intake]:
         spec, settings = self.spec, self.spec.source
-        options = ReadOptions.model_validate({key: getattr(settings, key) for key in ReadOptions.model_fields})
+        options = settings.read_options
         patterns = input_patterns(settings.files, self.partition)
         credentials = self.worker.connect(settings.connection)
         splits = list(spec.splits) if "splits" in spec.model_fields_set else None
@@ -163,7 +163,9 @@ class _Lister:
             is_drop_folder = self._drop_folder is not None
             media = MediaSource.of(column, listed, spec, options, credentials, settings.connection, is_drop_folder)
         files = media.files if media else listed
-        taken, intake = self._share([Arrival.of_file(file, file_key(file), not media) for file in files], files)
+        described = media.descriptions if media else {}
+        arrivals = [Arrival.of_file(file, file_key(file), not media, described.get(file.name, "")) for file in files]
+        taken, intake = self._share(arrivals, files)
         files = list(compress(files, taken))
         intake = self._with_notes(intake, listing.unfinished, len(files))
         if not (files or (intake.absent and kind)):

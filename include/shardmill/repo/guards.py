@@ -113,7 +113,8 @@ class InputsHeldOnce(Requirement):
             return SpecError(
                 f"{base.location} would get partition {partition} of {proposal.source.location}, some of whose rows "
                 f"it already holds in partition {holder}.",
-                f"Drop {holder} there first. To add the rows all the same, `sync` with --partition {partition}.",
+                f"If {proposal.source.location} has lost {holder}, `sync` it back from there. Otherwise drop {holder} "
+                f"there first or, to add the rows all the same, `sync` with --partition {partition}.",
             )
         return CheckError(
             f"{base.location}: partition {holder} has taken some of this run's inputs since it was planned, so this "

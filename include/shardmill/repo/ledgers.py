@@ -77,7 +77,7 @@ class Ledger:
     def corrections(self) -> list[tuple[Held, LedgerRow]]:
         """Return the inputs that a run has seen corrected, and whose partitions have not taken that, each with it."""
         latest = self._latest("place", "id")
-        seen = {row.id: row for row in rows_in(latest[has_any(latest, Mark.CORRECTED) & ~has_any(latest, Mark.LEFT)])}
+        seen = {row.id: row for row in rows_in(latest[has_any(latest, Mark.CORRECTED)]) if is_open_correction(row)}
         unreplaced = self.matching(id=seen) & ~has_any(self.table, Mark.WITHOUT_ROWS)
         return [(held, seen[held.input.id]) for held in self.held(unreplaced)]
 
@@ -93,6 +93,12 @@ class Ledger:
         is_last = np.ones(len(rows), bool)
         is_last[:-1] = np.any([rows[name][1:] != rows[name][:-1] for name in fields], axis=0)
         return rows[is_last]
+
+
+def is_open_correction(seen: LedgerRow) -> bool:
+    """A correction is still due when it has gone, but a torn copy is then no matter."""
+    has_ended = seen.marks & (Mark.LEFT | Mark.VACANT if seen.marks & Mark.TORN else Mark.LEFT)
+    return bool(seen.marks & Mark.CORRECTED) and not has_ended
 
 
 class Ledgers:

@@ -48,6 +48,7 @@ class MediaSource(FileGroups):
     labels: tuple[str, ...]  # the names of the sub-folders, if there is no metadata
     further_files: tuple[Input, ...] = ()  # that the metadata names after the first file of a row
     row_counts: dict[str, int] = {}  # of the files that start several rows, by name
+    descriptions: dict[str, str] = Field({}, exclude=True)  # by name, a digest of what the metadata says of each
     spool: Any = Field(None, exclude=True)  # where a push keeps files from its first reading
 
     @classmethod
@@ -67,7 +68,7 @@ class MediaSource(FileGroups):
         if too_large := [file.name for file in files if file.size > MAX_ROW_BYTES]:
             raise DataError(f"{list_some(too_large, 3)}: more than 1 GB, which is the limit for a row.")
         further_files: list[Input] = []
-        row_counts = {}
+        row_counts, descriptions = {}, {}
         if metadata:
             # Only the names of the files count here. The dataset's types are known once the rows are read.
             as_text = pa.string() if format_of(metadata[0].path) == "csv" else None
@@ -75,7 +76,7 @@ class MediaSource(FileGroups):
                 metadata, files, column, options, settings.columns, credentials, lambda _: as_text
             )
             described.check(may_name_others=is_drop_folder)
-            further_files = described.further_files()
+            further_files, descriptions = described.further_files(), described.descriptions()
             files = [file for file in files if described.rows_of(file)]
             row_counts = {file.name: count for file in files if (count := len(described.rows_of(file))) > 1}
         return cls(
@@ -86,6 +87,7 @@ class MediaSource(FileGroups):
             labels=() if metadata else tuple(sorted({file.label for file in files if file.label})),
             further_files=tuple(further_files),
             row_counts=row_counts,
+            descriptions=descriptions,
             options=options,
             connection=connection,
         )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from shardmill.arrow.pandas_import import to_python
 from shardmill.arrow.schemas import is_any_list, quoted
 from shardmill.arrow.selecting import take_rows
 from shardmill.convert.batches import tables_of
@@ -22,6 +23,7 @@ from shardmill.inputs.parsing import FileReader, media_paths
 from shardmill.inputs.spool import Spool
 from shardmill.locations import Credentials
 from shardmill.metadata.features import for_every_item, with_feature
+from shardmill.names import short_hash
 from shardmill.runtime.units import list_some
 from shardmill.spec import Column, ReadOptions
 
@@ -39,6 +41,14 @@ class MediaRow(NamedTuple):
     def first(self) -> Input:
         """The file that decides its place and its split."""
         return self.files[0]
+
+
+def _plain(cell: object) -> object:
+    if isinstance(cell, dict):
+        return {name: _plain(value) for name, value in sorted(cell.items()) if value not in (None, "")}
+    if isinstance(cell, list):
+        return list(map(_plain, cell))
+    return str(cell).removesuffix(".0")
 
 
 def names_files(column: str) -> bool:
@@ -104,6 +114,13 @@ class MediaMetadata:
     def rows_of(self, file: Input) -> list[MediaRow]:
         """Return the rows that start with a file. A card may list that in several splits."""
         return [row._replace(files=[file, *row.files[1:]]) for row in self._rows.get(file.name, ())]
+
+    def descriptions(self) -> dict[str, str]:
+        """Return, by the name of a file, a digest of its rows. A new column or a wider type changes none."""
+        cells = to_python(self._table.drop_columns(list(filter(names_files, self._table.column_names))))
+        return {
+            name: short_hash([_plain(cells[row.number]) for row in rows if cells]) for name, rows in self._rows.items()
+        }
 
     def further_files(self) -> list[Input]:
         return list(

@@ -240,6 +240,10 @@ class SourceSettings(ReadOptions):
         return any("{partition}" in pattern for pattern in self.patterns)
 
     @property
+    def read_options(self) -> ReadOptions:
+        return ReadOptions.model_validate({key: getattr(self, key) for key in ReadOptions.model_fields})
+
+    @property
     def is_drop_folder(self) -> bool:
         """Whether the partitions share its files out, as far as the spec itself shows."""
         return bool(self.files or self.items) and not (self.repeat_inputs or self.is_by_partition)

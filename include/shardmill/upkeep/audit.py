@@ -27,6 +27,7 @@ from shardmill.runtime.scratch import scratch
 from shardmill.runtime.threads import ordered_map, parallel_map
 from shardmill.runtime.units import counted
 from shardmill.storage.interface import Entry, Storage
+from shardmill.storage.local_files import recall, remember
 
 
 @dataclass(frozen=True)
@@ -180,6 +181,12 @@ def _shard_damage(
     def check(shard: Shard) -> str | None:
         return _shard_fault(storage, listing.get(shard.path), shard, folder if deep else None)
 
+    # `status` looks at each version of a remote shard once.
+    keys = {
+        path: f"sound {storage.location}/{path} {entry.version}" for path, entry in listing.items() if storage.at_hand
+    }
+    known, sound = recall(keys.values()), {}
+    shards = [shard for shard in shards if keys.get(shard.path) not in known]
     with scratch() as folder:
         faults = ordered_map(check, shards, workers=4 if deep else 16)
         for number, (shard, found) in enumerate(zip(shards, faults, strict=True), 1):
@@ -189,6 +196,9 @@ def _shard_damage(
                 partition = paths.partition_of_shard(shard.path)
                 advice = f"run or push partition {partition} again, or sync it from another destination"
                 yield _Damage(partition, f"{shard.path}: {found}; {advice}")
+            elif shard.path in keys:
+                sound[keys[shard.path]] = "yes"
+    remember(sound)
 
 
 def _shard_fault(storage: Storage, entry: Entry | None, shard: Shard, folder: Path | None) -> str | None:

@@ -42,7 +42,7 @@ from shardmill.spec.periods import partitions_between
 from shardmill.storage.folder import FolderStorage
 from shardmill.storage.interface import Entry, Storage, crc32c
 from shardmill.storage.streams import open_file
-from shardmill.upkeep.sync import copy_in_batches, unsound
+from shardmill.upkeep.sync import copy_claims, copy_in_batches, unsound
 
 _PULLED_CARD = f"{paths.DOWNLOADS}/card"  # a copy of the card as it was downloaded
 
@@ -130,6 +130,8 @@ def _pull_own(source: Snapshot, target: FolderStorage, subset: Subset, transfers
         choose = partial(_choose, wanted=wanted)
         check_proposal(here, replace(choose(due, here, source), source=source))  # before the first batch
         commits = copy_in_batches(transaction, lambda: source, source.head, due, choose, downloads)
+        if not (subset.first or subset.last):
+            copy_claims(transaction, lambda: source, source.head, "pull")
     copied = [shard for committed in commits for shard in committed.copied]
     return Pulled(
         folder=str(target.location),

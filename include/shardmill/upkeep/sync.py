@@ -94,8 +94,8 @@ def sync(source: Destination, transaction: Transaction, partitions: Collection[s
         commits += copy_in_batches(transaction, source.current_snapshot, head, in_need, choose)
         done |= {name: head.manifest_of(name) for name in due}
         snapshot = source.current_snapshot()
-    if partitions is None and any(lineage.claims for lineage in snapshot.head.lineages.values()):
-        commits.append(transaction.copy(source.current_snapshot, (), _choose_claims))
+    if partitions is None:
+        commits += copy_claims(transaction, source.current_snapshot, snapshot.head, "sync")
     return _synced(snapshot, target.current_snapshot(), commits)
 
 
@@ -146,14 +146,22 @@ def _choose(partitions: Sequence[str], target: Snapshot, source: Snapshot, start
     return Proposal("sync", [*partition_updates(manifests, lineages), CreateDataset()], requirements)
 
 
-def _choose_claims(target: Snapshot, source: Snapshot) -> Proposal:
+def copy_claims(
+    transaction: Transaction, read_source: Callable[[], Snapshot], head: Head, operation: str
+) -> list[Committed]:
     """Tell the target of dropped partitions that still claim inputs, so that a spec which moves there leaves those."""
+    if not any(lineage.claims for lineage in head.lineages.values()):
+        return []
+    return [transaction.copy(read_source, (), partial(_choose_claims, operation))]
+
+
+def _choose_claims(operation: str, target: Snapshot, source: Snapshot) -> Proposal:
     lineages = {
         name: lineage
         for name, lineage in source.head.lineages.items()
         if lineage.claims and target.head.state_of(name) in (PartitionState(), source.head.state_of(name))
     }
-    return Proposal("sync", partition_updates(dict.fromkeys(lineages), lineages), [CopyLosesNoRows()])
+    return Proposal(operation, partition_updates(dict.fromkeys(lineages), lineages), [CopyLosesNoRows()])
 
 
 def _synced(source: Snapshot, target: Snapshot, commits: Sequence[Committed]) -> Synced:
