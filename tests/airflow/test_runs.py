@@ -180,7 +180,9 @@ def test_a_trial_has_a_dag_of_its_own_that_cannot_publish(home, airflow, gcs):
 
 @pytest.mark.slow
 def test_a_drop_folder_has_empty_nights_and_replace_keeps_the_chunks_of_a_refused_run(home, airflow, folder, tmp_path):
-    name = counter(home, folder, "dropped", mode="staged", source={"files": f"{tmp_path}/*.csv"})
+    name = counter(
+        home, folder, "dropped", mode="staged", source={"files": f"{tmp_path}/*.csv", "changed_files": "correction"}
+    )
     (tmp_path / "a.csv").write_text("id\n1\n2\n3\n")
     for day in ("2026-01-05", "2026-01-06"):
         assert airflow.run(name, partition=day)["state"] == "success", airflow.log[-5000:]

@@ -69,14 +69,15 @@ class DropFolder:
     def _has_rows(self) -> bool:
         return self.snapshot.head.state_of(self.partition).rows > 0
 
-    def may_take_new(self) -> bool:
-        """A rerun must not put later nights' files under its own date."""
+    def may_take_new(self, takes_a_change: bool) -> bool:
+        """A rerun must not put later nights' files under its own date. A lone `v1` has no night to leave them to."""
         head, period = self.snapshot.head, period_of(self.partition)
         state = head.state_of(self.partition)
         if self.is_mirror or not (state.summary or state.ledger_parts):
             return True
         later = (other for other in map(period_of, head.partitions) if other and period and other.start > period.start)
-        return not self.only_own_inputs and not any(later)
+        is_alone = not period and head.partitions.keys() <= {self.partition}
+        return not self.only_own_inputs and not any(later) and (is_alone or not takes_a_change)
 
     def command(self, partition: str, *options: str) -> str:
         return f"`{shlex.join(['shardmill', 'run', self.spec_file or 'SPEC', '--partition', partition, *options])}`"
@@ -128,7 +129,7 @@ class _Allotment:
                 case Changed():
                     others_changed[at] = finding
 
-        takes_new = not self.knows_own or (self.folder.may_take_new() and not self.replaced)
+        takes_new = not self.knows_own or self.folder.may_take_new(takes_a_change=bool(self.replaced))
         self._leave_changes(others_changed, may_refuse=takes_new)
         self._take_own(own_files)
         self._take_new(new, takes_new)

@@ -139,6 +139,8 @@ class HubStorage(BranchingStorage):
                 self.client.send("POST", f"{self.client.api.endpoint}/api/validate-yaml", json=asked)
             except BadRequestError as error:
                 reasons = " ".join(found["message"] for found in error.response.json().get("errors", ()))
+                if not reasons:  # the fault is not the card's
+                    raise
                 raise SpecError(
                     f"{self.location} would refuse the dataset card: {reasons.rstrip('.')}. Nothing was sent.",
                     "Correct that key where it comes from: the spec's `card`, or the repo's README.md.",
