@@ -32,7 +32,8 @@ def second_night(request, tmp_path, folder, monkeypatch):
         monkeypatch.setattr("shardmill.inputs.spool.Spool.tables", lambda self, name: None)
 
     def push(kind, ending, cells):
-        shardmill.push({"n": [0], "id": pa.nulls(1, kind)}, folder.location, "first")
+        first = [0] * kind.list_size if pa.types.is_fixed_size_list(kind) else None  # pyarrow 25 has no null of those
+        shardmill.push({"n": [0], "id": pa.array([first], kind)}, folder.location, "first")
         write(file := tmp_path / f"night.{ending}", table_text(ending, cells))
         shardmill.push(file, folder.location, "second")
         column = shardmill.load(folder.location, first="second").to_table()["id"]
