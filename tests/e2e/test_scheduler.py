@@ -10,6 +10,7 @@ import shardmill
 from tests.e2e.chromium import browser, shoot
 from tests.support.airflow_home import Home
 from tests.support.flights import flights_of, sorted_rows
+from tests.support.projects import ids, write
 
 pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("live")]  # one Airflow at a time
 
@@ -96,3 +97,19 @@ def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_p
             shoot(page, "assets")
 
         assert airflow.interrupt() == []
+
+
+def test_a_backfill_of_a_new_drop_folder_is_all_green_and_takes_each_file_once(tmp_path, folder):
+    from tests.e2e.stack import live, postgres
+
+    home = Home(tmp_path / "home")
+    for number in range(3):
+        write(tmp_path / f"incoming/{number}.csv", f"id\n{number}\n")
+    source, destinations = {"files": str(tmp_path / "incoming/*.csv")}, {"to": folder.location}
+    home.spec(name="orders", schedule="0 2 * * *", start_date="2026-01-01", source=source, destinations=destinations)
+
+    with postgres(home), live(home) as airflow:  # on SQLite, the scheduler may die when runs start together
+        airflow.unpause("orders")
+        airflow.backfill("orders", "2026-01-05", "2026-01-07")
+        assert [run["state"] for run in airflow.finished("orders", 4, 600)] == ["success"] * 4
+    assert ids(folder) == [0, 1, 2]

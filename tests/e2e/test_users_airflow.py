@@ -9,7 +9,7 @@ import pytest
 import shardmill
 from tests.e2e.chromium import browser, shoot
 from tests.support.airflow_home import Home
-from tests.support.projects import ROOT, write
+from tests.support.projects import ROOT
 from tests.support.tokenizer import TOKENIZER
 
 pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("live")]  # one Airflow at a time
@@ -71,16 +71,6 @@ def airflow(tmp_path_factory):
     write_spec(home, "grouped")
     write_spec(home, "form", params=PARAMS)
     write_spec(home, "mended", "mended.py:generate", checks={"min_rows": 2})
-    for number in range(3):
-        write(home.folder / f"incoming/{number}.csv", f"id\n{number}\n")
-    home.spec(
-        name="deliveries",
-        schedule="0 2 * * *",
-        start_date="2026-01-01",
-        source={"files": str(home.folder / "incoming/*.csv")},
-        destinations={"to": str(home.folder / "deliveries")},
-        airflow={"retries": 1, "retry_delay": "1s"},
-    )
     for name in ("corpus.yaml", "corpus_tokens.yaml"):
         shutil.copy(ROOT / "include" / "specs" / name, home.specs)
     tokenizer = {**TOKENIZER, "truncation": None, "padding": None}
@@ -146,13 +136,6 @@ def test_a_nightly_run_a_backfill_and_a_typed_partition_each_reach_both_kinds_of
     airflow.backfill("nightly", "2026-02-01", "2026-02-01", dag_run_conf={"partition": "v2"})
     assert [run["state"] for run in airflow.finished("nightly", 6, 120)].count("failed") == 1
     assert "would send every one of its dates to partition v2" in errors(airflow, "nightly", "plan")[0]
-
-
-def test_a_backfill_of_a_new_drop_folder_is_all_green_and_takes_each_file_once(airflow):
-    airflow.unpause("deliveries")
-    airflow.backfill("deliveries", "2026-01-05", "2026-01-07")
-    assert [run["state"] for run in airflow.finished("deliveries", 4, 400)] == ["success"] * 4
-    assert shardmill.load(airflow.home.folder / "deliveries").to_table()["id"].to_pylist() == [0, 1, 2]
 
 
 def test_the_corpus_example_goes_from_text_to_tokens_in_two_configs_of_one_repo(airflow):
