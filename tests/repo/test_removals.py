@@ -119,7 +119,7 @@ def test_sync_does_not_double_rows_that_the_target_holds_under_another_name(fold
     write(file := tmp_path / "a.csv", "id\n1\n")
     shardmill.push(file, source.location, "a")
     shardmill.push(file, place.location, "b")
-    with refused("already holds in partition b. Drop b there first", place):
+    with refused("already holds in partition b.*sync` it back.*drop b there first", place):
         shardmill.Repository(source.location).sync(place.location)
     shardmill.Repository(place.location).drop("b")
     shardmill.Repository(source.location).sync(place.location)
