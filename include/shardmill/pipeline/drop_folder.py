@@ -226,10 +226,13 @@ class _Allotment:
             row = held.input
             if row.id in own_files and row.id not in self.replaced and not row.marks & Mark.REPLACED:
                 at = own_files[row.id]
-                member, marks = self.arrivals[at].row.member, row.marks & Mark.OPEN_ENDED
-                self.taken[at] = row._replace(member=member, marks=marks, values=0, rows=0)
+                now = self.arrivals[at].row
                 if row.marks & (Mark.PUSHED | Mark.REPEATABLE):  # its place was no path in this folder
-                    self.taken[at] = self.arrivals[at].row._replace(id=row.id, turn=self._turn)
+                    self.taken[at] = now._replace(id=row.id, turn=self._turn)
+                else:
+                    self.taken[at] = row._replace(
+                        member=now.member, marks=row.marks & Mark.OPEN_ENDED, values=0, rows=0
+                    )
 
     def _take_new(self, new: Sequence[int], takes_new: bool) -> None:
         as_before = {_facts(held.input): held.input.turn for held in self.own} if self.folder.is_mirror else {}

@@ -60,7 +60,7 @@ class Fingerprinted:
         return {split: short_hash(digests, _rounding(settings)) for split, digests in self.digests.items()}
 
     def ledger_parts(self, settings: Settings, is_forced: bool) -> dict[str, LedgerPart]:
-        """Rows from memory need no list, unless they are rounded: the digest of their split is theirs."""
+        """Rows from memory need no part, unless they are rounded: the digest of their split is theirs."""
         if isinstance(self.source, MemorySource) and not _rounding(settings):
             return {}
         marks = Mark.PUSHED | (Mark.REPEATABLE if is_forced else 0)

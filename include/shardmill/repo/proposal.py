@@ -54,7 +54,7 @@ class LiftRule:
 
 @dataclass(frozen=True)
 class StoreLedgerPart:
-    """Supplies a list that a manifest or a lineage names. Any other is at the destination, or at the source."""
+    """Supplies a part that a manifest or a lineage names. Any other is at the destination, or at the source."""
 
     inputs: LedgerPart
 
