@@ -51,6 +51,7 @@ def pyarrow(data: Columns, out: Path) -> Write:
 
 def ceiling(data: Columns, out: Path) -> Write:
     """A bare byte split and zstd 1 on all cores, with no Parquet and no checks."""
+    from shardmill.runtime.cores import cores
     from shardmill.runtime.threads import ordered_map
 
     flat, step, codec = data["x"].reshape(-1), 1 << 18, pa.Codec("zstd", 1)
@@ -60,7 +61,7 @@ def ceiling(data: Columns, out: Path) -> Write:
 
     def write() -> None:
         with out.open("wb") as file:
-            file.writelines(ordered_map(pack, range(0, len(flat), step), pa.cpu_count()))
+            file.writelines(ordered_map(pack, range(0, len(flat), step), cores()))
 
     return write
 

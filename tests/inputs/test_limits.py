@@ -194,8 +194,9 @@ def test_rows_that_are_spread_over_pages_are_ordinary_parquet(folder, monkeypatc
 @pytest.mark.slow
 def test_millions_of_tiny_rows_in_one_batch_take_little_memory(folder):
     code = """
-import numpy as np, pyarrow, shardmill
+import os, numpy as np, pyarrow, shardmill
 pyarrow.set_cpu_count(2)
+os.environ["SHARDMILL_CORES"] = "2"
 shardmill.push({"v": np.random.default_rng(0).integers(0, 256, 80_000_000, np.uint8)}, sys.argv[1], effort="fast")
 """
     result = _run_capped(code + PEAK, folder.location)

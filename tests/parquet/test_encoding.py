@@ -1,9 +1,10 @@
 """Shards are small, standard, near their size, and the same on any machine."""
 
 import json
+import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from unittest.mock import patch
 
 import duckdb
 import numpy as np
@@ -116,14 +117,8 @@ def test_a_higher_level_is_used_only_where_it_earns_its_saving(folder):
     assert found == [["zstd1", "zstd1"], ["zstd9", "zstd1"], ["zstd19", "zstd1"]]
 
 
-@contextmanager
 def on_cores(count):
-    before = pa.cpu_count()
-    pa.set_cpu_count(count)
-    try:
-        yield
-    finally:
-        pa.set_cpu_count(before)
+    return patch.dict(os.environ, SHARDMILL_CORES=str(count))
 
 
 def test_the_bytes_do_not_depend_on_threads_or_batches(folder):
@@ -284,8 +279,9 @@ def test_a_run_puts_each_row_in_exactly_one_split(project, folder):
 @pytest.mark.slow
 def test_a_batch_beyond_32_bit_offsets_is_split_by_itself_in_bounded_memory(folder, batch, rows):
     script = f"""
-import numpy as np, pyarrow, shardmill
+import os, numpy as np, pyarrow, shardmill
 pyarrow.set_cpu_count(2)
+os.environ["SHARDMILL_CORES"] = "2"
 outcome = shardmill.push(iter([{{"x": {batch}}}]), {folder.location!r}, "p", effort="fast")
 print(outcome.raw_bytes, [line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line][0])
 """

@@ -10,7 +10,6 @@ import shlex
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
 from itertools import pairwise
 from pathlib import PurePosixPath
 
@@ -21,6 +20,7 @@ from shardmill.metadata.head import Head, Summary, files_name
 from shardmill.metadata.log_records import Commit, Step, changed_schemas, transitions
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Natural, Record, damaged, damaged_head, repair_advice
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
 from shardmill.storage.interface import Revision, Storage

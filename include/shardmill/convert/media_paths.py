@@ -2,11 +2,11 @@
 
 import os
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from shardmill.errors import DataError, disk_errors
 from shardmill.input_formats import SIGNATURE_BYTES, extensions_that_fit
+from shardmill.runtime.caching import cached_property
 
 _ADVICE = "If that is meant, name the folder that has it with --media-root (`media_root`)."
 

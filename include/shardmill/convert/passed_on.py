@@ -8,7 +8,6 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +23,7 @@ from shardmill.convert.media import has_media
 from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import DataError
 from shardmill.metadata.features import Feature, feature_of, struct_fields, with_feature
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.units import list_some
 
 StructPath = tuple[str, ...]  # a column's name, and then those of the fields of structs

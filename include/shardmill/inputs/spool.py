@@ -3,13 +3,13 @@
 import os
 import weakref
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from tempfile import TemporaryFile
 from typing import BinaryIO
 
 import pyarrow as pa
 
 from shardmill.parquet.decoding import Span
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.scratch import work_folder
 
 _SMALL_TABLE = 100_000  # bytes; writing and reading such a one costs more than parsing it

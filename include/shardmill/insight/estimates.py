@@ -19,7 +19,8 @@ from shardmill.parquet.writing.groups import encode_group
 from shardmill.parquet.writing.shards import GROUP_BYTES
 from shardmill.reader.data_files import DataFile
 from shardmill.reader.fetch import Fetcher
-from shardmill.runtime.threads import ThreadPool, cores, parallel_map
+from shardmill.runtime.cores import cores
+from shardmill.runtime.threads import ThreadPool, parallel_map
 from shardmill.runtime.units import human_size
 from shardmill.spec import DestinationSettings, Settings
 

@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import Literal, Self
 
 from shardmill.metadata.manifest import Manifest, profiles_of
@@ -14,6 +13,7 @@ from shardmill.metadata.records import Record
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log
 from shardmill.repo.snapshot import read_manifest
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import parallel_map
 from shardmill.spec import Spec
 

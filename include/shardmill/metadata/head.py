@@ -1,7 +1,6 @@
 """The head: the one file that says which manifests make up the dataset now."""
 
 from collections.abc import Container, Iterable, Mapping
-from functools import cached_property
 from typing import Self
 
 import pyarrow as pa
@@ -22,6 +21,7 @@ from shardmill.metadata.manifest import (
 from shardmill.metadata.paths import CommitId
 from shardmill.metadata.records import Name, Natural, Record, StoredRecord
 from shardmill.names import short_hash
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.units import counted, human_count
 
 FORMAT = 2  # that a release must know in order to read what this one writes

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shlex
-from functools import cached_property
 from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
@@ -11,13 +10,14 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 from shardmill.errors import DamagedError, ShardmillError
 from shardmill.locations import Location
 from shardmill.metadata import paths
+from shardmill.runtime.caching import cached_property
 
 Natural = Annotated[int, Field(ge=0)]
 Name = Annotated[str, Field(pattern=r"^[0-9a-f]{8,64}$")]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, defer_build=True, ignored_types=(cached_property,))
 
     def dump(self) -> bytes:
         """Equal records give equal bytes."""

@@ -32,6 +32,7 @@ from shardmill.pipeline.generate import Generation
 from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.run import Run
 from shardmill.pipeline.write import encode
+from shardmill.runtime.cores import VARIABLE, cores
 from shardmill.runtime.progress import Progress
 from shardmill.runtime.threads import ThreadPool
 from shardmill.runtime.units import list_some
@@ -149,7 +150,7 @@ class Processes:
         count = min(count, len(self._waiting))
         if not count:
             return
-        threads = max(1, pa.cpu_count() // count)
+        threads = cores(count)
         with ThreadPool(count, "process") as pool:
             workers = [pool.submit(self._work, number, threads) for number in range(count)]
             try:
@@ -240,6 +241,7 @@ def serve(descriptor: int) -> None:
     setup: _Setup = channel.connection.recv()
     sys.path[:] = setup.import_path
     pa.set_cpu_count(setup.threads)
+    os.environ[VARIABLE] = str(setup.threads)
     logger = logging.getLogger("shardmill")
     logger.addHandler(QueueHandler(channel))  # type: ignore[arg-type]  # it only ever calls `put_nowait`
     logger.propagate = False

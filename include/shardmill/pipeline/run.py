@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -31,6 +30,7 @@ from shardmill.repo.ledgers import Ledgers
 from shardmill.repo.replication import Copier
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.staging import Staging, Turn
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.progress import Listener, Progress, log_progress
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import counted, human_count, human_duration

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,6 +15,7 @@ from shardmill.parquet.page_ranges import NotByPagesError, PageRange, can_read_b
 from shardmill.parquet.wire.splice import read_footer
 from shardmill.reader.cache import Cache
 from shardmill.reader.data_files import DataFile, Digests
+from shardmill.runtime.caching import cached_property
 
 _WORTH_PAGING = 1_000_000  # values or bytes of a column in one group; fewer are likely to be one page
 _GAP = 8192  # between two wanted columns, cheaper to fetch than to skip with another request

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -24,6 +23,7 @@ from shardmill.parquet.decoding import leaves_of
 from shardmill.reader.cache import Cache
 from shardmill.reader.data_files import DataFile
 from shardmill.reader.fetch import Fetcher, rows_without_columns
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
 

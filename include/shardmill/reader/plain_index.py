@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import chain, islice
 
 import pyarrow as pa
@@ -21,6 +20,7 @@ from shardmill.parquet.decoding import BATCH_BYTES, decoded_size, without_rows
 from shardmill.parquet.int96 import Fit, Int96Columns
 from shardmill.reader.data_files import DataFile, PlainFile
 from shardmill.reader.index import GroupFinder, Index, MayMatch, RowGroup, View, check_split
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import ordered_map
 from shardmill.runtime.units import list_some
 

@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from shardmill.errors import SpecError
 from shardmill.parquet.decoding import BATCH_BYTES
 from shardmill.reader.buffer import Array, Batch, join_columns, masked, to_numpy
 from shardmill.reader.index import Index, Indices, RowGroup
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import parallel_map
 
 _THREADS = 8

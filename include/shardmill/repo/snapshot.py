@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
 from shardmill.compat.format1 import Format1
 from shardmill.errors import ExpiredError, ShardmillError, SpecError
@@ -13,6 +12,7 @@ from shardmill.metadata.ledger import LedgerPart
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import damaged, name_of_bytes
 from shardmill.repo import head_file
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
 from shardmill.spec.periods import partitions_between

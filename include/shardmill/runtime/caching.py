@@ -1,18 +1,22 @@
-"""A cached property that is safe across a fork."""
+"""A cached property without a lock."""
 
-import functools
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 __all__ = ["cached_property"]
 
 if TYPE_CHECKING:
-    from functools import cached_property
+    from functools import cached_property  # noqa: TID251
 else:
 
-    def cached_property(method: Callable[[Any], Any]) -> functools.cached_property:
-        """Before Python 3.12 all instances share a lock, which a loader's worker may inherit while it is held."""
-        descriptor = functools.cached_property(method)
-        descriptor.lock = nullcontext()
-        return descriptor
+    class cached_property:
+        """As in Python 3.12. Before that all instances share one lock, which even a forked worker may find held."""
+
+        def __init__(self, method: Callable[[Any], Any]) -> None:
+            self._method = method
+            self.__doc__ = method.__doc__
+
+        def __get__(self, instance: Any, owner: type | None = None) -> Any:
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self._method.__name__, self._method(instance))

@@ -7,11 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
 from typing import Any, Self, TypeVar
 
+from shardmill.runtime.cores import cores
 from shardmill.runtime.stopping import Stopped, is_stop, stoppable
 
 T = TypeVar("T")
 R = TypeVar("R")
-_MAX_THREADS = 16  # when encoding, each holds about four row groups' worth of memory
 
 
 class ThreadPool:
@@ -83,15 +83,8 @@ def _submitted(pool: ThreadPool, function: Callable[[T], R], items: Iterable[T])
         yield failed
 
 
-def cores() -> int:
-    """Return how many threads to give work that keeps a processor busy, and holds much memory."""
-    import pyarrow as pa  # whose count follows OMP_NUM_THREADS, and which parsing a DAG must not import
-
-    return int(min(pa.cpu_count(), _MAX_THREADS))
-
-
 def map_on_cores(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
-    """`ordered_map` for such work."""
+    """`ordered_map` for work that keeps a processor busy, and holds much memory."""
     return ordered_map(function, items, cores(), ahead=cores())
 
 

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -30,6 +30,7 @@ from shardmill.metadata.records import Record
 from shardmill.names import MAX_SHARDS, short_hash
 from shardmill.repo import open_destination
 from shardmill.repo.snapshot import Snapshot
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.progress import Listener, Progress
 from shardmill.runtime.units import list_some
 from shardmill.sources.file_tables import FileRows, file_tables

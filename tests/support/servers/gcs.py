@@ -9,10 +9,10 @@ import re
 import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import cached_property
 
 import google_crc32c
 
+from shardmill.runtime.caching import cached_property
 from tests.support.servers.base import Refusal, Reply, Server, ranged, route
 
 BUCKET = "/storage/v1/b/([^/]+)"

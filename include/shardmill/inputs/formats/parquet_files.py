@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 from typing import BinaryIO
 
 import pyarrow as pa
@@ -14,6 +13,7 @@ from shardmill.inputs.formats.base import InputFormat, check_columns, check_row_
 from shardmill.inputs.formats.pandas_index import with_index_as_in_frame
 from shardmill.parquet.decoding import decode_group, least_row_bytes
 from shardmill.parquet.int96 import Fit, Int96Columns, TimeUnit
+from shardmill.runtime.caching import cached_property
 
 _BATCH_BYTES = 16_000_000
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +16,7 @@ from shardmill.parquet.wire.bit_packing import ByteArray, pack_bits, packed_head
 from shardmill.parquet.wire.flat_pages import bare_pages, flat_table
 from shardmill.parquet.wire.splice import Page, view
 from shardmill.parquet.wire.structs import ENCODINGS
+from shardmill.runtime.caching import cached_property
 
 Unsigned = NDArray[np.unsignedinteger[Any]]
 _MAX_ENTRIES = 1 << 18  # readers decode a dictionary whole, and other writers stop at about this size

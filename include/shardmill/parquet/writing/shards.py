@@ -24,8 +24,9 @@ from shardmill.metadata.manifest import ColumnStats, Part, Shard, TokenCount, me
 from shardmill.names import MAX_ROW_BYTES, MAX_SHARDS, short_hash
 from shardmill.parquet.wire.splice import MAGIC, Bytes, Splicer
 from shardmill.parquet.writing.groups import CheckedGroup, encode_group
+from shardmill.runtime.cores import cores
 from shardmill.runtime.scratch import sync_to_disk
-from shardmill.runtime.threads import ThreadPool, cores, map_on_cores
+from shardmill.runtime.threads import ThreadPool, map_on_cores
 from shardmill.runtime.units import counted
 from shardmill.spec import Settings
 

@@ -7,8 +7,6 @@ from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any, Self
 
-import pyarrow as pa
-
 from shardmill.compat.saved_states import BY_ROW_GROUPS, RowGroupOrder, check_share, upgrade_state
 from shardmill.errors import SpecError
 from shardmill.parquet.writing.shards import GROUP_BYTES
@@ -19,6 +17,7 @@ from shardmill.reader.training.sharding import Segment, WorkerPart, left_after, 
 from shardmill.reader.training.shuffle import BLOCKS_IN_MEMORY
 from shardmill.reader.training.states import EpochOptions, LoaderPass, check_within_pass
 from shardmill.reader.training.transforms import apply_transform
+from shardmill.runtime.cores import cores
 
 
 @dataclass(frozen=True)
@@ -174,7 +173,7 @@ def _read(reader: _Reader, given: int, batch_size: int) -> Generator[Batch, None
     rows = len(reader.inputs[given:])
     if not rows:
         return
-    threads = min(options.prefetch, pa.cpu_count()) if index.location.is_local else options.prefetch
+    threads = min(options.prefetch, cores()) if index.location.is_local else options.prefetch
     slab_rows, ahead = int(GROUP_BYTES / index.row_bytes), options.prefetch
     if options.order.shuffle is True:
         threads *= 1 if index.location.is_local else 2  # pieces are smaller than groups, so latency weighs more

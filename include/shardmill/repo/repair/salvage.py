@@ -6,7 +6,6 @@ head after such a record can be worked out from the records and manifests that r
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from itertools import chain, combinations, islice, product
 from pathlib import PurePosixPath
 
@@ -20,6 +19,7 @@ from shardmill.metadata.paths import CommitId
 from shardmill.repo.lineage import succeeding
 from shardmill.repo.log import DamagedLogError, Log, list_commits, parse_commit, pending_commits
 from shardmill.repo.snapshot import Snapshot, read_manifest, read_snapshot
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import parallel_map
 from shardmill.storage.interface import Storage
 
