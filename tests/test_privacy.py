@@ -11,8 +11,8 @@ from cryptography.fernet import Fernet
 
 import shardmill
 from shardmill.errors import DataError, GeneratorError, NotFoundError, SpecError, StoreError
-from shardmill.pipeline.run import begin_shared, resume
-from shardmill.pipeline.stages import complete
+from shardmill.pipeline.local import complete
+from shardmill.pipeline.run import resume
 from shardmill.sources.source import Worker
 from tests.conftest import HUB
 from tests.support.places import Repo
@@ -159,8 +159,7 @@ def test_a_run_that_fails_midway_leaves_no_secret_and_no_local_path(
 
     with pytest.raises(GeneratorError, match="expanded-secret.*typed-secret"):
         if in_airflow:
-            job = project.job("a", params={"typed": "typed-secret"}, spec_file=str(project.path))
-            _, ticket = begin_shared(job, Worker(project.folder), "a DAG's run")
+            ticket = project.planned("a", "a DAG's run", params={"typed": "typed-secret"}).ticket
             complete(resume(ticket, Worker(project.folder)))
         else:
             project.run("a", params={"typed": "typed-secret"})

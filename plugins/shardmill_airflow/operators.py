@@ -3,7 +3,6 @@
 The library is imported inside `perform`, which keeps pyarrow and the clients out of DAG parsing.
 """
 
-import dataclasses
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -173,8 +172,8 @@ class PlanOperator(RequestReader):
     """Check the destinations, freeze the work, and divide its chunks among tasks."""
 
     def perform(self, context: Context) -> list[list[int]]:
-        from shardmill.pipeline.run import begin_shared, planning_again
-        from shardmill.pipeline.spec_job import spec_job
+        from shardmill.pipeline.planning import plan_run
+        from shardmill.pipeline.spec_plan import spec_plan
 
         spec = self.spec()
         partition, request = self.request(spec, context)
@@ -182,8 +181,8 @@ class PlanOperator(RequestReader):
         if request.params:
             overrides = json.dumps(request.params, ensure_ascii=False)
             self.log.info("This run overrides the spec's params with %s", overrides)
-        job = partial(
-            spec_job,
+        draft = partial(
+            spec_plan,
             spec,
             partition,
             self.worker(),
@@ -192,15 +191,14 @@ class PlanOperator(RequestReader):
             force=request.force,
             keep_finished=request.keep_finished,
             limit=request.limit,
-            max_tasks=spec.airflow.tasks,
             spec_file=self.spec_file,
         )
         group = self.task_id.removesuffix("plan")  # two groups of one run must not share a work folder
         owner = f"{self.dag_id}/{group}{context['run_id']}"
-        plan, ticket = planning_again(lambda: begin_shared(job(), self.worker(), owner))
-        context["ti"].xcom_push("ticket", ticket.model_dump(mode="json"))
-        label_task(context, plan.partition)
-        return [[chunks[0], chunks[-1]] for chunks in plan.ranges()]
+        run = plan_run(draft, self.worker(), owner=owner)
+        context["ti"].xcom_push("ticket", run.ticket and run.ticket.model_dump(mode="json"))
+        label_task(context, run.plan.partition)
+        return [[chunks[0], chunks[-1]] for chunks in run.plan.ranges(spec.airflow.tasks)]
 
 
 class StageOperator(SpecOperator):
@@ -219,15 +217,9 @@ class StageOperator(SpecOperator):
         ticket = Ticket.model_validate(context["ti"].xcom_pull(task_ids=self.plan_task_id, key="ticket"))
         self._addresses = {ticket.destination.url}
         self._is_last_try = context["ti"].try_number > context["ti"].max_tries
-        self._run = resume(ticket, self.worker())
+        self._run = resume(ticket.model_copy(update={"spec_file": self.spec_file}), self.worker())
         self._addresses = {destination.url for destination in self._run.plan.settings.destinations.values()}
         return self._run
-
-    def with_current_checks(self, run: "Run") -> "Run":
-        """Whoever mends a check and clears the failed task expects the new limit to count."""
-        with suppress(SpecError):  # a spec that has since been broken does not stop a run that is planned
-            return dataclasses.replace(run, plan=run.plan.with_checks(self.spec().checks))
-        return run
 
     def advice_on(self, error: ShardmillError) -> str | None:
         clear = f"clear the task `{self.plan_task_id}` with its downstream tasks."
@@ -240,13 +232,8 @@ class StageOperator(SpecOperator):
         return None
 
     def note_failure(self, error: ShardmillError) -> None:
-        from shardmill.pipeline.failures import remember_failure
-        from shardmill.pipeline.journal import record_failure
-
-        run = self._run
-        if run and not run.plan.is_trial and (self._is_last_try or not isinstance(error, TransientError)):
-            remember_failure(run.primary_staging.storage.location, run.plan.partition, error)
-            record_failure(run.primary_staging, run.plan, error)
+        if self._run and (self._is_last_try or not isinstance(error, TransientError)):
+            self._run.note_failure(error)
 
 
 class RangeOperator(StageOperator):
@@ -256,30 +243,35 @@ class RangeOperator(StageOperator):
         super().__init__(**kwargs)
         self.chunks = chunks  # the first and the last
 
-    def share(self, run: "Run") -> list[int]:
-        """Return the numbers of this task's chunks."""
-        first, last = self.chunks
-        return [chunk for chunk in run.plan.chunks if first <= chunk <= last]
+    def perform(self, context: Context) -> None:
+        from shardmill.repo.staging import Turn
+        from shardmill.runtime.timings import timings_text
+
+        run, task, (first, last) = self.planned(context), context["ti"], self.chunks
+        run.turn = Turn(task.map_index or 0, len(task.xcom_pull(task_ids=self.plan_task_id)))
+        self.work_on(run, [chunk for chunk in run.plan.chunks if first <= chunk <= last])
+        self.log.info("%s", timings_text(run.timings.seconds))
+
+    def work_on(self, run: "Run", chunks: list[int]) -> None:
+        raise NotImplementedError
 
 
 class GenerateChunksOperator(RangeOperator):
     """Generate a range of chunks into the work folder."""
 
-    def perform(self, context: Context) -> None:
+    def work_on(self, run: "Run", chunks: list[int]) -> None:
         from shardmill.pipeline.staged import generate_chunks
 
-        run = self.planned(context)
-        generate_chunks(run, self.share(run), work_folder())
+        generate_chunks(run, chunks, work_folder())
 
 
 class EncodeShardsOperator(RangeOperator):
     """Encode a range of generated chunks into shards."""
 
-    def perform(self, context: Context) -> None:
+    def work_on(self, run: "Run", chunks: list[int]) -> None:
         from shardmill.pipeline.staged import encode_chunks
 
-        run = self.with_current_checks(self.planned(context))
-        encode_chunks(run, self.share(run), work_folder())
+        encode_chunks(run, chunks, work_folder())
 
 
 class UploadOperator(RangeOperator):
@@ -287,12 +279,11 @@ class UploadOperator(RangeOperator):
         super().__init__(**kwargs)
         self.destination = destination
 
-    def perform(self, context: Context) -> None:
+    def work_on(self, run: "Run", chunks: list[int]) -> None:
         from shardmill.pipeline.staged import upload_chunks
 
-        run = self.planned(context)
         self.links = {self.destination: run.destinations[self.destination].storage.link() or ""}
-        upload_chunks(run, self.share(run), work_folder(), self.destination)
+        upload_chunks(run, chunks, work_folder(), self.destination)
 
 
 class UploadToFolderOperator(UploadOperator):
@@ -314,24 +305,23 @@ class UploadToHubOperator(UploadOperator):
 class BuildOperator(RangeOperator):
     """Generate, encode and upload a range of chunks, holding only a few shards on disk."""
 
-    def perform(self, context: Context) -> None:
-        from shardmill.pipeline.streaming import build
+    def work_on(self, run: "Run", chunks: list[int]) -> None:
+        from shardmill.pipeline.work import work
 
-        run = self.with_current_checks(self.planned(context))
-        build(run, self.share(run), work_folder())
+        work(run, chunks, work_folder=work_folder())
 
 
 class VerifyOperator(StageOperator):
     """Check row counts, checksums, schemas and size ratios at every destination."""
 
     def perform(self, context: Context) -> None:
-        from shardmill.pipeline.publish import trial_outcome
-        from shardmill.pipeline.verify_run import verify_stored
+        from shardmill.pipeline.publish import publish
+        from shardmill.pipeline.verify_run import verify
 
-        run = self.with_current_checks(self.planned(context))
-        verified = verify_stored(run)
+        run = self.planned(context)
+        verified = verify(run)
         if run.plan.is_trial:
-            self.log.info("%s", trial_outcome(run, verified))
+            self.log.info("%s", publish(run, verified))
 
 
 class PublishOperator(StageOperator):
@@ -343,10 +333,10 @@ class PublishOperator(StageOperator):
 
     def perform(self, context: Context) -> dict[str, Any]:
         from shardmill.pipeline.publish import publish
-        from shardmill.pipeline.verify_run import verify_stored
+        from shardmill.pipeline.verify_run import verify
 
-        run = self.with_current_checks(self.planned(context))
-        outcome = publish(run, verify_stored(run), work_folder())
+        run = self.planned(context)
+        outcome = publish(run, verify(run), work_folder())
         self.log.info("%s", outcome)
         self.links = outcome.links
         summary = outcome.model_dump(mode="json")

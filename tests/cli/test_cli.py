@@ -32,7 +32,9 @@ def test_version_prints_the_packages():
 
 
 def test_a_terminal_shows_progress_and_a_pipe_only_the_result(project, folder):
-    project.spec(folder, code="import time\ndef generate(chunk):\n    time.sleep(0.4)\n    yield {'id': [1]}", chunks=2)
+    project.spec(
+        folder, code="import time\ndef generate(chunk):\n    time.sleep(0.4)\n    yield {'id': [chunk.index]}", chunks=2
+    )
     command, (ours, theirs) = (
         [sys.executable, "-m", "shardmill", "run", project.path, "--partition", "p"],
         pty.openpty(),

@@ -53,7 +53,7 @@ def test_the_batches_and_chunks_of_one_run_may_differ_in_their_offsets(project, 
         "    for hours in (chunk.index, 2 + chunk.index):\n"
         "        yield {'id': [datetime.fromisoformat(f'2026-03-28T{12 + hours}:00+0{hours}:00')]}\n"
     )
-    project.spec(folder, code=code, chunks=2).run("p")
+    project.spec(folder, code=code, source={"python": "rows.py:generate", "chunks": 2, "keep_twins": True}).run("p")
     assert ids(folder) == [NOON] * 4
 
 

@@ -12,7 +12,7 @@ import pytest
 import shardmill
 from shardmill import ShardmillError
 from shardmill.inputs.open_files import InputOpener
-from shardmill.pipeline.stages import complete
+from shardmill.pipeline.local import complete
 from tests.support.pictures import png
 from tests.support.projects import ids, write
 

@@ -45,7 +45,7 @@ def refusal(cli, tmp_path, folder):
 @pytest.fixture
 def small_rows(monkeypatch):
     """Lower the limit on a row to 1 MB, so that each format can be tried cheaply."""
-    for module in ("inputs.formats.base", "inputs.formats.lines", "parquet.writing.shards"):
+    for module in ("inputs.formats.base", "inputs.formats.lines", "parquet.writing.cutting"):
         monkeypatch.setattr(f"shardmill.{module}.MAX_ROW_BYTES", 1_000_000)
 
 
@@ -175,8 +175,8 @@ def test_rows_that_are_spread_over_pages_are_ordinary_parquet(folder, monkeypatc
         monkeypatch.setattr(f"shardmill.parquet.lists.{module}.PAGE_VALUES", 1001)
     rows = np.random.default_rng(0).integers(0, 2, (3, *shape)).astype(dtype)
     if ragged:
-        monkeypatch.setattr("shardmill.parquet.writing.shards.GROUP_BYTES", 2000)
-        monkeypatch.setattr("shardmill.parquet.writing.shards.GROUP_BYTES", 2000)
+        monkeypatch.setattr("shardmill.parquet.writing.cutting.GROUP_BYTES", 2000)
+        monkeypatch.setattr("shardmill.parquet.writing.cutting.GROUP_BYTES", 2000)
         rows = [rows[0, :5], rows[1], rows[2, :2100]]
     shardmill.push({"v": rows, "n": [1, 2, 3]}, folder.location)
 

@@ -32,7 +32,7 @@ def read(kind, text, block_bytes, spool_size=10**7, columns=None, **options):
     normalizer = Normalizer(columns or {}, True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shardmill.inputs.formats.lines.BLOCK_BYTES", block_bytes)
-        tables = list(normalizer.normalize(reader.read(file, reader.infer([file])), file.name, OWN_PATHS, copy=False))
+        tables = list(normalizer.normalize(reader.read(file, reader.infer([file])), file.name, OWN_PATHS))
     return pa.concat_tables(conform(table, normalizer.schema) for table in tables)
 
 

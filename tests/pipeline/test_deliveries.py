@@ -251,7 +251,7 @@ def test_a_month_of_bad_deliveries_needs_nothing_but_run_missing(cli, drop, fold
 
 
 def test_runs_that_start_together_share_the_files_out(drop, folder):
-    from shardmill.pipeline.stages import complete
+    from shardmill.pipeline.local import complete
 
     first = deliver(project := drop(), a=1).planned(DAYS[0])
     assert f"run of partition {DAYS[0]}" in deliver(project, b=2).run(DAYS[1]).warnings[0]

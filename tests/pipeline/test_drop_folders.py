@@ -13,7 +13,7 @@ import pytest
 
 import shardmill
 from shardmill.errors import CheckError, DamagedError, RemovalError, SpecError
-from shardmill.pipeline.stages import complete
+from shardmill.pipeline.local import complete
 from tests.support.places import Repo
 from tests.support.projects import ids, write
 

@@ -25,8 +25,8 @@ def a_rerun_forgets_what_is_archived(monkeypatch):
 
 def a_commit_takes_any_input(monkeypatch):
     monkeypatch.setattr(guards.InputsHeldOnce, "check", lambda *_: None)
-    monkeypatch.setattr("shardmill.pipeline.spec_job.inputs_of_live_plans", lambda *_, **__: {})
-    monkeypatch.setattr("shardmill.pipeline.run._check_inputs_are_free", lambda *_: None)
+    monkeypatch.setattr("shardmill.pipeline.spec_plan.inputs_of_live_plans", lambda *_, **__: {})
+    monkeypatch.setattr("shardmill.pipeline.planning._check_inputs_are_free", lambda *_: None)
 
 
 def nobody_hears_of_a_correction(monkeypatch):

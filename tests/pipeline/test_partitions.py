@@ -6,7 +6,7 @@ import pytest
 
 import shardmill
 from shardmill.errors import GeneratorError, SpecError
-from shardmill.pipeline.stages import complete
+from shardmill.pipeline.local import complete
 from shardmill.spec import load_spec
 from shardmill.spec.loading import load_folder
 from shardmill.spec.schedules import due_partitions

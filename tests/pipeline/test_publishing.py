@@ -6,7 +6,7 @@ import yaml
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.pipeline.stages import complete
+from shardmill.pipeline.local import complete
 from tests.support.places import load_dataset, parquet_bytes
 from tests.support.projects import ids
 

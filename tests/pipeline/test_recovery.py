@@ -15,7 +15,7 @@ import shardmill
 from shardmill import ShardmillError
 from shardmill.errors import StoreError, TransientError
 from shardmill.names import short_hash
-from shardmill.pipeline.run import Pace
+from shardmill.runtime.progress import Pace
 from tests.support.faults import READS, Outage
 from tests.support.places import S3Bucket
 from tests.support.projects import GENERATOR, ids

@@ -8,7 +8,7 @@ import pytest
 import shardmill
 from shardmill import ShardmillError
 from shardmill.metadata.records import name_of_bytes
-from shardmill.pipeline.stages import complete
+from shardmill.pipeline.local import complete
 from tests.support.damage import HEAD, filled, paths_in
 from tests.support.faults import before_first_write
 from tests.support.places import parquet_bytes

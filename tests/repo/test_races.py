@@ -8,9 +8,9 @@ import pytest
 import shardmill
 from shardmill import ShardmillError
 from shardmill.pipeline.publish import publish
-from shardmill.pipeline.run import begin_shared, resume
-from shardmill.pipeline.streaming import build
-from shardmill.pipeline.verify_run import verify_stored
+from shardmill.pipeline.run import resume
+from shardmill.pipeline.verify_run import verify
+from shardmill.pipeline.work import work
 from shardmill.runtime.threads import parallel_map
 from shardmill.sources.source import Worker
 from tests.support.projects import ids, opened
@@ -21,18 +21,17 @@ DAY = "2026-01-05"
 class Tasks:
     """A run as Airflow drives it: every step starts afresh from the stored plan."""
 
-    def __init__(self, project, run_id, **options):
-        job = project.job(DAY, **options)
-        plan, ticket = begin_shared(job, Worker(project.folder), owner=run_id)
-        self.ranges = plan.ranges()
+    def __init__(self, project, run_id, max_tasks=1, **options):
+        planned = project.planned(DAY, run_id, **options)
+        self.ranges, ticket = planned.plan.ranges(max_tasks), planned.ticket
         self.worker = lambda: resume(ticket, Worker(project.folder))
 
     def build(self):
-        parallel_map(lambda chunks: build(self.worker(), chunks), self.ranges)
+        parallel_map(lambda chunks: work(self.worker(), chunks), self.ranges)
         return self
 
     def publish(self):
-        return publish(run := self.worker(), verify_stored(run))
+        return publish(run := self.worker(), verify(run))
 
 
 def problems(*places):

@@ -69,8 +69,8 @@ def nothing_guards_removals(monkeypatch):
 
 def a_night_trusts_its_plan(monkeypatch):
     monkeypatch.setattr(guards.InputsHeldOnce, "check", lambda *_: None)
-    monkeypatch.setattr("shardmill.pipeline.spec_job.inputs_of_live_plans", lambda *_: {})
-    monkeypatch.setattr("shardmill.pipeline.run._check_inputs_are_free", lambda *_: None)
+    monkeypatch.setattr("shardmill.pipeline.spec_plan.inputs_of_live_plans", lambda *_: {})
+    monkeypatch.setattr("shardmill.pipeline.planning._check_inputs_are_free", lambda *_: None)
 
 
 def only_a_delete_obeys_its_rule(monkeypatch):

@@ -13,9 +13,9 @@ import shardmill
 from shardmill import ShardmillError
 from shardmill.pipeline import staged
 from shardmill.pipeline.publish import publish
-from shardmill.pipeline.run import begin_shared, resume
-from shardmill.pipeline.streaming import build
-from shardmill.pipeline.verify_run import verify_stored
+from shardmill.pipeline.run import resume
+from shardmill.pipeline.verify_run import verify
+from shardmill.pipeline.work import work
 from shardmill.runtime.threads import parallel_map
 from shardmill.sources.source import Worker
 from tests.support.projects import Project, ids, opened, restart_python, write
@@ -239,15 +239,15 @@ def test_unpublished_chunks_are_not_reused_after_an_edit_to_a_module_that_is_imp
     assert ids(folder) == [20, 21] and project.calls() == [1]
 
 
-def run_in_stages(project, work):
-    _, ticket = begin_shared(project.job("p"), Worker(project.folder), owner="run")
+def run_in_stages(project, stages):
+    ticket = project.planned("p", "run").ticket
     run = resume(ticket, Worker(project.folder))
     for stage in (staged.generate_chunks, staged.encode_chunks):
         restart_python()
-        stage(resume(ticket, Worker(project.folder)), run.plan.chunks, work)
-    staged.upload_chunks(run, run.plan.chunks, work, "to0")
-    publish(run, verify_stored(run))
-    staged.clean_up(run, work)
+        stage(resume(ticket, Worker(project.folder)), run.plan.chunks, stages)
+    staged.upload_chunks(run, run.plan.chunks, stages, "to0")
+    publish(run, verify(run))
+    staged.clean_up(run, stages)
 
 
 @pytest.mark.parametrize("mode", ["processes", "staged"])
@@ -269,25 +269,25 @@ def worker_with_copy(project, tmp_path, value):
 
 def test_a_worker_with_another_copy_of_a_helper_is_refused(project, folder, tmp_path):
     deploy(project.folder / "helper.py", 10)
-    _, ticket = begin_shared(spec(project, folder, top="import helper").job("p"), Worker(project.folder), "run")
+    ticket = spec(project, folder, top="import helper").planned("p", "run").ticket
     with pytest.raises(ShardmillError, match="is not here what it was when the run was planned"):
-        build(resume(ticket, worker_with_copy(project, tmp_path, 20)), [0])
+        work(resume(ticket, worker_with_copy(project, tmp_path, 20)), [0])
 
 
 def test_a_worker_may_import_more_than_the_planner(project, folder, tmp_path):
     deploy(project.folder / "helper.py", 10)
     spec(project, folder, top="if HERE.name == 'worker': import helper")
-    _, ticket = begin_shared(project.job("p"), Worker(project.folder), "run")
-    build(run := resume(ticket, worker_with_copy(project, tmp_path, 10)), [0, 1])
-    publish(run, verify_stored(run))
+    ticket = project.planned("p", "run").ticket
+    work(run := resume(ticket, worker_with_copy(project, tmp_path, 10)), [0, 1])
+    publish(run, verify(run))
     assert ids(folder) == [10, 11] and not project.run("p").changed
 
 
 def test_chunks_from_two_versions_of_a_late_import_are_not_published_together(project, folder, tmp_path):
     deploy(project.folder / "helper.py", 10)
-    _, ticket = begin_shared(spec(project, folder, body="import helper").job("p"), Worker(project.folder), "run")
-    build(run := resume(ticket, Worker(project.folder)), [0])
-    build(resume(ticket, worker_with_copy(project, tmp_path, 20)), [1])
+    ticket = spec(project, folder, body="import helper").planned("p", "run").ticket
+    work(run := resume(ticket, Worker(project.folder)), [0])
+    work(resume(ticket, worker_with_copy(project, tmp_path, 20)), [1])
     with pytest.raises(ShardmillError, match=r"chunks 0 and 1 were made with different versions of helper\.py"):
-        verify_stored(run)
+        verify(run)
     assert project.run("p").reused_chunks == 1 and ids(folder) == [10, 11]

@@ -13,7 +13,7 @@ import pytest
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.pipeline.stages import complete
+from shardmill.pipeline.local import complete
 from tests.support.projects import Project, ids, opened, write
 
 CODE = """

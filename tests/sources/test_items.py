@@ -108,7 +108,7 @@ def test_a_folder_gives_its_files_in_natural_order_without_hidden_ones(project, 
 
 
 def test_a_file_that_changes_after_the_plan_is_not_read(project, folder):
-    from shardmill.pipeline.stages import complete
+    from shardmill.pipeline.local import complete
 
     run = project.items(folder).files(a=1).upstream().planned("p")
     project.files(a=22)

@@ -4,27 +4,30 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from shardmill.pipeline.publish import publish
-from shardmill.pipeline.run import begin_shared, resume
-from shardmill.pipeline.streaming import build
-from shardmill.pipeline.verify_run import verify_stored
+from shardmill.pipeline.run import resume
+from shardmill.pipeline.verify_run import verify
+from shardmill.pipeline.work import work
+from shardmill.repo.staging import Turn
 from shardmill.sources.source import Worker
 
 
 def run_as_tasks(project, partition, tasks):
     """Do what the streaming DAG does, with no retry of any task."""
     worker = Worker(project.folder)
-    plan, ticket = begin_shared(project.job(partition, max_tasks=tasks), worker, owner=partition)
+    planned = project.planned(partition, owner=partition)
+    ticket, ranges = planned.ticket, planned.plan.ranges(tasks)
     start = threading.Barrier(tasks)
 
-    def task(chunks):
+    def task(number, chunks):
         run = resume(ticket, worker)
+        run.turn = Turn(number, tasks)
         start.wait()
-        build(run, chunks)
+        work(run, chunks)
 
     with ThreadPoolExecutor(tasks) as pool:
-        list(pool.map(task, plan.ranges()))
-    verify_stored(resume(ticket, worker))
+        list(pool.map(task, range(tasks), ranges))
+    verify(resume(ticket, worker))
     run = resume(ticket, worker)
-    outcome = publish(run, verify_stored(run))
+    outcome = publish(run, verify(run))
     resume(ticket, worker).retire()
     return outcome

@@ -188,7 +188,7 @@ def store_partitions(folder, tables, names=None):
     settings = push_settings(folder.location, "train", True, {"effort": "fast"})
     summaries = {}
     for name, columns in zip(names[1:], tables[1:], strict=True):
-        (encoded,) = encode_shards([("train", pa.table(columns))], settings, name, 0, folder.root)
+        (encoded,) = encode_shards([pa.table(columns)], settings, "train", name, folder.root)
         folder.put(encoded.shard.path, encoded.file.read_bytes())
         encoded.file.unlink()
         manifest = Manifest(partition=name, splits={"train": encoded.part})

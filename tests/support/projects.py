@@ -12,16 +12,15 @@ import yaml
 import shardmill
 from shardmill.cli import main
 from shardmill.locations import Location
-from shardmill.pipeline.run import begin, claim
-from shardmill.pipeline.spec_job import spec_job
+from shardmill.pipeline.local import plan_file
 from shardmill.repo import destination_at
-from shardmill.sources.source import Worker
+from shardmill.runtime.progress import log_progress
 from shardmill.sources.user_code import _loaded
-from shardmill.spec import load_spec
+from shardmill.storage.connections import default_credentials
 
 ROOT = Path(__file__).resolve().parents[2]
 
-# Its rows come from upstream.json, which a test can correct without touching the code, and it logs each call.
+# Its rows come from .upstream.json, which a test can correct without touching the code, and it logs each call.
 GUIDES = [ROOT / "CHANGELOG.md", ROOT / "docs" / "tutorial.md", *sorted((ROOT / "docs" / "guides").glob("*.md"))]
 
 
@@ -31,7 +30,7 @@ import json, os, pathlib, signal, time
 HERE = pathlib.Path(__file__).parent
 
 def generate(chunk):
-    upstream = json.loads((HERE / "upstream.json").read_text())
+    upstream = json.loads((HERE / ".upstream.json").read_text())
     with open(HERE / "calls", "a") as calls:
         print(chunk.index, file=calls)
     rows = upstream["rows"][chunk.partition][chunk.index]
@@ -53,7 +52,7 @@ def generate(chunk):
     with open(HERE / "calls", "a") as calls:
         print(chunk.index, file=calls)
     yield {"id": [int(item.read_bytes()) for item in chunk.items], "item": chunk.items}
-    failing = json.loads((HERE / "upstream.json").read_text()).get("fail_at_item")
+    failing = json.loads((HERE / ".upstream.json").read_text()).get("fail_at_item")
     if failing in [pathlib.Path(item).stem for item in chunk.items]:
         raise RuntimeError("the upstream service is down")
 """
@@ -93,7 +92,7 @@ class Project:
             {partition: [c if isinstance(c, dict) else list(c) for c in chunks]} if partition else {}
         )
         self._upstream = {"rows": rows, **switches}
-        (self.folder / "upstream.json").write_text(json.dumps(self._upstream))
+        (self.folder / ".upstream.json").write_text(json.dumps(self._upstream))
         return self
 
     def run(self, partition, *chunks, **options):
@@ -101,13 +100,9 @@ class Project:
             self.upstream(partition, *chunks)
         return shardmill.run(self.path, partition, **options)
 
-    def job(self, partition, **options):
-        return spec_job(load_spec(self.path), partition, Worker(self.folder), **options)
-
-    def planned(self, partition):
-        """A run that has been planned, and has made nothing yet."""
-        job, worker = self.job(partition), Worker(self.folder)
-        return begin(job, claim(job.settings, worker.connect), worker)
+    def planned(self, partition, owner=None, **options):
+        """A run that has been planned, and has made nothing yet. With an owner, others can resume it."""
+        return plan_file(self.path, partition, default_credentials, log_progress, owner, **options)
 
     def calls(self):
         """The chunks generated since this was last asked."""

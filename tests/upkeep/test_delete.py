@@ -105,7 +105,7 @@ def test_a_push_of_the_same_files_changes_nothing_and_new_ones_lose_such_rows(fo
 
 
 def test_a_run_that_was_planned_before_the_delete_obeys_it(project, place):
-    from shardmill.pipeline.stages import complete
+    from shardmill.pipeline.local import complete
 
     replica = place.another()
     project.spec(place, replica).run(DAY, rows(range(5)))

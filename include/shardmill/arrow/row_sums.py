@@ -1,7 +1,7 @@
 """The row sum: a hash of each whole row, summed over the rows, without Python work per row.
 
 The sum stays the same however rows are cut, ordered or split, and changes if a value moves to another row. Comparing
-the sum of what a source gave with that of the decoded shards checks everything in between. The sum is not stored, and
+the sum of what a source gave with that of the decoded shards checks everything in between. The sum
 guards against faults, not against an attacker.
 
 A row's hash is made from streams of bytes: the values of each leaf, and the lengths and the nulls of each level. Each

@@ -98,10 +98,12 @@ def _printable(text: str) -> str:
 
 
 def outcome_text(outcome: "Outcome") -> str:
+    from shardmill.runtime.timings import timings_text
     from shardmill.runtime.units import counted
 
     reused = [f"Reused {counted(outcome.reused_chunks, 'finished chunk')}."] if outcome.reused_chunks else []
-    return "\n".join([str(outcome), *reused, *(f"  {location}" for location in outcome.destinations.values())])
+    locations = [f"  {location}" for location in outcome.destinations.values()]
+    return "\n".join([str(outcome), *reused, timings_text(outcome.timings), *locations])
 
 
 def rows_text(rows: Sequence[Mapping[str, Any]], labels: Mapping[str, list[str]]) -> str:

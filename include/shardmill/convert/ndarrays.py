@@ -15,6 +15,7 @@ from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
 
 _ARROW_UNITS = ("s", "ms", "us", "ns")
+_MOST_PINNED = 1 << 30  # bytes of one tensor: PyTorch keeps pinned memory for the next, and the system cannot swap it
 
 
 def is_bfloat16(value: Any, depth: int = 0) -> bool:
@@ -24,19 +25,46 @@ def is_bfloat16(value: Any, depth: int = 0) -> bool:
     return "bfloat16" in str(getattr(value, "dtype", ""))
 
 
-def as_numpy(name: str, value: Any) -> NDArray[Any]:
-    """Return any library's array as numpy's, with bfloat16 widened to float32."""
+def is_plain_bfloat16(value: Any) -> bool:
+    """Whether this is a bfloat16 array without a mask, whose bits therefore say all."""
+    return bool(getattr(value, "ndim", 0)) and is_bfloat16(value) and not isinstance(value, np.ma.MaskedArray)
+
+
+def is_on_gpu(value: Any) -> bool:
+    """Whether `as_numpy` gives a copy that nobody else holds."""
+    torch = if_imported("torch")
+    return bool(torch and isinstance(value, torch.Tensor) and value.is_cuda)
+
+
+def as_numpy(name: str, value: Any, widen: bool = True) -> NDArray[Any]:
+    """Return any library's array as numpy's. bfloat16 is widened to float32, or else given as its bits, in uint16."""
     torch = if_imported("torch")
     try:
         if torch and isinstance(value, torch.Tensor):
-            value = value.detach().cpu()
-            return np.asarray(value.float() if value.dtype == torch.bfloat16 else value)
+            value = value.detach()
+            if value.is_cuda and value.nbytes <= _MOST_PINNED:
+                value = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=True).copy_(value)
+            value = value.cpu()
+            if value.dtype == torch.bfloat16:
+                value = value.float() if widen else value.view(torch.uint16)
+            return np.asarray(value)
         array: NDArray[Any] = value if isinstance(value, np.ma.MaskedArray) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise DataError(
             f"column {quoted(name)} cannot be read as an array: {error}. Convert it to a dense array of a numpy dtype."
         ) from None
-    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+    if array.dtype.name != "bfloat16":
+        return array
+    return array.astype(np.float32) if widen else array.view(np.uint16)
+
+
+def widen_bfloat16(bits: pa.Array) -> pa.Array:
+    """Return float32 for a column of what `as_numpy` gave without widening."""
+    if pa.types.is_fixed_size_list(bits.type):
+        return pa.FixedSizeListArray.from_arrays(widen_bfloat16(bits.flatten()), bits.type.list_size)
+    floats = pa.allocate_buffer(4 * len(bits))
+    np.left_shift(np.asarray(bits), 16, out=np.frombuffer(floats, np.uint32), dtype=np.uint32)
+    return pa.Array.from_buffers(pa.float32(), len(bits), [None, floats])
 
 
 def flat_array(values: NDArray[Any]) -> pa.Array:

@@ -1,7 +1,14 @@
-"""A stream of batches brought to one schema that only ever grows."""
+"""A stream of batches brought to one schema that only ever grows.
 
+That has three steps, so that a generator waits for the first alone. `take` makes a batch into Arrow's arrays. `cast`
+does what touches every value, on any thread. `join` does what depends on the earlier rows, in their order.
+"""
+
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +32,7 @@ from shardmill.convert.hf_datasets import (
 from shardmill.convert.labels import check_same_labels, label_names, number_labels
 from shardmill.convert.media import EmbeddedFiles, MediaColumn, has_media
 from shardmill.convert.media_paths import MediaPaths
+from shardmill.convert.ndarrays import as_numpy, is_on_gpu, is_plain_bfloat16, widen_bfloat16
 from shardmill.convert.pictures import with_pictures_encoded
 from shardmill.convert.zones import in_stored_zones
 from shardmill.errors import DataError, RowError
@@ -35,6 +43,7 @@ from shardmill.parquet.decoding import count_leaves
 from shardmill.runtime.allocation import reuse_freed_memory
 from shardmill.spec import Column
 
+_COPY_BYTES = 40_000_000  # at a time, since each stage of a run holds one such copy
 _MEDIA = ("image", "audio")
 _UNDECLARED = Column()
 
@@ -42,6 +51,29 @@ _UNDECLARED = Column()
 def without_rounding(columns: Mapping[str, Column]) -> dict[str, Column]:
     """An input keeps its name however it is rounded, or pushing it again with other settings would double it."""
     return {name: column.model_copy(update={"keep_bits": None}) for name, column in columns.items()}
+
+
+@dataclass(frozen=True)
+class TakenColumn:
+    source: pa.Field  # as it was given
+    values: pa.Array
+    is_bits: bool = False  # of bfloat16, yet to be widened
+    picture: Feature | None = None  # if it held PIL images
+    loss: Loss | None = None
+    fits_float32: bool | None = None  # None if that says nothing
+
+
+@dataclass(frozen=True)
+class Taken:
+    """Some rows of a batch, which the source is free to change from now on."""
+
+    columns: list[TakenColumn]
+    saved: SavedFeatures
+    paths: MediaPaths
+    may_name_files: bool  # which only `join` reads, so the source must leave them until then
+    where: str
+    first_row: int
+    nbytes: int
 
 
 class Normalizer:
@@ -57,7 +89,7 @@ class Normalizer:
         self.dataset_schema = dataset_schema
         self.url_columns: set[str] = set()  # that name media by URL
         self.embedded_files = EmbeddedFiles()
-        self.mark: Callable[[pa.Table], pa.Table] = lambda table: table  # adds the features that a source knows of
+        self.mark: Callable[[pa.Table], pa.Table] | None = None  # adds the features that a source knows of
         self._fits_float32: dict[str, bool] = {}
         # Labels come as names or as numbers, so they are read as whatever they are.
         self._columns_to_read = {
@@ -69,22 +101,41 @@ class Normalizer:
         """The undeclared float64 columns that would so far have lost nothing as float32."""
         return tuple(name for name, fits in self._fits_float32.items() if fits)
 
-    def normalize(
-        self, batches: Iterable[Any], where: str, paths: MediaPaths, copy: bool, first_row: int = 0
-    ) -> Iterator[pa.Table]:
+    def normalize(self, batches: Iterable[Any], where: str, paths: MediaPaths) -> Iterator[pa.Table]:
+        """Take all three steps on this thread."""
+        for taken in self.take(batches, where, paths, copy=False):
+            yield from self.join(self.cast(taken))
+
+    def take(self, batches: Iterable[Any], where: str, paths: MediaPaths, copy: bool) -> Iterator[Taken]:
         """`copy` is for a source that may refill its arrays while earlier rows are still being encoded."""
-        rows = first_row
+        rows = 0
         for batch in batches:
             try:
-                for table_slice, pictures in self._slices(batch):
-                    table, media = self._convert(table_slice, pictures, paths, copy)
-                    for part in _embed_media(table, media):
-                        yield self._conform(part)
-                        rows += len(part)
-                    self.url_columns |= {column.name for column in media.values() if column.has_urls}
+                for part in batches_in(batch):
+                    for schema, columns in self._slices(part, copy):
+                        may_name_files = self._may_name_files(schema, columns)
+                        size = sum(column.values.nbytes for column in columns)
+                        yield Taken(columns, SavedFeatures(schema), paths, may_name_files, where, rows, size)
+                        rows += len(columns[0].values) if columns else 0
             except DataError as error:
-                row = rows + error.row if isinstance(error, RowError) else rows
-                raise DataError(f"{where}, row {row}: {error}") from None
+                raise _located(error, where, rows) from None
+
+    def cast(self, taken: Taken) -> Taken:
+        try:
+            return replace(taken, columns=list(map(partial(self._cast, taken.saved), taken.columns)))
+        except DataError as error:
+            raise _located(error, taken.where, taken.first_row) from None
+
+    def join(self, taken: Taken) -> Iterator[pa.Table]:
+        rows = taken.first_row
+        try:
+            table, media = self._with_features(taken)
+            for part in _embed_media(table, media):
+                yield self._conform(part)
+                rows += len(part)
+        except DataError as error:
+            raise _located(error, taken.where, rows) from None
+        self.url_columns |= {column.name for column in media.values() if column.has_urls}
 
     def finish(self, where: str) -> None:
         if self.schema is not None and (absent := self.columns.keys() - set(self.schema.names)):
@@ -93,60 +144,82 @@ class Normalizer:
                 f"{', '.join(map(quoted, self.schema.names))}."
             )
 
-    def _slices(self, batch: Any) -> Iterator[tuple[pa.Table, Mapping[str, Feature]]]:
-        """Yield a batch as tables, each with the features of the columns that held PIL images."""
-        for part in batches_in(batch):
-            _check_width(_width(part))
-            encoded, pictures = with_pictures_encoded(part, self.columns)
-            for table_slice in tables_of(encoded, self._columns_to_read):
-                yield table_slice, pictures
+    def _slices(self, batch: Any, copy: bool) -> Iterator[tuple[pa.Schema, list[TakenColumn]]]:
+        """Yield slices of a batch, each as the schema that it came with and its columns in their canonical types."""
+        _check_width(_width(batch))
+        batch, pictures = with_pictures_encoded(batch, self.columns)
+        given = batch.items() if isinstance(batch, Mapping) else ()
+        copied = {name for name, column in given if is_on_gpu(column)}
+        bits = {name for name, column in given if is_plain_bfloat16(column) and not self.mark}
+        if bits:
+            batch = {name: as_numpy(name, one, widen=False) if name in bits else one for name, one in batch.items()}
+        for table in tables_of(batch, self._columns_to_read):
+            _check_width(count_leaves(table.schema))
+            _check_names(table.column_names)
+            table = self.mark(table) if self.mark else table
+            exact = with_exact_types(table)
+            step = math.ceil(len(exact) / math.ceil(max(1, exact.nbytes) / _COPY_BYTES)) if copy else len(exact)
+            for start in range(0, len(exact), step or 1):
+                columns = []
+                for source, column in zip(exact.schema, exact.slice(start, step).columns, strict=True):
+                    values = canonical_column(source, column, copy and source.name not in copied)
+                    columns.append(TakenColumn(source, values, source.name in bits, pictures.get(source.name)))
+                yield table.schema, columns
 
-    def _convert(
-        self, table: pa.Table, pictures: Mapping[str, Feature], paths: MediaPaths, copy: bool
-    ) -> tuple[pa.Table, dict[int, MediaColumn]]:
+    def _may_name_files(self, schema: pa.Schema, columns: list[TakenColumn]) -> bool:
+        is_declared = any(column.dtype in _MEDIA for column in self.columns.values())
+        return is_declared or bool(schema.metadata) or any(one.source.metadata or one.picture for one in columns)
+
+    def _cast(self, saved: SavedFeatures, column: TakenColumn) -> TakenColumn:
+        source, values = column.source, column.values
+        name, declared = source.name, self.columns.get(source.name, _UNDECLARED)
+        if column.is_bits:
+            values = widen_bfloat16(values)
+            source = pa.field(name, values.type, metadata={schemas.DTYPE: schemas.BFLOAT16})
+        values = cast_to_shape(name, values, self._columns_to_read.get(name, _UNDECLARED))
+        if self._label_names(source, saved) or declared.dtype in _MEDIA or column.picture:
+            return TakenColumn(source, values, picture=column.picture)
+        values, loss = cast_to_dtype(name, values, declared)
+        is_in_question = not declared.dtype and self._fits_float32.get(name, True) and values.null_count < len(values)
+        return TakenColumn(source, values, loss=loss, fits_float32=fits_float32(values) if is_in_question else None)
+
+    def _with_features(self, taken: Taken) -> tuple[pa.Table, dict[int, MediaColumn]]:
         """Return the table as it is declared, and by position the columns whose files are yet to be embedded."""
-        _check_width(count_leaves(table.schema))
-        _check_names(table.column_names)
-        table = self.mark(table)
-        saved = SavedFeatures(table.schema)
-        table = with_exact_types(table)
-        fields, arrays, media = [], [], {}
-        for position, (source, column) in enumerate(zip(table.schema, table.columns, strict=True)):
-            name = source.name
+        fields, arrays, media, saved = [], [], {}, taken.saved
+        for position, column in enumerate(taken.columns):
+            source, array, name = column.source, column.values, column.source.name
             declared = self.columns.get(name, _UNDECLARED)
-            array = cast_to_shape(
-                name, canonical_column(source, column, copy), self._columns_to_read.get(name, _UNDECLARED)
-            )
             feature: Feature | None
-            if declared.names:
-                array, feature = number_labels(name, array, declared.names, saved.label_names(source))
+            if names := self._label_names(source, saved):
+                array, feature = number_labels(name, array, names, saved.label_names(source))
             elif declared.dtype in _MEDIA:
                 feature = for_every_item({"dtype": declared.dtype}, array.type)
-            elif not saved.label_names(source) and (names := self._names_in_dataset(name)):
-                array, feature = number_labels(name, array, names, {})
-            elif name in pictures:
-                feature = reduce_feature(pictures[name], array.type)
+            elif column.picture:
+                feature = reduce_feature(column.picture, array.type)
             else:
                 known = known_feature(name, self.dataset_schema, self.schema)
                 check_same_labels(name, saved.label_names(source), known)
-                array = in_stored_zones(self._cast(name, array, declared), self._earlier_type(name))
+                array = in_stored_zones(array, self._earlier_type(name))
                 feature = None if declared.dtype else self._own_feature(source, array.type, saved)
                 check_whole_seconds(name, array, feature or known)
+            if column.loss:
+                self.losses[name] = column.loss | self.losses.get(name)
+            if column.fits_float32 is not None:
+                self._fits_float32[name] = column.fits_float32 and self._fits_float32.get(name, True)
             if feature and has_media(feature):
-                is_declared = bool(declared.dtype) or name in pictures
-                media[position] = MediaColumn(name, feature, is_declared, paths, self.embedded_files)
+                is_declared = bool(declared.dtype or column.picture)
+                media[position] = MediaColumn(name, feature, is_declared, taken.paths, self.embedded_files)
             field = with_feature(pa.field(name, array.type), feature) if feature else pa.field(name, array.type)
             fields.append(field if declared.dtype else schemas.with_dtype_of(source, field))
             arrays.append(array)
         return pa.Table.from_arrays(arrays, schema=pa.schema(fields)), media
 
-    def _cast(self, name: str, array: pa.Array, declared: Column) -> pa.Array:
-        array, loss = cast_to_dtype(name, array, declared)
-        if loss:
-            self.losses[name] = loss | self.losses.get(name)
-        if not declared.dtype and self._fits_float32.get(name, True) and array.null_count < len(array):
-            self._fits_float32[name] = fits_float32(array)
-        return array
+    def _label_names(self, source: pa.Field, saved: SavedFeatures) -> Sequence[str]:
+        """Return the classes by which a column is to be numbered: those that are declared, or else the dataset's."""
+        declared = self.columns.get(source.name, _UNDECLARED)
+        if declared.names or declared.dtype in _MEDIA or saved.label_names(source):
+            return declared.names or ()
+        return self._names_in_dataset(source.name)
 
     def _names_in_dataset(self, name: str) -> list[str]:
         """Return the classes of a column that is a label in the dataset, or a list of labels."""
@@ -174,6 +247,10 @@ class Normalizer:
             _check_width(count_leaves(schema))
         self.schema = schema
         return table if table.schema.equals(schema, check_metadata=True) else schemas.conform(table, schema)
+
+
+def _located(error: DataError, where: str, first_row: int) -> DataError:
+    return DataError(f"{where}, row {first_row + (error.row if isinstance(error, RowError) else 0)}: {error}")
 
 
 def _embed_media(table: pa.Table, media: Mapping[int, MediaColumn]) -> Iterator[pa.Table]:

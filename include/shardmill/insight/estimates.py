@@ -15,8 +15,8 @@ from shardmill.arrow.values import as_array
 from shardmill.convert.casts import fits_float32
 from shardmill.metadata.manifest import ColumnStats, merged_columns
 from shardmill.parquet.decoding import leaves_of
+from shardmill.parquet.writing.cutting import GROUP_BYTES
 from shardmill.parquet.writing.groups import encode_group
-from shardmill.parquet.writing.shards import GROUP_BYTES
 from shardmill.reader.data_files import DataFile
 from shardmill.reader.fetch import Fetcher
 from shardmill.runtime.cores import cores

@@ -232,6 +232,7 @@ class Dependencies(Record):
     """What a chunk depends on besides its recipe, which only making it has shown."""
 
     modules: dict[str, Name] = {}  # by its local name, a digest of the source of each local module that ran
+    read: dict[str, Name] = {}  # and of each other file that its process had read; not kept once it is published
     embedded: Embedded | None = None
 
     @property
@@ -250,6 +251,7 @@ class Receipt(_WithSplits):
     depends_on: Dependencies | None = None  # format 2 does not say
     skipped: str = ""  # the keys of those of its inputs that were left out
     without_rows: str = ""  # and of the files that had no rows
+    row_sum: Name | None = None  # by which a twin is known, if it has rows and no inputs
 
     @property
     def dependencies(self) -> Dependencies:
@@ -388,5 +390,7 @@ def receipts_in(manifest: Manifest) -> list[Receipt]:
 
 
 def _with(receipt: Receipt, splits: dict[str, Part], modules: dict[str, str]) -> Receipt:
-    depends_on = receipt.depends_on and receipt.depends_on.model_copy(update={"modules": dict(sorted(modules.items()))})
+    depends_on = receipt.depends_on and receipt.depends_on.model_copy(
+        update={"modules": dict(sorted(modules.items())), "read": {}}
+    )
     return receipt.model_copy(update={"splits": splits, "depends_on": depends_on})

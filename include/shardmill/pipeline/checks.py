@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from datetime import datetime
 
 from shardmill.arrow import schemas
@@ -12,7 +12,7 @@ from shardmill.metadata.manifest import Manifest, Receipt, merged_columns
 from shardmill.metadata.outliers import OutlierFinder
 from shardmill.names import MAX_SHARDS
 from shardmill.parquet.decoding import count_leaves
-from shardmill.pipeline.plan import Job, Plan
+from shardmill.pipeline.plan import Plan
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import counted, human_size
 from shardmill.sources.generator import GeneratorSource
@@ -88,37 +88,78 @@ def _check_ratio(plan: Plan, manifest: Manifest) -> None:
         )
 
 
-def commit_size_warning(job: Job, receipts: Collection[Receipt]) -> str | None:
+def check_same_code(plan: Plan, receipts: Iterable[Receipt]) -> None:
+    """Refuse chunks that differ in a file which the plan does not know, since it is imported or read only later."""
+    first: dict[str, tuple[str, int]] = {}
+    for receipt in receipts if "code" in plan.basis else ():
+        for name, digest in (receipt.dependencies.modules | receipt.dependencies.read).items():
+            known, chunk = first.setdefault(name, (digest, receipt.chunk))
+            if digest != known:
+                raise CheckError(
+                    f"chunks {chunk} and {receipt.chunk} were made with different versions of {name}: it was edited "
+                    "during the run, or workers have different copies of it. Nothing was published.",
+                    "A new run keeps the chunks that were made with the file as it is now. --keep-finished keeps all.",
+                )
+
+
+class Twins:
+    """Refuses two chunks with the very same rows, as when a generator draws them from a seed of its own."""
+
+    def __init__(self, plan: Plan, receipts: Iterable[Receipt]) -> None:
+        self._plan = plan
+        self._chunks: dict[str, int] = {}  # by row sum
+        for receipt in receipts:
+            self.check(receipt)
+
+    def check(self, receipt: Receipt) -> None:
+        twin = self._chunks.setdefault(receipt.row_sum, receipt.chunk) if receipt.row_sum else receipt.chunk
+        if twin != receipt.chunk and not self._plan.keeps_twins:
+            raise CheckError(
+                f"chunks {min(twin, receipt.chunk)} and {max(twin, receipt.chunk)} of partition {self._plan.partition} "
+                "have the very same rows, which would be doubled. Nothing was published.",
+                "Draw each chunk's rows from `chunk.seed` or `chunk.index`. If the rows are meant to repeat, set "
+                "`source.keep_twins: true`; the finished chunks are kept.",
+            )
+
+
+def warn_of_size(plan: Plan, first: Receipt) -> None:
+    """Speak up after the first of several chunks if the partition looks too large, unless the plan has done so."""
+    warning = commit_size_warning(plan, [first])
+    if warning and len(plan.source.chunks) > 1 and not commit_size_warning(plan, []):
+        log.warning("%s", warning)
+
+
+def commit_size_warning(plan: Plan, receipts: Collection[Receipt]) -> str | None:
     """Judge the whole partition by these of its chunks. With none, each split of each chunk counts as one shard."""
-    limits = (destination.location.scheme.shards_a_commit for destination in job.settings.destinations.values())
+    limits = (destination.location.scheme.shards_a_commit for destination in plan.settings.destinations.values())
     limit = min(filter(None, limits), default=None)
     if limit is None:
         return None
-    chunks = job.source.chunks
-    least = len(chunks) * len(job.settings.splits)
-    known_weight = sum(max(1, job.weight(receipt.chunk)) for receipt in receipts)
-    whole_weight = sum(max(1, job.weight(chunk)) for chunk in chunks)
+    chunks = plan.source.chunks
+    least = len(chunks) * len(plan.settings.splits)
+    known_weight = sum(max(1, plan.weight(receipt.chunk)) for receipt in receipts)
+    whole_weight = sum(max(1, plan.weight(chunk)) for chunk in chunks)
     made = sum(len(receipt.shards) for receipt in receipts)
     shards = round(made * whole_weight / known_weight) if receipts else least
     if shards <= limit:
         return None
     return (
-        f"Partition {job.partition} comes to about {shards:,} shards, which are published in one commit. The Hub gives "
-        f"a commit 60 seconds, and may not manage more than {limit}. {_size_advice(job, receipts, least, limit)}"
+        f"Partition {plan.partition} comes to about {shards:,} shards, which are published in one commit. The Hub "
+        f"gives a commit 60 seconds, and may not manage more than {limit}. {_size_advice(plan, receipts, least, limit)}"
     )
 
 
-def _size_advice(job: Job, receipts: Collection[Receipt], least: int, limit: int) -> str:
-    is_generated = isinstance(job.source, GeneratorSource)
+def _size_advice(plan: Plan, receipts: Collection[Receipt], least: int, limit: int) -> str:
+    is_generated = isinstance(plan.source, GeneratorSource)
     if least <= limit:
         largest = max(
             sum(shard.size for shard in part.shards) for receipt in receipts for part in receipt.splits.values()
         )
         size = largest / (limit // least)
     elif not is_generated:  # files are grouped into chunks by `shard_size`
-        size = job.settings.shard_size * least / limit
+        size = plan.settings.shard_size * least / limit
     else:
-        most = max(1, limit // len(job.settings.splits))
+        most = max(1, limit // len(plan.settings.splits))
         return f"No shard spans two chunks, so use at most {most} larger ones, or more partitions."
     return f"`shard_size: {_rounded_up(_MARGIN * size)}` would do, or more partitions."
 
@@ -127,12 +168,14 @@ def _rounded_up(size: float) -> str:
     return f"{math.ceil(size / 1e6)}MB" if size >= 1e7 else f"{math.ceil(size / 1e3)}kB"
 
 
-def spelling_warnings(job: Job, primary: Snapshot) -> list[str]:
+def spelling_warnings(plan: Plan, primary: Snapshot) -> list[str]:
     """Speak up if a scheduled spec's new partition is a date that its own runs would spell otherwise."""
-    is_odd = readings(job.partition) and not period_of(job.partition) and job.partition not in primary.head.partitions
-    if not (is_odd and job.scheduled_by):
+    is_odd = (
+        readings(plan.partition) and not period_of(plan.partition) and plan.partition not in primary.head.partitions
+    )
+    if not (is_odd and plan.scheduled_by):
         return []
     return [
-        f"Partition {job.partition} looks like a mistyped date. This spec's own runs name theirs like "
-        f"{name_of(_EXAMPLE, job.scheduled_by)}."
+        f"Partition {plan.partition} looks like a mistyped date. This spec's own runs name theirs like "
+        f"{name_of(_EXAMPLE, plan.scheduled_by)}."
     ]

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -30,8 +31,8 @@ from shardmill.metadata.ledger import (
     values_key,
 )
 from shardmill.names import APPENDED, short_hash
-from shardmill.pipeline.generate import ColumnDescriptions, chunk_content, describe_columns
 from shardmill.pipeline.pushed_inputs import PushedInput
+from shardmill.pipeline.tally import ColumnDescriptions, chunk_content, describe_columns
 from shardmill.repo.ledgers import Ledger, Ledgers
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, Progress
@@ -102,10 +103,8 @@ class GivenBatches(Given):
         fingerprint = Fingerprint(
             self._settings.columns, self._settings.allow_new_columns, _dataset_schema(primary, partition)
         )
-        for batch in self._batches:
-            fingerprint.add(batch)
+        source = fingerprint.source(self._batches)
         digest = fingerprint.digest.name()
-        source = MemorySource(batches=self._batches, digest=digest, rows=fingerprint.digest.rows)
         if not source.rows:
             return Fingerprinted(source)
         same = self._keys_of(digest, describe_columns(fingerprint.normalizer.schema))
@@ -171,11 +170,10 @@ class GivenMedia(Given):
     ) -> Fingerprinted:
         source = self._source.model_copy(update={"spool": Spool(spool_size(self._settings.shard_size))})
         normalizer = Normalizer(without_rounding(self._settings.columns), False, _dataset_schema(primary, partition))
-        read = source.open("", Worker())
         digests: dict[str, Digest] = defaultdict(Digest)
         files, ids = source.file_of_each_row(), []
-        for chunk in source.chunks:
-            for own_split, table in read(chunk, normalizer, Report()):
+        with source.open("", Worker()) as read:
+            for own_split, table in chain.from_iterable(read(chunk, normalizer, Report()) for chunk in source.chunks):
                 digests[own_split or self._default_split].update(table)
                 ids += _media_ids(table)
                 progress(Progress(f"Reading file {len(ids)} of {len(files)}.", len(ids), len(files)))

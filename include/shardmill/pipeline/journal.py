@@ -60,7 +60,7 @@ def _reason(checks: Checks | None) -> bytes:
 
 def record_failure(staging: Staging, plan: Plan, error: ShardmillError) -> None:
     """Note that an attempt has ended in an error, so that `status` does not take it for one that is under way."""
-    if plan.spec and not plan.is_trial and not isinstance(error, NotFoundError):
+    if not isinstance(error, NotFoundError):
         with suppress(StoreError, TransientError):  # the user must hear of the first error, not of this one
             staging.write_note(Note(plan.attempt, "failed", int(time.time())), public_cause(error).encode())
             staging.flush()
@@ -200,9 +200,7 @@ class Journal:
         One whose shards have a fault is given only if there is no better, so that `verify` can name what is wrong.
         """
         sound, faulty = self._sorted_receipts(plan, chunks)
-        receipts = faulty | sound
-        plan.check_same_code(receipts.values())
-        return receipts
+        return faulty | sound
 
     def sound_receipts(self, plan: Plan, chunks: Sequence[int]) -> dict[int, Receipt]:
         """Return the best receipt of each chunk that need not be made again."""

@@ -1,18 +1,22 @@
-"""Running a spec on this machine."""
+"""The three steps one after another, on this machine."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError, SpecError
 from shardmill.inputs.waiting import missing_marker
-from shardmill.locations import PathOrUrl
+from shardmill.locations import Connect, PathOrUrl
 from shardmill.pipeline.failures import remember_failure
-from shardmill.pipeline.publish import Outcome
-from shardmill.pipeline.run import Run, begin, claim, planning_again
-from shardmill.pipeline.spec_job import spec_job
-from shardmill.pipeline.stages import complete
+from shardmill.pipeline.planning import plan_run
+from shardmill.pipeline.publish import Outcome, publish
+from shardmill.pipeline.pushed_inputs import PushedInputs
+from shardmill.pipeline.run import Run
+from shardmill.pipeline.spec_plan import spec_plan
+from shardmill.pipeline.verify_run import verify
+from shardmill.pipeline.work import work
 from shardmill.runtime.progress import Listener, log_progress
 from shardmill.sources.source import Worker
 from shardmill.spec import Spec, load_spec
@@ -50,40 +54,48 @@ def run(
         own_credentials: Write with the environment's credentials, although a destination names a `connection`.
         progress: Called with each step, from any thread. By default the steps are logged.
     """
-    if limit is not None and limit < 1:
+    check_processes(processes)
+    asked = {"params": params, "force": force, "replace": replace, "keep_finished": keep_finished, "limit": limit}
+    connect = connect_for(own_credentials)
+    planned = plan_file(Path(spec), partition, connect, progress, None, only_own_inputs=only_own_inputs, **asked)
+    return complete(planned, processes)
+
+
+def plan_file(
+    file: Path, partition: str | None, connect: Connect, progress: Listener, owner: str | None, **asked: Any
+) -> Run:
+    """Plan one partition of a spec. `asked` has the options of `spec_plan`."""
+    if (limit := asked.get("limit")) is not None and limit < 1:
         raise SpecError(f"`limit` is a number of chunks, at least 1, found {limit!r}.")
-    if not 1 <= processes <= _MAX_PROCESSES:
-        raise SpecError(f"`processes` is a number from 1 to {_MAX_PROCESSES}, found {processes!r}.")
-    file = Path(spec)
-    loaded = load_spec(file)
-    worker = Worker(file.resolve().parent)
-    partition = loaded.partition(partition, datetime.now(UTC))
-    connect = default_credentials if own_credentials else credentials_for_writing
-
-    def plan() -> Run:
-        job = spec_job(
-            loaded,
-            partition,
-            worker,
-            connect=connect,
-            replace=replace,
-            params=params,
-            force=force,
-            keep_finished=keep_finished,
-            only_own_inputs=only_own_inputs,
-            limit=limit,
-            spec_file=str(file.absolute()),
-        )
-        return begin(job, claim(job.settings, connect), worker, progress)
-
+    spec, worker = load_spec(file), Worker(file.resolve().parent)
+    partition = spec.partition(partition, datetime.now(UTC))
+    draft = partial(spec_plan, spec, partition, worker, connect=connect, spec_file=str(file.absolute()), **asked)
     try:
         if limit is None:
-            _check_marker(loaded, partition, worker)
-        return complete(planning_again(plan), processes)
+            _check_marker(spec, partition, worker)
+        return plan_run(draft, worker, connect, progress, owner)
     except ShardmillError as error:
         if limit is None:
-            remember_failure(loaded.primary.location, partition, error)
+            remember_failure(spec.primary.location, partition, error)
         raise
+
+
+def complete(run: Run, processes: int = 1, pushed: PushedInputs | None = None) -> Outcome:
+    """Take the second step and the third."""
+    with run.noting_failure():
+        receipts = work(run, run.plan.chunks, processes)
+        outcome = publish(run, verify(run, receipts), pushed=pushed)
+    run.retire()
+    return outcome
+
+
+def check_processes(processes: int) -> None:
+    if not 1 <= processes <= _MAX_PROCESSES:
+        raise SpecError(f"`processes` is a number from 1 to {_MAX_PROCESSES}, found {processes!r}.")
+
+
+def connect_for(own_credentials: bool) -> Connect:
+    return default_credentials if own_credentials else credentials_for_writing
 
 
 def _check_marker(spec: Spec, partition: str, worker: Worker) -> None:

@@ -1,7 +1,7 @@
 """The plan: the work of one run, frozen so that every worker and every retry does the same."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Annotated, Self
 
@@ -9,7 +9,6 @@ import pyarrow as pa
 from pydantic import Field
 
 from shardmill.arrow import schemas
-from shardmill.errors import CheckError
 from shardmill.metadata import paths
 from shardmill.metadata.card import About
 from shardmill.metadata.deletions import Deletion
@@ -24,7 +23,6 @@ from shardmill.sources.media_folders import MediaSource
 from shardmill.sources.memory import MemorySource
 from shardmill.sources.upstream_shards import DatasetSource
 from shardmill.spec import Settings
-from shardmill.spec.keys import Checks
 from shardmill.spec.periods import PeriodUnit
 
 CODE_KEYS = {"code", "version"}  # the part of a basis that a user can vouch for
@@ -41,8 +39,8 @@ _SHAPE_SHARDS = {
 }
 
 
-class Job(Record):
-    """What a user has asked for: these rows, stored so, in this partition."""
+class Plan(Record):
+    """These rows, stored so, in this partition. It is drafted from what a user asks for, and completed by `begin`."""
 
     partition: str
     settings: Settings
@@ -64,10 +62,24 @@ class Job(Record):
     incremental: bool = False  # keep the published chunks whose recipes are unchanged
     keep_finished: bool = False  # the user vouches that other code has made the same rows
     limit: int | None = None  # makes it a trial of this many chunks
-    max_tasks: int = 1
-    known_schema: str | None = (
-        None  # the types that its chunks share with each other and the dataset, once it is planned
-    )
+    keeps_twins: bool = False  # two chunks that have no inputs may have the very same rows
+
+    # What was found at the destinations when this attempt began:
+    attempt: str = ""
+    run: str = ""
+    bases: dict[str, dict[str, str]] = {}  # by location: the partition's contents by split
+    base_state: str = ""  # the id of the partition's state at the primary
+    dataset_schemas: dict[str, str] = {}  # by location: the schema of the other partitions, if they hold rows
+    known_schema: str | None = None  # the types that its chunks share with each other and the dataset
+    columns_like_the_folders: tuple[str, ...] = ()  # that the dataset has already, and so may keep
+    retired: tuple[str, ...] = ()  # attempts whose receipts are not to be reused
+    deletions: dict[str, Deletion] = {}  # the rules of all the destinations
+    warnings: tuple[str, ...] = ()
+    kept: tuple[Receipt, ...] = ()  # published chunks, and those that the user has vouched for
+    confirmed: tuple[str, ...] = ()  # the names of receipts' dependencies that were found to be unchanged
+
+    def having(self, **fields: object) -> Self:
+        return self.model_copy(update=fields)
 
     @property
     def is_trial(self) -> bool:
@@ -130,55 +142,25 @@ class Job(Record):
             shared = {key: digest for key, digest in self.basis.items() if key not in CODE_KEYS}
         return paths.run(self.partition, short_hash(self.partition, shared))
 
-
-class Plan(Job):
-    """A job, with what was found at its destinations when one attempt at it began."""
-
-    attempt: str
-    run: str
-    bases: dict[str, dict[str, str]]  # by location: the partition's contents by split
-    base_state: str  # the id of the partition's state at the primary
-    dataset_schemas: dict[str, str]  # by location: the schema of the other partitions, if they hold rows
-    columns_like_the_folders: tuple[str, ...]  # that the dataset has already, and so may keep
-    retired: tuple[str, ...]  # attempts whose receipts are not to be reused
-    deletions: dict[str, Deletion] = {}  # the rules of all the destinations
-    warnings: tuple[str, ...] = ()
-    kept: tuple[Receipt, ...] = ()  # published chunks, and those that the user has vouched for
-    confirmed: tuple[str, ...] = ()  # the names of receipts' dependencies that were found to be unchanged
-
     def accepts(self, receipt: Receipt) -> bool:
         """Whether another attempt's chunk may stand in for one of this attempt that has the same recipe."""
         dependencies = receipt.dependencies
         is_unchanged = dependencies == Dependencies(modules=self.modules) or dependencies.name in self.confirmed
         return is_unchanged and receipt.left_out.keys() <= self.deletions.keys() and self.has_known_types(receipt)
 
-    def check_same_code(self, receipts: Iterable[Receipt]) -> None:
-        """Refuse chunks that differ in a module which the plan does not know, since it is imported only later."""
-        if "code" not in self.basis:
-            return
-        first: dict[str, tuple[str, int]] = {}
-        for receipt in receipts:
-            for name, digest in receipt.dependencies.modules.items():
-                known, chunk = first.setdefault(name, (digest, receipt.chunk))
-                if digest != known:
-                    raise CheckError(
-                        f"chunks {chunk} and {receipt.chunk} were made with different versions of {name}: it was "
-                        "edited during the run, or workers have different copies of it. Nothing was published. "
-                        "A new run keeps the chunks that were made with the file as it is now."
-                    )
-
-    def ranges(self) -> list[Sequence[int]]:
-        """Divide the chunks among tasks, so that each has as many to make."""
+    def ranges(self, most: int) -> list[Sequence[int]]:
+        """Divide the chunks into at most so many ranges, so that each has as many to make."""
         chunks = self.chunks
         kept = {receipt.chunk for receipt in self.kept}
         to_make = [position for position, chunk in enumerate(chunks) if chunk not in kept]
-        tasks = min(self.max_tasks, len(to_make))
+        tasks = min(most, len(to_make))
         cuts = [to_make[len(to_make) * task // tasks] for task in range(1, tasks)]
         return [chunks[start:stop] for start, stop in pairwise([0, *cuts, len(chunks)])]
 
-    def with_checks(self, checks: Checks) -> Self:
-        """Return the plan with other checks. They are the one setting on which no chunk depends."""
-        return self.model_copy(update={"settings": self.settings.model_copy(update={"checks": checks})})
+    def share(self, task: int, tasks: int) -> list[int]:
+        """Return the chunks of one of so many tasks. Another number of tasks deals anew, which spreads what is left."""
+        kept = {receipt.chunk for receipt in self.kept}
+        return sorted(sorted(self.chunks, key=lambda chunk: (chunk in kept, short_hash(chunk, tasks)))[task::tasks])
 
     def dump(self) -> bytes:
         """Defaults are written too: they include the `kind` by which a source is known again."""

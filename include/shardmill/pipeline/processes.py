@@ -1,7 +1,7 @@
 """Sharing a run's chunks among processes on this machine. The run itself uploads, so there is still one writer.
 
-The run sends each process a `_Setup`, and then the number of each chunk. The process answers with progress and log
-records, with each shard, after which it waits until the run has taken that, and at last with a receipt or an error.
+The run sends each process a `_Setup`. The process then runs the engine, with the run as its sink. It asks for each
+chunk, and sends progress, log records, shards and receipts. At last it sends its timings, or an error.
 """
 
 import logging
@@ -11,9 +11,9 @@ import subprocess
 import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import wait
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from logging.handlers import QueueHandler
@@ -26,15 +26,14 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.errors import GeneratorError, ShardmillError, disk_errors
-from shardmill.metadata.manifest import Receipt
-from shardmill.parquet.writing.shards import Encoded
-from shardmill.pipeline.generate import Generation
+from shardmill.metadata.manifest import Receipt, Shard
+from shardmill.pipeline.engine import ShardSink, make_chunks
 from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.run import Run
-from shardmill.pipeline.write import encode
 from shardmill.runtime.cores import VARIABLE, cores
 from shardmill.runtime.progress import Progress
 from shardmill.runtime.threads import ThreadPool
+from shardmill.runtime.timings import Timings, acting_stage
 from shardmill.runtime.units import list_some
 from shardmill.sources.local_modules import program_path
 from shardmill.sources.source import Worker
@@ -46,8 +45,8 @@ _DEATHS_IN_A_ROW = 3  # after which a worker is not started again, since its dev
 _EXIT_SECONDS = 30  # that a process gets to clean up after its last chunk
 
 
-class ProcessDiedError(Exception):
-    """The process has ended in the middle of a chunk. The message says how."""
+class _DiedError(Exception):
+    """The process has ended before its work. The message says how."""
 
 
 @dataclass(frozen=True)
@@ -59,12 +58,10 @@ class _Setup:
     import_path: list[str]
 
 
-class ChunkProcess:
+class _Process:
     """A new interpreter. Unlike one from `multiprocessing`, it neither inherits locks nor runs the user's script."""
 
-    def __init__(self, run: Run, worker: Worker, shard_folder: Path, threads: int) -> None:
-        self._progress = run.progress
-        self._setup: _Setup | None = _Setup(run.plan, worker, shard_folder, threads, program_path())
+    def __init__(self) -> None:
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -73,26 +70,6 @@ class ChunkProcess:
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # so that Ctrl-C reaches only the run, which then ends it
             )
-
-    def make(self, chunk: int, deliver: Callable[[Encoded], object]) -> Receipt:
-        """Have one chunk made, and pass on each of its shards. Raises what making it raised."""
-        if self._setup:
-            self._send(self._setup)
-            self._setup = None
-        self._send(chunk)
-        while True:
-            match self._receive():
-                case Receipt() as receipt:
-                    return receipt
-                case ShardmillError() as error:
-                    raise error
-                case Encoded() as shard:
-                    deliver(shard)
-                    self._send("taken")
-                case Progress() as event:
-                    self._progress(event)
-                case logging.LogRecord() as record:
-                    logging.getLogger(record.name).handle(record)
 
     def close(self) -> None:
         """Let the process end by itself if it is idle, and wait for that."""
@@ -105,11 +82,11 @@ class ChunkProcess:
     def kill(self) -> None:
         self._process.kill()
 
-    def _send(self, message: object) -> None:
-        with suppress(ConnectionError):  # `_receive` finds out why
+    def send(self, message: object) -> None:
+        with suppress(ConnectionError):  # `receive` finds out why
             self._connection.send(message)
 
-    def _receive(self) -> Any:
+    def receive(self) -> Any:
         # A process that the generator has forked may keep the connection open, so its end is no sure sign.
         while not self._connection.poll(1):
             if self._process.poll() is not None:
@@ -119,40 +96,34 @@ class ChunkProcess:
         except (EOFError, OSError):
             raise self._death() from None
 
-    def _death(self) -> ProcessDiedError:
+    def _death(self) -> _DiedError:
         self.close()
         code = self._process.returncode
-        return ProcessDiedError(f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}")
+        return _DiedError(f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}")
 
 
 class Processes:
     """Each worker is a thread here that feeds one process, and starts another if that dies."""
 
-    def __init__(
-        self, run: Run, folder: Path, deliver: Callable[[int, Encoded], None], finish: Callable[[Receipt], None]
-    ) -> None:
-        """`deliver` gets each shard with its chunk, from any thread. `finish` gets each receipt, one at a time."""
+    def __init__(self, run: Run, folder: Path, sink: ShardSink) -> None:
+        """The sink gets shards from any thread, and receipts one at a time."""
         self._run = run
         self._folder = folder
-        self._deliver = deliver
-        self._finish = finish
+        self._sink = sink
         self._lock = threading.Lock()
         self._waiting: deque[int] = deque()
         self._deaths: Counter[int] = Counter()  # by chunk
         self._lost: list[int] = []
         self._last_death = ""
         self._is_stopping = False
-        self._processes: dict[int, ChunkProcess] = {}  # by worker
+        self._processes: dict[int, _Process] = {}  # by worker
 
     def make(self, chunks: Iterable[int], count: int) -> None:
         """Make the chunks in so many processes. After an error, those under way are finished, and no other is begun."""
         self._waiting.extend(chunks)
         count = min(count, len(self._waiting))
-        if not count:
-            return
-        threads = cores(count)
         with ThreadPool(count, "process") as pool:
-            workers = [pool.submit(self._work, number, threads) for number in range(count)]
+            workers = [pool.submit(self._work, number, count) for number in range(count)]
             try:
                 wait(workers)
             finally:  # on Ctrl-C; otherwise all have ended
@@ -165,49 +136,69 @@ class Processes:
                 f"({self._last_death}). If memory ran out, use fewer. The other chunks are kept for the next run."
             )
 
-    def _work(self, number: int, threads: int) -> None:
+    def _work(self, number: int, count: int) -> None:
+        acting_stage.set(f"process {number}")  # which reports itself what it has waited for
         deaths_in_a_row = 0
         try:
-            while deaths_in_a_row < _DEATHS_IN_A_ROW and (task := self._next_task(number, threads)):
-                chunk, process = task
+            while deaths_in_a_row < _DEATHS_IN_A_ROW and (process := self._start(number, count)):
+                taken: dict[int, bool] = {}  # by chunk, whether it is finished
                 try:
-                    receipt = process.make(chunk, partial(self._deliver, chunk))
-                except ProcessDiedError as death:
-                    deaths_in_a_row += 1
-                    self._note_death(number, chunk, death)
-                else:
-                    deaths_in_a_row = 0
-                    with self._lock:
-                        self._finish(receipt)
+                    self._run.timings.add(self._serve(process, taken), 1 / count)
+                except _DiedError as death:
+                    deaths_in_a_row = 1 if any(taken.values()) else deaths_in_a_row + 1
+                    self._note_death(number, [chunk for chunk, is_finished in taken.items() if not is_finished], death)
+                finally:
+                    process.close()
         except BaseException:
             self._is_stopping = True
             raise
-        finally:
-            if number in self._processes:
-                self._processes[number].close()
 
-    def _next_task(self, number: int, threads: int) -> tuple[int, ChunkProcess] | None:
+    def _start(self, number: int, count: int) -> _Process | None:
         with self._lock, disk_errors(self._folder):
             if self._is_stopping or not self._waiting:
                 return None
-            if number not in self._processes:
-                worker = replace(self._run.worker, number=number)
-                own_folder = Path(mkdtemp(dir=self._folder))  # a dead one's shards may still be on their way
-                self._processes[number] = ChunkProcess(self._run, worker, own_folder, threads)
-            return self._waiting.popleft(), self._processes[number]
+            own_folder = Path(mkdtemp(dir=self._folder))  # a dead one's shards may still be on their way
+            process = self._processes[number] = _Process()
+        worker = replace(self._run.worker, number=number)
+        process.send(_Setup(self._run.plan, worker, own_folder, cores(count), program_path()))
+        return process
 
-    def _note_death(self, number: int, chunk: int, death: ProcessDiedError) -> None:
+    def _serve(self, process: _Process, taken: dict[int, bool]) -> dict[str, float]:
+        """Answer a process until it has ended, and return its timings. Raises what it has raised."""
+        while True:
+            match process.receive():
+                case "next chunk":
+                    with self._lock:
+                        chunk = self._waiting.popleft() if self._waiting and not self._is_stopping else None
+                    if chunk is not None:
+                        taken[chunk] = False
+                    process.send(chunk)
+                case int(chunk), Shard() as shard, Path() as file:
+                    self._sink.send(chunk, shard, file)
+                    process.send("taken")
+                case Receipt() as receipt:
+                    taken[receipt.chunk] = True
+                    with self._lock:
+                        self._sink.finish(receipt)
+                case Progress() as event:
+                    self._run.progress(event)
+                case logging.LogRecord() as record:
+                    logging.getLogger(record.name).handle(record)
+                case ShardmillError() as error:
+                    raise error
+                case dict(timings):
+                    return timings
+
+    def _note_death(self, number: int, chunks: list[int], death: _DiedError) -> None:
+        """The latest chunk is taken for the cause. The others were only on their way out."""
         with self._lock:
-            del self._processes[number]
-            if self._is_stopping:
-                return
-            self._deaths[chunk] += 1
             self._last_death = str(death)
-            log.warning("The process of worker %d died in chunk %d (%s).", number, chunk, death)
-            if self._deaths[chunk] < _TRIES:
-                self._waiting.appendleft(chunk)
-            else:
-                self._lost.append(chunk)
+            if chunks and not self._is_stopping:
+                log.warning("The process of worker %d died in chunk %d (%s).", number, chunks[-1], death)
+                self._deaths[chunks[-1]] += 1
+                if self._deaths[chunks[-1]] == _TRIES:
+                    self._lost.append(chunks.pop())
+                self._waiting.extendleft(reversed(chunks))
 
     def _kill_all(self) -> None:
         with self._lock:
@@ -222,20 +213,29 @@ class _Channel:
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
         self.connection = Connection(descriptor)
-        self._sending = threading.Lock()
+        self.timings = Timings()
+        self._sending, self._asking = threading.Lock(), threading.Lock()
 
     def put_nowait(self, message: object) -> None:
         """Send a message. The name is the one that `QueueHandler` calls."""
         with self._sending:
             self.connection.send(message)
 
-    def deliver(self, shard: Encoded) -> None:
-        self.put_nowait(shard)
-        self.connection.recv()  # the wait is what bounds the local disk
+    def ask(self, message: object) -> Any:
+        with self._asking:
+            self.put_nowait(message)
+            return self.connection.recv()
+
+    def send(self, chunk: int, shard: Shard, file: Path) -> None:
+        with self.timings.waiting_for("upload"):  # the wait is what bounds the local disk
+            self.ask((chunk, shard, file))
+
+    def finish(self, receipt: Receipt) -> None:
+        self.put_nowait(receipt)
 
 
 def serve(descriptor: int) -> None:
-    """Make the chunks that are asked for, until the connection is closed."""
+    """Make chunks for as long as the run has any."""
     threading.Thread(target=_end_with_the_run, daemon=True).start()
     channel = _Channel(descriptor)
     setup: _Setup = channel.connection.recv()
@@ -245,15 +245,13 @@ def serve(descriptor: int) -> None:
     logger = logging.getLogger("shardmill")
     logger.addHandler(QueueHandler(channel))  # type: ignore[arg-type]  # it only ever calls `put_nowait`
     logger.propagate = False
-    run = Run(setup.plan, {}, setup.worker, channel.put_nowait)
+    run = Run(setup.plan, {}, setup.worker, channel.put_nowait, timings=channel.timings)
     with suppress(EOFError, ConnectionError):
-        while True:
-            chunk = channel.connection.recv()
-            try:
-                with closing(Generation(run, chunk)) as rows:
-                    channel.put_nowait(encode(run, chunk, rows, rows.tally, setup.shard_folder, channel.deliver))
-            except ShardmillError as error:
-                channel.put_nowait(error)
+        try:
+            make_chunks(run, iter(partial(channel.ask, "next chunk"), None), setup.shard_folder, channel)
+            channel.put_nowait(dict(run.timings.seconds))
+        except ShardmillError as error:
+            channel.put_nowait(error)
 
 
 def _end_with_the_run() -> None:

@@ -1,9 +1,9 @@
 """What a run or a push wants its partition to hold, at each destination."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 
 from shardmill.arrow import schemas
-from shardmill.errors import CheckError, DamagedError, SpecError
+from shardmill.errors import CheckError, DamagedError, ExpiredError, SpecError
 from shardmill.metadata.manifest import Manifest, Origin, Part
 from shardmill.pipeline.pushed_inputs import PushedInputs
 from shardmill.pipeline.run import Run
@@ -16,6 +16,22 @@ from shardmill.runtime.units import list_some
 from shardmill.sources.upstream_shards import DatasetSource
 
 
+def stored_already(run: Run, primary: Snapshot, contents: Mapping[str, str]) -> dict[str, Part]:
+    """Return those splits of the run's partition that hold these very rows, in sound shards."""
+    plan = run.plan
+    same = dict(primary.head.contents_of(plan.partition).items() & contents.items())
+    if not same or plan.force:
+        return {}
+    try:
+        stored = primary.manifest(plan.partition)
+    except (DamagedError, ExpiredError):
+        return {}
+    parts = {split: stored.splits[split] for split in sorted(same)}
+    # If a rule has been lifted, its rows come back.
+    whole = {split: part for split, part in parts.items() if part.left_out.keys() <= plan.deletions.keys()}
+    return {split: part for split, part in whole.items() if not run.primary_staging.faults(part.shards)}
+
+
 class Publication(Change):
     """Makes a run's partition exactly `made`, the manifest of its rows. The guards decide whether it may."""
 
@@ -25,7 +41,7 @@ class Publication(Change):
         made = verified.manifest
         self._plan = run.plan
         self._partition = run.plan.partition
-        self._staging = run.primary_staging
+        self._run = run
         self._splits = set(made.splits)  # those too whose rows have all been left out
         self._made = made.without_empty_splits()
         plan = run.plan
@@ -82,19 +98,14 @@ class Publication(Change):
     def _with_sound_shards(self, primary: Snapshot) -> Manifest:
         """Return what was made, but with the stored shards of each split that has the same rows, if they are sound."""
         made = self._made
-        same = dict(primary.head.contents_of(self._partition).items() & made.contents.items())
-        if not same or self._plan.force or made.chunks:  # receipts hold only with their own shards
+        sound = {} if made.chunks else stored_already(self._run, primary, made.contents)  # receipts name their shards
+        if not sound:
             return made
-        try:
-            stored = primary.manifest(self._partition)
-        except DamagedError:
-            return made
-        alike = [split for split in sorted(same) if stored.splits[split].left_out == made.splits[split].left_out]
-        sound = [split for split in alike if not self._staging.faults(stored.splits[split].shards)]
+        stored = primary.manifest(self._partition)
         has_lists = not primary.lost_ledger_parts(self._partition)
         splits = dict(made.splits)
-        for split in sound:
-            old, origin = stored.splits[split], made.splits[split].origin
+        for split, old in sound.items():
+            origin = made.splits[split].origin
             is_as_good = has_lists and self._is_as_good(old.origin)
             splits[split] = old if is_as_good else old.model_copy(update={"origin": origin, "inputs": ()})
         if splits == stored.splits and self._says_nothing_new(stored):
@@ -177,6 +188,3 @@ class PushPublication(Publication):
 
     def _is_ours(self, split: str) -> bool:
         return split in self._splits
-
-
-Publish = Callable[[Run, Verified], Publication]

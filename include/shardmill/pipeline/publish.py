@@ -1,4 +1,4 @@
-"""Publishing: a verified partition becomes one transaction."""
+"""The third step: a verified partition becomes one transaction."""
 
 import logging
 from collections.abc import Iterable
@@ -10,7 +10,8 @@ from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
 from shardmill.pipeline.journal import record_refusal
 from shardmill.pipeline.plan import Plan
-from shardmill.pipeline.publication import Publication, Publish
+from shardmill.pipeline.publication import Publication, PushPublication
+from shardmill.pipeline.pushed_inputs import PushedInputs
 from shardmill.pipeline.run import Run
 from shardmill.pipeline.verify_run import Verified
 from shardmill.repo.change import Committed, Replacement, replacements
@@ -40,6 +41,7 @@ class Outcome(Record):
     skipped: tuple[str, ...] = ()  # the inputs that were left out, under `max_skipped`
     warnings: tuple[str, ...] = ()
     replaced: tuple[Replacement, ...] = ()
+    timings: dict[str, float] = {}  # by stage, the seconds that the run waited for it
 
     def __str__(self) -> str:
         if self.snapshot is None:
@@ -56,20 +58,24 @@ class Outcome(Record):
         return "\n".join([summary, *left_out, *(skipped if self.skipped else []), *map(str, self.replaced)])
 
 
-def publish(
-    run: Run, verified: Verified, work: Path | None = None, reused_chunks: int = 0, publication: Publish = Publication
-) -> Outcome:
+def publish(run: Run, verified: Verified, work: Path | None = None, pushed: PushedInputs | None = None) -> Outcome:
     """Commit the partition at every destination, unless the run is a trial."""
     plan = run.plan
     if plan.is_trial:
-        return trial_outcome(run, verified)
+        left_out = sum(verified.manifest.left_out.values())
+        return _outcome(
+            run, [verified.manifest], warnings=verified.warnings, skipped=verified.skipped, left_out=left_out
+        )
     transaction = Transaction(
         run.destinations, run.stagings, plan.settings.transfers, work, run.progress, plan.settings.tokens
     )
     for receipt in verified.receipts:
         transaction.finder.vouch(receipt.shards, receipt.obeys)
     try:
-        committed = transaction.commit(publication(run, verified))
+        with run.timings.waiting_for("publish"):
+            committed = transaction.commit(
+                PushPublication(run, verified, pushed) if pushed else Publication(run, verified)
+            )
     except RemovalError:
         record_refusal(run.primary_staging, plan, by=None)
         raise
@@ -83,21 +89,11 @@ def publish(
         changed=bool(committed.primary.transitions),
         snapshot=committed.primary.snapshot,
         links={key: link for key, link in links.items() if link},
-        reused_chunks=reused_chunks,
+        reused_chunks=run.reused_chunks,
         skipped=verified.skipped,
         left_out=_left_out(verified.manifest, committed.primary.proposal.manifests.get(plan.partition)),
         warnings=(*verified.warnings, *committed.warnings, *warnings),
         replaced=tuple(replacements(committed.all, plan.spec_file)),
-    )
-
-
-def trial_outcome(run: Run, verified: Verified) -> Outcome:
-    return _outcome(
-        run,
-        [verified.manifest],
-        warnings=verified.warnings,
-        skipped=verified.skipped,
-        left_out=sum(verified.manifest.left_out.values()),
     )
 
 
@@ -129,6 +125,7 @@ def _outcome(run: Run, manifests: Iterable[Manifest], changed: bool = False, **d
         "raw_bytes": totals.raw,
         "stored_bytes": totals.stored,
         "ratio": totals.ratio,
+        "timings": {stage: round(seconds, 3) for stage, seconds in run.timings.seconds.items()},
         "destinations": {key: str(destination.location) for key, destination in run.destinations.items()},
     }
     return Outcome.model_validate(facts | details)

@@ -2,25 +2,24 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
-from shardmill.errors import DamagedError, ExpiredError
 from shardmill.locations import PathOrUrl, dataset_locations
 from shardmill.metadata.manifest import Manifest
 from shardmill.names import check_partition, check_split
 from shardmill.pipeline.fingerprints import given_rows
 from shardmill.pipeline.intake import Intake
-from shardmill.pipeline.plan import Job
-from shardmill.pipeline.publication import PushPublication
+from shardmill.pipeline.local import complete
+from shardmill.pipeline.plan import Plan
+from shardmill.pipeline.planning import begin, claim
+from shardmill.pipeline.publication import stored_already
 from shardmill.pipeline.publish import Outcome, publish
 from shardmill.pipeline.pushed_inputs import PushedInputs
-from shardmill.pipeline.run import Claim, Run, begin, claim
-from shardmill.pipeline.stages import complete
+from shardmill.pipeline.run import Run, open_destinations
 from shardmill.pipeline.verify_run import Verified
 from shardmill.repo.ledgers import Ledgers
-from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, log_progress
+from shardmill.runtime.timings import Timings
 from shardmill.sources.source import Worker
 from shardmill.spec import Settings, validate
 from shardmill.spec.keys import Compatibility, Effort
@@ -79,38 +78,42 @@ def push(
     settings = push_settings(to, "train" if split is None else split, private, storing)
     if partition is not None:
         check_partition(partition)
-    named = {"config": config, "media_root": media_root and os.fspath(media_root)}
-    reading = {**(read_options or {}), **{key: value for key, value in named.items() if value}}
+    given = {"config": config, "media_root": media_root and os.fspath(media_root)}
+    reading = {**(read_options or {}), **{key: value for key, value in given.items() if value}}
     rows = given_rows(data, reading, settings, split, partition)
-    worker = Worker()
-    claimed = claim(settings, worker.connect)
-    index = Ledgers()
-    fingerprinted = rows.fingerprint(claimed.primary, index, partition, progress)
-    job = Job(
-        partition=partition or fingerprinted.partition_name(),
-        settings=settings,
-        source=fingerprinted.source,
-        contents=fingerprinted.contents(settings),
-        intake=Intake(inputs=fingerprinted.ledger_parts(settings, force)),
-        may_be_empty=partition is None and fingerprinted.may_be_empty,
-        replace=replace,
-        force=force,
-    )
-    pushed = PushedInputs([] if force else fingerprinted.inputs, job.partition, partition is None, job.contents, index)
-    pushed.check_no_twins()
-    holders = {key: pushed.partitions_holding(snapshot) for key, snapshot in claimed.snapshots.items()}
+    timings, worker, index = Timings(), Worker(), Ledgers()
+    with timings.waiting_for("plan"):
+        destinations = open_destinations(settings, worker.connect)
+        snapshots = claim(destinations)
+        primary, *_ = snapshots.values()
+        with timings.waiting_for("reading"):
+            named = rows.fingerprint(primary, index, partition, progress)
+        plan = Plan(
+            partition=partition or named.partition_name(),
+            settings=settings,
+            source=named.source,
+            contents=named.contents(settings),
+            intake=Intake(inputs=named.ledger_parts(settings, force)),
+            may_be_empty=partition is None and named.may_be_empty,
+            replace=replace,
+            force=force,
+        )
+        pushed = PushedInputs([] if force else named.inputs, plan.partition, partition is None, plan.contents, index)
+        pushed.check_no_twins()
+        holders = {key: pushed.partitions_holding(snapshot) for key, snapshot in snapshots.items()}
+        at_primary, *_ = holders.values()
+        # Nothing is sent to a replica that holds these rows in partitions of its own.
+        needed = {key: destinations[key] for key, partitions in holders.items() if partitions in ([], at_primary)}
+        run = begin(Run(plan, needed, worker, progress, timings=timings), {key: snapshots[key] for key in needed})
+        stored = {} if at_primary else stored_already(run, primary, plan.contents)
 
-    run = begin(job, _without_needless_replicas(claimed, holders), worker, progress)
-    publication = partial(PushPublication, pushed=pushed)
-    is_held = next(iter(holders.values()))
-    stored = Manifest(partition=job.partition, splits={}) if is_held else _stored_already(run, claimed.primary)
-    if stored is None:
-        outcome = complete(run, publication=publication)
-    else:  # this finishes a publish that was cut short, and brings replicas level
-        outcome = publish(run, Verified(stored), publication=publication)
+    is_whole = stored and stored.keys() == plan.contents.keys() and not primary.lost_ledger_parts(plan.partition)
+    if at_primary or is_whole:  # this finishes a publish that was cut short, and brings replicas level
+        outcome = publish(run, Verified(Manifest(partition=plan.partition, splits=stored)), pushed=pushed)
         run.retire()
-    locations = {key: str(destination.location) for key, destination in claimed.destinations.items()}
-    return outcome.model_copy(update={"destinations": locations})
+    else:
+        outcome = complete(run, pushed=pushed)
+    return outcome.model_copy(update={"destinations": {key: str(one.location) for key, one in destinations.items()}})
 
 
 def push_settings(
@@ -119,25 +122,3 @@ def push_settings(
     locations = dataset_locations(to)
     destinations = {f"to{number}": {"url": str(url), "private": private} for number, url in enumerate(locations, 1)}
     return validate(Settings, {**given, "destinations": destinations, "splits": {check_split(split): 1.0}}, "push")
-
-
-def _without_needless_replicas(claimed: Claim, holders: Mapping[str, list[str]]) -> Claim:
-    """Leave out the replicas that hold these rows in partitions of their own, so that nothing is sent to them."""
-    at_primary = next(iter(holders.values()))
-    needed = [key for key, partitions in holders.items() if partitions in ([], at_primary)]
-    return Claim({key: claimed.destinations[key] for key in needed}, {key: claimed.snapshots[key] for key in needed})
-
-
-def _stored_already(run: Run, primary: Snapshot) -> Manifest | None:
-    """Return a manifest to publish without encoding anything, if the push's own partition holds these very rows."""
-    partition, contents = run.plan.partition, run.plan.contents
-    if run.plan.force or not contents or not contents.items() <= primary.head.contents_of(partition).items():
-        return None
-    try:
-        splits = primary.manifest(partition).splits
-    except (DamagedError, ExpiredError):
-        return None
-    stored = Manifest(partition=partition, splits={split: splits[split] for split in sorted(contents)})
-    if not stored.left_out.keys() <= run.plan.deletions.keys():  # a rule has been lifted, so its rows come back
-        return None
-    return None if run.primary_staging.faults(stored.shards) or primary.lost_ledger_parts(partition) else stored

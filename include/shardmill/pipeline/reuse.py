@@ -1,8 +1,7 @@
 """What a new attempt takes over from earlier ones and from the published partition, and why it leaves the rest."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
 
 from shardmill.compat.format2 import upgrade_receipts
@@ -13,7 +12,7 @@ from shardmill.metadata.manifest import Dependencies, Receipt, SpecRecipe, recei
 from shardmill.pipeline.absent_inputs import keep_chunks_of_absent
 from shardmill.pipeline.freshness import changes_between, in_words
 from shardmill.pipeline.journal import Journal
-from shardmill.pipeline.plan import CODE_KEYS, Job
+from shardmill.pipeline.plan import CODE_KEYS, Plan
 from shardmill.pipeline.shared_types import with_known_schema, with_shared_types
 from shardmill.repo.destination import Destination
 from shardmill.repo.snapshot import Snapshot
@@ -31,27 +30,14 @@ _HOW_TO_VOUCH = (
 )
 
 
-@dataclass(frozen=True)
-class Reuse:
-    """What the work that is there already means for a job."""
-
-    job: Job  # with its inputs grouped around the finished chunks, and its types settled
-    unusable: set[str]  # attempts whose receipts no longer count
-    confirmed: set[str] = field(default_factory=set)  # as in `Plan`
-    published: list[Receipt] = field(default_factory=list)  # chunks that are kept as they are
-    vouched: list[Receipt] = field(default_factory=list)  # made by other code, and now marked as made by this
-    warnings: list[str] = field(default_factory=list)
-
-
 class _Review:
-    """Compares receipts with what the job would make their chunks from now. Their own inputs are left to `regroup`."""
+    """Compares receipts with what the plan would make their chunks from now. Their own inputs are left to `regroup`."""
 
-    def __init__(self, job: Job, worker: Worker, deletions: Collection[str]) -> None:
-        self.job = job
-        self._deletions = deletions
-        self._basis = job.basis
+    def __init__(self, plan: Plan, worker: Worker) -> None:
+        self.plan = plan
+        self._basis = plan.basis
         self._worker = worker
-        self._has_same_media = cache(partial(are_unchanged, names=LocalNames(worker.folder, job.source.roots)))
+        self._has_same_media = cache(partial(are_unchanged, names=LocalNames(worker.folder, plan.source.roots)))
         self._modules_now = cache(self._look_up_modules)
 
     def changes(self, receipt: Receipt) -> list[str]:
@@ -65,12 +51,12 @@ class _Review:
         """Return why the receipt's chunk cannot be kept, if there is a reason."""
         changes = self.changes(receipt)
         is_only_code = set(changes) <= CODE_KEYS
-        if changes and not (is_only_code and self.job.keep_finished):
+        if changes and not (is_only_code and self.plan.keep_finished):
             reason = f"of a change to {in_words(changes)}"
             return f"{reason}. {_HOW_TO_VOUCH}" if is_only_code else reason
-        if any(rule not in self._deletions for rule in receipt.left_out):
+        if any(rule not in self.plan.deletions for rule in receipt.left_out):
             return "a rule that kept some of their rows out has been lifted"
-        if not self.job.has_known_types(receipt):
+        if not self.plan.has_known_types(receipt):
             return "other files need a wider type for one of their columns"
         embedded = receipt.dependencies.embedded
         if embedded and not self._has_same_media(embedded):
@@ -80,7 +66,7 @@ class _Review:
     def vouch(self, receipt: Receipt) -> Receipt:
         """Return the receipt as if the code that is there now had made its chunk."""
         dependencies = receipt.dependencies
-        modules = self._modules_now(tuple(dependencies.modules)) | self.job.modules
+        modules = self._modules_now(tuple(dependencies.modules)) | self.plan.modules
         update = {
             "made_from": receipt.made_from.model_copy(update={"basis": self._basis}),
             "depends_on": Dependencies(modules=modules, embedded=dependencies.embedded),
@@ -88,104 +74,97 @@ class _Review:
         return receipt.model_copy(update=update)
 
     def _look_up_modules(self, names: Sequence[str]) -> dict[str, str]:
-        source = self.job.source
+        source = self.plan.source
         if not isinstance(source, GeneratorSource):
             return {}
         return Code.of(source.reference, self._worker.folder).modules_now(names)
 
 
-def find_reuse(
-    job: Job, primary: Destination, snapshots: Sequence[Snapshot], journal: Journal, worker: Worker
-) -> Reuse:
-    """`snapshots` are those of all the destinations, the primary's first."""
-    unusable, why_unusable = _unusable_attempts(job, snapshots, journal)
-    deletions = {rule for snapshot in snapshots for rule in snapshot.head.deletions}
-    job = with_known_schema(job, snapshots[0].head.schema_without({job.partition}))
-    review = _Review(job, worker, deletions)
+def with_reuse(
+    plan: Plan, primary: Destination, snapshots: Sequence[Snapshot], journal: Journal, worker: Worker
+) -> tuple[Plan, list[Receipt]]:
+    """Return the plan with its inputs grouped around the finished chunks, and its types settled.
+
+    Also return the receipts that other code has made, and that are now marked as made by this.
+    """
+    unusable, why_unusable = _unusable_attempts(plan, snapshots, journal)
+    plan = with_known_schema(plan, snapshots[0].head.schema_without({plan.partition}))
+    review = _Review(plan, worker)
     unpublished = journal.receipts_of(journal.open_attempts - unusable)
     usable = [receipt for receipt in unpublished if not review.objection(receipt)]
     confirmed = {receipt.dependencies.name for receipt in usable if not review.changes(receipt)}
-    if job.spec is None or job.is_trial:  # the name of such a run stands for all of its inputs
-        return Reuse(with_shared_types(job, {}, worker), unusable, confirmed)
-    published, warnings = _published_receipts(job, snapshots[0])
-    published = upgrade_receipts(published, job.source, worker)
-    job = keep_chunks_of_absent(job, published, lambda receipt: not review.objection(receipt))
+    plan = plan.having(retired=tuple(sorted(journal.retired_attempts | unusable)), confirmed=tuple(sorted(confirmed)))
+    if plan.spec is None or plan.is_trial:  # the name of such a run stands for all of its inputs
+        return with_shared_types(plan, {}, worker), []
+    published, warnings = _published_receipts(plan, snapshots[0])
+    published = upgrade_receipts(published, plan.source, worker)
+    plan = keep_chunks_of_absent(plan, published, lambda receipt: not review.objection(receipt))
     # An input that was skipped is tried again.
     usable_published = [
         one
         for one in published
-        if job.pinned.get(one.chunk) == one.made_from.inputs or not (one.skipped or review.objection(one))
+        if plan.pinned.get(one.chunk) == one.made_from.inputs or not (one.skipped or review.objection(one))
     ]
 
     # Those that need no vouching come first.
     acceptable = sorted([*usable_published, *usable], key=lambda receipt: bool(review.changes(receipt)))
     # Without `incremental`, files are grouped as in a clean run, since splits may go by position.
-    if acceptable and (job.incremental or isinstance(job.source, GeneratorSource)):
+    if acceptable and (plan.incremental or isinstance(plan.source, GeneratorSource)):
         reserved = frozenset(receipt.chunk for receipt in usable_published)
-        job = job.model_copy(
-            update={
-                "source": job.source.regroup_around(
-                    Finished([one for one in acceptable if one.chunk not in job.pinned], reserved)
-                )
-            }
-        )
-    job = with_shared_types(job, _best_of_each_chunk(job, acceptable), worker)
+        finished = Finished([one for one in acceptable if one.chunk not in plan.pinned], reserved)
+        plan = plan.having(source=plan.source.regroup_around(finished))
+    plan = with_shared_types(plan, _best_of_each_chunk(plan, acceptable), worker)
     kept = _best_of_each_chunk(
-        job,
-        (one for one in acceptable if job.pinned.get(one.chunk) == one.made_from.inputs or job.has_known_types(one)),
+        plan,
+        (one for one in acceptable if plan.pinned.get(one.chunk) == one.made_from.inputs or plan.has_known_types(one)),
     )
-    review.job = job
+    review.plan = plan
 
-    if isinstance(job.source, MemorySource):  # a night without input has no use for any chunk
-        return Reuse(job, unusable, confirmed)
-    elsewhere = _receipts_of_other_plans(job, primary, snapshots[0], journal)
+    if isinstance(plan.source, MemorySource):  # a night without input has no use for any chunk
+        return plan, []
+    elsewhere = _receipts_of_other_plans(plan, primary, snapshots[0], journal)
     warnings += _warn_of_dropped("finished", {why_unusable: _not_among(kept, journal.receipts_of(unusable))})
     warnings += _warn_of_dropped("finished", _by_reason(review, _not_among(kept, [*unpublished, *elsewhere])))
     outdated = _by_reason(review, [one for one in _not_among(kept, published) if not one.skipped])
     outdated.pop(_INPUTS_CHANGED, None)  # which is what `incremental` is for
     warnings += _warn_of_dropped("published", outdated)
-    return Reuse(
-        job,
-        unusable,
-        confirmed,
-        published=[one for one in published if kept.get(one.chunk) is one and not review.changes(one)],
-        vouched=[review.vouch(receipt) for receipt in kept.values() if review.changes(receipt)],
-        warnings=warnings,
-    )
+    unchanged = [one for one in published if kept.get(one.chunk) is one and not review.changes(one)]
+    vouched = [review.vouch(receipt) for receipt in kept.values() if review.changes(receipt)]
+    return plan.having(kept=(*unchanged, *vouched), warnings=(*plan.warnings, *warnings)), vouched
 
 
-def _unusable_attempts(job: Job, snapshots: Sequence[Snapshot], journal: Journal) -> tuple[set[str], str]:
+def _unusable_attempts(plan: Plan, snapshots: Sequence[Snapshot], journal: Journal) -> tuple[set[str], str]:
     """Return the attempts whose receipts must not count whatever they were made from, and the reason."""
-    if job.force:
+    if plan.force:
         return journal.open_attempts, "the run is forced"
-    if not job.keep_finished and journal.was_refused(by=job.settings.checks):
+    if not plan.keep_finished and journal.was_refused(by=plan.settings.checks):
         return journal.open_attempts, "their rows failed these same checks"
-    if not job.keep_finished and not job.replace and journal.was_refused(by=None):
+    if not plan.keep_finished and not plan.replace and journal.was_refused(by=None):
         return journal.open_attempts, "their rows were refused as a replacement, and this run has no --replace"
-    if len({snapshot.head.manifest_of(job.partition) for snapshot in snapshots}) > 1:
+    if len({snapshot.head.manifest_of(plan.partition) for snapshot in snapshots}) > 1:
         return set(), ""  # a replica lags, and their shards are still needed to catch it up
-    state = snapshots[0].head.state_of(job.partition)
+    state = snapshots[0].head.state_of(plan.partition)
     return journal.stale_attempts(state.id), "the partition has changed since they were planned"
 
 
-def _published_receipts(job: Job, primary: Snapshot) -> tuple[list[Receipt], list[str]]:
+def _published_receipts(plan: Plan, primary: Snapshot) -> tuple[list[Receipt], list[str]]:
     """Return the receipts in the partition's manifest, or else a warning that says why it has none."""
-    if not job.incremental or job.force or job.partition not in primary.head.partitions:
+    if not plan.incremental or plan.force or plan.partition not in primary.head.partitions:
         return [], []
     try:
-        manifest = primary.manifest(job.partition)
+        manifest = primary.manifest(plan.partition)
     except (DamagedError, ExpiredError):
-        return [], [f"The manifest of partition {job.partition} is damaged, so every chunk is made again."]
+        return [], [f"The manifest of partition {plan.partition} is damaged, so every chunk is made again."]
     if not manifest.chunks and manifest.shards:
         is_pushed = any(part.origin and not part.origin.spec for part in manifest.splits.values())
         how = "holds the rows of a push" if is_pushed else "was published without `incremental`"
-        return [], [f"Partition {job.partition} {how}, so it is made in full once more."]
+        return [], [f"Partition {plan.partition} {how}, so it is made in full once more."]
     manifest.check_understood()
     return receipts_in(manifest), []
 
 
-def _best_of_each_chunk(job: Job, receipts: Iterable[Receipt]) -> dict[int, Receipt]:
-    inputs = {chunk: job.inputs(chunk) for chunk in job.chunks}
+def _best_of_each_chunk(plan: Plan, receipts: Iterable[Receipt]) -> dict[int, Receipt]:
+    inputs = {chunk: plan.inputs(chunk) for chunk in plan.chunks}
     best: dict[int, Receipt] = {}
     for receipt in receipts:
         if receipt.made_from.inputs == inputs.get(receipt.chunk):
@@ -193,13 +172,13 @@ def _best_of_each_chunk(job: Job, receipts: Iterable[Receipt]) -> dict[int, Rece
     return best
 
 
-def _receipts_of_other_plans(job: Job, primary: Destination, snapshot: Snapshot, own: Journal) -> list[Receipt]:
+def _receipts_of_other_plans(plan: Plan, primary: Destination, snapshot: Snapshot, own: Journal) -> list[Receipt]:
     """Return what unfinished runs of this partition have made with other params or settings."""
     receipts = []
     for run in primary.runs():
-        if paths.partition_of_run(run) == job.partition and run != own.run:
+        if paths.partition_of_run(run) == plan.partition and run != own.run:
             journal = Journal(primary.staging(run))
-            receipts += journal.receipts_of(journal.unfinished_spec_runs(snapshot.head.state_of(job.partition).id))
+            receipts += journal.receipts_of(journal.unfinished_spec_runs(snapshot.head.state_of(plan.partition).id))
     return receipts
 
 

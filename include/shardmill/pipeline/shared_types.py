@@ -7,33 +7,33 @@ import pyarrow as pa
 from shardmill.arrow import schemas
 from shardmill.arrow.nesting import child_fields
 from shardmill.metadata.manifest import Receipt
-from shardmill.pipeline.plan import Job
+from shardmill.pipeline.plan import Plan
 from shardmill.sources.files import FileSource
 from shardmill.sources.source import Worker
 
 _WIDEST = (pa.string(), pa.uint64())  # no further file can turn these into another type
 
 
-def with_known_schema(job: Job, schema: pa.Schema | None) -> Job:
-    return job.model_copy(update={"known_schema": None if schema is None else schemas.dump(schema)})
+def with_known_schema(plan: Plan, schema: pa.Schema | None) -> Plan:
+    return plan.model_copy(update={"known_schema": None if schema is None else schemas.dump(schema)})
 
 
-def with_shared_types(job: Job, kept: Mapping[int, Receipt], worker: Worker) -> Job:
-    """Add to the dataset's types, which the job knows, those of the chunks that it keeps and of its other files."""
-    dataset = [] if job.known_types is None else [job.known_types]
-    if len(job.chunks) < 2 or (dataset and not job.settings.allow_new_columns and _is_complete(dataset[0])):
-        return job
+def with_shared_types(plan: Plan, kept: Mapping[int, Receipt], worker: Worker) -> Plan:
+    """Add to the dataset's types, which the plan knows, those of the chunks that it keeps and of its other files."""
+    dataset = [] if plan.known_types is None else [plan.known_types]
+    if len(plan.chunks) < 2 or (dataset and not plan.settings.allow_new_columns and _is_complete(dataset[0])):
+        return plan
     found = [schemas.load(one) for one in dict.fromkeys(one for receipt in kept.values() for one in receipt.schemas)]
-    if isinstance(job.source, FileSource) and job.source.is_untyped and job.source.common_schema is None:
-        new_chunks = [chunk for chunk in job.chunks if chunk not in kept]
-        found = [_types_of_files(job, job.source, new_chunks, found, dataset, worker)]
+    if isinstance(plan.source, FileSource) and plan.source.is_untyped and plan.source.common_schema is None:
+        new_chunks = [chunk for chunk in plan.chunks if chunk not in kept]
+        found = [_types_of_files(plan, plan.source, new_chunks, found, dataset, worker)]
     if not (found and schemas.can_unify([*dataset, *found])):
-        return job  # the chunk that does not fit will say so
-    return with_known_schema(job, schemas.unify([*dataset, *found], "", grow=True))
+        return plan  # the chunk that does not fit will say so
+    return with_known_schema(plan, schemas.unify([*dataset, *found], "", grow=True))
 
 
 def _types_of_files(
-    job: Job,
+    plan: Plan,
     source: FileSource,
     new_chunks: Sequence[int],
     kept: Sequence[pa.Schema],
@@ -44,7 +44,7 @@ def _types_of_files(
 
     def infer(chunks: Sequence[int], *known: pa.Schema) -> pa.Schema:
         return source.infer(
-            chunks, job.settings.columns, _widened([*dataset, *known]), worker, job.intake.most_skipped > 0
+            chunks, plan.settings.columns, _widened([*dataset, *known]), worker, plan.intake.most_skipped > 0
         )
 
     try:
@@ -52,7 +52,7 @@ def _types_of_files(
         settled = pa.schema(field for field in earlier if field.type in _WIDEST)
         return _widened([earlier, infer(new_chunks, settled)])
     except (pa.ArrowTypeError, pa.ArrowInvalid):
-        return infer([chunk for chunk in job.chunks if chunk not in job.pinned])
+        return infer([chunk for chunk in plan.chunks if chunk not in plan.pinned])
 
 
 def _widened(some: Sequence[pa.Schema]) -> pa.Schema:

@@ -1,22 +1,26 @@
-"""Staged mode: the same stages as separate steps, which hand a chunk on through a work folder that all workers see."""
+"""Staged mode: the engine's halves and the uploads as separate tasks, with a shared work folder between them."""
 
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
 
 from shardmill.errors import SpecError, StoreError, disk_errors
-from shardmill.metadata.manifest import Receipt
+from shardmill.metadata.manifest import Receipt, Shard
 from shardmill.metadata.records import Record
-from shardmill.pipeline.generate import Generation, Tally
+from shardmill.pipeline.checks import warn_of_size
+from shardmill.pipeline.engine import Encoder, generate
 from shardmill.pipeline.journal import owner_of
 from shardmill.pipeline.run import Run
+from shardmill.pipeline.tally import Tally
 from shardmill.pipeline.upload import Uploader
-from shardmill.pipeline.write import encode
-from shardmill.runtime.progress import Progress
+from shardmill.runtime.progress import Pace, Progress
 from shardmill.runtime.scratch import scratch
+from shardmill.runtime.stages import Stages
 from shardmill.runtime.units import counted, human_size
 
 # A step's record is written last, so a folder without it is a fragment and is made again.
@@ -36,23 +40,51 @@ def _chunk_folder(run: Run, work: Path, index: int) -> Path:
 def generate_chunks(run: Run, chunks: Sequence[int], work: Path) -> None:
     finished = run.journal().sound_receipts(run.plan, chunks)
     reused = {index for index in chunks if index in finished or (_chunk_folder(run, work, index) / _TALLY).exists()}
-    pace = run.pace(chunks, reused)
-    for index in chunks:
-        folder = _chunk_folder(run, work, index)
-        if index in reused:
-            continue
-        with disk_errors(work), closing(Generation(run, index)) as rows:
-            _fresh(folder / _TABLES)
-            written = 0
-            for number, (split, table) in enumerate(rows):
-                written += table.nbytes
-                _check_room(run, work, index, written, table.nbytes)
-                with pa.ipc.new_stream(folder / _TABLES / f"{number:09d}", table.schema) as writer:
-                    for batch in table.to_batches():
-                        writer.write_batch(batch, custom_metadata={"split": split})
-            tally = rows.tally()
-            _save(folder / _TALLY, tally)
-        run.progress(pace.finished(index, tally.rows))
+    with Stages(run.timings) as stages:
+        if missing := [index for index in chunks if index not in reused]:
+            generate(run, missing, stages, _WorkFolder(run, work, run.pace(chunks, reused)))
+
+
+@dataclass
+class _WorkFolder:
+    """Stands in the engine for the next step, as the sink of rows or of shards."""
+
+    run: Run
+    work: Path
+    pace: Pace
+    tables: Counter[int] = field(default_factory=Counter)  # by chunk, so far
+    sizes: Counter[int] = field(default_factory=Counter)
+
+    def add(self, chunk: int, split: str, table: pa.Table) -> None:
+        with disk_errors(self.work):
+            file = self._tables(chunk) / f"{self.tables[chunk]:09d}"
+            self.tables[chunk] += 1
+            self.sizes[chunk] += table.nbytes
+            _check_room(self.run, self.work, chunk, self.sizes[chunk], table.nbytes)
+            with pa.ipc.new_stream(file, table.schema) as writer:
+                for batch in table.to_batches():
+                    writer.write_batch(batch, custom_metadata={"split": split})
+
+    def end(self, chunk: int, tally: Tally) -> None:
+        with disk_errors(self.work):
+            _save(self._tables(chunk).with_name(_TALLY), tally)
+        self.run.progress(self.pace.finished(chunk, tally.receipt.rows))
+
+    def send(self, chunk: int, shard: Shard, file: Path) -> None:
+        with disk_errors(self.work):
+            file.replace(_chunk_folder(self.run, self.work, chunk) / _SHARDS / shard.sha256)
+
+    def finish(self, receipt: Receipt) -> None:
+        folder = _chunk_folder(self.run, self.work, receipt.chunk)
+        with disk_errors(self.work):
+            _save(folder / _RECEIPT, receipt)
+        shutil.rmtree(folder / _TABLES, ignore_errors=True)
+        if receipt.chunk == self.run.plan.chunks[0]:
+            warn_of_size(self.run.plan, receipt)
+
+    def _tables(self, chunk: int) -> Path:
+        folder = _chunk_folder(self.run, self.work, chunk) / _TABLES
+        return folder if self.tables[chunk] else _fresh(folder)
 
 
 def _check_room(run: Run, work: Path, index: int, chunk_bytes: int, next_bytes: int) -> None:
@@ -75,48 +107,35 @@ def _check_room(run: Run, work: Path, index: int, chunk_bytes: int, next_bytes: 
 
 
 def encode_chunks(run: Run, chunks: Sequence[int], work: Path) -> None:
-    for index, folder in _local_chunks(run, chunks, work).items():
-        with disk_errors(work):
+    local = _local_chunks(run, chunks, work)
+    with scratch(work) as shards, Stages(run.timings) as stages, disk_errors(work), run.timings.waiting_for("reading"):
+        encoder = Encoder(run, stages, shards, _WorkFolder(run, work, run.pace(chunks, ())))
+        for index, folder in local.items():
             if not (folder / _RECEIPT).exists():
-                receipt = _encode_chunk(run, index, folder)
-                if index == chunks[0]:
-                    run.warn_of_size(receipt)
-            shutil.rmtree(folder / _TABLES, ignore_errors=True)
+                _fresh(folder / _SHARDS)
+                for file in sorted((folder / _TABLES).iterdir()):
+                    stages.raise_any_failure()
+                    with pa.OSFile(str(file)) as source:
+                        for batch, metadata in pa.ipc.open_stream(source).iter_batches_with_custom_metadata():
+                            encoder.add(index, metadata[b"split"].decode(), pa.table(batch))
+                encoder.end(index, Tally.parse((folder / _TALLY).read_bytes(), str(folder / _TALLY)))
 
 
-def _encode_chunk(run: Run, index: int, folder: Path) -> Receipt:
-    def tables() -> Iterator[tuple[str, pa.Table]]:
-        for file in sorted((folder / _TABLES).iterdir()):
-            with pa.OSFile(str(file)) as source:
-                for batch, metadata in pa.ipc.open_stream(source).iter_batches_with_custom_metadata():
-                    yield metadata[b"split"].decode(), pa.table(batch)
+def upload_chunks(run: Run, chunks: Sequence[int], work: Path, key: str) -> None:
+    def finished(receipt: Receipt) -> None:
+        run.progress(Progress(f"Sending {counted(len(receipt.shards), 'shard')} to {run.destinations[key].location}."))
 
-    tally = Tally.parse((folder / _TALLY).read_bytes(), str(folder / _TALLY))
-    shards = _fresh(folder / _SHARDS)
-    receipt = encode(
-        run, index, tables(), lambda: tally, shards, lambda new: new.file.replace(shards / new.shard.sha256)
-    )
-    _save(folder / _RECEIPT, receipt)
-    return receipt
-
-
-def upload_chunks(run: Run, chunks: Sequence[int], work: Path, destination: str) -> None:
-    run.take_turns(chunks)
-    staging, local = run.stagings[destination], _local_chunks(run, chunks, work)
-    with Uploader([staging], run.plan.attempt, run.plan.settings.transfers, delete_sent=False) as uploader:
+    local = _local_chunks(run, chunks, work)
+    with Uploader(run, [key], finished, delete_sent=False) as uploader:
         for folder in local.values():
             with disk_errors(work):
                 receipt = Receipt.parse((folder / _RECEIPT).read_bytes(), str(folder / _RECEIPT))
             for shard in receipt.shards:
                 uploader.send(receipt.chunk, shard, folder / _SHARDS / shard.sha256)
             uploader.finish(receipt)
-            run.progress(Progress(f"Sending {counted(len(receipt.shards), 'shard')} to {staging.storage.location}."))
-    if len(local) < len(chunks):
-        reused = [
-            receipt for index, receipt in run.journal().sound_receipts(run.plan, chunks).items() if index not in local
-        ]
+    if reused := [index for index in chunks if index not in local]:
         with scratch(work) as folder:
-            run.copy_reused(reused, staging, folder)
+            run.copy_to_replicas(run.journal().sound_receipts(run.plan, reused).values(), [key], folder)
 
 
 def clean_up(run: Run, work: Path) -> None:

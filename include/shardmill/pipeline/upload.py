@@ -1,7 +1,7 @@
 """Uploading: shards side by side to all destinations at once, each chunk's receipt after its shards."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from pathlib import Path
 from types import TracebackType
@@ -10,9 +10,10 @@ from typing import Self
 from shardmill.errors import ShardmillError
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Receipt, Shard
+from shardmill.pipeline.run import Run
 from shardmill.repo.staging import Copies, Staging, Turn
 from shardmill.runtime.stopping import is_stop
-from shardmill.runtime.threads import ThreadPool, parallel_map
+from shardmill.runtime.threads import ThreadPool
 
 _SECONDS_FOR_RECEIPTS = 1
 _SECONDS_FOR_CHECKPOINT = 3
@@ -21,7 +22,9 @@ _SECONDS_FOR_CHECKPOINT = 3
 class _Lane:
     """The transfers to one destination."""
 
-    def __init__(self, staging: Staging, transfers: int) -> None:
+    def __init__(self, name: str, staging: Staging, transfers: int) -> None:
+        self.name = name
+        self.under_way: set[Future[None]] = set()
         self.staging = staging
         self.shards = ThreadPool(transfers, "upload")
         self.receipts = ThreadPool(transfers, "receipt")
@@ -45,9 +48,12 @@ class _Lane:
 class Uploader:
     """`send` waits while `transfers` shards are on their way, which is what bounds the local disk."""
 
-    def __init__(self, stagings: Sequence[Staging], attempt: str, transfers: int, delete_sent: bool) -> None:
-        self._lanes = [_Lane(staging, transfers) for staging in stagings]
-        self._attempt = attempt
+    def __init__(self, run: Run, keys: Iterable[str], finished: Callable[[Receipt], object], delete_sent: bool) -> None:
+        """`keys` name the destinations. `finished` gets each receipt, once that is on its way."""
+        transfers = run.plan.settings.transfers
+        self._lanes = [_Lane(run.upload_stage(key), run.stagings[key], transfers) for key in keys]
+        self._run = run
+        self._finished = finished
         self._delete_sent = delete_sent
         self._slots = threading.Semaphore(transfers)
         self._lock = threading.Lock()
@@ -59,7 +65,8 @@ class Uploader:
 
     def send(self, chunk: int, shard: Shard, file: Path) -> None:
         """Start sending a shard. Several threads may call this, each with chunks of its own."""
-        self._slots.acquire()
+        with self._run.timings.waiting_for(max(self._lanes, key=lambda lane: len(lane.under_way)).name):
+            self._slots.acquire()
         if self._error:
             self._slots.release()  # for the next thread that waits
             raise self._error
@@ -79,17 +86,20 @@ class Uploader:
         for lane in self._lanes:
             future = lane.shards.submit(lane.send, shard, file)
             lane.unreceipted.setdefault(chunk, []).append(future)
+            lane.under_way.add(future)
+            future.add_done_callback(lane.under_way.discard)
             future.add_done_callback(sent)
 
     def finish(self, receipt: Receipt) -> None:
         """Write the receipt at each destination once its chunk's shards have arrived there."""
         for lane in self._lanes:
             after = lane.unreceipted.pop(receipt.chunk, [])
-            future = lane.receipts.submit(lane.write_receipt, self._attempt, receipt, after)
+            future = lane.receipts.submit(lane.write_receipt, self._run.plan.attempt, receipt, after)
             self._receipts_under_way.add(future)
             future.add_done_callback(self._note_error)
             future.add_done_callback(self._receipts_under_way.discard)
         self._raise_any_error()
+        self._finished(receipt)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         if is_stop(error):
@@ -97,19 +107,16 @@ class Uploader:
             return
         try:
             # Even after a failure, what is under way is finished and saved: the next attempt starts from there.
-            self._join()
-            parallel_map(self._flush, self._lanes)
+            with ThreadPool(len(self._lanes)) as pool:
+                for lane, saved in [(lane, pool.submit(self._save, lane)) for lane in self._lanes]:
+                    with self._run.timings.waiting_for(lane.name):
+                        saved.result()
         except BaseException as late_error:
             if is_stop(late_error):
                 self._save_in_haste()
             raise
         if error is None:
             self._raise_any_error()
-
-    def _join(self) -> None:
-        for lane in self._lanes:
-            lane.shards.join()
-            lane.receipts.join()
 
     def _save_in_haste(self) -> None:
         """Save the finished chunks if that can be done in a few seconds. Airflow allows five before it kills a task."""
@@ -118,12 +125,13 @@ class Uploader:
             lane.shards.stop()
             lane.receipts.stop()
             lane.staging.turn = Turn()
-        self._join()
         with ThreadPool(len(self._lanes)) as pool:
-            wait([pool.submit(self._flush, lane) for lane in self._lanes], _SECONDS_FOR_CHECKPOINT)
+            wait([pool.submit(self._save, lane) for lane in self._lanes], _SECONDS_FOR_CHECKPOINT)
             pool.stop()
 
-    def _flush(self, lane: _Lane) -> None:
+    def _save(self, lane: _Lane) -> None:
+        lane.shards.join()
+        lane.receipts.join()
         try:
             lane.staging.flush()
         except ShardmillError as error:

@@ -13,7 +13,7 @@ from shardmill.metadata.head import Head
 from shardmill.metadata.ledger import LedgerPart, unpack_keys
 from shardmill.metadata.manifest import Manifest, Part, Receipt, SpecRecipe, merged_columns, with_receipts
 from shardmill.names import MAX_SHARDS
-from shardmill.pipeline.checks import apply_checks, commit_size_warning
+from shardmill.pipeline.checks import Twins, apply_checks, check_same_code, commit_size_warning
 from shardmill.pipeline.column_checks import check_partition_columns
 from shardmill.pipeline.intake import OF_A_RUN, Intake
 from shardmill.pipeline.journal import record_refusal
@@ -44,8 +44,16 @@ class Verified:
     skipped: tuple[str, ...] = ()
 
 
-def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
+def verify(run: Run, receipts: Mapping[int, Receipt] | None = None) -> Verified:
+    """Without `receipts`, the chunks were made by other processes, and their receipts are read from the primary."""
+    with run.timings.waiting_for("verify"):
+        return _verify(run, run.journal().receipts(run.plan, run.plan.chunks) if receipts is None else receipts)
+
+
+def _verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
     plan = run.plan
+    check_same_code(plan, receipts.values())
+    Twins(plan, receipts.values())
     intake = plan.intake.with_fates(receipts.values())
     manifest = _gather(plan, intake, receipts)
     skipped = _check_skips(plan, receipts)
@@ -74,11 +82,6 @@ def verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
     shards, destinations = counted(len(manifest.shards), "shard"), counted(len(run.destinations), "destination")
     run.progress(Progress(f"Verified {counted(rows, 'row')} in {shards} at {destinations}."))
     return Verified(manifest, (*plan.warnings, *warnings), tuple(receipts.values()), intake.parts, skipped)
-
-
-def verify_stored(run: Run) -> Verified:
-    """Verify a run whose chunks were made by other processes."""
-    return verify(run, run.journal().receipts(run.plan, run.plan.chunks))
 
 
 def _apply_checks(run: Run, manifest: Manifest, receipts: Mapping[int, Receipt], primary: Head) -> None:

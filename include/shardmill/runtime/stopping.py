@@ -8,12 +8,12 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from typing import TypeVar
 
 T = TypeVar("T")
 
-_LOOK_SECONDS = 0.1
+LOOK_SECONDS = 0.1
 _stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())  # of the pools above this thread
 
 
@@ -26,18 +26,18 @@ def is_stop(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, Exception | GeneratorExit)
 
 
-def stoppable(action: Callable[[], T], *stops: threading.Event) -> Callable[[], T]:
-    """Return `action` for another thread to call. It obeys `stops`, and whatever this thread obeys."""
+def obeying(*stops: threading.Event) -> Context:
+    """Return a context for other threads, in which they obey `stops` and whatever this thread obeys."""
     context = copy_context()
     context.run(_stops.set, (*_stops.get(), *stops))
-    return lambda: context.run(action)
+    return context
 
 
 def sleep(seconds: float) -> None:
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
-        _raise_if_stopped()
-        time.sleep(min(left, _LOOK_SECONDS))
+        raise_if_stopped()
+        time.sleep(min(left, LOOK_SECONDS))
 
 
 def call_with_timeout(request: Callable[[], T], seconds: float = float("inf")) -> T:
@@ -45,7 +45,7 @@ def call_with_timeout(request: Callable[[], T], seconds: float = float("inf")) -
 
     It runs on a thread of its own, which is left behind after a stop or a time-out. So it may still take effect.
     """
-    _raise_if_stopped()
+    raise_if_stopped()
     outcome: Future[T] = Future()
 
     def make_request() -> None:
@@ -56,13 +56,13 @@ def call_with_timeout(request: Callable[[], T], seconds: float = float("inf")) -
 
     threading.Thread(target=make_request, name="shardmill-request", daemon=True).start()
     end = time.monotonic() + seconds
-    while not wait([outcome], _LOOK_SECONDS).done:
-        _raise_if_stopped()
+    while not wait([outcome], LOOK_SECONDS).done:
+        raise_if_stopped()
         if time.monotonic() > end:
             raise TimeoutError
     return outcome.result()
 
 
-def _raise_if_stopped() -> None:
+def raise_if_stopped() -> None:
     if any(stop.is_set() for stop in _stops.get()):
         raise Stopped

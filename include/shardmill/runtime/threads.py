@@ -8,10 +8,11 @@ from itertools import chain, islice
 from typing import Any, Self, TypeVar
 
 from shardmill.runtime.cores import cores
-from shardmill.runtime.stopping import Stopped, is_stop, stoppable
+from shardmill.runtime.stopping import Stopped, is_stop, obeying
 
 T = TypeVar("T")
 R = TypeVar("R")
+_PREFIX = "shardmill-"  # of the threads' names
 
 
 class ThreadPool:
@@ -20,8 +21,9 @@ class ThreadPool:
     _python_exits = threading.Event()
 
     def __init__(self, workers: int, purpose: str = "work") -> None:
-        self._threads = ThreadPoolExecutor(workers, thread_name_prefix=f"shardmill-{purpose}")
+        self._threads = ThreadPoolExecutor(workers, thread_name_prefix=_PREFIX + purpose)
         self._stop = threading.Event()
+        self._context = obeying(self._stop, self._python_exits)  # of its owner, whoever gives it work
 
     def submit(self, function: Callable[..., R], *arguments: Any) -> Future[R]:
         def work() -> R:
@@ -29,7 +31,7 @@ class ThreadPool:
                 raise Stopped
             return function(*arguments)
 
-        return self._threads.submit(stoppable(work, self._stop, self._python_exits))
+        return self._threads.submit(self._context.copy().run, work)
 
     def join(self) -> None:
         self._threads.shutdown()
@@ -54,6 +56,10 @@ class ThreadPool:
 
 # Python waits for the queued work of every pool before it calls the functions of `atexit`. Only this hook comes sooner.
 threading._register_atexit(ThreadPool._python_exits.set)  # type: ignore[attr-defined]
+
+
+def is_pool_thread() -> bool:
+    return threading.current_thread().name.startswith(_PREFIX)
 
 
 def ordered_map(

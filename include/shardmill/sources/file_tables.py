@@ -107,7 +107,7 @@ class _Converter:
 
     def alone(self, number: int, file: Input, batches: Iterable[Any]) -> Iterator[tuple[pa.Table, Sequence[FileRows]]]:
         is_empty = True
-        for table in self._normalizer.normalize(batches, file.name, media_paths(file, self._options), copy=False):
+        for table in self._normalizer.normalize(batches, file.name, media_paths(file, self._options)):
             if is_empty:
                 self._check_shared(file, table)
             is_empty = False
@@ -131,7 +131,7 @@ class _Converter:
         first = owners[0].file
         try:
             whole = pa.concat_tables(tables).combine_chunks()
-            converted = self._normalizer.normalize([whole], first.name, media_paths(first, self._options), copy=False)
+            converted = self._normalizer.normalize([whole], first.name, media_paths(first, self._options))
             joint = next(converted)
             return joint if len(joint) == len(whole) and next(converted, None) is None else None
         except (DataError, pa.ArrowException):

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -140,7 +141,8 @@ class FileSource(FileGroups):
         losses = {name: loss.model_dump() for name, loss in self.inherited_losses.items()}
         return {"reading": short_hash(self.format, self.options.as_basis(), self.common_schema, losses)}
 
-    def open(self, partition: str, worker: Worker) -> ChunkReader:
+    @contextmanager
+    def open(self, partition: str, worker: Worker) -> Iterator[ChunkReader]:
         credentials = worker.connect(self.connection)
 
         def read(chunk: int, normalizer: Normalizer, report: Report) -> Tables:
@@ -167,7 +169,7 @@ class FileSource(FileGroups):
                 yield owners[0].file.split, table
             report.without_rows += [file_key(file) for number, file in enumerate(inputs) if number not in with_rows]
 
-        return read
+        yield read
 
     def _fault_of(
         self, file: Input, opener: InputOpener, columns: Mapping[str, Column], known: pa.Schema | None
@@ -190,7 +192,7 @@ class FileSource(FileGroups):
         normalizer = Normalizer(without_rounding(columns), True, known)
         schema = reader.infer([opener.file(file)])
         paths_of_media = media_paths(file, self.options)
-        deque(normalizer.normalize(reader.read(opener.file(file), schema), file.name, paths_of_media, copy=False), 0)
+        deque(normalizer.normalize(reader.read(opener.file(file), schema), file.name, paths_of_media), 0)
         found = normalizer.schema or schema or pa.schema([])
         names = {self.options.rename.get(name, name) for name in found.names} | set(found.names)
         if known and names and (names - file.keys.keys()).isdisjoint(known.names):

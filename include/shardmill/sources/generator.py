@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -19,7 +20,7 @@ from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.sources.items import Items, last_opened, local_files
-from shardmill.sources.source import ChunkReader, Finished, Report, Tables, Worker
+from shardmill.sources.source import Batches, ChunkReader, Finished, Report, Worker
 from shardmill.sources.upstream_shards import DatasetSource
 from shardmill.sources.user_code import Code, describe_error
 from shardmill.spec import expand
@@ -119,7 +120,8 @@ class GeneratorSource(Record):
             return self.dataset.weight(chunk)
         return self.items.groups[chunk].count if self.items else 1
 
-    def open(self, partition: str, worker: Worker) -> ChunkReader:
+    @contextmanager
+    def open(self, partition: str, worker: Worker) -> Iterator[ChunkReader]:
         params = expand_params(self.params, self.overrides)
         code = Code.of(self.reference, worker.folder)
         function = code.load_function(self.reference, "source.python")
@@ -133,7 +135,7 @@ class GeneratorSource(Record):
         dataset = self.dataset
         reader = dataset.reader(partition, worker) if dataset else None
 
-        def read(index: int, normalizer: Normalizer, report: Report) -> Tables:
+        def read(index: int, normalizer: Normalizer, report: Report) -> Batches:
             own_params = copy.deepcopy(params)  # a generator may change them
             items = self.items.of_chunk(index, credentials) if self.items else []
             chunk = Chunk(index, partition, chunk_seed(partition, index), own_params, worker.number, items)
@@ -148,12 +150,14 @@ class GeneratorSource(Record):
                     _read=lambda columns: passed_on.watch(reader.tables(dataset.shards[index], columns)),
                 )
             normalizer.embedded_files.begin_generator(local_files(items))
-            with code.running(), closing(call_generator(function, chunk)) as batches:
-                for table in normalizer.normalize(batches, f"chunk {index}", OWN_PATHS, copy=True):
-                    yield dataset.split_to_keep(index) if dataset else None, table
+            with closing(call_generator(function, chunk)) as batches:
+                timed = report.timings.pulling(batches, "generator")
+                split = dataset.split_to_keep(index) if dataset else None
+                yield from zip(repeat(split), normalizer.take(timed, f"chunk {index}", OWN_PATHS, copy=True))
             report.modules = code.modules
 
-        return read
+        with code.running():
+            yield read
 
     def _is_as_planned(self, params: Mapping[str, Any], code: Code) -> bool:
         """A worker may import other modules than the planner, as for a GPU, but must have the same files."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -107,7 +108,8 @@ class MediaSource(FileGroups):
             "metadata": short_hash(list(map(file_key, (*self.metadata, *self.further_files)))),
         }
 
-    def open(self, partition: str, worker: Worker) -> ChunkReader:
+    @contextmanager
+    def open(self, partition: str, worker: Worker) -> Iterator[ChunkReader]:
         credentials = worker.connect(self.connection)
         spool = self.spool or Spool(0)
         opener = InputOpener([*self.files, *self.further_files], credentials, spool)
@@ -134,10 +136,10 @@ class MediaSource(FileGroups):
                     table = metadata.table(batch, embed) if metadata else self._labelled(batch, embed, normalizer)
                     where = f"the files from {batch[0].first.name} on"
                     named = self._rename(with_keys(table, typed_keys(keys, self.options, known)))
-                    for shaped in normalizer.normalize([named], where, paths, copy=False):
+                    for shaped in normalizer.normalize([named], where, paths):
                         yield split, shaped
 
-        return read
+        yield read
 
     def _embed(self, files: Sequence[Input], opener: InputOpener, spool: Spool) -> pa.StructArray:
         """Small local files are spooled together, since opening each again costs more than its bytes do."""

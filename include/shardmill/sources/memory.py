@@ -1,6 +1,8 @@
 """Rows that the caller of `push` holds or yields."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import repeat
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -9,14 +11,17 @@ from pydantic import Field
 
 from shardmill.arrow.digests import Digest
 from shardmill.convert.batches import is_batch
-from shardmill.convert.hf_datasets import batches_in, is_streamed
+from shardmill.convert.hf_datasets import is_streamed
 from shardmill.convert.media_paths import OWN_PATHS
-from shardmill.convert.normalizer import Normalizer, without_rounding
+from shardmill.convert.normalizer import Normalizer, Taken, without_rounding
 from shardmill.errors import DataError
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
-from shardmill.sources.source import ChunkReader, Finished, Report, Tables, Worker
+from shardmill.sources.source import Batches, ChunkReader, Finished, Report, Worker
 from shardmill.spec import Column
+
+_MOST_KEPT = 256_000_000  # bytes. Arrays of numbers are not copied, so taking more of them again costs nothing
+_COLUMN_OVERHEAD = 2000
 
 
 def batches_of(data: Any) -> Iterable[Any]:
@@ -41,9 +46,28 @@ class Fingerprint:
         self.normalizer = Normalizer(without_rounding(columns), allow_new_columns, dataset_schema)
         self.digest = Digest()
 
-    def add(self, batch: Any) -> None:
-        for table in self.normalizer.normalize([batch], "the data", OWN_PATHS, copy=False, first_row=self.digest.rows):
-            self.digest.update(table)
+    def read(self, batches: Iterable[Any], copy: bool) -> Iterator[Taken]:
+        """Yield the batches as they were taken, each once it has been digested."""
+        for taken in self.normalizer.take(batches, "the data", OWN_PATHS, copy):
+            for table in self.normalizer.join(self.normalizer.cast(taken)):
+                self.digest.update(table)
+            yield taken
+
+    def source(self, batches: Iterable[Any]) -> "MemorySource":
+        """Digest batches that can be read twice. What they were converted to is kept, unless it takes much memory."""
+        kept: list[Taken] = []
+        size, room = 0, _MOST_KEPT if _is_fixed(batches) else 0
+        for taken in self.read(batches, copy=False):
+            size += taken.nbytes + _COLUMN_OVERHEAD * len(taken.columns)
+            kept.append(taken)
+            if size > room:
+                kept.clear()
+        return MemorySource(batches=batches, taken=kept, digest=self.digest.name(), rows=self.digest.rows)
+
+
+def _is_fixed(batches: Iterable[Any]) -> bool:
+    """Whether the batches are all there, so that they neither change nor are refilled."""
+    return isinstance(batches, Sequence) and not any(map(is_streamed, batches))
 
 
 class MemorySource(Record):
@@ -56,6 +80,7 @@ class MemorySource(Record):
 
     kind: Literal["memory"] = "memory"
     batches: Any = Field((), exclude=True)
+    taken: Any = Field((), exclude=True)  # the same rows, as the first reading has converted them
     digest: str | None = None  # of the values; None if they can be read only once
     rows: int = 0  # that the digest covers
 
@@ -75,22 +100,22 @@ class MemorySource(Record):
     def weight(self, chunk: int) -> int:
         return 1
 
-    def open(self, partition: str, worker: Worker) -> ChunkReader:
-        def read(chunk: int, normalizer: Normalizer, report: Report) -> Tables:
-            is_fixed = isinstance(self.batches, Sequence) and not any(map(is_streamed, self.batches))
-            batches = self.batches if is_fixed or self.digest is None else self._same_again(normalizer)
-            for table in normalizer.normalize(batches, f"chunk {chunk}", OWN_PATHS, copy=not is_fixed):
-                yield None, table
+    @contextmanager
+    def open(self, partition: str, worker: Worker) -> Iterator[ChunkReader]:
+        def read(chunk: int, normalizer: Normalizer, report: Report) -> Batches:
+            is_fixed, batches = _is_fixed(self.batches), report.timings.pulling(self.batches, "generator")
+            if is_fixed or self.digest is None:
+                rows = self.taken or normalizer.take(batches, f"chunk {chunk}", OWN_PATHS, copy=not is_fixed)
+            else:
+                rows = self._same_again(batches, normalizer)
+            yield from zip(repeat(None), rows)
 
-        return read
+        yield read
 
-    def _same_again(self, normalizer: Normalizer) -> Iterator[Any]:
+    def _same_again(self, batches: Iterable[Any], normalizer: Normalizer) -> Iterator[Taken]:
         """The first reading named the rows and this one is stored; a loader that shuffles would make the name a lie."""
         fingerprint = Fingerprint(normalizer.columns, normalizer.grow, normalizer.dataset_schema)
-        for given in self.batches:
-            for batch in batches_in(given):
-                fingerprint.add(batch)
-                yield batch
+        yield from fingerprint.read(batches, copy=True)
         if fingerprint.digest.name() != self.digest:
             once = "iter([data])" if isinstance(self.batches, Sequence) else "iter(data)"
             raise DataError(

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -9,11 +10,12 @@ from typing import Protocol, Self, TypeVar
 
 import pyarrow as pa
 
-from shardmill.convert.normalizer import Normalizer
+from shardmill.convert.normalizer import Normalizer, Taken
 from shardmill.errors import ShardmillError
 from shardmill.locations import Connect
 from shardmill.metadata.ledger import unpack_keys
 from shardmill.metadata.manifest import Loss, Receipt
+from shardmill.runtime.timings import Timings
 from shardmill.sources.user_code import Modules
 from shardmill.storage.connections import default_credentials
 
@@ -28,7 +30,9 @@ class Report:
 
     may_skip: bool = False
     check_skips: Callable[[Sequence[int], Sequence[str]], None] = lambda members, names: None
+    timings: Timings = field(default_factory=Timings)
     modules: Modules = field(default_factory=dict)  # the local ones that have run
+    read: Modules = field(default_factory=dict)  # the other files that a generator has read
     skipped: dict[int, str] = field(default_factory=dict)  # each with its name
     without_rows: list[int] = field(default_factory=list)
 
@@ -43,7 +47,8 @@ class Report:
 
 
 Tables = Generator[tuple[str | None, pa.Table], None, None]  # each with its split, where the source itself decides that
-ChunkReader = Callable[[int, Normalizer, Report], Tables]
+Batches = Generator[tuple[str | None, Taken], None, None]  # likewise, for the engine to convert
+ChunkReader = Callable[[int, Normalizer, Report], Tables | Batches]
 
 
 @dataclass(frozen=True)
@@ -123,5 +128,5 @@ class Source(Protocol):
     def weight(self, chunk: int) -> int:
         """Return a number in proportion to the chunk's expected size."""
 
-    def open(self, partition: str, worker: Worker) -> ChunkReader:
-        """Do what a process needs to do once, and return the function that reads a chunk through a normalizer."""
+    def open(self, partition: str, worker: Worker) -> AbstractContextManager[ChunkReader]:
+        """Do what a task needs to do once, and give the function that reads a chunk through a normalizer."""

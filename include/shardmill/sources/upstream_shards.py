@@ -1,6 +1,7 @@
 """Another shardmill dataset as a source: each shard of its partition is one chunk."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal, Self
@@ -115,16 +116,17 @@ class DatasetSource(Record):
         current = open_destination(self.destination, worker.connect).snapshot_for_reading()
         return ShardReader(open_snapshot(Log(current), self.snapshot, [partition]), schemas.load(self.common_schema))
 
-    def open(self, partition: str, worker: Worker) -> ChunkReader:
+    @contextmanager
+    def open(self, partition: str, worker: Worker) -> Iterator[ChunkReader]:
         reader = self.reader(partition, worker)
         renamed = with_columns_renamed(reader.schema, self.rename)
 
         def read(chunk: int, normalizer: Normalizer, report: Report) -> Tables:
             tables = (pa.Table.from_arrays(one.columns, schema=renamed) for one in reader.tables(self.shards[chunk]))
-            for table in normalizer.normalize(tables, f"chunk {chunk}", MediaPaths(roots=()), copy=False):
+            for table in normalizer.normalize(tables, f"chunk {chunk}", MediaPaths(roots=())):
                 yield self.split_to_keep(chunk), table
 
-        return read
+        yield read
 
 
 def _key(shard: Shard) -> int:

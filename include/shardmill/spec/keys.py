@@ -271,7 +271,7 @@ class SourceSettings(ReadOptions):
         elif self.dataset:
             kind, allowed = "dataset", {"connection", "python", *(["params", "version"] if self.python else ["rename"])}
         elif self.items is None:
-            kind, allowed = "python", {"chunks", "items", "params", "version"}
+            kind, allowed = "python", {"chunks", "items", "params", "version", "keep_twins"}
         else:
             kind, allowed = "items", {"python", "items_per_chunk", "params", "version", *_OF_INPUTS}
         if self.items_glob:

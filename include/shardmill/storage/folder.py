@@ -113,6 +113,7 @@ class FolderStorage(RenamingStorage):
 
         with self._partial(link_or_copy) as partial:
             self._rename(partial, path)
+        self.checksummed(Entry(path, 0, ""))  # now, beside other work, and not while a run waits at its end
 
     def move(self, source: str, target: str) -> None:
         with disk_errors(self.root):

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from shardmill.compat.saved_states import BY_ROW_GROUPS, RowGroupOrder, check_share, upgrade_state
 from shardmill.errors import SpecError
-from shardmill.parquet.writing.shards import GROUP_BYTES
+from shardmill.parquet.writing.cutting import GROUP_BYTES
 from shardmill.reader.buffer import Batch, BatchBuffer, ReadTask
 from shardmill.reader.training import states
 from shardmill.reader.training.order import Positions, sequence_of

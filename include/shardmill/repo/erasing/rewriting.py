@@ -61,7 +61,7 @@ def rewrite_shard(
     done = Rewritten()
     kept_sum = 0
 
-    def kept_rows() -> Iterator[tuple[str, pa.Table]]:
+    def kept_rows() -> Iterator[pa.Table]:
         nonlocal kept_sum
         for table in old.tables(lambda names: names):
             kept, left_out = divide_rows(schemas.conform(table, schema), deletions)
@@ -69,10 +69,10 @@ def rewrite_shard(
                 done.add_removed(rule, rows, part.tokens, count_tokens)
             if len(kept):
                 kept_sum = add_row_sums(kept_sum, sum_rows(kept))
-                yield split, kept
+                yield kept
 
     stored_sum = 0
-    with closing(encode_shards(kept_rows(), _settings_like(part, folder), partition, 0, folder)) as shards:
+    with closing(encode_shards(kept_rows(), _settings_like(part, folder), split, partition, folder)) as shards:
         for encoded in shards:
             shard = encoded.shard.model_copy(update={"path": paths.successor(old.path, encoded.shard.sha256)})
             target.put(shard, encoded.file)

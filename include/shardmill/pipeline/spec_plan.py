@@ -1,4 +1,4 @@
-"""From a spec to the job of one partition: its params, and its share of the inputs."""
+"""From a spec to the drafted plan of one partition: its params, and its share of the inputs."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ from shardmill.pipeline.drop_folder import DropFolder
 from shardmill.pipeline.freshness import spec_basis
 from shardmill.pipeline.intake import Intake
 from shardmill.pipeline.journal import inputs_of_live_plans
-from shardmill.pipeline.plan import Job
+from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.upstream import Upstream, upstream_of
 from shardmill.repo import open_destination
 from shardmill.repo.destination import Destination
@@ -43,7 +43,7 @@ from shardmill.spec.schedules import check_schedule
 _AnySource = GeneratorSource | FileSource | MediaSource | DatasetSource
 
 
-def spec_job(
+def spec_plan(
     spec: Spec,
     partition: str,
     worker: Worker,
@@ -55,9 +55,8 @@ def spec_job(
     keep_finished: bool = False,
     only_own_inputs: bool = False,
     limit: int | None = None,
-    max_tasks: int = 1,
     spec_file: str | None = None,
-) -> Job:
+) -> Plan:
     """Return the work that a spec describes. `connect` is for its destinations, where it is not the worker's."""
     if force and keep_finished:
         raise SpecError("a run cannot both be forced, which makes every chunk again, and keep its finished chunks.")
@@ -78,7 +77,7 @@ def spec_job(
         source, intake = lister.generator(overrides) if spec.source.python else lister.files()
 
     about = About(**dict(spec.card), description=spec.description)
-    return Job(
+    return Plan(
         partition=partition,
         settings=Settings.model_validate(settings),
         source=source or MemorySource(),
@@ -95,7 +94,7 @@ def spec_job(
         incremental=spec.incremental and not is_trial and source is not None,
         keep_finished=keep_finished,
         limit=limit,
-        max_tasks=max_tasks,
+        keeps_twins=bool(spec.source.keep_twins),
     )
 
 

@@ -1,0 +1,225 @@
+"""Accounting for every row of a chunk: what its source gave, and the receipt that finds the same in its shards."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from shardmill.arrow import schemas
+from shardmill.arrow.digests import Digest
+from shardmill.arrow.row_sums import add_row_sums, sum_rows
+from shardmill.convert.normalizer import Normalizer, Taken
+from shardmill.errors import CheckError, DataError, RowError
+from shardmill.metadata.deletions import divide_rows
+from shardmill.metadata.ledger import pack_keys
+from shardmill.metadata.manifest import Dependencies, Loss, Part, Receipt
+from shardmill.metadata.paths import is_named_like_the_folders
+from shardmill.metadata.records import Record
+from shardmill.names import short_hash
+from shardmill.parquet.writing.shards import Encoded
+from shardmill.pipeline.column_checks import check_chunk
+from shardmill.pipeline.plan import Plan
+from shardmill.pipeline.run import Run
+from shardmill.pipeline.splits import SplitTables, split_by_key, split_rows
+from shardmill.runtime.units import counted
+from shardmill.sources.source import Report
+from shardmill.storage.local_files import LocalNames
+
+log = logging.getLogger(__name__)
+
+_SMALL_TABLE, _MOST_WAITING = 1_000_000, 200
+ColumnDescriptions = list[tuple[str, str, str]]
+
+
+class Tally(Record):
+    """What the source gave, as counted before any encoding."""
+
+    receipt: Receipt  # as yet without its splits
+    row_sum: int  # taken before the rows were split, or cut into row groups, and less those that were left out
+    contents: dict[str, str]  # by split
+    left_out: dict[str, dict[str, int]] = {}  # by split and rule, how many of the rows have been deleted
+    losses: dict[str, Loss]
+
+
+class Rows(NamedTuple):
+    table: pa.Table
+    own_split: str | None  # if the source decides that
+    first_row: int
+
+
+class Divided(NamedTuple):
+    """A table among the splits."""
+
+    splits: list[tuple[str, pa.Table]]
+    kept: list[tuple[str, pa.Table]]  # without the rows that the dataset has deleted
+    left_out: list[tuple[str, str, pa.Table]]  # by split and rule
+    row_sum: int  # of the whole table
+
+
+class ChunkRows:
+    """One chunk's rows before they are encoded. `cast` and `divide` are for any thread; the rest go in order."""
+
+    def __init__(self, run: Run, index: int) -> None:
+        self._run = run
+        self._plan = plan = run.plan
+        if index in plan.pinned:
+            raise CheckError(
+                f"chunk {index} of partition {plan.partition} is damaged, and its inputs are not as they were, so it "
+                "cannot be made again.",
+                "Sync the partition from another destination, or run with --force.",
+            )
+        self.index = index
+        may_differ = plan.source.columns_may_differ or plan.settings.allow_new_columns
+        self.normalizer = Normalizer(plan.settings.columns, may_differ, plan.known_types)
+        self.report = Report(plan.intake.most_skipped > 0, plan.intake.check_skips, run.timings)
+        self._kind: tuple[str | None, pa.Schema | None] = None, None  # the latest table's own split and schema
+        self._waiting: list[pa.Table] = []
+        self._waiting_bytes = 0
+        self._digests: dict[str, Digest] = defaultdict(Digest)
+        self._rows = 0
+        self._row_sum = 0
+        self._left_out: dict[str, Counter[str]] = defaultdict(Counter)
+        self._left_out_sum = 0
+
+    def cast(self, rows: Taken | pa.Table) -> Taken | pa.Table:
+        return self.normalizer.cast(rows) if isinstance(rows, Taken) else rows
+
+    def join(self, rows: Taken | pa.Table, own_split: str | None) -> Iterator[Rows]:
+        """Yield the rows as tables that fit the dataset. A table costs time however small, so small ones wait."""
+        for table in self.normalizer.join(rows) if isinstance(rows, Taken) else [rows]:
+            if (own_split, table.schema) != self._kind or table.nbytes >= _SMALL_TABLE:
+                yield from self.rest()
+            if (own_split, table.schema) != self._kind:
+                self._check_drift(table.schema)
+                self._kind = own_split, table.schema
+            self._waiting.append(table)
+            self._waiting_bytes += table.nbytes + _SMALL_TABLE // _MOST_WAITING
+            if self._waiting_bytes >= _SMALL_TABLE:
+                yield from self.rest()
+
+    def rest(self) -> Iterator[Rows]:
+        if self._waiting:
+            table, self._waiting, self._waiting_bytes = pa.concat_tables(self._waiting).combine_chunks(), [], 0
+            yield Rows(table, self._kind[0], self._rows)
+            self._rows += len(table)
+
+    def divide(self, given: Rows) -> Divided:
+        """Deleted rows go after splitting, so that no other row changes its position, and with it its split."""
+        table, own_split, first_row = given
+        splits = [(own_split, table)] if own_split else list(self._split(table, first_row))
+        divided = Divided(splits, [], [], sum_rows(table))
+        for split, rows in splits:
+            kept, left_out = divide_rows(rows, self._plan.deletions)
+            divided.left_out.extend((split, rule, deleted) for rule, deleted in left_out.items())
+            if len(kept) or not left_out:
+                divided.kept.append((split, kept))
+        return divided
+
+    def count(self, rows: Divided) -> None:
+        self._row_sum = add_row_sums(self._row_sum, rows.row_sum)
+        for split, table in rows.splits:
+            digest = self._digests[split]
+            if split not in self._plan.contents:  # or else `push` has digested these rows already
+                digest.update(table)
+        for split, rule, deleted in rows.left_out:
+            self._left_out[split][rule] += len(deleted)
+            self._left_out_sum = add_row_sums(self._left_out_sum, sum_rows(deleted))
+
+    def tally(self) -> Tally:
+        """Make the last checks of the source, once all its rows are counted."""
+        plan, normalizer, report, tokens = self._plan, self.normalizer, self.report, self._plan.settings.tokens
+        if plan.upstream:
+            plan.upstream.check_unchanged(plan.partition, self._run.worker.connect)
+        normalizer.finish(f"chunk {self.index}")
+        for name in map(schemas.quoted, sorted(normalizer.url_columns)):
+            log.warning("column %s names media by URL. The URLs are stored, and nothing is fetched.", name)
+        embedded = normalizer.embedded_files.record(LocalNames(self._run.worker.folder, plan.source.roots))
+        receipt = Receipt(
+            chunk=self.index,
+            rows=self._rows - sum(counts.total() for counts in self._left_out.values()),
+            obeys=tuple(sorted(plan.deletions)),
+            splits={},
+            fits_float32=normalizer.fits_float32,
+            made_from=plan.recipe(self.index),
+            depends_on=Dependencies(modules=dict(report.modules), read=dict(report.read), embedded=embedded),
+            skipped=pack_keys(report.skipped),
+            without_rows=pack_keys(report.without_rows),
+            row_sum=f"{self._row_sum:016x}" if self._rows and plan.spec and not plan.inputs(self.index) else None,
+        )
+        columns, tokens_column = describe_columns(normalizer.schema), tokens.column if tokens else None
+        inherited = {
+            name: loss.then(normalizer.losses.get(name)) for name, loss in plan.source.inherited_losses.items()
+        }
+        return Tally(
+            receipt=receipt,
+            row_sum=add_row_sums(self._row_sum, -self._left_out_sum),
+            contents={
+                split: chunk_content(plan.contents.get(split) or digest.name(), columns, tokens_column)
+                for split, digest in self._digests.items()
+            },
+            left_out={split: dict(sorted(counts.items())) for split, counts in self._left_out.items()},
+            losses=normalizer.losses | inherited,
+        )
+
+    def _split(self, table: pa.Table, first_row: int) -> SplitTables:
+        settings = self._plan.settings
+        if settings.split_by is None:
+            seed = int(short_hash("splits", self._plan.partition, self.index), 16)
+            return split_rows(table, settings.splits, seed, first_row)
+        try:
+            return split_by_key(table, settings.splits, settings.split_by)
+        except DataError as error:
+            row = first_row + (error.row if isinstance(error, RowError) else 0)
+            raise DataError(f"chunk {self.index}, row {row}: {error}") from None
+
+    def _check_drift(self, schema: pa.Schema) -> None:
+        """Refuse before anything is uploaded. A column that some input files lack is judged once all have been seen."""
+        plan = self._plan
+        for name in set(filter(is_named_like_the_folders, schema.names)) - set(plan.columns_like_the_folders):
+            raise DataError(
+                f"column {schemas.quoted(name)} is named like the dataset's folders, so DuckDB and Polars would give "
+                "the folder's name in place of its values.",
+                f"Give it another name. For files, `rename: {{{name}: NEW}}` or --rename {name}=NEW does that.",
+            )
+        for location, stored in plan.dataset_schemas.items():
+            known = schemas.load(stored)
+            where = f"{location}: partition {plan.partition} does not fit the dataset"
+            ours = schemas.unify([known, schema], where, grow=True) if plan.source.columns_may_differ else schema
+            schemas.unify([known, ours], where, plan.settings.allow_new_columns)
+
+
+def receipt_of(plan: Plan, index: int, shards: Sequence[Encoded], tally: Tally) -> Receipt:
+    """Return a chunk's receipt, unless its shards decode to other rows than were generated, or fail a check."""
+    expected, found = tally.receipt.rows, sum(encoded.shard.rows for encoded in shards)
+    if found != expected:
+        raise CheckError(
+            f"chunk {index}: expected the {counted(expected, 'row')} generated, found {found:,} in its shards."
+        )
+    if reduce(add_row_sums, (encoded.row_sum for encoded in shards), 0) != tally.row_sum:
+        raise CheckError(
+            f"chunk {index}: expected the values that were generated, found others in the {counted(found, 'row')} of "
+            "its shards. Nothing was published.",
+            "If the arrays were changed while they were being pushed, push copies. "
+            f"Otherwise this is a fault of shardmill's, or of pyarrow {pa.__version__}: please report it.",
+        )
+    splits = {}
+    for split in sorted({*(encoded.split for encoded in shards), *tally.left_out}):
+        part = Part.join([encoded.part for encoded in shards if encoded.split == split])
+        columns = {name: one.model_copy(update={"loss": tally.losses.get(name)}) for name, one in part.columns.items()}
+        known = {"content": tally.contents[split], "columns": columns, "left_out": tally.left_out.get(split, {})}
+        splits[split] = part.model_copy(update=known)
+    receipt = tally.receipt.model_copy(update={"splits": splits})
+    check_chunk(plan.settings.checks.columns, plan.partition, receipt)
+    return receipt
+
+
+def chunk_content(digest: str, columns: ColumnDescriptions, tokens_column: str | None) -> str:
+    """Name what one split of a chunk holds: its values, its columns, and the column whose tokens are counted."""
+    return short_hash(digest, columns, tokens_column)
+
+
+def describe_columns(schema: pa.Schema | None) -> ColumnDescriptions:
+    return sorted((field.name, schemas.describe(field.type), str(field.metadata)) for field in schema or ())
