@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.spec import Spec
-from shardmill.spec.keys import Stage, TaskSettings
+from shardmill.spec.keys import StageName, TaskSettings
 
 _DEFAULTS = {"retries": 2, "retry_delay": timedelta(seconds=30)}
 
 
-def task_arguments(spec: Spec, file: Path, stage: Stage, default_args: Mapping[str, Any]) -> dict[str, Any]:
+def task_arguments(spec: Spec, file: Path, stage: StageName, default_args: Mapping[str, Any]) -> dict[str, Any]:
     """The stage's settings win over the spec's, those over the user's `default_args`, and those over our defaults."""
     settings: dict[str, Any] = {}
     for layer in (spec.airflow, spec.airflow.stages.get(stage, TaskSettings())):

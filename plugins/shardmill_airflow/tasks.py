@@ -7,7 +7,7 @@ from typing import Any
 from airflow.sdk import TaskGroup, XComArg, chain
 
 from shardmill.spec import Spec, load_spec
-from shardmill.spec.keys import Stage
+from shardmill.spec.keys import StageName
 from shardmill_airflow import operators
 from shardmill_airflow.events import outlets
 from shardmill_airflow.settings import task_arguments
@@ -35,7 +35,7 @@ def add_tasks(spec: Spec, file: Path, default_args: Mapping[str, Any], request: 
     """Add the tasks to the current DAG or group. `request` has the arguments of a `RequestReader`."""
     is_trial = request.get("is_trial")
 
-    def arguments(stage: Stage) -> dict[str, Any]:
+    def arguments(stage: StageName) -> dict[str, Any]:
         return task_arguments(spec, file, stage, default_args)
 
     plan = operators.PlanOperator(task_id="plan", doc=f"{operators.SPEC_LABEL}{file}", **request, **arguments("plan"))
@@ -51,10 +51,10 @@ def add_tasks(spec: Spec, file: Path, default_args: Mapping[str, Any], request: 
         )
         chain(sensor, plan)
 
-    def planned(stage: Stage) -> dict[str, Any]:
+    def planned(stage: StageName) -> dict[str, Any]:
         return {"task_id": stage, "plan_task_id": plan.task_id, **arguments(stage)}
 
-    def mapped(operator: type[operators.RangeOperator], stage: Stage, **more: Any) -> Any:
+    def mapped(operator: type[operators.RangeOperator], stage: StageName, **more: Any) -> Any:
         return operator.partial(map_index_template=_RANGE_LABEL, **planned(stage) | more).expand(chunks=XComArg(plan))
 
     if spec.mode == "streaming":

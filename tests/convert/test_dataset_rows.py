@@ -36,7 +36,7 @@ def test_rows_of_lists_stay_whole_and_in_the_datasets_order(folder, form):
 
 def test_a_generator_may_return_a_dataset():
     dataset = datasets.Dataset.from_list(ROWS)
-    assert list(call_generator(lambda chunk: dataset, Chunk(0, "p", 0, {}))) == [dataset]
+    assert list(call_generator(lambda chunk: dataset, Chunk(0, "p", 0, {}), None)) == [dataset]
 
 
 @pytest.mark.parametrize("streamed", [False, True])

@@ -46,10 +46,17 @@ def spec(project, place, good, bad, **checks):
 def test_the_first_chunk_that_decides_ends_the_run(project, folder, checks, good, bad, message):
     with pytest.raises(ShardmillError, match=f"chunk 1: column .*{message}|chunk 1: column {message}"):
         spec(project, folder, good, bad, **checks).run("p")
-    assert folder.head() is None and project.calls() == [0, 1]
+    assert folder.head() is None
     restart_python()
     spec(project, folder, good, good, **checks).run("p")
     assert ids(folder) == list(range(6))
+
+
+def test_it_does_so_long_before_the_last_chunk(project, folder):
+    project.spec(folder, chunks=2000, checks={"columns": {"id": {"max": 0}}}).upstream("p", *zip(range(2000)))
+    with pytest.raises(ShardmillError, match="chunk 1: column"):
+        project.run("p")
+    assert len(project.calls()) < 300
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,8 @@ def test_an_undivided_upstream_is_split_by_the_spec(project, folder):
 
 
 def test_an_incremental_run_makes_only_the_changed_shards_again(project, folder):
-    project.spec(folder, chunks=3).run(DAY, [1, 2], [3, 4], [3, 4])
+    project.spec(folder, source={"python": "rows.py:generate", "chunks": 3, "keep_twins": True})
+    project.run(DAY, [1, 2], [3, 4], [3, 4])
     derived = Derived(project, folder.another(), incremental=True)
     derived.run()
     assert derived.calls() == [0, 1, 2] and derived.rows() == squares([1, 2, 3, 4, 3, 4])
@@ -173,7 +174,7 @@ def test_the_error_about_a_changed_type_names_the_copy(folder):
 def test_status_finds_what_has_changed_or_gone_upstream_and_its_advice_works(cli, project, folder, source):
     derived = Derived(project.spec(folder), folder.another(), source, after="test")
     good = project.run(DAY, [1, 2, 3, 4]).snapshot
-    for day, rows in {DAY: [9, 9, 9, 9], NEXT: [5, 6], "2026-01-07": range(10, 20)}.items():
+    for day, rows in {DAY: [6, 7, 8, 9], NEXT: [5, 6], "2026-01-07": range(10, 20)}.items():
         project.run(day, rows)
         derived.run(day)
     upstream = shardmill.Repository(project.path)

@@ -39,6 +39,7 @@ def generate(chunk):
             raise RuntimeError("no such input")
         if how == "once":
             order.unlink()
+        time.sleep(2)  # for the chunk before it to drain
         os.kill(os.getpid(), signal.SIGKILL)
 """
 
@@ -91,8 +92,8 @@ def test_the_error_of_a_generator_reaches_the_user(cli, project, folder):
 def test_a_destination_that_refuses_ends_every_process(project, gcs):
     gcs.server.fail_always("upload", 403, matching="held")
     with pytest.raises(ShardmillError, match="403"):
-        spec(project, gcs, chunks=50, together=3).run("p", processes=3)
-    assert len(project.calls()) < 10 and not any(psutil.pid_exists(process) for _, process in models(project))
+        spec(project, gcs, chunks=5000, together=3).run("p", processes=3)
+    assert len(project.calls()) < 1000 and not any(psutil.pid_exists(process) for _, process in models(project))
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

@@ -38,6 +38,8 @@ _SMALL_CUTS = {
     "_BATCH_BYTES": 5_000,
     "_MEASURED_ROWS": 50,
     "GROUP_BYTES": 6_000,
+    "_COPY_BYTES": 20_000,
+    "_GATHERED_BYTES": 1_000,
     "_BAND_BYTES": 1_500,
     "PAGE_VALUES": 64,
     "_PAGE_ROWS": 16,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from shardmill.cli import delete_command, read_commands, version_commands, write_commands
+from shardmill.cli import delete_command, read_commands, run_commands, version_commands, write_commands
 from shardmill.cli.options import StrictCommand
 from shardmill.cli.signals import ended_by_signals
 from shardmill.errors import ShardmillError
@@ -21,7 +21,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (*write_commands.COMMANDS, delete_command.delete, *version_commands.COMMANDS, *read_commands.COMMANDS):
+for command in (
+    *run_commands.COMMANDS,
+    *write_commands.COMMANDS,
+    delete_command.delete,
+    *version_commands.COMMANDS,
+    *read_commands.COMMANDS,
+):
     app.command(cls=StrictCommand)(command)
 
 

@@ -1,124 +1,19 @@
 """The commands that change a dataset or start a project."""
 
 import re
-import shlex
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 import shardmill
 from shardmill.cli.options import Config, Json, LocationOrSpecArgument, OwnCredentials, Private, Transfers, pairs
 from shardmill.cli.output import gc_text, outcome_text, show, spinner
-from shardmill.errors import ShardmillError, SpecError, disk_errors
+from shardmill.errors import SpecError, disk_errors
 from shardmill.input_formats import FORMATS
 from shardmill.runtime.units import list_some
 
-if TYPE_CHECKING:
-    from shardmill.insight.status import Status
-    from shardmill.pipeline.publish import Outcome
 _TEMPLATE = Path(__file__).with_name("template")
-
-
-def run(
-    spec: Annotated[Path, Argument(help="The spec's YAML file.")],
-    partition: Annotated[str | None, Option(help="The partition to publish; by default today's.")] = None,
-    param: Annotated[
-        list[str] | None, Option(help="NAME=VALUE for one of the spec's params, in the type that it has there.")
-    ] = None,
-    replace: Annotated[
-        bool, Option("--replace", help="Replace the partition's rows even where that looks like an accident.")
-    ] = False,
-    force: Annotated[bool, Option("--force", help="Make every chunk again, finished or not.")] = False,
-    keep_finished: Annotated[
-        bool, Option("--keep-finished", help="Reuse finished chunks although the generator's code has changed.")
-    ] = False,
-    limit: Annotated[int | None, Option(min=1, help="A trial of this many chunks, which publishes nothing.")] = None,
-    processes: Annotated[int, Option(min=1, help="Make chunks in this many processes, such as one for each GPU.")] = 1,
-    missing: Annotated[
-        bool, Option("--missing", help="Run each partition that `status` finds missing or outdated, oldest first.")
-    ] = False,
-    stale: Annotated[
-        bool, Option("--stale", help="Run each partition that was made before a change to the code or the spec.")
-    ] = False,
-    first: Annotated[str | None, Option(help="With --missing or --stale, the first partition to run.")] = None,
-    last: Annotated[str | None, Option(help="And the last.")] = None,
-    own_credentials: OwnCredentials = False,
-    as_json: Json = False,
-) -> None:
-    """Run a spec's whole pipeline, without Airflow."""
-    is_many = missing or stale
-    if is_many and partition:
-        raise SpecError(f"give either --partition or --{'missing' if missing else 'stale'}.")
-    if (first or last) and not is_many:
-        raise SpecError("--first and --last choose among the partitions of --missing or --stale.")
-    params = _params(spec, pairs(param, "--param"))
-
-    def run_one(name: str | None) -> "Outcome":
-        with spinner() as progress:
-            return shardmill.run(
-                spec,
-                name,
-                params,
-                force,
-                replace=replace,
-                keep_finished=keep_finished,
-                only_own_inputs=is_many,
-                limit=limit,
-                processes=processes,
-                own_credentials=own_credentials,
-                progress=progress,
-            )
-
-    if not is_many:
-        outcome = run_one(partition)
-        show(outcome, as_json, outcome_text(outcome))
-        return
-    from shardmill.spec.periods import partitions_between
-
-    with spinner() as progress:
-        status = shardmill.Repository(spec, progress=progress).status(patient=False)
-    due = {*(status.missing + status.outdated if missing else ()), *(status.stale if stale else ())}
-    _run_each(
-        spec, partitions_between(sorted(due), first, last), run_one, status, "missing" if missing else "stale", as_json
-    )
-
-
-def _run_each(
-    spec: Path, names: list[str], run_one: Callable[[str], "Outcome"], status: "Status", kind: str, as_json: bool
-) -> None:
-    """Go on past a failure, and say at the end what is left: what has failed, and what no run can mend."""
-    left = [finding.text for finding in status.attention if finding.kind in ("orphaned", "waiting")]
-    outcomes, failures = [], {}
-    for name in names:
-        try:
-            outcomes.append(run_one(name))
-        except ShardmillError as error:
-            failures[name] = str(error)
-    nothing = "No partition was made." if names or left else f"No partition is {kind}."
-    show(
-        {"runs": outcomes, "failed": failures},
-        as_json,
-        "\n".join([*(map(str, outcomes) if outcomes else [nothing]), *left]),
-    )
-    if failures:
-        lines = [f"Partition {name}: {cause}" for name, cause in failures.items()]
-        accepting = shlex.join(["shardmill", "accept", str(spec), "--partition", next(iter(failures))])
-        summary = f"{len(failures):,} of the {len(names):,} {kind} partitions could not be made."
-        raise ShardmillError(
-            "\n".join(
-                [summary, *lines, f"If one will never come, or should stay as it is, say so as in `{accepting}`."]
-            )
-        )
-
-
-def _params(file: Path, typed: dict[str, str]) -> dict[str, Any]:
-    from shardmill.spec import load_spec
-    from shardmill.spec.params import parse_param
-
-    spec = load_spec(file)
-    return {name: parse_param(spec, name, text) for name, text in typed.items()}
 
 
 def _json_or_text(value: str) -> Any:
@@ -301,7 +196,7 @@ def init(folder: Annotated[Path, Argument(help="Where to write the project.")], 
     show({"folder": str(folder.resolve()), "files": files}, as_json, text)
 
 
-COMMANDS = (run, push, sync, drop, accept, gc, init)
+COMMANDS = (push, sync, drop, accept, gc, init)
 
 
 def write_project(folder: Path) -> list[str]:

@@ -7,7 +7,6 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from tempfile import TemporaryFile
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +18,7 @@ from shardmill.arrow.schemas import describe, quoted
 from shardmill.arrow.selecting import take_rows
 from shardmill.arrow.values import Sizes, null_mask
 from shardmill.convert.media_paths import MediaPaths, extensions_of_content
-from shardmill.errors import DataError, RowError, disk_errors
+from shardmill.errors import DataError, RowError
 from shardmill.input_formats import MEDIA_EXTENSIONS, refuse_pointer
 from shardmill.metadata.features import MEDIA, MEDIA_KINDS, Feature, kind_and_settings, leaves, map_marked
 from shardmill.metadata.manifest import Embedded
@@ -28,6 +27,7 @@ from shardmill.storage.local_files import (
     FileVersion,
     LocalNames,
     absolute,
+    file_clock,
     file_versions,
     remember_versions,
     seconds_until_settled,
@@ -51,8 +51,7 @@ class EmbeddedFiles:
     def begin_generator(self, items: Iterable[str]) -> None:
         """Leave out the chunk's items, which its recipe has, and files written from now on, which are its output."""
         self._items = set(map(absolute, items))
-        with disk_errors("the temporary folder"), TemporaryFile() as file:
-            self._generator_began = os.fstat(file.fileno()).st_ctime_ns  # the clock of files lags behind `time`
+        self._generator_began = file_clock()
 
     def read(self, file: Path) -> bytes:
         path = absolute(file)

@@ -121,6 +121,7 @@ class Lineage(Record):
     counter: Natural = 0  # higher than in any predecessor; 0 in format 1
     predecessors: tuple[Name, ...] = ()  # the ids of the states that it replaced
     spec: str | None = None  # the name of the one that wrote it
+    seed: str | None = None  # that its generator's chunks were drawn from, unless that was `none`
     is_accepted: bool = False  # its owner has said that this state is as it should be
     accepts: tuple[Name, ...] = ()  # the names of the discrepancies with its spec that there were then
     claims: tuple[Name, ...] = ()  # after a drop: the parts of the ledger that the partition had

@@ -22,7 +22,7 @@ from shardmill.parquet.writing.cutting import GROUP_BYTES, RowGroups
 from shardmill.parquet.writing.groups import CheckedGroup, encode_group
 from shardmill.parquet.writing.shards import ChunkShards, Encoded, OpenShard
 from shardmill.pipeline.run import Run
-from shardmill.pipeline.tally import ChunkRows, Divided, Rows, Tally, receipt_of
+from shardmill.pipeline.tally import ChunkRows, Divided, Joined, Tally, receipt_of
 from shardmill.runtime.cores import cores
 from shardmill.runtime.progress import Progress
 from shardmill.runtime.stages import MOST_STEPS, Stages
@@ -58,7 +58,7 @@ def generate(run: Run, chunks: Iterable[int], stages: Stages, sink: RowSink) -> 
     def converted(chunk: ChunkRows, own_split: str | None, rows: Taken | pa.Table) -> None:
         split(chunk, chunk.join(rows, own_split))
 
-    def split(chunk: ChunkRows, tables: Iterable[Rows]) -> None:
+    def split(chunk: ChunkRows, tables: Iterable[Joined]) -> None:
         for rows in tables:
             splitting.put(chunk.index, partial(chunk.divide, rows), partial(divided, chunk), rows.table.nbytes)
 
@@ -86,7 +86,7 @@ def generate(run: Run, chunks: Iterable[int], stages: Stages, sink: RowSink) -> 
 
 
 @dataclass
-class _Chunk:
+class _OpenChunk:
     index: int
     groups: RowGroups
     shards: ChunkShards
@@ -98,7 +98,7 @@ class Encoder:
 
     def __init__(self, run: Run, stages: Stages, folder: Path, sink: ShardSink) -> None:
         self._run, self._settings, self._folder, self._sink = run, run.plan.settings, folder, sink
-        self._chunks: dict[int, _Chunk] = {}
+        self._chunks: dict[int, _OpenChunk] = {}
         self._columns = stages.pool(cores(), "columns")
         goes_to_folder = any(destination.location.is_local for destination in self._settings.destinations.values())
         self._syncer = stages.pool(cores(), "sync") if goes_to_folder else None
@@ -118,35 +118,35 @@ class Encoder:
             self._encode(own, split, group)
         self._encoding.after(chunk, partial(self._close, own, tally))
 
-    def _encode(self, chunk: _Chunk, split: str, rows: pa.Table) -> None:
+    def _encode(self, chunk: _OpenChunk, split: str, rows: pa.Table) -> None:
         encode = partial(encode_group, rows, self._settings, self._columns)
         self._encoding.put(chunk.index, encode, partial(self._write, chunk, split), rows.nbytes)
 
-    def _write(self, chunk: _Chunk, split: str, group: CheckedGroup) -> None:
+    def _write(self, chunk: _OpenChunk, split: str, group: CheckedGroup) -> None:
         if full := chunk.shards.make_room(split, group):
             self._finish(chunk, full)
         shard = chunk.shards.open[split]
         write = partial(shard.write, shard.add(group), shard.written, self._syncer)
         shard.written = self._writing.put(chunk.index, write, lambda _: None, group.size)
 
-    def _close(self, chunk: _Chunk, tally: Tally) -> None:
+    def _close(self, chunk: _OpenChunk, tally: Tally) -> None:
         for shard in chunk.shards.open.values():
             self._finish(chunk, shard)
         self._writing.after(
             chunk.index, lambda: self._sink.finish(receipt_of(self._run.plan, chunk.index, chunk.finished, tally))
         )
 
-    def _finish(self, chunk: _Chunk, shard: OpenShard) -> None:
+    def _finish(self, chunk: _OpenChunk, shard: OpenShard) -> None:
         self._writing.put(chunk.index, shard.finish, partial(self._upload, chunk))
 
-    def _upload(self, chunk: _Chunk, encoded: Encoded) -> None:
+    def _upload(self, chunk: _OpenChunk, encoded: Encoded) -> None:
         chunk.finished.append(encoded)
         self._run.progress(Progress(f"Encoded {encoded.shard.path} ({human_size(encoded.shard.size)})."))
         self._sink.send(chunk.index, encoded.shard, encoded.file)
 
-    def _chunk(self, index: int) -> _Chunk:
+    def _chunk(self, index: int) -> _OpenChunk:
         if index not in self._chunks:
             size = self._settings.shard_size
             shards = ChunkShards(self._folder, self._run.plan.partition, index, size)
-            self._chunks[index] = _Chunk(index, RowGroups(size), shards)
+            self._chunks[index] = _OpenChunk(index, RowGroups(size), shards)
         return self._chunks[index]

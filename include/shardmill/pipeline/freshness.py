@@ -15,6 +15,7 @@ from shardmill.names import short_hash
 from shardmill.pipeline.upstream import Upstream, upstream_of
 from shardmill.repo.ledgers import Ledgers
 from shardmill.repo.snapshot import Snapshot
+from shardmill.sources.seeds import seed_basis
 from shardmill.sources.user_code import Code
 from shardmill.spec import Spec
 
@@ -23,6 +24,7 @@ _WORDS = {  # for the keys of a basis that are not the spec's own
     "code": "the generator's code",
     "version": "`source.version`",
     "params": "the params",
+    "seed": "`source.seed`",
     "reading": "the way in which the input is read",
     "upstream": "the upstream's rows",
     "labels": "the labels",
@@ -138,7 +140,8 @@ def _stale(snapshot: Snapshot, spec: Spec, folder: Path, manifests: Mapping[str,
         then, origins = manifest.recipe, snapshot.head.partitions[name].origins
         if then is None or any(origin.spec != spec.name for origin in origins):
             continue
+        seed = seed_basis(spec.source.python and (spec.source.seed or snapshot.head.state_of(name).lineage.seed))
         # A module that this machine does not have is not known to have changed.
-        now = SpecRecipe(basis=basis, modules=then.modules | modules_now(tuple(then.modules)))
+        now = SpecRecipe(basis=basis | seed, modules=then.modules | modules_now(tuple(then.modules)))
         if changes := changes_between(then, now):
             yield Stale(name, short_hash(now.model_dump()), in_words(changes))

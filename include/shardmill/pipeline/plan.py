@@ -21,6 +21,7 @@ from shardmill.sources.files import FileSource
 from shardmill.sources.generator import GeneratorSource
 from shardmill.sources.media_folders import MediaSource
 from shardmill.sources.memory import MemorySource
+from shardmill.sources.seeds import seed_basis
 from shardmill.sources.upstream_shards import DatasetSource
 from shardmill.spec import Settings
 from shardmill.spec.periods import PeriodUnit
@@ -54,6 +55,7 @@ class Plan(Record):
     about: About | None = None  # for the card
     contents: dict[str, str] = {}  # by split, the digest of its values, where a push has read them already
     spec_basis: dict[str, str] = {}  # what a partition records of its spec, to be found stale by
+    seed: str | None = None  # of a spec that has a generator; a draft has "" for the default
     intake: Intake = Intake()
     pinned: dict[int, str] = {}  # the inputs of published chunks that must stay, since the source cannot make them
     may_be_empty: bool = False  # that it has no rows is no sign of a fault
@@ -111,7 +113,8 @@ class Plan(Record):
             settings |= self.source.dataset.basis
         if self.upstream and not self.upstream.is_pinned:  # any chunk may have read any of its rows
             settings["upstream"] = self.upstream.rows.model_dump()
-        return {**(self.source.basis or {}), **{key: short_hash(value) for key, value in settings.items()}}
+        digests = {key: short_hash(value) for key, value in settings.items()}
+        return {**(self.source.basis or {}), **digests, **seed_basis(self.seed)}
 
     @property
     def modules(self) -> dict[str, str]:

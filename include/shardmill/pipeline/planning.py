@@ -28,6 +28,7 @@ from shardmill.runtime.progress import Listener, Progress, log_progress
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.timings import Timings
 from shardmill.runtime.units import counted
+from shardmill.sources.seeds import default_seed, seed_basis
 from shardmill.sources.source import Worker
 
 log = logging.getLogger(__name__)
@@ -113,6 +114,10 @@ def _check_destinations(run: Run, snapshots: Mapping[str, Snapshot]) -> None:
 
 def _with_dataset(plan: Plan, snapshots: Sequence[Snapshot], attempt: str) -> Plan:
     primary, heads = snapshots[0], {str(snapshot.location): snapshot.head for snapshot in snapshots}
+    if plan.spec and plan.seed is not None:
+        seed = plan.seed or default_seed(list(heads.values()), plan.partition, plan.spec)
+        source = plan.source.model_copy(update={"seed": seed}) if plan.source.kind == "generator" else plan.source
+        plan = plan.having(seed=seed, source=source, spec_basis=plan.spec_basis | seed_basis(seed))
     others = {location: head.schema_without({plan.partition}) for location, head in heads.items()}
     return plan.having(
         warnings=(*spelling_warnings(plan, primary), *plan.intake.notes),

@@ -1,9 +1,10 @@
 """What a run or a push wants its partition to hold, at each destination."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from shardmill.arrow import schemas
 from shardmill.errors import CheckError, DamagedError, ExpiredError, SpecError
+from shardmill.metadata.head import Lineage, PartitionState
 from shardmill.metadata.manifest import Manifest, Origin, Part
 from shardmill.pipeline.pushed_inputs import PushedInputs
 from shardmill.pipeline.run import Run
@@ -13,6 +14,7 @@ from shardmill.repo.guards import InputsHeldOnce, requirements_of_new_rows
 from shardmill.repo.proposal import DescribeOnCard, StoreLedgerPart, Wanted
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import list_some
+from shardmill.sources.seeds import NONE
 from shardmill.sources.upstream_shards import DatasetSource
 
 
@@ -56,6 +58,13 @@ class Publication(Change):
 
     def spec_of(self, partition: str) -> str | None:
         return self._plan.spec
+
+    def lineage_of(
+        self, partition: str, manifest: Manifest | None, own: PartitionState, overruled: Sequence[PartitionState]
+    ) -> Lineage:
+        lineage, seed = super().lineage_of(partition, manifest, own, overruled), self._plan.seed
+        is_new = lineage.counter > max(state.lineage.counter for state in (own, *overruled))
+        return lineage.model_copy(update={"seed": None if seed == NONE else seed}) if seed and is_new else lineage
 
     def at_primary(self, primary: Snapshot) -> Wanted:
         self._check_not_overtaken(primary)

@@ -16,6 +16,7 @@ from shardmill.pipeline.plan import CODE_KEYS, Plan
 from shardmill.pipeline.shared_types import with_known_schema, with_shared_types
 from shardmill.repo.destination import Destination
 from shardmill.repo.snapshot import Snapshot
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.units import counted
 from shardmill.sources.generator import GeneratorSource
 from shardmill.sources.memory import MemorySource
@@ -38,19 +39,19 @@ class _Review:
         self._basis = plan.basis
         self._worker = worker
         self._has_same_media = cache(partial(are_unchanged, names=LocalNames(worker.folder, plan.source.roots)))
-        self._modules_now = cache(self._look_up_modules)
+        self._file_now = cache(lambda name: self._code.modules_now([name]) if self._code else {})
 
     def changes(self, receipt: Receipt) -> list[str]:
-        """Return the keys of all in the receipt's basis that is now otherwise. Its modules are part of the code."""
-        modules = receipt.dependencies.modules
-        now = self._modules_now(tuple(modules)) if "code" in self._basis else {}
+        """Return the keys of all in the receipt's basis that has changed, or else the name of a file that has."""
+        modules, read = receipt.dependencies.modules, receipt.dependencies.read
         then = SpecRecipe(basis=receipt.made_from.basis, modules=modules)
-        return changes_between(then, SpecRecipe(basis=self._basis, modules=now))
+        now = SpecRecipe(basis=self._basis, modules=self._files_now(modules) if "code" in self._basis else {})
+        return changes_between(then, now) or sorted(dict(read.items() - self._files_now(read).items()))[:1]
 
     def objection(self, receipt: Receipt) -> str | None:
         """Return why the receipt's chunk cannot be kept, if there is a reason."""
         changes = self.changes(receipt)
-        is_only_code = set(changes) <= CODE_KEYS
+        is_only_code = set(changes) <= {*CODE_KEYS, *receipt.dependencies.read}
         if changes and not (is_only_code and self.plan.keep_finished):
             reason = f"of a change to {in_words(changes)}"
             return f"{reason}. {_HOW_TO_VOUCH}" if is_only_code else reason
@@ -66,18 +67,20 @@ class _Review:
     def vouch(self, receipt: Receipt) -> Receipt:
         """Return the receipt as if the code that is there now had made its chunk."""
         dependencies = receipt.dependencies
-        modules = self._modules_now(tuple(dependencies.modules)) | self.plan.modules
+        modules = self._files_now(dependencies.modules) | self.plan.modules
         update = {
             "made_from": receipt.made_from.model_copy(update={"basis": self._basis}),
             "depends_on": Dependencies(modules=modules, embedded=dependencies.embedded),
         }
         return receipt.model_copy(update=update)
 
-    def _look_up_modules(self, names: Sequence[str]) -> dict[str, str]:
+    def _files_now(self, names: Iterable[str]) -> dict[str, str]:
+        return {name: digest for one in names for name, digest in self._file_now(one).items()}
+
+    @cached_property
+    def _code(self) -> Code | None:
         source = self.plan.source
-        if not isinstance(source, GeneratorSource):
-            return {}
-        return Code.of(source.reference, self._worker.folder).modules_now(names)
+        return Code.of(source.reference, self._worker.folder) if isinstance(source, GeneratorSource) else None
 
 
 def with_reuse(

@@ -84,6 +84,7 @@ def spec_plan(
         spec=spec.name,
         spec_file=spec_file,
         spec_basis=spec_basis(spec),
+        seed=(spec.source.seed or "") if spec.source.python else None,
         scheduled_by=spec.partition_by if spec.runs_by_itself else None,
         upstream=upstream.partition(spec, partition) if upstream else None,
         about=None if about == About() else about,

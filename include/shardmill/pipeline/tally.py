@@ -30,21 +30,19 @@ from shardmill.storage.local_files import LocalNames
 
 log = logging.getLogger(__name__)
 
-_SMALL_TABLE, _MOST_WAITING = 1_000_000, 200
+_GATHERED_BYTES, _MOST_WAITING = 1_000_000, 200
 ColumnDescriptions = list[tuple[str, str, str]]
 
 
 class Tally(Record):
     """What the source gave, as counted before any encoding."""
 
-    receipt: Receipt  # as yet without its splits
+    receipt: Receipt  # whose splits have as yet no shards
     row_sum: int  # taken before the rows were split, or cut into row groups, and less those that were left out
-    contents: dict[str, str]  # by split
-    left_out: dict[str, dict[str, int]] = {}  # by split and rule, how many of the rows have been deleted
     losses: dict[str, Loss]
 
 
-class Rows(NamedTuple):
+class Joined(NamedTuple):
     table: pa.Table
     own_split: str | None  # if the source decides that
     first_row: int
@@ -75,7 +73,8 @@ class ChunkRows:
         may_differ = plan.source.columns_may_differ or plan.settings.allow_new_columns
         self.normalizer = Normalizer(plan.settings.columns, may_differ, plan.known_types)
         self.report = Report(plan.intake.most_skipped > 0, plan.intake.check_skips, run.timings)
-        self._kind: tuple[str | None, pa.Schema | None] = None, None  # the latest table's own split and schema
+        self._own_split: str | None = None  # of the latest table
+        self._schema = pa.schema([])
         self._waiting: list[pa.Table] = []
         self._waiting_bytes = 0
         self._digests: dict[str, Digest] = defaultdict(Digest)
@@ -87,26 +86,27 @@ class ChunkRows:
     def cast(self, rows: Taken | pa.Table) -> Taken | pa.Table:
         return self.normalizer.cast(rows) if isinstance(rows, Taken) else rows
 
-    def join(self, rows: Taken | pa.Table, own_split: str | None) -> Iterator[Rows]:
+    def join(self, rows: Taken | pa.Table, own_split: str | None) -> Iterator[Joined]:
         """Yield the rows as tables that fit the dataset. A table costs time however small, so small ones wait."""
         for table in self.normalizer.join(rows) if isinstance(rows, Taken) else [rows]:
-            if (own_split, table.schema) != self._kind or table.nbytes >= _SMALL_TABLE:
+            is_alike = own_split == self._own_split and table.schema.equals(self._schema, check_metadata=True)
+            if not is_alike or table.nbytes >= _GATHERED_BYTES:
                 yield from self.rest()
-            if (own_split, table.schema) != self._kind:
+            if not is_alike:
                 self._check_drift(table.schema)
-                self._kind = own_split, table.schema
+                self._own_split, self._schema = own_split, table.schema
             self._waiting.append(table)
-            self._waiting_bytes += table.nbytes + _SMALL_TABLE // _MOST_WAITING
-            if self._waiting_bytes >= _SMALL_TABLE:
+            self._waiting_bytes += table.nbytes + _GATHERED_BYTES // _MOST_WAITING
+            if self._waiting_bytes >= _GATHERED_BYTES:
                 yield from self.rest()
 
-    def rest(self) -> Iterator[Rows]:
+    def rest(self) -> Iterator[Joined]:
         if self._waiting:
             table, self._waiting, self._waiting_bytes = pa.concat_tables(self._waiting).combine_chunks(), [], 0
-            yield Rows(table, self._kind[0], self._rows)
+            yield Joined(table, self._own_split, self._rows)
             self._rows += len(table)
 
-    def divide(self, given: Rows) -> Divided:
+    def divide(self, given: Joined) -> Divided:
         """Deleted rows go after splitting, so that no other row changes its position, and with it its split."""
         table, own_split, first_row = given
         splits = [(own_split, table)] if own_split else list(self._split(table, first_row))
@@ -130,7 +130,7 @@ class ChunkRows:
 
     def tally(self) -> Tally:
         """Make the last checks of the source, once all its rows are counted."""
-        plan, normalizer, report, tokens = self._plan, self.normalizer, self.report, self._plan.settings.tokens
+        plan, normalizer, report = self._plan, self.normalizer, self.report
         if plan.upstream:
             plan.upstream.check_unchanged(plan.partition, self._run.worker.connect)
         normalizer.finish(f"chunk {self.index}")
@@ -141,7 +141,7 @@ class ChunkRows:
             chunk=self.index,
             rows=self._rows - sum(counts.total() for counts in self._left_out.values()),
             obeys=tuple(sorted(plan.deletions)),
-            splits={},
+            splits={split: self._part(split) for split in sorted(self._digests)},
             fits_float32=normalizer.fits_float32,
             made_from=plan.recipe(self.index),
             depends_on=Dependencies(modules=dict(report.modules), read=dict(report.read), embedded=embedded),
@@ -149,20 +149,17 @@ class ChunkRows:
             without_rows=pack_keys(report.without_rows),
             row_sum=f"{self._row_sum:016x}" if self._rows and plan.spec and not plan.inputs(self.index) else None,
         )
-        columns, tokens_column = describe_columns(normalizer.schema), tokens.column if tokens else None
         inherited = {
             name: loss.then(normalizer.losses.get(name)) for name, loss in plan.source.inherited_losses.items()
         }
-        return Tally(
-            receipt=receipt,
-            row_sum=add_row_sums(self._row_sum, -self._left_out_sum),
-            contents={
-                split: chunk_content(plan.contents.get(split) or digest.name(), columns, tokens_column)
-                for split, digest in self._digests.items()
-            },
-            left_out={split: dict(sorted(counts.items())) for split, counts in self._left_out.items()},
-            losses=normalizer.losses | inherited,
-        )
+        row_sum = add_row_sums(self._row_sum, -self._left_out_sum)
+        return Tally(receipt=receipt, row_sum=row_sum, losses=normalizer.losses | inherited)
+
+    def _part(self, split: str) -> Part:
+        digest, tokens = self._plan.contents.get(split) or self._digests[split].name(), self._plan.settings.tokens
+        content = chunk_content(digest, describe_columns(self.normalizer.schema), tokens.column if tokens else None)
+        left_out = dict(sorted(self._left_out[split].items()))
+        return Part(content=content, schemas=(), shards=(), columns={}, left_out=left_out)
 
     def _split(self, table: pa.Table, first_row: int) -> SplitTables:
         settings = self._plan.settings
@@ -206,11 +203,13 @@ def receipt_of(plan: Plan, index: int, shards: Sequence[Encoded], tally: Tally) 
             f"Otherwise this is a fault of shardmill's, or of pyarrow {pa.__version__}: please report it.",
         )
     splits = {}
-    for split in sorted({*(encoded.split for encoded in shards), *tally.left_out}):
+    for split, given in tally.receipt.splits.items():
         part = Part.join([encoded.part for encoded in shards if encoded.split == split])
         columns = {name: one.model_copy(update={"loss": tally.losses.get(name)}) for name, one in part.columns.items()}
-        known = {"content": tally.contents[split], "columns": columns, "left_out": tally.left_out.get(split, {})}
-        splits[split] = part.model_copy(update=known)
+        if part.shards or given.left_out:
+            splits[split] = part.model_copy(
+                update={"content": given.content, "left_out": given.left_out, "columns": columns}
+            )
     receipt = tally.receipt.model_copy(update={"splits": splits})
     check_chunk(plan.settings.checks.columns, plan.partition, receipt)
     return receipt

@@ -65,6 +65,7 @@ def succeeding(states: Iterable[PartitionState], spec: str | None) -> Lineage:
         counter=1 + max((state.lineage.counter for state in replaced), default=0),
         predecessors=tuple(sorted({state.id for state in replaced})),
         spec=spec,
+        seed=next((state.lineage.seed for state in replaced if state.lineage.seed), None),
     )
 
 

@@ -1,5 +1,6 @@
 """Users' Python generators: what they are given, and calling them."""
 
+import asyncio
 import copy
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -10,21 +11,23 @@ from typing import Any, ClassVar, Literal, Self
 
 import pyarrow as pa
 
-from shardmill.convert.batches import is_batch
 from shardmill.convert.media_paths import OWN_PATHS
 from shardmill.convert.normalizer import Normalizer
 from shardmill.convert.passed_on import PassedOn
-from shardmill.errors import GeneratorError, ShardmillError, SpecError
+from shardmill.errors import GeneratorError, SpecError
 from shardmill.metadata.ledger import unpack_keys
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
+from shardmill.sources.calling import batches_from, failing_as
 from shardmill.sources.items import Items, last_opened, local_files
-from shardmill.sources.source import Batches, ChunkReader, Finished, Report, Worker
+from shardmill.sources.seeds import NONE, chunk_seed
+from shardmill.sources.source import ChunkReader, Finished, Report, TakenRows, Worker
 from shardmill.sources.upstream_shards import DatasetSource
-from shardmill.sources.user_code import Code, describe_error
+from shardmill.sources.user_code import Code
 from shardmill.spec import expand
 from shardmill.spec.keys import SourceSettings
+from shardmill.storage.local_files import absolute
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Chunk:
 
     index: int
     partition: str
-    seed: int  # 32 bits, from the partition and the index
+    seed: int  # 32 bits, from `source.seed`, the partition and the index
     params: Mapping[str, Any]
     worker: int = 0  # which of the run's processes this is, to pick a device by
     items: Sequence[Any] = ()  # its share of `source.items`; one that names a file has `open()` and `read_bytes()`
@@ -68,6 +71,7 @@ class GeneratorSource(Record):
     basis: dict[str, str]
     modules: dict[str, str]  # that loading it imports; each receipt adds those that are imported later
     chunk_count: int  # where there are neither items nor a dataset
+    seed: str = NONE
     items: Items | None = None
     dataset: DatasetSource | None = None
 
@@ -135,10 +139,10 @@ class GeneratorSource(Record):
         dataset = self.dataset
         reader = dataset.reader(partition, worker) if dataset else None
 
-        def read(index: int, normalizer: Normalizer, report: Report) -> Batches:
+        def read(index: int, normalizer: Normalizer, report: Report) -> TakenRows:
             own_params = copy.deepcopy(params)  # a generator may change them
             items = self.items.of_chunk(index, credentials) if self.items else []
-            chunk = Chunk(index, partition, chunk_seed(partition, index), own_params, worker.number, items)
+            chunk = Chunk(index, partition, chunk_seed(self.seed, partition, index), own_params, worker.number, items)
             if self.items:
                 chunk = replace(chunk, _skip=_skipper(items, unpack_keys(self.inputs(index)), report))
             if dataset and reader:
@@ -150,13 +154,14 @@ class GeneratorSource(Record):
                     _read=lambda columns: passed_on.watch(reader.tables(dataset.shards[index], columns)),
                 )
             normalizer.embedded_files.begin_generator(local_files(items))
-            with closing(call_generator(function, chunk)) as batches:
+            code.tracker.read.passed_over.update(map(absolute, local_files(items)))
+            with closing(call_generator(function, chunk, loop)) as batches:
                 timed = report.timings.pulling(batches, "generator")
                 split = dataset.split_to_keep(index) if dataset else None
                 yield from zip(repeat(split), normalizer.take(timed, f"chunk {index}", OWN_PATHS, copy=True))
-            report.modules = code.modules
+            report.modules, report.read = code.modules, code.read if self.version is None else {}
 
-        with code.running():
+        with code.running(), closing(asyncio.Runner()) as loop:
             yield read
 
     def _is_as_planned(self, params: Mapping[str, Any], code: Code) -> bool:
@@ -188,20 +193,11 @@ def expand_params(params: Mapping[str, Any], overrides: Mapping[str, Any]) -> di
     return {**expand(params, "source.params"), **overrides}
 
 
-def chunk_seed(partition: str, index: int) -> int:
-    """No two chunks of a partition share a seed."""
-    return (int(short_hash(partition)[:8], 16) + index * 0x9E3779B1) % 2**32
-
-
-def call_generator(function: Callable[[Chunk], Any], chunk: Chunk) -> Generator[Any, None, None]:
-    try:
-        result = function(chunk)
-        if result is None:
-            raise SpecError(f"chunk {chunk.index}: the generator returned None. It should yield batches.")
-        yield from [result] if is_batch(result) else result
-    except ShardmillError:
-        raise
-    except Exception as error:
+def call_generator(function: Callable[[Chunk], Any], chunk: Chunk, loop: asyncio.Runner) -> Generator[Any, None, None]:
+    def failure(error: str) -> GeneratorError:
         item = last_opened(chunk.items)
         after = f". The item that it opened last is {item}" if item else ""
-        raise GeneratorError(f"chunk {chunk.index}: the generator raised {describe_error(error)}{after}") from error
+        return GeneratorError(f"chunk {chunk.index}: the generator raised {error}{after}")
+
+    with failing_as(failure):
+        yield from batches_from(lambda: function(chunk), f"chunk {chunk.index}", loop)

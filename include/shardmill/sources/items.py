@@ -15,7 +15,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
-from shardmill.errors import DataError, GeneratorError, NotFoundError, ShardmillError, SpecError
+from shardmill.errors import DataError, GeneratorError, NotFoundError, SpecError
 from shardmill.inputs.arrivals import Arrival
 from shardmill.inputs.discovery import Input, log_found
 from shardmill.inputs.listing import Leniency, checksum_of, contents_of, find
@@ -28,8 +28,9 @@ from shardmill.metadata.records import Record
 from shardmill.names import MAX_ITEMS, MAX_SHARDS
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import counted
+from shardmill.sources.calling import failing_as
 from shardmill.sources.source import Finished, Worker, regroup
-from shardmill.sources.user_code import Code, describe_error
+from shardmill.sources.user_code import Code
 from shardmill.spec.keys import SourceSettings
 from shardmill.storage import open_storage
 from shardmill.storage.interface import Entry, Storage
@@ -294,16 +295,12 @@ def _call_function(reference: str, offered: Mapping[str, Any], folder: Path) -> 
         inspect.signature(function).bind(**arguments)
     except TypeError as error:
         raise SpecError(f"source.items: {reference} may take only `partition` and `params`: {error}.") from None
-    try:
-        with code.running():
-            result = function(**arguments)
-            if isinstance(result, str | bytes | Mapping) or not isinstance(result, Iterable):
-                raise SpecError(f"source.items: {reference} should return a list, found {type(result).__name__}.")
-            return list(islice(result, MAX_ITEMS + 1)), "partition" in arguments
-    except ShardmillError:
-        raise
-    except Exception as error:
-        raise GeneratorError(f"source.items: {reference} raised {describe_error(error)}") from error
+    failing = failing_as(lambda error: GeneratorError(f"source.items: {reference} raised {error}"))
+    with code.running(), code.tracker.read.listing_inputs(), failing:
+        result = function(**arguments)
+        if isinstance(result, str | bytes | Mapping) or not isinstance(result, Iterable):
+            raise SpecError(f"source.items: {reference} should return a list, found {type(result).__name__}.")
+        return list(islice(result, MAX_ITEMS + 1)), "partition" in arguments
 
 
 def _named_files(texts: Sequence[str], folder: Path, credentials: Credentials) -> dict[str, FileState]:

@@ -17,7 +17,7 @@ from shardmill.convert.normalizer import Normalizer, Taken, without_rounding
 from shardmill.errors import DataError
 from shardmill.metadata.manifest import Loss
 from shardmill.metadata.records import Record
-from shardmill.sources.source import Batches, ChunkReader, Finished, Report, Worker
+from shardmill.sources.source import ChunkReader, Finished, Report, TakenRows, Worker
 from shardmill.spec import Column
 
 _MOST_KEPT = 256_000_000  # bytes. Arrays of numbers are not copied, so taking more of them again costs nothing
@@ -102,7 +102,7 @@ class MemorySource(Record):
 
     @contextmanager
     def open(self, partition: str, worker: Worker) -> Iterator[ChunkReader]:
-        def read(chunk: int, normalizer: Normalizer, report: Report) -> Batches:
+        def read(chunk: int, normalizer: Normalizer, report: Report) -> TakenRows:
             is_fixed, batches = _is_fixed(self.batches), report.timings.pulling(self.batches, "generator")
             if is_fixed or self.digest is None:
                 rows = self.taken or normalizer.take(batches, f"chunk {chunk}", OWN_PATHS, copy=not is_fixed)

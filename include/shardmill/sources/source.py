@@ -47,8 +47,8 @@ class Report:
 
 
 Tables = Generator[tuple[str | None, pa.Table], None, None]  # each with its split, where the source itself decides that
-Batches = Generator[tuple[str | None, Taken], None, None]  # likewise, for the engine to convert
-ChunkReader = Callable[[int, Normalizer, Report], Tables | Batches]
+TakenRows = Generator[tuple[str | None, Taken], None, None]  # likewise, for the engine to convert
+ChunkReader = Callable[[int, Normalizer, Report], Tables | TakenRows]
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,26 @@
 """A generator's code: loading it, and saying which source has run and whether that is still the source on disk."""
 
 import importlib
+import importlib.util
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
-from shardmill.errors import SpecError
+from shardmill.errors import SpecError, disk_errors
 from shardmill.names import short_hash
-from shardmill.sources.local_modules import LocalModules, local_folders, program_path, source_digest
+from shardmill.sources.calling import failing_as
+from shardmill.sources.local_modules import LocalModules, program_path
+from shardmill.sources.tracking import HOSTS, PROGRAM, Tracker, file_digest, is_installed, source_digest
 from shardmill.storage.local_files import LocalNames, absolute
 
 Modules = Mapping[str, str]  # by its local name, the digest of each module's source
 
-_LIBRARY = Path(__file__).parents[1]
 _loaded: dict[tuple[object, ...], "Code"] = {}  # kept, since a helper may take minutes to import
+_RUN_SCRIPT = "__file__ = {!a}\nexec(compile(__import__('pathlib').Path(__file__).read_bytes(), __file__, 'exec'))\n"
 
 
 class Code:
@@ -27,8 +30,10 @@ class Code:
         self._target = target
         self._project = project
         self._script = absolute(project / target) if target.endswith(".py") else None
-        self._package = None if self._script else target.partition(".")[0]
-        self._local = LocalModules(project, self._script, self._package)
+        self._module = f"_shardmill_generator_{short_hash(self._script)}" if self._script else target
+        self.tracker = Tracker([project, project.resolve(), *([self._script.parent] if self._script else [])])
+        self.tracker.package = [] if self._script else _places_of(target.partition(".")[0])
+        self._local = LocalModules(self.tracker, self._script)
         self._at_load: dict[Path, str] = {}  # the digests of what was imported before any function was called
         self._search: list[Path] | None = None  # the import path outside the project, as it was then
         self._names: dict[Path, str] = {}
@@ -38,26 +43,30 @@ class Code:
     def of(cls, reference: str, folder: Path) -> "Code":
         """Return the code that a reference names, as it is on disk now. After an edit, all of it is imported anew."""
         target, project = reference.rpartition(":")[0], absolute(folder)
-        key = target, project, *local_folders(program_path())
+        key = target, project, *_local_folders(program_path())
         if key not in _loaded or _loaded[key]._is_edited():
+            importlib.invalidate_caches()
             _loaded[key] = cls(target, project)
         return _loaded[key]
 
     def load_function(self, reference: str, key: str) -> Callable[..., Any]:
         """Return the function that a spec names under `key`. Call it within `running`."""
-        with self.running():
-            known = set(self._local.digests)
+        try:
+            source = self._script.read_bytes() if self._script else b""
+        except OSError as error:
+            raise SpecError(f"{key}: {reference} cannot be loaded: {error}") from None
+        with self._local.active():
+            known = set(self.tracker.modules)
             try:
-                module = self._run_script(self._script) if self._script else importlib.import_module(self._target)
-            except Exception as error:
-                if isinstance(error, OSError) and error.filename == str(self._script):
-                    raise SpecError(f"{key}: {reference} cannot be loaded: {error}") from None
-                raise SpecError(f"{key}: importing {self._target} raised {describe_error(error)}") from error
+                with failing_as(lambda error: SpecError(f"{key}: importing {self._target} raised {error}")):
+                    module = self._run(self._script, source) if self._script else importlib.import_module(self._module)
             finally:
-                self._at_load |= {file: digest for file, digest in self._local.digests.items() if file not in known}
+                self._at_load |= {file: digest for file, digest in self.tracker.modules.items() if file not in known}
             self.is_visible = absolute(getattr(module, "__file__", None) or "") in self._at_load
             if self._search is None:
-                self._search = self._search_folders()
+                # Its package may be installed, or found by an editable install's finder.
+                folders = [*_local_folders(sys.path), *(place.parent for place in self.tracker.package[:1])]
+                self._search = [one for one in folders if not one.resolve().is_relative_to(self._project.resolve())]
         name = reference.rpartition(":")[2]
         function: Callable[..., Any] | None = getattr(module, name, None)
         if not callable(function):
@@ -66,9 +75,21 @@ class Code:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Within this block, imports give this code's own modules, and are noted."""
-        with self._local.active():
-            yield
+        """Within this block, imports give this code's own modules, and are noted.
+
+        A spawned process imports a function's module by its name, so a file of that name leads it to the script.
+        """
+        with disk_errors("the temporary folder"):
+            folder = TemporaryDirectory(prefix="shardmill-")
+            if self._script:
+                Path(folder.name, f"{self._module}.py").write_text(_RUN_SCRIPT.format(str(self._script)))
+        with folder, self._local.active():
+            sys.path.append(folder.name)
+            try:
+                yield
+            finally:
+                with suppress(ValueError):
+                    sys.path.remove(folder.name)
 
     @property
     def digest(self) -> str:
@@ -82,17 +103,22 @@ class Code:
     @property
     def modules(self) -> dict[str, str]:
         """All that have been executed. An earlier chunk's import may serve a later one, so they only ever grow."""
-        return self._by_name(self._local.digests)
+        return self._by_name(self.tracker.modules)
+
+    @property
+    def read(self) -> dict[str, str]:
+        """Likewise the project's other files that it has read."""
+        return self._by_name(self.tracker.read.digests.copy())
 
     def modules_now(self, names: Iterable[str]) -> dict[str, str]:
         """Return the digest that each of these modules would run with, without those that have gone."""
         executed, local_names = self.modules, self._local_names()
-        digests = {name: executed.get(name) or _file_digest(local_names.find(name)) for name in names}
+        digests = {name: executed.get(name) or file_digest(local_names.find(name)) for name in names}
         return {name: digest for name, digest in digests.items() if digest}
 
     def modules_in(self, files: Iterable[Path]) -> dict[str, str]:
         """Return these files as modules, with the digests that they have now."""
-        return self._by_name({absolute(file): digest for file in files if (digest := _file_digest(file))})
+        return self._by_name({absolute(file): digest for file in files if (digest := file_digest(file))})
 
     def _by_name(self, digests: Mapping[Path, str]) -> dict[str, str]:
         if unnamed := digests.keys() - self._names.keys():
@@ -103,47 +129,27 @@ class Code:
     def _local_names(self) -> LocalNames:
         return LocalNames(self._project, self._search or ())
 
-    def _search_folders(self) -> list[Path]:
-        folders = local_folders(sys.path)
-        package = sys.modules.get(self._package or "")
-        if file := getattr(package, "__file__", None):  # it may be installed, or found by an editable install's finder
-            folders.append(absolute(file).parents[1 if hasattr(package, "__path__") else 0])
-        return [folder for folder in folders if not folder.resolve().is_relative_to(self._project.resolve())]
-
     def _is_edited(self) -> bool:
-        return any(_file_digest(file) != digest for file, digest in self._local.digests.items())
+        """A module may hold on to what it has read, so that counts too."""
+        digests = self.tracker.modules | self.tracker.read.digests
+        return any(file_digest(file) != digest for file, digest in digests.items())
 
-    def _run_script(self, file: Path) -> ModuleType:
+    def _run(self, script: Path, source: bytes) -> ModuleType:
         """Run it under a private name, anew for each run."""
-        module = ModuleType(f"_shardmill_generator_{short_hash(file)}")
-        module.__file__ = str(file)
-        sys.modules[module.__name__] = module
-        exec(self._local.compile(file), vars(module))
+        module = sys.modules[self._module] = ModuleType(self._module)
+        module.__file__ = str(script)
+        self.tracker.note_module(script, source_digest(source))
+        exec(compile(source, script, "exec", dont_inherit=True), vars(module))
         return module
 
 
-def _file_digest(file: Path | None) -> str | None:
-    try:
-        return source_digest(file.read_bytes()) if file else None
-    except OSError:
-        return None
+def _local_folders(import_path: Iterable[str]) -> list[Path]:
+    return [folder for folder in map(absolute, import_path) if not is_installed(folder)]
 
 
-def describe_error(error: Exception) -> str:
-    """Return an error of the user's code in one line, with the innermost line of that code which it came through."""
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not Path(frame.filename).is_relative_to(_LIBRARY) and not frame.filename.startswith("<")
-    ]
-    what = f"{type(error).__name__}: {' '.join(str(error).split())}"
-    if not frames:
-        return what
-    folder = Path(frames[0].filename).parent
-    own = [frame for frame in frames if _is_own(Path(frame.filename), folder)]
-    return f"{what} ({own[-1].filename}, line {own[-1].lineno})"
-
-
-def _is_own(file: Path, folder: Path) -> bool:
-    """Whether a file is in the generator's folder, other than in a virtual environment there."""
-    return file.is_relative_to(folder) and "site-packages" not in file.relative_to(folder).parts
+def _places_of(package: str) -> list[Path]:
+    """Return the folders of a top-level package, or the file of a module. The program's own script has none."""
+    with suppress(ImportError, ValueError):
+        if package not in (*PROGRAM, *HOSTS) and (spec := importlib.util.find_spec(package)):
+            return list(map(absolute, spec.submodule_search_locations or filter(None, [spec.origin])))
+    return []

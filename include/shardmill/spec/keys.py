@@ -84,7 +84,7 @@ SpecName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
 Strings = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Effort = Literal["fast", "balanced", "max"]
 Compatibility = Literal["standard", "portable"]
-Stage = Literal["plan", "generate", "encode", "upload", "build", "verify", "publish", "cleanup"]
+StageName = Literal["plan", "generate", "encode", "upload", "build", "verify", "publish", "cleanup"]
 
 
 class Section(BaseModel):
@@ -209,6 +209,7 @@ class SourceSettings(ReadOptions):
     items: str | tuple[Any, ...] | None = None
     items_per_chunk: Count | None = None
     version: str | None = None
+    seed: Annotated[str, Field(min_length=1)] | None = None  # by default the dataset's, or else the spec's name
     files: Strings = ()
     dataset: Annotated[str, Field(min_length=1)] | None = None
     connection: str | None = None
@@ -255,12 +256,17 @@ class SourceSettings(ReadOptions):
             raise ValueError(f"expected a glob, a list or file.py:function, found {items!r:.80}")
         return items
 
-    @field_validator("version", mode="before")
+    @field_validator("version", "seed", mode="before")
     @classmethod
-    def _not_a_fraction(cls, version: Any) -> Any:
-        if isinstance(version, float):
-            raise ValueError("put it in quotes, or 1.1 and 1.10 would be the same version")
-        return version
+    def _not_a_fraction(cls, text: Any, info: ValidationInfo) -> Any:
+        if isinstance(text, float):
+            raise ValueError(f"put it in quotes, or 1.1 and 1.10 would be the same {info.field_name}")
+        return text
+
+    @field_validator("seed")
+    @classmethod
+    def _none_however_spelled(cls, seed: str) -> str:
+        return "none" if seed.lower() == "none" else seed
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -269,11 +275,14 @@ class SourceSettings(ReadOptions):
         if self.files:
             kind, allowed = "files", {*_OF_INPUTS, *ReadOptions.model_fields}
         elif self.dataset:
-            kind, allowed = "dataset", {"connection", "python", *(["params", "version"] if self.python else ["rename"])}
+            kind, allowed = (
+                "dataset",
+                {"connection", "python", *(["params", "version", "seed"] if self.python else ["rename"])},
+            )
         elif self.items is None:
-            kind, allowed = "python", {"chunks", "items", "params", "version", "keep_twins"}
+            kind, allowed = "python", {"chunks", "items", "params", "version", "seed", "keep_twins"}
         else:
-            kind, allowed = "items", {"python", "items_per_chunk", "params", "version", *_OF_INPUTS}
+            kind, allowed = "items", {"python", "items_per_chunk", "params", "version", "seed", *_OF_INPUTS}
         if self.items_glob:
             allowed.add("exclude")
         if stray := self.model_fields_set - allowed - {kind}:
@@ -406,7 +415,7 @@ class TaskSettings(Section):
 
 class Airflow(TaskSettings):
     tasks: Annotated[Count, Field(le=512)] = 16
-    stages: dict[Stage, TaskSettings] = {}
+    stages: dict[StageName, TaskSettings] = {}
 
 
 class Card(Section):

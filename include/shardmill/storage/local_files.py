@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from stat import S_ISREG
+from tempfile import TemporaryFile
 from typing import NamedTuple
 
 import xxhash
@@ -133,6 +134,12 @@ def absolute(file: str | Path) -> Path:
     """Return a path without `..`. Links are left as they are, unless `..` leads back from one."""
     path = Path(file).absolute()
     return path.parent.resolve() / path.name if ".." in path.parts else path
+
+
+def file_clock() -> int:
+    """Return the time, in nanoseconds, that a file would get now. That clock lags behind `time`."""
+    with disk_errors("the temporary folder"), TemporaryFile() as file:
+        return os.fstat(file.fileno()).st_ctime_ns
 
 
 class LocalNames:

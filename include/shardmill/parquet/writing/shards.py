@@ -48,7 +48,7 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class Span:
+class Stretch:
     """Bytes that have their place in a shard, and are yet to be written."""
 
     offset: int
@@ -83,35 +83,35 @@ class OpenShard:
         same_schema = bool(group.schema.equals(self._schema, check_metadata=True))
         return ends_nearer and same_schema and len(self._group_rows) < _MAX_GROUPS
 
-    def add(self, group: CheckedGroup) -> Span:
+    def add(self, group: CheckedGroup) -> Stretch:
         """Give a group its place. This touches none of its bytes."""
         self._group_rows.append(group.encoded.rows)
         self._pieces.append(group.pieces)
         self._columns = merged_columns([self._columns, group.columns])
         self._tokens.append(group.tokens)
         self._row_sum = add_row_sums(self._row_sum, group.row_sum)
-        return Span(self._splicer.size, self._splicer.add(group.encoded))
+        return Stretch(self._splicer.size, self._splicer.add(group.encoded))
 
-    def write(self, span: Span, earlier: Future[None] | None = None, syncer: ThreadPool | None = None) -> None:
-        """Write a span at once, and hash it after the `earlier` one.
+    def write(self, stretch: Stretch, earlier: Future[None] | None = None, syncer: ThreadPool | None = None) -> None:
+        """Write the bytes at once, and hash them after the `earlier` ones.
 
         A folder takes the file itself, and waits until it is on disk. With `syncer`, most of that passes beforehand.
         """
         with disk_errors(self._file.parent), self._file.open("r+b") as file:
-            file.seek(span.offset)
-            file.writelines(span.pieces)
+            file.seek(stretch.offset)
+            file.writelines(stretch.pieces)
             is_large = file.tell() > _EARLY_SYNC_BYTES
         if earlier:
             earlier.result()
         if syncer and is_large and (self._syncing is None or self._syncing.done()):
             self._wait_for_sync()
             self._syncing = syncer.submit(sync_to_disk, self._file)
-        self._hash(span.pieces)
+        self._hash(stretch.pieces)
 
     def finish(self) -> Encoded:
         """Write the footer, check its row count, and describe the shard."""
         indexes, footer = self._splicer.finish()
-        self.write(Span(self._splicer.size, [indexes, footer]), self.written)
+        self.write(Stretch(self._splicer.size, [indexes, footer]), self.written)
         self._wait_for_sync()
         shard = Shard(
             path=paths.shard(*self._place, self._sha256.hexdigest()),
