@@ -14,7 +14,7 @@ from shardmill.insight.status import Assessment, Status, assess
 from shardmill.insight.tokens import Limits, TokenEstimate, count_tokens
 from shardmill.locations import Connect, Location, PathOrUrl, dataset_locations
 from shardmill.metadata import paths
-from shardmill.pipeline.freshness import find_discrepancies
+from shardmill.provenance.freshness import find_discrepancies
 from shardmill.repo import destination_at, open_destination
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log, Reference, open_snapshot, resolve

@@ -3,7 +3,7 @@
 import pytest
 
 from shardmill.pipeline import absent_inputs
-from shardmill.pipeline.recognition import Recognition
+from shardmill.provenance.recognition import Recognition
 from shardmill.repo import guards
 from shardmill.repo.ledgers import Ledger
 from tests.histories.__main__ import fault_of

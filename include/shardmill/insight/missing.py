@@ -9,7 +9,7 @@ from shardmill.insight.findings import Finding, Subject
 from shardmill.metadata.head import Head
 from shardmill.names import MAX_PARTITIONS
 from shardmill.pipeline.failures import recall_failure
-from shardmill.pipeline.upstream import Upstream
+from shardmill.provenance.upstream import Upstream
 from shardmill.repo.log import Log
 from shardmill.runtime.units import counted, list_some
 from shardmill.spec import Spec

@@ -11,8 +11,8 @@ from shardmill.locations import Connect, Location
 from shardmill.metadata.head import Summary
 from shardmill.metadata.ledger import Mark, has_any, path_key
 from shardmill.metadata.manifest import UpstreamRows
-from shardmill.pipeline.freshness import InputCorrected, Stale, UpstreamChanged, UpstreamOutdated, find_discrepancies
-from shardmill.pipeline.upstream import Upstream
+from shardmill.provenance.freshness import InputCorrected, Stale, UpstreamChanged, UpstreamOutdated, find_discrepancies
+from shardmill.provenance.upstream import Upstream
 from shardmill.repo.ledgers import Ledgers
 from shardmill.runtime.units import counted, list_some
 

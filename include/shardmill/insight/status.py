@@ -15,7 +15,7 @@ from shardmill.locations import Connect
 from shardmill.metadata.head import Head
 from shardmill.metadata.log_records import Step
 from shardmill.metadata.records import Record
-from shardmill.pipeline.upstream import upstream_of
+from shardmill.provenance.upstream import upstream_of
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log
 from shardmill.repo.remembering import remembering

@@ -31,8 +31,8 @@ from shardmill.metadata.ledger import (
     values_key,
 )
 from shardmill.names import APPENDED, short_hash
-from shardmill.pipeline.pushed_inputs import PushedInput
 from shardmill.pipeline.tally import ColumnDescriptions, chunk_content, describe_columns
+from shardmill.provenance.pushed_inputs import PushedInput
 from shardmill.repo.ledgers import Ledger, Ledgers
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.progress import Listener, Progress

@@ -12,11 +12,11 @@ from shardmill.locations import Connect, PathOrUrl
 from shardmill.pipeline.failures import remember_failure
 from shardmill.pipeline.planning import plan_run
 from shardmill.pipeline.publish import Outcome, publish
-from shardmill.pipeline.pushed_inputs import PushedInputs
 from shardmill.pipeline.run import Run
 from shardmill.pipeline.spec_plan import spec_plan
 from shardmill.pipeline.verify_run import verify
 from shardmill.pipeline.work import work
+from shardmill.provenance.pushed_inputs import PushedInputs
 from shardmill.runtime.progress import Listener, log_progress
 from shardmill.sources.source import Worker
 from shardmill.spec import Spec, load_spec

@@ -15,8 +15,8 @@ from shardmill.metadata.deletions import Deletion
 from shardmill.metadata.manifest import Dependencies, Origin, Receipt, Recipe, SplitRule
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
-from shardmill.pipeline.intake import Intake
-from shardmill.pipeline.upstream import UpstreamPartition
+from shardmill.provenance.intake import Intake
+from shardmill.provenance.upstream import UpstreamPartition
 from shardmill.sources.files import FileSource
 from shardmill.sources.generator import GeneratorSource
 from shardmill.sources.media_folders import MediaSource

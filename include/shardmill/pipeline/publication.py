@@ -6,9 +6,9 @@ from shardmill.arrow import schemas
 from shardmill.errors import CheckError, DamagedError, ExpiredError, SpecError
 from shardmill.metadata.head import Lineage, PartitionState
 from shardmill.metadata.manifest import Manifest, Origin, Part
-from shardmill.pipeline.pushed_inputs import PushedInputs
 from shardmill.pipeline.run import Run
 from shardmill.pipeline.verify_run import Verified
+from shardmill.provenance.pushed_inputs import PushedInputs
 from shardmill.repo.change import Change
 from shardmill.repo.guards import InputsHeldOnce, requirements_of_new_rows
 from shardmill.repo.proposal import DescribeOnCard, StoreLedgerPart, Wanted

@@ -11,9 +11,9 @@ from shardmill.metadata.records import Record
 from shardmill.pipeline.journal import record_refusal
 from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.publication import Publication, PushPublication
-from shardmill.pipeline.pushed_inputs import PushedInputs
 from shardmill.pipeline.run import Run
 from shardmill.pipeline.verify_run import Verified
+from shardmill.provenance.pushed_inputs import PushedInputs
 from shardmill.repo.change import Committed, Replacement, replacements
 from shardmill.repo.destination import Destination
 from shardmill.repo.lineage import compare

@@ -8,15 +8,15 @@ from shardmill.locations import PathOrUrl, dataset_locations
 from shardmill.metadata.manifest import Manifest
 from shardmill.names import check_partition, check_split
 from shardmill.pipeline.fingerprints import given_rows
-from shardmill.pipeline.intake import Intake
 from shardmill.pipeline.local import complete
 from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.planning import begin, claim
 from shardmill.pipeline.publication import stored_already
 from shardmill.pipeline.publish import Outcome, publish
-from shardmill.pipeline.pushed_inputs import PushedInputs
 from shardmill.pipeline.run import Run, open_destinations
 from shardmill.pipeline.verify_run import Verified
+from shardmill.provenance.intake import Intake
+from shardmill.provenance.pushed_inputs import PushedInputs
 from shardmill.repo.ledgers import Ledgers
 from shardmill.runtime.progress import Listener, log_progress
 from shardmill.runtime.timings import Timings

@@ -10,10 +10,10 @@ from shardmill.errors import DamagedError, ExpiredError
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Dependencies, Receipt, SpecRecipe, receipts_in
 from shardmill.pipeline.absent_inputs import keep_chunks_of_absent
-from shardmill.pipeline.freshness import changes_between, in_words
 from shardmill.pipeline.journal import Journal
 from shardmill.pipeline.plan import CODE_KEYS, Plan
 from shardmill.pipeline.shared_types import with_known_schema, with_shared_types
+from shardmill.provenance.freshness import changes_between, in_words
 from shardmill.repo.destination import Destination
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.caching import cached_property

@@ -17,12 +17,12 @@ from shardmill.locations import Connect
 from shardmill.metadata.card import About
 from shardmill.metadata.head import EMPTY
 from shardmill.metadata.ledger import LedgerRow, Mark, input_key, pack_keys
-from shardmill.pipeline.drop_folder import DropFolder
-from shardmill.pipeline.freshness import spec_basis
-from shardmill.pipeline.intake import Intake
 from shardmill.pipeline.journal import inputs_of_live_plans
 from shardmill.pipeline.plan import Plan
-from shardmill.pipeline.upstream import Upstream, upstream_of
+from shardmill.provenance.drop_folder import DropFolder
+from shardmill.provenance.freshness import spec_basis
+from shardmill.provenance.intake import Intake
+from shardmill.provenance.upstream import Upstream, upstream_of
 from shardmill.repo import open_destination
 from shardmill.repo.destination import Destination
 from shardmill.repo.ledgers import Ledgers

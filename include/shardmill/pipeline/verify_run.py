@@ -15,10 +15,10 @@ from shardmill.metadata.manifest import Manifest, Part, Receipt, SpecRecipe, mer
 from shardmill.names import MAX_SHARDS
 from shardmill.pipeline.checks import Twins, apply_checks, check_same_code, commit_size_warning
 from shardmill.pipeline.column_checks import check_partition_columns
-from shardmill.pipeline.intake import OF_A_RUN, Intake
 from shardmill.pipeline.journal import record_refusal
 from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.run import Run
+from shardmill.provenance.intake import OF_A_RUN, Intake
 from shardmill.repo.destination import Destination
 from shardmill.repo.guards import check_fits, shard_faults
 from shardmill.repo.log import Log

@@ -12,7 +12,7 @@ from shardmill.locations import Connect
 from shardmill.metadata.ledger import LedgerRow
 from shardmill.metadata.manifest import Manifest, SpecRecipe
 from shardmill.names import short_hash
-from shardmill.pipeline.upstream import Upstream, upstream_of
+from shardmill.provenance.upstream import Upstream, upstream_of
 from shardmill.repo.ledgers import Ledgers
 from shardmill.repo.snapshot import Snapshot
 from shardmill.sources.seeds import seed_basis

@@ -11,9 +11,9 @@ from shardmill.errors import DamagedError, SpecError
 from shardmill.inputs.arrivals import Arrival
 from shardmill.locations import Credentials
 from shardmill.metadata.ledger import LedgerPart, LedgerRow, Mark, has_any, pack_keys
-from shardmill.pipeline.freshness import correction_name
-from shardmill.pipeline.intake import Intake
-from shardmill.pipeline.recognition import Changed, Namesake, New, Recognition, Same, Twin, learn_contents
+from shardmill.provenance.freshness import correction_name
+from shardmill.provenance.intake import Intake
+from shardmill.provenance.recognition import Changed, Namesake, New, Recognition, Same, Twin, learn_contents
 from shardmill.repo.ledgers import Held, Ledger, Ledgers, is_open_correction
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import counted, list_some

@@ -1,0 +1,1 @@
+"""What a partition is made from: which inputs it takes, and whether they or its spec have changed since."""
