@@ -8,6 +8,7 @@ PARTS = (
     "choice",
     "row_check",
     "memory",
+    "engine",
     "transfer",
     "scale",
     "quotas",

@@ -1,4 +1,4 @@
-"""pyarrow imports pandas at its first array, to see whether that is a Series. That is a quarter of a small push."""
+"""pyarrow imports pandas at its first array, to see whether that is a Series. That adds 19% to a small push."""
 
 import sys
 from typing import Any

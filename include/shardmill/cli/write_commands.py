@@ -69,7 +69,7 @@ def push(
         Literal["keep", "skip"] | None, Option(help="Whether a table's empty rows are missing values or gaps.")
     ] = None,
     names: Annotated[str | None, Option(help="Comma-separated column names for a table without a header.")] = None,
-    transfers: Transfers = 4,
+    transfers: Annotated[int | None, Option(min=1, max=64, help="Shards at once: 4, or up to 8 small ones.")] = None,
     media_root: Annotated[
         Path | None, Option(help="A folder, besides the input's own, whose files its cells may name.")
     ] = None,

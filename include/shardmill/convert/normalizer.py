@@ -40,7 +40,6 @@ from shardmill.metadata.features import Feature, for_every_item, leaves, reduce_
 from shardmill.metadata.manifest import Loss
 from shardmill.names import MAX_COLUMNS
 from shardmill.parquet.decoding import count_leaves
-from shardmill.runtime.allocation import reuse_freed_memory
 from shardmill.spec import Column
 
 _COPY_BYTES = 40_000_000  # at a time, since each stage of a run holds one such copy
@@ -81,7 +80,6 @@ class Normalizer:
 
     def __init__(self, columns: Mapping[str, Column], grow: bool, dataset_schema: pa.Schema | None = None) -> None:
         """`dataset_schema` has the columns of the dataset's other partitions, whose features the rows share."""
-        reuse_freed_memory()
         self.schema: pa.Schema | None = None
         self.losses: dict[str, Loss] = {}
         self.columns = columns

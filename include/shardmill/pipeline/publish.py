@@ -19,6 +19,7 @@ from shardmill.repo.destination import Destination
 from shardmill.repo.lineage import compare
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.units import counted, human_size, list_some
+from shardmill.spec.keys import TRANSFERS
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def publish(run: Run, verified: Verified, work: Path | None = None, pushed: Push
             run, [verified.manifest], warnings=verified.warnings, skipped=verified.skipped, left_out=left_out
         )
     transaction = Transaction(
-        run.destinations, run.stagings, plan.settings.transfers, work, run.progress, plan.settings.tokens
+        run.destinations, run.stagings, plan.settings.transfers or TRANSFERS, work, run.progress, plan.settings.tokens
     )
     for receipt in verified.receipts:
         transaction.finder.vouch(receipt.shards, receipt.obeys)

@@ -37,7 +37,7 @@ def push(
     effort: Effort = "balanced",
     compatibility: Compatibility = "standard",
     allow_new_columns: bool = False,
-    transfers: int = 4,
+    transfers: int | None = None,
     private: bool | None = None,
     force: bool = False,
     config: str | None = None,
@@ -59,7 +59,7 @@ def push(
         effort: "fast", "balanced" or "max": the highest zstd level tried is 1, 9 or 19.
         compatibility: "standard", or "portable" for larger files that fastparquet and older Spark read too.
         allow_new_columns: Let the columns differ from those of the dataset's other partitions.
-        transfers: How many shards are sent at once.
+        transfers: How many shards are sent at once. By default 4, or up to 8 small ones.
         private: False lets a public Hub repo get its first rows, or creates one. True refuses any public repo.
         force: Discard receipts, and publish rows even though another partition holds them.
         config: The config to take, of a folder whose card names several.

@@ -31,6 +31,7 @@ from shardmill.runtime.progress import Listener, Pace, log_progress
 from shardmill.runtime.timings import Timings
 from shardmill.sources.source import Worker
 from shardmill.spec import DestinationSettings, Settings, load_spec
+from shardmill.spec.keys import TRANSFERS
 
 
 class Ticket(Record):
@@ -82,7 +83,7 @@ class Run:
         primary, shards = self.primary_staging, [shard for receipt in receipts for shard in receipt.shards]
         for key in (key for key in keys if self.stagings[key] is not primary):
             with self.timings.waiting_for(self.upload_stage(key)):
-                copier = Copier(self.stagings[key], folder, self.plan.settings.transfers, self.progress)
+                copier = Copier(self.stagings[key], folder, self.plan.settings.transfers or TRANSFERS, self.progress)
                 copier.copy_missing(shards, [*primary.views(), primary.storage])
 
     def upload_stage(self, key: str) -> str:

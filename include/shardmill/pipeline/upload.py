@@ -1,19 +1,20 @@
 """Uploading: shards side by side to all destinations at once, each chunk's receipt after its shards."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
-from shardmill.errors import ShardmillError
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Receipt, Shard
 from shardmill.pipeline.run import Run
 from shardmill.repo.staging import Copies, Staging, Turn
 from shardmill.runtime.stopping import is_stop
 from shardmill.runtime.threads import ThreadPool
+from shardmill.spec.keys import TRANSFERS
 
 _SECONDS_FOR_RECEIPTS = 1
 _SECONDS_FOR_CHECKPOINT = 3
@@ -24,10 +25,10 @@ class _Lane:
 
     def __init__(self, name: str, staging: Staging, transfers: int) -> None:
         self.name = name
-        self.under_way: set[Future[None]] = set()
         self.staging = staging
         self.shards = ThreadPool(transfers, "upload")
         self.receipts = ThreadPool(transfers, "receipt")
+        self.unsent: set[Path] = set()
         self.unreceipted: dict[int, list[Future[None]]] = {}  # by chunk
         self._copies: dict[str, Copies] = {}  # by folder, as they were before anything was sent there
         self._listing = threading.Lock()
@@ -44,19 +45,27 @@ class _Lane:
         if not any(future.exception() for future in after):
             self.staging.write_receipt(attempt, receipt)
 
+    def save(self) -> None:
+        self.shards.join()
+        self.receipts.join()
+        self.staging.flush()
+
 
 class Uploader:
     """`send` waits while `transfers` shards are on their way, which is what bounds the local disk."""
 
     def __init__(self, run: Run, keys: Iterable[str], finished: Callable[[Receipt], object], delete_sent: bool) -> None:
         """`keys` name the destinations. `finished` gets each receipt, once that is on its way."""
-        transfers = run.plan.settings.transfers
-        self._lanes = [_Lane(run.upload_stage(key), run.stagings[key], transfers) for key in keys]
+        settings = run.plan.settings
+        # By default, twice as many are sent at once if they take no more room than the usual number of full ones.
+        self._most = settings.transfers or 2 * TRANSFERS
+        self._room = math.inf if settings.transfers else (TRANSFERS - 0.5) * settings.shard_size
+        self._lanes = [_Lane(run.upload_stage(key), run.stagings[key], self._most) for key in keys]
         self._run = run
         self._finished = finished
         self._delete_sent = delete_sent
-        self._slots = threading.Semaphore(transfers)
-        self._lock = threading.Lock()
+        self._sizes: dict[Path, int] = {}  # of the shards that are on their way
+        self._change = threading.Condition()
         self._error: BaseException | None = None
         self._receipts_under_way: set[Future[None]] = set()
 
@@ -65,30 +74,16 @@ class Uploader:
 
     def send(self, chunk: int, shard: Shard, file: Path) -> None:
         """Start sending a shard. Several threads may call this, each with chunks of its own."""
-        with self._run.timings.waiting_for(max(self._lanes, key=lambda lane: len(lane.under_way)).name):
-            self._slots.acquire()
-        if self._error:
-            self._slots.release()  # for the next thread that waits
-            raise self._error
-        waiting = len(self._lanes)
-
-        def sent(future: Future[None]) -> None:
-            nonlocal waiting
-            self._note_error(future)
-            with self._lock:
-                waiting -= 1
-                if waiting:
-                    return
-            if self._delete_sent:
-                file.unlink(missing_ok=True)
-            self._slots.release()
-
+        with self._run.timings.waiting_for(max(self._lanes, key=lambda lane: len(lane.unsent)).name), self._change:
+            self._change.wait_for(lambda: len(self._sizes) < self._most and sum(self._sizes.values()) < self._room)
+            self._raise_any_error()
+            self._sizes[file] = shard.size
+            for lane in self._lanes:
+                lane.unsent.add(file)
         for lane in self._lanes:
             future = lane.shards.submit(lane.send, shard, file)
             lane.unreceipted.setdefault(chunk, []).append(future)
-            lane.under_way.add(future)
-            future.add_done_callback(lane.under_way.discard)
-            future.add_done_callback(sent)
+            future.add_done_callback(partial(self._sent, lane, file))
 
     def finish(self, receipt: Receipt) -> None:
         """Write the receipt at each destination once its chunk's shards have arrived there."""
@@ -101,22 +96,31 @@ class Uploader:
         self._raise_any_error()
         self._finished(receipt)
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if is_stop(error):
             self._save_in_haste()
             return
-        try:
-            # Even after a failure, what is under way is finished and saved: the next attempt starts from there.
+        try:  # Even after a failure, what is under way is finished and saved: the next attempt starts from there.
             with ThreadPool(len(self._lanes)) as pool:
-                for lane, saved in [(lane, pool.submit(self._save, lane)) for lane in self._lanes]:
+                for lane, saving in [(lane, pool.submit(lane.save)) for lane in self._lanes]:
                     with self._run.timings.waiting_for(lane.name):
-                        saved.result()
+                        self._note_error(saving)
         except BaseException as late_error:
             if is_stop(late_error):
                 self._save_in_haste()
             raise
         if error is None:
             self._raise_any_error()
+
+    def _sent(self, lane: _Lane, file: Path, future: Future[None]) -> None:
+        self._note_error(future)
+        with self._change:
+            lane.unsent.remove(file)
+            if not any(file in other.unsent for other in self._lanes):
+                del self._sizes[file]
+                self._change.notify_all()
+                if self._delete_sent:
+                    file.unlink(missing_ok=True)
 
     def _save_in_haste(self) -> None:
         """Save the finished chunks if that can be done in a few seconds. Airflow allows five before it kills a task."""
@@ -126,19 +130,12 @@ class Uploader:
             lane.receipts.stop()
             lane.staging.turn = Turn()
         with ThreadPool(len(self._lanes)) as pool:
-            wait([pool.submit(self._save, lane) for lane in self._lanes], _SECONDS_FOR_CHECKPOINT)
+            wait([pool.submit(lane.save) for lane in self._lanes], _SECONDS_FOR_CHECKPOINT)
             pool.stop()
 
-    def _save(self, lane: _Lane) -> None:
-        lane.shards.join()
-        lane.receipts.join()
-        try:
-            lane.staging.flush()
-        except ShardmillError as error:
-            self._error = self._error or error
-
     def _note_error(self, future: Future[None]) -> None:
-        self._error = self._error or future.exception()
+        error = future.exception()
+        self._error = self._error or error
 
     def _raise_any_error(self) -> None:
         if self._error:

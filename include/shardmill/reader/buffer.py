@@ -17,7 +17,6 @@ from shardmill.arrow.nesting import leaf_bytes
 from shardmill.arrow.selecting import filter_rows
 from shardmill.arrow.values import as_array, lengths
 from shardmill.reader.index import Index, Indices, RowGroup
-from shardmill.runtime.allocation import reuse_freed_memory
 from shardmill.runtime.threads import ordered_map
 
 _DECODE_BYTES = 1 << 22  # at a time, so that rows are moved to their places from the processor's cache
@@ -42,7 +41,6 @@ class BatchBuffer:
     """It is kept in slabs of whole batches. A slab is made for its first row, and let go with its last batch."""
 
     def __init__(self, index: Index, schema: pa.Schema, rows: int, batch_size: int, slab_rows: int) -> None:
-        reuse_freed_memory()
         self._index = index
         self._schema = schema
         self._rows = rows

@@ -14,9 +14,8 @@ from functools import cache
 from importlib.util import source_from_cache
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, BinaryIO
 
-from shardmill.errors import disk_errors
 from shardmill.runtime.threads import is_pool_thread
 from shardmill.sources.files_read import FilesRead
 from shardmill.storage.local_files import absolute
@@ -44,30 +43,33 @@ class Tracker:
         self._project = project
         self._modules: dict[Path, str] = {}
         self._process = os.getpid()
-        with disk_errors("the temporary folder"):
-            self._of_forks = TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (it lives as long as the tracker)
-        weakref.finalize(self, self._of_forks.close)
+        self._of_forks: BinaryIO | None = None  # where forked processes, such as a pool's, note their modules
         _install_hook()
 
     @property
     def modules(self) -> dict[Path, str]:
         """The digest of each module that has been executed, here or in a process that the generator has forked."""
-        descriptor = self._of_forks.fileno()
-        for line in set(os.pread(descriptor, os.fstat(descriptor).st_size, 0).split(b"\n")[:-1]):
+        log = self._of_forks and self._of_forks.fileno()
+        for line in set(os.pread(log, os.fstat(log).st_size, 0).split(b"\n")[:-1]) if log else ():
             file, digest = json.loads(line)
             self._note(Path(file), digest)
         return self._modules.copy()
 
+    def note_fork(self) -> None:
+        if self._of_forks is None:
+            self._of_forks = TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (it lives as long as the tracker)
+            weakref.finalize(self, self._of_forks.close)
+
     def note_module(self, file: Path, digest: str) -> None:
         self._note(file, digest)
-        if os.getpid() != self._process:
+        if self._of_forks and os.getpid() != self._process:
             self._of_forks.write(json.dumps([str(file), digest]).encode() + b"\n")
 
     def may_be_local(self, file: str | Path) -> bool:
-        if _is_within(absolute(file), self.package):
-            return True
+        if is_installed(file):
+            return bool(self.package) and _is_within(absolute(file), self.package)
         hosts = [folder for name in HOSTS for folder in getattr(sys.modules.get(name), "__path__", ())]
-        return not (is_installed(file) or _is_within(absolute(file), map(absolute, hosts)))
+        return not _is_within(absolute(file), map(absolute, hosts))
 
     def note_import(self, file: Path) -> None:
         """Python trusts bytecode that has the size and time of its source. If it cannot open that, it compiles anew."""
@@ -106,7 +108,11 @@ def _install_hook() -> None:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in ("open", "os.rename") and (latest := watching[-1:]) and not isinstance(arguments[0], int):
+    if event not in ("open", "os.rename", "os.fork") or not (latest := watching[-1:]):
+        return
+    if event == "os.fork":
+        latest[0].note_fork()
+    elif not isinstance(arguments[0], int):
         file = absolute(os.fsdecode(arguments[event == "os.rename"]))
         to_write = event == "os.rename" or bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
         is_by_import = sys._getframe(1).f_code.co_filename == "<frozen importlib._bootstrap_external>"

@@ -84,6 +84,7 @@ SpecName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
 Strings = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Effort = Literal["fast", "balanced", "max"]
 Compatibility = Literal["standard", "portable"]
+TRANSFERS = 4  # of full shards at once, unless the spec says otherwise
 StageName = Literal["plan", "generate", "encode", "upload", "build", "verify", "publish", "cleanup"]
 
 
@@ -372,7 +373,7 @@ class Settings(Section):
     effort: Effort = "balanced"
     compatibility: Compatibility = "standard"
     content_defined_chunking: Flag = False
-    transfers: Annotated[Count, Field(le=64)] = 4
+    transfers: Annotated[Count, Field(le=64)] | None = None
     checks: Checks = Checks()
     tokens: Tokens | None = None
 

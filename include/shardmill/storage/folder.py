@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from stat import S_ISDIR
+from weakref import WeakKeyDictionary
 
 import xxhash
 from filelock import FileLock, Timeout
@@ -21,6 +22,7 @@ from shardmill.storage.local_files import files_under
 from shardmill.storage.retries import timeout
 
 _linking = threading.Lock()
+_turns: "WeakKeyDictionary[FolderStorage, threading.Lock]" = WeakKeyDictionary()  # apart, so that a storage pickles
 _COARSEST_TICK = 2_000_000_000  # nanoseconds between two times of a file, on any file system
 
 
@@ -160,11 +162,17 @@ class FolderStorage(RenamingStorage):
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
+        """Threads queue first, since waiting for the file's lock is polling."""
+        turn = _turns.setdefault(self, threading.Lock())
+        has_turn = turn.acquire(timeout=timeout())
         try:
             with FileLock(self.root / paths.LOCK, timeout=timeout(), poll_interval=0.002):
                 yield
         except Timeout:
             raise TransientError(f"{self.root / paths.LOCK} is held by another writer.") from None
+        finally:
+            if has_turn:
+                turn.release()
 
     def _prune(self, folder: Path) -> None:
         """Remove the folders that have become empty, but for the one that is filled without the lock."""

@@ -8,12 +8,12 @@ import logging
 import os
 import re
 import sqlite3
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from stat import S_ISREG
-from tempfile import TemporaryFile
 from typing import NamedTuple
 
 import xxhash
@@ -34,6 +34,7 @@ _PROJECT, _SEARCH, _FAR = "", "<search>/", "<far>/"
 _NAME = re.compile(rf"(?:<([0-9a-f]+)>)?({_SEARCH}|{_FAR}|)(.*)", re.DOTALL)
 _NEAR = 2  # folders that two paths must have in common, such as /home/ada, or the way between them would show too much
 _KEYS_A_QUERY = 500
+_CLOCK_REALTIME_COARSE = 5  # Linux's number for it, which Python does not name
 _FILE = "local-files.sqlite"
 
 
@@ -137,9 +138,8 @@ def absolute(file: str | Path) -> Path:
 
 
 def file_clock() -> int:
-    """Return the time, in nanoseconds, that a file would get now. That clock lags behind `time`."""
-    with disk_errors("the temporary folder"), TemporaryFile() as file:
-        return os.fstat(file.fileno()).st_ctime_ns
+    """Return the time, in nanoseconds, that a file would get now. On Linux that clock lags behind `time`."""
+    return time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) if sys.platform == "linux" else time.time_ns()
 
 
 class LocalNames:

@@ -44,6 +44,7 @@ class GcsServer(Server):
         self.write_interval = 0  # the real service allows one write a second to a name
         self.anonymous = "write"  # what a request without a token may do: "write", as in an emulator, "read" or None
         self.requester_pays = False
+        self.gives_md5 = True  # a composite object has none, and a benchmark has no core to spare for it
         self._uploads, self._finished = {}, {}
         self._counter = itertools.count(time.time_ns() // 1000)
 
@@ -93,7 +94,7 @@ class GcsServer(Server):
     def _resource(self, bucket, name):
         found = self.buckets[bucket][name]
         facts = {"size": str(len(found.data)), "generation": str(found.generation), "crc32c": found.crc32c}
-        facts["md5Hash"] = found.md5
+        facts |= {"md5Hash": found.md5} if self.gives_md5 else {}
         facts["updated"] = found.updated.isoformat(timespec="milliseconds").replace("+00:00", "Z")
         facts |= {"contentEncoding": found.encoding} if found.encoding else {}
         return {"kind": "storage#object", "bucket": bucket, "name": name, "metageneration": "1", **facts}

@@ -133,7 +133,6 @@ class OpenShard:
             columns=self._columns,
             tokens=summed_tokens(self._tokens),
         )
-        pa.default_memory_pool().release_unused()  # or what the allocator keeps creeps up over a long run
         return Encoded(self._place[0], part, self._file, self._row_sum)
 
     def _wait_for_sync(self) -> None:
