@@ -33,6 +33,8 @@ class Follower:
             self.output = self.run([sys.executable, "-c", on_loopback + block])
         elif language == "sh":
             self.output = "".join(map(self.type, block.splitlines()))
+        elif language == "bash":  # a scheduler's script
+            self.run(["bash", "-nc", block])
         elif language == "text":
             self.expect(block)
         else:
