@@ -204,3 +204,9 @@ def test_a_task_that_is_retried_with_another_prompt_mixes_no_rows(cli, project, 
     cli.json("work", ticket, "--task", "1/2")
     assert "different versions of prompt.txt" in cli.error("publish", ticket)
     assert project.run("p").reused_chunks == 1 and ids(folder, column="prompt") == ["new", "new"]
+
+
+def test_a_package_that_is_installed_into_the_project_does_not_count(project, folder):
+    write(project.folder / "vendor/texts-1.dist-info/RECORD", "texts/prompt.txt,,\n")
+    interrupted(project, folder, name="vendor/texts/prompt.txt")
+    assert project.run("p").reused_chunks == 2

@@ -12,8 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from shardmill.sources.tracking import PROGRAM, Tracker, is_installed, watching
-from shardmill.storage.local_files import file_clock
+from shardmill.sources.tracking import PROGRAM, Tracker, is_installed
 
 _turn = threading.Condition()
 _users: list[tuple["LocalModules", int]] = []  # each block that is under way, with its thread
@@ -54,7 +53,7 @@ class LocalModules:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         """As a finder: prefer a script's sibling to a namesake in another local folder, such as the current one."""
-        sibling = path is None and watching[-1:] == [self._tracker] and PathFinder.find_spec(name, self._script_folder)
+        sibling = path is None and self._tracker.is_innermost and PathFinder.find_spec(name, self._script_folder)
         usual = PathFinder.find_spec(name) if sibling and sibling.origin else None
         if usual is None or usual.origin is None or not self._tracker.may_be_local(usual.origin):
             return None
@@ -73,12 +72,10 @@ class LocalModules:
         path = dict.fromkeys([*self._path, *sys.path, *self._script_folder])  # last, to hide no installed package
         sys.path[:] = path
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
-        self._tracker.read.began = file_clock()
-        watching.append(self._tracker)
         try:
-            yield
+            with self._tracker.watching():
+                yield
         finally:
-            watching.remove(self._tracker)
             sys.meta_path.remove(self)
             self._path = list(sys.path)
             sys.path[:] = [*self.outer_path, *(one for one in self._path if one not in path and is_installed(one))]

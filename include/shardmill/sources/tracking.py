@@ -6,19 +6,21 @@ import os
 import re
 import sys
 import sysconfig
+import threading
 import traceback
 import weakref
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import source_from_cache
 from pathlib import Path
 from tempfile import TemporaryFile
+from types import FrameType
 from typing import Any, BinaryIO
 
 from shardmill.runtime.threads import is_pool_thread
 from shardmill.sources.files_read import FilesRead
-from shardmill.storage.local_files import absolute
+from shardmill.storage.local_files import absolute, file_clock
 
 HOSTS = ("shardmill", "shardmill_airflow", "airflow")  # never local
 PROGRAM = ("__main__", "__mp_main__", "sitecustomize")  # nor are these
@@ -26,7 +28,8 @@ _IMPORT_MACHINERY = re.compile(r"importlib(\..*)?|_frozen_importlib(_external)?|
 STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _SEVERAL_VERSIONS = "0" * 20  # the digest of a file that was edited between two executions, which no source has
 
-watching: list["Tracker"] = []  # the last is told of what is opened
+_trackers: list["Tracker"] = []  # the last is told of what is opened
+_hook = threading.local()  # whether it is at work on this thread, and so opens files itself
 
 
 class Tracker:
@@ -44,7 +47,21 @@ class Tracker:
         self._modules: dict[Path, str] = {}
         self._process = os.getpid()
         self._of_forks: BinaryIO | None = None  # where forked processes, such as a pool's, note their modules
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
         _install_hook()
+        self.read.began = file_clock()
+        _trackers.append(self)
+        try:
+            yield
+        finally:
+            _trackers.remove(self)
+
+    @property
+    def is_innermost(self) -> bool:
+        """False while the generator runs another spec, whose imports are that spec's own."""
+        return _trackers[-1:] == [self]
 
     @property
     def modules(self) -> dict[Path, str]:
@@ -82,9 +99,9 @@ class Tracker:
         elif self._is_local(file) and (digest := file_digest(file)):
             self.note_module(file, digest)
 
-    def note_open(self, file: Path, to_write: bool) -> None:
+    def note_open(self, file: Path, is_written: bool) -> None:
         if self._is_in_project(file) and file not in self._modules and not is_installed(file.parent):
-            self.read.note(file, to_write)
+            self.read.note(file, is_written)
 
     def _note(self, file: Path, digest: str) -> None:
         if self._modules.setdefault(file, digest) != digest:
@@ -108,18 +125,29 @@ def _install_hook() -> None:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("open", "os.rename", "os.fork") or not (latest := watching[-1:]):
-        return
+    if (
+        event in ("open", "os.rename", "os.fork")
+        and (latest := _trackers[-1:])
+        and not getattr(_hook, "is_busy", False)
+    ):
+        _hook.is_busy = True
+        try:
+            _tell(latest[0], event, arguments, sys._getframe().f_back)
+        finally:
+            _hook.is_busy = False
+
+
+def _tell(tracker: Tracker, event: str, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
     if event == "os.fork":
-        latest[0].note_fork()
+        tracker.note_fork()
     elif not isinstance(arguments[0], int):
         file = absolute(os.fsdecode(arguments[event == "os.rename"]))
-        to_write = event == "os.rename" or bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
-        is_by_import = sys._getframe(1).f_code.co_filename == "<frozen importlib._bootstrap_external>"
-        if is_by_import and file.suffix in (".py", ".pyc") and not to_write:
-            latest[0].note_import(file)
+        is_written = event == "os.rename" or bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+        is_by_import = caller and caller.f_code.co_filename == "<frozen importlib._bootstrap_external>"
+        if is_by_import and file.suffix in (".py", ".pyc") and not is_written:
+            tracker.note_import(file)
         elif not is_pool_thread():
-            latest[0].note_open(file, to_write)
+            tracker.note_open(file, is_written)
 
 
 def _importing_file() -> Path | None:
