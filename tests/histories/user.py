@@ -235,7 +235,7 @@ class User:
     def _night(self, day):
         for _ in range(20):
             try:
-                shardmill.run(self.spec, day)
+                self._run_on_two_machines(day) if day.endswith(("3", "8")) else shardmill.run(self.spec, day)
                 break
             except ShardmillError as error:
                 self._check()
@@ -248,6 +248,14 @@ class User:
             assert all(name in notes or any(one.startswith("2") for one in self._dropped) for name in corrupt), notes
         for delivery in self.model.deliveries:
             delivery.is_settled |= delivery.is_corrupt
+
+    def _run_on_two_machines(self, day):
+        ticket = self.folder / "ticket.json"
+        tasks = [("work", ticket, "--task", f"{task}/2") for task in range(2)]
+        for words in [("plan", self.spec, "--partition", day, "-o", ticket), *tasks, ("publish", ticket)]:
+            code, said = self._command(*words)
+            if code:
+                raise ShardmillError(said.rpartition("shardmill: ")[2])
 
     def _follow(self, message):
         """Do what a refusal advises. None of that may cost a row."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from shardmill import Repository, locations
+from shardmill.sources.tracking import HOSTS
 from tests.simulation import memory
 from tests.simulation.damage import HEAD, damage
 from tests.simulation.memory import Disk, Memory
@@ -81,6 +82,8 @@ class Schedule:
                 patch.object(Memory, "disks", {disk: Disk() for disk in self.disks}),
                 patch.object(Memory, "gate", self._scheduler.gate),
                 patch("shardmill.runtime.threads.ThreadPoolExecutor", InlineExecutor),
+                # Other actors need our modules while a run is paused, so they are not to be taken for a generator's.
+                patch("shardmill.sources.tracking.HOSTS", (*HOSTS, "tests")),
                 patch("time.time", lambda: START + next(ticks) + self._scheduler.seconds_slept),
                 patch("shardmill.repo.backends.timed_deleter.sleep", self._scheduler.sleep),
                 patch("secrets.token_hex", lambda size: f"{next(ids):0{2 * size}x}"),
