@@ -254,3 +254,38 @@ def test_an_incremental_dataset_of_format_3_calls_no_generator(release, tmp_path
     shardmill.run(project / "spec.yaml", partition)
     assert Path("calls").read_text() == "2\n"
     assert shardmill.load(project / "dataset").to_table()["id"].to_pylist() == [10, 20, 30]
+
+
+SEEDED = """
+import ml_dtypes, numpy as np
+
+def generate(chunk):
+    random = np.random.default_rng(chunk.seed)
+    for rows in (3, 1, 900, 2, 2500):
+        yield {
+            "x": random.standard_normal((rows, 20, 16)),
+            "half": random.random((rows, 8)).astype(ml_dtypes.bfloat16),
+            "text": [f"row {number}" for number in random.integers(99, size=rows)],
+        }
+"""
+
+
+def test_a_rerun_keeps_the_seeds_of_format_3_and_stores_the_same_bytes(release, tmp_path):
+    write(tmp_path / "make.py", SEEDED)
+    spec = """
+        name: n
+        source: {python: "make.py:generate", chunks: 2}
+        columns: {x: {dtype: float32, keep_bits: 12}}
+        splits: {train: 0.8, test: 0.2}
+        shard_size: 600kB
+        destinations: {main: dataset}
+    """
+    write(tmp_path / "spec.yaml", spec)
+    release(3, "shardmill.run('spec.yaml', '2026-01-05')")
+
+    def shards():
+        return {file: file.read_bytes() for file in (tmp_path / "dataset/data").rglob("*.parquet")}
+
+    before = shards()
+    shardmill.run("spec.yaml", "2026-01-05", force=True)  # which encodes anew, and names each shard after its bytes
+    assert len(before) > 6 and shards() == before
