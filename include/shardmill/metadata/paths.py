@@ -25,6 +25,7 @@ LOCK = f"{META}/lock"
 PARTIAL = f"{META}/partial"
 
 EVERY_PARTITION = "_"  # names the run of a copy, which may hold shards of any partition
+FOLDERS_LISTED_SINGLY = 8  # for more, one listing of all is quicker
 
 _SHARD = re.compile(rf"{DATA}/({SPLIT})/partition=({PARTITION})/[0-9]{{9}}-[0-9a-f]{{16}}\.parquet")
 _COMMITS_A_FOLDER = 500
@@ -81,7 +82,7 @@ def covering(folders: Iterable[str]) -> list[str]:
     """
     distinct = sorted(set(folders))
     partitions = set(map(partition_of_folder, distinct))
-    return [DATA] if len(distinct) > 8 and len(partitions) > 1 else distinct
+    return [DATA] if len(distinct) > FOLDERS_LISTED_SINGLY and len(partitions) > 1 else distinct
 
 
 def place_of(path: str) -> Place | None:

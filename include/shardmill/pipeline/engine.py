@@ -17,12 +17,12 @@ from typing import Protocol
 import pyarrow as pa
 
 from shardmill.convert.normalizer import Taken
-from shardmill.metadata.manifest import Receipt, Shard
 from shardmill.parquet.writing.cutting import GROUP_BYTES, RowGroups
 from shardmill.parquet.writing.groups import CheckedGroup, encode_group
 from shardmill.parquet.writing.shards import ChunkShards, Encoded, OpenShard
 from shardmill.pipeline.run import Run
 from shardmill.pipeline.tally import ChunkRows, Divided, Joined, Tally, receipt_of
+from shardmill.repo.upload import ShardSink
 from shardmill.runtime.cores import cores
 from shardmill.runtime.progress import Progress
 from shardmill.runtime.stages import MOST_STEPS, Stages
@@ -35,14 +35,6 @@ class RowSink(Protocol):
     def add(self, chunk: int, split: str, table: pa.Table) -> None: ...
 
     def end(self, chunk: int, tally: Tally) -> None: ...
-
-
-class ShardSink(Protocol):
-    """Takes each chunk's shards, and then its receipt: the `Uploader`, or whatever hands them on to that."""
-
-    def send(self, chunk: int, shard: Shard, file: Path) -> None: ...
-
-    def finish(self, receipt: Receipt) -> None: ...
 
 
 def make_chunks(run: Run, chunks: Iterable[int], folder: Path, sink: ShardSink) -> None:

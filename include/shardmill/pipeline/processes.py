@@ -27,9 +27,10 @@ import pyarrow as pa
 
 from shardmill.errors import GeneratorError, ShardmillError, disk_errors
 from shardmill.metadata.manifest import Receipt, Shard
-from shardmill.pipeline.engine import ShardSink, make_chunks
+from shardmill.pipeline.engine import make_chunks
 from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.run import Run
+from shardmill.repo.upload import ShardSink
 from shardmill.runtime.cores import VARIABLE, cores
 from shardmill.runtime.progress import Progress
 from shardmill.runtime.threads import ThreadPool

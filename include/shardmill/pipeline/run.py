@@ -1,7 +1,7 @@
 """A run: a plan with one process's means to carry it out, and the ticket by which other processes find it."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +26,7 @@ from shardmill.repo import open_destination
 from shardmill.repo.destination import Destination
 from shardmill.repo.replication import Copier
 from shardmill.repo.staging import Staging, Turn
+from shardmill.repo.upload import Uploader
 from shardmill.runtime.caching import cached_property
 from shardmill.runtime.progress import Listener, Pace, log_progress
 from shardmill.runtime.timings import Timings
@@ -82,11 +83,15 @@ class Run:
         """Give these destinations the shards of finished chunks. Generating them again might give other rows."""
         primary, shards = self.primary_staging, [shard for receipt in receipts for shard in receipt.shards]
         for key in (key for key in keys if self.stagings[key] is not primary):
-            with self.timings.waiting_for(self.upload_stage(key)):
+            with self.timings.waiting_for(self._upload_stage(key)):
                 copier = Copier(self.stagings[key], folder, self.plan.settings.transfers or TRANSFERS, self.progress)
                 copier.copy_missing(shards, [*primary.views(), primary.storage])
 
-    def upload_stage(self, key: str) -> str:
+    def uploader(self, keys: Iterable[str], finished: Callable[[Receipt], object], delete_sent: bool) -> Uploader:
+        stagings = {self._upload_stage(key): self.stagings[key] for key in keys}
+        return Uploader(stagings, self.plan.settings, self.timings, self.plan.attempt, finished, delete_sent)
+
+    def _upload_stage(self, key: str) -> str:
         return f"upload to {key if self.plan.spec else self.destinations[key].location}"
 
     @contextmanager

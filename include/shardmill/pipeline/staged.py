@@ -17,7 +17,6 @@ from shardmill.pipeline.engine import Encoder, generate
 from shardmill.pipeline.journal import owner_of
 from shardmill.pipeline.run import Run
 from shardmill.pipeline.tally import Tally
-from shardmill.pipeline.upload import Uploader
 from shardmill.runtime.progress import Pace, Progress
 from shardmill.runtime.scratch import scratch
 from shardmill.runtime.stages import Stages
@@ -126,7 +125,7 @@ def upload_chunks(run: Run, chunks: Sequence[int], work: Path, key: str) -> None
         run.progress(Progress(f"Sending {counted(len(receipt.shards), 'shard')} to {run.destinations[key].location}."))
 
     local = _local_chunks(run, chunks, work)
-    with Uploader(run, [key], finished, delete_sent=False) as uploader:
+    with run.uploader([key], finished, delete_sent=False) as uploader:
         for folder in local.values():
             with disk_errors(work):
                 receipt = Receipt.parse((folder / _RECEIPT).read_bytes(), str(folder / _RECEIPT))

@@ -8,7 +8,6 @@ from shardmill.pipeline.checks import Twins, warn_of_size
 from shardmill.pipeline.engine import make_chunks
 from shardmill.pipeline.processes import Processes
 from shardmill.pipeline.run import Run
-from shardmill.pipeline.upload import Uploader
 from shardmill.runtime.progress import Progress
 from shardmill.runtime.scratch import scratch
 from shardmill.runtime.units import counted
@@ -31,7 +30,7 @@ def work(run: Run, chunks: Sequence[int], processes: int = 1, work_folder: Path 
         twins.check(receipt)
         run.progress(pace.finished(receipt.chunk, receipt.rows))
 
-    with scratch(work_folder) as folder, Uploader(run, run.stagings, finished, delete_sent=True) as uploader:
+    with scratch(work_folder) as folder, run.uploader(run.stagings, finished, delete_sent=True) as uploader:
         run.copy_to_replicas(receipts.values(), run.stagings, folder)
         pace = run.pace(chunks, receipts)
         missing = [index for index in chunks if index not in receipts]
