@@ -6,14 +6,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from shardmill.errors import RepoMissingError, SpecError
+from shardmill.errors import SpecError
 from shardmill.insight.inspection import Inspection, inspect
 from shardmill.insight.preview import Preview, preview
 from shardmill.insight.report import failure_as_page, render_report, write_page
 from shardmill.insight.status import Assessment, Status, assess
 from shardmill.insight.tokens import Limits, TokenEstimate, count_tokens
 from shardmill.locations import Connect, Location, PathOrUrl, dataset_locations
-from shardmill.metadata import paths
 from shardmill.provenance.freshness import find_discrepancies
 from shardmill.repo import destination_at, open_destination
 from shardmill.repo.destination import Destination
@@ -26,10 +25,11 @@ from shardmill.spec import DestinationSettings, load_spec, spec_file_of
 from shardmill.storage.connections import credentials_for_writing, default_credentials
 from shardmill.upkeep.accept import Accepted, accept
 from shardmill.upkeep.audit import audit_earlier
-from shardmill.upkeep.delete import Deleted, DeletedValue, DeleteRequest, DeletionRule, delete, lift
+from shardmill.upkeep.delete import Deleted, DeleteRequest, DeletionRule, delete, lift
 from shardmill.upkeep.drop import Dropped, drop
 from shardmill.upkeep.gc import Collected, collect
 from shardmill.upkeep.pull import Pulled, Subset, pull
+from shardmill.upkeep.rules import DeletedValue
 from shardmill.upkeep.sync import Synced, sync
 from shardmill.upkeep.verify import Verification, audit_all
 from shardmill.upkeep.versions import Diff, LogEntry, Restored, Tagged, delete_tag, diff, log_entries, restore, set_tag
@@ -205,7 +205,7 @@ class Repository:
         """
         seconds = parse_duration(grace)
         destinations = list(self._destinations(to_write=not dry_run).values())
-        used = [destination for destination in destinations if _has_own_files(destination)]
+        used = [destination for destination in destinations if destination.has_own_files()]
         return {str(one.location): collect(one, seconds, dry_run) for one in used or destinations[:1]}
 
     def sync(
@@ -355,16 +355,7 @@ class Repository:
         return Log(self._primary().audited_snapshot())
 
     def _transaction(self, to_write: bool = True) -> Transaction:
-        tokens = self._spec.tokens if self._spec else None
-        return Transaction(self._destinations(to_write), progress=self._progress, tokens=tokens)
-
-
-def _has_own_files(destination: Destination) -> bool:
-    """Whether anything was ever published or begun at a destination."""
-    try:
-        return not destination.is_unused() or bool(destination.runs() or destination.storage.entries(paths.META))
-    except RepoMissingError:
-        return False
+        return Transaction(self._destinations(to_write), progress=self._progress, settings=self._spec)
 
 
 def _check_count(name: str, count: int | None) -> None:

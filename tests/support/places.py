@@ -180,15 +180,21 @@ def store_partitions(folder, tables, names=None):
     from shardmill.metadata import paths
     from shardmill.metadata.head import Summary
     from shardmill.metadata.manifest import Manifest
-    from shardmill.parquet.writing.shards import encode_shards
+    from shardmill.parquet.writing.groups import encode_group
+    from shardmill.parquet.writing.shards import OpenShard
     from shardmill.pipeline.push import push_settings
+    from shardmill.runtime.threads import ThreadPool
 
     names = names or [f"{number:04d}" for number in range(len(tables))]
     shardmill.push(tables[0], folder.location, names[0])
     settings = push_settings(folder.location, "train", True, {"effort": "fast"})
     summaries = {}
     for name, columns in zip(names[1:], tables[1:], strict=True):
-        (encoded,) = encode_shards([pa.table(columns)], settings, "train", name, folder.root)
+        with ThreadPool(1) as pool:
+            group = encode_group(pa.table(columns), settings, pool)
+        shard = OpenShard(folder.root / "shard", ("train", name, 0, 0), group.schema)
+        shard.write(shard.add(group))
+        encoded = shard.finish()
         folder.put(encoded.shard.path, encoded.file.read_bytes())
         encoded.file.unlink()
         manifest = Manifest(partition=name, splits={"train": encoded.part})

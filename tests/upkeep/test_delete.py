@@ -1,7 +1,10 @@
+import base64
+import hashlib
 import io
 import json
 import subprocess
 import sys
+import uuid
 
 import numpy as np
 import pyarrow as pa
@@ -9,10 +12,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmill
-from shardmill import Repository
+from shardmill import Repository, ShardmillError
+from shardmill.metadata.deletions import Deletion
 from shardmill.metadata.profile import profile_column
+from shardmill.parquet.decoding import column_span
+from shardmill.pipeline.local import complete
 from shardmill.repo.stored_shards import StoredShard
-from tests.support.authors import BY_ID, DAY, GONE, NEXT, row, rows, stored, without
+from tests.support.authors import BY_ID, DAY, GONE, NEXT, everything_at, row, rows, stored, without
 from tests.support.faults import before_first_write
 from tests.support.places import Bucket, load_dataset
 from tests.support.projects import ids, opened
@@ -229,7 +235,7 @@ def test_a_file_of_values_as_people_save_it(cli, folder, tmp_path, text):
     ("arguments", "message"),
     [
         (["--column", "Author", "--value", "a"], "Did you mean `author`"),
-        (["--column", "x", "--value", "1"], "takes text, bytes, integers or dates"),
+        (["--column", "x", "--value", "1"], "takes text, bytes, integers, dates or UUIDs"),
         (["--column", "id", "--value", "1", "--value", "1.5"], "is int64, which '1.5' is not"),
         (["--column", "id"], "give --column with --value"),
         (["--column", "id", "--values-from", "/dev/null"], "takes from 1 to 100,000 values, found 0"),
@@ -275,3 +281,146 @@ def test_deleting_one_key_from_a_thousand_shards_reads_only_its_column_in_no_mor
     rewritten = {shard.path for shard in shards} - set(folder.shards())
     assert len(rewritten) == 1 and ids(folder) == [n for n in range(100_000) if n not in (5, 50_000)]
     assert all(read[one.path] < one.footer[0] + 2000 for one in shards if one.path not in rewritten)
+
+
+SECRET = "0123456789abcdef-secret"
+
+
+def test_a_label_is_deleted_by_its_name_and_an_ambiguous_number_is_refused(cli, folder):
+    columns = {"speaker": {"dtype": "label", "names": ["1", "2", "3"]}, "pet": {"dtype": "label", "names": ["a", "b"]}}
+    shardmill.push(
+        {"id": [1, 2, 3], "speaker": ["1", "2", "3"], "pet": ["a", "b", "a"]}, folder.location, columns=columns
+    )
+    with pytest.raises(ShardmillError, match="does not say which"):
+        Repository(folder.location).delete("speaker", 1)
+    cli.json("delete", folder.location, "--column", "speaker", "--value", "1")
+    assert folder.globbed() == [2, 3]
+    cli.json("delete", folder.location, "--column", "pet", "--value", "1")
+    assert folder.globbed() == [3]
+
+
+@pytest.mark.parametrize("given", ["Vi\u1ec7t", "Vie\u0323\u0302t"])
+def test_every_unicode_form_of_a_name_goes_and_stays_out(folder, given):
+    names = ["Vi\u1ec7t", "Vie\u0323\u0302t", "Vi\u00ea\u0323t", "Viet"]
+    shardmill.push({"id": range(4), "author": names}, folder.location)
+    assert Repository(folder.location).delete("author", given).unmatched == 0
+    shardmill.push({"id": range(4, 8), "author": names}, folder.location)
+    assert sorted(folder.globbed()) == [3, 7]
+
+
+@pytest.mark.parametrize("form", [lambda one: one, str, lambda one: one.hex.upper(), lambda one: one.bytes])
+def test_a_uuid_is_deleted_in_any_of_its_forms(folder, form):
+    users = [uuid.UUID(int=1 << 100), uuid.UUID(int=5)]
+    shardmill.push({"id": [1, 2], "user": users}, folder.location)
+    Repository(folder.location).delete("user", form(users[0]))
+    assert folder.globbed() == [2]
+
+
+def test_many_rules_hash_each_key_once_and_each_keeps_out_its_own(folder, monkeypatch):
+    repository = Repository(folder.location)
+    shardmill.push({"id": [-1]}, folder.location)
+    rules = [repository.delete("id", values).rule for values in ([1], [2, 3], [3, 4], [99])]
+    hashed, digests = [], Deletion._digests_of
+    monkeypatch.setattr(Deletion, "_digests_of", lambda rule, keys: hashed.append(len(keys)) or digests(rule, keys))
+    assert shardmill.push({"id": range(6)}, folder.location).left_out == 4 and hashed == [6]
+    repository.lift(rules[1])
+    shardmill.push({"id": range(6)}, folder.location)
+    assert sorted(folder.globbed()) == [-1, 0, 2, 5]
+
+
+def test_only_the_row_groups_with_such_rows_are_encoded_again(folder):
+    def groups():
+        (data,) = folder.shards().values()
+        footer = pq.read_metadata(pa.BufferReader(data))
+        spans = (column_span(footer.row_group(number).column(1)) for number in range(footer.num_row_groups))
+        return [data[start : start + length] for start, length in spans]
+
+    shardmill.push({"id": np.arange(3000), "x": np.arange(3000) % 7}, folder.location, shard_size=40_000, effort="max")
+    before = groups()
+    Repository(folder.location).delete("id", 1000)
+    assert [old == new for old, new in zip(before, groups(), strict=True)] == [True, False, *[True] * 4]
+    assert folder.globbed("x") == [number % 7 for number in range(3000) if number != 1000]
+    assert Repository(folder.location).verify(deep=True).ok
+
+
+def test_a_wide_shard_is_rewritten_with_a_few_requests(gcs):
+    shardmill.push({f"c{number}": range(number, number + 9) for number in range(200)}, gcs.location)
+    gcs.server.requests.clear()
+    Repository(gcs.location).delete("c0", 0)
+    assert len(gcs.server.requests) < 100 and gcs.globbed("c199") == list(range(200, 208))
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_run_reads_the_rules_again_before_each_chunk(project, folder, processes):
+    shardmill.push(rows([0]), folder.location, "first")
+    planned = project.spec(folder, chunks=3).upstream(DAY, rows([1]), rows([2]), rows([3, 4])).planned(DAY)
+    Repository(folder.location).delete("author", GONE)
+    assert complete(planned, processes).left_out == 1
+    assert stored(folder) == without(range(5)) and GONE.encode() not in everything_at(folder)
+
+
+def test_rows_that_may_have_the_key_under_another_name_are_refused(folder):
+    repository = Repository(folder.location)
+    first = shardmill.push({"writer": [GONE], "id": [1]}, folder.location, "a").snapshot
+    shardmill.push({"author": [GONE, "b"], "id": [1, 2]}, folder.location, "a", replace=True)
+    repository.delete("author", GONE)
+    with pytest.raises(ShardmillError, match='lack column "author".* have the new column "writer"'):
+        shardmill.push({"writer": [GONE], "id": [3]}, folder.location, allow_new_columns=True)
+    with pytest.raises(ShardmillError, match='lack column "author"'):
+        repository.restore(first)
+    shardmill.push({"id": [4]}, folder.location, allow_new_columns=True)
+    assert folder.globbed() == [2, 4]
+
+
+def test_a_keyed_rule_cannot_be_tested_without_the_secret_which_only_new_rows_need(cli, folder, monkeypatch):
+    copy, pulled = folder.another(), folder.another()
+    shardmill.push(rows(range(5)), folder.location, "a")
+    arguments = ["delete", folder.location, "--column", "author", "--value", GONE]
+    monkeypatch.setenv("SHARDMILL_RULE_KEY", "short")
+    assert "at least 16 characters" in cli.error(*arguments)
+    monkeypatch.setenv("SHARDMILL_RULE_KEY", f"{SECRET}\n")
+    rule = cli.json(*arguments)["rule"]
+    recorded = json.loads(folder.head())["deletions"][rule]
+    guess = hashlib.sha256(f"{recorded['salt']}{GONE}".encode()).digest()[:16]
+    assert base64.b64decode(recorded["digests"]) != guess and SECRET.encode() not in everything_at(folder)
+
+    for secret, message in (("", "is not set"), (SECRET[::-1], "holds another secret")):
+        monkeypatch.setenv("SHARDMILL_RULE_KEY", secret)
+        assert message in cli.error(*arguments)
+        with pytest.raises(ShardmillError, match=message):
+            shardmill.push(rows(range(5, 10)), folder.location, "b")
+    monkeypatch.setenv("SHARDMILL_RULE_KEY", SECRET)
+    shardmill.push(rows(range(5, 10)), folder.location, "b")
+    monkeypatch.delenv("SHARDMILL_RULE_KEY")
+    for _ in range(2):
+        cli.json("sync", folder.location, copy.location), cli.json("pull", folder.location, pulled.location)
+    for one in (folder, copy, pulled):
+        assert stored(one) == without(range(10)) and [one.id for one in Repository(one.location).deletions()] == [rule]
+    cli.json("delete", folder.location, "--lift", rule), cli.json("pull", folder.location, pulled.location)
+    assert not Repository(pulled.location).deletions()
+
+
+def test_a_public_repo_gets_only_keyed_rules(cli, project, folder, hub, monkeypatch):
+    destinations = {"own": folder.location, "hub": {"url": hub.location, "private": False}}
+    project.spec(destinations=destinations).run(DAY, rows(range(5)))
+    options = ["--column", "author", "--value", GONE]
+    assert "is public" in cli.error("delete", project.path, *options) and stored(folder) == list(map(row, range(5)))
+    rule = cli.json("delete", folder.location, *options)["rule"]
+    project.run(NEXT, rows(range(5, 10)))
+    cli.json("sync", folder.location, hub.location)
+    assert stored(hub) == without(range(10)) and rule.encode() not in hub.head()
+    assert "set SHARDMILL_RULE_KEY" in cli("status", project.path).out
+
+    monkeypatch.setenv("SHARDMILL_RULE_KEY", SECRET)
+    assert cli.json("delete", project.path, *options)["rule"] == rule and Repository(project.path).verify().ok
+
+
+def test_status_finds_a_rule_without_a_key_in_a_repo_that_has_become_public(cli, hub, monkeypatch):
+    shardmill.push(rows(range(5)), hub.location)
+    rule = Repository(hub.location).delete("author", GONE).rule
+    hub.repo.private = False
+    assert f"the rule {rule}, which has no key" in cli("status", hub.location).out
+    shardmill.push(rows(range(5, 10)), hub.location)
+    monkeypatch.setenv("SHARDMILL_RULE_KEY", SECRET)
+    Repository(hub.location).delete("author", GONE)
+    assert Repository(hub.location).status().ok and stored(hub) == without(range(10))

@@ -4,9 +4,10 @@ import pytest
 
 import shardmill
 from shardmill import Repository, ShardmillError
+from shardmill.pipeline.local import complete
 from tests.support.authors import BY_ID, DAY, GONE, NEXT, everything_at, row, rows, stored, without
 from tests.support.faults import Outage
-from tests.support.places import S3Bucket, load_dataset
+from tests.support.places import Repo, S3Bucket, load_dataset
 from tests.support.projects import opened
 
 
@@ -105,3 +106,102 @@ def test_a_purge_that_would_harm_another_config_is_refused_and_names_it(cli, hub
     assert GONE.encode() not in everything_at(hub) and list(Repository(other).tags()) == ["v2"]
     assert load_dataset(hub, name="other", revision="other-v2")["train"]["id"] == [2]
     assert all(Repository(location).verify(deep=True).ok for location in (text, other, twin))
+
+
+NUMBER = 987654321987
+
+
+@pytest.mark.parametrize(
+    ("earlier", "column"),
+    [
+        ({"uid": [1, NUMBER]}, "uid"),
+        ({"user": [1, NUMBER]}, "uid"),
+        ({"user": [1, NUMBER]}, "user"),
+        ({"meta": [{"user": 1}, {"user": NUMBER}]}, "uid"),
+        ({"uid": [None, float(NUMBER)]}, "uid"),
+        ({"uid": [[1], [2, NUMBER]]}, "uid"),
+        ({"uid": ["1", str(NUMBER)]}, "uid"),
+    ],
+)
+def test_a_copy_is_found_whatever_its_split_and_its_key_were(place, earlier, column):
+    repository = Repository(place.location)
+    shardmill.push(earlier, place.location, "a", split="prüfung")
+    repository.tag("old")
+    shardmill.push({"uid": [1, 2]}, place.location, "a", True, "prüfung")
+    assert repository.delete(column, 77, purge=True).purged[0].shards == 0 and "old" in repository.tags()
+    assert repository.delete(column, NUMBER, purge=True).purged[0].tags == ("old",)
+    assert str(NUMBER).encode() not in everything_at(place) and place.globbed("uid") == [1, 2]
+
+
+def test_staged_shards_and_messages_of_a_failed_run_go_and_its_other_chunks_stay(project, place, tmp_path):
+    replica = place.another()
+    shardmill.push(rows([0]), place.location, "first")
+    project.spec(place, replica, chunks=3).upstream(DAY, rows([1]), rows([2, 3]), rows([4]), fail_at=2)
+    with pytest.raises(ShardmillError):
+        project.run(DAY)
+    assert GONE.encode() in everything_at(replica) and list(tmp_path.glob("cache/failures/*"))
+    Repository(project.path).delete("author", GONE, purge=True)
+    assert GONE.encode() not in everything_at(place) + everything_at(replica)
+    assert not list(tmp_path.glob("cache/failures/*"))
+    assert project.upstream().run(DAY).reused_chunks == (0 if isinstance(place, Repo) else 1)
+    assert stored(place) == without(range(5))
+
+
+def test_a_chunk_that_was_begun_before_a_purge_leaves_no_copy_once_it_is_published(project, object_store):
+    shardmill.push(rows([0]), object_store.location, "first")
+    planned = project.spec(object_store).upstream(DAY, rows([2, 3])).planned(DAY)
+    Repository(project.path).delete("author", GONE, purge=True)
+    complete(planned)
+    assert GONE.encode() not in everything_at(object_store) and stored(object_store) == without([0, 2])
+
+
+@pytest.mark.parametrize("secret", ["", "0123456789abcdef"])
+def test_a_pull_after_a_purge_leaves_no_copy_in_its_folder(cli, folder, monkeypatch, secret):
+    pulled = folder.another()
+    shardmill.push(rows(range(5)), folder.location, DAY), shardmill.push(rows(range(5, 10)), folder.location, NEXT)
+    cli.json("pull", folder.location, pulled.location)
+    with monkeypatch.context() as patches:
+        patches.setenv("SHARDMILL_RULE_KEY", secret)
+        Repository(folder.location).delete("author", GONE)
+        patches.delenv("SHARDMILL_RULE_KEY")
+        cli.json("pull", folder.location, pulled.location, "--first", NEXT)
+        assert stored(pulled) == without(range(10)) and GONE.encode() in everything_at(pulled)
+        patches.setenv("SHARDMILL_RULE_KEY", secret)
+        Repository(folder.location).delete("author", GONE, purge=True)
+    cli.json("pull", folder.location, pulled.location, "--first", NEXT)
+    assert stored(pulled) == without(range(10)) and GONE.encode() not in everything_at(pulled)
+
+
+def test_a_purge_ends_though_a_users_branch_keeps_old_commits_and_so_does_the_next(hub):
+    repository = Repository(hub.location)
+    shardmill.push(rows([1]), hub.location, "a")
+    repository.tag("v0")
+    shardmill.push(rows([2, 3, 4]), hub.location, "b")
+    hub.repo.branches["dev"] = hub.repo.branches["main"]
+    (purged,) = repository.delete("author", GONE, purge=True).purged
+    assert purged.revisions == ("v0",) and "revision dev" in str(purged) and stored(hub, snapshot="v0") == [row(1)]
+    assert repository.delete("author", GONE, purge=True).purged[0].shards == 0
+    repository.delete("author", "writer-two", purge=True)
+    assert b"writer-two" not in everything_at(hub) and stored(hub) == [row(1), row(4)]
+
+
+@pytest.mark.parametrize("route", ["super-squash", "commit"])
+def test_a_purge_goes_on_past_a_destination_that_fails_and_says_so(folder, hub, route):
+    last = folder.another()
+    locations = [folder.location, hub.location, last.location]
+    shardmill.push(rows(range(5)), locations, "a")
+    hub.server.fail_next(status=403, matching=route, times=100)
+    with pytest.raises(ShardmillError, match=f"{hub.location} is not purged") as failure:
+        Repository(locations).delete("author", GONE, purge=True)
+    assert str(failure.value).count("Destroyed 1 shard") == 2
+    assert GONE.encode() not in everything_at(folder) + everything_at(last)
+    hub.server.faults.clear()
+    Repository(locations).delete("author", GONE, purge=True)
+    assert GONE.encode() not in everything_at(hub)
+
+
+def test_a_purge_reads_each_manifest_that_it_leaves_once(gcs):
+    shardmill.push(rows([1]), gcs.location, "clean"), shardmill.push(rows([2, 3]), gcs.location, "other")
+    gcs.server.requests.clear()
+    Repository(gcs.location).delete("author", GONE, purge=True)
+    assert sum("manifests%2Fclean%2F" in request.target for request in gcs.server.requests) == 1

@@ -42,6 +42,15 @@ def column_type(schema: pa.Schema | None, name: str) -> pa.DataType | None:
     return None if schema is None or schema.get_field_index(name) < 0 else schema.field(name).type
 
 
+def dotted_names(fields: Iterable[pa.Field], prefix: str = "") -> list[str]:
+    """Return the names of the columns, each followed by those of its fields if it is a struct, as in meta.author."""
+    names = []
+    for field in fields:
+        name = prefix + field.name
+        names += [name, *(dotted_names(field.type, f"{name}.") if types.is_struct(field.type) else ())]
+    return names
+
+
 def child_type(kind: pa.DataType | None, name: str) -> pa.DataType | None:
     """Return the type of a struct's field, of a list's items, or of a map's "key" or "value", if there are such."""
     if kind is None:

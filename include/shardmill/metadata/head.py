@@ -7,6 +7,7 @@ import pyarrow as pa
 from pydantic import model_validator
 
 from shardmill.arrow import schemas
+from shardmill.metadata.column_history import ColumnHistory
 from shardmill.metadata.deletions import Deletion
 from shardmill.metadata.manifest import (
     Loss,
@@ -124,7 +125,15 @@ class Lineage(Record):
     seed: str | None = None  # that its generator's chunks were drawn from, unless that was `none`
     is_accepted: bool = False  # its owner has said that this state is as it should be
     accepts: tuple[Name, ...] = ()  # the names of the discrepancies with its spec that there were then
+    columns: ColumnHistory = ColumnHistory()  # as of the last `alter` that the partition has been through
+    alteration: Name | None = None  # the name of that one, until the partition's rows are replaced
     claims: tuple[Name, ...] = ()  # after a drop: the parts of the ledger that the partition had
+
+    def altered_like(self, other: "Lineage") -> "Lineage":
+        return self.model_copy(update={"columns": other.columns, "alteration": other.alteration})
+
+    def is_altered_like(self, other: "Lineage") -> bool:
+        return self == self.altered_like(other)
 
 
 class PartitionState(Record):
@@ -186,6 +195,10 @@ class Head(StoredRecord):
     @cached_property
     def arrow_schema(self) -> pa.Schema:
         return schemas.unify(map(schemas.load, self.schemas.values()), "the dataset", grow=True)
+
+    @cached_property
+    def column_history(self) -> ColumnHistory:
+        return ColumnHistory.union(lineage.columns for lineage in self.lineages.values())
 
     def schema_without(self, partitions: Container[str]) -> pa.Schema | None:
         """Return the schema of the other partitions, or None if they hold no rows."""

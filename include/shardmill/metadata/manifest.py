@@ -240,8 +240,17 @@ class Dependencies(Record):
         return short_hash(self.model_dump())
 
 
+class Replaced(Record):
+    """The shard from which another was made."""
+
+    path: str
+    # Those that keep their values, by their new names: the bytes that each had, and the stats of the rows that went.
+    columns: dict[str, ColumnStats]
+    tokens: Natural | None = 0  # of those rows, unless they could not be counted
+
+
 class Receipt(_WithSplits):
-    """What one attempt at one chunk made."""
+    """What one attempt at one chunk made, or at rewriting one shard."""
 
     chunk: Natural
     rows: Natural  # as counted at the source, less those that were left out
@@ -252,6 +261,7 @@ class Receipt(_WithSplits):
     skipped: str = ""  # the keys of those of its inputs that were left out
     without_rows: str = ""  # and of the files that had no rows
     row_sum: Name | None = None  # by which a twin is known, if it has rows and no inputs
+    replaces: Replaced | None = None
 
     @property
     def dependencies(self) -> Dependencies:

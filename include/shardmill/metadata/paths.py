@@ -46,13 +46,13 @@ def shard(split: str, partition: str, chunk: int, number: int, sha256: str) -> s
     return f"{shard_folder(split, partition)}/{chunk:05d}{number:04d}-{sha256[:16]}.parquet"
 
 
-def successor(path: str, sha256: str) -> str:
-    """Return the path of a shard that takes another's place in the order of rows."""
-    return f"{path.rpartition('-')[0]}-{sha256[:16]}.parquet"
-
-
 def chunk_of_shard(path: str) -> int:
     return int(path.rpartition("/")[2][:5])
+
+
+def number_of_shard(path: str) -> int:
+    """Among those of its chunk and split."""
+    return int(path.rpartition("/")[2][5:9])
 
 
 def shard_folder(split: str, partition: str) -> str:

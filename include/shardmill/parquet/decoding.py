@@ -1,7 +1,7 @@
 """Decoding any Parquet file in batches of a safe size."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +12,7 @@ from shardmill.runtime.units import counted
 Span = tuple[int, int]  # of bytes in a file: the start and the length
 
 BATCH_BYTES = 64_000_000
+_GAP = 8192  # between two wanted columns, cheaper to fetch than to skip with another request
 _MAX_BATCH_ROWS = 1 << 20
 _SAMPLE_ROWS = 32
 _SAMPLE_BYTES = 512_000_000  # that the sample would take if every row repeated all that the group stores
@@ -45,6 +46,22 @@ def _leaf_count(kind: pa.DataType) -> int:
 def without_rows(schema: pa.Schema) -> pa.Table:
     """Return what `Schema.empty_table` would, which fails at a nested UUID or JSON column."""
     return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
+def rows_without_columns(rows: int) -> pa.Table:
+    """Return a table that has nothing but its number of rows."""
+    return pa.Table.from_arrays([pa.nulls(rows)], [""]).select([])
+
+
+def joined(spans: Iterable[Span]) -> list[Span]:
+    """Return the spans in order, with near neighbours joined."""
+    found: list[Span] = []
+    for start, length in sorted(spans):
+        if found and start - sum(found[-1]) <= _GAP:
+            found[-1] = (found[-1][0], start + length - found[-1][0])
+        else:
+            found.append((start, length))
+    return found
 
 
 def column_span(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:

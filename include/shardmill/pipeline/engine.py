@@ -67,6 +67,7 @@ def generate(run: Run, chunks: Iterable[int], stages: Stages, sink: RowSink) -> 
         for index in chunks:
             stages.raise_any_failure()
             chunk = ChunkRows(run, index)
+            converting.put(index, run.latest_rules, chunk.obey)
             with closing(read(index, chunk.normalizer, chunk.report)) as batches:
                 for own_split, rows in batches:
                     converting.put(index, partial(chunk.cast, rows), partial(converted, chunk, own_split), rows.nbytes)

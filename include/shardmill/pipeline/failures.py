@@ -60,3 +60,10 @@ def recall_failure(primary: Location, partition: str) -> Failure | None:
     with suppress(OSError, DamagedError):
         return Failure.parse(_file(primary, partition).read_bytes(), partition)
     return None
+
+
+def forget_failures(primary: Location) -> None:
+    for file in _file(primary, "").parent.glob("*.json"):
+        with suppress(OSError, DamagedError):
+            if file == _file(primary, Failure.parse(file.read_bytes(), file.name).partition):
+                file.unlink()

@@ -11,6 +11,7 @@ from pydantic import Field
 from shardmill.arrow import schemas
 from shardmill.metadata import paths
 from shardmill.metadata.card import About
+from shardmill.metadata.column_history import ColumnHistory
 from shardmill.metadata.deletions import Deletion
 from shardmill.metadata.manifest import Dependencies, Origin, Receipt, Recipe, SplitRule
 from shardmill.metadata.records import Record
@@ -73,7 +74,8 @@ class Plan(Record):
     base_state: str = ""  # the id of the partition's state at the primary
     dataset_schemas: dict[str, str] = {}  # by location: the schema of the other partitions, if they hold rows
     known_schema: str | None = None  # the types that its chunks share with each other and the dataset
-    columns_like_the_folders: tuple[str, ...] = ()  # that the dataset has already, and so may keep
+    dataset_columns: frozenset[str] = frozenset()  # at the primary, with the fields of structs
+    column_history: ColumnHistory = ColumnHistory()
     retired: tuple[str, ...] = ()  # attempts whose receipts are not to be reused
     deletions: dict[str, Deletion] = {}  # the rules of all the destinations
     warnings: tuple[str, ...] = ()

@@ -13,7 +13,7 @@ from shardmill.arrow import schemas
 from shardmill.errors import TransientError
 from shardmill.locations import Connect
 from shardmill.metadata.ledger import unpack_keys
-from shardmill.metadata.paths import Note, is_named_like_the_folders
+from shardmill.metadata.paths import Note
 from shardmill.metadata.token_counts import load_counter
 from shardmill.pipeline.checks import check_shard_limit, commit_size_warning, spelling_warnings
 from shardmill.pipeline.journal import Journal, Outline, inputs_of_live_plans, new_attempt, retire_attempts
@@ -79,7 +79,7 @@ def begin(draft: Run, snapshots: Mapping[str, Snapshot], owner: str | None = Non
     plan, vouched = with_reuse(plan, draft.primary, list(snapshots.values()), journal, draft.worker)
     check_shard_limit(plan)
 
-    run = replace(draft, plan=plan)
+    run = replace(draft, plan=plan, is_just_planned=True)
     primary, *replicas = run.stagings.values()
     retire_attempts(primary, set(plan.retired) - journal.retired_attempts)
     note, key = Note(plan.attempt, "plan", int(time.time())), Fernet.generate_key().decode() if owner else ""
@@ -126,7 +126,8 @@ def _with_dataset(plan: Plan, snapshots: Sequence[Snapshot], attempt: str) -> Pl
         bases={location: head.contents_of(plan.partition) for location, head in heads.items()},
         base_state=primary.head.state_of(plan.partition).id,
         dataset_schemas={location: schemas.dump(schema) for location, schema in others.items() if schema is not None},
-        columns_like_the_folders=tuple(filter(is_named_like_the_folders, primary.head.arrow_schema.names)),
+        dataset_columns=frozenset(schemas.dotted_names(primary.head.arrow_schema)),
+        column_history=primary.head.column_history,
         deletions={name: rule for head in heads.values() for name, rule in head.deletions.items()},
     )
 

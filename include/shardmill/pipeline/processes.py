@@ -1,7 +1,7 @@
-"""Sharing a run's chunks among processes on this machine. The run itself uploads, so there is still one writer.
+"""Sharing numbered work among processes on this machine. The first process uploads, so there is still one writer.
 
-The run sends each process a `_Setup`. The process then runs the engine, with the run as its sink. It asks for each
-chunk, and sends progress, log records, shards and receipts. At last it sends its timings, or an error.
+It sends each of the others a `_Setup`. That one then carries out the task, with a `Channel` as its sink. It asks for
+each number, and sends progress, log records, shards and receipts. At last it sends its timings, or an error.
 """
 
 import logging
@@ -11,10 +11,10 @@ import subprocess
 import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import wait
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from logging.handlers import QueueHandler
 from multiprocessing import Pipe
@@ -26,24 +26,23 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.errors import GeneratorError, ShardmillError, disk_errors
+from shardmill.metadata.deletions import Deletions
 from shardmill.metadata.manifest import Receipt, Shard
-from shardmill.pipeline.engine import make_chunks
-from shardmill.pipeline.plan import Plan
-from shardmill.pipeline.run import Run
 from shardmill.repo.upload import ShardSink
 from shardmill.runtime.cores import VARIABLE, cores
-from shardmill.runtime.progress import Progress
+from shardmill.runtime.progress import Listener, Progress
 from shardmill.runtime.threads import ThreadPool
 from shardmill.runtime.timings import Timings, acting_stage
 from shardmill.runtime.units import list_some
 from shardmill.sources.local_modules import program_path
-from shardmill.sources.source import Worker
 
 log = logging.getLogger(__name__)
 
 _TRIES = 2  # at a chunk whose process dies
 _DEATHS_IN_A_ROW = 3  # after which a worker is not started again, since its device may be at fault
 _EXIT_SECONDS = 30  # that a process gets to clean up after its last chunk
+
+Task = Callable[[int, Iterable[int], Path, "Channel"], None]  # takes a worker's number, its chunks and its folder
 
 
 class _DiedError(Exception):
@@ -52,8 +51,8 @@ class _DiedError(Exception):
 
 @dataclass(frozen=True)
 class _Setup:
-    plan: Plan
-    worker: Worker
+    task: Task
+    worker: int
     shard_folder: Path
     threads: int
     import_path: list[str]
@@ -106,9 +105,18 @@ class _Process:
 class Processes:
     """Each worker is a thread here that feeds one process, and starts another if that dies."""
 
-    def __init__(self, run: Run, folder: Path, sink: ShardSink) -> None:
-        """The sink gets shards from any thread, and receipts one at a time."""
-        self._run = run
+    def __init__(
+        self,
+        task: Task,
+        folder: Path,
+        sink: ShardSink,
+        progress: Listener,
+        timings: Timings,
+        rules: Callable[[], Deletions] = dict,
+        unit: str = "chunk",
+    ) -> None:
+        """The task is pickled. The sink gets shards from any thread, and receipts one at a time."""
+        self._task, self._progress, self._timings, self._rules, self._unit = task, progress, timings, rules, unit
         self._folder = folder
         self._sink = sink
         self._lock = threading.Lock()
@@ -133,8 +141,8 @@ class Processes:
             worker.result()
         if unmade := sorted([*self._lost, *self._waiting]):
             raise GeneratorError(
-                f"chunk {list_some(list(map(str, unmade)))} could not be made, since processes kept dying "
-                f"({self._last_death}). If memory ran out, use fewer. The other chunks are kept for the next run."
+                f"{self._unit} {list_some(list(map(str, unmade)))} could not be made, since processes kept dying "
+                f"({self._last_death}). If memory ran out, use fewer. The others are kept for the next run."
             )
 
     def _work(self, number: int, count: int) -> None:
@@ -144,7 +152,7 @@ class Processes:
             while deaths_in_a_row < _DEATHS_IN_A_ROW and (process := self._start(number, count)):
                 taken: dict[int, bool] = {}  # by chunk, whether it is finished
                 try:
-                    self._run.timings.add(self._serve(process, taken), 1 / count)
+                    self._timings.add(self._serve(process, taken), 1 / count)
                 except _DiedError as death:
                     deaths_in_a_row = 1 if any(taken.values()) else deaths_in_a_row + 1
                     self._note_death(number, [chunk for chunk, is_finished in taken.items() if not is_finished], death)
@@ -160,8 +168,7 @@ class Processes:
                 return None
             own_folder = Path(mkdtemp(dir=self._folder))  # a dead one's shards may still be on their way
             process = self._processes[number] = _Process()
-        worker = replace(self._run.worker, number=number)
-        process.send(_Setup(self._run.plan, worker, own_folder, cores(count), program_path()))
+        process.send(_Setup(self._task, number, own_folder, cores(count), program_path()))
         return process
 
     def _serve(self, process: _Process, taken: dict[int, bool]) -> dict[str, float]:
@@ -174,6 +181,8 @@ class Processes:
                     if chunk is not None:
                         taken[chunk] = False
                     process.send(chunk)
+                case "rules":
+                    process.send(self._rules())
                 case int(chunk), Shard() as shard, Path() as file:
                     self._sink.send(chunk, shard, file)
                     process.send("taken")
@@ -182,7 +191,7 @@ class Processes:
                     with self._lock:
                         self._sink.finish(receipt)
                 case Progress() as event:
-                    self._run.progress(event)
+                    self._progress(event)
                 case logging.LogRecord() as record:
                     logging.getLogger(record.name).handle(record)
                 case ShardmillError() as error:
@@ -195,7 +204,7 @@ class Processes:
         with self._lock:
             self._last_death = str(death)
             if chunks and not self._is_stopping:
-                log.warning("The process of worker %d died in chunk %d (%s).", number, chunks[-1], death)
+                log.warning("The process of worker %d died in %s %d (%s).", number, self._unit, chunks[-1], death)
                 self._deaths[chunks[-1]] += 1
                 if self._deaths[chunks[-1]] == _TRIES:
                     self._lost.append(chunks.pop())
@@ -208,7 +217,7 @@ class Processes:
                 process.kill()
 
 
-class _Channel:
+class Channel:
     """The process's end of the connection, which any of its threads may send on."""
 
     def __init__(self, descriptor: int) -> None:
@@ -227,6 +236,10 @@ class _Channel:
             self.put_nowait(message)
             return self.connection.recv()
 
+    def rules(self) -> Deletions:
+        rules: Deletions = self.ask("rules")
+        return rules
+
     def send(self, chunk: int, shard: Shard, file: Path) -> None:
         with self.timings.waiting_for("upload"):  # the wait is what bounds the local disk
             self.ask((chunk, shard, file))
@@ -238,7 +251,7 @@ class _Channel:
 def serve(descriptor: int) -> None:
     """Make chunks for as long as the run has any."""
     threading.Thread(target=_end_with_the_run, daemon=True).start()
-    channel = _Channel(descriptor)
+    channel = Channel(descriptor)
     setup: _Setup = channel.connection.recv()
     sys.path[:] = setup.import_path
     pa.set_cpu_count(setup.threads)
@@ -246,11 +259,10 @@ def serve(descriptor: int) -> None:
     logger = logging.getLogger("shardmill")
     logger.addHandler(QueueHandler(channel))  # type: ignore[arg-type]  # it only ever calls `put_nowait`
     logger.propagate = False
-    run = Run(setup.plan, {}, setup.worker, channel.put_nowait, timings=channel.timings)
     with suppress(EOFError, ConnectionError):
         try:
-            make_chunks(run, iter(partial(channel.ask, "next chunk"), None), setup.shard_folder, channel)
-            channel.put_nowait(dict(run.timings.seconds))
+            setup.task(setup.worker, iter(partial(channel.ask, "next chunk"), None), setup.shard_folder, channel)
+            channel.put_nowait(dict(channel.timings.seconds))
         except ShardmillError as error:
             channel.put_nowait(error)
 

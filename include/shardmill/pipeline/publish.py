@@ -68,7 +68,7 @@ def publish(run: Run, verified: Verified, work: Path | None = None, pushed: Push
             run, [verified.manifest], warnings=verified.warnings, skipped=verified.skipped, left_out=left_out
         )
     transaction = Transaction(
-        run.destinations, run.stagings, plan.settings.transfers or TRANSFERS, work, run.progress, plan.settings.tokens
+        run.destinations, run.stagings, plan.settings.transfers or TRANSFERS, work, run.progress, plan.settings
     )
     for receipt in verified.receipts:
         transaction.finder.vouch(receipt.shards, receipt.obeys)

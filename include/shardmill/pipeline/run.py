@@ -1,5 +1,6 @@
 """A run: a plan with one process's means to carry it out, and the ticket by which other processes find it."""
 
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from shardmill.errors import (
     SpecError,
 )
 from shardmill.locations import Connect
+from shardmill.metadata.deletions import Deletions
 from shardmill.metadata.manifest import Receipt
 from shardmill.metadata.paths import Note
 from shardmill.metadata.records import Record
@@ -25,6 +27,7 @@ from shardmill.pipeline.plan import Plan
 from shardmill.repo import open_destination
 from shardmill.repo.destination import Destination
 from shardmill.repo.replication import Copier
+from shardmill.repo.snapshot import read_snapshot
 from shardmill.repo.staging import Staging, Turn
 from shardmill.repo.upload import Uploader
 from shardmill.runtime.caching import cached_property
@@ -33,6 +36,8 @@ from shardmill.runtime.timings import Timings
 from shardmill.sources.source import Worker
 from shardmill.spec import DestinationSettings, Settings, load_spec
 from shardmill.spec.keys import TRANSFERS
+
+_FREE_LOOKS = 20  # after which the tasks of a run together get one a second
 
 
 class Ticket(Record):
@@ -55,6 +60,10 @@ class Run:
     turn: Turn = field(default_factory=Turn)  # among the tasks that share the plan
     timings: Timings = field(default_factory=Timings)
     reused_chunks: int = 0
+    is_just_planned: bool = False  # by this process, so that the plan's rules are as good as any for the first chunk
+
+    def __post_init__(self) -> None:
+        self.latest_rules: Callable[[], Deletions] = _RuleReader(self)
 
     @cached_property
     def stagings(self) -> dict[str, Staging]:
@@ -120,6 +129,25 @@ class Run:
             return
         for staging in reversed(self.stagings.values()):  # the plan goes last, so that a retry can still read it
             staging.discard()
+
+
+class _RuleReader:
+    """Gives each chunk the rules that the primary has by then. Very short chunks share a look, to spare its quota."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._rules: Deletions = {}
+        self._looks = 0
+        self._start = time.monotonic()
+        self._lock = threading.Lock()
+
+    def __call__(self) -> Deletions:
+        with self._lock:
+            if self._looks < _FREE_LOOKS + (time.monotonic() - self._start) / self._run.turn.tasks:
+                self._looks += 1
+                if self._looks > 1 or not self._run.is_just_planned:
+                    self._rules = read_snapshot(self._run.primary.storage.latest()).head.deletions
+            return self._rules
 
 
 def open_destinations(settings: Settings, connect: Connect) -> dict[str, Destination]:

@@ -13,7 +13,7 @@ from shardmill.arrow.digests import Digest
 from shardmill.arrow.row_sums import add_row_sums, sum_rows
 from shardmill.convert.normalizer import Normalizer, Taken
 from shardmill.errors import CheckError, DataError, RowError
-from shardmill.metadata.deletions import divide_rows
+from shardmill.metadata.deletions import Deletions, check_rules_apply, divide_rows
 from shardmill.metadata.ledger import pack_keys
 from shardmill.metadata.manifest import Dependencies, Loss, Part, Receipt
 from shardmill.metadata.paths import is_named_like_the_folders
@@ -73,6 +73,7 @@ class ChunkRows:
         may_differ = plan.source.columns_may_differ or plan.settings.allow_new_columns
         self.normalizer = Normalizer(plan.settings.columns, may_differ, plan.known_types)
         self.report = Report(plan.intake.most_skipped > 0, plan.intake.check_skips, run.timings)
+        self.rules: Deletions = plan.deletions  # and those made since, once they have been read
         self._own_split: str | None = None  # of the latest table
         self._schema = pa.schema([])
         self._waiting: list[pa.Table] = []
@@ -82,6 +83,9 @@ class ChunkRows:
         self._row_sum = 0
         self._left_out: dict[str, Counter[str]] = defaultdict(Counter)
         self._left_out_sum = 0
+
+    def obey(self, rules: Deletions) -> None:
+        self.rules = {**self.rules, **rules}
 
     def cast(self, rows: Taken | pa.Table) -> Taken | pa.Table:
         return self.normalizer.cast(rows) if isinstance(rows, Taken) else rows
@@ -112,7 +116,7 @@ class ChunkRows:
         splits = [(own_split, table)] if own_split else list(self._split(table, first_row))
         divided = Divided(splits, [], [], sum_rows(table))
         for split, rows in splits:
-            kept, left_out = divide_rows(rows, self._plan.deletions)
+            kept, left_out = divide_rows(rows, self.rules)
             divided.left_out.extend((split, rule, deleted) for rule, deleted in left_out.items())
             if len(kept) or not left_out:
                 divided.kept.append((split, kept))
@@ -140,7 +144,7 @@ class ChunkRows:
         receipt = Receipt(
             chunk=self.index,
             rows=self._rows - sum(counts.total() for counts in self._left_out.values()),
-            obeys=tuple(sorted(plan.deletions)),
+            obeys=tuple(sorted(self.rules)),
             splits={split: self._part(split) for split in sorted(self._digests)},
             fits_float32=normalizer.fits_float32,
             made_from=plan.recipe(self.index),
@@ -175,7 +179,10 @@ class ChunkRows:
     def _check_drift(self, schema: pa.Schema) -> None:
         """Refuse before anything is uploaded. A column that some input files lack is judged once all have been seen."""
         plan = self._plan
-        for name in set(filter(is_named_like_the_folders, schema.names)) - set(plan.columns_like_the_folders):
+        new_columns = [name for name in schema.names if name not in plan.dataset_columns]
+        plan.column_history.check_not_taken_away(new_columns, f"partition {plan.partition}")
+        check_rules_apply(self.rules, schema, plan.dataset_columns, f"partition {plan.partition}")
+        for name in filter(is_named_like_the_folders, new_columns):
             raise DataError(
                 f"column {schemas.quoted(name)} is named like the dataset's folders, so DuckDB and Polars would give "
                 "the folder's name in place of its values.",

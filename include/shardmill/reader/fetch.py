@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from shardmill.names import short_hash
-from shardmill.parquet.decoding import Span, column_span, leaves_of, refuse_if_null_tensor
+from shardmill.parquet.decoding import Span, column_span, joined, leaves_of, refuse_if_null_tensor, rows_without_columns
 from shardmill.parquet.page_ranges import NotByPagesError, PageRange, can_read_by_pages, decode_column
 from shardmill.parquet.wire.splice import read_footer
 from shardmill.reader.cache import Cache
@@ -18,7 +18,6 @@ from shardmill.reader.data_files import DataFile, Digests
 from shardmill.runtime.caching import cached_property
 
 _WORTH_PAGING = 1_000_000  # values or bytes of a column in one group; fewer are likely to be one page
-_GAP = 8192  # between two wanted columns, cheaper to fetch than to skip with another request
 _KEPT_PAGE_INDEXES = 1024
 _FOOTER_MEMORY = 400_000_000
 
@@ -156,20 +155,9 @@ class Fetcher:
         return index
 
 
-def rows_without_columns(rows: int) -> pa.Table:
-    return pa.Table.from_arrays([pa.nulls(rows)], [""]).select([])
-
-
 def _column_spans(group: pq.RowGroupMetaData, leaves: Sequence[int]) -> list[Span]:
     """Return the ranges that hold these leaf columns, with near neighbours joined."""
-    spans: list[Span] = []
-    for start, length in sorted(column_span(group.column(leaf)) for leaf in leaves):
-        if spans and start - sum(spans[-1]) <= _GAP:
-            joined_start = spans[-1][0]
-            spans[-1] = (joined_start, start + length - joined_start)
-        else:
-            spans.append((start, length))
-    return spans
+    return joined(column_span(group.column(leaf)) for leaf in leaves)
 
 
 def _fetch(file: DataFile, span: Span, digests: Digests) -> pa.Buffer:

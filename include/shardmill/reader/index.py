@@ -19,10 +19,10 @@ from shardmill.arrow.schemas import tensor_parts
 from shardmill.errors import DataError, SpecError
 from shardmill.inputs.layout import Keys
 from shardmill.locations import Location
-from shardmill.parquet.decoding import leaves_of
+from shardmill.parquet.decoding import leaves_of, rows_without_columns
 from shardmill.reader.cache import Cache
 from shardmill.reader.data_files import DataFile
-from shardmill.reader.fetch import Fetcher, rows_without_columns
+from shardmill.reader.fetch import Fetcher
 from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some

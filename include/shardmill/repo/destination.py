@@ -186,6 +186,13 @@ class Destination(ABC):
             pass
         return True
 
+    def has_own_files(self) -> bool:
+        """Whether anything was ever published or begun here."""
+        try:
+            return not self.is_unused() or bool(self.runs() or self.storage.entries(paths.META))
+        except RepoMissingError:
+            return False
+
     def _read_checked(self, *checks: _HeadCheck) -> Snapshot:
         """A check looks at other files after the head, so a fault counts only if the head has not moved meanwhile."""
         snapshot = read_snapshot(self.storage.latest())

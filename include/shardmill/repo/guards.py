@@ -15,6 +15,7 @@ from shardmill.metadata.ledger import Mark
 from shardmill.metadata.manifest import Origin
 from shardmill.metadata.paths import CommitId
 from shardmill.names import MAX_PARTITIONS
+from shardmill.repo.altered_columns import NoColumnComesBack, check_altered_together
 from shardmill.repo.ledgers import Ledgers, partitions_sharing
 from shardmill.repo.lineage import descends_from
 from shardmill.repo.log import Log
@@ -39,6 +40,7 @@ _SAMPLE_PATHS = (
 def check_proposal(base: Snapshot, proposal: Proposal) -> None:
     """Refuse what no dataset could be read with, and what does not meet the proposal's requirements."""
     check_fits(base, proposal.manifests, allow_new_columns=True)
+    check_altered_together(base, proposal)
     for requirement in proposal.requirements:
         requirement.check(base, proposal)
 
@@ -46,6 +48,7 @@ def check_proposal(base: Snapshot, proposal: Proposal) -> None:
 def requirements_of_new_rows(origin: Origin, allow_new_columns: bool, replace: bool) -> list[Requirement]:
     """Return what a run or a push must meet. With `replace`, the user has asked for whatever rows it replaces to go."""
     return [
+        NoColumnComesBack(),
         *([] if allow_new_columns else [SameColumns()]),
         *([] if replace else [ReplacesOnlyOwnRows(origin)]),
         DistinctPeriods(),

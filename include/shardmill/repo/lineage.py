@@ -8,12 +8,16 @@ from enum import Enum
 
 from shardmill.errors import DamagedError, ExpiredError
 from shardmill.locations import Location
+from shardmill.metadata.column_history import ColumnHistory
+from shardmill.metadata.deletions import KEY_VARIABLE
 from shardmill.metadata.head import Lineage, PartitionState
 from shardmill.metadata.manifest import Manifest
 from shardmill.repo.ledgers import Ledgers, partitions_sharing
 from shardmill.repo.log import Log
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import counted, list_some
+
+_ORDER = {"counter", "predecessors"}
 
 
 class Precedence(Enum):
@@ -66,7 +70,13 @@ def succeeding(states: Iterable[PartitionState], spec: str | None) -> Lineage:
         predecessors=tuple(sorted({state.id for state in replaced})),
         spec=spec,
         seed=next((state.lineage.seed for state in replaced if state.lineage.seed), None),
+        columns=replaced[0].lineage.columns if replaced else ColumnHistory(),
     )
+
+
+def with_same_rows(own: PartitionState, overruled: Iterable[PartitionState] = ()) -> Lineage:
+    """Return the lineage of a state that has been rewritten or accepted, but not made anew. It keeps all its marks."""
+    return own.lineage.model_copy(update=succeeding([own, *overruled], None).model_dump(include=_ORDER))
 
 
 def lineage_of_copy(own: PartitionState, manifest: Manifest | None, source: Log, partition: str) -> Lineage:
@@ -140,6 +150,8 @@ def _lacking_rules(ours: Snapshot, theirs: Snapshot, is_plain_copy: bool) -> lis
         return []
     sync = shlex.join(["shardmill", "sync", str(theirs.location), str(ours.location)])
     advice = f"`{sync}` brings it level" if is_plain_copy else "run that `delete` here too, or lift the rule there"
+    if not all(theirs.head.deletions[name].is_keyed for name in rules) and ours.storage.is_public():
+        advice = f"it is public, so set {KEY_VARIABLE} and run that `delete` again, on both"
     text = f"it lacks the rule {list_some(rules)}, by which {theirs.location} keeps deleted rows out; {advice}"
     return [Difference(ours.location, text)]
 

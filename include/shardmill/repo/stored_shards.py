@@ -2,8 +2,8 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -14,7 +14,9 @@ import pyarrow.parquet as pq
 from shardmill.errors import CheckError, NotFoundError, disk_errors
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Shard
-from shardmill.parquet.decoding import decode_rows
+from shardmill.parquet.decoding import Span, decode_rows, joined
+from shardmill.parquet.wire.splice import Bytes
+from shardmill.parquet.wire.thrift import ThriftError
 from shardmill.runtime.threads import ordered_map, parallel_map
 from shardmill.storage.interface import Entry, Storage, crc32c
 
@@ -109,32 +111,51 @@ class StoredShard:
     size: int
     sources: Sequence[Storage]
     footer_length: int | None = None
+    at_hand: Sequence[tuple[int, memoryview]] = ()  # stretches of its bytes, each after its offset
 
     @classmethod
     def of(cls, shard: Shard, sources: Sequence[Storage]) -> Self:
         return cls(shard.path, shard.size, sources, shard.footer[0])
 
-    def read(self, start: int, length: int) -> bytes:
+    def read(self, start: int, length: int) -> Bytes:
+        for offset, data in self.at_hand:
+            if offset <= start and start + length <= offset + len(data):
+                return data[start - offset :][:length]
         for source in self.sources[:-1]:
             with suppress(NotFoundError):
                 return read_shard(source, self.path, start, length)
         return read_shard(self.sources[-1], self.path, start, length)
 
-    def footer(self) -> pq.FileMetaData:
+    def footer(self) -> Bytes:
+        """Return the file's metadata and trailer."""
         length = self.footer_length or int.from_bytes(self.read(max(0, self.size - 8), 4), "little") + 8
-        return pq.read_metadata(pa.BufferReader(self.read(max(0, self.size - length), length)))
+        return self.read(max(0, self.size - length), length)
 
-    def tables(self, choose: Callable[[list[str]], Sequence[str]]) -> Iterator[pa.Table]:
+    def fetching(self, spans: Iterable[Span]) -> Self:
+        """Return the shard with these bytes at hand too. Spans that lie close together take one request."""
+        fetched = [(start, memoryview(self.read(start, length))) for start, length in joined(spans)]
+        return replace(self, at_hand=[*self.at_hand, *fetched])
+
+    def open(self, metadata: pq.FileMetaData) -> pq.ParquetFile:
+        return pq.ParquetFile(_ShardStream(self), metadata=metadata, pre_buffer=False, page_checksum_verification=True)
+
+    def tables(self, choose: Callable[[pa.Schema], Sequence[str]]) -> Iterator[pa.Table]:
         """Fetch and decode only the columns that `choose` takes of those that the shard has."""
-        try:
-            file = pq.ParquetFile(
-                _ShardStream(self), metadata=self.footer(), pre_buffer=False, page_checksum_verification=True
-            )
-            columns = choose(file.schema_arrow.names)
+        with self.naming_damage():
+            file = self.open(pq.read_metadata(pa.BufferReader(self.footer())))
+            columns = choose(file.schema_arrow)
             for group in range(file.num_row_groups if columns else 0):
                 yield from decode_rows(file, group, columns, file.metadata.row_group(group).num_rows)
-        except (pa.ArrowException, OSError) as error:
-            raise CheckError(f"{self.sources[0].location}/{self.path} is damaged: {error}") from None
+
+    @contextmanager
+    def naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError, ThriftError) as error:
+            raise self.damaged(str(error)) from None
+
+    def damaged(self, how: str) -> CheckError:
+        return CheckError(f"{self.sources[0].location}/{self.path} is damaged: {how}")
 
 
 class _ShardStream(io.RawIOBase):
@@ -152,4 +173,4 @@ class _ShardStream(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         self._position += size
-        return self._shard.read(self._position - size, size)
+        return bytes(self._shard.read(self._position - size, size))

@@ -34,7 +34,7 @@ from shardmill.runtime.progress import Listener, Progress, log_progress
 from shardmill.runtime.scratch import scratch
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
-from shardmill.spec.keys import Tokens
+from shardmill.spec import Settings
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +48,7 @@ class Transaction:
     transfers: int = 8
     work: Path | None = None  # for shards on their way from one destination to another
     progress: Listener = log_progress
-    tokens: Tokens | None = None  # a spec's, for counting those of deleted rows
-    copies_rules: bool = True  # a pulled folder takes none, since it must follow a lifted one too
+    settings: Settings | None = None  # a spec's or a push's, for the shards that have to be rewritten
 
     @cached_property
     def finder(self) -> RowFinder:
@@ -73,7 +72,7 @@ class Transaction:
         if change.adds_rows:
             self._check_audiences()
         with self._copier(primary_key, tidies_up=False) as copier:
-            eraser = Eraser(self.finder, copier, self.tokens)
+            eraser = Eraser(self.finder, copier, self.settings)
             decided = commit(self.primary, copier.target, partial(_decide, change, replicas, eraser))
         self._report(decided.after.location, [decided])
 
@@ -92,6 +91,8 @@ class Transaction:
             else:
                 results |= done.results
                 copied += done.copied
+        for key in self.stagings:
+            self._destroy_purged(self.destinations[key])
         for failure in failures[1:]:
             log.error("%s", failure)
         if failures:
@@ -150,14 +151,25 @@ class Transaction:
         folder: Path | None = None,
     ) -> Committed:
         with self._copier(key, folder) as copier:
-            eraser = Eraser(self.finder, copier, self.tokens)
+            eraser = Eraser(self.finder, copier, self.settings)
 
             def choose_what_may_come(base: Snapshot, source: Snapshot) -> Proposal:
-                return eraser.clean_copy(base, source, choose(base, source), self.copies_rules)
+                return eraser.clean_copy(base, source, choose(base, source))
 
             results = replicate(self.destinations[key], read_source, partitions, choose_what_may_come, copier)
         self._report(self.destinations[key].location, results)
         return Committed({key: results}, copier.copied)
+
+    def _destroy_purged(self, destination: Destination) -> None:
+        """A run may have sent such rows after a purge, in a chunk that it had begun before."""
+
+        def purged() -> set[str]:
+            rules = destination.current_snapshot().head.deletions
+            return self.finder.known_to_break([name for name, rule in rules.items() if rule.is_purged])
+
+        if self.finder.keys_found and (shards := purged()):
+            files = [entry for entry in destination.kept_files() if paths.unheld(entry.path) in shards]
+            destination.sweep(files, lambda: files if purged() >= shards else [])
 
     def _report(self, location: Location, results: Sequence[Result]) -> None:
         done = "Committed" if any(result.commit for result in results) else "Nothing to change"

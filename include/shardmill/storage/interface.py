@@ -119,7 +119,7 @@ class ObjectStorage(Storage):
     """A storage in which one file at a time changes atomically. It either renames files or copies them."""
 
     family = "objects"
-    why_files_expire = "`gc` has removed some of its files"
+    why_files_expire = "`gc` or a purge has removed some of its files"
 
     def places_to_look(self, path: str, waiting: str) -> Sequence[str]:
         return (path, waiting) * 2  # twice, since it may move while we look

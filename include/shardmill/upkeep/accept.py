@@ -8,7 +8,7 @@ from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
 from shardmill.names import check_partition, unknown_name
 from shardmill.repo.change import Change
-from shardmill.repo.lineage import succeeding
+from shardmill.repo.lineage import with_same_rows
 from shardmill.repo.proposal import Wanted
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
@@ -53,8 +53,7 @@ class Accept(Change):
         accepts = tuple(sorted({*own.lineage.accepts, *self._discrepancies}))
         if own.lineage.is_accepted and accepts == own.lineage.accepts:
             return own.lineage
-        lineage = succeeding([own, *overruled], own.lineage.spec)
-        return lineage.model_copy(update={"is_accepted": True, "accepts": accepts, "claims": own.lineage.claims})
+        return with_same_rows(own, overruled).model_copy(update={"is_accepted": True, "accepts": accepts})
 
     def done_to(self, partitions: str) -> str:
         return f"partition {partitions} is accepted"

@@ -13,19 +13,21 @@ import xxhash
 from shardmill.errors import CheckError, DamagedError, ExpiredError, NotFoundError, StoreError, TransientError
 from shardmill.metadata import paths
 from shardmill.metadata.card import parse_card, render_card
+from shardmill.metadata.deletions import KEY_VARIABLE
 from shardmill.metadata.head import Summary
 from shardmill.metadata.manifest import Shard
 from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.parquet.decoding import decode_group
 from shardmill.repo.destination import Destination
+from shardmill.repo.erasing.eraser import publishable
 from shardmill.repo.log import Log, open_snapshot
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.stored_shards import download, mismatch, places, read_shard
 from shardmill.runtime.progress import Listener, Progress, log_progress
 from shardmill.runtime.scratch import scratch
 from shardmill.runtime.threads import ordered_map, parallel_map
-from shardmill.runtime.units import counted
+from shardmill.runtime.units import counted, list_some
 from shardmill.storage.interface import Entry, Storage
 from shardmill.storage.local_files import recall, remember
 
@@ -110,6 +112,11 @@ def _audit_current(snapshot: Snapshot, deep: bool, progress: Listener) -> Audit:
         damage += [_Damage(partition, _clause(snapshot.lost_part_error(partition, name))) for name in lost]
     if not _card_is_current(snapshot):
         problems.append(f"{paths.CARD} does not describe the current snapshot; the next publish or sync rewrites it")
+    if unkeyed := sorted(snapshot.head.deletions.keys() - publishable(snapshot.head.deletions, storage).keys()):
+        problems.append(
+            f"it is public, and anyone can test a guess against the rule {list_some(unkeyed)}, which has no key; set "
+            f"{KEY_VARIABLE} and run that `delete` again, or make the repo private"
+        )
     try:
         list(log.steps())
     except DamagedError as error:

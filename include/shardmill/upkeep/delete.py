@@ -1,29 +1,21 @@
 """Deleting rows by the values of a column, and the rules that then keep them out."""
 
 import logging
-import secrets
 import shlex
-import time
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import datetime
 
-import numpy as np
-import pyarrow as pa
-from pyarrow import types
-
-from shardmill.arrow.key_bytes import as_key_bytes, can_be_key
-from shardmill.arrow.schemas import describe, quoted
-from shardmill.errors import SpecError
-from shardmill.metadata.deletions import MAX_DELETED_VALUES, Deletion, find_column
-from shardmill.metadata.head import Head, Lineage, PartitionState
-from shardmill.metadata.manifest import Manifest
+from shardmill.arrow.schemas import quoted
+from shardmill.errors import ShardmillError, SpecError
+from shardmill.metadata import paths
+from shardmill.metadata.deletions import KEY_VARIABLE, Deletion
+from shardmill.metadata.head import Lineage, PartitionState
+from shardmill.metadata.manifest import Manifest, summed_counts
 from shardmill.metadata.records import Record
-from shardmill.names import unknown_name
-from shardmill.parquet.decoding import without_rows
 from shardmill.repo.change import Change, Result
-from shardmill.repo.erasing.eraser import after_erasing
+from shardmill.repo.erasing.eraser import publishable
+from shardmill.repo.lineage import with_same_rows
 from shardmill.repo.log import Log
 from shardmill.repo.proposal import AddRule, LiftRule, Proposal, Wanted
 from shardmill.repo.snapshot import Snapshot
@@ -31,11 +23,10 @@ from shardmill.repo.stored_shards import StoredShard
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.units import counted, list_some
 from shardmill.upkeep.purging.copies import Purged
-from shardmill.upkeep.purging.purge import plan_purge, purge
+from shardmill.upkeep.purging.purge import Purge
+from shardmill.upkeep.rules import DeletedValue, rules_for
 
 log = logging.getLogger(__name__)
-
-DeletedValue = str | bytes | int | date
 
 
 class DeletionRule(Record):
@@ -60,15 +51,24 @@ class Deleted(Record):
     rows: dict[str, int]  # by location
     partitions: tuple[str, ...]  # that lost rows at the primary
     unmatched: int  # how many of the values no row had
+    has_column: bool = True  # or else only earlier snapshots have it
     undo: tuple[str, ...] = ()  # commands
     purged: tuple[Purged, ...] = ()
+
+    def having(self, rows: Mapping[str, Mapping[str, int]], **fields: object) -> "Deleted":
+        """`rows` are by location and partition."""
+        totals = {location: sum(own.values()) for location, own in rows.items()}
+        partitions = tuple(sorted(next(iter(rows.values()))))
+        return self.model_copy(update={"rows": totals, "partitions": partitions, **fields})
 
     def __str__(self) -> str:
         verb = "Deleted" if self.rule else "Would delete"
         lines = [f"{verb} {counted(rows, 'row')} at {location}." for location, rows in self.rows.items()]
         if self.partitions:
             lines[0] = f"{lines[0].removesuffix('.')}, from partition {list_some(list(self.partitions))}."
-        if self.unmatched:
+        if not self.has_column:
+            lines.append(f"No published row has column {quoted(self.column)}, so it finds rows only in earlier copies.")
+        elif self.unmatched:
             lines.append(f"No published row had {self.unmatched:,} of the values. They are compared exactly.")
         if self.rule:
             lines.append(f"The rule {self.rule} keeps such rows out from now on.")
@@ -101,7 +101,7 @@ class DeleteRows(Change):
     def lineage_of(
         self, partition: str, manifest: Manifest | None, own: PartitionState, overruled: Sequence[PartitionState]
     ) -> Lineage:
-        return own.lineage if own.manifest == (manifest and manifest.name) else after_erasing(own)
+        return own.lineage if own.manifest == (manifest and manifest.name) else with_same_rows(own)
 
     def done_to(self, partitions: str) -> str:
         return "the rows are deleted"
@@ -120,30 +120,42 @@ class DeleteRequest:
 def delete(transaction: Transaction, request: DeleteRequest, target: str) -> Deleted:
     """Delete rows at every destination, in one commit at each. `target` names the dataset in advised commands."""
     transaction.primary.audited_snapshot()
-    snapshots = {key: destination.snapshot_for_writing() for key, destination in transaction.used.items()}
-    heads = [snapshot.head for snapshot in snapshots.values()]
-    keys = _as_keys(request.values, request.column, heads)
-    rules = _rules_for(request, keys, heads)
-    rule = rules[0]
-    plans = [plan_purge(one, transaction, rule, request.expire) for one in transaction.used.values() if request.purge]
+    snapshots = [destination.snapshot_for_writing() for destination in transaction.used.values()]
+    rules, values = rules_for(request.column, request.values, request.reason, snapshots)
+    rule, keys = rules[0], set(rules[0].as_keys(values).to_pylist())
+    for snapshot in (snapshot for snapshot in snapshots if not publishable({rule.id: rule}, snapshot.storage)):
+        raise SpecError(
+            f"{snapshot.location} is public, so anyone could test a guess against the rule, and learn whose rows were "
+            "deleted. Nothing was deleted.",
+            f"Set {KEY_VARIABLE} to a secret, such as the output of `openssl rand -hex 16`, and keep it: whoever "
+            "publishes new rows needs it from then on.",
+        )
+    purge = Purge(transaction, rule, snapshots[0].head, request.expire) if request.purge else None
+    plans = purge.plan() if purge else []
+    has_column = rule.name_in(snapshots[0].head.arrow_schema) is not None
+    deleted = Deleted(rule=None, column=request.column, rows={}, partitions=(), unmatched=0, has_column=has_column)
 
     if request.dry_run:
-        found = {str(one.location): _rows_by_partition(transaction, one, rule) for one in snapshots.values()}
-        return _deleted(None, request, found, len(keys) - len(transaction.finder.keys_found), purged=plans)
+        found = {str(one.location): _rows_by_partition(transaction, one, rule) for one in snapshots}
+        return deleted.having(found, unmatched=len(keys - transaction.finder.keys_found), purged=tuple(plans))
 
     for plan in plans:
         log.warning("%s", plan)
-    committed = transaction.commit(DeleteRows(rules))
+    try:
+        committed = transaction.commit(DeleteRows(rules))
+    except ShardmillError as error:
+        if purge and rule.id in transaction.primary.current_snapshot().head.deletions:  # a replica has not followed
+            purge.carry_out(after=error)
+        raise
     removed: dict[str, dict[str, int]] = {}
     for result in committed.all:
         changes = {name: change.before.rows - change.after.rows for name, change in result.transitions.items()}
         removed.setdefault(str(result.before.location), {}).update(changes)
-    was_known = rule.id in heads[0].deletions
-    unmatched = 0 if was_known else len(set(keys.to_pylist()) - transaction.finder.keys_found)
-    if request.purge:
-        purged = [purge(one, transaction, rule, request.expire) for one in transaction.used.values()]
-        return _deleted(rule.id, request, removed, unmatched, purged=purged)
-    return _deleted(rule.id, request, removed, unmatched, undo=_undo(committed.primary, rule, target))
+    unmatched = 0 if rule.id in snapshots[0].head.deletions else len(keys - transaction.finder.keys_found)
+    deleted = deleted.having(removed, rule=rule.id, unmatched=unmatched)
+    if purge:
+        return deleted.model_copy(update={"purged": tuple(purge.carry_out())})
+    return deleted.model_copy(update={"undo": tuple(_undo(committed.primary, rule, target))})
 
 
 def lift(transaction: Transaction, rule: str) -> DeletionRule:
@@ -158,78 +170,13 @@ def lift(transaction: Transaction, rule: str) -> DeletionRule:
     )
 
 
-def _as_keys(values: Sequence[DeletedValue], column: str, heads: Sequence[Head]) -> pa.Array:
-    """Return the distinct values as the column would hold them, so that 007 finds the integer 7."""
-    columns = (find_column(without_rows(head.arrow_schema), column) for head in heads)
-    kind = next((found.type for found in columns if found is not None), None)
-    if kind is None:
-        known = {rule.column for head in heads for rule in head.deletions.values()}
-        if column not in known:  # or else its last rows have been deleted
-            raise SpecError(f"column {unknown_name(column, heads[0].arrow_schema.names)}")
-    kind = pa.string() if kind is None or types.is_null(kind) else kind
-    if not can_be_key(kind):
-        raise SpecError(
-            f"column {quoted(column)} is {describe(kind)}, but `delete` takes text, bytes, integers or dates.",
-            "Delete by a column that identifies the rows. A field of a struct is named as in meta.author.",
-        )
-    if not 0 < len(values) <= MAX_DELETED_VALUES:
-        raise SpecError(f"`delete` takes from 1 to {MAX_DELETED_VALUES:,} values, found {len(values):,}.")
-    return as_key_bytes(pa.concat_arrays([_as_type(value, kind, column) for value in values])).unique()
-
-
-def _as_type(value: DeletedValue, kind: pa.DataType, column: str) -> pa.Array:
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, str | bytes | int | date) and not isinstance(value, bool | datetime):
-        with suppress(pa.ArrowException, UnicodeError):
-            return pa.array([value if isinstance(value, bytes) else str(value)]).cast(kind)
-    raise SpecError(f"column {quoted(column)} is {describe(kind)}, which {value!r} is not. Nothing was deleted.")
-
-
-def _rules_for(request: DeleteRequest, keys: pa.Array, heads: Sequence[Head]) -> list[Deletion]:
-    """The same values again make no new rule, so running a delete again finishes it. Each destination may have one."""
-    rules = {name: rule for head in heads for name, rule in head.deletions.items()}
-    alike = [rule for rule in rules.values() if (rule.column, rule.values) == (request.column, len(keys))]
-    if same := [rule for rule in alike if rule.matches(keys).all()]:
-        return same
-    total = len(keys) + sum(rule.values for rule in rules.values())
-    if total > MAX_DELETED_VALUES:
-        raise SpecError(
-            f"the dataset's rules would hold {total:,} values, and the limit is {MAX_DELETED_VALUES:,}.",
-            "Lift a rule whose rows can no longer come back, or leave these rows out at their source.",
-        )
-    now = datetime.fromtimestamp(time.time(), UTC)
-    return [Deletion.of(request.column, keys, secrets.token_hex(16), now, request.reason)]
-
-
 def _rows_by_partition(transaction: Transaction, snapshot: Snapshot, rule: Deletion) -> dict[str, int]:
-    found = {}
-    for name in snapshot.head.partitions:
-        shards = [StoredShard.of(shard, [snapshot.storage]) for shard in snapshot.manifest(name).shards]
-        found[name] = sum(transaction.finder.find(shards, {rule.id: rule}).values())
-    return {name: rows for name, rows in found.items() if rows}
+    shards = [shard for manifest in transaction.finder.manifests(snapshot) for shard in manifest.shards]
+    found = transaction.finder.find([StoredShard.of(shard, [snapshot.storage]) for shard in shards], {rule.id: rule})
+    return summed_counts({paths.partition_of_shard(path): rows} for path, rows in found.items())
 
 
 def _undo(result: Result, rule: Deletion, target: str) -> list[str]:
     partitions = [word for name in result.transitions for word in ("--partition", name)]
     restore = ["shardmill", "restore", target, "--snapshot", result.before.head.snapshot, *partitions]
     return [shlex.join(["shardmill", "delete", target, "--lift", rule.id]), shlex.join(restore)] if partitions else []
-
-
-def _deleted(
-    rule: str | None,
-    request: DeleteRequest,
-    rows: Mapping[str, Mapping[str, int]],
-    unmatched: int,
-    undo: Sequence[str] = (),
-    purged: Sequence[Purged] = (),
-) -> Deleted:
-    """`rows` are by location and partition."""
-    return Deleted(
-        rule=rule,
-        column=request.column,
-        rows={location: sum(own.values()) for location, own in rows.items()},
-        partitions=tuple(sorted(next(iter(rows.values())))),
-        unmatched=unmatched,
-        undo=tuple(undo),
-        purged=tuple(purged),
-    )

@@ -31,7 +31,7 @@ from shardmill.repo.change import Replacement, replacements
 from shardmill.repo.guards import InputsHeldOnce, check_proposal
 from shardmill.repo.lineage import succeeding
 from shardmill.repo.log import Log, Reference
-from shardmill.repo.proposal import CreateDataset, Proposal, partition_updates
+from shardmill.repo.proposal import AddRule, CreateDataset, LiftRule, Proposal, Update, partition_updates
 from shardmill.repo.removals import ReplacesOnlyPulledRows
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
@@ -42,6 +42,7 @@ from shardmill.spec.periods import partitions_between
 from shardmill.storage.folder import FolderStorage
 from shardmill.storage.interface import Entry, Storage, crc32c
 from shardmill.storage.streams import open_file
+from shardmill.upkeep.purging.purge import Purge
 from shardmill.upkeep.sync import copy_claims, copy_in_batches, unsound
 
 _PULLED_CARD = f"{paths.DOWNLOADS}/card"  # a copy of the card as it was downloaded
@@ -115,12 +116,16 @@ def _pull_own(source: Snapshot, target: FolderStorage, subset: Subset, transfers
         check_split(source.location, split, source.head.splits)
     names = source.partitions_between(subset.first, subset.last)
     destination = destination_at(target.location)
-    transaction = Transaction({"folder": destination}, transfers=transfers, progress=progress, copies_rules=False)
+    transaction = Transaction({"folder": destination}, transfers=transfers, progress=progress)
     with _reserve(target, source.location):
         if target.stat(paths.CARD) is None and (card := source.storage.read_if_there(paths.CARD)):
             target.write(paths.CARD, without_configs(card, source.location))  # for its prose and licence
         here = destination.snapshot_for_writing()
         wanted = {manifest.partition: _select_splits(manifest, subset, here) for manifest in source.manifests(names)}
+        for manifest in source.manifests(_rewritten_since(here, source, besides=names)):
+            wanted[manifest.partition] = _select_splits(
+                manifest, Subset([*here.head.contents_of(manifest.partition)]), here
+            )
         same = [name for name, manifest in wanted.items() if here.head.manifest_of(name) == manifest.name]
         gone = [
             name for name in partitions_between(here.head.partitions, subset.first, subset.last) if name not in wanted
@@ -132,6 +137,7 @@ def _pull_own(source: Snapshot, target: FolderStorage, subset: Subset, transfers
         commits = copy_in_batches(transaction, lambda: source, source.head, due, choose, downloads)
         if not (subset.first or subset.last):
             copy_claims(transaction, lambda: source, source.head, "pull")
+        _purge_like(source, transaction, downloads)
     copied = [shard for committed in commits for shard in committed.copied]
     return Pulled(
         folder=str(target.location),
@@ -140,6 +146,25 @@ def _pull_own(source: Snapshot, target: FolderStorage, subset: Subset, transfers
         fetched_bytes=sum(shard.size for shard in copied),
         replaced=tuple(replacements([result for committed in commits for result in committed.all])),
     )
+
+
+def _rewritten_since(here: Snapshot, source: Snapshot, besides: Sequence[str]) -> list[str]:
+    """A `delete` or an `alter` is for the whole dataset, so the partitions of earlier pulls follow it too."""
+    has_new_rule = bool(source.head.deletions.keys() - here.head.deletions.keys())
+    shared = sorted(here.head.partitions.keys() & source.head.partitions.keys() - set(besides))
+    lineages = {name: (here.head.state_of(name).lineage, source.head.state_of(name).lineage) for name in shared}
+    due = [name for name, (ours, theirs) in lineages.items() if has_new_rule or not ours.is_altered_like(theirs)]
+    return _written_by_pull(here, due)
+
+
+def _purge_like(source: Snapshot, transaction: Transaction, downloads: Path) -> None:
+    """Without a rule's key, every replaced shard is taken to have such rows."""
+    head = transaction.primary.current_snapshot().head
+    for name, rule in head.deletions.items():
+        if not rule.is_purged and source.head.deletions.get(name, rule).is_purged:
+            for unfinished in downloads.glob("*.part"):
+                unfinished.unlink()
+            Purge(transaction, rule, head).carry_out()
 
 
 def _select_splits(manifest: Manifest, subset: Subset, here: Snapshot) -> Manifest:
@@ -160,9 +185,19 @@ def _choose(partitions: Sequence[str], here: Snapshot, source: Snapshot, wanted:
         if wanted_name == theirs.manifest:
             lineages[name] = theirs.lineage
         else:  # only some of its splits
-            lineages[name] = own.lineage if wanted_name == own.manifest else succeeding([own], None)
-    updates = [*partition_updates(manifests, lineages), CreateDataset()]
+            lineages[name] = (
+                own.lineage if wanted_name == own.manifest else succeeding([own], None).altered_like(theirs.lineage)
+            )
+    rules: list[Update] = [*map(LiftRule, _lifted_since(here, source)), *map(AddRule, source.head.deletions.values())]
+    updates = [*partition_updates(manifests, lineages), *rules, CreateDataset()]
     return Proposal("pull", updates, [ReplacesOnlyPulledRows(_written_by_pull(here, partitions)), InputsHeldOnce()])
+
+
+def _lifted_since(here: Snapshot, source: Snapshot) -> list[str]:
+    """Return the rules that a pull has brought, and that the source no longer has. The folder's own ones stay."""
+    only_here = here.head.deletions.keys() - source.head.deletions.keys()
+    pulls = (commit for commit in Log(here).commits() if commit.operation == "pull") if only_here else ()
+    return sorted(only_here & {name for commit in pulls for name in commit.deletions})
 
 
 def _written_by_pull(here: Snapshot, partitions: Sequence[str]) -> list[str]:

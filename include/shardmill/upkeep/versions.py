@@ -121,7 +121,7 @@ def _note(step: Step) -> str:
         return ", ".join(
             f"{name} on {snapshot}" if snapshot else f"{name} deleted" for name, snapshot in step.tags.items()
         )
-    if isinstance(step, Commit) and step.operation in ("delete", "lift"):
+    if isinstance(step, Commit) and step.operation in ("delete", "lift", "purge"):
         return ", ".join(f"rule {name}" for name in step.deletions)
     if step.operation == "accept":
         return f"partition {', '.join(step.partitions)}"

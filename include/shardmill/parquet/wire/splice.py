@@ -4,7 +4,7 @@ pyarrow encodes a file on one thread. Splicing lets row groups be encoded on all
 and lets a shard end at an exact size.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -112,30 +112,34 @@ class EncodedColumn:
     offset_index: OffsetIndex | None
 
     @classmethod
-    def from_chunk(cls, file: memoryview, chunk: ColumnChunk) -> Self:
-        """Take out of a file the column that an entry of its footer describes, without copying the pages."""
-        metadata = chunk.meta_data
-        start = metadata.dictionary_page_offset
-        if start is None:
-            start = metadata.data_page_offset
-        pages = file[start : start + metadata.total_compressed_size]
-
+    def from_chunk(cls, read: Callable[[int, int], Bytes], chunk: ColumnChunk) -> Self:
+        """Take out of a file the column that an entry of its footer describes. `read` takes a start and a length."""
         column_index = offset_index = None
         if chunk.column_index_length:
-            column_index = bytes(file[chunk.column_index_offset :][: chunk.column_index_length])
+            column_index = bytes(read(chunk.column_index_offset or 0, chunk.column_index_length))
         if chunk.offset_index_length:
-            offset_index, _ = thrift.decode(OffsetIndex, file[chunk.offset_index_offset :][: chunk.offset_index_length])
-        return cls(metadata, start, [pages], column_index, offset_index)
+            offset_index, _ = thrift.decode(
+                OffsetIndex, read(chunk.offset_index_offset or 0, chunk.offset_index_length)
+            )
+        start, length = chunk.meta_data.span
+        return cls(chunk.meta_data, start, [read(start, length)], column_index, offset_index)
 
     def record_digest(self) -> None:
         """Put a digest of all the column's bytes in its metadata.
 
         Parquet's own checksums leave out the page headers, where one wrong byte can change every value.
         """
+        self.metadata.key_value_metadata = [self._digest()]
+
+    @property
+    def fits_digest(self) -> bool:
+        return self._digest() in (self.metadata.key_value_metadata or ())
+
+    def _digest(self) -> KeyValue:
         digest = xxhash.xxh3_64()
         for fragment in self.fragments:
             digest.update(fragment)
-        self.metadata.key_value_metadata = [KeyValue(key=DIGEST_KEY, value=digest.hexdigest().encode())]
+        return KeyValue(key=DIGEST_KEY, value=digest.hexdigest().encode())
 
     def with_pages(self, pages: Sequence[Page], first_rows: Sequence[int] | None) -> "EncodedColumn":
         """Return a column of this one's path, type and codec with other pages.
@@ -185,7 +189,9 @@ class EncodedGroup:
         file = view(buffer)
         footer = read_footer(file)
         (group,) = footer.row_groups
-        columns = [EncodedColumn.from_chunk(file, chunk) for chunk in group.columns]
+        columns = [
+            EncodedColumn.from_chunk(lambda start, length: file[start:][:length], chunk) for chunk in group.columns
+        ]
         return cls(footer, group.num_rows, columns)
 
     def to_file(self) -> pa.Buffer:

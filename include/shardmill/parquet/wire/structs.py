@@ -83,6 +83,12 @@ class ColumnMetaData(Struct):
     data_page_offset: Annotated[int, Field(9, I64)]
     dictionary_page_offset: Annotated[int | None, Field(11, I64)] = None
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """Where its pages start, and their length."""
+        start = self.data_page_offset if self.dictionary_page_offset is None else self.dictionary_page_offset
+        return start, self.total_compressed_size
+
 
 @dataclass(kw_only=True)
 class ColumnChunk(Struct):

@@ -1,6 +1,6 @@
 """Row groups, each encoded apart from any other and checked by decoding it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 
@@ -55,7 +55,7 @@ class CheckedGroup:
 
 
 @dataclass(frozen=True)
-class _CheckedColumn:
+class CheckedColumn:
     """One column of such a group."""
 
     leaves: Sequence[EncodedColumn]
@@ -64,7 +64,21 @@ class _CheckedColumn:
 
 
 def encode_group(table: pa.Table, settings: Settings, pool: ThreadPool) -> CheckedGroup:
-    """Choose encodings for the rows, encode them as one row group, and check that it decodes to the same rows.
+    """Choose encodings for the rows, encode them as one row group, and check that it decodes to the same rows."""
+    columns, row_sum = encode_columns(table, settings, pool)
+    tokens = estimate_tokens(table, settings.tokens) if settings.tokens else None
+    return replace(join_columns(table.schema, len(table), columns, row_sum), tokens=tokens)
+
+
+def join_columns(schema: pa.Schema, rows: int, columns: Mapping[str, CheckedColumn], row_sum: int) -> CheckedGroup:
+    in_order = [columns[name] for name in schema.names]
+    encoded = EncodedGroup(footer_without_groups(schema), rows, [leaf for one in in_order for leaf in one.leaves])
+    pieces = piece_rows(encoded, [column.by_pages for column in in_order for _ in column.leaves])
+    return CheckedGroup(encoded, schema, {name: columns[name].stats for name in schema.names}, None, pieces, row_sum)
+
+
+def encode_columns(table: pa.Table, settings: Settings, pool: ThreadPool) -> tuple[dict[str, CheckedColumn], int]:
+    """Return the columns of one row group, and the row sum of what they decode to.
 
     All groups share `pool` for their bands of columns and their pages, so that one or two groups keep all cores busy.
     """
@@ -84,17 +98,10 @@ def encode_group(table: pa.Table, settings: Settings, pool: ThreadPool) -> Check
         }
         for band in bands:
             checked |= band.result()
-        footer = footer_without_groups(table.schema)
     except pa.ArrowException as error:
         refuse_if_null_tensor(error)
         raise DataError(f"Parquet cannot hold these rows: {error}") from None
-
-    columns = {name: checked[name] for name in table.column_names}
-    encoded = EncodedGroup(footer, len(table), [leaf for column in columns.values() for leaf in column.leaves])
-    pieces = piece_rows(encoded, [column.by_pages for column in columns.values() for _ in column.leaves])
-    stats = {name: column.stats for name, column in columns.items()}
-    tokens = estimate_tokens(table, settings.tokens) if settings.tokens else None
-    return CheckedGroup(encoded, table.schema, stats, tokens, pieces, decoded_rows.total())
+    return checked, decoded_rows.total()
 
 
 def _own_layout(field: pa.Field, column: pa.Array, settings: Settings) -> ListColumn | None:
@@ -117,7 +124,7 @@ def _cut_into_bands(table: pa.Table) -> Iterator[pa.Table]:
             first, size = stop, 0
 
 
-def _encode_band(band: pa.Table, settings: Settings, decoded_rows: RowHashes) -> dict[str, _CheckedColumn]:
+def _encode_band(band: pa.Table, settings: Settings, decoded_rows: RowHashes) -> dict[str, CheckedColumn]:
     """Let pyarrow write some columns as a file of their own, and take that apart."""
     columns = dict(zip(band.column_names, map(as_array, band.columns), strict=True))
     choices = {name: choose_for_leaves(name, column, settings) for name, column in columns.items()}
@@ -138,7 +145,7 @@ def _encode_band(band: pa.Table, settings: Settings, decoded_rows: RowHashes) ->
 
 def _encode_lists(
     alone: pa.Table, layout: ListColumn, settings: Settings, decoded_rows: RowHashes, pool: ThreadPool
-) -> _CheckedColumn:
+) -> CheckedColumn:
     """Put a table's only column into pages. pyarrow gives just the column's description."""
     name, column = alone.column_names[0], as_array(alone[0])
     ((path, values),) = leaves(column, name)
@@ -180,7 +187,7 @@ def _choose_for_flat(flat: FlatValues, settings: Settings) -> Choice:
 
 def _describe(
     column: pa.Array, written: Sequence[EncodedColumn], choices: Iterable[Choice], profile: Profile, by_pages: bool
-) -> _CheckedColumn:
+) -> CheckedColumn:
     for leaf in written:
         leaf.record_digest()
     stats = ColumnStats(
@@ -190,7 +197,7 @@ def _describe(
         has_nulls=column.null_count > 0 or (types.is_fixed_size_list(column.type) and flat_values(column) is None),
         profile=profile,
     )
-    return _CheckedColumn(written, stats, by_pages)
+    return CheckedColumn(written, stats, by_pages)
 
 
 def check_decoded(file: pa.Buffer, source: pa.Table, decoded_rows: RowHashes) -> None:

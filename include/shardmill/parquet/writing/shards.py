@@ -2,9 +2,8 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,13 +19,10 @@ from shardmill.metadata import paths
 from shardmill.metadata.manifest import ColumnStats, Part, Shard, TokenCount, merged_columns, summed_tokens
 from shardmill.names import MAX_SHARDS, short_hash
 from shardmill.parquet.wire.splice import MAGIC, Bytes, Splicer
-from shardmill.parquet.writing.cutting import RowGroups
-from shardmill.parquet.writing.groups import CheckedGroup, encode_group
-from shardmill.runtime.cores import cores
+from shardmill.parquet.writing.groups import CheckedGroup
 from shardmill.runtime.scratch import sync_to_disk
-from shardmill.runtime.threads import ThreadPool, map_on_cores
+from shardmill.runtime.threads import ThreadPool
 from shardmill.runtime.units import counted
-from shardmill.spec import Settings
 
 _MAX_GROUPS = 1000  # in a shard, so that the footer of very compressible data stays small
 _EARLY_SYNC_BYTES = 8_000_000
@@ -167,25 +163,3 @@ class ChunkShards:
         self.open[split] = OpenShard(self._folder / f"{self._chunk}-{self._counts.total()}.shard", place, group.schema)
         self._counts[split] += 1
         return full
-
-
-def encode_shards(
-    tables: Iterable[pa.Table], settings: Settings, split: str, partition: str, folder: Path
-) -> Generator[Encoded, None, None]:
-    """Encode the rows of one split into files in `folder`, outside a run."""
-    cutter, shards = RowGroups(settings.shard_size), ChunkShards(folder, partition, 0, settings.shard_size)
-
-    def row_groups() -> Iterator[pa.Table]:
-        for table in tables:
-            yield from cutter.add(split, table)
-        yield from (group for _, group in cutter.rest())
-
-    with (
-        ThreadPool(cores(), "columns") as pool,
-        closing(map_on_cores(lambda rows: encode_group(rows, settings, pool), row_groups())) as groups,
-    ):
-        for group in groups:
-            if full := shards.make_room(split, group):
-                yield full.finish()
-            shards.open[split].write(shards.open[split].add(group))
-    yield from (shard.finish() for shard in shards.open.values())

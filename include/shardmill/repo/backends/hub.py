@@ -157,10 +157,8 @@ def _branch_prefix(location: Location) -> str:
 def _message(commit: Commit | None) -> str:
     if commit is None:
         return "Mend the dataset's files"
-    if commit.operation in ("delete", "lift"):
-        return (
-            f"{'Delete rows by' if commit.operation == 'delete' else 'Lift'} rule {list_some(list(commit.deletions))}"
-        )
+    if verb := {"delete": "Delete rows by", "lift": "Lift", "purge": "Purge by"}.get(commit.operation):
+        return f"{verb} rule {list_some(list(commit.deletions))}"
     return f"{commit.operation.capitalize()} {list_some([*commit.partitions, *commit.tags]) or 'the dataset'}"
 
 

@@ -14,6 +14,7 @@ from shardmill.metadata.paths import CommitId
 from shardmill.repo import head_file
 from shardmill.repo.commit import now, upgrade
 from shardmill.repo.destination import Destination, MissingShardsError, PreparedCommit
+from shardmill.repo.erasing.eraser import publishable
 from shardmill.repo.guards import shard_faults
 from shardmill.repo.log import Log
 from shardmill.repo.repair.lost_head import CannotRebuildError, LostHead, Option
@@ -72,7 +73,8 @@ def copy_head(destination: Destination, source: Snapshot, copier: Copier) -> Non
             if not _has_had_all(source, question.options):
                 raise
         copier.copy_missing(shards, [source.storage])
-        head = source.head.changed({}, tags=dict.fromkeys(source.head.tags))
+        rules = dict.fromkeys(source.head.deletions) | dict(publishable(source.head.deletions, destination.storage))
+        head = source.head.changed({}, tags=dict.fromkeys(source.head.tags), deletions=rules)
         _commit_head(destination, copier.target, salvage, Option(head, lost.certain), lost, manifests)
 
     retry(attempt, conflicts=True)

@@ -1,26 +1,20 @@
 """What a purge finds at any kind of destination, and what it says of that."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from itertools import compress
+from collections.abc import Callable
 
-from shardmill.errors import CheckError, DataError, NotFoundError
-from shardmill.metadata import paths
-from shardmill.metadata.deletions import Deletion
 from shardmill.metadata.records import Record
 from shardmill.repo.destination import Destination
-from shardmill.repo.erasing.finder import RowFinder
 from shardmill.repo.log import Log
-from shardmill.repo.stored_shards import StoredShard
-from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import counted, list_some
-from shardmill.storage.interface import Entry, Storage
+from shardmill.upkeep.purging.search import Search
 
 _ELSEWHERE = (
-    "downloads and readers' caches",
+    "downloads, readers' caches, and manifests in any machine's SHARDMILL_CACHE",
     "datasets that were derived or synced from this one",
     "the inputs that the rows came from",
-    "what runs that are under way send from now on",
+    "messages in logs and on other machines",
+    "the chunks that runs are making at this moment, until those publish",
 )
 
 
@@ -32,14 +26,16 @@ class Purged(Record):
     shards: int
     tags: tuple[str, ...]  # that expire, and so are deleted
     snapshots: tuple[str, ...]  # that expire
-    runs: tuple[str, ...]  # unfinished ones, whose work is lost
+    revisions: tuple[str, ...] = ()  # the tags that stay, but which other readers can no longer open by name
+    runs: tuple[str, ...]  # unfinished ones, which lose work
     out_of_reach: tuple[str, ...]
 
     def __str__(self) -> str:
         expiring = [f"{counted(len(self.snapshots), 'snapshot')} ({list_some(list(self.snapshots), 3)})"]
         expiring = expiring if self.snapshots else []
         expiring += [f"tag {', '.join(self.tags)}"] if self.tags else []
-        expiring += [f"the unfinished work of {counted(len(self.runs), 'run')}"] if self.runs else []
+        expiring += [f"the repo's revision, but not the tag, {', '.join(self.revisions)}"] if self.revisions else []
+        expiring += [f"unfinished work of {counted(len(self.runs), 'run')}"] if self.runs else []
         verb, expire = ("Destroyed", "Expired") if self.is_done else ("The purge will destroy", "These will expire")
         sentences = [f"{verb} {counted(self.shards, 'shard')} with such rows at {self.location}."]
         sentences += [f"{expire}: {'; '.join(expiring)}."] if expiring else []
@@ -52,10 +48,11 @@ class StoredCopies(ABC):
 
     out_of_reach: tuple[str, ...]
 
-    def __init__(self, destination: Destination, finder: RowFinder, rule: Deletion) -> None:
+    def __init__(self, destination: Destination, search: Search) -> None:
         self.destination = destination
         self.snapshot = destination.snapshot_for_writing()
-        self._finder, self._rule = finder, rule
+        self._search = search
+        self._published, self._still_published = search.published(self.snapshot)
         self._log = Log(self.snapshot)
         self.runs: list[str] = []
         self.tainted: set[str] = set()  # the paths that such shards have when they are published
@@ -75,11 +72,13 @@ class StoredCopies(ABC):
 
     def outcome(self, is_done: bool) -> Purged:
         snapshots = self._expiring_snapshots()
+        tags = tuple(name for name, snapshot in self.snapshot.head.tags.items() if snapshot in snapshots)
         return Purged(
             location=str(self.destination.location),
             is_done=is_done,
             shards=len(self.tainted),
-            tags=tuple(name for name, snapshot in self.snapshot.head.tags.items() if snapshot in snapshots),
+            tags=tags,
+            revisions=tuple(name for name in self._lost_revisions() if name not in tags),
             snapshots=tuple(snapshots),
             runs=tuple(self.runs),
             out_of_reach=(*self.out_of_reach, *_ELSEWHERE),
@@ -88,25 +87,8 @@ class StoredCopies(ABC):
     def _expiring_snapshots(self) -> list[str]:
         return snapshots_with(self._log, self._expires) if self.has_copies else []
 
-    def _has_rows(self, storage: Storage, entry: Entry) -> bool:
-        """A copy that cannot be read may have them."""
-        shard = StoredShard(paths.unheld(entry.path), entry.size, [storage])
-        try:
-            return bool(self._finder.find([shard], {self._rule.id: self._rule}))
-        except (CheckError, NotFoundError, DataError):
-            return True
-
-    def _with_rows(self, storage: Storage, entries: Iterable[Entry]) -> list[Entry]:
-        shards = [entry for entry in entries if paths.place_of(paths.unheld(entry.path))]
-        return list(compress(shards, parallel_map(lambda entry: self._has_rows(storage, entry), shards, workers=4)))
-
-    def _published(self) -> list[StoredShard]:
-        storage = self.snapshot.storage
-        return [StoredShard.of(shard, [storage]) for one in self.snapshot.manifests() for shard in one.shards]
-
-    def _find_published(self) -> set[str]:
-        """Before the delete, the head's own shards may have the rows."""
-        return set(self._finder.find(self._published(), {self._rule.id: self._rule}))
+    def _lost_revisions(self) -> list[str]:
+        return []
 
 
 def snapshots_with(log: Log, is_lost: Callable[[str, str], bool]) -> list[str]:

@@ -1,41 +1,41 @@
 """The copies of deleted rows in a folder or a bucket."""
 
 import math
-import re
 from collections.abc import Sequence
+from itertools import compress
 
 from shardmill.metadata import paths
-from shardmill.metadata.deletions import Deletion
+from shardmill.metadata.paths import Note
 from shardmill.repo.destination import Destination
-from shardmill.repo.erasing.finder import RowFinder
 from shardmill.repo.transaction import Transaction
+from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
 from shardmill.storage.interface import Entry
 from shardmill.upkeep.gc import find_garbage
 from shardmill.upkeep.purging.copies import StoredCopies
+from shardmill.upkeep.purging.search import Search
 from shardmill.upkeep.versions import delete_tag
 
 
 class HeldCopies(StoredCopies):
     """In a folder or a bucket, each file that has or describes such rows is deleted as `gc` would delete it."""
 
-    def __init__(self, destination: Destination, finder: RowFinder, rule: Deletion) -> None:
-        super().__init__(destination, finder, rule)
-        storage = self.snapshot.storage
-        files = destination.kept_files()
-        published = {shard.path for shard in self._published()}
+    def __init__(self, destination: Destination, search: Search) -> None:
+        super().__init__(destination, search)
+        storage, published, files = self.snapshot.storage, self._published, destination.kept_files()
         held = [
             one for one in files if one.path.startswith(f"{paths.HELD}/") and paths.unheld(one.path) not in published
         ]
-        shards = self._with_rows(storage, held)
-        self.tainted = {paths.unheld(entry.path) for entry in shards} | self._find_published()
+        shards, _ = search.among(storage, held)
+        self.tainted = {paths.unheld(entry.path) for entry in shards} | self._still_published
         partitions = set(map(paths.partition_of_shard, self.tainted))
         folders = tuple(f"{paths.MANIFESTS}/{partition}/" for partition in partitions)
-        manifests = [entry for entry in files if entry.path.startswith(folders) and self._names_any(entry.path)]
+        manifests = [entry for entry in files if entry.path.startswith(folders) and self._describes_rows(entry.path)]
         self._manifests = {entry.path for entry in manifests}
         self._partial = [entry for entry in files if entry.path.startswith(f"{paths.PARTIAL}/")]
         self._files = [*manifests, *shards]
-        self.runs = [run for run in destination.runs() if self._has_receipt(run)]
+        self._receipts = {run: self._tainted_receipts(run) for run in (destination.runs() if self.tainted else ())}
+        self.runs = [run for run, notes in self._receipts.items() if notes]
         strays = [entry.path for entry in storage.entries(paths.DATA) if entry.path not in published]
         self.out_of_reach = (
             storage.keeps_deleted_files,
@@ -46,7 +46,7 @@ class HeldCopies(StoredCopies):
         for tag in self.outcome(is_done=False).tags:
             delete_tag(Transaction({"purged": self.destination}), tag)
         for run in self.runs:
-            self.destination.staging(run).discard()
+            self.destination.staging(run).discard(self._receipts[run])
         self.destination.abandon_commits(math.inf)
         self.destination.settle(None)
         self._sweep(self._files)
@@ -64,11 +64,12 @@ class HeldCopies(StoredCopies):
     def _expires(self, partition: str, manifest: str) -> bool:
         return paths.manifest(partition, manifest) in self._manifests
 
-    def _names_any(self, note: str) -> bool:
-        """Whether a record names a tainted shard. It then has the profile of its rows."""
-        text = (self.snapshot.storage.read_if_there(note) or b"").decode(errors="replace")
-        return not self.tainted.isdisjoint(re.findall(r'"path":"([^"]+)"', text))
+    def _describes_rows(self, record: str) -> bool:
+        return self._search.names_any(self.snapshot.storage, record, self.tainted)
 
-    def _has_receipt(self, run: str) -> bool:
+    def _tainted_receipts(self, run: str) -> list[Note]:
         staging = self.destination.staging(run)
-        return any(self._names_any(f"{staging.folder}/{note}") for note in staging.notes() if note.kind == "receipts")
+        receipts = [note for note in staging.notes() if note.kind == "receipts"]
+        return list(
+            compress(receipts, parallel_map(lambda note: self._describes_rows(f"{staging.folder}/{note}"), receipts))
+        )

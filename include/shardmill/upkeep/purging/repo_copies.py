@@ -6,17 +6,17 @@ from collections.abc import Collection, Iterator
 
 from shardmill.errors import SpecError
 from shardmill.metadata import paths
-from shardmill.metadata.deletions import Deletion
 from shardmill.metadata.log_records import Commit
 from shardmill.repo.destination import Destination
-from shardmill.repo.erasing.finder import RowFinder
 from shardmill.repo.log import Log
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.stored_shards import list_folders
 from shardmill.repo.transaction import Transaction
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.units import list_some
 from shardmill.storage.interface import BranchingStorage, Entry, Storage
 from shardmill.upkeep.purging.copies import StoredCopies, snapshots_with
+from shardmill.upkeep.purging.search import Search
 from shardmill.upkeep.versions import delete_tag
 
 
@@ -24,27 +24,20 @@ class RepoCopies(StoredCopies):
     """In a repo, the shards are destroyed, and the history is squashed, since it has manifests and cards."""
 
     def __init__(
-        self,
-        destination: Destination,
-        storage: BranchingStorage,
-        finder: RowFinder,
-        rule: Deletion,
-        expire: Collection[str],
+        self, destination: Destination, storage: BranchingStorage, search: Search, expire: Collection[str]
     ) -> None:
-        super().__init__(destination, finder, rule)
+        super().__init__(destination, search)
         self._storage = storage
-        published = {shard.path for shard in self._published()}
-        found = [
-            entry
-            for revision, entries in self._listings()
-            for entry in self._with_rows(revision, [one for one in entries if one.path not in published])
-        ]
-        still_published = self._find_published()
-        listing = list_folders(self.snapshot.storage, map(paths.folder_of, still_published))
-        found += [listing[path] for path in still_published if path in listing]
+        found = []
+        for revision, entries in self._listings():
+            with_rows, destroyed = search.among(revision, [one for one in entries if one.path not in self._published])
+            # A purge that was cut short has yet to squash. But no squash reaches a user's own branch.
+            found += with_rows + (destroyed if destroyed and self._is_ours(revision) else [])
+        listing = list_folders(self.snapshot.storage, map(paths.folder_of, self._still_published))
+        found += [listing[path] for path in self._still_published if path in listing]
         self.tainted = {entry.path for entry in found}
         self._sha256s = {entry.sha256 for entry in found if entry.sha256}
-        self._changed = set(map(paths.partition_of_shard, still_published))
+        self._changed = set(map(paths.partition_of_shard, self._still_published))
         self._others = destination.other_configs()
         self._datasets = [destination, *filter(None, self._others.values())]
         if found:
@@ -79,6 +72,21 @@ class RepoCopies(StoredCopies):
 
     def _expires(self, partition: str, manifest: str) -> bool:
         return partition in self._changed or self.snapshot.head.manifest_of(partition) != manifest
+
+    def _lost_revisions(self) -> list[str]:
+        """Only the last revision outlasts a squash."""
+        head = self.snapshot.head
+        return [
+            name for name, tagged in head.tags.items() if self.has_copies and (self._changed or tagged != head.snapshot)
+        ]
+
+    def _is_ours(self, revision: Storage) -> bool:
+        """Whether it is a run's branch, or in the history of the main one."""
+        return str(revision.revision).startswith("shardmill-") or revision.revision in self._history
+
+    @cached_property
+    def _history(self) -> set[str]:
+        return {revision.id for revision in self._storage.revisions()}
 
     def _listings(self) -> Iterator[tuple[Storage, list[Entry]]]:
         """Yield the runs' branches, and each revision from which shards were removed, with the shards there."""

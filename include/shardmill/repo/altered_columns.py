@@ -1,0 +1,65 @@
+"""What keeps an `alter` whole afterwards, in every commit."""
+
+import shlex
+
+from shardmill.arrow import schemas
+from shardmill.arrow.schemas import quoted
+from shardmill.errors import SpecError
+from shardmill.metadata.column_history import ColumnHistory
+from shardmill.repo.proposal import Proposal, Requirement
+from shardmill.repo.snapshot import Snapshot
+from shardmill.runtime.units import list_some
+
+
+class NoColumnComesBack(Requirement):
+    """New rows have no column that `alter` has dropped, and none under its old name."""
+
+    def check(self, base: Snapshot, proposal: Proposal) -> None:
+        head = (proposal.source or base).head  # a replica follows what the primary has allowed
+        for manifest in filter(None, proposal.manifests.values()):
+            names = {name for schema in manifest.schemas for name in schemas.load(schema).names}
+            new_columns = sorted(names - set(head.arrow_schema.names))
+            head.column_history.check_not_taken_away(new_columns, f"{base.location}, partition {manifest.partition}")
+
+
+def check_altered_together(base: Snapshot, proposal: Proposal) -> None:
+    """Refuse a commit after which a reader would see a part of an `alter`."""
+    if any(proposal.manifests.values()):
+        _check_one_name(base, proposal)
+        if proposal.source:
+            _check_whole_copy(base, proposal, proposal.source)
+
+
+def _check_one_name(base: Snapshot, proposal: Proposal) -> None:
+    coming = [proposal.state_of(name).lineage.columns for name in proposal.manifests]
+    history = ColumnHistory.union([(proposal.source or base).head.column_history, base.head.column_history, *coming])
+    if not history.renamed:
+        return
+    others = base.head.schema_without(proposal.manifests) or ()
+    stored = [schemas.load(text) for one in proposal.manifests.values() if one for text in one.schemas]
+    columns = [{field.name for field in schema} for schema in (others, *stored)]
+    for old, new in history.renamed.items():
+        if any(old in one and new not in one for one in columns) and any(new in one for one in columns):
+            raise SpecError(
+                f"{base.location}: some partitions would have column {quoted(old)}, and others the same column as "
+                f"{quoted(new)}, to which `alter` has renamed it. Nothing was changed there.",
+                "To undo the `alter`, restore all the partitions. To mend only some, rename the column back, mend "
+                "those, and rename it again. A copy that is behind needs a `sync` of all its partitions.",
+            )
+
+
+def _check_whole_copy(base: Snapshot, proposal: Proposal, source: Snapshot) -> None:
+    def is_behind(partition: str) -> bool:
+        ours, theirs = base.head.state_of(partition), source.head.state_of(partition)
+        is_due = ours.summary and theirs.lineage.alteration and ours.lineage.counter < theirs.lineage.counter
+        return bool(is_due) and not ours.lineage.is_altered_like(theirs.lineage)
+
+    behind = list(filter(is_behind, base.head.partitions))
+    left = [name for name in behind if name not in proposal.manifests]
+    if left and len(left) < len(behind):
+        sync = shlex.join(["shardmill", "sync", str(source.location), str(base.location)])
+        raise SpecError(
+            f"{base.location} would get only a part of an `alter` of {source.location}, without partition "
+            f"{list_some(left)}. Nothing was changed there.",
+            f"`{sync}` copies all of it. If that takes more than one commit, `sync` to a new place.",
+        )

@@ -1,0 +1,1 @@
+"""Making a new shard from a stored one, for `alter` and `delete` alike."""
