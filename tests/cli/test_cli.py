@@ -92,7 +92,8 @@ def test_params_seeds_and_a_generator_in_a_package(cli, project, folder, monkeyp
     code = "def make(chunk): return {'id': [chunk.seed], 'n': [chunk.params['n']], 's': [chunk.params['s']]}"
     (project.folder / "a_package_of_rows" / "module.py").write_text(code)
     monkeypatch.syspath_prepend(project.folder)
-    project.spec(folder, source={"python": "a_package_of_rows.module:make", "chunks": 2, "params": {"n": 1, "s": "x"}})
+    source = {"python": "a_package_of_rows.module:make", "chunks": 2, "params": {"n": 1, "s": "x"}, "seed": "none"}
+    project.spec(folder, source=source)
     for partition in "ab":
         cli.json("run", project.path, "--partition", partition, "--param", "n=5", "--param", "s=007")
     assert ids(folder) == [246790358, 2901226119, 2828340997, 1187809462]  # released seeds never change

@@ -14,6 +14,7 @@ import pytest
 import shardmill
 from shardmill.errors import CheckError, DamagedError, RemovalError, SpecError
 from shardmill.pipeline.local import complete
+from shardmill.pipeline.work import work
 from tests.support.places import Repo
 from tests.support.projects import ids, write
 
@@ -327,3 +328,16 @@ def test_with_100_000_inputs_held_the_head_is_small_and_a_night_reads_only_the_n
     read = {Path(file).stem for file in map(str, opened_files) if file.endswith(".txt") and "/in/" in file}
     assert read == {f"new{number}" for number in range(10)}
     assert held(folder)[DAYS[1]] == list(range(10)) and len(folder.head()) < 2000
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_file_that_grows_while_its_night_is_under_way_is_not_published_twice(project, folder, first):
+    planned = deliver(project.spec(folder, source={"files": "in/*.csv"}), a=1).planned(DAYS[0])
+    work(planned, planned.plan.chunks)
+    runs = [planned, deliver(project, a="1\n2").planned(DAYS[1])]
+    complete(runs[first])
+    with pytest.raises(CheckError, match="another version of one of this run's inputs"):
+        complete(runs[1 - first])
+    for day in DAYS[:2]:
+        project.run(day)
+    assert sorted(ids(folder)) == [1, 2]

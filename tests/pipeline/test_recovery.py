@@ -247,8 +247,9 @@ def test_a_run_gets_through_a_server_that_fails_at_random(project, remote):
 @pytest.mark.slow
 def test_a_run_killed_twenty_times_ends_with_every_id_once(project, folder, gcs, hub):
     code = """
-import numpy as np
+import time, numpy as np
 def generate(chunk):
+    time.sleep(0.1)  # or it would run far ahead of the first upload
     print(chunk.index, flush=True)
     yield {"id": np.arange(200) + 200 * chunk.index, "noise": np.random.default_rng().random(200)}
 """
@@ -256,7 +257,7 @@ def generate(chunk):
     rng = random.Random(1)
     for _ in range(20):
         with subprocess.Popen(run_command(project), stdout=subprocess.PIPE) as process:
-            for _ in range(rng.randint(1, 6)):
+            for _ in range(rng.randint(1, 8)):
                 assert process.stdout.readline()
             time.sleep(rng.uniform(0, 0.02))
             process.kill()

@@ -47,6 +47,7 @@ def test_finished_work_is_not_dropped_without_a_word(project, place, caplog, key
 
 
 def test_work_that_another_writer_has_overtaken_is_named(project, folder):
+    shardmill.push({"id": [98]}, folder.location, "first")  # or the later push would change the default seed
     crash(project, folder)
     shardmill.push({"id": [99]}, folder.location, "p")
     assert "3 finished chunks, because the partition has changed since" in project.run("p", replace=True).warnings[0]

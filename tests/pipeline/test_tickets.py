@@ -85,6 +85,8 @@ def test_twins_that_two_tasks_have_made_are_not_published(cli, project, folder, 
     cli.json("plan", project.path, "--partition", "p", "-o", ticket)
     cli.json("work", ticket, "--task", "0/2"), cli.json("work", ticket, "--task", "1/2")
     assert "the very same rows" in cli.error("publish", ticket) and not folder.globbed()
+    project.spec(folder, source={"python": "rows.py:generate", "chunks": 2, "keep_twins": True})
+    assert cli.json("publish", ticket)["rows"] == 2
 
 
 def test_a_check_that_is_mended_counts_for_the_next_publish(cli, project, folder, ticket):

@@ -210,3 +210,42 @@ def test_a_package_that_is_installed_into_the_project_does_not_count(project, fo
     write(project.folder / "vendor/texts-1.dist-info/RECORD", "texts/prompt.txt,,\n")
     interrupted(project, folder, name="vendor/texts/prompt.txt")
     assert project.run("p").reused_chunks == 2
+
+
+def test_a_prompt_that_is_edited_during_a_run_mixes_no_rows(project, folder):
+    write(project.folder / "prompt.txt", "old")
+    body = "prompt.cache_clear(); chunk.index == 1 and subprocess.run(['sed', '-i', 's/old/new/', HERE / 'prompt.txt'])"
+    with pytest.raises(ShardmillError, match="different versions of prompt.txt"):
+        project.spec(folder, code=READING.format(name="prompt.txt", top="", body=body), chunks=2).run("p")
+    project.spec(folder, code=READING.format(name="prompt.txt", top="", body=""), chunks=2).run("p")
+    assert ids(folder, column="prompt") == ["new", "new"]
+
+
+def test_rows_are_not_lost_that_an_async_functions_generator_returns(project, folder):
+    code = "def rows():\n    yield {'id': [1]}\n    return {'id': [2]}\nasync def generate(chunk): return rows()"
+    with pytest.raises(ShardmillError, match="yields, and then returns a dict"):
+        project.spec(folder, code=code).run("p")
+
+
+def test_loading_a_generator_is_its_own_time(project, folder):
+    code = "import time\ntime.sleep(0.2)\ndef generate(chunk): yield {'id': [1]}"
+    assert project.spec(folder, code=code).run("p").timings["generator"] >= 0.2
+
+
+@pytest.mark.slow
+def test_a_generators_pool_ends_with_a_run_that_is_stopped(project, folder):
+    code = """
+import concurrent.futures, multiprocessing, time
+def sleep():
+    print("started", flush=True)
+    time.sleep(600)
+def generate(chunk):
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool.submit(sleep).result()
+"""
+    command = [sys.executable, "-m", "shardmill", "run", project.spec(folder, code=code).path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as run:
+        assert run.stdout.readline() == b"started\n"
+        run.terminate()
+        run.communicate(timeout=60)  # which ends once no process has the pipe
+    assert run.returncode == 128 + signal.SIGTERM

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 
 from shardmill.runtime.stopping import Stopped
 
@@ -35,4 +36,6 @@ def ended_by_signals() -> Iterator[None]:
 def _exit(number: int) -> None:
     print("shardmill: stopped. Nothing published is harmed; run it again to go on.", file=sys.stderr, flush=True)
     sys.stdout.flush()
+    for child in import_module("multiprocessing").active_children():  # a generator's pool, which may hold a GPU
+        child.kill()
     os._exit(128 + number)

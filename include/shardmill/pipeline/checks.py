@@ -88,10 +88,10 @@ def _check_ratio(plan: Plan, manifest: Manifest) -> None:
         )
 
 
-def check_same_code(plan: Plan, receipts: Iterable[Receipt]) -> None:
+def check_same_code(receipts: Iterable[Receipt]) -> None:
     """Refuse chunks that differ in a file which the plan does not know, since it is imported or read only later."""
     first: dict[str, tuple[str, int]] = {}
-    for receipt in receipts if "code" in plan.basis else ():
+    for receipt in receipts:
         for name, digest in (receipt.dependencies.modules | receipt.dependencies.read).items():
             known, chunk = first.setdefault(name, (digest, receipt.chunk))
             if digest != known:

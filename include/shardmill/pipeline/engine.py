@@ -8,7 +8,7 @@ the result, in order. So the generator's thread only generates and copies, and t
 """
 
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -63,7 +63,9 @@ def generate(run: Run, chunks: Iterable[int], stages: Stages, sink: RowSink) -> 
         split(chunk, chunk.rest())
         splitting.after(chunk.index, lambda: sink.end(chunk.index, chunk.tally()))
 
-    with run.timings.waiting_for("reading"), run.plan.source.open(run.plan.partition, run.worker) as read:
+    with run.timings.waiting_for("reading"), ExitStack() as stack:
+        with run.timings.waiting_for("generator" if run.plan.source.kind == "generator" else "reading"):
+            read = stack.enter_context(run.plan.source.open(run.plan.partition, run.worker))
         for index in chunks:
             stages.raise_any_failure()
             chunk = ChunkRows(run, index)

@@ -54,7 +54,9 @@ class Publication(Change):
         self.requirements = requirements_of_new_rows(plan.origin, plan.settings.allow_new_columns, plan.replace)
         # A forced push adds its rows whatever is there, and a copy has its inputs as its upstream has them.
         if not isinstance(plan.source, DatasetSource) and (plan.spec or not plan.force):
-            self.requirements = [*self.requirements, InputsHeldOnce()]
+            listed_at = plan.intake.listed_at.number if plan.intake.listed_at else 0
+            guard = InputsHeldOnce(listed_at=listed_at if plan.intake.is_from_drop_folder else None)
+            self.requirements = [*self.requirements, guard]
 
     def spec_of(self, partition: str) -> str | None:
         return self._plan.spec

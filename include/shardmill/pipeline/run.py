@@ -166,7 +166,7 @@ def resume(ticket: Ticket, worker: Worker, connect: Connect | None = None, progr
         ) from None
     with suppress(SpecError):  # a spec that has since been broken does not stop a run that is planned
         if ticket.spec_file:  # whoever mends a check and tries the step again expects the new limit to count
-            plan = plan.having(
-                settings=plan.settings.model_copy(update={"checks": load_spec(Path(ticket.spec_file)).checks})
-            )
+            spec = load_spec(Path(ticket.spec_file))
+            settings = plan.settings.model_copy(update={"checks": spec.checks})
+            plan = plan.having(settings=settings, keeps_twins=bool(spec.source.keep_twins))
     return Run(plan, open_destinations(plan.settings, connect or worker.connect), worker, progress, ticket)

@@ -52,7 +52,8 @@ def verify(run: Run, receipts: Mapping[int, Receipt] | None = None) -> Verified:
 
 def _verify(run: Run, receipts: Mapping[int, Receipt]) -> Verified:
     plan = run.plan
-    check_same_code(plan, receipts.values())
+    if "code" in plan.basis:
+        check_same_code(receipts.values())
     Twins(plan, receipts.values())
     intake = plan.intake.with_fates(receipts.values())
     manifest = _gather(plan, intake, receipts)

@@ -1,12 +1,13 @@
 """What must hold of any change to a dataset, at every destination."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from shardmill.arrow import schemas
-from shardmill.errors import CheckError, DamagedError, RepoMissingError, ShardmillError, SpecError
+from shardmill.errors import CheckError, DamagedError, ExpiredError, RepoMissingError, ShardmillError, SpecError
 from shardmill.locations import Location
 from shardmill.metadata import paths
 from shardmill.metadata.card import About, check_editable
@@ -16,7 +17,7 @@ from shardmill.metadata.manifest import Origin
 from shardmill.metadata.paths import CommitId
 from shardmill.names import MAX_PARTITIONS
 from shardmill.repo.altered_columns import NoColumnComesBack, check_altered_together
-from shardmill.repo.ledgers import Ledgers, partitions_sharing
+from shardmill.repo.ledgers import Held, Ledgers, partitions_sharing
 from shardmill.repo.lineage import descends_from
 from shardmill.repo.log import Log
 from shardmill.repo.proposal import Proposal, Requirement, Wanted
@@ -81,6 +82,7 @@ class InputsHeldOnce(Requirement):
     """No partition gains an input that another has. Two that come together from one snapshot are as they were."""
 
     restored_head: Head | None = None
+    listed_at: int | None = None  # the number of the primary's last commit when a drop folder was shared out
     ledgers: Ledgers = field(default_factory=Ledgers, compare=False)
 
     def check(self, base: Snapshot, proposal: Proposal) -> None:
@@ -104,6 +106,25 @@ class InputsHeldOnce(Requirement):
         held = self.ledgers.find(base, others, {key for one in new for key in one.input.keys}) if new else []
         for holder, partition in partitions_sharing(held, new, by_values=is_copy):
             raise self._refusal(base, proposal, holder, partition)
+        if self.listed_at is not None and not is_copy:
+            self._check_paths_are_free(base, self.listed_at, others, new)
+
+    def _check_paths_are_free(self, base: Snapshot, listed_at: int, others: Collection[str], new: list[Held]) -> None:
+        """A run has not compared its files with the versions of them that others have published since its listing."""
+        is_overtaken = new and base.head.commit and base.head.commit.number > listed_at
+        later = takewhile(lambda commit: commit.number > listed_at, Log(base).commits()) if is_overtaken else ()
+        then = {name: change.before for commit in later for name, change in commit.partitions.items() if name in others}
+        places = {held.input.place for held in new}
+        known: set[int] = set()
+        with suppress(DamagedError, ExpiredError):
+            known = {held.input.id for held in self.ledgers.find_in(base, then, places)}
+        for held in self.ledgers.find(base, then, places):
+            if held.input.place in places and held.input.id not in known:
+                raise CheckError(
+                    f"{base.location}: partition {held.partition} has taken another version of one of this run's "
+                    "inputs since it was planned, so this one has published nothing. Start a new run, which compares "
+                    "the two."
+                )
 
     def _refusal(self, base: Snapshot, proposal: Proposal, holder: str, partition: str) -> ShardmillError:
         if self.restored_head:

@@ -21,7 +21,14 @@ def batches_from(call: Callable[[], Any], where: str, loop: asyncio.Runner) -> G
     result = call()
     if inspect.isawaitable(result) or isinstance(result, AsyncIterable):
         yield from _from_loop(_async_batches(result, where), loop)
-    elif (returned := (yield from _as_batches(result, where))) is not None and _may_hold_rows(returned):
+    else:
+        yield from _plain_batches(result, where)
+
+
+def _plain_batches(result: Any, where: str) -> Generator[Any, None, None]:
+    if result is None:
+        raise SpecError(f"{where}: the generator returned None. It should yield batches.")
+    if (returned := (yield from [result] if is_batch(result) else result)) is not None and _may_hold_rows(returned):
         raise SpecError(
             f"{where}: the generator yields, and then returns a {type(returned).__name__}, which would be lost.",
             "Write `yield` in place of that `return`, or `yield from` for several batches. If it has no rows, drop it.",
@@ -32,19 +39,13 @@ def _may_hold_rows(value: object) -> bool:
     return is_batch(value) or (isinstance(value, Iterable) and not isinstance(value, str))
 
 
-def _as_batches(result: Any, where: str) -> Any:
-    if result is None:
-        raise SpecError(f"{where}: the generator returned None. It should yield batches.")
-    return [result] if is_batch(result) else result
-
-
 async def _async_batches(result: Awaitable[Any] | AsyncIterable[Any], where: str) -> AsyncIterator[Any]:
     given = result if isinstance(result, AsyncIterable) else await result
     if isinstance(given, AsyncIterable):
         async for batch in given:
             yield batch
     else:
-        for batch in _as_batches(given, where):
+        for batch in _plain_batches(given, where):
             yield batch
 
 

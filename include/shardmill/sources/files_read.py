@@ -10,6 +10,7 @@ from shardmill.runtime.scratch import cache_folder
 from shardmill.storage.local_files import absolute, file_clock
 
 _LARGEST, _MOST = 10_000_000, 1000
+SEVERAL_VERSIONS = "0" * 20  # the digest of a file that was edited between two uses, which no content has
 
 
 class FilesRead:
@@ -27,6 +28,9 @@ class FilesRead:
         self.passed_over.add(file)
         if is_written:
             self.digests.pop(file, None)
+        elif file in self.digests:
+            if self._is_edited(file) and self._digest(file) != self.digests[file]:
+                self.digests[file] = SEVERAL_VERSIONS
         elif is_new and len(self.digests) < _MOST and self._may_shape_rows(file) and (digest := self._digest(file)):
             self.digests[file] = digest
 
@@ -38,6 +42,11 @@ class FilesRead:
             yield
         finally:
             self._is_listing = False
+
+    def _is_edited(self, file: Path) -> bool:
+        with suppress(OSError):
+            return file.stat().st_ctime_ns > self.began
+        return True
 
     def _may_shape_rows(self, file: Path) -> bool:
         """False for what is large, cached or the run's own output, and for a spec or a dataset's file."""

@@ -19,14 +19,13 @@ from types import FrameType
 from typing import Any, BinaryIO
 
 from shardmill.runtime.threads import is_pool_thread
-from shardmill.sources.files_read import FilesRead
+from shardmill.sources.files_read import SEVERAL_VERSIONS, FilesRead
 from shardmill.storage.local_files import absolute, file_clock
 
 HOSTS = ("shardmill", "shardmill_airflow", "airflow")  # never local
 PROGRAM = ("__main__", "__mp_main__", "sitecustomize")  # nor are these
 _IMPORT_MACHINERY = re.compile(r"importlib(\..*)?|_frozen_importlib(_external)?|runpy|pkgutil")
 STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
-_SEVERAL_VERSIONS = "0" * 20  # the digest of a file that was edited between two executions, which no source has
 
 _trackers: list["Tracker"] = []  # the last is told of what is opened
 _hook = threading.local()  # whether it is at work on this thread, and so opens files itself
@@ -105,7 +104,7 @@ class Tracker:
 
     def _note(self, file: Path, digest: str) -> None:
         if self._modules.setdefault(file, digest) != digest:
-            self._modules[file] = _SEVERAL_VERSIONS
+            self._modules[file] = SEVERAL_VERSIONS
 
     def _is_local(self, file: Path) -> bool:
         if not self.may_be_local(file):
