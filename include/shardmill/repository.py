@@ -1,7 +1,8 @@
 """`shardmill.Repository`: a dataset at its destinations, as something to read and change."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from shardmill.insight.report import failure_as_page, render_report, write_page
 from shardmill.insight.status import Assessment, Status, assess
 from shardmill.insight.tokens import Limits, TokenEstimate, count_tokens
 from shardmill.locations import Connect, Location, PathOrUrl, dataset_locations
+from shardmill.pipeline.local import check_processes
 from shardmill.provenance.freshness import find_discrepancies
 from shardmill.repo import destination_at, open_destination
 from shardmill.repo.destination import Destination
@@ -21,9 +23,13 @@ from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.progress import Listener, log_progress
 from shardmill.runtime.units import parse_duration, parse_size
-from shardmill.spec import DestinationSettings, load_spec, spec_file_of
+from shardmill.spec import DestinationSettings, load_spec, spec_file_of, validate
 from shardmill.storage.connections import credentials_for_writing, default_credentials
 from shardmill.upkeep.accept import Accepted, accept
+from shardmill.upkeep.altering.alter import Altering, AlterRequest
+from shardmill.upkeep.altering.alteration import Alteration
+from shardmill.upkeep.altering.outcome import Altered
+from shardmill.upkeep.altering.work import check_function
 from shardmill.upkeep.audit import audit_earlier
 from shardmill.upkeep.delete import Deleted, DeleteRequest, DeletionRule, delete, lift
 from shardmill.upkeep.drop import Dropped, drop
@@ -114,6 +120,40 @@ class Repository:
         spec = self._spec.name if self._spec else None
         return drop(self._transaction(), _names(partition) or [], spec, self._spec_file)
 
+    def alter(
+        self,
+        add: str | Callable[..., Any] | None = None,
+        using: Names | None = None,
+        rename: Mapping[str, str] | None = None,
+        drop: Names | None = None,
+        columns: Mapping[str, str | Mapping[str, Any]] | None = None,
+        processes: int = 1,
+        *,
+        keep_finished: bool = False,
+        dry_run: bool = False,
+    ) -> Altered:
+        """Change the columns of every partition, in one commit at each destination. `restore` undoes it.
+
+        Args:
+            add: A function that takes an Arrow batch and returns new columns for its rows, or "file.py:function".
+            using: The columns that it gets; by default all.
+            rename: The new name of any columns.
+            drop: The columns to remove. The function still gets them, and may return one anew.
+            columns: The dtype, shape and `keep_bits` of any columns, by their new names, as in a spec.
+            processes: Rewrite the shards in so many new processes; 1 uses this one.
+            keep_finished: Reuse an earlier attempt's shards although the function may have changed.
+            dry_run: Only say what would be done. The function is called once, with a few rows.
+        """
+        check_processes(processes)
+        check_function(add, using, processes)
+        asked = {"using": _names(using), "rename": rename, "drop": _names(drop), "columns": columns}
+        if not (add or rename or drop or columns):
+            raise SpecError("name a change: --add, --rename, --drop, --column or --keep-bits.")
+        alteration = validate(Alteration, asked, "alter")
+        request = AlterRequest(alteration, add, processes, keep_finished, dry_run, self._spec, self._read_from)
+        open_primary = next(iter(self._openers(to_write=False).values()))
+        return Altering(self._transaction(to_write=not dry_run), open_primary, request).run()
+
     def delete(
         self,
         column: str,
@@ -127,7 +167,7 @@ class Repository:
         """Remove the rows that have any of these values from every destination, and keep such rows out from now on.
 
         Args:
-            column: One of text, bytes, integers or dates. With dots, a field of a struct.
+            column: One of text, bytes, integers, dates, UUIDs or labels. With dots, a field of a struct.
             values: One value, or several. The dataset keeps only salted digests of them.
             purge: Also destroy every stored copy of the rows. That cannot be undone.
             reason: Kept with the rule, for anyone who can read the dataset. It should not name the values.
@@ -343,10 +383,13 @@ class Repository:
 
     def _destinations(self, to_write: bool = False) -> dict[str, Destination]:
         """Each operation opens them anew, so that it trusts nothing that an earlier one has read."""
+        return {key: open_one() for key, open_one in self._openers(to_write).items()}
+
+    def _openers(self, to_write: bool) -> dict[str, Callable[[], Destination]]:
         if self._spec:
             connect = self._connect_to_write if to_write else self._connect
-            return {key: open_destination(entry, connect) for key, entry in self._spec.destinations.items()}
-        return {str(location): destination_at(location) for location in dataset_locations(self._locations)}
+            return {key: partial(open_destination, entry, connect) for key, entry in self._spec.destinations.items()}
+        return {str(location): partial(destination_at, location) for location in dataset_locations(self._locations)}
 
     def _primary(self) -> Destination:
         return next(iter(self._destinations().values()))

@@ -17,6 +17,7 @@ from shardmill.repo.repair.lost_head import LostHead
 from shardmill.repo.repair.salvage import Salvage
 from shardmill.repo.transaction import Transaction
 from shardmill.upkeep import sync
+from shardmill.upkeep.altering.altered_manifests import Alter
 from tests.simulation.schedule import failure_of, failures_of
 from tests.support.projects import ROOT
 
@@ -80,6 +81,10 @@ def only_a_delete_obeys_its_rule(monkeypatch):
     )
 
 
+def an_alter_commits_what_it_first_saw(monkeypatch):
+    monkeypatch.setattr(Alter, "at_primary", lambda self, primary: self._wanted)
+
+
 def repair_believes_data_without_asking(monkeypatch):
     monkeypatch.setattr(LostHead, "_is_data_enough", lambda *_: True)
 
@@ -113,6 +118,7 @@ def repair_gives_up_the_records_below_a_gap(monkeypatch):
         (nothing_guards_removals, ["push", "sync"], "rows are destroyed only on request", 225),
         (a_night_trusts_its_plan, ["night"], "an input belongs to one partition", 0),
         (only_a_delete_obeys_its_rule, ["run", "delete", "restore"], "no commit has a deleted row", 0),
+        (an_alter_commits_what_it_first_saw, ["push", "alter"], "all of an alter or none of it", 0),
         (repair_passes_over_pending_records, ["push", "drop", "repair"], "a repair loses no rows", 0),
         (repair_gives_up_the_records_below_a_gap, ["push", "tag", "repair"], "a repair uses every sound record", 0),
     ],

@@ -19,6 +19,7 @@ from shardmill.names import short_hash
 from tests.simulation.damage import HEAD
 from tests.simulation.memory import Memory
 from tests.simulation.operations import (
+    Alter,
     Delete,
     Drop,
     Gc,
@@ -43,10 +44,12 @@ REFUSALS = re.compile(
     r"|is not a shardmill dataset|already holds in partition|it is not known wh"
     r"|holds the rows of|and this run made|was dropped there|is not known to be older|would be doubled"
     r"|would double rows|has taken some of this run's inputs|can no longer be found"
-    r"|keeps out of|has no rule|is not known\. There are none|has just been lifted|others are at work there"
+    r"|keeps out of|has no rule|is not known\. There are none|has been lifted or has not|others are at work there"
+    r"|is not known\. Did you|has no rows to alter|two columns would be|which the dataset has already|has rows in partition"
+    r"|from `alter --add`|only a part of an `alter`|some partitions would have column"
 )
 
-Writer = Run | Push | Drop | Restore | Sync | Delete
+Writer = Run | Push | Drop | Restore | Sync | Delete | Alter
 
 
 class Violation(Exception):
@@ -61,6 +64,14 @@ def require(condition, rule, details):
 @lru_cache(maxsize=1000)
 def rows_in(shard):
     return tuple(pq.read_table(pa.BufferReader(shard))["id"].to_pylist())
+
+
+@lru_cache(maxsize=1000)
+def columns_in(shard):
+    columns = pq.read_table(pa.BufferReader(shard)).to_pydict()
+    twice = [2 * row for row in columns["id"]]
+    require(all(columns.get(name, twice) == twice for name in "ab"), "a value stays in its row", columns)
+    return frozenset(columns)
 
 
 def named(partitions):
@@ -115,6 +126,7 @@ class Model:
         self.heads = {disk: [Head(0)] for disk in disks}
         self.snapshots = {}  # by id, its manifests
         self._manifests = {}  # by name, each split's shards and rows
+        self._columns = {}  # by a manifest's name, those of each shard
         self._origins = {}  # by a manifest's name, that of each split, if it is known
         self._in_data = {disk: set() for disk in disks}
         self._removed = {disk: set() for disk in disks}  # shards that some commit has removed
@@ -133,6 +145,9 @@ class Model:
 
     def shards_of(self, disk):
         return {path for manifest in self.heads[disk][-1].manifests.values() for path in self._shards(manifest)}
+
+    def columns_at(self, disk):
+        return set().union(*self._columns_of(self.heads[disk][-1]))
 
     def heads_since(self, disk, time):
         """The heads that a disk has had at any moment from `time` on."""
@@ -223,6 +238,7 @@ class Model:
             paths = [shard["path"] for shard in part["shards"]]
             stored = [files.get(path) or files.get(held(path)) for path in paths]
             require(all(stored), "the head is whole", paths)
+            self._columns.setdefault(name, []).extend(columns_in(file.data) for file in stored)
             self._origins.setdefault(name, {})[split] = part.get("origin")
             found[split] = (paths, tuple(row for file in stored for row in rows_in(file.data)))
         return found
@@ -284,6 +300,8 @@ class Model:
         sources = self.heads_since(operation.disks[0], before.since)
         known = {entry for head in (before, *sources) for entry in head.manifests.items()}
         self.has_merged |= not after.manifests.items() <= known
+        if isinstance(operation, Alter) and disk == operation.disks[0]:
+            self._check_alter(operation, before, after)
         if after.rows == before.rows:
             return
         require(isinstance(operation, Writer), "only a writer changes rows", operation)
@@ -337,7 +355,7 @@ class Model:
             was_there = any(head.manifests.get(partition) == manifest for head in self.heads[operation.disks[0]])
             others = [other.operation for other in self._actors if other is not actor]
             was_overruled = any(
-                isinstance(one, Run | Push | Drop | Restore | Delete) and len(one.disks) == 2 for one in others
+                isinstance(one, Run | Push | Drop | Restore | Delete | Alter) and len(one.disks) == 2 for one in others
             )
             if was_there or was_overruled:
                 return True
@@ -346,6 +364,14 @@ class Model:
         is_own = all(origin is None or "spec" in origin for origin in self._origins[manifest].values())
         keeps_enough = old.keys() <= new.keys() and 2 * sum(map(len, new.values())) >= sum(map(len, old.values()))
         return isinstance(operation, Run) and is_own and keeps_enough
+
+    def _columns_of(self, head):
+        return [columns for _, name in sorted(head.manifests.items()) for columns in self._columns.get(name, ())]
+
+    def _check_alter(self, alter, before, after):
+        old, new = self._columns_of(before), self._columns_of(after)
+        is_whole = new == list(map(alter.columns_after, old)) or after.manifests == before.manifests
+        require(is_whole, "a reader sees all of an alter or none of it", (old, new))
 
     def _check_night(self, night, before, after):
         others = {name: splits for name, splits in before.items() if name != night.partition}
@@ -393,6 +419,9 @@ class Model:
                 for splits in head.rows.values()
             ]
             is_there = any(self._is_but_for_deleted(operation, {"": splits}, pushed) for splits in own)
+            require(is_there, "what is reported has happened", operation)
+        elif isinstance(operation, Alter):
+            is_there = any(all(operation.columns_after(one) == one for one in self._columns_of(head)) for head in seen)
             require(is_there, "what is reported has happened", operation)
         elif isinstance(operation, Night):
             require(any(operation.partition in head.rows for head in seen), "what is reported has happened", operation)

@@ -56,7 +56,9 @@ class Run(Operation):
         if not spec.exists():
             (self.folder / "rows.py").write_text(GENERATOR)
             destinations = ", ".join(f"{disk}: '{url}'" for disk, url in zip(self.disks, urls(self.disks), strict=True))
-            spec.write_text(f"name: simulated\nsource: {source}\neffort: fast\ndestinations: {{{destinations}}}")
+            spec.write_text(
+                f"name: simulated\nsource: {source}\neffort: fast\nallow_new_columns: true\ndestinations: {{{destinations}}}"
+            )
         return spec
 
     def partitions_after(self, before, model):
@@ -89,7 +91,9 @@ class Push(Operation):
 
     def perform(self):
         rows = {"id": list(self.rows)}
-        return shardmill.push(rows, urls(self.disks), self.partition, self.replace, self.split, effort="fast")
+        return shardmill.push(
+            rows, urls(self.disks), self.partition, self.replace, self.split, effort="fast", allow_new_columns=True
+        )
 
     def partitions_after(self, before, model):
         if self.partition is None:
@@ -137,6 +141,23 @@ class Delete(Operation):
 
     def partitions_after(self, before, model):
         return without({self.row}, before)
+
+
+@dataclass(frozen=True)
+class Alter(Operation):
+    """Besides `id`, a row may have twice that in a column `a` or `b`."""
+
+    old: str | None  # None adds `new`
+    new: str | None  # None drops `old`
+
+    def perform(self):
+        repository = Repository(urls(self.disks))
+        if self.old:
+            return repository.alter(rename={self.old: self.new}) if self.new else repository.alter(drop=self.old)
+        return repository.alter(lambda batch: {self.new: 2 * batch["id"].to_numpy()}, "id")
+
+    def columns_after(self, columns):
+        return columns - {self.old} | ({self.new} - {None} if self.old is None or self.old in columns else set())
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,22 @@ from tests.simulation import memory
 from tests.simulation.damage import HEAD, damage
 from tests.simulation.memory import Disk, Memory
 from tests.simulation.model import Model, Violation, require, with_rows
-from tests.simulation.operations import Delete, Drop, Gc, Lift, Night, Push, Read, Repair, Restore, Run, Sync, Tag, urls
+from tests.simulation.operations import (
+    Alter,
+    Delete,
+    Drop,
+    Gc,
+    Lift,
+    Night,
+    Push,
+    Read,
+    Repair,
+    Restore,
+    Run,
+    Sync,
+    Tag,
+    urls,
+)
 from tests.simulation.scheduler import Hazards, InlineExecutor, Scheduler
 from tests.support.places import Folder, parquet_bytes
 from tests.support.releases import FIXTURES
@@ -45,6 +60,8 @@ class Schedule:
         self._kinds = kinds or [draw.choice(["run", "push"]), *draw.sample(KINDS, draw.choice([1, 2, 3, len(KINDS)]))]
         if kinds is None and seed % 4 == 3:
             self._kinds += ["delete", "delete", *draw.sample(["restore", "gc", "lift"], 2)]
+        if kinds is None and seed % 4 == 1:
+            self._kinds += ["alter", "alter", "alter", *draw.sample(["night", "delete", "restore", "gc"], 2)]
         self._chance_of_damage = 1 if "repair" in self._kinds else 0.3
         self._kinds = [kind for kind in self._kinds if kind != "repair"]
         self._partitions = ["2026-01-05", "2026-01-06"] if "night" in self._kinds else draw.choice(["a", "a", "ab"])
@@ -126,6 +143,10 @@ class Schedule:
             return Drop(disks, partition)
         if kind == "delete":
             return Delete(disks, draw.choice([10, 11] if "night" in self._kinds else [1, 2, 3, 3]), draw.random() < 0.3)
+        if kind == "alter":
+            present = self._model.columns_at(disks[0]) - {"id"}
+            old = draw.choice([None, *sorted(present), *sorted(present)])
+            return Alter(disks, old, draw.choice([None, *sorted({"a", "b"} - {old})]) if old else "a")
         if kind == "lift" and (rules := sorted(self._model.heads[disks[0]][-1].rules)):
             return Lift(disks, draw.choice(rules))
         if kind == "sync":

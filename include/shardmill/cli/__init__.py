@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from shardmill.cli import delete_command, read_commands, run_commands, version_commands, write_commands
+from shardmill.cli import columns, delete_command, read_commands, run_commands, version_commands, write_commands
 from shardmill.cli.options import StrictCommand
 from shardmill.cli.signals import ended_by_signals
 from shardmill.errors import ShardmillError
@@ -24,6 +24,7 @@ app = typer.Typer(
 for command in (
     *run_commands.COMMANDS,
     *write_commands.COMMANDS,
+    columns.alter,
     delete_command.delete,
     *version_commands.COMMANDS,
     *read_commands.COMMANDS,

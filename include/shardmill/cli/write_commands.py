@@ -1,12 +1,12 @@
 """The commands that change a dataset or start a project."""
 
-import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 import shardmill
+from shardmill.cli.columns import DeclaredColumns, KeepBits, declared_columns
 from shardmill.cli.options import Config, Json, LocationOrSpecArgument, OwnCredentials, Private, Transfers, pairs
 from shardmill.cli.output import gc_text, outcome_text, show, spinner
 from shardmill.errors import SpecError, disk_errors
@@ -14,15 +14,6 @@ from shardmill.input_formats import FORMATS
 from shardmill.runtime.units import list_some
 
 _TEMPLATE = Path(__file__).with_name("template")
-
-
-def _json_or_text(value: str) -> Any:
-    import json
-
-    try:
-        return json.loads(value)
-    except ValueError:
-        return value
 
 
 def push(
@@ -40,11 +31,9 @@ def push(
     compatibility: Annotated[
         Literal["standard", "portable"], Option(help="Portable files are larger, for fastparquet and older Spark.")
     ] = "standard",
-    column: Annotated[
-        list[str] | None,
-        Option(help="NAME=DTYPE; with a shape, NAME=float32[125,64]; with class names, NAME=label[cat,dog]."),
-    ] = None,
-    keep_bits: Annotated[list[str] | None, Option(help="NAME=BITS: round a float column's mantissa.")] = None,
+    column: DeclaredColumns = None,
+    keep_bits: KeepBits = None,
+    drop: Annotated[list[str] | None, Option(metavar="COLUMN", help="A column to leave out.")] = None,
     rename: Annotated[list[str] | None, Option(help="OLD=NEW; an .npy file's column is called data.")] = None,
     allow_new_columns: Annotated[
         bool, Option("--allow-new-columns", help="Let the columns differ from the dataset's.")
@@ -83,9 +72,7 @@ def push(
     from shardmill.arrow.pandas_import import put_off_pandas
 
     put_off_pandas()
-    columns = {name: _column(text) for name, text in pairs(column, "--column").items()}
-    for name, bits in pairs(keep_bits, "--keep-bits").items():
-        columns.setdefault(name, {})["keep_bits"] = _json_or_text(bits)
+    columns = declared_columns(column, keep_bits)
     reading = {
         "format": file_format,
         "encoding": encoding,
@@ -98,6 +85,7 @@ def push(
         "empty_rows": empty_rows,
         "exclude": exclude or (),
         "names": names and names.split(","),
+        "drop": drop or (),
         "rename": pairs(rename, "--rename"),
     }
     with spinner() as progress:
@@ -121,14 +109,6 @@ def push(
             progress=progress,
         )
     show(outcome, as_json, outcome_text(outcome))
-
-
-def _column(text: str) -> dict[str, Any]:
-    if match := re.fullmatch(r"label\[(.*)\]", text):
-        return {"dtype": "label", "names": [name.strip() for name in match[1].split(",")]}
-    if match := re.fullmatch(r"(.*?)(\[(?:\d+|null)(?:, ?\d+)*\])", text):
-        return {"dtype": match[1] or None, "shape": _json_or_text(match[2])}
-    return {"dtype": text}
 
 
 def sync(

@@ -108,7 +108,7 @@ class FileReader:
         """Return the undeclared columns of files without types of their own, as `read` would give them."""
         assert isinstance(self._format, UntypedFormat)
         fields = self._format.stored_schema(self.infer(files))
-        return pa.schema(field.with_name(self.options.rename.get(field.name, field.name)) for field in fields)
+        return pa.schema(field.with_name(name) for field in fields if (name := self.options.new_name(field.name)))
 
     def _infer_together(self, inference: Inference, files: Sequence[InputFile]) -> list[pa.Table] | None:
         """A fault is left for the file that has it to be read alone, which then names it."""
@@ -122,13 +122,15 @@ class FileReader:
             for batch in self._batches(file, schema):
                 if isinstance(batch, pa.Table):
                     check_rows(batch)
-                if self.options.rename or file.keys:
+                if self.options.rename or self.options.drop or file.keys:
                     keys = typed_keys(file.keys, self.options, self._known_type)
                     for table in tables_of(batch, self._columns):
-                        renamed = self.options.rename.keys() - set(table.column_names)  # folder keys may be, too
+                        renamed = {*self.options.rename, *self.options.drop} - set(table.column_names)  # as keys may be
                         table = with_keys(table, {key: value for key, value in keys.items() if key in renamed})
                         others = {key: value for key, value in keys.items() if key not in renamed}
-                        yield with_keys(self._rename(table, file), others)
+                        yield with_keys(
+                            with_new_names(table, self.options.drop, self.options.rename, file.name), others
+                        )
                 else:
                     yield batch
 
@@ -155,16 +157,6 @@ class FileReader:
     def _parsed_anew(self, file: InputFile, schema: pa.Schema | None) -> Iterator[Any]:
         with self._open(file) as stream:
             yield from self._format.read(stream, file.name, schema)
-
-    def _rename(self, table: pa.Table, file: InputFile) -> pa.Table:
-        new_names = self.options.rename
-        absent = new_names.keys() - set(table.column_names)
-        if absent:
-            raise DataError(
-                f"{file.name}: there is no column {quoted(min(absent))} to rename; "
-                f"it has {', '.join(map(quoted, table.column_names))}."
-            )
-        return pa.Table.from_arrays(table.columns, schema=with_columns_renamed(table.schema, new_names))
 
     @contextmanager
     def _open(self, file: InputFile) -> Iterator[BinaryIO]:
@@ -236,6 +228,18 @@ def typed_keys(keys: Keys, options: ReadOptions, known_type: KnownType) -> Keys:
     """A folder's name has no type either, so code=12 is text in a dataset that began with code=007."""
     texts = {key for key in keys if known_type(options.rename.get(key, key)) == pa.string()}
     return {key: str(value) if key in texts and value is not None else value for key, value in keys.items()}
+
+
+def with_new_names(table: pa.Table, drop: Sequence[str], rename: Mapping[str, str], where: str) -> pa.Table:
+    """Drop some columns, and then rename some."""
+    for verb, names in (("drop", drop), ("rename", rename)):
+        for name in sorted(set(names) - set(table.column_names)):
+            raise DataError(
+                f"{where}: there is no column {quoted(name)} to {verb}; "
+                f"it has {', '.join(map(quoted, table.column_names))}."
+            )
+        table = table.drop_columns(sorted(set(drop))) if names is drop else table
+    return pa.Table.from_arrays(table.columns, schema=with_columns_renamed(table.schema, dict(rename)))
 
 
 def with_keys(table: pa.Table, keys: Keys) -> pa.Table:

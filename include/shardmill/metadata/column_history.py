@@ -15,9 +15,10 @@ class ColumnHistory(Record):
 
     @classmethod
     def union(cls, histories: Iterable[Self]) -> Self:
+        """Where they disagree, the last counts."""
         histories = list(histories)
         return cls(
-            renamed=dict(sorted(pair for one in histories for pair in one.renamed.items())),
+            renamed={old: new for one in histories for old, new in one.renamed.items()},
             dropped=tuple(sorted({name for one in histories for name in one.dropped})),
             added=tuple(sorted({name for one in histories for name in one.added})),
         )

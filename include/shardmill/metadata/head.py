@@ -198,7 +198,8 @@ class Head(StoredRecord):
 
     @cached_property
     def column_history(self) -> ColumnHistory:
-        return ColumnHistory.union(lineage.columns for lineage in self.lineages.values())
+        dropped_first = sorted(self.lineages, key=self.partitions.__contains__)
+        return ColumnHistory.union(self.lineages[name].columns for name in dropped_first)
 
     def schema_without(self, partitions: Container[str]) -> pa.Schema | None:
         """Return the schema of the other partitions, or None if they hold no rows."""

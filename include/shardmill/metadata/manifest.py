@@ -261,6 +261,7 @@ class Receipt(_WithSplits):
     skipped: str = ""  # the keys of those of its inputs that were left out
     without_rows: str = ""  # and of the files that had no rows
     row_sum: Name | None = None  # by which a twin is known, if it has rows and no inputs
+    moot: tuple[str, ...] = ()  # keys of its basis that may change once, since `alter` has done their work
     replaces: Replaced | None = None
 
     @property

@@ -50,7 +50,7 @@ class _Review:
 
     def objection(self, receipt: Receipt) -> str | None:
         """Return why the receipt's chunk cannot be kept, if there is a reason."""
-        changes = self.changes(receipt)
+        changes = [key for key in self.changes(receipt) if key not in receipt.moot]
         is_only_code = set(changes) <= {*CODE_KEYS, *receipt.dependencies.read}
         if changes and not (is_only_code and self.plan.keep_finished):
             reason = f"of a change to {in_words(changes)}"
@@ -71,6 +71,7 @@ class _Review:
         update = {
             "made_from": receipt.made_from.model_copy(update={"basis": self._basis}),
             "depends_on": Dependencies(modules=modules, embedded=dependencies.embedded),
+            "moot": tuple(key for key in receipt.moot if key not in self.changes(receipt)),
         }
         return receipt.model_copy(update=update)
 

@@ -141,9 +141,7 @@ class _Lister:
         intake = Intake(others=() if settings.python else tuple(Ledgers().parts(upstream.snapshot, self.partition)))
         if not upstream.snapshot.head.state_of(self.partition).rows:
             return None, intake
-        source = DatasetSource.of(
-            upstream.destination, upstream.snapshot, self.partition, keeps_splits, settings.rename
-        )
+        source = DatasetSource.of(upstream.destination, upstream.snapshot, self.partition, keeps_splits, settings)
         if settings.python is None:
             return source, intake
         return GeneratorSource.of(settings, overrides, self.worker).model_copy(update={"dataset": source}), intake

@@ -35,11 +35,18 @@ def _check_one_name(base: Snapshot, proposal: Proposal) -> None:
     history = ColumnHistory.union([(proposal.source or base).head.column_history, base.head.column_history, *coming])
     if not history.renamed:
         return
-    others = base.head.schema_without(proposal.manifests) or ()
-    stored = [schemas.load(text) for one in proposal.manifests.values() if one for text in one.schemas]
-    columns = [{field.name for field in schema} for schema in (others, *stored)]
+    head = base.head
+    staying = {
+        head.schemas[one]
+        for name, summary in head.partitions.items()
+        if name not in proposal.manifests
+        for one in summary.schemas
+    }
+    texts = staying | {text for manifest in proposal.manifests.values() if manifest for text in manifest.schemas}
+    each = [set(schemas.load(text).names) for text in texts]
     for old, new in history.renamed.items():
-        if any(old in one and new not in one for one in columns) and any(new in one for one in columns):
+        unaltered = [names for names in each if old in names and (old not in history.given or new not in names)]
+        if unaltered and any(new in names and names not in unaltered for names in each):
             raise SpecError(
                 f"{base.location}: some partitions would have column {quoted(old)}, and others the same column as "
                 f"{quoted(new)}, to which `alter` has renamed it. Nothing was changed there.",

@@ -9,6 +9,7 @@ from shardmill.compat.format1 import Format1
 from shardmill.errors import CheckError, ConflictError, DamagedError, ExpiredError
 from shardmill.metadata import paths
 from shardmill.metadata.card import render_card
+from shardmill.metadata.deletions import Deletion
 from shardmill.metadata.head import Head, schemas_of
 from shardmill.metadata.log_records import Commit, Transition, changed_schemas
 from shardmill.metadata.manifest import Manifest
@@ -18,7 +19,7 @@ from shardmill.repo.change import Result
 from shardmill.repo.destination import Destination, MissingShardsError, PreparedCommit
 from shardmill.repo.guards import check_proposal, shard_faults
 from shardmill.repo.log import DamagedLogError, Log
-from shardmill.repo.proposal import CreateDataset, LiftRule, Proposal
+from shardmill.repo.proposal import CreateDataset, LiftRule, Proposal, RenameInRules
 from shardmill.repo.snapshot import Snapshot, expired, read_manifest
 from shardmill.repo.staging import Staging
 from shardmill.repo.stored_shards import list_folders, published_faults
@@ -98,12 +99,11 @@ def _prepare(base: Snapshot, decide: Callable[[Snapshot], Proposal]) -> tuple[Pr
     manifests = [manifest for manifest in proposal.manifests.values() if manifest]
     changes = _transitions(base, proposal)
     tags = {name: snapshot for name, snapshot in proposal.tags.items() if base.head.tags.get(name) != snapshot}
-    rules = dict.fromkeys(update.id for update in proposal.all_of(LiftRule)) | proposal.added_rules
-    deletions = {name: rule for name, rule in rules.items() if base.head.deletions.get(name) != rule}
+    states = {name: change.after for name, change in changes.items()}
+    deletions = _changed_rules(base.head, proposal, base.head.changed(states, schemas_of(manifests)))
     if not changes and not tags and not deletions and (base.exists or not proposal.all_of(CreateDataset)):
         return proposal, PreparedCommit(base, None, b"", manifests, about=proposal.about, ledger_parts=ledger_parts)
 
-    states = {name: change.after for name, change in changes.items()}
     head = base.head.changed(states, schemas_of(manifests), tags, deletions)
     replaced = [name for name, change in changes.items() if change.changes_manifest]
     record = Commit(
@@ -129,6 +129,16 @@ def _prepare(base: Snapshot, decide: Callable[[Snapshot], Proposal]) -> tuple[Pr
         proposal.about,
         ledger_parts,
     )
+
+
+def _changed_rules(before: Head, proposal: Proposal, after: Head) -> dict[str, Deletion | None]:
+    rules: dict[str, Deletion | None] = {
+        name: rule.renamed(update.rename, before.arrow_schema, after.arrow_schema)
+        for update in proposal.all_of(RenameInRules)
+        for name, rule in before.deletions.items()
+    }
+    rules |= dict.fromkeys(update.id for update in proposal.all_of(LiftRule)) | proposal.added_rules
+    return {name: rule for name, rule in rules.items() if before.deletions.get(name) != rule}
 
 
 def _next_number(head: Head) -> int:

@@ -41,9 +41,9 @@ _SAMPLE_PATHS = (
 def check_proposal(base: Snapshot, proposal: Proposal) -> None:
     """Refuse what no dataset could be read with, and what does not meet the proposal's requirements."""
     check_fits(base, proposal.manifests, allow_new_columns=True)
-    check_altered_together(base, proposal)
     for requirement in proposal.requirements:
         requirement.check(base, proposal)
+    check_altered_together(base, proposal)
 
 
 def requirements_of_new_rows(origin: Origin, allow_new_columns: bool, replace: bool) -> list[Requirement]:

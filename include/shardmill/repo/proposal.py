@@ -53,6 +53,13 @@ class LiftRule:
 
 
 @dataclass(frozen=True)
+class RenameInRules:
+    """Has the destination's rules follow their columns."""
+
+    rename: Mapping[str, str]
+
+
+@dataclass(frozen=True)
 class StoreLedgerPart:
     """Supplies a part that a manifest or a lineage names. Any other is at the destination, or at the source."""
 
@@ -83,6 +90,7 @@ Update = (
     | DeleteTag
     | AddRule
     | LiftRule
+    | RenameInRules
     | StoreLedgerPart
     | DescribeOnCard
     | GoBackTo

@@ -4,10 +4,11 @@ import shlex
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from shardmill.arrow.schemas import load, quoted
 from shardmill.compat.earlier_writers import earlier_origin
 from shardmill.errors import RemovalError
 from shardmill.metadata.head import PartitionState, Summary
-from shardmill.metadata.manifest import Origin
+from shardmill.metadata.manifest import Manifest, Origin
 from shardmill.repo.lineage import descends_from
 from shardmill.repo.log import Log
 from shardmill.repo.proposal import Proposal, Requirement
@@ -27,6 +28,7 @@ class ReplacesOnlyOwnRows(Requirement):
         for partition, after in _at_stake(base, proposal):
             if lost := _lost_splits(base.head.state_of(partition), after):
                 check_writer(base, partition, lost, self.origin)
+                _check_keeps_added_columns(base, partition, proposal.manifests[partition])
                 _check_rerun(base, partition, after, self.origin)
 
 
@@ -96,6 +98,19 @@ def check_writer(base: Snapshot, partition: str, splits: Collection[str], origin
                 f"{where} holds the rows of {who}. Nothing was published.",
                 f"Give {origin.spec} a destination or a partition of its own or, if those rows should go, {_REPLACE}.",
             )
+
+
+def _check_keeps_added_columns(base: Snapshot, partition: str, manifest: Manifest | None) -> None:
+    """Such a column may have cost days, and the spec cannot make it again."""
+    state = base.head.state_of(partition)
+    had = {name for one in base.head.partitions[partition].schemas for name in load(base.head.schemas[one]).names}
+    has = {name for schema in (manifest.schemas if manifest else ()) for name in load(schema).names}
+    for name in sorted(had.intersection(state.lineage.columns.added) - has if has else ()):
+        raise RemovalError(
+            f"{base.location}: partition {partition} has column {quoted(name)} from `alter --add`, which this run's "
+            "rows lack. Nothing was published.",
+            f"If its values may go, {_REPLACE}, and then the `alter`, which fills them in. Its chunks are kept.",
+        )
 
 
 def _check_rerun(base: Snapshot, partition: str, after: Summary | None, origin: Origin) -> None:

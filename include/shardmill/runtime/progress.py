@@ -29,9 +29,14 @@ class Pace:
     """Judges the time left by the chunks made since it was created. Those of earlier attempts took no time."""
 
     def __init__(
-        self, weights: dict[int, int], reused: Collection[int], clock: Callable[[], float] = time.monotonic
+        self,
+        weights: dict[int, int],
+        reused: Collection[int],
+        clock: Callable[[], float] = time.monotonic,
+        unit: str = "chunk",
     ) -> None:
         """`weights` has, for each chunk of this process, a number in proportion to its expected size."""
+        self._unit = unit
         self._total = len(weights)
         self._weights_left = {chunk: max(1, weight) for chunk, weight in weights.items() if chunk not in reused}
         self._weight_done = 0
@@ -46,7 +51,7 @@ class Pace:
         seconds = max(self._clock() - self._start, 1e-3)
         done = self._total - len(self._weights_left)
         message = (
-            f"{done:,} of {counted(self._total, 'chunk')} done. Made {counted(self._rows, 'row')} "
+            f"{done:,} of {counted(self._total, self._unit)} done. Made {counted(self._rows, 'row')} "
             f"in {human_duration(seconds)}, {human_count(self._rows / seconds)} a second"
         )
         if self._weights_left:

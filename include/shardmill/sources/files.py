@@ -133,7 +133,7 @@ class FileSource(FileGroups):
             connection=connection,
             common_schema=fingerprint.common_schema if fingerprint else None,
             spool=fingerprint.spool if fingerprint else None,
-            inherited_losses={options.rename.get(name, name): loss for name, loss in losses.items()},
+            inherited_losses={new: loss for name, loss in losses.items() if (new := options.new_name(name))},
         )
 
     @property

@@ -19,7 +19,7 @@ from shardmill.errors import DataError
 from shardmill.inputs.discovery import LABEL, Input
 from shardmill.inputs.file_names import format_of, is_media_metadata
 from shardmill.inputs.open_files import InputOpener
-from shardmill.inputs.parsing import known_types, media_paths, typed_keys, with_keys
+from shardmill.inputs.parsing import known_types, media_paths, typed_keys, with_keys, with_new_names
 from shardmill.inputs.spool import Spool
 from shardmill.locations import Credentials
 from shardmill.metadata.features import MEDIA, with_feature
@@ -135,7 +135,7 @@ class MediaSource(FileGroups):
                 for batch in _batches(group):
                     table = metadata.table(batch, embed) if metadata else self._labelled(batch, embed, normalizer)
                     where = f"the files from {batch[0].first.name} on"
-                    named = self._rename(with_keys(table, typed_keys(keys, self.options, known)))
+                    named = self._rename(with_keys(table, typed_keys(keys, self.options, known)), where)
                     for shaped in normalizer.normalize([named], where, paths):
                         yield split, shaped
 
@@ -180,14 +180,9 @@ class MediaSource(FileGroups):
         feature = {"dtype": {"class_label": {"names": list(self.labels)}}}
         return table.append_column(with_feature(pa.field(LABEL, pa.int64()), feature), numbers)
 
-    def _rename(self, table: pa.Table) -> pa.Table:
+    def _rename(self, table: pa.Table, where: str) -> pa.Table:
         new_names = {old: new for old, new in self.options.rename.items() if not (self.metadata and names_files(new))}
-        if absent := sorted(new_names.keys() - set(table.column_names)):
-            raise DataError(
-                f"there is no column {absent[0]!r} to rename. The columns are {list_some(table.column_names)}."
-            )
-        fields = [field.with_name(new_names.get(field.name, field.name)) for field in table.schema]
-        return pa.Table.from_arrays(table.columns, schema=pa.schema(fields))
+        return with_new_names(table, self.options.drop, new_names, where)
 
 
 def _batches(rows: Iterable[MediaRow]) -> Iterator[list[MediaRow]]:

@@ -180,7 +180,7 @@ def _read(
     old_names = {new: old for old, new in options.rename.items()}
     declared = {old_names.get(name, name): column for name, column in columns.items()}
     declared["file_name"] = Column(dtype="string")
-    reading = options.model_copy(update={"rename": renamed_now})
+    reading = options.model_copy(update={"rename": renamed_now, "drop": ()})
     reader = FileReader(
         formats.pop(), reading, declared, Spool(0), lambda name: known_type(options.rename.get(name, name))
     )

@@ -9,10 +9,10 @@ from typing import ClassVar, Literal, Self
 import pyarrow as pa
 
 from shardmill.arrow import schemas
-from shardmill.convert.hf_datasets import with_columns_renamed
 from shardmill.convert.media_paths import MediaPaths
 from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import SpecError
+from shardmill.inputs.parsing import with_new_names
 from shardmill.metadata import paths
 from shardmill.metadata.ledger import input_key, pack_keys
 from shardmill.metadata.manifest import Loss, Shard
@@ -26,7 +26,7 @@ from shardmill.repo.log import Log, open_snapshot
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import list_some
 from shardmill.sources.source import ChunkReader, Finished, Report, Tables, Worker, regroup
-from shardmill.spec.keys import DestinationSettings
+from shardmill.spec.keys import DestinationSettings, ReadOptions
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class DatasetSource(Record):
     common_schema: str  # of the whole partition
     shards: dict[int, Shard]  # by the number of their chunk
     keeps_splits: bool  # or else the rows are all in one, and the spec divides them
+    drop: tuple[str, ...] = ()
     rename: dict[str, str] = {}
     inherited_losses: dict[str, Loss] = {}
 
@@ -68,11 +69,12 @@ class DatasetSource(Record):
         snapshot: Snapshot,
         partition: str,
         keeps_splits: bool,
-        rename: Mapping[str, str],
+        options: ReadOptions,
     ) -> Self:
         manifest = snapshot.manifest(partition)
         schema = schemas.unify(map(schemas.load, manifest.schemas), f"partition {partition}", grow=True)
-        _check_has_columns(schema, rename, "to rename")
+        _check_has_columns(schema, options.drop, "to drop")
+        _check_has_columns(schema, options.rename, "to rename")
         losses = snapshot.head.partitions[partition].losses
         return cls(
             destination=destination,
@@ -80,8 +82,9 @@ class DatasetSource(Record):
             common_schema=schemas.dump(schema),
             shards=dict(enumerate(manifest.shards)),
             keeps_splits=keeps_splits,
-            rename=dict(rename),
-            inherited_losses={rename.get(name, name): loss for name, loss in losses.items()},
+            drop=options.drop,
+            rename=options.rename,
+            inherited_losses={new: loss for name, loss in losses.items() if (new := options.new_name(name))},
         )
 
     @property
@@ -90,7 +93,7 @@ class DatasetSource(Record):
 
     @property
     def basis(self) -> Mapping[str, str]:
-        return {"reading": short_hash(self.common_schema, self.rename, self.keeps_splits)}
+        return {"reading": short_hash(self.common_schema, self.rename, self.keeps_splits, *self.drop)}
 
     def inputs(self, chunk: int) -> str:
         return pack_keys([_key(self.shards[chunk])])
@@ -119,10 +122,10 @@ class DatasetSource(Record):
     @contextmanager
     def open(self, partition: str, worker: Worker) -> Iterator[ChunkReader]:
         reader = self.reader(partition, worker)
-        renamed = with_columns_renamed(reader.schema, self.rename)
+        kept = [name for name in reader.schema.names if name not in self.drop]
 
         def read(chunk: int, normalizer: Normalizer, report: Report) -> Tables:
-            tables = (pa.Table.from_arrays(one.columns, schema=renamed) for one in reader.tables(self.shards[chunk]))
+            tables = (with_new_names(one, (), self.rename, "") for one in reader.tables(self.shards[chunk], kept))
             for table in normalizer.normalize(tables, f"chunk {chunk}", MediaPaths(roots=())):
                 yield self.split_to_keep(chunk), table
 

@@ -146,6 +146,9 @@ class Column(Section):
         return names
 
 
+Columns = dict[str, Annotated[Column, _shorthand("dtype")]]
+
+
 class ReadOptions(Section):
     """How input files are read, where the files cannot say so themselves."""
 
@@ -160,6 +163,7 @@ class ReadOptions(Section):
     skip_footer: Annotated[Integer, Field(ge=0, le=100)] | None = None
     empty_rows: Literal["keep", "skip"] | None = None
     names: Strings | None = None
+    drop: Strings = ()
     rename: dict[str, str] = {}
     media_root: str | None = None
     exclude: Strings = ()
@@ -170,6 +174,10 @@ class ReadOptions(Section):
         if folder is not None and (not folder or is_url(folder)):
             raise ValueError(f"expected a folder on this machine, found {folder!r}")
         return folder
+
+    def new_name(self, column: str) -> str | None:
+        """Return the name under which a file's column is stored, if it is."""
+        return None if column in self.drop else self.rename.get(column, column)
 
     def as_basis(self) -> dict[str, Any]:
         """Return what decides the rows. The media that they embed are known by their content, wherever they lie."""
@@ -278,7 +286,7 @@ class SourceSettings(ReadOptions):
         elif self.dataset:
             kind, allowed = (
                 "dataset",
-                {"connection", "python", *(["params", "version", "seed"] if self.python else ["rename"])},
+                {"connection", "python", *(["params", "version", "seed"] if self.python else ["drop", "rename"])},
             )
         elif self.items is None:
             kind, allowed = "python", {"chunks", "items", "params", "version", "seed", "keep_twins"}
@@ -365,7 +373,7 @@ class Settings(Section):
     """How rows are stored and where: all that `push` and a spec have in common."""
 
     destinations: dict[Identifier, Annotated[DestinationSettings, _shorthand("url")]] = Field(min_length=1)
-    columns: dict[str, Annotated[Column, _shorthand("dtype")]] = {}
+    columns: Columns = {}
     allow_new_columns: Flag = False
     splits: dict[Annotated[str, _checked(check_split)], Annotated[Number, Field(gt=0)]] = {"train": 1.0}
     split_by: Annotated[str, Field(min_length=1)] | None = None

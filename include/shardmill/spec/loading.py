@@ -105,7 +105,7 @@ def _names_on_the_card(raw: dict[str, Any]) -> dict[str, Any]:
     """Return, by key, the values that name columns or classes."""
     columns = _section(raw, "columns")
     return {
-        **{f"source.{key}": _section(raw, "source").get(key) for key in ("names", "rename")},
+        **{f"source.{key}": _section(raw, "source").get(key) for key in ("names", "drop", "rename")},
         **{f"columns.{name}.names": _section(columns, name).get("names") for name in columns},
     }
 

@@ -1,5 +1,6 @@
 """Removing what no retained snapshot, tag or running attempt needs. Ages come from recorded times, not files' own."""
 
+import math
 import re
 import time
 from collections.abc import Mapping, Sequence
@@ -110,6 +111,16 @@ def _partitions_in_work(runs: Mapping[str, Sequence[Note]], cutoff: float) -> se
     return {paths.partition_of_run(run) for run, notes in runs.items() if _is_live(notes, cutoff)}
 
 
+def remove_if_unneeded(destination: Destination, files: Sequence[Entry]) -> None:
+    """Remove those of these files that neither the head, a tag nor a commit needs, with no grace period."""
+
+    def unneeded() -> list[Entry]:
+        return find_garbage(destination, files, cutoff=math.inf)
+
+    if files:
+        destination.sweep(unneeded(), unneeded)
+
+
 def find_garbage(destination: Destination, files: Sequence[Entry], cutoff: float) -> list[Entry]:
     """Return those of the listed files that nothing needs. What is read here is read in the order of its life."""
     in_work = _partitions_in_work(_notes_by_run(destination, dry_run=True), cutoff)
@@ -183,7 +194,9 @@ def _kept_by_tags(log: Log, files: Sequence[Entry]) -> dict[str, int]:
 def _reason_to_wait(in_work: set[str], log: Log, cutoff: float) -> str | None:
     """Say what, within the grace period, gives any shard or manifest the benefit of the doubt."""
     if paths.EVERY_PARTITION in in_work:
-        return "a sync or another copy to this destination began within the grace period, and has not finished"
+        return (
+            "an `alter`, a sync or another copy to this destination began within the grace period, and has not finished"
+        )
     if _has_recent(log, "repair", cutoff):
         return "the dataset was repaired within the grace period, which may have left something out"
     return None

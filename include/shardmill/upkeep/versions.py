@@ -9,11 +9,13 @@ from urllib.parse import quote
 from shardmill.arrow.schemas import describe
 from shardmill.errors import ExpiredError, SpecError
 from shardmill.locations import Location
-from shardmill.metadata.head import Head
+from shardmill.metadata.head import Head, Lineage, PartitionState
 from shardmill.metadata.log_records import Commit, Step, transitions
+from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
 from shardmill.repo.change import Change, Replacement, replacements
 from shardmill.repo.guards import InputsHeldOnce
+from shardmill.repo.lineage import with_same_rows
 from shardmill.repo.log import Log, Reference, check_tag, open_snapshot, resolve, rewind
 from shardmill.repo.proposal import DeleteTag, GoBackTo, Proposal, SetTag, Wanted
 from shardmill.repo.snapshot import Snapshot
@@ -240,6 +242,12 @@ class Restore(Change):
             sorted({*earlier.partitions, *primary.head.partitions}) if self._partitions is None else self._partitions
         )
         differing = {name for name in names if earlier.manifest_of(name) != primary.head.manifest_of(name)}
+        differing |= {  # an `alter` marks even the partitions in which it changes nothing
+            name
+            for name in earlier.partitions.keys() & names
+            if not earlier.state_of(name).lineage.is_altered_like(primary.head.state_of(name).lineage)
+            and primary.head.state_of(name).lineage.alteration
+        }
         unfinished = {name for name in self._just_restored(log) if self._partitions is None or name in names}
         due = sorted(differing | unfinished)
         source = open_snapshot(log, earlier.snapshot, due)
@@ -248,6 +256,15 @@ class Restore(Change):
 
     def spec_of(self, partition: str) -> str | None:
         return self._earlier.state_of(partition).lineage.spec
+
+    def lineage_of(
+        self, partition: str, manifest: Manifest | None, own: PartitionState, overruled: Sequence[PartitionState]
+    ) -> Lineage:
+        lineage, then = super().lineage_of(partition, manifest, own, overruled), self._earlier.state_of(partition)
+        if lineage.is_altered_like(then.lineage):
+            return lineage
+        is_new = lineage.counter > max(state.lineage.counter for state in (own, *overruled))
+        return (lineage if is_new else with_same_rows(own, overruled)).altered_like(then.lineage)
 
     def done_to(self, partitions: str) -> str:
         return f"partition {partitions} is restored"

@@ -24,6 +24,7 @@ _SMALL_SHARD = 4_000_000  # is fetched whole, by one request
 class OldGroup:
     """One row group, whose bytes have been fetched and checked."""
 
+    first_row: int  # in its shard
     rows: int
     schema: pa.Schema
     _number: int
@@ -66,6 +67,7 @@ class OldShard:
         if xxhash.xxh3_64_hexdigest(footer) != shard.footer[1]:
             raise stored.damaged("its footer does not match its manifest.")
         self._metadata = pq.read_metadata(pa.BufferReader(footer))
+        self._rows = shard.groups
         self._groups = read_footer(footer).row_groups
         self.schema = schemas.load(self._metadata.metadata[b"ARROW:schema"].decode())
         pages_end = sum(self._groups[-1].columns[-1].meta_data.span)
@@ -86,4 +88,4 @@ class OldShard:
             }
         for name in (name for name, own in leaves.items() if not all(leaf.fits_digest for leaf in own)):
             raise shard.damaged(f"column {schemas.quoted(name)} does not match its digest.")
-        return OldGroup(entry.num_rows, self.schema, number, shard, self._metadata, leaves)
+        return OldGroup(sum(self._rows[:number]), entry.num_rows, self.schema, number, shard, self._metadata, leaves)

@@ -1,7 +1,6 @@
 """The copies of deleted rows in a folder or a bucket."""
 
 import math
-from collections.abc import Sequence
 from itertools import compress
 
 from shardmill.metadata import paths
@@ -10,8 +9,7 @@ from shardmill.repo.destination import Destination
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.threads import parallel_map
 from shardmill.runtime.units import list_some
-from shardmill.storage.interface import Entry
-from shardmill.upkeep.gc import find_garbage
+from shardmill.upkeep.gc import remove_if_unneeded
 from shardmill.upkeep.purging.copies import StoredCopies
 from shardmill.upkeep.purging.search import Search
 from shardmill.upkeep.versions import delete_tag
@@ -49,17 +47,10 @@ class HeldCopies(StoredCopies):
             self.destination.staging(run).discard(self._receipts[run])
         self.destination.abandon_commits(math.inf)
         self.destination.settle(None)
-        self._sweep(self._files)
+        remove_if_unneeded(self.destination, self._files)
 
     def finish(self) -> None:
-        self._sweep(self._partial)
-
-    def _sweep(self, files: Sequence[Entry]) -> None:
-        def unneeded() -> list[Entry]:
-            return find_garbage(self.destination, files, cutoff=math.inf)
-
-        if files:
-            self.destination.sweep(unneeded(), unneeded)
+        remove_if_unneeded(self.destination, self._partial)
 
     def _expires(self, partition: str, manifest: str) -> bool:
         return paths.manifest(partition, manifest) in self._manifests

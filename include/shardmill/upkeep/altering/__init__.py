@@ -1,0 +1,1 @@
+"""Changing the columns of a live dataset."""
