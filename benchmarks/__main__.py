@@ -9,6 +9,7 @@ PARTS = (
     "row_check",
     "memory",
     "engine",
+    "alter",
     "transfer",
     "scale",
     "quotas",

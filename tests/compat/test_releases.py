@@ -289,3 +289,24 @@ def test_a_rerun_keeps_the_seeds_of_format_3_and_stores_the_same_bytes(release, 
     before = shards()
     shardmill.run("spec.yaml", "2026-01-05", force=True)  # which encodes anew, and names each shard after its bytes
     assert len(before) > 6 and shards() == before
+
+
+def test_a_rule_of_format_3_holds_through_an_alter_which_that_release_reads(release):
+    release(3, "shardmill.push({'id': [1, 2], 'by': ['a', 'gone']}, 'dataset', 'a')")
+    release(3, "shardmill.Repository('dataset').delete('by', 'gone')")
+    repository = shardmill.Repository("dataset")
+    (rule,) = repository.deletions()
+    repository.alter(rename={"by": "author"}), repository.delete("author", "other")
+    assert shardmill.push({"id": [3, 4, 5], "author": ["gone", "b", "other"]}, "dataset", "b").left_out == 2
+    assert repository.delete("author", "gone", purge=True).rule == rule.id
+    release(3, "assert shardmill.load('dataset').to_table().to_pydict() == {'id': [1, 4], 'author': ['a', 'b']}")
+
+
+@pytest.mark.parametrize("number", COMMITS)
+def test_a_dataset_of_any_format_can_be_altered(release, number):
+    release(number, STORE)
+    before = shardmill.load("dataset").to_table()
+    shardmill.Repository("dataset").alter(lambda batch: {"next": batch["id"].to_numpy() + 1}, "id", {"x": "y"})
+    after = shardmill.load("dataset").to_table().to_pydict()
+    assert after == {"id": before["id"].to_pylist(), "y": before["x"].to_pylist(), "next": [n + 1 for n in after["id"]]}
+    assert shardmill.Repository("dataset").verify(deep=True).ok

@@ -12,9 +12,12 @@ from urllib.parse import unquote
 
 import pytest
 
+import shardmill
+from tests.support.places import Repo, load_dataset
 from tests.support.projects import GUIDES, ROOT
 
 SAVED_FOLDERS = ROOT / "docs" / "guides" / "saved-folders.md"
+NEW_COLUMN = ROOT / "docs" / "guides" / "new-column.md"
 SNAPSHOT_ID = r"\b[0-9a-f]{20}\b"
 
 
@@ -71,7 +74,9 @@ def blocks_of(page):
     return blocks
 
 
-@pytest.mark.parametrize("page", [page for page in GUIDES if page != SAVED_FOLDERS], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in GUIDES if page not in (SAVED_FOLDERS, NEW_COLUMN)], ids=lambda page: page.stem
+)
 @pytest.mark.slow
 def test_a_reader_can_follow(page, gcs, tmp_path):
     if "import torch" in page.read_text():
@@ -118,3 +123,24 @@ def test_saved_folders_reach_the_hub_and_a_trainer_through_disks_smaller_than_th
     assert {re.search(r"chunk_(\d+)/data", target)[1] for target in read_later} == {"12", "13"}
     uploads = [request.target for request in hub.server.requests if request.route == "upload"]
     assert {sum(file.sha256 in target for target in uploads) for file in shards.values()} == {1}
+
+
+@pytest.mark.slow
+def test_every_reader_finds_the_new_column_beside_the_old_values(place, folder, tmp_path):
+    import duckdb
+
+    (project := tmp_path / "project").mkdir()
+    follower = Follower(project)
+    for language, block in blocks_of(NEW_COLUMN):
+        if "--dry-run" in block:
+            before = shardmill.load(place.location).to_table().rename_columns({"spk": "speaker"})
+        follower.follow(language, block.replace("{main: mels}", f"{{main: '{place.location}'}}"))
+
+    table, copy = shardmill.load(place.location).to_table(), folder.another()
+    assert table.slice(0, 600).select(before.column_names).equals(before)
+    for path, data in place.files().items():  # for the readers that would need a network to open a bucket
+        copy.put(path, data)
+    by_datasets = load_dataset(place if isinstance(place, Repo) else copy)["train"].with_format("numpy")[:]
+    by_duckdb = duckdb.sql(f"SELECT speaker, mel, loudness FROM '{copy.location}/data/train/*/*.parquet'").fetchall()
+    assert by_duckdb == [tuple(row.values()) for row in table.to_pylist()]
+    assert {name: values.tolist() for name, values in by_datasets.items()} == table.to_pydict()

@@ -164,9 +164,9 @@ def test_a_copy_rounds_renames_and_widens_and_keeps_features_and_earlier_losses(
     assert features["animal"].names == ["cat", "dog"] and type(features["image"]).__name__ == "Image"
 
 
-def test_the_error_about_a_changed_type_names_the_copy(folder):
+def test_the_error_about_a_changed_type_names_alter(folder):
     shardmill.push({"id": [1]}, folder.location)
-    with pytest.raises(ShardmillError, match="copy them to a new dataset by a spec with `source.dataset`"):
+    with pytest.raises(ShardmillError, match="use `shardmill alter --column`"):
         shardmill.push({"id": ["a"]}, folder.location)
 
 

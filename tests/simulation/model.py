@@ -45,7 +45,8 @@ REFUSALS = re.compile(
     r"|holds the rows of|and this run made|was dropped there|is not known to be older|would be doubled"
     r"|would double rows|has taken some of this run's inputs|can no longer be found"
     r"|keeps out of|has no rule|is not known\. There are none|has been lifted or has not|others are at work there"
-    r"|is not known\. Did you|has no rows to alter|two columns would be|which the dataset has already|has rows in partition"
+    r"|is not known\. Did you|has no rows to alter|two columns would be|which the dataset has already"
+    r"|has rows in partition"
     r"|from `alter --add`|only a part of an `alter`|some partitions would have column"
 )
 

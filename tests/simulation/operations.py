@@ -56,9 +56,8 @@ class Run(Operation):
         if not spec.exists():
             (self.folder / "rows.py").write_text(GENERATOR)
             destinations = ", ".join(f"{disk}: '{url}'" for disk, url in zip(self.disks, urls(self.disks), strict=True))
-            spec.write_text(
-                f"name: simulated\nsource: {source}\neffort: fast\nallow_new_columns: true\ndestinations: {{{destinations}}}"
-            )
+            keys = f"source: {source}\neffort: fast\nallow_new_columns: true\ndestinations: {{{destinations}}}"
+            spec.write_text(f"name: simulated\n{keys}")
         return spec
 
     def partitions_after(self, before, model):

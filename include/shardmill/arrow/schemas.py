@@ -195,7 +195,7 @@ def _unified_field(old: pa.Field, new: pa.Field, grow: bool, column: str) -> pa.
         raise DataError(
             f"column {quoted(column)} is {describe(new.type)} here but {describe(old.type)} in earlier rows.",
             "Convert it, or declare its dtype and shape under `columns` (null for a first dimension that varies). "
-            "To change the type of the earlier rows, copy them to a new dataset by a spec with `source.dataset`.",
+            "To change the type of the earlier rows, use `shardmill alter --column`.",
         )
     metadata = {FEATURE: features.pop()} if features else {}
     if dtype := _shared_dtype(old, new):

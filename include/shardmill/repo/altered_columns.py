@@ -6,6 +6,8 @@ from shardmill.arrow import schemas
 from shardmill.arrow.schemas import quoted
 from shardmill.errors import SpecError
 from shardmill.metadata.column_history import ColumnHistory
+from shardmill.repo.lineage import descends_from
+from shardmill.repo.log import Log
 from shardmill.repo.proposal import Proposal, Requirement
 from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import list_some
@@ -56,10 +58,12 @@ def _check_one_name(base: Snapshot, proposal: Proposal) -> None:
 
 
 def _check_whole_copy(base: Snapshot, proposal: Proposal, source: Snapshot) -> None:
+    log = Log(source)
+
     def is_behind(partition: str) -> bool:
         ours, theirs = base.head.state_of(partition), source.head.state_of(partition)
-        is_due = ours.summary and theirs.lineage.alteration and ours.lineage.counter < theirs.lineage.counter
-        return bool(is_due) and not ours.lineage.is_altered_like(theirs.lineage)
+        is_altered = theirs.lineage.alteration and not ours.lineage.is_altered_like(theirs.lineage)
+        return bool(is_altered) and ours.manifest != theirs.manifest and descends_from(log, partition, ours)
 
     behind = list(filter(is_behind, base.head.partitions))
     left = [name for name in behind if name not in proposal.manifests]

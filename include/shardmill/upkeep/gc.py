@@ -111,11 +111,17 @@ def _partitions_in_work(runs: Mapping[str, Sequence[Note]], cutoff: float) -> se
     return {paths.partition_of_run(run) for run, notes in runs.items() if _is_live(notes, cutoff)}
 
 
-def remove_if_unneeded(destination: Destination, files: Sequence[Entry]) -> None:
-    """Remove those of these files that neither the head, a tag nor a commit needs, with no grace period."""
+def remove_if_unneeded(destination: Destination, files: Sequence[Entry], spares_history: bool = False) -> None:
+    """Remove at once those of these files that neither the head, a tag nor a commit under way needs.
+
+    With `spares_history`, a shard that has ever been published stays too.
+    """
 
     def unneeded() -> list[Entry]:
-        return find_garbage(destination, files, cutoff=math.inf)
+        garbage = find_garbage(destination, files, cutoff=math.inf)
+        shards = {paths.unheld(entry.path) for entry in garbage if spares_history}
+        spared = Log(destination.current_snapshot()).removed_among(shards) if shards else ()
+        return [entry for entry in garbage if paths.unheld(entry.path) not in spared]
 
     if files:
         destination.sweep(unneeded(), unneeded)

@@ -61,7 +61,7 @@ def misfit_error(where: str, column: str, kind: pa.DataType, value: object, is_t
     return DataError(
         f"{finding}.",
         f"Correct it{rounding}. In a table, `null_markers` names the cells that mean missing. To change the type of "
-        "the earlier rows, copy them to a new dataset by a spec with `source.dataset` and the column declared.",
+        "the earlier rows, use `shardmill alter --column`.",
     )
 
 

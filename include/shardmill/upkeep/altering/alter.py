@@ -179,8 +179,8 @@ class Altering:
         shards = {shard.path for receipt in unused for shard in receipt.shards}
         for (key, _), staging in reversed(self._stagings.items()):
             destination = self._transaction.destinations[key]
-            files = destination.kept_files() if shards else []
-            remove_if_unneeded(destination, [entry for entry in files if paths.unheld(entry.path) in shards])
+            files = [one for one in (destination.kept_files() if shards else ()) if paths.unheld(one.path) in shards]
+            remove_if_unneeded(destination, files, spares_history=True)
             staging.discard()
 
     def _outcome(self, plan: RewritePlan, done: Mapping[str, Receipt], committed: Committed | None) -> Altered:

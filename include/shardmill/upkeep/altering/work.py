@@ -49,7 +49,7 @@ class Sample:
     added: tuple[str, ...] = ()
     raw_bytes: float = 0  # of those columns, in each row
     stored_bytes: float = 0
-    code: Dependencies = Dependencies()  # that has made them
+    code: Dependencies = field(default_factory=Dependencies)  # that has made them
 
 
 @dataclass(frozen=True)
