@@ -29,7 +29,7 @@ from shardmill.upkeep.accept import Accepted, accept
 from shardmill.upkeep.altering.alter import Altering, AlterRequest
 from shardmill.upkeep.altering.alteration import Alteration
 from shardmill.upkeep.altering.outcome import Altered
-from shardmill.upkeep.altering.work import check_function
+from shardmill.upkeep.altering.workers import check_function
 from shardmill.upkeep.audit import audit_earlier
 from shardmill.upkeep.delete import Deleted, DeleteRequest, DeletionRule, delete, lift
 from shardmill.upkeep.drop import Dropped, drop

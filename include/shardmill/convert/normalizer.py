@@ -1,6 +1,6 @@
 """A stream of batches brought to one schema that only ever grows.
 
-That has three steps, so that a generator waits for the first alone. `take` makes a batch into Arrow's arrays. `cast`
+That has three steps, so that a generator waits for the first alone. `take_in` makes a batch into Arrow's arrays. `cast`
 does what touches every value, on any thread. `join` does what depends on the earlier rows, in their order.
 """
 
@@ -101,10 +101,10 @@ class Normalizer:
 
     def normalize(self, batches: Iterable[Any], where: str, paths: MediaPaths) -> Iterator[pa.Table]:
         """Take all three steps on this thread."""
-        for taken in self.take(batches, where, paths, copy=False):
+        for taken in self.take_in(batches, where, paths, copy=False):
             yield from self.join(self.cast(taken))
 
-    def take(self, batches: Iterable[Any], where: str, paths: MediaPaths, copy: bool) -> Iterator[Taken]:
+    def take_in(self, batches: Iterable[Any], where: str, paths: MediaPaths, copy: bool) -> Iterator[Taken]:
         """`copy` is for a source that may refill its arrays while earlier rows are still being encoded."""
         rows = 0
         for batch in batches:

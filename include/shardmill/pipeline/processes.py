@@ -42,7 +42,8 @@ _TRIES = 2  # at a chunk whose process dies
 _DEATHS_IN_A_ROW = 3  # after which a worker is not started again, since its device may be at fault
 _EXIT_SECONDS = 30  # that a process gets to clean up after its last chunk
 
-Task = Callable[[int, Iterable[int], Path, "Channel"], None]  # takes a worker's number, its chunks and its folder
+# It takes a worker's number, its chunks and its folder.
+ProcessTask = Callable[[int, Iterable[int], Path, "Channel"], None]
 
 
 class _DiedError(Exception):
@@ -51,7 +52,7 @@ class _DiedError(Exception):
 
 @dataclass(frozen=True)
 class _Setup:
-    task: Task
+    task: ProcessTask
     worker: int
     shard_folder: Path
     threads: int
@@ -107,7 +108,7 @@ class Processes:
 
     def __init__(
         self,
-        task: Task,
+        task: ProcessTask,
         folder: Path,
         sink: ShardSink,
         progress: Listener,

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from time import monotonic
 from typing import Self, TypeVar
 
+from shardmill.runtime.cores import cores
 from shardmill.runtime.stopping import LOOK_SECONDS, is_stop, raise_if_stopped
 from shardmill.runtime.threads import ThreadPool
 from shardmill.runtime.timings import Timings, acting_stage
@@ -68,11 +69,14 @@ class Stage:
         """Wait for room, and start a step. Return the future of its work."""
         self._wait_until(lambda: self._used < self._room)
         future = self._workers.submit(self._unless_failed, chunk, work)
-        self.after(chunk, lambda: then(future.result()), size)
+        self._add(chunk, lambda: then(future.result()), size)
         return future
 
-    def after(self, chunk: int, then: Callable[[], object], size: int = 0) -> None:
-        """Add a step that has only a sequel, without waiting for room."""
+    def after(self, chunk: int, then: Callable[[], object]) -> None:
+        """Add a chunk's last step, which has only a sequel. A stage holds few, since a crash loses those chunks."""
+        self._add(chunk, then, self._room // (2 * cores()))
+
+    def _add(self, chunk: int, then: Callable[[], object], size: int) -> None:
         size = max(size, self._room // MOST_STEPS, 1)
         with self._change:
             self._used += size

@@ -158,7 +158,7 @@ class GeneratorSource(Record):
             with closing(call_generator(function, chunk, loop)) as batches:
                 timed = report.timings.pulling(batches, "generator")
                 split = dataset.split_to_keep(index) if dataset else None
-                yield from zip(repeat(split), normalizer.take(timed, f"chunk {index}", OWN_PATHS, copy=True))
+                yield from zip(repeat(split), normalizer.take_in(timed, f"chunk {index}", OWN_PATHS, copy=True))
             report.modules, report.read = code.modules, code.read if self.version is None else {}
 
         with code.running(), closing(asyncio.Runner()) as loop:

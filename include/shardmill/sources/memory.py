@@ -48,7 +48,7 @@ class Fingerprint:
 
     def read(self, batches: Iterable[Any], copy: bool) -> Iterator[Taken]:
         """Yield the batches as they were taken, each once it has been digested."""
-        for taken in self.normalizer.take(batches, "the data", OWN_PATHS, copy):
+        for taken in self.normalizer.take_in(batches, "the data", OWN_PATHS, copy):
             for table in self.normalizer.join(self.normalizer.cast(taken)):
                 self.digest.update(table)
             yield taken
@@ -105,7 +105,7 @@ class MemorySource(Record):
         def read(chunk: int, normalizer: Normalizer, report: Report) -> TakenRows:
             is_fixed, batches = _is_fixed(self.batches), report.timings.pulling(self.batches, "generator")
             if is_fixed or self.digest is None:
-                rows = self.taken or normalizer.take(batches, f"chunk {chunk}", OWN_PATHS, copy=not is_fixed)
+                rows = self.taken or normalizer.take_in(batches, f"chunk {chunk}", OWN_PATHS, copy=not is_fixed)
             else:
                 rows = self._same_again(batches, normalizer)
             yield from zip(repeat(None), rows)

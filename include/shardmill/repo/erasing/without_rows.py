@@ -18,13 +18,13 @@ from shardmill.metadata.manifest import ColumnStats, TokenCount, merged_columns,
 from shardmill.metadata.profile import profile_column
 from shardmill.metadata.token_counts import Counter, load_counter
 from shardmill.repo.rewriting.old_groups import OldGroup
-from shardmill.repo.rewriting.rewriter import Account, Edit, Job, NewGroup
+from shardmill.repo.rewriting.rewriter import EditReport, GroupEdit, Job, NewGroup
 from shardmill.spec.keys import Tokens
 
 log = logging.getLogger(__name__)
 
 
-class WithoutRows(Edit):
+class WithoutRows(GroupEdit):
     def __init__(self, rules: Deletions, tokens: Tokens | None) -> None:
         """`tokens` are a spec's, since a manifest has only the name of a tokenizer's file."""
         self._rules = rules
@@ -34,7 +34,7 @@ class WithoutRows(Edit):
     def to_decode(self, schema: pa.Schema) -> list[str]:
         return columns_of(self._rules, schema)
 
-    def apply(self, job: Job, group: OldGroup, decoded: pa.Table, account: Account) -> Iterator[NewGroup]:
+    def apply(self, job: Job, group: OldGroup, decoded: pa.Table, report: EditReport) -> Iterator[NewGroup]:
         names = group.schema.names
         if not find_rows(decoded, self._rules):
             yield NewGroup(group.schema, group.rows, pa.table({}), {name: group.copy(name, name) for name in names})
@@ -43,20 +43,20 @@ class WithoutRows(Edit):
         kept, left_out = divide_rows(table, self._rules)
         row_sum = sum_rows(table)
         for rule, rows in left_out.items():
-            account.left_out = summed_counts([account.left_out, {rule: len(rows)}])
-            account.kept = merged_columns([account.kept, {name: _stats(as_array(rows[name])) for name in names}])
-            self._count_tokens(rows, job.part.tokens, account)
+            report.left_out = summed_counts([report.left_out, {rule: len(rows)}])
+            report.kept = merged_columns([report.kept, {name: _stats(as_array(rows[name])) for name in names}])
+            self._count_tokens(rows, job.part.tokens, report)
             row_sum = add_row_sums(row_sum, -sum_rows(rows))
         if len(kept):
             yield NewGroup(group.schema, len(kept), kept, row_sum=row_sum)
 
-    def _count_tokens(self, rows: pa.Table, tokens: TokenCount | None, account: Account) -> None:
+    def _count_tokens(self, rows: pa.Table, tokens: TokenCount | None, report: EditReport) -> None:
         count = tokens and self._counter(tokens.tokenizer)
         if tokens and count:
             texts = drop_nulls(as_array(rows[tokens.column]).cast(pa.large_string()))
-            account.removed_tokens = (account.removed_tokens or 0) + int(count(texts).sum())
+            report.removed_tokens = (report.removed_tokens or 0) + int(count(texts).sum())
         else:
-            account.removed_tokens = None
+            report.removed_tokens = None
 
     def _load_counter(self, recorded: str) -> Counter | None:
         own = self._own_tokenizer

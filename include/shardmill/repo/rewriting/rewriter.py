@@ -56,7 +56,7 @@ class NewGroup(NamedTuple):
 
 
 @dataclass
-class Account:
+class EditReport:
     """What an edit has done to one shard, as far as the new shard does not show it."""
 
     kept: dict[str, ColumnStats] = field(default_factory=dict)  # as in `Replaced`
@@ -66,7 +66,7 @@ class Account:
     depends_on: Dependencies | None = None
 
 
-class Edit(ABC):
+class GroupEdit(ABC):
     """What is to become of each row group."""
 
     unread: Collection[str] = ()  # the columns that it neither decodes nor copies
@@ -80,21 +80,23 @@ class Edit(ABC):
         """Return the columns of a shard that `apply` will need of every group."""
 
     @abstractmethod
-    def apply(self, job: Job, group: OldGroup, decoded: pa.Table, account: Account) -> Iterator[NewGroup]:
+    def apply(self, job: Job, group: OldGroup, decoded: pa.Table, report: EditReport) -> Iterator[NewGroup]:
         """Yield what takes the place of a group. The groups of a shard come in their order."""
 
 
 @dataclass
 class _NewShard:
     job: Job
-    account: Account = field(default_factory=Account)
+    report: EditReport = field(default_factory=EditReport)
     open: OpenShard | None = None
 
 
 class Rewriter:
     """Makes one shard of each, or none if no row is left. The sink gets it, and then a receipt."""
 
-    def __init__(self, edit: Edit, settings: Settings | None, stages: Stages, folder: Path, sink: ShardSink) -> None:
+    def __init__(
+        self, edit: GroupEdit, settings: Settings | None, stages: Stages, folder: Path, sink: ShardSink
+    ) -> None:
         self._edit, self._settings, self._stages, self._folder, self._sink = edit, settings, stages, folder, sink
         self._columns = stages.pool(cores(), "columns")
         self._writing = stages.add("write", MOST_STEPS, room=cores() * GROUP_BYTES)
@@ -126,8 +128,8 @@ class Rewriter:
             for name in group.schema.names
             if (new_name := self._edit.new_name(name))
         }
-        new.account.kept = merged_columns([new.account.kept, sizes])
-        for edited in self._edit.apply(new.job, group, decoded, new.account):
+        new.report.kept = merged_columns([new.report.kept, sizes])
+        for edited in self._edit.apply(new.job, group, decoded, new.report):
             size = edited.made.nbytes + sum(column.stats.stored for column in edited.copied.values())
             self._encoding.put(new.job.number, partial(self._encode, new.job, edited), partial(self._write, new), size)
 
@@ -150,7 +152,7 @@ class Rewriter:
         self._writing.put(new.job.number, lambda: new.open and new.open.finish(), partial(self._upload, new))
 
     def _upload(self, new: _NewShard, encoded: Encoded | None) -> None:
-        receipt = _receipt_of(new.job, new.account, encoded)
+        receipt = _receipt_of(new.job, new.report, encoded)
         if encoded:
             self._sink.send(new.job.number, encoded.shard, encoded.file)
         self._sink.finish(receipt)
@@ -162,19 +164,19 @@ def settings_like(part: Part, given: Settings | None) -> Settings:
     return given or DEFAULTS.model_copy(update={"compatibility": "portable" if is_portable else "standard"})
 
 
-def _receipt_of(job: Job, account: Account, encoded: Encoded | None) -> Receipt:
+def _receipt_of(job: Job, report: EditReport, encoded: Encoded | None) -> Receipt:
     part = encoded.part if encoded else Part(content=job.part.content, schemas=(), shards=(), columns={})
-    if part.rows != (expected := job.shard.rows - sum(account.left_out.values())):
+    if part.rows != (expected := job.shard.rows - sum(report.left_out.values())):
         raise CheckError(
             f"{job.shard.path}: expected {counted(expected, 'row')} in the new shard, found {part.rows:,}. "
             "Nothing was changed."
         )
-    columns = {name: one.model_copy(update={"loss": account.losses.get(name)}) for name, one in part.columns.items()}
-    part = part.model_copy(update={"columns": columns, "left_out": account.left_out})
+    columns = {name: one.model_copy(update={"loss": report.losses.get(name)}) for name, one in part.columns.items()}
+    part = part.model_copy(update={"columns": columns, "left_out": report.left_out})
     return Receipt(
         chunk=job.number,
         rows=part.rows,
         splits={paths.split_of_shard(job.shard.path): part},
-        depends_on=account.depends_on,
-        replaces=Replaced(path=job.shard.path, columns=account.kept, tokens=account.removed_tokens),
+        depends_on=report.depends_on,
+        replaces=Replaced(path=job.shard.path, columns=report.kept, tokens=report.removed_tokens),
     )

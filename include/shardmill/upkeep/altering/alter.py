@@ -26,11 +26,11 @@ from shardmill.runtime.units import counted, list_some
 from shardmill.spec import Spec
 from shardmill.upkeep.altering.alteration import Alteration
 from shardmill.upkeep.altering.altered_manifests import Alter, OvertakenError
-from shardmill.upkeep.altering.column_edit import Shape
+from shardmill.upkeep.altering.column_edit import EditPlan
 from shardmill.upkeep.altering.next_nights import generator_changes, spec_changes
 from shardmill.upkeep.altering.outcome import Altered
 from shardmill.upkeep.altering.rewrite_plan import RewritePlan, plan_rewrite
-from shardmill.upkeep.altering.work import Add, Sample, Task, Workers, identity_of
+from shardmill.upkeep.altering.workers import Add, AlterTask, Sample, Workers, identity_of
 from shardmill.upkeep.gc import remove_if_unneeded
 
 log = logging.getLogger(__name__)
@@ -59,8 +59,8 @@ class Altering:
         self._transaction = replace(transaction, destinations=transaction.used)
         self._request = request
         self._workers = Workers(request.processes, transaction.progress)
-        self._task = Task(
-            request.alteration, Shape(dataset=""), request.add, Path.cwd(), open_primary, None, request.spec
+        self._task = AlterTask(
+            request.alteration, EditPlan(dataset=""), request.add, Path.cwd(), open_primary, None, request.spec
         )
         self._name = short_hash(request.alteration.model_dump(), identity_of(request.add, self._task.folder))
         self._samples: dict[str, Sample] = {}  # by the columns that they were made from
@@ -129,10 +129,10 @@ class Altering:
                 )
         return replicas
 
-    def _sample(self, task: Task) -> Sample:
-        if task.shape.dataset not in self._samples:
-            self._samples[task.shape.dataset] = self._workers.sample(task)
-        return self._samples[task.shape.dataset]
+    def _sample(self, task: AlterTask) -> Sample:
+        if task.edit_plan.dataset not in self._samples:
+            self._samples[task.edit_plan.dataset] = self._workers.sample(task)
+        return self._samples[task.edit_plan.dataset]
 
     def _staging(self, key: str, plan: RewritePlan) -> Staging:
         """All attempts at one request share it, whatever the code: each receipt says what its own was."""
@@ -140,7 +140,7 @@ class Altering:
         run = short_hash(
             self._request.alteration.model_dump(),
             add.rpartition(":")[2] if isinstance(add, str) else "",
-            plan.task.shape.made,
+            plan.task.edit_plan.made,
         )
         if (key, run) not in self._stagings:
             destination = self._transaction.destinations[key]

@@ -17,7 +17,7 @@ from shardmill.metadata.records import Record
 from shardmill.parquet.decoding import rows_without_columns
 from shardmill.parquet.writing.cutting import GROUP_BYTES
 from shardmill.repo.rewriting.old_groups import OldGroup
-from shardmill.repo.rewriting.rewriter import Account, Edit, Job, NewGroup
+from shardmill.repo.rewriting.rewriter import EditReport, GroupEdit, Job, NewGroup
 from shardmill.runtime.units import counted
 from shardmill.sources.calling import batches_from, failing_as
 from shardmill.upkeep.altering.alteration import Alteration
@@ -40,7 +40,7 @@ class Function:
             yield from batches_from(lambda: self._call(batch), where, self._loop)
 
 
-class Shape(Record):
+class EditPlan(Record):
     """What an alteration takes and makes."""
 
     dataset: str  # its schema before
@@ -48,12 +48,12 @@ class Shape(Record):
     rows_a_call: int = 1
 
 
-class ColumnEdit(Edit):
-    def __init__(self, alteration: Alteration, shape: Shape, function: Function | None) -> None:
-        self._alteration, self._function, self._rows_a_call = alteration, function, shape.rows_a_call
-        dataset = schemas.load(shape.dataset)
+class ColumnEdit(GroupEdit):
+    def __init__(self, alteration: Alteration, edit_plan: EditPlan, function: Function | None) -> None:
+        self._alteration, self._function, self._rows_a_call = alteration, function, edit_plan.rows_a_call
+        dataset = schemas.load(edit_plan.dataset)
         self._using = pa.schema(map(dataset.field, alteration.using if function else ()))
-        self._made = schemas.load(shape.made) if shape.made else pa.schema([])
+        self._made = schemas.load(edit_plan.made) if edit_plan.made else pa.schema([])
         self.unread = set(alteration.drop) - set(self._using.names)
 
     def new_name(self, column: str) -> str | None:
@@ -63,18 +63,18 @@ class ColumnEdit(Edit):
         needed = {*self._cast_in(schema), *(self._using.names if self._lacking_in(schema) else ())}
         return [name for name in schema.names if name in needed]
 
-    def apply(self, job: Job, group: OldGroup, decoded: pa.Table, account: Account) -> Iterator[NewGroup]:
+    def apply(self, job: Job, group: OldGroup, decoded: pa.Table, report: EditReport) -> Iterator[NewGroup]:
         schema = self._alteration.schema_after(group.schema, self._made)
         kept = {new: old for old in group.schema.names if (new := self.new_name(old))}
         whole, start = None, 0
-        for made in self._gathered(job, group, decoded, account):
+        for made in self._gathered(job, group, decoded, report):
             if len(made) == group.rows:
                 yield NewGroup(schema, group.rows, made, {new: group.copy(old, new) for new, old in kept.items()})
             else:
                 whole = whole or group.decode(list(kept.values())).rename_columns(list(kept))
                 yield NewGroup(schema, len(made), _beside(whole.slice(start, len(made)), made) if kept else made)
             start += len(made)
-        account.depends_on = self.code()
+        report.depends_on = self.code()
 
     def code(self) -> Dependencies | None:
         """Return the files that the function has run or read so far."""
@@ -91,7 +91,7 @@ class ColumnEdit(Edit):
         casts = {old: new for old, new in self._cast_in(rows.schema).items() if new not in added.column_names}
         return self._cast(rows, casts, where)[0], added
 
-    def _gathered(self, job: Job, group: OldGroup, decoded: pa.Table, account: Account) -> Iterator[pa.Table]:
+    def _gathered(self, job: Job, group: OldGroup, decoded: pa.Table, report: EditReport) -> Iterator[pa.Table]:
         """Yield the columns that are made: of the whole group, unless they are too large for one."""
         casts, lacking = self._cast_in(group.schema), self._lacking_in(group.schema)
         if not casts and not lacking:
@@ -108,12 +108,12 @@ class ColumnEdit(Edit):
             )
             made, losses = self._cast(rows, casts, where)
             for old, new in casts.items():
-                _note_loss(account, new, job.part.columns[old].loss, losses.get(new))
+                _note_loss(report, new, job.part.columns[old].loss, losses.get(new))
             if lacking:
                 added, losses = self._add(rows, where)
                 made = _beside(made, self._as_sampled(added, where))
                 for name in lacking:
-                    _note_loss(account, name, None, losses.get(name))
+                    _note_loss(report, name, None, losses.get(name))
             waiting.append(schemas.conform(made, schema))
             size += made.nbytes
             if size >= _MOST_MADE or stop == group.rows:
@@ -140,7 +140,7 @@ class ColumnEdit(Edit):
         assert self._function
         normalizer = Normalizer(self._alteration.columns, grow=False)
         batches = self._function.batches(schemas.conform(rows, self._using), where)
-        taken = normalizer.take(batches, where, OWN_PATHS, copy=True)
+        taken = normalizer.take_in(batches, where, OWN_PATHS, copy=True)
         tables = [table for one in taken for table in normalizer.join(normalizer.cast(one))]
         if (found := sum(map(len, tables))) != len(rows):
             raise DataError(
@@ -180,7 +180,7 @@ def _beside(left: pa.Table, right: pa.Table) -> pa.Table:
     return left
 
 
-def _note_loss(account: Account, name: str, earlier: Loss | None, now: Loss | None) -> None:
+def _note_loss(report: EditReport, name: str, earlier: Loss | None, now: Loss | None) -> None:
     """Rounding that changes no value adds nothing to what an earlier one has cost."""
     if loss := earlier.then(now if now and now.absolute else None) if earlier else now:
-        account.losses[name] = loss | account.losses.get(name)
+        report.losses[name] = loss | report.losses.get(name)

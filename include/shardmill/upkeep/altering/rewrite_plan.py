@@ -15,8 +15,8 @@ from shardmill.repo.snapshot import Snapshot
 from shardmill.runtime.units import human_size
 from shardmill.storage.interface import BranchingStorage
 from shardmill.upkeep.altering.alteration import Alteration
-from shardmill.upkeep.altering.column_edit import Shape
-from shardmill.upkeep.altering.work import Sample, Task
+from shardmill.upkeep.altering.column_edit import EditPlan
+from shardmill.upkeep.altering.workers import AlterTask, Sample
 
 MOST_SHARDS_ON_THE_HUB = 1000  # which one commit must carry
 _MOST_ROWS_A_CALL = 8192
@@ -27,7 +27,7 @@ _LARGEST_SHARD = 50 * 10**9
 class RewritePlan:
     base: Snapshot
     manifests: Sequence[Manifest]  # all of them
-    task: Task  # with a job for each shard that changes
+    task: AlterTask  # with a job for each shard that changes
     sample: Sample
 
     @property
@@ -44,11 +44,11 @@ class RewritePlan:
 
 
 def plan_rewrite(
-    asked: Task,
+    asked: AlterTask,
     name: str,
     snapshots: Sequence[Snapshot],
     manifests: Sequence[Manifest],
-    take_sample: Callable[[Task], Sample],
+    take_sample: Callable[[AlterTask], Sample],
 ) -> RewritePlan:
     """`name` is the alteration's, and `snapshots` are those of all destinations, the primary's first."""
     base, head = snapshots[0], snapshots[0].head
@@ -63,8 +63,8 @@ def plan_rewrite(
     if add and not head.column_history.added:  # then every shard lacks whatever the function returns
         _check_commit_size(_jobs(manifests, lambda *_: True), snapshots)
 
-    shape = Shape(dataset=schemas.dump(head.arrow_schema))
-    task = replace(asked, alteration=alteration, add=add, shape=shape, revision=base.storage.revision)
+    edit_plan = EditPlan(dataset=schemas.dump(head.arrow_schema))
+    task = replace(asked, alteration=alteration, add=add, edit_plan=edit_plan, revision=base.storage.revision)
     sample = (
         take_sample(replace(task, jobs=_job_to_sample(alteration, manifests)))
         if add or alteration.columns
@@ -79,8 +79,10 @@ def plan_rewrite(
 
     jobs = _jobs(manifests, lambda partition, schema: alteration.changes(schema, with_casts=partition not in done_in))
     rows_a_call = min(GROUP_BYTES / max(sample.raw_bytes, 1), _MOST_ROWS_A_CALL if add else GROUP_BYTES)
-    shape = Shape(dataset=shape.dataset, made=schemas.dump(sample.made), rows_a_call=max(1, int(rows_a_call)))
-    plan = RewritePlan(base, manifests, replace(task, alteration=alteration, shape=shape, jobs=jobs), sample)
+    edit_plan = EditPlan(
+        dataset=edit_plan.dataset, made=schemas.dump(sample.made), rows_a_call=max(1, int(rows_a_call))
+    )
+    plan = RewritePlan(base, manifests, replace(task, alteration=alteration, edit_plan=edit_plan, jobs=jobs), sample)
     _check_commit_size(jobs, snapshots)
     _check_shard_sizes(plan, snapshots)
     return plan

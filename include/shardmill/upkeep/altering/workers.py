@@ -35,7 +35,7 @@ from shardmill.sources.tracking import file_digest
 from shardmill.sources.user_code import Code
 from shardmill.spec import Settings
 from shardmill.upkeep.altering.alteration import Alteration
-from shardmill.upkeep.altering.column_edit import ColumnEdit, Function, Shape
+from shardmill.upkeep.altering.column_edit import ColumnEdit, EditPlan, Function
 
 Add = str | Callable[..., Any]  # file.py:function, module:function, or the function itself
 _SAMPLE_ROWS = 256
@@ -53,11 +53,11 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Task:
+class AlterTask:
     """All that a process needs in order to alter shards."""
 
     alteration: Alteration
-    shape: Shape
+    edit_plan: EditPlan
     add: Add | None
     folder: Path  # from which a function's file is found
     open_primary: Callable[[], Destination]
@@ -80,7 +80,7 @@ class Task:
         self, worker: int, batches: Iterable[Iterable[int]], folder: Path, sink: ShardSink, timings: Timings
     ) -> None:
         """Give the sink a receipt without shards, whose parts describe what is `cast` and `added` in a few rows."""
-        source, dataset = self.open_primary().storage.at(self.revision), schemas.load(self.shape.dataset)
+        source, dataset = self.open_primary().storage.at(self.revision), schemas.load(self.edit_plan.dataset)
         for job in (self.jobs[number] for numbers in batches for number in numbers):
             with self._edit(worker) as edit:
                 wanted = {*edit.to_decode(dataset), *(self.alteration.using if self.add else ())}
@@ -118,7 +118,7 @@ class Task:
         with closing(asyncio.Runner()) as loop, self._loaded() as (call, code):
             if call and _takes_worker(call):
                 call = partial(call, worker=worker)
-            yield ColumnEdit(self.alteration, self.shape, Function(call, loop, code) if call else None)
+            yield ColumnEdit(self.alteration, self.edit_plan, Function(call, loop, code) if call else None)
 
     @contextmanager
     def _loaded(self) -> Iterator[tuple[Callable[..., Any] | None, Callable[[], Dependencies]]]:
@@ -133,7 +133,7 @@ class Task:
             yield function, lambda: Dependencies(modules=code.modules, read=code.read)
 
 
-Step = Callable[[int, Iterable[Iterable[int]], Path, ShardSink, Timings], None]  # `rewrite` or `sample` of a task
+TaskStep = Callable[[int, Iterable[Iterable[int]], Path, ShardSink, Timings], None]  # `rewrite` or `sample` of a task
 
 
 def _takes_worker(function: Callable[..., Any]) -> bool:
@@ -165,9 +165,9 @@ class Workers:
     progress: Listener
     timings: Timings = field(default_factory=Timings)
 
-    def sample(self, task: Task) -> Sample:
+    def sample(self, task: AlterTask) -> Sample:
         """With several processes the function is never loaded in this one, which would then hold on to a GPU."""
-        receipts = _Receipts()
+        receipts = _Collector()
         with scratch() as folder:
             self._take(task.sample, 1, folder, receipts, may_share=bool(task.add))
         rows, parts = receipts[0].rows, receipts[0].splits
@@ -178,7 +178,7 @@ class Workers:
             pa.schema([*cast, *added]), tuple(added.names), raw / rows, stored / rows, receipts[0].dependencies
         )
 
-    def rewrite(self, task: Task, stagings: Mapping[str, Staging], done: dict[str, Receipt]) -> None:
+    def rewrite(self, task: AlterTask, stagings: Mapping[str, Staging], done: dict[str, Receipt]) -> None:
         """Stage the task's shards at each of the stagings, and add their receipts to `done`."""
         pace = Pace({job.number: job.shard.size for job in task.jobs}, (), unit="shard")
 
@@ -192,7 +192,7 @@ class Workers:
         with scratch() as folder, uploader:
             self._take(task.rewrite, len(task.jobs), folder, uploader)
 
-    def _take(self, step: Step, jobs: int, folder: Path, sink: ShardSink, may_share: bool = True) -> None:
+    def _take(self, step: TaskStep, jobs: int, folder: Path, sink: ShardSink, may_share: bool = True) -> None:
         if self.count > 1 and may_share:
             task = partial(_in_a_process, step)
             Processes(task, folder, sink, self.progress, self.timings, unit="shard").make(range(jobs), self.count)
@@ -200,12 +200,12 @@ class Workers:
             step(0, [range(jobs)], folder, sink, self.timings)
 
 
-def _in_a_process(step: Step, worker: int, numbers: Iterable[int], folder: Path, channel: Channel) -> None:
+def _in_a_process(step: TaskStep, worker: int, numbers: Iterable[int], folder: Path, channel: Channel) -> None:
     """It asks for a shard only when it has nothing to do, so that none waits here while another process is idle."""
     step(worker, ([number] for number in numbers), folder, channel, channel.timings)
 
 
-class _Receipts(list[Receipt]):
+class _Collector(list[Receipt]):
     def send(self, chunk: int, shard: Shard, file: Path) -> None:
         raise AssertionError("a sample has no shards")
 
