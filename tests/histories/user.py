@@ -24,7 +24,12 @@ WEIGHTS = {
     **{"correct": 4, "grow": 3, "relabel": 2, "arrive_in_pieces": 1},
     **{"night": 12, "rerun": 4, "race": 2, "backfill": 2, "run_missing": 3},
     **{"give_up": 1, "push": 1, "drop": 1, "undo": 2, "move_to_a_copy": 1, "delete": 1, "derive": 2},
+    **{"rename_column": 1, "add_column": 1},
 }
+
+
+def _twice(batch):
+    return {"twice": 2 * batch["id"].to_numpy()}
 
 
 class User:
@@ -35,6 +40,8 @@ class User:
             "changed_files": self.draw.choice(["correction", "correction", "refuse"]),
             "incremental": self.draw.random() < 0.5,
             "place": "out",
+            "column": "value",  # as the dataset calls it
+            "allow_new_columns": False,
         }
         self._names, self._days = itertools.count(), itertools.count()
         self._missed, self._dropped, self._earlier = [], [], None
@@ -173,7 +180,8 @@ class User:
 
     def push(self):
         delivery = self.arrive()
-        pushed = shardmill.push(f"{self.folder}/in/*/d{delivery.number}.csv", self._place)
+        keys = {"read_options": {"rename": self._renames}, "allow_new_columns": self.settings["allow_new_columns"]}
+        pushed = shardmill.push(f"{self.folder}/in/*/d{delivery.number}.csv", self._place, **keys)
         self._check(may_gain=[pushed.partition])
 
     def drop(self):
@@ -209,6 +217,24 @@ class User:
             Repository(self.spec).delete("id", [row])
             self._check()
 
+    def rename_column(self):
+        old, self.settings["column"] = self.settings["column"], f"value{next(self._names)}"
+        for name in ("s", "d1", "d2"):
+            if self._has_rows(self._place if name == "s" else self.folder / name):
+                Repository(self.folder / f"{name}.yaml").alter(rename={old: self.settings["column"]})
+        self._write_specs()
+        self._check()
+
+    def add_column(self):
+        """The second time, this fills in the nights since."""
+        if self._has_rows(self._place):
+            Repository(self.spec).alter(_twice, "id")
+            self.settings["allow_new_columns"] = True
+            self._write_specs()
+            self._check()
+            table = shardmill.load(self._place).to_table().to_pydict()
+            assert table["twice"] == [2 * row for row in table["id"]]
+
     def derive(self):
         """Do what `status` advises for a chain of two derived datasets, the far end first, until both are healthy."""
         for _ in range(8):
@@ -230,7 +256,7 @@ class User:
 
     def _findings(self, name):
         attention = Repository(self.folder / f"{name}.yaml").status().attention
-        return [one for one in attention if one.kind != "unusual"]
+        return [one for one in attention if one.kind not in ("unusual", "schema")]
 
     def _night(self, day):
         for _ in range(20):
@@ -283,12 +309,16 @@ class User:
             assert not Repository(self.spec).status().ok, f"healthy, though {outdated} are outdated"
 
     def _rows(self, place=None):
+        location = self.folder / place if place else self._place
+        if not self._has_rows(location):
+            return []
+        table = shardmill.load(location).to_table(["partition", "id", self.settings["column"], "region"])
+        return sorted(zip(*table.to_pydict().values(), strict=True))
+
+    def _has_rows(self, location):
         with suppress(shardmill.errors.NotFoundError):
-            dataset = shardmill.load(self.folder / place if place else self._place)
-            if dataset.num_rows:
-                table = dataset.to_table(["partition", "id", "value", "region"])
-                return sorted(zip(*table.to_pydict().values(), strict=True))
-        return []
+            return shardmill.load(location).num_rows > 0
+        return False
 
     def _command(self, *words):
         self.trace.append(f"  shardmill {' '.join(map(str, words))}")
@@ -301,6 +331,7 @@ class User:
 
     def _write_specs(self):
         source = {"files": "in/**/*.csv*", "changed_files": self.settings["changed_files"], "max_skipped": 50}
+        source["rename"] = self._renames
         own = {"incremental": self.settings["incremental"], "shard_size": "1kB", "effort": "fast"}
         specs = {
             "s": (source, self.settings["place"], own),
@@ -308,12 +339,17 @@ class User:
             "d2": ({"dataset": "d1.yaml"}, "d2", {}),
         }
         for name, (source, place, keys) in specs.items():
+            keys = {**keys, "allow_new_columns": self.settings["allow_new_columns"]}
             text = yaml.safe_dump({"name": name, "source": source, "destinations": {"main": place}, **keys})
             (self.folder / f"{name}.yaml").write_text(text)
 
     @property
     def _place(self):
         return self.folder / self.settings["place"]
+
+    @property
+    def _renames(self):
+        return {} if self.settings["column"] == "value" else {"value": self.settings["column"]}
 
     def _partitions(self):
         return list(Repository(self.spec).inspect().partitions)
