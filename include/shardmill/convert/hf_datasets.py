@@ -13,14 +13,15 @@ from pyarrow import types
 
 from shardmill.arrow.nesting import InnerPath, RowOf
 from shardmill.arrow.schemas import quoted
-from shardmill.convert.labels import LabelNames, label_names
 from shardmill.errors import DataError, RowError
 from shardmill.metadata.features import (
     MEDIA_KINDS,
     Feature,
+    LabelNames,
     feature_of,
     is_in_seconds,
     kind_and_settings,
+    label_names,
     leaves,
     map_marked,
     reduce_feature,

@@ -7,17 +7,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from shardmill.arrow.nesting import InnerPath, RowOf
+from shardmill.arrow.nesting import RowOf
 from shardmill.arrow.pandas_import import to_python
 from shardmill.arrow.schemas import describe, quoted
 from shardmill.arrow.selecting import take_rows
 from shardmill.errors import DataError, RowError
-from shardmill.metadata.features import Feature, for_every_item, kind_and_settings, label_feature, leaves, map_marked
+from shardmill.metadata.features import Feature, LabelNames, for_every_item, label_feature, label_names, map_marked
 from shardmill.runtime.units import list_some
 
 UNLABELLED = -1  # how `datasets` marks the rows of a test split
-
-LabelNames = dict[InnerPath, list[str]]  # of each `ClassLabel` within a column
 
 
 def number_labels(column: str, array: pa.Array, names: Sequence[str], own: LabelNames) -> tuple[pa.Array, Feature]:
@@ -25,16 +23,6 @@ def number_labels(column: str, array: pa.Array, names: Sequence[str], own: Label
     labels = _Labels(column, names, next(iter(own.values()), []))
     feature = for_every_item(label_feature(list(names)), array.type)
     return map_marked(array, feature, lambda _, values, row_of: labels.numbers(values, row_of)), feature
-
-
-def label_names(feature: Feature | None) -> LabelNames:
-    """Return the names of the labels that a feature marks, at any depth."""
-    found = {}
-    for path, leaf in leaves(feature):
-        kind, settings = kind_and_settings(leaf)
-        if kind == "class_label":
-            found[path] = [str(name) for name in settings["names"]]
-    return found
 
 
 def check_same_labels(column: str, own: LabelNames, known: Feature | None) -> None:

@@ -29,14 +29,14 @@ from shardmill.convert.hf_datasets import (
     feature_to_store,
     known_feature,
 )
-from shardmill.convert.labels import check_same_labels, label_names, number_labels
+from shardmill.convert.labels import check_same_labels, number_labels
 from shardmill.convert.media import EmbeddedFiles, MediaColumn, has_media
 from shardmill.convert.media_paths import MediaPaths
 from shardmill.convert.ndarrays import as_numpy, is_on_gpu, is_plain_bfloat16, widen_bfloat16
 from shardmill.convert.pictures import with_pictures_encoded
 from shardmill.convert.zones import in_stored_zones
 from shardmill.errors import DataError, RowError
-from shardmill.metadata.features import Feature, for_every_item, leaves, reduce_feature, with_feature
+from shardmill.metadata.features import Feature, for_every_item, label_names, leaves, reduce_feature, with_feature
 from shardmill.metadata.manifest import Loss
 from shardmill.names import MAX_COLUMNS
 from shardmill.parquet.decoding import count_leaves

@@ -18,11 +18,10 @@ from shardmill.arrow.row_sums import hash_rows
 from shardmill.arrow.run_hashes import Hashes
 from shardmill.arrow.schemas import BFLOAT16, DTYPE, FEATURE, is_any_list, quoted, tensor_parts
 from shardmill.arrow.values import as_array, list_items
-from shardmill.convert.labels import label_names
 from shardmill.convert.media import has_media
 from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import DataError
-from shardmill.metadata.features import Feature, feature_of, struct_fields, with_feature
+from shardmill.metadata.features import Feature, feature_of, label_names, struct_fields, with_feature
 from shardmill.runtime.caching import cached_property
 from shardmill.runtime.units import list_some
 

@@ -20,7 +20,6 @@ from shardmill.arrow.schemas import quoted
 from shardmill.arrow.shapes import REFUSALS
 from shardmill.convert.batches import tables_of
 from shardmill.convert.hf_datasets import with_columns_renamed
-from shardmill.convert.labels import label_names
 from shardmill.convert.media_paths import MediaPaths
 from shardmill.errors import DataError, InputUnavailableError
 from shardmill.input_formats import FORMATS
@@ -41,7 +40,7 @@ from shardmill.inputs.layout import Keys
 from shardmill.inputs.open_files import InputFile
 from shardmill.inputs.spool import Spool
 from shardmill.locations import is_url
-from shardmill.metadata.features import feature_of
+from shardmill.metadata.features import feature_of, label_names
 from shardmill.spec import Column, ReadOptions
 from shardmill.storage.local_files import absolute
 

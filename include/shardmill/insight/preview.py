@@ -11,7 +11,7 @@ from shardmill.arrow.nesting import InnerPath
 from shardmill.arrow.schemas import tensor_parts
 from shardmill.arrow.selecting import drop_nulls
 from shardmill.convert.hf_datasets import SavedFeatures
-from shardmill.convert.labels import LabelNames
+from shardmill.metadata.features import LabelNames
 from shardmill.reader.index import View
 from shardmill.reader.opening import open_index
 from shardmill.reader.plain_index import PlainIndex

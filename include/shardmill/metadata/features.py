@@ -18,6 +18,7 @@ from shardmill.arrow.nesting import InnerPath, RowOf, map_at
 from shardmill.arrow.schemas import FEATURE, is_any_list, tensor_parts
 
 Feature = dict[str, Any]
+LabelNames = dict[InnerPath, list[str]]  # of each `ClassLabel` within a column
 
 MEDIA = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 MEDIA_KINDS = frozenset({"image", "audio", "video", "pdf", "nifti", "mesh", "bio_sequence", "bio_structure"})
@@ -46,6 +47,16 @@ def feature_of(field: pa.Field) -> Any:
 def label_feature(names: list[str]) -> Feature:
     """Return the feature that `datasets` reads as a `ClassLabel`."""
     return {"dtype": {"class_label": {"names": names}}}
+
+
+def label_names(feature: Feature | None) -> LabelNames:
+    """Return the names of the labels that a feature marks, at any depth."""
+    found = {}
+    for path, leaf in leaves(feature):
+        kind, settings = kind_and_settings(leaf)
+        if kind == "class_label":
+            found[path] = [str(name) for name in settings["names"]]
+    return found
 
 
 def list_key(feature: Feature) -> str | None:

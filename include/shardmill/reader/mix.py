@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from shardmill.arrow.schemas import describe, quoted
-from shardmill.convert.labels import label_names
 from shardmill.errors import SpecError
-from shardmill.metadata.features import feature_of
+from shardmill.metadata.features import feature_of, label_names
 from shardmill.reader.dataset import SHUFFLE_BYTES, Dataset, check_counts, check_ranks, require_torch
 from shardmill.reader.training.mixing import SOURCE, MixedBatches, MixPlan
 from shardmill.reader.training.order import EpochOrder

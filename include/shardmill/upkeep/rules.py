@@ -14,11 +14,11 @@ from pyarrow import types
 from shardmill.arrow import schemas
 from shardmill.arrow.key_bytes import can_be_key
 from shardmill.arrow.schemas import describe, quoted
-from shardmill.convert.labels import label_names, number_labels
+from shardmill.convert.labels import number_labels
 from shardmill.errors import DataError, SpecError
 from shardmill.metadata.column_history import renamed_in
 from shardmill.metadata.deletions import KEY_VARIABLE, MAX_DELETED_VALUES, Deletion, find_column, rule_key, whole_column
-from shardmill.metadata.features import feature_of
+from shardmill.metadata.features import feature_of, label_names
 from shardmill.names import unknown_name
 from shardmill.parquet.decoding import without_rows
 from shardmill.repo.log import Log
