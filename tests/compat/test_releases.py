@@ -302,6 +302,18 @@ def test_a_rule_of_format_3_holds_through_an_alter_which_that_release_reads(rele
     release(3, "assert shardmill.load('dataset').to_table().to_pydict() == {'id': [1, 4], 'author': ['a', 'b']}")
 
 
+def test_a_rule_of_format_3_on_a_label_never_takes_a_number_for_another_class(release):
+    first, later = ({"pet": {"dtype": "label", "names": names}} for names in (["a", "b"], ["b", "c"]))
+    release(3, f"shardmill.push({{'pet': ['a', 'b']}}, 'dataset', 'all', columns={first})")
+    release(3, "shardmill.Repository('dataset').delete('pet', 'b')")
+    rows = {"id": [1, 2, 3], "pet": ["b", "c", "c"]}
+    with pytest.raises(shardmill.ShardmillError, match="Run its `delete` again"):
+        shardmill.push(rows, "dataset", "all", replace=True, columns=later)
+    shardmill.Repository("dataset").delete("pet", "b")
+    shardmill.push(rows, "dataset", "all", replace=True, columns=later)
+    assert shardmill.load("dataset").to_table()["id"].to_pylist() == [2, 3]
+
+
 @pytest.mark.parametrize("number", COMMITS)
 def test_a_dataset_of_any_format_can_be_altered(release, number):
     release(number, STORE)

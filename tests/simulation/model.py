@@ -48,6 +48,7 @@ REFUSALS = re.compile(
     r"|is not known\. Did you|has no rows to alter|two columns would be|which the dataset has already"
     r"|has rows in partition"
     r"|from `alter --add`|only a part of an `alter`|some partitions would have column"
+    r"|`alter` has replaced column"
 )
 
 Writer = Run | Push | Drop | Restore | Sync | Delete | Alter

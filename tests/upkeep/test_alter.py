@@ -21,6 +21,7 @@ from tests.support.projects import opened, write
 from tests.support.tokenizer import TOKENIZER
 
 THIRD = "2026-01-07"
+PETS = {"dtype": "label", "names": ["cat", "dog"]}
 SCORE = """
 import os, pathlib, signal, time
 def score(batch, worker):
@@ -388,6 +389,12 @@ def test_a_dropped_column_comes_back_only_by_a_restore_or_an_alter(folder):
     assert stored(folder) == [row(1), row(2), row(4)]
 
 
+def test_rows_of_a_generator_are_not_pushed_again_afterwards(project, folder):
+    project.spec(folder).run(DAY, rows([1, 2]))
+    Repository(folder.location).alter(score)
+    assert not shardmill.push(rows([1, 2]), folder.location, allow_new_columns=True).changed
+
+
 def test_rows_from_memory_are_not_pushed_twice_afterwards(folder):
     shardmill.push(rows([1, 2]), folder.location)
     Repository(folder.location).alter(columns={"x": {"keep_bits": 20}})
@@ -434,3 +441,104 @@ def test_a_rule_keeps_every_name_that_its_column_has_had(place, is_deleted_first
     assert stored(place) == without(range(5))
     repository.delete("author", GONE, purge=True)
     assert GONE.encode() not in everything_at(place) and len(repository.deletions()) == 1
+
+
+def test_a_label_becomes_its_name_as_text(folder):
+    shardmill.push({"pet": ["dog", "cat", None]}, folder.location, columns={"pet": PETS})
+    Repository(folder.location).alter(columns={"pet": "string"})
+    assert folder.globbed("pet") == ["dog", "cat", None]
+
+
+def times(factor):
+    return lambda batch: {"x": batch["x"].to_numpy() * factor}
+
+
+def test_a_column_is_replaced_once_by_each_function_whatever_comes_between(folder):
+    repository = Repository(folder.location)
+    shardmill.push({"id": [1, 2], "x": [1, 2]}, folder.location)
+    repository.alter(times(2), drop="x")
+    repository.alter(rename={"id": "key"}, columns={"x": "float32"})
+    assert not repository.alter(times(2), drop="x").changed and folder.globbed("x") == [2, 4]
+    assert repository.alter(times(3), drop="x").changed and folder.globbed("x") == [6, 12]
+
+
+@pytest.fixture
+def delivered(project, folder):
+    """Publishes a night of one file, with this x."""
+    project.spec(folder, source={"files": "in/*.csv"})
+
+    def deliver(night, x):
+        write(project.folder / f"in/{x}.csv", f"id,x\n{x},{x}\n")
+        return project.run(night)
+
+    return deliver
+
+
+def test_the_old_values_of_a_replaced_column_come_back_by_no_rerun_and_no_partial_restore(project, folder, delivered):
+    repository = Repository(project.path)
+    before, _ = delivered(DAY, 1).snapshot, delivered(NEXT, 2)
+    repository.alter(times(2), drop="x")
+    with pytest.raises(ShardmillError, match='has replaced column "x" in partition .* --replace'):
+        project.run(DAY)
+    with pytest.raises(ShardmillError, match="Restore all the partitions"):
+        repository.restore(before, DAY)
+    assert folder.globbed("x") == [2, 4]
+
+
+@pytest.mark.parametrize("using", [None, "x"])
+def test_a_night_is_filled_in_from_a_renamed_input_and_never_from_a_dropped_one(project, folder, delivered, using):
+    repository, spec = Repository(project.path), project.path.read_text()
+    before = delivered(DAY, 1).snapshot
+    altered = repository.alter(times(2), using, drop="x")
+    assert "If the function reads x" in str(altered)
+    follow(project, altered), delivered(NEXT, 2)
+    with pytest.raises(ShardmillError, match='reads column "x", which has been dropped|raised KeyError'):
+        Repository(project.path).alter(times(2), using, drop="x")
+
+    project.path.write_text(spec), repository.restore(before)
+    follow(project, repository.alter(times(2), using, rename={"x": "raw"})), project.run(NEXT, replace=True)
+    assert Repository(project.path).alter(times(2), using, rename={"x": "raw"}).shards == 1
+    assert stored(folder) == [{"id": 1, "raw": 1, "x": 2}, {"id": 2, "raw": 2, "x": 4}]
+
+
+def test_filling_in_brings_no_row_that_a_rule_keeps_out(project, folder, delivered):
+    def parity(batch):
+        return {"parity": batch["x"].to_numpy() % 2}
+
+    delivered(DAY, 1), follow(project, Repository(project.path).alter(parity))
+    repository = Repository(project.path)
+    repository.delete("parity", 0), delivered(NEXT, 2), delivered(THIRD, 3)
+    assert repository.alter(parity).left_out == 1 and folder.globbed("x") == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("asked", "column", "value"),
+    [
+        ({"add": lambda batch: {"copy": batch["pet"]}}, "copy", "dog"),
+        ({"add": lambda batch: {"pet": pa.compute.utf8_upper(batch["pet"])}, "drop": "pet"}, "pet", "DOG"),
+        ({"columns": {"pet": PETS}}, "pet", "dog"),
+        ({"columns": {"code": "int64"}}, "code", 7),
+    ],
+)
+def test_rows_that_are_deleted_by_values_from_an_alter_are_neither_restored_nor_left_by_a_purge(
+    place, asked, column, value
+):
+    repository = Repository(place.location)
+    shardmill.push({"pet": ["cat"], "code": ["1"], "note": ["stays"]}, place.location, "a"), repository.tag("first")
+    pets = {"pet": ["cat", "dog"], "code": ["2", "007"], "note": ["stays", GONE]}
+    before = shardmill.push(pets, place.location, "b").snapshot
+    repository.alter(**asked), repository.delete(column, value)
+    with pytest.raises(ShardmillError, match="cannot tell which of that snapshot's rows are deleted"):
+        repository.restore(before)
+    repository.delete(column, value, purge=True)
+    assert GONE.encode() not in everything_at(place) and place.globbed("note") == ["stays"] * 2
+    if "hf:" not in place.location:  # where a squash takes every earlier snapshot
+        assert shardmill.load(place.location, snapshot="first").to_table()["code"].to_pylist() == ["1"]
+
+
+def test_a_pull_of_a_range_follows_an_alter_past_a_dropped_partition(folder):
+    repository, pulled = Repository(folder.location), folder.another()
+    shardmill.push(rows([1]), folder.location, DAY), shardmill.push(rows([2]), folder.location, NEXT)
+    repository.pull(pulled.location), repository.drop(DAY), repository.alter(rename={"author": "writer"})
+    repository.pull(pulled.location, first=NEXT)
+    assert stored(pulled) == [renamed(row(2))]

@@ -424,3 +424,42 @@ def test_status_finds_a_rule_without_a_key_in_a_repo_that_has_become_public(cli,
     monkeypatch.setenv("SHARDMILL_RULE_KEY", SECRET)
     Repository(hub.location).delete("author", GONE)
     assert Repository(hub.location).status().ok and stored(hub) == without(range(10))
+
+
+def pets(*names):
+    return {"pet": {"dtype": "label", "names": list(names)}}
+
+
+@pytest.mark.parametrize("first", [pets("ant", "bee", "cat"), None])
+@pytest.mark.parametrize("later", [pets("bee", "cat", "dog"), None])
+def test_a_rule_goes_by_a_labels_name_however_later_rows_number_it(folder, first, later):
+    shardmill.push({"id": [1, 2, 3], "pet": ["ant", "bee", "cat"]}, folder.location, "all", columns=first)
+    Repository(folder.location).delete("pet", "bee")
+    shardmill.push({"id": [4, 5, 6], "pet": ["bee", "cat", "dog"]}, folder.location, "all", True, columns=later)
+    assert folder.globbed() == [5, 6]
+    if later:
+        shardmill.push({"id": [7, 8, 9], "pet": [0, 1, 2]}, folder.location)
+        assert sorted(folder.globbed()) == [5, 6, 8, 9]
+
+
+def test_a_label_with_a_rule_may_gain_classes(folder):
+    repository = Repository(folder.location)
+    shardmill.push({"id": [1, 2], "pet": ["ant", "bee"]}, folder.location, columns=pets("ant", "bee"))
+    repository.delete("pet", "bee"), repository.alter(columns=pets("ant", "bee", "cat"))
+    shardmill.push({"id": [3, 4], "pet": [1, 2]}, folder.location)
+    assert sorted(folder.globbed()) == [1, 4]
+
+
+def test_a_pull_of_an_earlier_snapshot_lifts_no_rule(folder):
+    repository, pulled = Repository(folder.location), folder.another()
+    before = shardmill.push(rows(range(5)), folder.location).snapshot
+    repository.delete("author", GONE), repository.pull(pulled.location)
+    with pytest.raises(ShardmillError, match="that the rule .* keeps out"):
+        repository.pull(pulled.location, snapshot=before)
+    assert stored(pulled) == without(range(5))
+
+
+def test_the_same_numbers_for_other_classes_are_other_rows(folder):
+    shardmill.push({"pet": ["ant", "bee"]}, folder.location, "all", columns=pets("ant", "bee"))
+    shardmill.push({"pet": ["bee", "cat"]}, folder.location, "all", replace=True, columns=pets("bee", "cat"))
+    assert [one["pet"] for one in Repository(folder.location).show()] == ["bee (0)", "cat (1)"]

@@ -12,6 +12,7 @@ class ColumnHistory(Record):
     renamed: dict[str, str] = {}  # by each earlier name, the one that the column has now
     dropped: tuple[str, ...] = ()  # under any name that they had
     added: tuple[str, ...] = ()
+    made_by: dict[str, tuple[str, ...]] = {}  # by column, the alterations that have added it or given it other values
 
     @classmethod
     def union(cls, histories: Iterable[Self]) -> Self:
@@ -21,17 +22,29 @@ class ColumnHistory(Record):
             renamed={old: new for one in histories for old, new in one.renamed.items()},
             dropped=tuple(sorted({name for one in histories for name in one.dropped})),
             added=tuple(sorted({name for one in histories for name in one.added})),
+            made_by={name: makers for one in histories for name, makers in one.made_by.items()},
         )
 
-    def then(self, drop: Collection[str], rename: Mapping[str, str], add: Collection[str]) -> "ColumnHistory":
-        """Return the history after these changes, which are made in this order."""
+    def then(
+        self, drop: Collection[str], rename: Mapping[str, str], add: Collection[str], made: Mapping[str, str]
+    ) -> "ColumnHistory":
+        """Return the history after these changes, which are made in this order. `made` names their alteration."""
         renamed = {old: rename.get(new, new) for old, new in self.renamed.items() if new not in drop} | dict(rename)
         dropped = {*self.dropped, *drop, *(self.renamed.keys() - renamed.keys())}
+        dropped |= {rename[name] for name in self.replaced & rename.keys()}
+        made_by = {rename.get(name, name): one for name, one in self.made_by.items() if name not in drop}
+        made_by |= {name: tuple(dict.fromkeys([*made_by.get(name, ()), one])) for name, one in made.items()}
         return ColumnHistory(
             renamed={old: new for old, new in sorted(renamed.items()) if old != new},
-            dropped=tuple(sorted(dropped - {*add, *rename.values()})),
+            dropped=tuple(sorted(dropped - {new for old, new in rename.items() if old not in self.replaced})),
             added=tuple(sorted({*(rename.get(name, name) for name in self.added if name not in drop), *add})),
+            made_by=dict(sorted(made_by.items())),
         )
+
+    @property
+    def replaced(self) -> set[str]:
+        """The columns that have been added under the name of a dropped one."""
+        return set(self.dropped).intersection(self.added)
 
     @property
     def given(self) -> set[str]:

@@ -5,7 +5,7 @@ import hashlib
 import hmac
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import methodcaller
 from typing import Literal, Self
 
@@ -22,9 +22,11 @@ from shardmill.arrow.selecting import filter_rows, take_rows
 from shardmill.arrow.values import as_array
 from shardmill.errors import DataError, SpecError
 from shardmill.metadata.column_history import renamed_in
+from shardmill.metadata.features import feature_of, label_names, named_labels
 from shardmill.metadata.records import Name, Record
 from shardmill.names import short_hash
 from shardmill.runtime.caching import cached_property
+from shardmill.runtime.units import list_some
 
 MAX_DELETED_VALUES = 100_000  # in all the rules of a dataset, since they are part of its head
 KEY_VARIABLE = "SHARDMILL_RULE_KEY"
@@ -48,7 +50,8 @@ class Deletion(Record):
     name: Name | None = None  # its id, which in format 3 follows from the salt
     names: tuple[str, ...] = ()  # if the column has had several. The first that some rows have is theirs
     check: Name | None = None  # by which the secret is known that the rule is keyed with
-    form: Literal["NFD"] | None = None  # into which text is brought, so that its other Unicode forms are found too
+    form: Literal["NFD"] | None = None  # of values that are text, into which it is brought to find its other forms too
+    classes: tuple[str, ...] = ()  # of values that are labels: what their numbers stand for
     is_purged: bool = False  # at this destination
 
     @property
@@ -67,10 +70,11 @@ class Deletion(Record):
     def all_names(self) -> tuple[str, ...]:
         return self.names or (self.column,)
 
-    def with_values(self, values: pa.Array) -> Self:
+    def with_values(self, values: pa.Array, classes: Sequence[str]) -> Self:
         """Return the rule for just these values, keyed if there is a secret."""
         check = rule_key() and _signed("check", self.salt)[:16]
-        rule = self._changed(name=self.id, check=check or None, form="NFD")
+        form = "NFD" if types.is_string(values.type) else None
+        rule = self._changed(name=self.id, check=check or None, form=form, classes=classes)
         digests = b"".join(sorted(set(rule._digests_of(rule.as_keys(values)).to_pylist())))
         return rule._changed(digests=base64.b64encode(digests).decode())
 
@@ -101,12 +105,15 @@ class Deletion(Record):
                 f"{self.id} keeps out.",
                 "Convert it to text, bytes, integers or dates, or lift the rule.",
             )
-        return self.as_keys(column)
+        return self.as_keys(column, classes_of(table.schema, name))
 
-    def as_keys(self, values: pa.Array) -> pa.Array:
-        if self.form and types.is_string(values.type) and pc.all(pc.string_is_ascii(values)).as_py() is False:
-            values = pc.utf8_normalize(values, self.form)
-        return as_key_bytes(values)
+    def as_keys(self, values: pa.Array, classes: Sequence[str] = ()) -> pa.Array:
+        """A label with these `classes` goes by its name, unless the rule is for plain numbers."""
+        if classes and tuple(classes) != self.classes and (self.classes or self.form):
+            values = named_labels(values, classes)
+        if self.classes and types.is_string(values.type):
+            values = pc.index_in(_decomposed(values), _decomposed(pa.array(self.classes)))
+        return as_key_bytes(_decomposed(values) if self.form and types.is_string(values.type) else values)
 
     def matches(self, keys: pa.Array) -> Mask:
         """Say of each key whether the rule keeps it out."""
@@ -150,6 +157,16 @@ def _signed(purpose: str, salt: str) -> str:
     return hmac.new(os.fsencode(rule_key()), f"{purpose} {salt}".encode(), "sha256").hexdigest()[:32]
 
 
+def _decomposed(texts: pa.Array) -> pa.Array:
+    return pc.utf8_normalize(texts, "NFD") if pc.all(pc.string_is_ascii(texts)).as_py() is False else texts
+
+
+def classes_of(schema: pa.Schema, name: str) -> tuple[str, ...]:
+    """Return the names of a label's classes, or none if the column, or with dots the field, is no label."""
+    whole = whole_column(name, schema)
+    return tuple(label_names(feature_of(schema.field(whole))).get(tuple(name.removeprefix(whole).split(".")[1:]), ()))
+
+
 def find_column(table: pa.Table, name: str) -> pa.Array | None:
     """Return a column, or with dots a field of a struct, unless the table has no such."""
     if name in table.column_names:
@@ -176,7 +193,7 @@ def find_rows(table: pa.Table, rules: Deletions) -> dict[str, Mask]:
     """Say, for each rule that keeps some of the rows out, which those are."""
     alike = defaultdict(list)
     for rule in rules.values():
-        alike[rule.all_names, rule.salt, rule.check, rule.form].append(rule)
+        alike[rule.all_names, rule.salt, rule.check, rule.form, rule.classes].append(rule)
     return {name: mask for own in alike.values() for name, mask in _matches(own, own[0].keys_in(table)).items()}
 
 
@@ -211,7 +228,18 @@ def check_rules_apply(rules: Deletions, schema: pa.Schema, known: Collection[str
     for rule in (rule for rule in rules.values() if new and not rule.name_in(schema)):
         raise DataError(
             f"{where}: the rows lack column {quoted(rule.column)}, by which the rule {rule.id} keeps deleted rows out, "
-            f"and have the new column {quoted(new[0])}, which may be the same under another name.",
-            "If it is, rename the dataset's with `shardmill alter --rename`, and the rule follows. If it is not, give "
-            f"the rows a column {quoted(rule.column)} of nulls, or lift the rule.",
+            f"and have the new column {list_some(list(map(quoted, new)))}, which may be the same renamed.",
+            "If it is, give it the rule's name, or rename the dataset's with `shardmill alter --rename`. If it is not, "
+            f"give the rows a column {quoted(rule.column)} of nulls, or lift the rule.",
+        )
+
+
+def check_classes_known(rule: Deletion, schema: pa.Schema, dataset: pa.Schema, where: str) -> None:
+    """Refuse rows that number a label's classes anew, if the rule has only the numbers, as in format 3."""
+    own, now = (classes_of(one, name) if (name := rule.name_in(one)) else () for one in (schema, dataset))
+    if own and own[: len(now)] != now and not (rule.classes or rule.form):
+        raise DataError(
+            f"{where}: column {quoted(rule.column)} has other classes than before, and the rule {rule.id} knows only "
+            "their numbers.",
+            "Run its `delete` again, and it learns their names.",
         )

@@ -7,15 +7,17 @@ feature stays true when a struct gains a field.
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import types
 
 from shardmill.arrow.nesting import InnerPath, RowOf, map_at
 from shardmill.arrow.schemas import FEATURE, is_any_list, tensor_parts
+from shardmill.arrow.selecting import take_rows
 
 Feature = dict[str, Any]
 LabelNames = dict[InnerPath, list[str]]  # of each `ClassLabel` within a column
@@ -57,6 +59,13 @@ def label_names(feature: Feature | None) -> LabelNames:
         if kind == "class_label":
             found[path] = [str(name) for name in settings["names"]]
     return found
+
+
+def named_labels(numbers: pa.Array, names: Sequence[str]) -> pa.Array:
+    """Return the name of each label, and null for a number that has none."""
+    if not types.is_integer(numbers.type):
+        return numbers
+    return take_rows(pa.array(names, pa.string()), pc.index_in(numbers.cast(pa.int64()), pa.array(range(len(names)))))
 
 
 def list_key(feature: Feature) -> str | None:

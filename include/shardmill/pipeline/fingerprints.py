@@ -52,6 +52,7 @@ class Fingerprinted:
     source: FileSource | MediaSource | MemorySource
     digests: dict[str, list[str]] = field(default_factory=dict)  # by split, of each part's values, if known
     inputs: list[PushedInput] = field(default_factory=list)
+    schema: pa.Schema | None = None
     may_be_empty: bool = False  # the format is well formed even without rows, so that is no sign of a fault
 
     def partition_name(self) -> str:
@@ -111,7 +112,7 @@ class GivenBatches(Given):
         pushed = PushedInput(
             "the data", self._default_split, LedgerRow(values=values_key(digest), id=values_key(digest)), same
         )
-        return Fingerprinted(source, {self._default_split: [digest]}, [pushed])
+        return Fingerprinted(source, {self._default_split: [digest]}, [pushed], fingerprint.normalizer.schema)
 
 
 class GivenFiles(Given):
@@ -155,7 +156,7 @@ class GivenFiles(Given):
             overlapping = {own.file, *map(values_key, beginnings), *shorter[file.name]}
             pushed.append(PushedInput(file.name, split, own, same, overlapping, is_table=True))
         source = FileSource.of(kind, inputs, settings.shard_size, options, Worker(), None, fingerprint)
-        return Fingerprinted(source, digests, pushed, may_be_empty=FORMATS[kind].may_be_empty)
+        return Fingerprinted(source, digests, pushed, fingerprint.shaped_schema, FORMATS[kind].may_be_empty)
 
 
 class GivenMedia(Given):
@@ -189,7 +190,8 @@ class GivenMedia(Given):
             described = Arrival.of_file(file, 0, False, source.descriptions.get(file.name, ""))
             own = _row_of(described)._replace(place=found.place, values=found.values)
             pushed.append(PushedInput(file.name, split, own, (own.values, *whole[split]), (own.place, own.file)))
-        return Fingerprinted(source, {split: [digest.name()] for split, digest in digests.items()}, pushed)
+        names = {split: [digest.name()] for split, digest in digests.items()}
+        return Fingerprinted(source, names, pushed, normalizer.schema)
 
 
 def _row_of(arrival: Arrival) -> LedgerRow:

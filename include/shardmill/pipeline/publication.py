@@ -1,9 +1,12 @@
 """What a run or a push wants its partition to hold, at each destination."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import pyarrow as pa
 
 from shardmill.arrow import schemas
 from shardmill.errors import CheckError, DamagedError, ExpiredError, SpecError
+from shardmill.metadata.features import feature_of, label_names
 from shardmill.metadata.head import Lineage, PartitionState
 from shardmill.metadata.manifest import Manifest, Origin, Part
 from shardmill.pipeline.run import Run
@@ -18,8 +21,13 @@ from shardmill.sources.seeds import NONE
 from shardmill.sources.upstream_shards import DatasetSource
 
 
-def stored_already(run: Run, primary: Snapshot, contents: Mapping[str, str]) -> dict[str, Part]:
-    """Return those splits of the run's partition that hold these very rows, in sound shards."""
+def stored_already(
+    run: Run, primary: Snapshot, contents: Mapping[str, str], given: Iterable[pa.Schema]
+) -> dict[str, Part]:
+    """Return those splits of the run's partition that hold these very rows, in sound shards.
+
+    A digest does not cover the names of labels, so those are compared with the ones in the `given` schemas.
+    """
     plan = run.plan
     same = dict(primary.head.contents_of(plan.partition).items() & contents.items())
     if not same or plan.force:
@@ -28,10 +36,17 @@ def stored_already(run: Run, primary: Snapshot, contents: Mapping[str, str]) -> 
         stored = primary.manifest(plan.partition)
     except (DamagedError, ExpiredError):
         return {}
+    if not _classes_in(given) <= _classes_in(map(schemas.load, stored.schemas)):
+        return {}
     parts = {split: stored.splits[split] for split in sorted(same)}
     # If a rule has been lifted, its rows come back.
     whole = {split: part for split, part in parts.items() if part.left_out.keys() <= plan.deletions.keys()}
     return {split: part for split, part in whole.items() if not run.primary_staging.faults(part.shards)}
+
+
+def _classes_in(some: Iterable[pa.Schema]) -> set[object]:
+    fields = (field for schema in some for field in schema)
+    return {(one.name, path, *names) for one in fields for path, names in label_names(feature_of(one)).items()}
 
 
 class Publication(Change):
@@ -109,7 +124,9 @@ class Publication(Change):
     def _with_sound_shards(self, primary: Snapshot) -> Manifest:
         """Return what was made, but with the stored shards of each split that has the same rows, if they are sound."""
         made = self._made
-        sound = {} if made.chunks else stored_already(self._run, primary, made.contents)  # receipts name their shards
+        if made.chunks:  # receipts name their shards
+            return made
+        sound = stored_already(self._run, primary, made.contents, map(schemas.load, made.schemas))
         if not sound:
             return made
         stored = primary.manifest(self._partition)

@@ -105,7 +105,7 @@ def push(
         # Nothing is sent to a replica that holds these rows in partitions of its own.
         needed = {key: destinations[key] for key, partitions in holders.items() if partitions in ([], at_primary)}
         run = begin(Run(plan, needed, worker, progress, timings=timings), {key: snapshots[key] for key in needed})
-        stored = {} if at_primary else stored_already(run, primary, plan.contents)
+        stored = {} if at_primary else stored_already(run, primary, plan.contents, filter(None, [named.schema]))
 
     is_whole = stored and stored.keys() == plan.contents.keys() and not primary.lost_ledger_parts(plan.partition)
     if at_primary or is_whole:  # this finishes a publish that was cut short, and brings replicas level

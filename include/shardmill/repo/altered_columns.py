@@ -1,11 +1,14 @@
 """What keeps an `alter` whole afterwards, in every commit."""
 
 import shlex
+from collections.abc import Collection
 
 from shardmill.arrow import schemas
 from shardmill.arrow.schemas import quoted
-from shardmill.errors import SpecError
+from shardmill.errors import RemovalError, SpecError
 from shardmill.metadata.column_history import ColumnHistory
+from shardmill.metadata.deletions import Deletion, whole_column
+from shardmill.metadata.head import Head
 from shardmill.repo.lineage import descends_from
 from shardmill.repo.log import Log
 from shardmill.repo.proposal import Proposal, Requirement
@@ -22,6 +25,34 @@ class NoColumnComesBack(Requirement):
             names = {name for schema in manifest.schemas for name in schemas.load(schema).names}
             new_columns = sorted(names - set(head.arrow_schema.names))
             head.column_history.check_not_taken_away(new_columns, f"{base.location}, partition {manifest.partition}")
+
+
+def check_can_go_back(base: Snapshot, earlier: Head, partitions: Collection[str]) -> None:
+    """Refuse to restore these partitions from before a column got its values, where that would go wrong unseen."""
+    now, then = base.head.column_history, earlier.column_history
+    if not earlier.partitions.keys() & partitions:
+        return
+
+    def made_by(rule: Deletion, head: Head) -> tuple[str, ...]:
+        name = rule.name_in(head.arrow_schema)
+        return head.column_history.made_by.get(whole_column(name, head.arrow_schema), ()) if name else ()
+
+    for rule in base.head.deletions.values():
+        if rule.name_in(base.head.arrow_schema) and made_by(rule, base.head) != made_by(rule, earlier):
+            lift = shlex.join(["shardmill", "delete", str(base.location), "--lift", rule.id])
+            raise RemovalError(
+                f"`alter` has made column {quoted(rule.column)} since snapshot {earlier.snapshot}, so the rule "
+                f"{rule.id} cannot tell which of that snapshot's rows are deleted. Nothing was restored.",
+                f"If they may come back, or you will delete them again by another column, run `{lift}` first.",
+            )
+    if base.head.partitions.keys() - set(partitions):
+        for name in sorted(name for name in now.replaced if now.made_by.get(name) != then.made_by.get(name)):
+            if name in earlier.arrow_schema.names:
+                raise SpecError(
+                    f"`alter` has replaced column {quoted(name)} since snapshot {earlier.snapshot}, so some partitions "
+                    "would have its old values, and others the new. Nothing was restored.",
+                    "Restore all the partitions.",
+                )
 
 
 def check_altered_together(base: Snapshot, proposal: Proposal) -> None:

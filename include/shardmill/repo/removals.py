@@ -111,6 +111,12 @@ def _check_keeps_added_columns(base: Snapshot, partition: str, manifest: Manifes
             "rows lack. Nothing was published.",
             f"If its values may go, {_REPLACE}, and then the `alter`, which fills them in. Its chunks are kept.",
         )
+    for name in sorted(state.lineage.columns.replaced & had & has if state.lineage.alteration else ()):
+        raise RemovalError(
+            f"{base.location}: `alter` has replaced column {quoted(name)} in partition {partition}, and this run may "
+            "have its old values. Nothing was published.",
+            f"If it has the new ones, {_REPLACE}. Its chunks are kept.",
+        )
 
 
 def _check_rerun(base: Snapshot, partition: str, after: Summary | None, origin: Origin) -> None:

@@ -109,6 +109,8 @@ def replicate(
         except (NotFoundError, ExpiredError):
             if _has_changed(source, read_source(), partitions):
                 raise ConflictError(f"{source.location} changed while it was being copied.") from None
+            if target.snapshot_for_writing().version != base.version:  # and has replaced a split that was to stay
+                raise ConflictError(f"{base.location}: another writer committed first.") from None
             raise
         return proposal
 

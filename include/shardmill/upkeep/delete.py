@@ -95,7 +95,9 @@ class DeleteRows(Change):
         return {name: primary.manifest(name) for name in earlier if name in primary.head.partitions}
 
     def at_replica(self, replica: Snapshot, primary: Snapshot, wanted: Wanted, lagging: Collection[str]) -> Wanted:
-        """A partition of its own is rewritten there."""
+        """A partition of its own is rewritten there. So are all, if it has a rule that the primary's may break."""
+        if replica.head.deletions.keys() - primary.head.deletions.keys() - self._rules:
+            return {}
         return {name: wanted[name] for name in lagging if name in replica.head.partitions}
 
     def lineage_of(

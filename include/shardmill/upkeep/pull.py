@@ -42,6 +42,7 @@ from shardmill.spec.periods import partitions_between
 from shardmill.storage.folder import FolderStorage
 from shardmill.storage.interface import Entry, Storage, crc32c
 from shardmill.storage.streams import open_file
+from shardmill.upkeep.purging.copies import Purged
 from shardmill.upkeep.purging.purge import Purge
 from shardmill.upkeep.sync import copy_claims, copy_in_batches, unsound
 
@@ -55,12 +56,13 @@ class Pulled(Record):
     files: int
     fetched_files: int
     fetched_bytes: int
-    replaced: tuple[Replacement, ...] = ()
+    replaced: tuple[Replacement, ...] = ()  # none after a purge, which cannot be undone
+    purged: tuple[Purged, ...] = ()
 
     def __str__(self) -> str:
         size = human_size(self.fetched_bytes)
         summary = f"Fetched {self.fetched_files:,} of {counted(self.files, 'file')} ({size}) into {self.folder}."
-        return "\n".join([summary, *map(str, self.replaced)])
+        return "\n".join([summary, *map(str, [*self.replaced, *self.purged])])
 
 
 @dataclass(frozen=True)
@@ -127,24 +129,27 @@ def _pull_own(source: Snapshot, target: FolderStorage, subset: Subset, transfers
                 manifest, Subset([*here.head.contents_of(manifest.partition)]), here
             )
         same = [name for name, manifest in wanted.items() if here.head.manifest_of(name) == manifest.name]
-        gone = [
-            name for name in partitions_between(here.head.partitions, subset.first, subset.last) if name not in wanted
-        ]
+        is_altered = here.head.column_history != source.head.column_history  # all partitions must follow that
+        followed = partitions_between(
+            here.head.partitions, *((None, None) if is_altered else (subset.first, subset.last))
+        )
+        gone = [name for name in followed if name not in source.head.partitions]
         due = [*_written_by_pull(here, gone), *sorted(wanted.keys() - set(same) | set(unsound(here, same)))]
         downloads = target.local_path(paths.DOWNLOADS)
-        choose = partial(_choose, wanted=wanted)
+        choose = partial(_choose, wanted=wanted, is_latest=subset.snapshot is None)
         check_proposal(here, replace(choose(due, here, source), source=source))  # before the first batch
         commits = copy_in_batches(transaction, lambda: source, source.head, due, choose, downloads)
         if not (subset.first or subset.last):
             copy_claims(transaction, lambda: source, source.head, "pull")
-        _purge_like(source, transaction, downloads)
+        purged = _purge_like(source, transaction, downloads)
     copied = [shard for committed in commits for shard in committed.copied]
     return Pulled(
         folder=str(target.location),
         files=sum(len(manifest.shards) for manifest in wanted.values()),
         fetched_files=len(copied),
         fetched_bytes=sum(shard.size for shard in copied),
-        replaced=tuple(replacements([result for committed in commits for result in committed.all])),
+        replaced=() if purged else tuple(replacements([result for committed in commits for result in committed.all])),
+        purged=tuple(purged),
     )
 
 
@@ -157,14 +162,16 @@ def _rewritten_since(here: Snapshot, source: Snapshot, besides: Sequence[str]) -
     return _written_by_pull(here, due)
 
 
-def _purge_like(source: Snapshot, transaction: Transaction, downloads: Path) -> None:
+def _purge_like(source: Snapshot, transaction: Transaction, downloads: Path) -> list[Purged]:
     """Without a rule's key, every replaced shard is taken to have such rows."""
     head = transaction.primary.current_snapshot().head
+    purged = []
     for name, rule in head.deletions.items():
         if not rule.is_purged and source.head.deletions.get(name, rule).is_purged:
             for unfinished in downloads.glob("*.part"):
                 unfinished.unlink()
-            Purge(transaction, rule, head).carry_out()
+            purged += Purge(transaction, rule, head).carry_out()
+    return [one for one in purged if one.shards]
 
 
 def _select_splits(manifest: Manifest, subset: Subset, here: Snapshot) -> Manifest:
@@ -175,8 +182,10 @@ def _select_splits(manifest: Manifest, subset: Subset, here: Snapshot) -> Manife
     return manifest.with_splits({split: part for split, part in manifest.splits.items() if split in splits})
 
 
-def _choose(partitions: Sequence[str], here: Snapshot, source: Snapshot, wanted: Mapping[str, Manifest]) -> Proposal:
-    """A pulled folder follows its source, whichever of the two is newer."""
+def _choose(
+    partitions: Sequence[str], here: Snapshot, source: Snapshot, wanted: Mapping[str, Manifest], is_latest: bool
+) -> Proposal:
+    """A pulled folder follows its source, whichever of the two is newer. But an earlier snapshot lifts no rule."""
     manifests = {name: wanted.get(name) for name in partitions}
     lineages = {}
     for name, manifest in manifests.items():
@@ -188,7 +197,8 @@ def _choose(partitions: Sequence[str], here: Snapshot, source: Snapshot, wanted:
             lineages[name] = (
                 own.lineage if wanted_name == own.manifest else succeeding([own], None).altered_like(theirs.lineage)
             )
-    rules: list[Update] = [*map(LiftRule, _lifted_since(here, source)), *map(AddRule, source.head.deletions.values())]
+    lifted = _lifted_since(here, source) if is_latest else []
+    rules: list[Update] = [*map(LiftRule, lifted), *map(AddRule, source.head.deletions.values())]
     updates = [*partition_updates(manifests, lineages), *rules, CreateDataset()]
     return Proposal("pull", updates, [ReplacesOnlyPulledRows(_written_by_pull(here, partitions)), InputsHeldOnce()])
 

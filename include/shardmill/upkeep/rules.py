@@ -17,8 +17,14 @@ from shardmill.arrow.schemas import describe, quoted
 from shardmill.convert.labels import number_labels
 from shardmill.errors import DataError, SpecError
 from shardmill.metadata.column_history import renamed_in
-from shardmill.metadata.deletions import KEY_VARIABLE, MAX_DELETED_VALUES, Deletion, find_column, rule_key, whole_column
-from shardmill.metadata.features import feature_of, label_names
+from shardmill.metadata.deletions import (
+    KEY_VARIABLE,
+    MAX_DELETED_VALUES,
+    Deletion,
+    classes_of,
+    find_column,
+    rule_key,
+)
 from shardmill.names import unknown_name
 from shardmill.parquet.decoding import without_rows
 from shardmill.repo.log import Log
@@ -43,11 +49,12 @@ def rules_for(
         rule.secret_salt()  # a dataset has one secret
     if not 0 < len(given) <= MAX_DELETED_VALUES:
         raise SpecError(f"`delete` takes from 1 to {MAX_DELETED_VALUES:,} values, found {len(given):,}.")
-    values = _as_stored(given, column, _schema_with(column, snapshots))
+    schema = _schema_with(column, snapshots)
+    values, classes = _as_stored(given, column, schema), classes_of(schema, column)
 
-    same = [rule for rule in known.values() if column in rule.all_names and _has_just(rule, values)]
+    same = [rule for rule in known.values() if column in rule.all_names and _has_just(rule, values, classes)]
     if same:
-        return [rule.with_values(values) for rule in same], values
+        return [rule.with_values(values, classes) for rule in same], values
     head, shared_salts = snapshots[0].head, (rule.salt for rule in known.values() if rule.name)
     new = Deletion(
         name=secrets.token_hex(4),
@@ -57,7 +64,7 @@ def rules_for(
         reason=reason,
     )
     new = new.with_names(column, head.column_history.earlier_names(column), schemas.dotted_names(head.arrow_schema))
-    new = new.with_values(values)
+    new = new.with_values(values, classes)
     if (total := sum(rule.values for rule in (new, *known.values()))) > MAX_DELETED_VALUES:
         raise SpecError(
             f"the dataset's rules would hold {total:,} values, and the limit is {MAX_DELETED_VALUES:,}.",
@@ -66,8 +73,8 @@ def rules_for(
     return [new], values
 
 
-def _has_just(rule: Deletion, values: pa.Array) -> bool:
-    keys = rule.as_keys(values).unique()
+def _has_just(rule: Deletion, values: pa.Array, classes: Sequence[str]) -> bool:
+    keys = rule.as_keys(values, classes).unique()
     return rule.values == len(keys) and bool(rule.matches(keys).all())
 
 
@@ -100,13 +107,12 @@ def _as_stored(given: Sequence[DeletedValue], column: str, schema: pa.Schema) ->
             f"column {quoted(column)} is {describe(kind)}, but `delete` takes text, bytes, integers, dates or UUIDs.",
             "Delete by a column that identifies the rows. A field of a struct is named as in meta.author.",
         )
-    whole = whole_column(column, schema)
-    classes = label_names(feature_of(schema.field(whole))).get(tuple(column.removeprefix(whole).split(".")[1:]))
+    classes = classes_of(schema, column)
     values = (value.item() if isinstance(value, np.generic) else value for value in given)
     return pa.concat_arrays([_as_type(value, kind, column, classes) for value in values])
 
 
-def _as_type(value: object, kind: pa.DataType, column: str, classes: Sequence[str] | None) -> pa.Array:
+def _as_type(value: object, kind: pa.DataType, column: str, classes: Sequence[str]) -> pa.Array:
     if classes and isinstance(value, str | int) and not isinstance(value, bool) and value != "":
         try:
             return number_labels(column, pa.array([value]), classes, {})[0]

@@ -13,6 +13,7 @@ from shardmill.metadata.head import Head, Lineage, PartitionState
 from shardmill.metadata.log_records import Commit, Step, transitions
 from shardmill.metadata.manifest import Manifest
 from shardmill.metadata.records import Record
+from shardmill.repo.altered_columns import check_can_go_back
 from shardmill.repo.change import Change, Replacement, replacements
 from shardmill.repo.guards import InputsHeldOnce
 from shardmill.repo.lineage import with_same_rows
@@ -251,6 +252,7 @@ class Restore(Change):
         unfinished = {name for name in self._just_restored(log) if self._partitions is None or name in names}
         due = sorted(differing | unfinished)
         source = open_snapshot(log, earlier.snapshot, due)
+        check_can_go_back(primary, earlier, names)
         kept = [name for name in due if name in earlier.partitions]
         return dict.fromkeys(due) | dict(zip(kept, source.manifests(kept), strict=True))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from shardmill.arrow import schemas
 from shardmill.arrow.schemas import quoted
 from shardmill.errors import ConflictError, NotFoundError, RemovalError
-from shardmill.metadata.deletions import Deletion, Deletions, check_rules_apply
+from shardmill.metadata.deletions import Deletion, Deletions, check_classes_known, check_rules_apply
 from shardmill.metadata.manifest import Manifest, Receipt
 from shardmill.repo.erasing.finder import RowFinder
 from shardmill.repo.erasing.without_rows import WithoutRows
@@ -141,8 +141,11 @@ def _merged(own: Deletion | None, theirs: Deletion) -> Deletion:
 
 def _check_rules_apply(finder: RowFinder, base: Snapshot, manifest: Manifest, rules: Deletions) -> None:
     known, unsearched = schemas.dotted_names(base.head.arrow_schema), finder.unsearched(manifest.shards, rules)
+    where = f"{base.location}, partition {manifest.partition}"
     for schema in map(schemas.load, manifest.schemas):
-        check_rules_apply(unsearched, schema, known, f"{base.location}, partition {manifest.partition}")
+        check_rules_apply(unsearched, schema, known, where)
+        for rule in rules.values():
+            check_classes_known(rule, schema, base.head.arrow_schema, where)
 
 
 def check_copy(

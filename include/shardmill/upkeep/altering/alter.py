@@ -100,13 +100,10 @@ class Altering:
         done = self._work(plan, stagings, earlier)
 
         transaction = replace(self._transaction, stagings=stagings)
-        before, after = base.head.arrow_schema, plan.schema_after
-        kept_keys = [
-            name for name, rule in base.head.deletions.items() if rule.name_in(before) or not rule.name_in(after)
-        ]
+        kept_keys = [name for name, rule in base.head.deletions.items() if not plan.makes_column_of(rule)]
         transaction.finder.vouch([shard for receipt in done.values() for shard in receipt.shards], kept_keys)
         with self._workers.timings.waiting_for("publish"):
-            committed = transaction.commit(Alter(plan.task.alteration, self._name, base, plan.manifests, done))
+            committed = transaction.commit(Alter(plan, self._name, done))
             self._tidy_up([receipt for receipt in earlier if receipt not in done.values()])
         return self._outcome(plan, done, committed)
 
@@ -186,20 +183,23 @@ class Altering:
     def _outcome(self, plan: RewritePlan, done: Mapping[str, Receipt], committed: Committed | None) -> Altered:
         alteration, jobs, spec, head = plan.task.alteration, plan.task.jobs, self._request.spec, plan.base.head
         written = sum(shard.size for receipt in done.values() for shard in receipt.shards)
-        is_changed = bool(committed and committed.primary.transitions)
+        changes = committed.primary.transitions if committed else {}
+        is_filled_in_later = alteration.added and not (spec and spec.source.python)
         undo = ["shardmill", "restore", self._request.target, "--snapshot", head.snapshot]
         return Altered(
             snapshot=committed and committed.primary.snapshot,
-            changed=is_changed,
+            changed=bool(changes),
             columns={field.name: schemas.describe(field.type) for field in plan.schema_after},
             partitions=len({paths.partition_of_shard(job.shard.path) for job in jobs}),
             shards=len(jobs),
             reused_shards=len(done.keys() - self._made_here),
             bytes_read=sum(map(plan.bytes_to_read, jobs)),
             bytes_written=written if committed else sum(map(plan.bytes_to_write, jobs)),
+            left_out=sum(change.before.rows - change.after.rows for change in changes.values()),
+            lost_inputs=tuple(name for name in alteration.drop if name in alteration.using and is_filled_in_later),
             generator=tuple(generator_changes(alteration, plan.schema_after, spec)),
             spec=spec_changes(alteration, head, spec),
             has_spec=spec is not None,
-            undo=shlex.join(undo) if is_changed else None,
+            undo=shlex.join(undo) if changes else None,
             timings={stage: round(seconds, 3) for stage, seconds in self._workers.timings.seconds.items()},
         )

@@ -10,10 +10,12 @@ from shardmill.arrow import schemas
 from shardmill.arrow.schemas import describe, quoted
 from shardmill.errors import SpecError
 from shardmill.metadata.deletions import whole_column
+from shardmill.metadata.features import feature_of, label_names
 from shardmill.metadata.head import Head
 from shardmill.metadata.paths import is_named_like_the_folders
 from shardmill.names import MAX_COLUMNS, unknown_name
 from shardmill.parquet.decoding import count_leaves
+from shardmill.runtime.units import list_some
 from shardmill.spec import Column
 from shardmill.spec.keys import Columns, Section
 
@@ -26,6 +28,7 @@ class Alteration(Section):
     drop: tuple[str, ...] = ()
     columns: Columns = {}
     added: tuple[str, ...] = ()  # what the function returns, once it has been called
+    shown_as: dict[str, str] = {}  # in a repeat, the name by which the function knows a column that has been renamed
 
     def having(self, **fields: object) -> "Alteration":
         return self.model_copy(update=fields)
@@ -57,11 +60,35 @@ class Alteration(Section):
         fields = [made.field(field.name) if field.name in self.casts else field for field in kept]
         return pa.schema([*fields, *(made.field(name) for name in self.added if name not in kept.names)])
 
-    def repeated(self, head: Head) -> "Alteration":
-        """Return what is left of this once it has been done. A name that it has given now means the new column."""
-        given = head.column_history.given
+    def repeated(self, head: Head, own: Collection[str]) -> "Alteration":
+        """Return what is left of this once it has been done, and has added the columns `own`.
+
+        A name that it has given now means the new column. Its function gets the columns as it did the first time.
+        """
+        given, columns = head.column_history.given, head.arrow_schema.names
         rename = {old: new for old, new in self.rename.items() if old not in given}
-        return self.having(rename=rename, drop=tuple(one for one in self.drop if one not in given))
+        now = {old: head.column_history.renamed.get(old, old) for old in self.using or self.rename}
+        using = now.values() if self.using else [name for name in columns if name not in own]
+        return self.having(
+            rename=rename,
+            drop=tuple(one for one in self.drop if one not in given),
+            using=tuple(using),
+            shown_as={new: old for old, new in now.items()},
+        )
+
+    def check_can_fill_in(self, head: Head, own: Collection[str]) -> None:
+        for name in (name for name in self.using if name in own or name not in head.arrow_schema.names):
+            raise SpecError(
+                f"later partitions lack column {list_some(list(map(quoted, own)))}, but the function reads column "
+                f"{quoted(name)}, which has been dropped. Nothing was altered.",
+                "A column that is to be filled in needs its inputs in the dataset: keep them by --rename, not --drop.",
+            )
+
+    def with_new_values(self, before: pa.Schema, made: pa.Schema) -> list[str]:
+        """Return the columns in which a row can no longer be found by the value that it had."""
+        old = self.surviving(before)
+        converted = [name for name in self.casts if not _keeps_keys(old.field(name), made.field(name))]
+        return [*self.added, *converted]
 
     def check_names(self, head: Head) -> None:
         """Refuse a column that the dataset does not have."""
@@ -112,7 +139,6 @@ class Alteration(Section):
                 )
 
     def _check_keys(self, head: Head, after: pa.Schema) -> None:
-        """A key stays the same in any integer type, and as text."""
         before = head.arrow_schema
         keys = {rule.name_in(before): f"the rule {rule.id}" for rule in head.deletions.values()}
         keys |= {origin.split_rule.by: "`split_by`" for _, origin in head.split_rules()}
@@ -121,8 +147,7 @@ class Alteration(Section):
             if not key or name not in self.casts or key not in before.names:
                 continue
             old, new = before.field(key), after.field(name)
-            is_number = types.is_integer(old.type) and (types.is_integer(new.type) or types.is_string(new.type))
-            if old.metadata != new.metadata or not (old.type == new.type or is_number) or self.casts[name].keep_bits:
+            if not _keeps_keys(old, new) or self.casts[name].keep_bits:
                 raise SpecError(
                     f"column {quoted(key)} is the key of {user}, which would no longer know its values as "
                     f"{self.casts[name].dtype or describe(new.type)}.",
@@ -134,3 +159,12 @@ class Alteration(Section):
         keys = {"columns"}
         keys |= {"reading", "split_by", "tokens"} if self.rename or self.drop else set()
         return keys | {"allow_new_columns"} if self.added else keys
+
+
+def _keeps_keys(old: pa.Field, new: pa.Field) -> bool:
+    """A number stays the same in any integer type and as text, and a label when classes are appended."""
+    old_classes, new_classes = (label_names(feature_of(field)).get((), []) for field in (old, new))
+    if old_classes or new_classes:
+        return bool(old_classes) and new_classes[: len(old_classes)] == old_classes
+    is_number = types.is_integer(old.type) and (types.is_integer(new.type) or types.is_string(new.type))
+    return bool(is_number or (old.type, old.metadata) == (new.type, new.metadata))

@@ -13,7 +13,7 @@ from shardmill.repo.lineage import with_same_rows
 from shardmill.repo.proposal import RenameInRules, StoreLedgerPart, Wanted
 from shardmill.repo.rewriting.manifests import Rewritten, with_rewritten
 from shardmill.repo.snapshot import Snapshot
-from shardmill.upkeep.altering.alteration import Alteration
+from shardmill.upkeep.altering.rewrite_plan import RewritePlan
 
 
 class OvertakenError(ShardmillError):
@@ -23,15 +23,15 @@ class OvertakenError(ShardmillError):
 class Alter(Change):
     operation = "alter"
 
-    def __init__(
-        self, alteration: Alteration, name: str, base: Snapshot, manifests: Sequence[Manifest], done: Rewritten
-    ) -> None:
-        """`manifests` are all those of `base`, and `done` has a receipt for each of their shards that changes."""
+    def __init__(self, plan: RewritePlan, name: str, done: Rewritten) -> None:
+        """`done` has a receipt for each of the plan's shards."""
+        alteration, base = plan.task.alteration, plan.base
         self._alteration, self._name, self._base, self._done = alteration, name, base, done
-        history = base.head.column_history.then(alteration.drop, alteration.rename, alteration.added)
+        made_by = dict.fromkeys(alteration.with_new_values(base.head.arrow_schema, plan.sample.made), name)
+        history = base.head.column_history.then(alteration.drop, alteration.rename, alteration.added, made_by)
         self._marks = Lineage(columns=history, alteration=name)
         self._claims: list[LedgerPart] = []
-        self._wanted = {manifest.partition: self._altered(manifest) for manifest in manifests}
+        self._wanted = {manifest.partition: self._altered(manifest) for manifest in plan.manifests}
         self.updates = [RenameInRules(alteration.rename), *map(StoreLedgerPart, self._claims)]
 
     def at_primary(self, primary: Snapshot) -> Wanted:
@@ -87,7 +87,7 @@ class Alter(Change):
         if rule.by:
             rule = rule.model_copy(update={"by": renamed_in(rule.by, self._alteration.rename)})
         inputs = origin.inputs
-        if origin.spec is None and inputs is None:  # rows from memory have been known by their split's content
+        if inputs is None:  # rows from memory or from a generator have been known by their split's content
             key = content_key(part.content)
             self._claims.append(LedgerPart.of([LedgerRow(values=key, id=key).marked(Mark.PUSHED)]))
             inputs = self._claims[-1].name

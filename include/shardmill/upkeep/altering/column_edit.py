@@ -1,17 +1,21 @@
 """The edit that drops, renames, casts and adds columns. A column that keeps its values is not decoded for that."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import types
 
 from shardmill.arrow import schemas
+from shardmill.arrow.nesting import RowOf, map_at
 from shardmill.arrow.schemas import describe, quoted
+from shardmill.arrow.values import as_array
 from shardmill.convert.media_paths import OWN_PATHS, MediaPaths
 from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import DataError, GeneratorError
+from shardmill.metadata.features import feature_of, label_names, named_labels
 from shardmill.metadata.manifest import Dependencies, Loss
 from shardmill.metadata.records import Record
 from shardmill.parquet.decoding import rows_without_columns
@@ -53,6 +57,7 @@ class ColumnEdit(GroupEdit):
         self._alteration, self._function, self._rows_a_call = alteration, function, edit_plan.rows_a_call
         dataset = schemas.load(edit_plan.dataset)
         self._using = pa.schema(map(dataset.field, alteration.using if function else ()))
+        self._shown_names = [alteration.shown_as.get(name, name) for name in self._using.names]
         self._made = schemas.load(edit_plan.made) if edit_plan.made else pa.schema([])
         self.unread = set(alteration.drop) - set(self._using.names)
 
@@ -134,12 +139,18 @@ class ColumnEdit(GroupEdit):
             return rows_without_columns(len(rows)), {}
         normalizer = Normalizer(self._alteration.columns, grow=False)
         table = rows.select(list(casts)).rename_columns(list(casts.values()))
+        for number, field in enumerate(table.schema):
+            if self._alteration.casts[field.name].dtype == "string":
+                for path, classes in label_names(feature_of(field)).items():
+                    names = map_at(as_array(table[number]), path, partial(_named, classes))
+                    table = table.set_column(number, field.name, names)
         return pa.concat_tables(normalizer.normalize([table], where, MediaPaths(roots=()))), normalizer.losses
 
     def _add(self, rows: pa.Table, where: str) -> tuple[pa.Table, dict[str, Loss]]:
         assert self._function
         normalizer = Normalizer(self._alteration.columns, grow=False)
-        batches = self._function.batches(schemas.conform(rows, self._using), where)
+        given = schemas.conform(rows, self._using).rename_columns(self._shown_names)
+        batches = self._function.batches(given, where)
         taken = normalizer.take_in(batches, where, OWN_PATHS, copy=True)
         tables = [table for one in taken for table in normalizer.join(normalizer.cast(one))]
         if (found := sum(map(len, tables))) != len(rows):
@@ -163,6 +174,10 @@ class ColumnEdit(GroupEdit):
                     f"Return the same type for every batch, or declare it, as in --column {field.name}=float32.",
                 )
         return schemas.conform(added, expected)
+
+
+def _named(classes: Sequence[str], numbers: pa.Array, _: RowOf) -> pa.Array:
+    return named_labels(numbers, classes)
 
 
 def _widened(field: pa.Field, found: pa.Field) -> bool:

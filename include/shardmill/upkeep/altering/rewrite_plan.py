@@ -8,6 +8,8 @@ import pyarrow as pa
 from shardmill.arrow import schemas
 from shardmill.errors import SpecError
 from shardmill.metadata import paths
+from shardmill.metadata.column_history import ColumnHistory
+from shardmill.metadata.deletions import Deletion, whole_column
 from shardmill.metadata.manifest import Manifest
 from shardmill.parquet.writing.cutting import GROUP_BYTES
 from shardmill.repo.rewriting.rewriter import Job
@@ -34,6 +36,11 @@ class RewritePlan:
     def schema_after(self) -> pa.Schema:
         return self.task.alteration.schema_after(self.base.head.arrow_schema, self.sample.made)
 
+    def makes_column_of(self, rule: Deletion) -> bool:
+        """Whether the new shards must be searched for rows that the rule keeps out."""
+        before, after = rule.name_in(self.base.head.arrow_schema), rule.name_in(self.schema_after)
+        return bool(after and (not before or whole_column(after, self.schema_after) in self.task.alteration.added))
+
     def bytes_to_read(self, job: Job) -> int:
         alteration = self.task.alteration
         return _size_without(job, set(alteration.drop) - set(alteration.using if self.task.add else ()))
@@ -53,9 +60,16 @@ def plan_rewrite(
     """`name` is the alteration's, and `snapshots` are those of all destinations, the primary's first."""
     base, head = snapshots[0], snapshots[0].head
     columns, alteration, add = head.arrow_schema.names, asked.alteration, asked.add
-    done_in = {partition for partition in head.partitions if head.state_of(partition).lineage.alteration == name}
-    if done_in:  # so this finishes it, or fills in the nights since
-        alteration, add = alteration.repeated(head), add if set(alteration.using) <= set(columns) else None
+    lineages = {partition: head.state_of(partition).lineage for partition in head.partitions}
+    done_in = {partition for partition, lineage in lineages.items() if lineage.alteration == name}
+    history = ColumnHistory.union(lineage.columns for lineage in lineages.values())
+    own = [column for column in history.added if name in history.made_by.get(column, ()) and column in columns]
+    if is_repeat := bool(done_in or own):  # so this finishes it, or fills in the nights since
+        alteration = alteration.repeated(head, own)
+        if _jobs(manifests, lambda _, schema: not set(own) <= set(schema.names)):
+            alteration.check_can_fill_in(head, own)
+        else:
+            add = None
     else:
         alteration.check_names(head)
     alteration.check_keeps_rules(head)
@@ -71,7 +85,7 @@ def plan_rewrite(
         else Sample()
     )
     alteration = alteration.having(added=sample.added)
-    if done_in:
+    if is_repeat:
         alteration = alteration.having(
             columns={key: one for key, one in alteration.columns.items() if key in sample.made.names}
         )

@@ -156,7 +156,17 @@ def identity_of(add: Add | None, folder: Path) -> object:
     if isinstance(add, str):
         file, _, name = add.rpartition(":")
         return name, file_digest(folder / file) or file
+    if isinstance(add, partial):
+        return identity_of(add.func, folder), _plain([*add.args, *add.keywords.values()])
+    if inspect.isfunction(add):
+        constants = [*add.__code__.co_consts, *add.__code__.co_names, *(add.__defaults__ or ())]
+        return add.__qualname__, _plain([*constants, *inspect.getclosurevars(add).nonlocals.values()])
     return add and getattr(add, "__qualname__", type(add).__name__)
+
+
+def _plain(values: Iterable[object]) -> list[str]:
+    """Any other object may look different in each process, and a function would then be applied twice."""
+    return [repr(value) for value in values if isinstance(value, str | int | float)]
 
 
 @dataclass

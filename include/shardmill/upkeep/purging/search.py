@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import compress
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,10 +15,11 @@ from shardmill.arrow.key_bytes import can_be_key
 from shardmill.arrow.selecting import filter_rows
 from shardmill.errors import CheckError, NotFoundError
 from shardmill.metadata import paths
-from shardmill.metadata.deletions import Deletion, RuleKeyError, find_column, whole_column
+from shardmill.metadata.deletions import Deletion, RuleKeyError, classes_of, find_column, whole_column
 from shardmill.metadata.head import Head
 from shardmill.parquet.decoding import without_rows
 from shardmill.repo.erasing.finder import RowFinder
+from shardmill.repo.log import Log
 from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.stored_shards import StoredShard
 from shardmill.runtime.threads import parallel_map
@@ -34,6 +37,11 @@ class Search:
         given = head.column_history.given
         # The columns that cannot be the rule's under another name.
         self._others = set(schemas.dotted_names(field for field in head.arrow_schema if field.name not in given))
+        # If `alter` has made the column, the shards from before do not show which rows are meant. Then all the earlier
+        # shards of a partition that has had such rows are taken to have them.
+        name = rule.name_in(head.arrow_schema)
+        self._is_made = bool(name and whole_column(name, head.arrow_schema) in head.column_history.made_by)
+        self._suspect_partitions: set[str] = set()
         self._has_rows: dict[str, bool] = {}
         self._named_shards: dict[str, set[str]] = {}
 
@@ -42,12 +50,32 @@ class Search:
         manifests = self._finder.manifests(snapshot)
         shards = [StoredShard.of(shard, [snapshot.storage]) for one in manifests for shard in one.shards]
         rules = {} if self.rule.id in snapshot.head.deletions else {self.rule.id: self.rule}
-        return {shard.path for shard in shards}, set(self._finder.find(shards, rules))
+        found = set(self._finder.find(shards, rules))
+        if self._is_made:
+            self._suspect_partitions |= {
+                *map(paths.partition_of_shard, found),
+                *(manifest.partition for manifest in manifests if self.rule.id in manifest.left_out),
+                *(
+                    name
+                    for one in Log(snapshot).commits()
+                    if one.deletions.get(self.rule.id)
+                    for name in one.partitions
+                ),
+            }
+        return {shard.path for shard in shards}, found
 
     def among(self, storage: Storage, entries: Iterable[Entry]) -> tuple[list[Entry], list[Entry]]:
         """Return the shards that have such rows, or may since they cannot be read; and those whose content is gone."""
         shards = [entry for entry in entries if paths.place_of(paths.unheld(entry.path))]
-        found = list(zip(shards, parallel_map(lambda one: self._look(storage, one), shards, workers=4), strict=True))
+        look = partial(self._look, storage)
+        if self._is_made:
+            with_rows = compress(shards, parallel_map(look, shards, workers=4))
+            self._suspect_partitions |= {paths.partition_of_shard(paths.unheld(entry.path)) for entry in with_rows}
+            earlier = (paths.unheld(entry.path) for entry in shards)
+            self._has_rows |= {
+                one: True for one in earlier if paths.partition_of_shard(one) in self._suspect_partitions
+            }
+        found = list(zip(shards, parallel_map(look, shards, workers=4), strict=True))
         return [entry for entry, has_rows in found if has_rows], [entry for entry, has in found if has is None]
 
     def names_any(self, storage: Storage, record: str, shards: Collection[str]) -> bool:
@@ -88,7 +116,9 @@ class Search:
 
     def _keys(self, table: pa.Table) -> Iterator[pa.Array]:
         """The column may have had another type, as pandas makes floats of integers among which one is missing."""
-        for values in filter(None, (find_column(table, name) for name in self._suspects(table.schema))):
+        for name in self._suspects(table.schema):
+            values = find_column(table, name)
+            assert values is not None
             while schemas.is_any_list(values.type):
                 values = values.flatten()
             if types.is_floating(values.type) or types.is_decimal(values.type):
@@ -98,4 +128,4 @@ class Search:
             elif types.is_timestamp(values.type):
                 values = values.cast(pa.date32(), safe=False)
             if can_be_key(values.type):
-                yield self.rule.as_keys(values)
+                yield self.rule.as_keys(values, classes_of(table.schema, name))
