@@ -462,4 +462,4 @@ def test_a_pull_of_an_earlier_snapshot_lifts_no_rule(folder):
 def test_the_same_numbers_for_other_classes_are_other_rows(folder):
     shardmill.push({"pet": ["ant", "bee"]}, folder.location, "all", columns=pets("ant", "bee"))
     shardmill.push({"pet": ["bee", "cat"]}, folder.location, "all", replace=True, columns=pets("bee", "cat"))
-    assert [one["pet"] for one in Repository(folder.location).show()] == ["bee (0)", "cat (1)"]
+    assert load_dataset(folder)["train"].features["pet"].names == ["bee", "cat"]
