@@ -3,7 +3,6 @@
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,7 +18,7 @@ from shardmill.parquet.lists.list_columns import decode_own_group
 from shardmill.parquet.pieces import dense_piece_rows
 from shardmill.parquet.wire.splice import DIGEST_KEY
 from shardmill.repo.snapshot import Snapshot
-from shardmill.repo.stored_shards import places, read_shard
+from shardmill.repo.stored_shards import read_shard, read_span
 from shardmill.storage.interface import Entry, Storage
 
 Digests = Mapping[Span, str]  # the XXH3-64 of some spans
@@ -75,14 +74,6 @@ class DataFile(ABC):
     def damaged(self, how: str) -> CheckError:
         return CheckError(f"{self.name} is damaged: {how}.")
 
-    def _read_local(self, candidates: Sequence[str], span: Span) -> pa.Buffer:
-        start, length = span
-        for path in candidates:
-            with suppress(FileNotFoundError), pa.OSFile(str(self.storage.local_path(path))) as source:
-                source.seek(start)
-                return source.read_buffer(length)  # from Arrow's pool, which saves the page faults of fresh memory
-        raise NotFoundError(f"{self.name} is missing.")
-
 
 class ShardFile(DataFile):
     has_digests = True
@@ -104,9 +95,7 @@ class ShardFile(DataFile):
 
     def read(self, span: Span) -> pa.Buffer:
         try:
-            if self.storage.location.is_local:
-                return self._read_local(places(self.storage, self.path), span)
-            return pa.py_buffer(read_shard(self.storage, self.path, *span))
+            return read_shard(self.storage, self.path, *span)
         except NotFoundError as error:
             raise self._snapshot.expired_or(paths.partition_of_shard(self.path), error) from None
 
@@ -140,10 +129,7 @@ class PlainFile(DataFile):
         return (str(self.storage.location), self.path, self.version)
 
     def read(self, span: Span) -> pa.Buffer:
-        if self.storage.location.is_local:
-            data = self._read_local([self.path], span)
-        else:
-            data = pa.py_buffer(self.storage.read(self.path, *span))
+        data = read_span(self.storage, self.path, *span)
         if self.storage.revision is None:  # nothing else keeps the file as it was
             now = self.storage.stat(self.path)
             if now is None or now.version != self.version:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, Self
 
-import google_crc32c
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -15,7 +14,6 @@ from shardmill.errors import CheckError, NotFoundError, disk_errors
 from shardmill.metadata import paths
 from shardmill.metadata.manifest import Shard
 from shardmill.parquet.decoding import Span, decode_rows, joined
-from shardmill.parquet.wire.splice import Bytes
 from shardmill.parquet.wire.thrift import ThriftError
 from shardmill.runtime.threads import ordered_map, parallel_map
 from shardmill.storage.interface import Entry, Storage, crc32c
@@ -28,11 +26,21 @@ def places(storage: Storage, path: str) -> Sequence[str]:
     return storage.places_to_look(path, paths.held(path))
 
 
-def read_shard(storage: Storage, path: str, start: int, length: int) -> bytes:
+def read_span(storage: Storage, path: str, start: int, length: int) -> pa.Buffer:
+    """Read part of a file. A local one goes into Arrow's pool, which saves the page faults of fresh memory."""
+    local = storage.local_path(path)
+    if local is None:
+        return pa.py_buffer(storage.read(path, start, length))
+    with disk_errors(local), pa.OSFile(str(local)) as file:
+        file.seek(start)
+        return file.read_buffer(length)
+
+
+def read_shard(storage: Storage, path: str, start: int, length: int) -> pa.Buffer:
     """Read part of a shard, wherever it is at this instant."""
     for place in places(storage, path):
         try:
-            return storage.read(place, start, length)
+            return read_span(storage, place, start, length)
         except NotFoundError:
             continue
     raise NotFoundError(f"{storage.location}/{path} is missing.")
@@ -92,14 +100,14 @@ def download(storage: Storage, shard: Shard, target: Path) -> None:
 def _download_rest(storage: Storage, shard: Shard, file: BinaryIO) -> str:
     """Append what `file` lacks, and return the checksum of the whole."""
 
-    def read_block(start: int) -> bytes:
+    def read_block(start: int) -> pa.Buffer:
         return read_shard(storage, shard.path, start, min(_BLOCK, shard.size - start))
 
     file.seek(0)
     checksum = crc32c(file)
     for block in ordered_map(read_block, range(file.tell(), shard.size, _BLOCK), workers=1, ahead=1):
         file.write(block)
-        checksum = google_crc32c.extend(checksum, block)
+        checksum = crc32c(pa.BufferReader(block), checksum)
     return f"{checksum:08x}"
 
 
@@ -117,23 +125,26 @@ class StoredShard:
     def of(cls, shard: Shard, sources: Sequence[Storage]) -> Self:
         return cls(shard.path, shard.size, sources, shard.footer[0])
 
-    def read(self, start: int, length: int) -> Bytes:
+    def read(self, start: int, length: int) -> memoryview:
         for offset, data in self.at_hand:
             if offset <= start and start + length <= offset + len(data):
                 return data[start - offset :][:length]
+        return memoryview(self._fetch(start, length)).cast("B")
+
+    def _fetch(self, start: int, length: int) -> pa.Buffer:
         for source in self.sources[:-1]:
             with suppress(NotFoundError):
                 return read_shard(source, self.path, start, length)
         return read_shard(self.sources[-1], self.path, start, length)
 
-    def footer(self) -> Bytes:
+    def footer(self) -> bytes:
         """Return the file's metadata and trailer."""
         length = self.footer_length or int.from_bytes(self.read(max(0, self.size - 8), 4), "little") + 8
-        return self.read(max(0, self.size - length), length)
+        return bytes(self.read(max(0, self.size - length), length))
 
     def fetching(self, spans: Iterable[Span]) -> Self:
         """Return the shard with these bytes at hand too. Spans that lie close together take one request."""
-        fetched = [(start, memoryview(self.read(start, length))) for start, length in joined(spans)]
+        fetched = [(start, self.read(start, length)) for start, length in joined(spans)]
         return replace(self, at_hand=[*self.at_hand, *fetched])
 
     def open(self, metadata: pq.FileMetaData) -> pq.ParquetFile:

@@ -265,9 +265,8 @@ class BranchingStorage(Storage):
         """Make the main branch one commit. Earlier revisions last only where a tag or another branch leads to them."""
 
 
-def crc32c(file: BinaryIO) -> int:
-    """Return the checksum of the rest of a file."""
-    checksum = 0
+def crc32c(file: BinaryIO, checksum: int = 0) -> int:
+    """Return the checksum of the rest of a file, going on from that of what came before."""
     while block := file.read(1 << 18):
         checksum = google_crc32c.extend(checksum, block)
     return checksum
