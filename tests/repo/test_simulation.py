@@ -29,7 +29,7 @@ def test_no_schedule_breaks_a_guarantee_or_a_rule(first):
 
 
 def test_rare_schedules_that_have_broken_an_invariant_break_none():
-    assert failures_of([6445, 6774, 8311]) == []
+    assert failures_of([649, 1077, 2041, 6445, 6774, 8311]) == []
 
 
 def test_a_seed_gives_the_same_schedule_in_any_process():

@@ -7,7 +7,7 @@ import base64
 import hashlib
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import combinations
 
@@ -48,7 +48,7 @@ REFUSALS = re.compile(
     r"|is not known\. Did you|has no rows to alter|two columns would be|which the dataset has already"
     r"|has rows in partition"
     r"|from `alter --add`|only a part of an `alter`|some partitions would have column"
-    r"|`alter` has replaced column"
+    r"|`alter` has replaced column|has missed the `alter`"
 )
 
 Writer = Run | Push | Drop | Restore | Sync | Delete | Alter
@@ -208,6 +208,8 @@ class Model:
         """Two attempts at one plan share a branch on the Hub, and the first to end removes it."""
 
         def plan_of(one):
+            if isinstance(one.operation, Alter):
+                return one.operation.old, one.operation.new
             return one.operation.partition if isinstance(one.operation, Night) else getattr(one.operation, "rows", one)
 
         twins = [other for other in self._actors if other is not actor and plan_of(other) == plan_of(actor)]
@@ -372,8 +374,15 @@ class Model:
 
     def _check_alter(self, alter, before, after):
         old, new = self._columns_of(before), self._columns_of(after)
-        is_whole = new == list(map(alter.columns_after, old)) or after.manifests == before.manifests
-        require(is_whole, "a reader sees all of an alter or none of it", (old, new))
+        is_whole = any(new == list(map(one.columns_after, old)) for one in self._meanings(alter))
+        is_none = after.manifests == before.manifests
+        require(is_whole or is_none, "a reader sees all of an alter or none of it", (old, new))
+
+    def _meanings(self, alter):
+        """A function whose column has been renamed since fills it in under its new name."""
+        alters = [actor.operation for actor in self._actors if isinstance(actor.operation, Alter)]
+        new_names = {one.new for one in alters if not alter.old and one.old == alter.new and one.new}
+        return [alter, *(replace(alter, new=name) for name in new_names)]
 
     def _check_night(self, night, before, after):
         others = {name: splits for name, splits in before.items() if name != night.partition}
@@ -423,7 +432,11 @@ class Model:
             is_there = any(self._is_but_for_deleted(operation, {"": splits}, pushed) for splits in own)
             require(is_there, "what is reported has happened", operation)
         elif isinstance(operation, Alter):
-            is_there = any(all(operation.columns_after(one) == one for one in self._columns_of(head)) for head in seen)
+            is_there = any(
+                all(meant.columns_after(one) == one for one in self._columns_of(head))
+                for head in seen
+                for meant in self._meanings(operation)
+            )
             require(is_there, "what is reported has happened", operation)
         elif isinstance(operation, Night):
             require(any(operation.partition in head.rows for head in seen), "what is reported has happened", operation)

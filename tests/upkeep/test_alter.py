@@ -300,6 +300,26 @@ def test_running_it_again_brings_a_replica_level_and_applies_nothing_twice(proje
     assert folder.globbed() == hub.globbed() == [2, 4] and repository.verify(deep=True).ok
 
 
+@pytest.mark.parametrize(
+    ("change", "after"),
+    [
+        ({"rename": {"text": "body"}}, {"body": "one"}),
+        ({"drop": "text"}, {}),
+        ({"add": score, "using": "id"}, {"text": "one", "score": 0.25}),
+    ],
+)
+def test_a_push_beside_a_split_that_has_missed_an_alter_at_a_replica_names_the_way_through(folder, change, after):
+    replica = folder.another()
+    both, new = [folder.location, replica.location], {"id": 2} | after
+    shardmill.push(as_batch([{"id": 1, "text": "one"}]), both, "a", split="test")
+    Repository(folder.location).alter(**change)
+    with pytest.raises(ShardmillError, match="has missed the `alter` of partition a"):
+        shardmill.push(as_batch([new]), both, "a")
+    Repository(both).alter(**change)
+    shardmill.push(as_batch([new]), both, "a")
+    assert stored(folder) == stored(replica) == [{"id": 1} | after, new]
+
+
 def test_a_replica_keeps_to_its_partitions_and_one_with_its_own_is_refused(folder):
     replica = folder.another()
     both = Repository([folder.location, replica.location])

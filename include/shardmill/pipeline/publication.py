@@ -12,6 +12,7 @@ from shardmill.metadata.manifest import Manifest, Origin, Part
 from shardmill.pipeline.run import Run
 from shardmill.pipeline.verify_run import Verified
 from shardmill.provenance.pushed_inputs import PushedInputs
+from shardmill.repo.altered_columns import check_has_missed_no_alter
 from shardmill.repo.change import Change
 from shardmill.repo.guards import InputsHeldOnce, requirements_of_new_rows
 from shardmill.repo.proposal import DescribeOnCard, StoreLedgerPart, Wanted
@@ -95,6 +96,8 @@ class Publication(Change):
             # What has changed at the primary since the plan is another writer's decision, which the replica follows.
             planned_here, planned_there = self._plan.bases[str(replica.location)], next(iter(self._plan.bases.values()))
             kept = {split for split in kept if planned_here.get(split) != planned_there.get(split)}
+            if kept:
+                check_has_missed_no_alter(replica, primary, self._partition)
         else:
             self._check_not_overtaken(replica)
         if manifest is None:  # dropped at the primary meanwhile

@@ -27,6 +27,17 @@ class NoColumnComesBack(Requirement):
             head.column_history.check_not_taken_away(new_columns, f"{base.location}, partition {manifest.partition}")
 
 
+def check_has_missed_no_alter(replica: Snapshot, primary: Snapshot, partition: str) -> None:
+    """Refuse to put altered rows beside a lagging replica's splits from before the `alter`."""
+    ours, theirs = (one.head.state_of(partition).lineage.columns for one in (replica, primary))
+    if ours != theirs:
+        sync = shlex.join(["shardmill", "sync", str(primary.location), str(replica.location)])
+        raise SpecError(
+            f"{replica.location} has missed the `alter` of partition {partition} at {primary.location}.",
+            f"Let that `alter` end, or run it again, or run `{sync}`. Then publish these rows again.",
+        )
+
+
 def check_can_go_back(base: Snapshot, earlier: Head, partitions: Collection[str]) -> None:
     """Refuse to restore these partitions from before a column got its values, where that would go wrong unseen."""
     now, then = base.head.column_history, earlier.column_history
