@@ -3,8 +3,6 @@
 import operator
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from importlib.util import find_spec
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsIndex, get_args
@@ -21,12 +19,19 @@ from shardmill.reader.index import Index, View
 from shardmill.reader.opening import open_index
 from shardmill.reader.random_access import RandomAccess
 from shardmill.reader.scan import Scan
-from shardmill.reader.training.epoch import Batches, EpochPlan
+from shardmill.reader.training.arguments import (
+    check_counts,
+    checked_ranks,
+    numpy_transforms,
+    require_torch,
+    torch_transforms,
+)
+from shardmill.reader.training.epoch import EpochPlan
+from shardmill.reader.training.iterator import Batches, LoaderPass
 from shardmill.reader.training.order import EpochOrder
 from shardmill.reader.training.ranks import shared_index
 from shardmill.reader.training.sharding import Remainder, Sharding
 from shardmill.reader.training.states import EpochOptions, EpochRows
-from shardmill.reader.training.transforms import user_transform
 from shardmill.repo.log import Reference
 from shardmill.runtime.scratch import cache_folder
 from shardmill.runtime.units import parse_size
@@ -180,7 +185,7 @@ class Dataset:
         columns: Sequence[str] | None = None,
         remainder: Remainder | None = None,
         drop_last: bool = False,
-        prefetch: int = 4,
+        prefetch: int | None = None,
         shuffle_bytes: int | str = SHUFFLE_BYTES,
         filter: "pa.compute.Expression | None" = None,
         transform: Callable[..., Any] | None = None,
@@ -200,16 +205,17 @@ class Dataset:
                 whole batches ("uneven"). By default they are dropped from a shuffled epoch, and spread in any other.
             drop_last: Leave out a short last batch.
             prefetch: How many row groups or pieces are read side by side, and how many batches are transformed.
+                By default it follows the cores, and the store's distance.
             shuffle_bytes: About the memory that a rank takes to mix rows. A share that fits is shuffled fully.
             filter: A pyarrow expression. Its columns are read once now, to find and count the rows that match.
             transform: A function that is given each batch in a background thread. Its result is yielded instead.
                 If it takes a second argument, that is a numpy generator which the seed, epoch, rank and step decide.
         """
-        check_ranks(rank, world_size)
+        ranks = checked_ranks(rank, world_size)
         order = _order(shuffle, seed, epoch)
         options = self._options(order, batch_size, remainder, drop_last, shuffle_bytes, columns, prefetch, filter)
-        options = replace(options, transform=user_transform(transform))
-        return Batches(options.on_rank(int(rank), int(world_size)).among_ranks())
+        transforms = numpy_transforms([options], transform)
+        return Batches(ranks.own_part(EpochPlan(options)).reading(LoaderPass(order.epoch)), transforms)
 
     def to_torch(
         self,
@@ -222,21 +228,19 @@ class Dataset:
         columns: Sequence[str] | None = None,
         remainder: Remainder | None = None,
         drop_last: bool = False,
-        prefetch: int = 4,
+        prefetch: int | None = None,
         shuffle_bytes: int | str = SHUFFLE_BYTES,
         filter: "pa.compute.Expression | None" = None,
         transform: Callable[..., Any] | None = None,
     ) -> "TorchDataset":
         """`batches` as an `IterableDataset` of one epoch after another. The rank is found when a pass starts."""
-        check_ranks(rank, world_size)
         require_torch()
-        from shardmill.reader.training.torch_batches import ForLoader
         from shardmill.reader.training.torch_dataset import TorchDataset
 
+        ranks = checked_ranks(rank, world_size)
         order = _order(shuffle, seed, epoch=0)
         options = self._options(order, batch_size, remainder, drop_last, shuffle_bytes, columns, prefetch, filter)
-        options = replace(options, transform=ForLoader.of([options], user_transform(transform)))
-        return TorchDataset(EpochPlan(options), rank, world_size)
+        return TorchDataset(EpochPlan(options), torch_transforms([options], transform), ranks)
 
     def _options(
         self,
@@ -246,19 +250,17 @@ class Dataset:
         drop_last: bool,
         shuffle_bytes: int | str,
         columns: Sequence[str] | None,
-        prefetch: int,
+        prefetch: int | None,
         filter: "pa.compute.Expression | None",
     ) -> EpochOptions:
-        """Return the options of an epoch on one rank, without a transform."""
-        check_counts(1, batch_size=batch_size, prefetch=prefetch)
+        """Return the options of an epoch on one rank."""
+        check_counts(1, batch_size=batch_size, prefetch=1 if prefetch is None else prefetch)
         if remainder not in (None, *get_args(Remainder)):
             raise SpecError(f"`remainder` is one of {', '.join(get_args(Remainder))}, found {remainder!r}.")
         self._columns(columns)
         sharding = Sharding(1, 1, int(batch_size), bool(drop_last), remainder or "drop")
         rows = EpochRows.of(self._index, None if filter is None else Filter(filter, self._index.full_schema))
-        options = EpochOptions(
-            rows, order, sharding, 0, parse_size(shuffle_bytes), columns, int(prefetch), None, remainder
-        )
+        options = EpochOptions(rows, order, sharding, 0, parse_size(shuffle_bytes), columns, prefetch, remainder)
         return options.of_rows(rows, order)
 
     def _columns(self, names: Sequence[str] | None) -> pa.Schema:
@@ -267,24 +269,8 @@ class Dataset:
         return self._index.select(names)
 
 
-def check_ranks(rank: int | None, world_size: int | None) -> None:
-    check_counts(0, rank=0 if rank is None else rank)
-    check_counts(1, world_size=1 if world_size is None else world_size)
-
-
-def require_torch() -> None:
-    if not find_spec("torch"):
-        raise SpecError("`to_torch` needs PyTorch: install shardmill's `torch` extra.")
-
-
 def _order(shuffle: bool, seed: int, epoch: int) -> EpochOrder:
     check_counts(0, seed=seed, epoch=epoch)
     if isinstance(shuffle, str):  # any text would count as true
         raise SpecError(f"`shuffle` is True or False, found {shuffle!r}.")
     return EpochOrder(bool(shuffle), int(seed), int(epoch))
-
-
-def check_counts(least: int, **counts: object) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, Integral) or int(count) < least:
-            raise SpecError(f"`{name}` must be an integer of at least {least}, found {count!r}.")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from fractions import Fraction
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -12,11 +11,17 @@ import pyarrow as pa
 from shardmill.arrow.schemas import describe, quoted
 from shardmill.errors import SpecError
 from shardmill.metadata.features import feature_of, label_names
-from shardmill.reader.dataset import SHUFFLE_BYTES, Dataset, check_counts, check_ranks, require_torch
-from shardmill.reader.training.mixing import SOURCE, MixedBatches, MixPlan
+from shardmill.reader.dataset import SHUFFLE_BYTES, Dataset
+from shardmill.reader.training.arguments import (
+    check_counts,
+    checked_ranks,
+    numpy_transforms,
+    require_torch,
+    torch_transforms,
+)
+from shardmill.reader.training.iterator import Batches, LoaderPass
+from shardmill.reader.training.mixing import SOURCE, MixPlan
 from shardmill.reader.training.order import EpochOrder
-from shardmill.reader.training.states import LoaderPass
-from shardmill.reader.training.transforms import user_transform
 from shardmill.runtime.units import list_some, parse_size
 
 if TYPE_CHECKING:
@@ -76,17 +81,18 @@ class Mix:
         world_size: int = 1,
         *,
         columns: Sequence[str] | None = None,
-        prefetch: int = 4,
+        prefetch: int | None = None,
         shuffle_bytes: int | str = SHUFFLE_BYTES,
         transform: Callable[..., Any] | None = None,
-    ) -> MixedBatches:
+    ) -> Batches:
         """So many whole batches for this rank, each with the column "source". Every source is shuffled.
 
         The other arguments are those of a dataset's `batches`. The sources share `shuffle_bytes` equally.
         """
-        check_ranks(rank, world_size)
-        plan = self._plan(batch_size, steps, seed, columns, prefetch, shuffle_bytes, transform)
-        return plan.on_rank(int(rank), int(world_size)).start(LoaderPass(0, 1, is_resumed=False), 0)
+        ranks = checked_ranks(rank, world_size)
+        plan = self._plan(batch_size, steps, seed, columns, prefetch, shuffle_bytes)
+        transforms = numpy_transforms(list(plan.sources.values()), transform)
+        return Batches(ranks.own_part(plan).reading(LoaderPass(0)), transforms)
 
     def to_torch(
         self,
@@ -97,19 +103,17 @@ class Mix:
         world_size: int | None = None,
         *,
         columns: Sequence[str] | None = None,
-        prefetch: int = 4,
+        prefetch: int | None = None,
         shuffle_bytes: int | str = SHUFFLE_BYTES,
         transform: Callable[..., Any] | None = None,
     ) -> "TorchDataset":
         """`batches` as an `IterableDataset`. Each pass over it has the next `steps` steps."""
-        check_ranks(rank, world_size)
         require_torch()
-        from shardmill.reader.training.torch_batches import ForLoader
         from shardmill.reader.training.torch_dataset import TorchDataset
 
-        plan = self._plan(batch_size, steps, seed, columns, prefetch, shuffle_bytes, transform)
-        for_loader = ForLoader.of(list(plan.sources.values()), plan.transform)
-        return TorchDataset(replace(plan, transform=for_loader), rank, world_size)
+        ranks = checked_ranks(rank, world_size)
+        plan = self._plan(batch_size, steps, seed, columns, prefetch, shuffle_bytes)
+        return TorchDataset(plan, torch_transforms(list(plan.sources.values()), transform), ranks)
 
     def _plan(
         self,
@@ -117,9 +121,8 @@ class Mix:
         steps: int,
         seed: int,
         columns: Sequence[str] | None,
-        prefetch: int,
+        prefetch: int | None,
         shuffle_bytes: int | str,
-        transform: Callable[..., Any] | None,
     ) -> MixPlan:
         check_counts(1, batch_size=batch_size)
         check_counts(0, steps=steps, seed=seed)
@@ -131,7 +134,7 @@ class Mix:
         _check_columns(
             {name: options.rows.index.select(columns) for name, options in sources.items() if options.rows.count}
         )
-        return MixPlan(sources, self._proportions, int(batch_size), int(steps), int(seed), user_transform(transform))
+        return MixPlan(sources, self._proportions, int(batch_size), int(steps), int(seed))
 
 
 def _check_columns(schemas: Mapping[str, pa.Schema]) -> None:

@@ -29,7 +29,7 @@ _MAX_VALUES = 100_000  # once aliases are followed
 _MAX_ERRORS = 10  # shown at once
 
 
-class _Loader(yaml.SafeLoader):
+class _SpecLoader(yaml.SafeLoader):
     """Refuses a key that is given twice, of which YAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -50,9 +50,9 @@ _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "merge": r"<<",
 }
-_Loader.yaml_implicit_resolvers = {}
+_SpecLoader.yaml_implicit_resolvers = {}
 for _kind, _pattern in _SCALARS.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(f"^(?:{_pattern})$"), None)
+    _SpecLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(f"^(?:{_pattern})$"), None)
 
 
 def spec_file_of(given: PathOrUrl | Sequence[PathOrUrl]) -> str | None:
@@ -170,7 +170,7 @@ def _parse(path: Path) -> dict[str, Any]:
         if path.stat().st_size > MAX_SPEC_BYTES:
             raise SpecError(f"{path}: a spec is at most {MAX_SPEC_BYTES:,} bytes. Keep data out of `params`.")
         with path.open("rb") as file:
-            raw = yaml.load(file, _Loader)
+            raw = yaml.load(file, _SpecLoader)
     except OSError as error:
         raise SpecError(f"{path}: {error.strerror}.") from None
     except (yaml.YAMLError, ValueError) as error:

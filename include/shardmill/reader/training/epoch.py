@@ -1,4 +1,4 @@
-"""Training batches: fetched and decoded in the background, shuffled, shared among ranks, and resumable."""
+"""An epoch in batches of one size: fetched and decoded in the background, shuffled, shared among ranks, resumable."""
 
 import math
 from collections.abc import Generator, Iterator
@@ -12,19 +12,20 @@ from shardmill.errors import SpecError
 from shardmill.parquet.writing.cutting import GROUP_BYTES
 from shardmill.reader.buffer import Batch, BatchBuffer, ReadTask
 from shardmill.reader.training import states
+from shardmill.reader.training.iterator import LoaderPass
 from shardmill.reader.training.order import Positions, sequence_of
 from shardmill.reader.training.sharding import Segment, WorkerPart, left_after, read_tasks
 from shardmill.reader.training.shuffle import BLOCKS_IN_MEMORY
-from shardmill.reader.training.states import EpochOptions, LoaderPass, check_within_pass
-from shardmill.reader.training.transforms import apply_transform
-from shardmill.runtime.cores import cores
+from shardmill.reader.training.states import EpochOptions, check_within_pass
+from shardmill.reader.training.transforms import StepBatch
 
 
 @dataclass(frozen=True)
-class _Reader:
+class EpochReading:
     """One worker of one rank, at the point where it starts."""
 
     options: EpochOptions
+    turn: int  # its first batch comes so many turns from the start
     worker: int
     done: int  # of its own rows, counted as a `Segment` counts them
     positions: Positions
@@ -32,22 +33,55 @@ class _Reader:
     inputs: range  # those of its part, among the positions
 
     @classmethod
-    def of(cls, options: EpochOptions, turn: int) -> Self:
-        """Return the worker whose batch comes so many turns from now."""
+    def of(cls, options: EpochOptions, turn: int = 0) -> Self:
         positions = left_after(options.earlier, options.rows.count, options.order)
         sharding, total = options.sharding, len(positions)
         done, next_worker = sharding.turns(total, options.rank, options.done)
         worker = (next_worker + turn) % sharding.workers
         part = sharding.worker_parts(total, options.rank)[worker]
         inputs = sharding.rank_inputs(total, options.rank)[part.rows.start : part.rows.stop]
-        return cls(options, worker, done[worker], positions, part, inputs)
+        return cls(options, turn, worker, done[worker], positions, part, inputs)
 
-    def steps_left(self, done: int) -> int:
-        if self.options.sharding.remainder == "spread":
-            return len(self.part.steps[done // self.part.batch_size :])
-        return math.ceil(len(self.inputs[done:]) / self.part.batch_size)
+    @property
+    def epoch(self) -> int:
+        return self.options.order.epoch
 
-    def tasks(self, done: int) -> Iterator[ReadTask]:
+    @property
+    def whole_steps(self) -> int:
+        return len(self.part.steps)
+
+    @property
+    def steps(self) -> int:
+        if self.options.sharding.may_cut_last_batch:
+            return len(self.part.steps[self.done // self.part.batch_size :])
+        return math.ceil(len(self.inputs[self.done :]) / self.part.batch_size)
+
+    def batches(self, taken: int) -> Generator[StepBatch, None, None]:
+        options, part = self.options, self.part
+        steps = range(part.steps.stop - self.steps + taken, part.steps.stop)
+        step_ids = ((options.order.seed, self.epoch, options.rank, step, len(options.earlier)) for step in steps)
+        given = part.given(self.done + taken * part.batch_size)
+        with closing(self.blocks(given, part.batch_size)) as batches:
+            uncut_steps = math.ceil(len(part.rows[given:]) / part.batch_size)
+            cut = batches if uncut_steps == len(steps) else _with_last_row_apart(batches, uncut_steps)
+            yield from zip(cut, step_ids, strict=True)
+
+    def blocks(self, given: int, block_rows: int) -> Generator[Batch, None, None]:
+        """Yield the worker's rows after those that it has given, in blocks of any size."""
+        options = self.options
+        index, sharding = options.rows.index, options.sharding
+        rows = len(self.inputs[given:])
+        if not rows:
+            return
+        slab_rows, ahead = int(GROUP_BYTES / index.row_bytes), options.threads + 2
+        if options.order.shuffle is True:
+            # Batches become whole a block at a time, so the next block is read while one is used.
+            slab_rows = sharding.shuffle_rows // sharding.workers // BLOCKS_IN_MEMORY
+            ahead = options.threads + math.ceil(slab_rows / index.mean_piece_rows)
+        buffer = BatchBuffer(index, index.select(options.columns), rows, block_rows, slab_rows)
+        yield from buffer.batches(self._tasks(given), options.threads, ahead)
+
+    def _tasks(self, done: int) -> Iterator[ReadTask]:
         options = self.options
         index, order = options.rows.index, options.order
         if order.shuffle == BY_ROW_GROUPS:
@@ -61,77 +95,24 @@ class _Reader:
         for number, rows, places, filled in reads:
             yield ReadTask(groups[number], rows, places, filled).within(range(len(self.inputs))[done:])
 
+    def state_after(self, taken: int) -> dict[str, Any]:
+        done = self.done + taken * self.part.batch_size
+        state = states.state_of(replace(self.options, done=done), min(done, len(self.inputs)))
+        return state if self.options.sharding.workers == 1 else {**state, "worker": self.worker}
 
-class Batches(Iterator[Any]):
-    """One epoch. Its threads end when it runs out, is closed, or is no longer referred to."""
-
-    def __init__(self, options: EpochOptions, worker: int = 0) -> None:
-        self._reader = _Reader.of(options, worker)
-        self._worker = worker
-        self._done = self._reader.done
-        self._stream: Generator[Any, None, None] | None = None
-
-    def __len__(self) -> int:
-        return len(self._reader.part.steps)
-
-    @property
-    def epoch(self) -> int:
-        return self._reader.options.order.epoch
-
-    @property
-    def steps_left(self) -> int:
-        return self._reader.steps_left(self._done)
-
-    def __next__(self) -> Any:
-        if self._stream is None:
-            self._stream = _stream(self._reader, self._done)
-        try:
-            batch = next(self._stream)
-        except StopIteration:
-            raise
-        except BaseException:
-            self._stream = None  # asking again goes on from the same row
-            raise
-        self._done += self._reader.options.sharding.batch_size
-        return batch
-
-    def state_dict(self) -> dict[str, Any]:
-        """Where this iterator stands, as plain JSON values. At a common step, any rank's state serves for all."""
-        reader = self._reader
-        state = states.state_of(replace(reader.options, done=self._done), min(self._done, len(reader.inputs)))
-        return state if reader.options.sharding.workers == 1 else {**state, "worker": reader.worker}
-
-    def load_state_dict(self, state: states.State) -> None:
-        """Go on from a saved state: in its snapshot, with its seed and epoch, and with the rows not yet seen.
-
-        The number of ranks and the batch size may differ from the state's. If they do not, the order is the same too.
-        """
-        own = self._reader.options
-        state = upgrade_state(
-            state, asdict(own.sharding) | {"remainder": own.remainder or "drop"}, own.rank, self._worker
-        )
+    def resuming(self, state: states.State) -> "EpochReading":
+        own = self.options
+        state = upgrade_state(state, asdict(own.sharding) | {"remainder": own.remainder or "drop"}, own.rank, self.turn)
         options = states.rows_and_order(state, own)
         if "worker" in state:
-            reader = _resumed_worker(state, options)
+            reading = replace(_resumed_worker(state, options), turn=self.turn)
         else:
-            reader = _Reader.of(options.after(states.segments_in(state)), self._worker)
-        check_share(state, reader.inputs)
-        self.close()
-        self._reader, self._done = reader, reader.done
-
-    def close(self) -> None:
-        if self._stream:
-            self._stream.close()
-        self._stream = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+            reading = EpochReading.of(options.after(states.segments_in(state)), self.turn)
+        check_share(state, reading.inputs)
+        return reading
 
 
-def _resumed_worker(state: states.State, options: EpochOptions) -> _Reader:
+def _resumed_worker(state: states.State, options: EpochOptions) -> EpochReading:
     """A loader that saves each worker's state knows nothing of the others' steps, so the sharding must stay."""
     *earlier, last = states.segments_in(state)
     if last.sharding != replace(options.sharding, remainder=options.remainder or last.sharding.remainder):
@@ -140,19 +121,7 @@ def _resumed_worker(state: states.State, options: EpochOptions) -> _Reader:
             "`shuffle_bytes`. To change those, save the dataset's `state_after(steps)`."
         )
     options = replace(options, sharding=last.sharding, earlier=tuple(earlier), done=0)
-    return replace(_Reader.of(options, state["worker"]), done=last.done)
-
-
-def _stream(reader: _Reader, done: int) -> Generator[Any, None, None]:
-    """Yield a reader's batches after it has `done` so much."""
-    options, part = reader.options, reader.part
-    steps = range(part.steps.stop - reader.steps_left(done), part.steps.stop)
-    step_ids = ((options.order.seed, options.order.epoch, options.rank, step, len(options.earlier)) for step in steps)
-    given = part.given(done)
-    with closing(_read(reader, given, part.batch_size)) as batches:
-        whole_steps = math.ceil(len(part.rows[given:]) / part.batch_size)
-        cut = batches if whole_steps == len(steps) else _with_last_row_apart(batches, whole_steps)
-        yield from apply_transform(zip(cut, step_ids, strict=True), options.transform, options.prefetch)
+    return replace(EpochReading.of(options, state["worker"]), done=last.done)
 
 
 def _with_last_row_apart(batches: Iterator[Batch], count: int) -> Iterator[Batch]:
@@ -162,52 +131,39 @@ def _with_last_row_apart(batches: Iterator[Batch], count: int) -> Iterator[Batch
         yield {name: values[-1:] for name, values in last.items()}
 
 
-def read_share(options: EpochOptions, worker: int, given: int, block_rows: int) -> Generator[Batch, None, None]:
-    """Yield a worker's rows after those that it has given, in blocks of any size."""
-    return _read(_Reader.of(options, worker), given, block_rows)
-
-
-def _read(reader: _Reader, given: int, batch_size: int) -> Generator[Batch, None, None]:
-    options = reader.options
-    index, sharding = options.rows.index, options.sharding
-    rows = len(reader.inputs[given:])
-    if not rows:
-        return
-    threads = min(options.prefetch, cores()) if index.location.is_local else options.prefetch
-    slab_rows, ahead = int(GROUP_BYTES / index.row_bytes), options.prefetch
-    if options.order.shuffle is True:
-        threads *= 1 if index.location.is_local else 2  # pieces are smaller than groups, so latency weighs more
-        # Batches become whole a block at a time, so the next block is read while one is used.
-        slab_rows = sharding.shuffle_rows // sharding.workers // BLOCKS_IN_MEMORY
-        ahead = threads + math.ceil(slab_rows / index.mean_piece_rows)
-    buffer = BatchBuffer(index, index.select(options.columns), rows, batch_size, slab_rows)
-    yield from buffer.batches(reader.tasks(given), threads, ahead)
-
-
 @dataclass(frozen=True)
 class EpochPlan:
-    """The epochs of one dataset, as `to_torch` needs them."""
+    """The epochs of one dataset."""
 
     options: EpochOptions
     saved: tuple[EpochOptions, list[Segment]] | None = None  # the epoch of a state, and how far it had come
 
     def on_rank(self, rank: int, world_size: int) -> Self:
-        return replace(self, options=self.options.on_rank(rank, world_size).among_ranks())
+        return replace(self, options=self.options.on_rank(rank, world_size))
+
+    def among_ranks(self) -> Self:
+        return replace(self, options=self.options.among_ranks())
 
     def resuming(self, state: states.State) -> tuple[Self, LoaderPass]:
         if "worker" in state or "stages" not in state:
-            raise SpecError("`resume` takes a state from `state_after`, or from the `state_dict` of `batches`.")
+            raise SpecError("expected a state from `state_after`, or from the `state_dict` of a loader or `batches`.")
         options, segments = states.rows_and_order(state, self.options), states.segments_in(state)
         next_pass = LoaderPass(options.order.epoch, segments[-1].sharding.workers, is_resumed=True)
         return replace(self, saved=(options, segments)), next_pass
 
-    def start(self, loader_pass: LoaderPass, worker: int) -> Batches:
-        return Batches(self._options_of(loader_pass), worker)
+    def pinned(self) -> Self:
+        saved = self.saved[0] if self.saved else self.options
+        return replace(
+            self, options=self.options.of_rows(saved.rows, replace(self.options.order, seed=saved.order.seed))
+        )
+
+    def reading(self, loader_pass: LoaderPass, worker: int = 0) -> EpochReading:
+        return EpochReading.of(self._options_of(loader_pass), worker)
 
     def steps(self, loader_pass: LoaderPass) -> int:
+        """Return those of all the pass's workers together."""
         options = self._options_of(loader_pass)
-        one_worker = replace(options, sharding=replace(options.sharding, workers=1))
-        return _Reader.of(one_worker, 0).steps_left(options.done)
+        return EpochReading.of(replace(options, sharding=replace(options.sharding, workers=1))).steps
 
     def state_after(self, loader_pass: LoaderPass, steps: int) -> dict[str, Any]:
         options = self._options_of(loader_pass)

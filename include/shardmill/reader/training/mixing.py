@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -12,10 +11,11 @@ from shardmill.arrow.schemas import quoted
 from shardmill.errors import ShardmillError, SpecError
 from shardmill.metadata.ledger import input_key
 from shardmill.reader.buffer import Batch, join_columns
-from shardmill.reader.training.epoch import read_share
+from shardmill.reader.training.epoch import EpochReading
+from shardmill.reader.training.iterator import LoaderPass
 from shardmill.reader.training.mix_schedule import Draw, MixCursor, SourceCursor
-from shardmill.reader.training.states import EpochOptions, LoaderPass, State, check_within_pass
-from shardmill.reader.training.transforms import StepId, Transform, apply_transform
+from shardmill.reader.training.states import EpochOptions, State, check_within_pass, rows_and_order
+from shardmill.reader.training.transforms import StepBatch
 
 SOURCE = "source"  # the column that names each row's dataset
 _BLOCK_BYTES = 4_000_000  # read from a source, or put together, at a time
@@ -24,14 +24,13 @@ _MAX_STEPS_TOGETHER = 64
 
 @dataclass(frozen=True)
 class MixPlan:
-    """All the arguments of a mix's `batches`. Each pass over a loader has the next `steps_a_pass` steps."""
+    """The passes over a mix. Each has the next `steps_a_pass` steps."""
 
     sources: Mapping[str, EpochOptions]  # each with a batch size of 1
     proportions: Mapping[str, int]
     batch_size: int
     steps_a_pass: int
     seed: int
-    transform: Transform | None
     saved: State | None = None
     # The last that was worked out for each start, since the next is usually a little further on.
     _cursors: dict[object, MixCursor] = field(default_factory=dict, compare=False)
@@ -41,7 +40,21 @@ class MixPlan:
         return next(iter(self.sources.values()))
 
     def on_rank(self, rank: int, world_size: int) -> Self:
-        sources = {name: one.on_rank(rank, world_size).among_ranks() for name, one in self.sources.items()}
+        return self._with_sources({name: one.on_rank(rank, world_size) for name, one in self.sources.items()})
+
+    def among_ranks(self) -> Self:
+        return self._with_sources({name: one.among_ranks() for name, one in self.sources.items()})
+
+    def pinned(self) -> Self:
+        saved = self.saved["sources"] if self.saved else {}
+        return self._with_sources(
+            {
+                name: one.of_rows(rows_and_order(saved[name], one).rows, one.order) if name in saved else one
+                for name, one in self.sources.items()
+            }
+        )
+
+    def _with_sources(self, sources: Mapping[str, EpochOptions]) -> Self:
         return self if sources == self.sources else replace(self, sources=sources, _cursors={})
 
     def resuming(self, state: State) -> tuple[Self, LoaderPass]:
@@ -58,8 +71,8 @@ class MixPlan:
         plan.cursor(next_pass, 0)  # refuses a source that is not the state's
         return plan, next_pass
 
-    def start(self, loader_pass: LoaderPass, worker: int) -> "MixedBatches":
-        return MixedBatches(self, loader_pass, worker)
+    def reading(self, loader_pass: LoaderPass, worker: int = 0) -> "MixReading":
+        return MixReading(self, loader_pass, range(worker, self.steps(loader_pass), loader_pass.workers))
 
     def steps(self, loader_pass: LoaderPass) -> int:
         return self.steps_a_pass - (self.saved["done"] if self.saved and loader_pass.is_resumed else 0)
@@ -106,71 +119,45 @@ class MixPlan:
         }
 
 
-class MixedBatches(Iterator[Any]):
-    """A mix's steps. Its threads end when it runs out, is closed, or is no longer referred to."""
+@dataclass(frozen=True)
+class MixReading:
+    """One worker's steps of a pass."""
 
-    def __init__(self, plan: MixPlan, loader_pass: LoaderPass, worker: int = 0) -> None:
-        self._plan = plan
-        self._pass = loader_pass
-        self._steps = range(worker, plan.steps(loader_pass), loader_pass.workers)  # those still to come
-        self._stream: Generator[Any, None, None] | None = None
-
-    def __len__(self) -> int:
-        return self._plan.steps_a_pass
+    plan: MixPlan
+    loader_pass: LoaderPass
+    own_steps: range
 
     @property
     def epoch(self) -> int:
-        return self._pass.epoch
+        return self.loader_pass.epoch
 
     @property
-    def steps_left(self) -> int:
-        return len(self._steps)
+    def whole_steps(self) -> int:
+        return self.plan.steps_a_pass
 
-    def __next__(self) -> Any:
-        if self._stream is None:
-            self._stream = _stream(self._plan, self._pass, self._steps)
-        try:
-            batch = next(self._stream)
-        except BaseException:
-            self._stream = None  # asking again goes on from the same step
-            raise
-        self._steps = self._steps[1:]
-        return batch
+    @property
+    def steps(self) -> int:
+        return len(self.own_steps)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Where this iterator stands, as plain JSON values. At a common step, any rank's state serves for all."""
-        return self._plan.state_after(self._pass, self._steps[0] if self._steps else self._plan.steps(self._pass))
+    def batches(self, taken: int) -> Generator[StepBatch, None, None]:
+        return _batches(self.plan, self.plan.cursor(self.loader_pass, self.own_steps[taken]), self.steps - taken)
 
-    def load_state_dict(self, state: State) -> None:
-        """Go on from a saved state, up to `steps`. The ranks, batch size, weights and sources may differ."""
-        plan, next_pass = self._plan.resuming(state)
-        if self._pass.workers > 1 and next_pass.workers != self._pass.workers:
+    def state_after(self, taken: int) -> dict[str, Any]:
+        next_step = self.own_steps[taken] if taken < self.steps else self.own_steps.stop
+        return self.plan.state_after(self.loader_pass, next_step)
+
+    def resuming(self, state: State) -> "MixReading":
+        """Go on up to `steps`. The ranks, batch size, weights and sources may differ from the state's."""
+        plan, next_pass = self.plan.resuming(state)
+        workers = self.loader_pass.workers
+        if workers > 1 and next_pass.workers != workers:
             raise SpecError(
                 "the state of a loader's worker resumes only with as many workers. Save `state_after(steps)`."
             )
-        self.close()
-        self._plan, self._pass = plan, next_pass._replace(workers=self._pass.workers)
-        self._steps = range(0, plan.steps(next_pass), self._pass.workers)
-
-    def close(self) -> None:
-        if self._stream:
-            self._stream.close()
-        self._stream = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        return plan.reading(next_pass._replace(workers=workers))
 
 
-def _stream(plan: MixPlan, loader_pass: LoaderPass, steps: range) -> Generator[Any, None, None]:
-    if steps:
-        with closing(_batches(plan, plan.cursor(loader_pass, steps[0]), len(steps))) as batches:
-            yield from apply_transform(batches, plan.transform, plan.first_source.prefetch)
-
-
-def _batches(plan: MixPlan, cursor: MixCursor, count: int) -> Generator[tuple[Batch, StepId], None, None]:
+def _batches(plan: MixPlan, cursor: MixCursor, count: int) -> Generator[StepBatch, None, None]:
     """Yield one worker's batches, from the cursor's step on. Several are put together at a time."""
     steps = range(cursor.step, cursor.step + count * cursor.workers, cursor.workers)
     batch_bytes = plan.batch_size * max(source.rows.index.row_bytes for source in plan.sources.values())
@@ -209,7 +196,7 @@ class _SourceReader:
             self.close()
             block_rows = draw.rows if draw.is_last else max(1, int(_BLOCK_BYTES / draw.options.rows.index.row_bytes))
             self._options, self._unused = draw.options, range(0)
-            self._blocks = read_share(draw.options, draw.worker, draw.given, block_rows)
+            self._blocks = EpochReading.of(draw.options, draw.worker).blocks(draw.given, block_rows)
         missing = draw.rows
         while missing:
             if not self._unused:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardmill.reader.training.states import LoaderPass
+from shardmill.reader.training.iterator import LoaderPass
 
 _MAX_WORKERS = 1024
 _PREFETCHED = 8  # batches that a worker may have made although the loop took only one

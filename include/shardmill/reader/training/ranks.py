@@ -4,11 +4,17 @@ import json
 import os
 import sys
 from collections import Counter
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from shardmill.errors import SpecError
 from shardmill.names import short_hash
 from shardmill.reader.index import Index
+
+if TYPE_CHECKING:
+    from shardmill.reader.training.iterator import LoaderPlan
+
+AnyPlan = TypeVar("AnyPlan", bound="LoaderPlan")
 
 # PyTorch's own time-out keeps ranks closer than this, so two that are further apart did not open a dataset together.
 _MAX_SECONDS_APART = 1800
@@ -21,13 +27,32 @@ def _process_group() -> Any:
     return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
 
 
-def find_rank() -> tuple[int, int]:
-    """Return the rank and the number of ranks: of the process group or, before there is one, as torchrun sets them."""
-    if distributed := _process_group():
-        return distributed.get_rank(), distributed.get_world_size()
-    if {"RANK", "WORLD_SIZE"} <= os.environ.keys():
-        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return 0, 1
+@dataclass(frozen=True)
+class Ranks:
+    """The ranks that share the data. What is not given is found when it is needed."""
+
+    rank: int | None
+    world_size: int | None
+    group: Any = None  # of `torch.distributed`
+
+    def find(self) -> tuple[int, int]:
+        """Return the rank and the number of ranks: of the process group or, before there is one, torchrun's."""
+        rank, world_size = 0, 1
+        if distributed := _process_group():
+            rank, world_size = distributed.get_rank(self.group), distributed.get_world_size(self.group)
+        elif {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+            rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if rank < 0:
+            raise SpecError(
+                "this rank is no member of `group`. Give each rank the group with which it shares the data."
+            )
+        return rank if self.rank is None else int(self.rank), int(self.world_size or world_size)
+
+    def own_part(self, plan: AnyPlan) -> AnyPlan:
+        """Ranks in other groups must read the same rows too, so even a group of one agrees on the snapshot."""
+        rank, world_size = self.find()
+        plan = plan.on_rank(rank, world_size)
+        return plan.among_ranks() if world_size > 1 or self.group is not None else plan
 
 
 def in_loader_worker() -> bool:

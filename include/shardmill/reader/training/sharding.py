@@ -13,7 +13,7 @@ from shardmill.reader.index import Indices, RowGroup
 from shardmill.reader.training.order import EpochOrder, PositionRun, Positions, RowSequence, Stream, as_indices, between
 from shardmill.reader.training.shuffle import FullShuffle, NoShuffle, Shuffler, WindowShuffle
 
-Remainder = Literal["drop", "repeat", "uneven", "spread"]
+Remainder = Literal["drop", "repeat", "uneven", "spread", "even"]
 
 
 @dataclass(frozen=True)
@@ -58,25 +58,36 @@ class Sharding:
     remainder: Remainder
     shuffle_rows: int = 0  # that a rank may hold in order to mix them
 
+    @property
+    def may_cut_last_batch(self) -> bool:
+        """A rank that would have a step less than the others then cuts its last batch in two."""
+        return self.remainder in ("spread", "even")
+
     def reads_like(self, other: "Sharding") -> bool:
         """Whether the two give the same rows in the same order."""
-        ignores_batches = self.workers == 1 and not self.drop_last and self.remainder != "spread"
+        ignores_batches = self.workers == 1 and not self.drop_last and not self.may_cut_last_batch
         return other == (replace(self, batch_size=other.batch_size) if ignores_batches else self)
 
     def rank_inputs(self, total: int, rank: int) -> range:
-        if self.remainder in ("uneven", "spread"):
+        remainder = self.remainder
+        if remainder == "even":
+            can_spread = not self.drop_last and total // self.world_size >= self._common_steps(total)
+            remainder = "spread" if can_spread else "drop"
+        if remainder in ("uneven", "spread"):
             inputs = range(total * rank // self.world_size, total * (rank + 1) // self.world_size)
         else:
-            each = total // self.world_size if self.remainder == "drop" else math.ceil(total / self.world_size)
+            each = total // self.world_size if remainder == "drop" else math.ceil(total / self.world_size)
             inputs = range(each * rank, each * (rank + 1))
         return inputs[: len(inputs) // self.batch_size * self.batch_size] if self.drop_last else inputs
 
     def steps(self, total: int, rank: int) -> int:
-        """With `spread`, a rank that would have a step less than the others cuts its last batch in two."""
         rows = len(self.rank_inputs(total, rank))
-        if self.remainder == "spread" and not self.drop_last:
-            return min(rows, math.ceil(total / (self.world_size * self.batch_size)))
+        if self.may_cut_last_batch and not self.drop_last:
+            return min(rows, self._common_steps(total))
         return math.ceil(rows / self.batch_size)
+
+    def _common_steps(self, total: int) -> int:
+        return math.ceil(total / (self.world_size * self.batch_size))
 
     def worker_parts(self, total: int, rank: int) -> list[WorkerPart]:
         """Divide a rank's rows by whole batches, so that the number of workers does not change how many there are."""

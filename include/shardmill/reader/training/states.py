@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from shardmill.compat.saved_states import BY_ROW_GROUPS, has_text_range
 from shardmill.errors import SpecError
@@ -11,18 +11,11 @@ from shardmill.reader.index import Index
 from shardmill.reader.training.order import EpochOrder
 from shardmill.reader.training.ranks import shared_index
 from shardmill.reader.training.sharding import Remainder, Segment, Sharding
-from shardmill.reader.training.transforms import Transform
+from shardmill.runtime.cores import cores
 
 State = Mapping[str, Any]
 _KEYS = ("snapshot", "revision", "split", "shuffle", "seed", "epoch", "rows", "stages")
-
-
-class LoaderPass(NamedTuple):
-    """One `for` loop over a loader."""
-
-    epoch: int
-    workers: int
-    is_resumed: bool  # it goes on from a saved state
+_REMOTE_GROUPS, _REMOTE_PIECES = 4, 32  # about as many bytes
 
 
 def check_within_pass(steps: int, most: int) -> None:
@@ -52,7 +45,7 @@ class EpochRows:
 
 @dataclass(frozen=True)
 class EpochOptions:
-    """All the arguments of `batches`."""
+    """The arguments of `batches` that say which rows are read, and how."""
 
     rows: EpochRows
     order: EpochOrder
@@ -60,9 +53,9 @@ class EpochOptions:
     rank: int
     shuffle_bytes: int
     columns: Sequence[str] | None
-    prefetch: int
-    transform: Transform | None
+    prefetch: int | None
     remainder: Remainder | None = None  # as it was given
+    usual_remainder: Remainder = "drop"  # of a shuffled epoch, where none is given or saved
     earlier: tuple[Segment, ...] = ()  # of this epoch, in other shardings
     done: int = 0  # in this sharding, as a `Segment` counts it
 
@@ -70,22 +63,31 @@ class EpochOptions:
     def segments(self) -> tuple[Segment, ...]:
         return (*self.earlier, Segment(self.sharding, self.done))
 
+    @property
+    def threads(self) -> int:
+        """How many row groups or pieces are read side by side."""
+        if self.rows.index.location.is_local:
+            return min(self.prefetch or cores(), cores())
+        if self.order.shuffle is True:  # pieces are smaller than groups, so latency weighs more
+            return 2 * self.prefetch if self.prefetch else _REMOTE_PIECES
+        return self.prefetch or max(_REMOTE_GROUPS, cores())
+
     def of_rows(self, rows: EpochRows, order: EpochOrder) -> Self:
         """Return these options for some rows in some order, which decide how many of them `shuffle_bytes` holds."""
         shuffle_rows = max(1, int(self.shuffle_bytes / rows.index.row_bytes)) if order.shuffle is True else 0
         return replace(self, rows=rows, order=order, sharding=replace(self.sharding, shuffle_rows=shuffle_rows))
 
     def on_rank(self, rank: int, world_size: int) -> Self:
-        """By default, every row of an epoch that is not shuffled comes once. A shuffled one gives each rank as many."""
+        """By default, every row of an epoch that is not shuffled comes once. A shuffled one has equal steps."""
         if not 0 <= rank < world_size:
             raise SpecError(f"`world_size` must be an integer of at least {rank + 1}, found {world_size!r}.")
         is_spread = world_size > 1 and not self.order.shuffle and not self.sharding.drop_last
-        remainder = self.remainder or ("spread" if is_spread else "drop")
+        remainder = self.remainder or ("spread" if is_spread else self.usual_remainder)
         return replace(self, rank=rank, sharding=replace(self.sharding, world_size=world_size, remainder=remainder))
 
     def among_ranks(self) -> Self:
         """Return these options in the snapshot that all ranks read."""
-        index = shared_index(self.rows.index, "batches") if self.sharding.world_size > 1 else self.rows.index
+        index = shared_index(self.rows.index, "batches")
         return self if index is self.rows.index else self.of_rows(EpochRows.of(index, self.rows.filter), self.order)
 
     def after(self, segments: Sequence[Segment]) -> Self:

@@ -1,8 +1,8 @@
-"""A batch in the types that a PyTorch loader takes."""
+"""A batch in the types that PyTorch takes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -10,24 +10,20 @@ import torch
 from pyarrow import types
 
 from shardmill.arrow.schemas import BFLOAT16, DTYPE, tensor_parts
-from shardmill.reader.buffer import Array
+from shardmill.reader.buffer import Array, Batch
 from shardmill.reader.training.states import EpochOptions
-from shardmill.reader.training.transforms import StepId, Transform
+from shardmill.reader.training.transforms import StepId
 
 
 @dataclass(frozen=True)
-class ForLoader:
-    """A transform around the user's own, after which a column is the same kind of object in every batch.
+class TorchColumns:
+    """Two transforms, around the user's own, after which a column is the same kind of object in every batch."""
 
-    The loader turns numeric arrays into tensors, and leaves masked arrays alone.
-    """
-
-    transform: Transform | None
     masked: set[str]
     bfloat16: set[str]
 
     @classmethod
-    def of(cls, sources: Sequence[EpochOptions], transform: Transform | None) -> "ForLoader":
+    def of(cls, sources: Sequence[EpochOptions]) -> Self:
         masked: set[str] = set()
         bfloat16 = []
         for options in sources:
@@ -36,12 +32,13 @@ class ForLoader:
             maskable = {field.name for field in schema if _is_masked_where_null(field.type)}
             masked |= maskable and maskable & index.nullable_columns()
             bfloat16.append({field.name for field in schema if (field.metadata or {}).get(DTYPE) == BFLOAT16})
-        return cls(transform, masked, set.intersection(*bfloat16))
+        return cls(masked, set.intersection(*bfloat16))
 
-    def __call__(self, batch: Any, step: StepId) -> Any:
-        batch = batch | {name: np.ma.MaskedArray(batch[name], np.ma.getmaskarray(batch[name])) for name in self.masked}
-        if self.transform:
-            batch = self.transform(batch, step)
+    def always_masked(self, batch: Batch, _: StepId) -> Batch:
+        """Loaders turn numeric arrays into tensors, and leave masked arrays alone."""
+        return batch | {name: np.ma.MaskedArray(batch[name], np.ma.getmaskarray(batch[name])) for name in self.masked}
+
+    def in_torch_types(self, batch: Any, _: StepId) -> Any:
         if not isinstance(batch, dict):
             return batch
         return {name: self._converted(name, values) for name, values in batch.items()}

@@ -11,11 +11,13 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from shardmill.errors import ShardmillError, SpecError
-from shardmill.reader.training.epoch import Batches, EpochPlan
-from shardmill.reader.training.mixing import MixedBatches, MixPlan
+from shardmill.reader.training.epoch import EpochPlan
+from shardmill.reader.training.iterator import Batches, LoaderPass
+from shardmill.reader.training.mixing import MixPlan
 from shardmill.reader.training.passes import Passes, WorkerPass
-from shardmill.reader.training.ranks import find_rank, in_loader_worker
-from shardmill.reader.training.states import LoaderPass, State
+from shardmill.reader.training.ranks import Ranks, in_loader_worker
+from shardmill.reader.training.states import State
+from shardmill.reader.training.transforms import Transforms
 
 _UNDER_ACCELERATE = (
     "`to_torch` gives each rank its share, and accelerate or Trainer would share that out again, leaving rows out.",
@@ -32,9 +34,10 @@ _RESUMED_UNDER_LIGHTNING = (
 class TorchDataset(IterableDataset):  # type: ignore[misc]
     """Yields whole batches: use it with `DataLoader(dataset, batch_size=None, num_workers=...)`."""
 
-    def __init__(self, plan: EpochPlan | MixPlan, rank: int | None, world_size: int | None) -> None:
+    def __init__(self, plan: EpochPlan | MixPlan, transforms: Transforms, ranks: Ranks) -> None:
         self._plan = plan
-        self._given = rank, world_size
+        self._transforms = transforms
+        self._ranks = ranks
         self._world_size = 1
         self._passes = Passes()
         self._resumes = 0  # a worker has the number at the time that it was copied
@@ -49,10 +52,7 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
         if in_loader_worker():
             return
         self._passes.make_own()
-        rank, self._world_size = (
-            found if given is None else given for given, found in zip(self._given, find_rank(), strict=True)
-        )
-        self._plan = self._plan.on_rank(rank, self._world_size)
+        self._plan, (_, self._world_size) = self._ranks.own_part(self._plan), self._ranks.find()
 
     def __getstate__(self) -> dict[str, Any]:
         self._find_rank()
@@ -115,15 +115,14 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
                 "`resume` was called after this loader's persistent workers had started, and cannot reach them.",
                 "Make a new `DataLoader` after `resume`.",
             )
-        return _RecordedBatches(self._plan.start(turn.loader_pass, turn.worker), self._passes, turn, failure)
+        batches = Batches(self._plan.reading(turn.loader_pass, turn.worker), self._transforms)
+        return _RecordedBatches(batches, self._passes, turn, failure)
 
 
 class _RecordedBatches(Iterator[Any]):
     """One worker's batches, which tell the rank how far they have come."""
 
-    def __init__(
-        self, batches: Batches | MixedBatches, passes: Passes, turn: WorkerPass, failure: ShardmillError | None
-    ) -> None:
+    def __init__(self, batches: Batches, passes: Passes, turn: WorkerPass, failure: ShardmillError | None) -> None:
         self._batches = batches
         self._passes = passes
         self._turn = turn

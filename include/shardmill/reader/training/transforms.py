@@ -1,8 +1,9 @@
-"""The user's function of a batch, and the random numbers that it may ask for."""
+"""What is done to each batch before it is handed out, and the random numbers that the user's function may ask for."""
 
 import inspect
 from collections.abc import Callable, Generator, Iterable
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,7 +12,34 @@ from shardmill.reader.buffer import Batch
 from shardmill.runtime.threads import ordered_map
 
 StepId = tuple[int, ...]  # the seed, the epoch, the rank and the step, with whatever else tells steps apart
-Transform = Callable[[Batch, StepId], Any]
+StepBatch = tuple[Batch, StepId]
+Transform = Callable[[Any, StepId], Any]
+
+
+@dataclass(frozen=True)
+class Transforms:
+    """Functions that are applied one after the other. If any is slow, all run ahead of the consumer, on threads."""
+
+    threads: int
+    functions: tuple[Transform, ...] = ()
+    is_slow: bool = False
+
+    def then(self, function: Transform | None, is_slow: bool = True) -> Self:
+        if function is None:
+            return self
+        return replace(self, functions=(*self.functions, function), is_slow=self.is_slow or is_slow)
+
+    def apply(self, batches: Iterable[StepBatch]) -> Generator[Any, None, None]:
+        if self.is_slow:
+            yield from ordered_map(self._transformed, batches, self.threads, self.threads)
+        else:
+            yield from map(self._transformed, batches)
+
+    def _transformed(self, step_batch: StepBatch) -> Any:
+        batch, step = step_batch
+        for function in self.functions:
+            batch = function(batch, step)
+        return batch
 
 
 class UserTransform:
@@ -40,12 +68,3 @@ def _takes_generator(function: Callable[..., Any]) -> bool:
         and (second.default is second.empty or second.name == "rng")
         for second in parameters[1:2]
     )
-
-
-def apply_transform(
-    batches: Iterable[tuple[Batch, StepId]], transform: Transform | None, threads: int
-) -> Generator[Any, None, None]:
-    if transform is None:
-        yield from (batch for batch, _ in batches)
-    else:
-        yield from ordered_map(lambda pair: transform(*pair), batches, threads, threads)
