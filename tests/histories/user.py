@@ -44,7 +44,7 @@ class User:
             "allow_new_columns": False,
         }
         self._names, self._days = itertools.count(), itertools.count()
-        self._missed, self._dropped, self._earlier = [], [], None
+        self._missed, self._dropped, self._archived, self._earlier = [], [], [], None
         (folder / "in").mkdir()
         self._write_specs()
 
@@ -95,6 +95,7 @@ class User:
 
     def archive(self):
         if delivery := self._choose(lambda one: one.partition and one.is_settled):
+            self._archived.append((delivery, dict(delivery.files)))
             for path in list(delivery.files):
                 self._remove(delivery, path)
 
@@ -199,6 +200,7 @@ class User:
             self._earlier = self._snapshot(), name
             with suppress(ShardmillError):
                 Repository(self.spec).restore(snapshot, name)
+            self._rename_again(name)
             for delivery in self.model.deliveries:
                 delivery.is_settled = False
                 delivery.is_accepted |= delivery.latest > 0
@@ -254,6 +256,14 @@ class User:
 
     # What the steps are made of.
 
+    def _rename_again(self, restored):
+        """Restoring the only partition that has rows also undoes a rename since."""
+        if self._has_rows(self._place):
+            (old,) = (name for name in shardmill.load(self._place).schema.names if name.startswith("value"))
+            if old != self.settings["column"]:
+                assert set(shardmill.load(self._place).to_table(["partition"])[0].to_pylist()) == {restored}
+                Repository(self.spec).alter(rename={old: self.settings["column"]})
+
     def _findings(self, name):
         attention = Repository(self.folder / f"{name}.yaml").status().attention
         return [one for one in attention if one.kind not in ("unusual", "schema")]
@@ -299,7 +309,10 @@ class User:
             self.settings["changed_files"] = "correction"
             self._write_specs()
             return
-        raise AssertionError(f"no way through: {message}")
+        assert "put back the" in message and self._archived, f"no way through: {message}"
+        delivery, files = self._archived.pop()
+        for path, version in files.items():
+            self._put(delivery, path, version)
 
     def _check(self, may_lose=(), may_gain=(), is_night=False):
         self.model.observe(self._rows(), may_lose, may_gain)
