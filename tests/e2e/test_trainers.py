@@ -124,33 +124,41 @@ def test_lightning_resumes_from_the_end_of_an_epoch(run):
     check(ends, before[:12] + after)
 
 
+PREPARED = """
+import accelerate, itertools, shardmill
+from torch.utils.data import ChainDataset, DataLoader
+dataset = shardmill.load("walks").to_torch(8, shuffle=True)
+prepare = accelerate.Accelerator().prepare
+"""
+
+
 @pytest.mark.parametrize(
-    ("section", "written", "wrong", "advice"),
+    ("code", "ranks", "advice"),
     [
+        ("list(prepare(DataLoader(dataset, batch_size=None)))", 2, "would share that out again"),
+        ("list(prepare(DataLoader(ChainDataset([dataset]), batch_size=1, num_workers=1)))", 2, "would share that out"),
         (
-            "Trainer",
-            'snapshot="v1"),\n    eval',
-            'snapshot="v1").to_torch(8),\n    eval',
-            "Trainer(train_dataset=shardmill.load(",
+            "dataset.set_epoch(3); dataset.resume(dataset.state_after(2)); list(prepare(DataLoader(dataset, None)))",
+            1,
+            "would set the epoch back",
         ),
         (
-            "accelerate",
-            "), batch_size=8, shuffle=True",
-            ").to_torch(8), batch_size=None",
-            "accelerator.prepare(DataLoader(shardmill.load(",
-        ),
-        (
-            "Lightning",
-            "\ntest = ",
-            "\ntrain.dataset.resume(train.dataset.state_after(1))\ntest = ",
-            "StatefulDataLoader(dataset",
+            "loader = prepare(DataLoader(dataset, None)); [list(itertools.islice(loader, 3)) for _ in range(3)]",
+            1,
+            "would set the epoch back",
         ),
     ],
-    ids=["Trainer", "accelerate", "Lightning"],
+    ids=["prepared", "wrapped", "resumed", "short epochs"],
 )
-def test_a_set_up_that_would_lose_rows_is_refused_before_the_first_batch(run, section, written, wrong, advice):
-    ends, steps = run(program(section).replace(written, wrong))
-    assert not steps and all(code and advice in said for code, said in ends), ends[0][1][-3000:]
+def test_to_torch_refuses_accelerate_where_that_would_lose_or_repeat_rows(run, code, ranks, advice):
+    ends, _ = run(PREPARED + code, ranks=ranks)
+    assert all(code for code, _ in ends) and advice in ends[0][1], ends[0][1][-3000:]
+
+
+def test_to_torch_refuses_a_resume_that_lightning_would_cut_every_epoch_by(run):
+    resume = "\ntrain.dataset.resume(train.dataset.state_after(1))\ntest = "
+    ends, steps = run(program("Lightning").replace("\ntest = ", resume))
+    assert not steps and all(code and "Do not call `resume`" in said for code, said in ends), ends[0][1][-3000:]
 
 
 def test_grain_takes_a_dataset_and_tokens_are_counted_beside_transformers(run, tmp_path):

@@ -241,6 +241,7 @@ def test_a_look_at_one_batch_disturbs_neither_the_epoch_nor_the_state(hundred, w
         return hundred.to_torch(2, True, shuffle_bytes="12kB")
 
     dataset, seen = start(), []
+    dataset.set_epoch(0)
     next(iter(batches := loader(dataset, workers)))
     for step, batch in enumerate(batches, 1):
         seen += batch["id"].tolist()
@@ -258,6 +259,48 @@ def test_a_pass_that_is_broken_off_is_followed_by_a_new_epoch(hundred):
     assert [ids_of(islice(batches, 3)) for _ in range(2)] == [
         ids_of(hundred.batches(5, True, epoch=n))[:15] for n in (0, 1)
     ]
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (3, False), (2, True)])
+@pytest.mark.parametrize("steps", [1, 4])
+def test_short_epochs_have_other_rows(hundred, workers, persistent, steps):
+    batches = loader(hundred.to_torch(2, True), workers, persistent_workers=persistent)
+    epochs = [ids_of(islice(batches, steps)) for _ in range(5)]
+    looks = steps == 1 and not workers
+    for epoch, ids in enumerate(epochs[looks:]):
+        (expected := hundred.to_torch(2, True)).set_epoch(epoch)
+        assert ids == ids_of(as_a_loader(expected, workers))[: 2 * steps]
+
+
+@pytest.mark.parametrize("stake", ["a resume", "a chosen epoch", "another rank"])
+def test_short_epochs_that_cannot_be_told_from_looks_are_refused_until_set_epoch_is_called(hundred, stake):
+    dataset = hundred.to_torch(2, True, world_size=2 if stake == "another rank" else 1)
+    if stake == "a resume":
+        dataset.resume(dataset.state_after(3))
+    elif stake == "a chosen epoch":
+        dataset.set_epoch(4)
+    batches = loader(dataset, 1)
+    assert len({tuple(ids_of(islice(batches, 2))) for _ in range(3)}) == 1
+    with pytest.raises(shardmill.ShardmillError, match="Call `set_epoch` before each epoch"):
+        next(iter(batches))
+    epochs = set()
+    for epoch in range(5, 9):
+        dataset.set_epoch(epoch)
+        epochs.add(tuple(ids_of(islice(batches, 2))))
+    assert len(epochs) == 4
+
+
+def test_any_number_of_looks_at_rows_in_their_stored_order_is_allowed(hundred):
+    batches = loader(hundred.to_torch(2, rank=1, world_size=2), 1)
+    assert [ids_of(islice(batches, 1)) for _ in range(4)] == [[50, 51]] * 4
+
+
+def test_a_process_group_without_a_store_is_no_obstacle(hundred):
+    torch.distributed.init_process_group("fake", rank=1, world_size=2)
+    try:
+        assert len(hundred) == 100 and ids_of(hundred.to_torch(10)) == list(range(50, 100))
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_a_resume_that_cannot_reach_the_workers_and_a_step_beyond_the_epoch_are_refused(hundred):
@@ -297,12 +340,13 @@ def test_ranks_that_open_a_dataset_around_a_publish_read_one_snapshot(folder, tm
     push_ids(folder, range(100), "a")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     (script := tmp_path / "train.py").write_text(f"""
-import json, pathlib, sys, time, torch, shardmill
+import json, os, pathlib, sys, time, torch, shardmill
 from tests.support.training import push_ids, ids_of
 from tests.support.places import Folder
 from torch.utils.data import DataLoader, DistributedSampler
 if __name__ == "__main__":
     rank, published = int(sys.argv[1]), pathlib.Path("{tmp_path}/published")
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)  # it goes up only on the node that has failed
     while rank and not published.exists():
         time.sleep(0.05)
     rows, forked, spawned, plain = (shardmill.load({folder.location!r}) for _ in range(4))

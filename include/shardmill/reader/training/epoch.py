@@ -138,6 +138,11 @@ class EpochPlan:
     options: EpochOptions
     saved: tuple[EpochOptions, list[Segment]] | None = None  # the epoch of a state, and how far it had come
 
+    @property
+    def has_epochs(self) -> bool:
+        """Whether one pass differs from another."""
+        return bool(self.options.order.shuffle)
+
     def on_rank(self, rank: int, world_size: int) -> Self:
         return replace(self, options=self.options.on_rank(rank, world_size))
 

@@ -34,6 +34,7 @@ class MixPlan:
     saved: State | None = None
     # The last that was worked out for each start, since the next is usually a little further on.
     _cursors: dict[object, MixCursor] = field(default_factory=dict, compare=False)
+    has_epochs = True  # one pass differs from another
 
     @property
     def first_source(self) -> EpochOptions:

@@ -71,15 +71,31 @@ def shared_index(index: Index, use: str) -> Index:
     view = index.view
     name = short_hash(use, index.location, view.split, view.config, view.first, view.last)
     _agreements[name] += 1
-    key = f"shardmill/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{name}/{_agreements[name]}"
+    snapshot, revision = _first_to_ask(distributed, f"shardmill/{name}/{_agreements[name]}", index)
+    shared = index if snapshot == index.snapshot else index.at(snapshot, revision, view)
+    index.shared[use] = shared.shared[use] = shared
+    return shared
+
+
+def _first_to_ask(distributed: Any, key: str, index: Index) -> tuple[str, str | None]:
+    """Return that rank's snapshot and revision.
+
+    torchrun's count of restarts differs between nodes, so it is no part of the key. If the store outlives a restart,
+    all ranks therefore go on with the snapshot of the first attempt.
+    """
+    store = distributed.distributed_c10d._get_default_store()
+    try:
+        is_restart = store.add(f"{key}/{distributed.get_rank()}", 1) > 1
+    except RuntimeError as error:
+        if "pure virtual function" not in str(error):
+            raise
+        return index.snapshot, index.revision  # the back ends `mpi` and `fake` have only a placeholder for a store
     own = json.dumps([index.snapshot, index.revision, index.opened])
-    snapshot, revision, opened = json.loads(distributed.distributed_c10d._get_default_store().compare_set(key, "", own))
-    if snapshot != index.snapshot and abs(opened - index.opened) > _MAX_SECONDS_APART:
+    snapshot, revision, opened = json.loads(store.compare_set(key, "", own))
+    if snapshot != index.snapshot and abs(opened - index.opened) > _MAX_SECONDS_APART and not is_restart:
         raise SpecError(
             f"{index.location}: this rank has snapshot {index.snapshot}, and another opened {snapshot} at another "
             "time.",
             "Call `load` on all ranks together, or give it the same `snapshot` on each.",
         )
-    shared = index if snapshot == index.snapshot else index.at(snapshot, revision, view)
-    index.shared[use] = shared.shared[use] = shared
-    return shared
+    return snapshot, revision

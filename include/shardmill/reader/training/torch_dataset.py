@@ -1,7 +1,8 @@
 """Batches as a PyTorch dataset."""
 
+import inspect
 import os
-import sys
+import traceback
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,16 +20,27 @@ from shardmill.reader.training.ranks import Ranks, in_loader_worker
 from shardmill.reader.training.states import State
 from shardmill.reader.training.transforms import Transforms
 
-_UNDER_ACCELERATE = (
+_DIVIDED_AGAIN = (
     "`to_torch` gives each rank its share, and accelerate or Trainer would share that out again, leaving rows out.",
-    "Give them the dataset itself: `Trainer(train_dataset=shardmill.load(...))`, or "
-    "`accelerator.prepare(DataLoader(shardmill.load(...), batch_size=32, shuffle=True))`. Or keep `to_torch`, and "
+    "Use `dataset.loader(...)` with accelerate, and `shardmill.Trainer` in place of Trainer. Or keep `to_torch`, and "
     "leave its loader out of `accelerator.prepare`.",
+)
+_EPOCH_SET_BACK = (
+    "accelerate would set the epoch back, so that a resume is lost or the same rows come again.",
+    "Use `dataset.loader(...)`, or call `set_epoch` on the prepared loader before each epoch.",
 )
 _RESUMED_UNDER_LIGHTNING = (
     "Lightning takes the length of the resumed epoch for that of every epoch, and would leave rows out.",
-    "Do not call `resume`. Use `StatefulDataLoader(dataset, batch_size=None)` and `trainer.fit(..., ckpt_path=...)`.",
+    "Do not call `resume`. Use `dataset.loader(...)` and `trainer.fit(..., ckpt_path=...)`.",
 )
+_MOST_SHORT = 3  # in a row: a look before the loop, the loop's first steps, and a look within them
+_SHORT_PASSES = (
+    "three passes over this loader have ended early. `to_torch` cannot tell short epochs from looks at a batch, and "
+    "would give the same rows again.",
+    "Call `set_epoch` before each epoch, or use `dataset.loader(...)`, which counts its batches.",
+)
+_ACCELERATE = ("accelerate.data_loader",)
+_LIGHTNING = ("lightning.fabric.utilities.data", "lightning_fabric.utilities.data")
 
 
 class TorchDataset(IterableDataset):  # type: ignore[misc]
@@ -54,8 +66,13 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
         self._passes.make_own()
         self._plan, (_, self._world_size) = self._ranks.own_part(self._plan), self._ranks.find()
 
+    def _refuse_to_be_divided_again(self) -> None:
+        if self._world_size > 1:
+            _refuse_under(_ACCELERATE, _DIVIDED_AGAIN)
+
     def __getstate__(self) -> dict[str, Any]:
         self._find_rank()
+        self._refuse_to_be_divided_again()  # a spawned worker cannot see who has started it
         return self.__dict__
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
@@ -65,10 +82,13 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Without this, each pass has the one after the last."""
         self._find_rank()
-        if self._world_size > 1 and _is_called_from("accelerate"):
-            raise SpecError(*_UNDER_ACCELERATE)
+        self._refuse_to_be_divided_again()
+        goes_back = epoch < self._passes.next.epoch and not self._passes.is_between
+        repeats = epoch == self._passes.next.epoch and self._passes.short_in_a_row >= _MOST_SHORT
+        if self._plan.has_epochs and (goes_back or repeats):
+            _refuse_under(_ACCELERATE, _EPOCH_SET_BACK)
         is_resumed = epoch == self._resumed_epoch and self._passes.next.is_resumed
-        self._passes.set_next(LoaderPass(int(epoch), self._passes.present().workers, is_resumed))
+        self._passes.choose(LoaderPass(int(epoch), self._passes.present().workers, is_resumed))
         self._set_epoch = epoch
 
     @property
@@ -93,7 +113,7 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
         """
         self._find_rank()
         self._plan, next_pass = self._plan.resuming(state)
-        self._passes.set_next(next_pass, is_new_resume=True)
+        self._passes.choose(next_pass, is_new_resume=True)
         self._resumes, self._resumed_epoch, self._set_epoch = self._passes.resumes, next_pass.epoch, None
 
     def __len__(self) -> int:
@@ -102,21 +122,31 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
         loader_pass = self._passes.present()
         if self._passes.is_between and loader_pass.epoch != self._set_epoch:
             loader_pass = self._passes.next
-        if loader_pass.is_resumed and _is_called_from("lightning", "lightning_fabric"):
-            raise SpecError(*_RESUMED_UNDER_LIGHTNING)
+        if loader_pass.is_resumed:
+            _refuse_under(_LIGHTNING, _RESUMED_UNDER_LIGHTNING)
         return self._plan.steps(loader_pass)
 
     def __iter__(self) -> "_RecordedBatches":
         self._find_rank()
-        turn = self._passes.start()
-        failure = self._failure if in_loader_worker() else None
+        turn = self._passes.start(self._world_size)
+        batches = Batches(self._plan.reading(turn.loader_pass, turn.worker), self._transforms)
+        try:
+            self._check(turn)
+        except ShardmillError as failure:
+            return _RecordedBatches(batches, self._passes, turn, failure)
+        return _RecordedBatches(batches, self._passes, turn, None)
+
+    def _check(self, turn: WorkerPass) -> None:
+        if self._failure and in_loader_worker():
+            raise self._failure
         if self._passes.resumes != self._resumes:
-            failure = SpecError(
+            raise SpecError(
                 "`resume` was called after this loader's persistent workers had started, and cannot reach them.",
                 "Make a new `DataLoader` after `resume`.",
             )
-        batches = Batches(self._plan.reading(turn.loader_pass, turn.worker), self._transforms)
-        return _RecordedBatches(batches, self._passes, turn, failure)
+        if turn.may_be_look and turn.short >= _MOST_SHORT and (self._plan.has_epochs or turn.loader_pass.is_resumed):
+            raise SpecError(*_SHORT_PASSES)
+        self._refuse_to_be_divided_again()
 
 
 class _RecordedBatches(Iterator[Any]):
@@ -158,11 +188,10 @@ class _RecordedBatches(Iterator[Any]):
         self._batches.close()
 
 
-def _is_called_from(*packages: str) -> bool:
-    """Whether one of these packages called the dataset, perhaps through a loader. They leave no other sign."""
-    frame = sys._getframe(2)
-    callers = [one.f_globals.get("__name__", "") for one in (frame, frame.f_back) if one]
-    return any(caller.partition(".")[0] in packages for caller in callers)
+def _refuse_under(modules: tuple[str, ...], reason: tuple[str, str]) -> None:
+    """Refuse a call from one of these modules, through whatever wrappers. Only the stack shows who is calling."""
+    if any(frame.f_globals.get("__name__") in modules for frame, _ in traceback.walk_stack(inspect.currentframe())):
+        raise SpecError(*reason)
 
 
 def _before_fork() -> None:
