@@ -394,6 +394,15 @@ def test_a_drop_folder_goes_on_holds_its_claims_and_is_filled_in_later(project, 
     assert Repository(project.path).status().ok
 
 
+def test_a_column_that_a_rerun_has_taken_from_all_rows_is_added_again_though_an_empty_night_has_had_it(project, folder):
+    repository = Repository(project.spec(folder, source={"files": "in/*.csv"}).path)
+    write(project.folder / "in/1.csv", "id\n1\n")
+    project.run(DAY), project.run(NEXT), follow(project, repository.alter(score))
+    write(project.folder / "in/1.csv", "id\n2\n")
+    project.run(DAY, replace=True)
+    assert Repository(project.path).alter(score).shards == 1 and stored(folder) == [{"id": 2, "score": 0.5}]
+
+
 def test_a_dropped_column_comes_back_only_by_a_restore_or_an_alter(folder):
     repository = Repository(folder.location)
     before = shardmill.push(rows([1]), folder.location, "a").snapshot

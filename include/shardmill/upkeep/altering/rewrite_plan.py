@@ -61,7 +61,7 @@ def plan_rewrite(
     base, head = snapshots[0], snapshots[0].head
     columns, alteration, add = head.arrow_schema.names, asked.alteration, asked.add
     lineages = {partition: head.state_of(partition).lineage for partition in head.partitions}
-    done_in = {partition for partition, lineage in lineages.items() if lineage.alteration == name}
+    done_in = {one for one, lineage in lineages.items() if lineage.alteration == name and head.state_of(one).rows}
     history = ColumnHistory.union(lineage.columns for lineage in lineages.values())
     own = [column for column in history.added if name in history.made_by.get(column, ()) and column in columns]
     if is_repeat := bool(done_in or own):  # so this finishes it, or fills in the nights since
