@@ -305,7 +305,7 @@ def test_a_rule_of_format_3_holds_through_an_alter_which_that_release_reads(rele
 def test_a_rule_of_format_3_on_a_label_never_takes_a_number_for_another_class(release):
     first, later = ({"pet": {"dtype": "label", "names": names}} for names in (["a", "b"], ["b", "c"]))
     release(3, f"shardmill.push({{'pet': ['a', 'b']}}, 'dataset', 'all', columns={first})")
-    release(3, "shardmill.Repository('dataset').delete('pet', 'b')")
+    release(3, "shardmill.Repository('dataset').delete('pet', 1)")
     rows = {"id": [1, 2, 3], "pet": ["b", "c", "c"]}
     with pytest.raises(shardmill.ShardmillError, match="Run its `delete` again"):
         shardmill.push(rows, "dataset", "all", replace=True, columns=later)

@@ -63,6 +63,11 @@ class Deletion(Record):
         return self.check is not None
 
     @property
+    def may_learn(self) -> bool:
+        """One of format 3 finds more rows, under the same id, once its `delete` has been run again."""
+        return self.name is None
+
+    @property
     def values(self) -> int:
         return len(self._digest_set)
 
@@ -234,12 +239,13 @@ def check_rules_apply(rules: Deletions, schema: pa.Schema, known: Collection[str
         )
 
 
-def check_classes_known(rule: Deletion, schema: pa.Schema, dataset: pa.Schema, where: str) -> None:
-    """Refuse rows that number a label's classes anew, if the rule has only the numbers, as in format 3."""
-    own, now = (classes_of(one, name) if (name := rule.name_in(one)) else () for one in (schema, dataset))
-    if own and own[: len(now)] != now and not (rule.classes or rule.form):
-        raise DataError(
-            f"{where}: column {quoted(rule.column)} has other classes than before, and the rule {rule.id} knows only "
-            "their numbers.",
-            "Run its `delete` again, and it learns their names.",
-        )
+def check_classes_known(rules: Deletions, schema: pa.Schema, dataset: pa.Schema, where: str) -> None:
+    """Refuse rows that number a label's classes anew, if a rule has only the numbers, as in format 3."""
+    for rule in (rule for rule in rules.values() if not (rule.classes or rule.form)):
+        own, now = (classes_of(one, name) if (name := rule.name_in(one)) else () for one in (schema, dataset))
+        if own and own[: len(now)] != now:
+            raise DataError(
+                f"{where}: column {quoted(rule.column)} has other classes than before, and the rule {rule.id} knows "
+                "only their numbers.",
+                "Run its `delete` again, and it learns their names.",
+            )

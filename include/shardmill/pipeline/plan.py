@@ -74,7 +74,7 @@ class Plan(Record):
     base_state: str = ""  # the id of the partition's state at the primary
     dataset_schemas: dict[str, str] = {}  # by location: the schema of the other partitions, if they hold rows
     known_schema: str | None = None  # the types that its chunks share with each other and the dataset
-    dataset_columns: frozenset[str] = frozenset()  # at the primary, with the fields of structs
+    primary_schema: str = schemas.dump(pa.schema([]))  # of all its partitions
     column_history: ColumnHistory = ColumnHistory()
     retired: tuple[str, ...] = ()  # attempts whose receipts are not to be reused
     deletions: dict[str, Deletion] = {}  # the rules of all the destinations

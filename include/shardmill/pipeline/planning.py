@@ -126,7 +126,7 @@ def _with_dataset(plan: Plan, snapshots: Sequence[Snapshot], attempt: str) -> Pl
         bases={location: head.contents_of(plan.partition) for location, head in heads.items()},
         base_state=primary.head.state_of(plan.partition).id,
         dataset_schemas={location: schemas.dump(schema) for location, schema in others.items() if schema is not None},
-        dataset_columns=frozenset(schemas.dotted_names(primary.head.arrow_schema)),
+        primary_schema=schemas.dump(primary.head.arrow_schema),
         column_history=primary.head.column_history,
         deletions={name: rule for head in heads.values() for name, rule in head.deletions.items()},
     )

@@ -13,7 +13,7 @@ from shardmill.arrow.digests import Digest
 from shardmill.arrow.row_sums import add_row_sums, sum_rows
 from shardmill.convert.normalizer import Normalizer, Taken
 from shardmill.errors import CheckError, DataError, RowError
-from shardmill.metadata.deletions import Deletions, check_rules_apply, divide_rows
+from shardmill.metadata.deletions import Deletions, check_classes_known, check_rules_apply, divide_rows
 from shardmill.metadata.ledger import pack_keys
 from shardmill.metadata.manifest import Dependencies, Loss, Part, Receipt
 from shardmill.metadata.paths import is_named_like_the_folders
@@ -144,7 +144,7 @@ class ChunkRows:
         receipt = Receipt(
             chunk=self.index,
             rows=self._rows - sum(counts.total() for counts in self._left_out.values()),
-            obeys=tuple(sorted(self.rules)),
+            obeys=tuple(sorted(name for name, rule in self.rules.items() if not rule.may_learn)),
             splits={split: self._part(split) for split in sorted(self._digests)},
             fits_float32=normalizer.fits_float32,
             made_from=plan.recipe(self.index),
@@ -178,10 +178,12 @@ class ChunkRows:
 
     def _check_drift(self, schema: pa.Schema) -> None:
         """Refuse before anything is uploaded. A column that some input files lack is judged once all have been seen."""
-        plan = self._plan
-        new_columns = [name for name in schema.names if name not in plan.dataset_columns]
-        plan.column_history.check_not_taken_away(new_columns, f"partition {plan.partition}")
-        check_rules_apply(self.rules, schema, plan.dataset_columns, f"partition {plan.partition}")
+        plan, dataset = self._plan, schemas.load(self._plan.primary_schema)
+        known, where = set(schemas.dotted_names(dataset)), f"partition {plan.partition}"
+        new_columns = [name for name in schema.names if name not in known]
+        plan.column_history.check_not_taken_away(new_columns, where)
+        check_rules_apply(self.rules, schema, known, where)
+        check_classes_known(self.rules, schema, dataset, where)
         for name in filter(is_named_like_the_folders, new_columns):
             raise DataError(
                 f"column {schemas.quoted(name)} is named like the dataset's folders, so DuckDB and Polars would give "

@@ -144,8 +144,7 @@ def _check_rules_apply(finder: RowFinder, base: Snapshot, manifest: Manifest, ru
     where = f"{base.location}, partition {manifest.partition}"
     for schema in map(schemas.load, manifest.schemas):
         check_rules_apply(unsearched, schema, known, where)
-        for rule in rules.values():
-            check_classes_known(rule, schema, base.head.arrow_schema, where)
+        check_classes_known(rules, schema, base.head.arrow_schema, where)
 
 
 def check_copy(
