@@ -36,6 +36,27 @@ def test_every_token_keeps_its_order_and_its_document_wherever_the_batches_end(s
         assert segments == [sorted(set(ids) - {0}).index(token) + 1 if token else 0 for token in ids]
 
 
+@pytest.mark.parametrize("kind", [dict, pa.table, pd.DataFrame])
+def test_other_columns_go_along_with_their_tokens(kind):
+    documents = [[[1, 2, 3], []], [[4, 5], [6]]]
+    batches = [
+        kind(
+            {
+                "ids": ids,
+                "labels": [[-token for token in row] for row in ids],
+                "weights": [[token / 2 for token in row] for row in ids],
+                "attention_mask": [[1] * len(row) for row in ids],
+                "topics": [[7], [8]],
+            }
+        )
+        for ids in documents
+    ]
+    rows = packed(batches, 4, along={"labels": -100, "weights": 0, "attention_mask": None})
+    assert list(rows) == ["ids", "labels", "weights", "position_ids", "segment_ids"]
+    assert rows["labels"] == [[-1, -2, -3, -4], [-5, -6, -100, -100]]
+    assert rows["weights"] == [[0.5, 1, 1.5, 2], [2.5, 3, 0, 0]]
+
+
 def test_the_rows_of_a_scan_are_pushed_as_tensors_of_their_dtype(folder):
     shardmill.push({"ids": [np.arange(size, dtype=np.uint16) for size in (3, 4)]}, folder.location)
     shardmill.push(
@@ -51,7 +72,14 @@ def test_the_rows_of_a_scan_are_pushed_as_tensors_of_their_dtype(folder):
         ({"tokens": [[1]]}, {}, 'no column "ids" to pack. There are tokens'),
         ({"ids": [1, 2]}, {}, "must hold lists of integers"),
         ({"ids": [[1, None]]}, {}, "without nulls"),
-        ({"ids": np.ones((1, 2), "u2")}, {"pad": -100}, "tokens of uint16 cannot hold"),
+        ({"ids": np.ones((1, 2), "u2")}, {"pad": -100}, '"ids" of uint16 cannot hold'),
+        ({"ids": [[1, 2]], "labels": [[-100, 2]]}, {}, 'along={"labels": -100}'),
+        (pa.table({"ids": [[1, 2]], "words": [["a", "b"]]}), {}, '"words" has a value for each token'),
+        ({"ids": np.ones((2, 3), int), "mask": np.ones((2, 3), bool)}, {}, '"mask" has a value for each token'),
+        ({"ids": [[1, 2], [3]], "labels": [[1], [2, 3]]}, {"along": {"labels": 0}}, "not as long as those of"),
+        ({"ids": [[1]], "labels": np.ones((1, 1), "u1")}, {"along": {"labels": -100}}, "of uint8 cannot hold"),
+        ({"ids": [[1]]}, {"along": {"labels": -100}}, 'no column "labels"'),
+        ({"ids": [[1]]}, {"along": ["labels"]}, "gives other columns their padding"),
     ],
 )
 def test_what_cannot_be_packed_is_refused(batch, options, message):

@@ -1,6 +1,8 @@
 """Small views of Arrow arrays that pyarrow lacks."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -71,3 +73,11 @@ def lengths(array: pa.Array) -> Sizes:
         array = array.cast(pa.large_binary())
     measure = pc.binary_length if is_bytes(array.type) else pc.list_value_length
     return np.asarray(measure(array).fill_null(0), dtype=np.int64)
+
+
+def can_hold(dtype: np.dtype[Any], value: float) -> bool:
+    """Whether a numeric or boolean dtype has this value, or for floats one close to it."""
+    if dtype.kind == "f":
+        return not math.isfinite(value) or abs(value) <= float(np.finfo(dtype).max)
+    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return float(value).is_integer() and least <= value <= most

@@ -1,25 +1,28 @@
 """`shardmill.pack`: documents of tokens, laid end to end and cut into rows of one length."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from numbers import Integral
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.arrow.schemas import describe, quoted, tensor_parts
-from shardmill.arrow.values import lengths
+from shardmill.arrow.schemas import describe, is_any_list, quoted, tensor_parts
+from shardmill.arrow.values import as_array, can_hold, lengths
 from shardmill.convert.batches import is_batch, tables_of
 from shardmill.convert.hf_datasets import batches_in
 from shardmill.errors import DataError, SpecError
 from shardmill.runtime.units import list_some
 
 _ADDED = ("position_ids", "segment_ids")
-TokenIds = NDArray[np.integer[Any]]
+PerToken = dict[str, NDArray[Any]]  # for each packed column, a value for each token
+IsFirst = NDArray[np.bool_]  # for each token, whether it starts a document
 
 
-def pack(batches: Any, column: str, length: int, pad: int = 0) -> Iterator[dict[str, TokenIds]]:
+def pack(
+    batches: Any, column: str, length: int, pad: int = 0, along: Mapping[str, float | None] | None = None
+) -> Iterator[PerToken]:
     """Yield rows of `length` tokens, in batches for a generator or `push`. Only the very last row is padded.
 
     A document that does not fit goes on in the next row. In each row, `segment_ids` numbers the documents from 1,
@@ -30,64 +33,107 @@ def pack(batches: Any, column: str, length: int, pad: int = 0) -> Iterator[dict[
         column: Its rows are lists of integers. The result has it under the same name and in the same dtype.
         length: The tokens in each row.
         pad: The token that fills the last row.
+        along: Every other column that has a value for each token, with the value that pads it, or None to leave it out.
     """
     if not isinstance(length, Integral) or length < 1:
         raise SpecError(f"`length` must be an integer of at least 1, found {length!r}.")
     if not isinstance(pad, Integral):
         raise SpecError(f"`pad` must be a token's number, found {pad!r}.")
-    if column in _ADDED:
-        raise SpecError(f"`pack` adds the column {quoted(column)}, so the tokens need another name.")
-    return _pack(_documents([batches] if is_batch(batches) else batches, column), column, int(length), int(pad))
+    along = {} if along is None else along
+    if (
+        not isinstance(along, Mapping)
+        or column in along
+        or not all(isinstance(one, Real | None) for one in along.values())
+    ):
+        raise SpecError(f'`along` gives other columns their padding, as in {{"labels": -100}}, found {along!r:.80}.')
+    pads: dict[str, float] = {column: int(pad)} | {name: value for name, value in along.items() if value is not None}
+    if taken := [name for name in pads if name in _ADDED]:
+        raise SpecError(f"`pack` adds the column {quoted(taken[0])}, so it cannot pack one of that name.")
+    tables = _tables([batches] if is_batch(batches) else batches, list(pads), left_out=along.keys() - pads.keys())
+    return _pack(filter(None, (_documents(table, list(pads)) for table in tables)), pads, int(length))
 
 
-def _documents(batches: Iterable[Any], column: str) -> Iterator[tuple[TokenIds, NDArray[np.bool_]]]:
-    """Yield the tokens of whole documents, and whether each is the first of its document."""
+def _tables(batches: Iterable[Any], packed: list[str], left_out: set[str]) -> Iterator[pa.Table]:
+    """Of a dict, only those columns are converted that are packed, or that may have a value for each token."""
     for batch in (part for given in batches for part in batches_in(given)):
-        for table in tables_of(
-            {column: batch[column]} if isinstance(batch, Mapping) and column in batch else batch, {}
-        ):
-            if column not in table.column_names:
+        if isinstance(batch, Mapping) and batch.keys() >= set(packed):
+            first = _length_of_first_row(batch[packed[0]])
+            alike = [name for name in batch if name not in left_out and _length_of_first_row(batch[name]) == first]
+            batch = {name: batch[name] for name in packed + alike}
+        for table in tables_of(batch, {}):
+            if missing := [name for name in packed if name not in table.column_names]:
                 raise DataError(
-                    f"there is no column {quoted(column)} to pack. There are {list_some(table.column_names)}."
+                    f"there is no column {quoted(missing[0])} to pack. There are {list_some(table.column_names)}."
                 )
-            for lists in table[column].chunks:
-                leaf, shape = tensor_parts(lists.type)
-                if pa.types.is_null(leaf):
-                    continue
-                if len(shape) != 1 or not pa.types.is_integer(leaf) or (tokens := lists.flatten()).null_count:
-                    raise DataError(
-                        f"column {quoted(column)} must hold lists of integers without nulls, but is "
-                        f"{describe(lists.type)}."
-                    )
-                counts = lengths(lists)
-                is_first = np.zeros(len(tokens), bool)
-                is_first[(np.cumsum(counts) - counts)[counts > 0]] = True
-                yield np.asarray(tokens), is_first
+            yield table.drop_columns(list(left_out & set(table.column_names)))
 
 
-def _pack(
-    documents: Iterable[tuple[TokenIds, NDArray[np.bool_]]], column: str, length: int, pad: int
-) -> Iterator[dict[str, TokenIds]]:
-    left: tuple[TokenIds, NDArray[np.bool_]] | None = None  # less than a row
+def _length_of_first_row(column: Any) -> int | None:
+    row = next(iter(column), None) if isinstance(column, Collection) else None
+    row = row.as_py() if isinstance(row, pa.Scalar) else row
+    is_text_or_scalar = isinstance(row, str | bytes | Mapping) or getattr(row, "ndim", 1) == 0
+    return len(row) if isinstance(row, Sized) and not is_text_or_scalar else None
+
+
+def _documents(table: pa.Table, packed: list[str]) -> tuple[PerToken, IsFirst] | None:
+    """Return the tokens of a table's documents, end to end, unless it has none."""
+    column = packed[0]
+    if pa.types.is_null(tensor_parts(table[column].type)[0]):
+        return None
+    tokens = {name: _flat_values(name, as_array(table[name]), must_be_integers=name == column) for name in packed}
+    counts = lengths(table[column])
+    for field in table.schema:
+        is_as_long = is_any_list(field.type) and np.array_equal(lengths(table[field.name]), counts)
+        if field.name in packed and not is_as_long:
+            raise DataError(f"column {quoted(field.name)} has rows that are not as long as those of {quoted(column)}.")
+        if field.name not in packed and is_as_long and counts.any():
+            raise DataError(
+                f"column {quoted(field.name)} has a value for each token, and would be lost.",
+                f"Pack it too, with the value that pads it, as in along={{{quoted(field.name)}: -100}}. "
+                "With None for that value, it is left out.",
+            )
+    is_first = np.zeros(len(tokens[column]), bool)
+    is_first[(np.cumsum(counts) - counts)[counts > 0]] = True
+    return tokens, is_first
+
+
+def _flat_values(name: str, lists: pa.Array, must_be_integers: bool) -> NDArray[Any]:
+    leaf, shape = tensor_parts(lists.type)
+    is_other_number = not must_be_integers and (pa.types.is_floating(leaf) or pa.types.is_boolean(leaf))
+    if len(shape) != 1 or not (pa.types.is_integer(leaf) or is_other_number) or (values := lists.flatten()).null_count:
+        raise DataError(
+            f"column {quoted(name)} must hold lists of {'integers' if must_be_integers else 'numbers'} without nulls, "
+            f"but is {describe(lists.type)}."
+        )
+    return np.asarray(values)
+
+
+def _pack(documents: Iterable[tuple[PerToken, IsFirst]], pads: Mapping[str, float], length: int) -> Iterator[PerToken]:
+    left: PerToken = {}  # less than a row
+    left_is_first = np.zeros(0, bool)
     for tokens, is_first in documents:
-        if left is None and not np.iinfo(tokens.dtype).min <= pad <= np.iinfo(tokens.dtype).max:
-            raise SpecError(f"`pad` is {pad}, which tokens of {tokens.dtype} cannot hold.")
-        if left is not None:
-            if tokens.dtype != left[0].dtype:
-                raise DataError(f"column {quoted(column)} has {tokens.dtype} here but {left[0].dtype} in earlier rows.")
-            tokens, is_first = np.concatenate([left[0], tokens]), np.concatenate([left[1], is_first])
-        end = len(tokens) // length * length
-        left = tokens[end:].copy(), is_first[end:]
+        for name, values in tokens.items():
+            if not can_hold(values.dtype, pads[name]):
+                raise SpecError(f"the padding is {pads[name]}, which {quoted(name)} of {values.dtype} cannot hold.")
+            if left and values.dtype != left[name].dtype:
+                raise DataError(
+                    f"column {quoted(name)} has {values.dtype} here but {left[name].dtype} in earlier rows."
+                )
+        if left:
+            tokens = {name: np.concatenate([left[name], values]) for name, values in tokens.items()}
+            is_first = np.concatenate([left_is_first, is_first])
+        end = len(is_first) // length * length
+        left, left_is_first = {name: values[end:].copy() for name, values in tokens.items()}, is_first[end:]
         if end:
-            yield {column: tokens[:end].reshape(-1, length), **_marks(is_first[:end].reshape(-1, length))}
-    if left is not None and len(left[0]):
-        tokens, is_first = left
-        padding = ((0, 0), (0, length - len(tokens)))
-        marks = {name: np.pad(values, padding) for name, values in _marks(is_first[None]).items()}
-        yield {column: np.pad(tokens[None], padding, constant_values=pad), **marks}
+            rows = {name: values[:end].reshape(-1, length) for name, values in tokens.items()}
+            yield rows | _marks(is_first[:end].reshape(-1, length))
+    if len(left_is_first):
+        last = {name: values[None] for name, values in left.items()} | _marks(left_is_first[None])
+        padding = ((0, 0), (0, length - len(left_is_first)))
+        yield {name: np.pad(values, padding, constant_values=pads.get(name, 0)) for name, values in last.items()}
 
 
-def _marks(is_first: NDArray[np.bool_]) -> dict[str, TokenIds]:
+def _marks(is_first: IsFirst) -> PerToken:
     """A row's first token starts a segment too, since a model sees nothing of the row before."""
     places = np.arange(is_first.shape[1], dtype=np.int32)
     starts = is_first | (places == 0)
