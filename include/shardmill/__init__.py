@@ -11,15 +11,19 @@ if TYPE_CHECKING:
     from shardmill.pipeline.push import push
     from shardmill.reader.dataset import load
     from shardmill.reader.mix import mix
+    from shardmill.reader.training.trainer import Trainer
+    from shardmill.reader.training.trainer_mixin import TrainerMixin
     from shardmill.repository import Repository
     from shardmill.sources.generator import Chunk
 
-__all__ = ["Chunk", "Repository", "ShardmillError", "load", "mix", "pack", "push", "run"]
+__all__ = ["Chunk", "Repository", "ShardmillError", "Trainer", "TrainerMixin", "load", "mix", "pack", "push", "run"]
 
 # Resolved on first use, so that parsing a DAG or printing `--help` does not wait for pyarrow.
 _HOMES = {
     "Chunk": "sources.generator",
     "Repository": "repository",
+    "Trainer": "reader.training.trainer",
+    "TrainerMixin": "reader.training.trainer_mixin",
     "load": "reader.dataset",
     "mix": "reader.mix",
     "pack": "convert.packing",

@@ -17,10 +17,12 @@ from tests.support.tokenizer import TOKENIZER
 pytest.importorskip("torch")
 pytestmark = pytest.mark.e2e
 
-TRAIN, TEST = range(192), range(1000, 1101)
+TRAIN, NIGHT, TEST = range(193), range(500, 540), range(1000, 1101)
 # The model notes each batch that it gets, and ends the process before the step that STOP_AT names.
 MODEL = """
-import json, os, torch
+import functools, json, os, shardmill, torch
+
+shardmill.load = functools.partial(shardmill.load, memory_size=380)  # a tenth of the rows to train on
 
 class Noting(torch.nn.Module):
     def __init__(self):
@@ -31,8 +33,8 @@ class Noting(torch.nn.Module):
         assert torch.equal(x, labels[:, None] * torch.tensor([1.0, 2.0, 3.0]))
         self.steps += 1
         if self.steps == int(os.environ["STOP_AT"]):
-            torch.distributed.barrier()
-            raise SystemExit(0)
+            torch.distributed.is_initialized() and torch.distributed.barrier()
+            os._exit(0)
         with open(f"seen-{os.environ['RANK']}", "a") as seen:
             print(json.dumps(labels.tolist()), file=seen)
         logits = self.layer(x / 1000)[:, 0]
@@ -47,12 +49,20 @@ def program(section):
     return re.search(r"```py\n(.*?)```", page.partition(f"\n## {section}\n")[2], re.DOTALL)[1]
 
 
+def publish(folder, ids, partition, split="train"):
+    rows = {"x": np.outer(ids, [1, 2, 3]).astype("f4"), "labels": np.array(ids)}
+    shardmill.push(rows, folder / "walks", partition, split=split, shard_size="2kB")
+
+
+def changed(code, written, instead):
+    assert written in code
+    return code.replace(written, instead)
+
+
 @pytest.fixture
 def run(tmp_path):
     for split, ids in {"train": TRAIN, "test": TEST}.items():
-        rows = {"x": np.outer(ids, [1, 2, 3]).astype("f4"), "labels": np.array(ids)}
-        shardmill.push(rows, tmp_path / "walks", "a", split=split)
-    shardmill.Repository(tmp_path / "walks").tag("v1")
+        publish(tmp_path, ids, "a", split)
 
     def run(code, stop_at=0, ranks=2):
         """Return how each rank ended, and the rows of all ranks at each step."""
@@ -86,42 +96,111 @@ def run(tmp_path):
     return run
 
 
-def check(ends, steps):
+def check(ends, steps, train=TRAIN):
     for code, said in ends:
         assert code == 0 and "evaluated 101" in said, said[-3000:]
     rows = [row for step in steps for row in step]
-    first, second, evaluated = rows[:192], rows[192:384], rows[384:]
-    assert sorted(first) == sorted(second) == list(TRAIN) and first != second
+    first, second, evaluated = rows[: len(train)], rows[len(train) : 2 * len(train)], rows[2 * len(train) :]
+    assert sorted(first) == sorted(second) == list(train) and first != second
     assert set(evaluated) == set(TEST)
 
 
 REPORT = "\nprint('evaluated', int(rows_evaluated))\n"
 
 
-@pytest.mark.parametrize("section", ["Trainer", "Lightning"])
-def test_each_row_comes_once_in_each_epoch_around_a_restart(run, tmp_path, section):
-    ends, before = run(program(section), stop_at=8)
-    assert len(before) == 7, ends[0][1][-3000:]
-    if section == "Trainer":
-        shardmill.push({"x": np.zeros((9, 3), "f4"), "labels": np.zeros(9, int)}, tmp_path / "walks", "b")
-    ends, after = run(program(section) + REPORT)
-    check(ends, before[:5] + after)
+@pytest.fixture
+def restart(run, tmp_path):
+    def restart(code, saved_at, ranks=(2, 2), stop_at=19):
+        """Stop a program, publish a night, and start it again. Return how it ended, and the steps that count."""
+        ends, before = run(code, stop_at, ranks[0])
+        assert len(before) == stop_at - 1, ends[0][1][-3000:]
+        publish(tmp_path, NIGHT, "b")
+        ends, after = run(code + REPORT, ranks=ranks[1])
+        return ends, before[:saved_at] + after
+
+    return restart
 
 
-def test_under_accelerate_each_row_comes_once_in_each_epoch(run):
-    check(*run(program("accelerate") + REPORT))
+# Two ranks take 13 steps an epoch.
+@pytest.mark.parametrize(
+    ("section", "saved_at", "ranks"),
+    [
+        ("DDP", 15, 2),
+        ("DDP", 15, 1),
+        ("accelerate", 16, 2),
+        ("Lightning", 15, 2),
+        ("Trainer", 17, 2),
+        ("Trainer", 17, 1),
+    ],
+)
+def test_each_row_comes_once_in_each_epoch_around_a_restart_and_a_publish(restart, section, saved_at, ranks):
+    check(*restart(program(section), saved_at, (2, ranks)))
 
 
-def test_lightning_takes_a_plain_loader_as_an_argument(run):
-    code = program("Lightning").replace("= StatefulDataLoader(", "= torch.utils.data.DataLoader(")
-    check(*run(code.replace("trainer.fit(Task(), ", "trainer.fit(Task(), train, ") + REPORT))
+@pytest.mark.parametrize(
+    ("saving", "added"), [("every_n_train_steps=13, ", []), ("", NIGHT)], ids=["at its last step", "after it"]
+)
+def test_lightning_resumes_from_the_end_of_an_epoch(restart, tmp_path, saving, added):
+    ends, steps = restart(changed(program("Lightning"), "every_n_train_steps=5, ", saving), saved_at=13)
+    check(ends, [[row for row in step if row not in added] for step in steps])
+    assert sorted(row for step in steps for row in step if row in NIGHT) == list(added)
+    if added:  # Lightning has loaded no state, and only said which epoch it is
+        second = [
+            shardmill.load(tmp_path / "walks").batches(8, True, 0, rank, 2, epoch=1, remainder="even")
+            for rank in (0, 1)
+        ]
+        assert steps[13] == [row for batches in second for row in next(batches)["labels"]]
 
 
-def test_lightning_resumes_from_the_end_of_an_epoch(run):
-    code = program("Lightning").replace("every_n_train_steps=5, ", "")
-    _, before = run(code, stop_at=14)
+def test_a_subclass_of_trainer_takes_a_collator_and_resumes_on_more_ranks(restart):
+    subclass = """
+import transformers
+class Mine(shardmill.TrainerMixin, transformers.Trainer): ...
+def collate(rows):
+    return {name: torch.stack([torch.as_tensor(row[name]) for row in rows]) for name in ("x", "labels")}
+"""
+    code = subclass + changed(program("Trainer"), "shardmill.Trainer(", "Mine(")
+    code = changed(code, "    arguments,\n", "    arguments,\n    collate,\n")
+    check(*restart(code, saved_at=12, ranks=(1, 2), stop_at=15))
+
+
+def test_trainer_takes_batches_by_length(restart):
+    by_length = 'load("walks").loader(None, True, max_tokens=2000, length="labels"),'
+    code = changed(program("Trainer"), 'load("walks"),', by_length)
+    check(*restart(code, saved_at=6, ranks=(2, 1), stop_at=7))
+
+
+def test_trainer_takes_a_mix_for_its_steps(restart):
+    code = changed(program("Trainer"), 'load("walks"),', 'mix({"a": shardmill.load("walks")}, {"a": 1}),')
+    code = changed(code, "num_train_epochs=2", "max_steps=16, dataloader_num_workers=1")
+    ends, steps = restart(code, saved_at=18, ranks=(2, 1), stop_at=20)
+    assert [len(step) for step in steps[:33]] == [16] * 18 + [8] * 15 and set(steps[32]) <= set(TEST)
+    rows = [row for step in steps[:32] for row in step]
+    check(ends, [rows[: 2 * len(TRAIN)], *steps[32:]])
+
+
+def test_a_checkpoint_of_another_trainer_is_refused_and_that_trainer_resumes_by_number(run, tmp_path):
+    publish(tmp_path, range(192), "only", "even")
+    own = changed(program("Trainer"), 'load("walks"),', 'load("walks", "even"),')
+    other = "import transformers\n" + changed(own, "shardmill.Trainer(", "transformers.Trainer(")
+    _, before = run(other, stop_at=9)
+    ends, steps = run(own, ranks=1)
+    assert not steps and "does not say which rows were seen" in ends[0][1]
+    ends, after = run(other + REPORT)
+    check(ends, before[:6] + after, range(192))
+
+
+WITH_WORKERS = """
+from torchdata.stateful_dataloader import StatefulDataLoader
+train = StatefulDataLoader(shardmill.load("walks").to_torch(8, True, remainder="even"), batch_size=None, num_workers=2)
+"""
+
+
+def test_lightning_resumes_a_stateful_loader_around_to_torch(run):
+    code = changed(program("Lightning"), 'train = shardmill.load("walks").loader(8, shuffle=True)', WITH_WORKERS)
+    _, before = run(code, stop_at=8)
     ends, after = run(code + REPORT)
-    check(ends, before[:12] + after)
+    check(ends, before[:5] + after)
 
 
 PREPARED = """
@@ -156,8 +235,8 @@ def test_to_torch_refuses_accelerate_where_that_would_lose_or_repeat_rows(run, c
 
 
 def test_to_torch_refuses_a_resume_that_lightning_would_cut_every_epoch_by(run):
-    resume = "\ntrain.dataset.resume(train.dataset.state_after(1))\ntest = "
-    ends, steps = run(program("Lightning").replace("\ntest = ", resume))
+    resumed = WITH_WORKERS + "train.dataset.resume(train.dataset.state_after(1))"
+    ends, steps = run(changed(program("Lightning"), 'train = shardmill.load("walks").loader(8, shuffle=True)', resumed))
     assert not steps and all(code and "Do not call `resume`" in said for code, said in ends), ends[0][1][-3000:]
 
 
@@ -169,7 +248,10 @@ shardmill.push({"text": ["a b c"]}, "texts")
 assert shardmill.Repository("texts").tokens("tokenizer.json").tokens == 3
 """
     ends, steps = run(
-        program("Grain") + "    model(**{name: torch.tensor(batch[name]) for name in batch})" + counting, ranks=1
+        changed(program("Grain"), "== (8, 3)", "in [(8, 3), (1, 3)]")
+        + "    model(**{name: torch.tensor(batch[name]) for name in batch})"
+        + counting,
+        ranks=1,
     )
     rows = [row for step in steps for row in step]
     assert ends[0][0] == 0 and sorted(rows) == list(TRAIN) != rows, ends[0][1][-3000:]

@@ -108,6 +108,11 @@ class BatchBuffer:
         }
 
 
+def as_batch(table: pa.Table) -> Batch:
+    columns = zip(table.column_names, table.combine_chunks().columns, strict=True)
+    return {name: join_columns([masked(*to_numpy(one)) for one in column.chunks]) for name, column in columns}
+
+
 def to_numpy(array: pa.Array, may_share: bool = False) -> tuple[Array, Array | None]:
     """The values, and a mask of the same shape if some are null. Text, ragged rows and structs become objects.
 

@@ -23,6 +23,10 @@ class Cache:
         self._folder, self._cap = folder.expanduser(), cap
         self._warned = False
 
+    def beside(self, name: str) -> "Cache":
+        """Return another cache within this one's folder, with a cap of its own."""
+        return Cache(self._folder / name, self._cap)
+
     def get(self, key: str) -> pa.Buffer | None:
         file = self._folder / f"{key}{_SUFFIX}"
         with suppress(OSError):

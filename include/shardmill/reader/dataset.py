@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsIndex, get_args
@@ -18,6 +19,7 @@ from shardmill.reader.filters import Filter
 from shardmill.reader.index import Index, View
 from shardmill.reader.opening import open_index
 from shardmill.reader.random_access import RandomAccess
+from shardmill.reader.sampling import sample_rows
 from shardmill.reader.scan import Scan
 from shardmill.reader.training.arguments import (
     check_counts,
@@ -26,10 +28,13 @@ from shardmill.reader.training.arguments import (
     require_torch,
     torch_transforms,
 )
+from shardmill.reader.training.by_length import LengthPlan
 from shardmill.reader.training.epoch import EpochPlan
-from shardmill.reader.training.iterator import Batches, LoaderPass
+from shardmill.reader.training.iterator import Batches, LoaderPass, LoaderPlan
 from shardmill.reader.training.order import EpochOrder
+from shardmill.reader.training.padding import PadValues
 from shardmill.reader.training.ranks import shared_index
+from shardmill.reader.training.row_lengths import MOST_TOKENS, check_has_lengths
 from shardmill.reader.training.sharding import Remainder, Sharding
 from shardmill.reader.training.states import EpochOptions, EpochRows
 from shardmill.repo.log import Reference
@@ -39,6 +44,7 @@ from shardmill.runtime.units import parse_size
 if TYPE_CHECKING:
     import pandas as pd
 
+    from shardmill.reader.training.loader import Loader
     from shardmill.reader.training.torch_dataset import TorchDataset
 
 
@@ -173,49 +179,99 @@ class Dataset:
         """
         return self._rows.batch(self._columns(columns), indices)
 
+    def sample(self, size: int | float, seed: int = 0, columns: Sequence[str] | None = None) -> pa.Table:
+        """Random rows in their stored order, with their features. `size` is a number of rows, or as a float a share."""
+        check_counts(0, seed=seed)
+        return sample_rows(self._index, self._columns(columns), size, int(seed))
+
     def batches(
         self,
-        batch_size: int,
+        batch_size: int | None = None,
         shuffle: bool = False,
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
         *,
         epoch: int = 0,
+        max_tokens: int | None = None,
+        length: str | None = None,
         columns: Sequence[str] | None = None,
         remainder: Remainder | None = None,
         drop_last: bool = False,
         prefetch: int | None = None,
         shuffle_bytes: int | str = SHUFFLE_BYTES,
         filter: "pa.compute.Expression | None" = None,
+        pad: PadValues | None = None,
         transform: Callable[..., Any] | None = None,
     ) -> Batches:
         """One epoch of this rank's share, as dicts of numpy arrays.
 
         Args:
-            batch_size: The rows in a batch.
+            batch_size: The rows in a batch or, with `max_tokens`, the most.
             shuffle: Whether to mix the rows.
             seed: With `epoch`, it decides the order.
             rank: This process's number, from 0.
             world_size: The number of ranks that share the epoch.
             epoch: Each has another order.
+            max_tokens: Put rows of like length together, so many that their number times the longest is within this.
+            length: For `max_tokens`, a column of lists, of text, or of integers that are the rows' lengths.
             columns: The columns to fetch; by default all.
             remainder: Rows that do not divide among the ranks are left out ("drop"), made up by repeating a few
                 ("repeat"), or make some shares one row longer: with as many steps on every rank ("spread"), or with
-                whole batches ("uneven"). By default they are dropped from a shuffled epoch, and spread in any other.
+                whole batches ("uneven"). "even" spreads them, or drops them where the steps would differ.
+                By default they are dropped from a shuffled epoch, and spread in any other.
             drop_last: Leave out a short last batch.
             prefetch: How many row groups or pieces are read side by side, and how many batches are transformed.
                 By default it follows the cores, and the store's distance.
             shuffle_bytes: About the memory that a rank takes to mix rows. A share that fits is shuffled fully.
             filter: A pyarrow expression. Its columns are read once now, to find and count the rows that match.
+            pad: The value, or one for each column, that fills ragged rows up to the batch's longest. Each such column
+                comes with `NAME_mask`, which is true for the rows' own items.
             transform: A function that is given each batch in a background thread. Its result is yielded instead.
                 If it takes a second argument, that is a numpy generator which the seed, epoch, rank and step decide.
         """
         ranks = checked_ranks(rank, world_size)
         order = _order(shuffle, seed, epoch)
-        options = self._options(order, batch_size, remainder, drop_last, shuffle_bytes, columns, prefetch, filter)
-        transforms = numpy_transforms([options], transform)
-        return Batches(ranks.own_part(EpochPlan(options)).reading(LoaderPass(order.epoch)), transforms)
+        options = self._options(order, shuffle_bytes, columns, prefetch, filter)
+        plan = _plan(options, batch_size, remainder, drop_last, max_tokens, length)
+        transforms = numpy_transforms([options], pad, transform)
+        return Batches(ranks.own_part(plan).reading(LoaderPass(order.epoch)), transforms)
+
+    def loader(
+        self,
+        batch_size: int | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        *,
+        device: Any = None,
+        group: Any = None,
+        max_tokens: int | None = None,
+        length: str | None = None,
+        columns: Sequence[str] | None = None,
+        remainder: Remainder | None = None,
+        drop_last: bool = False,
+        prefetch: int | None = None,
+        shuffle_bytes: int | str = SHUFFLE_BYTES,
+        filter: "pa.compute.Expression | None" = None,
+        pad: PadValues | None = None,
+        transform: Callable[..., Any] | None = None,
+    ) -> "Loader":
+        """`batches` for PyTorch: as tensors, and one epoch after another. By default no row is dropped.
+
+        Args:
+            rank: By default it is found, with `world_size`, when it is needed.
+            device: The next batches are copied there while the model works.
+            group: The process group of the ranks that share the data; by default all.
+        """
+        require_torch()
+        from shardmill.reader.training.loader import Loader
+
+        ranks = checked_ranks(rank, world_size, group)
+        options = self._options(_order(shuffle, seed, epoch=0), shuffle_bytes, columns, prefetch, filter)
+        plan = _plan(replace(options, usual_remainder="even"), batch_size, remainder, drop_last, max_tokens, length)
+        return Loader(plan, torch_transforms([options], pad, transform), ranks, device)
 
     def to_torch(
         self,
@@ -231,42 +287,68 @@ class Dataset:
         prefetch: int | None = None,
         shuffle_bytes: int | str = SHUFFLE_BYTES,
         filter: "pa.compute.Expression | None" = None,
+        pad: PadValues | None = None,
         transform: Callable[..., Any] | None = None,
     ) -> "TorchDataset":
-        """`batches` as an `IterableDataset` of one epoch after another. The rank is found when a pass starts."""
+        """`batches` as an `IterableDataset` of one epoch after another, for a transform that needs worker processes."""
         require_torch()
         from shardmill.reader.training.torch_dataset import TorchDataset
 
         ranks = checked_ranks(rank, world_size)
-        order = _order(shuffle, seed, epoch=0)
-        options = self._options(order, batch_size, remainder, drop_last, shuffle_bytes, columns, prefetch, filter)
-        return TorchDataset(EpochPlan(options), torch_transforms([options], transform), ranks)
+        options = self._options(_order(shuffle, seed, epoch=0), shuffle_bytes, columns, prefetch, filter)
+        plan = _plan_of_one_size(options, batch_size, remainder, drop_last)
+        return TorchDataset(plan, torch_transforms([options], pad, transform), ranks)
 
     def _options(
         self,
         order: EpochOrder,
-        batch_size: int,
-        remainder: Remainder | None,
-        drop_last: bool,
         shuffle_bytes: int | str,
         columns: Sequence[str] | None,
         prefetch: int | None,
         filter: "pa.compute.Expression | None",
     ) -> EpochOptions:
-        """Return the options of an epoch on one rank."""
-        check_counts(1, batch_size=batch_size, prefetch=1 if prefetch is None else prefetch)
-        if remainder not in (None, *get_args(Remainder)):
-            raise SpecError(f"`remainder` is one of {', '.join(get_args(Remainder))}, found {remainder!r}.")
+        """Return the options of an epoch on one rank, a row at a time."""
+        check_counts(1, prefetch=1 if prefetch is None else prefetch)
         self._columns(columns)
-        sharding = Sharding(1, 1, int(batch_size), bool(drop_last), remainder or "drop")
         rows = EpochRows.of(self._index, None if filter is None else Filter(filter, self._index.full_schema))
-        options = EpochOptions(rows, order, sharding, 0, parse_size(shuffle_bytes), columns, prefetch, remainder)
+        options = EpochOptions(
+            rows, order, Sharding(1, 1, 1, False, "drop"), 0, parse_size(shuffle_bytes), columns, prefetch
+        )
         return options.of_rows(rows, order)
 
     def _columns(self, names: Sequence[str] | None) -> pa.Schema:
         if names is not None and not len(names):
             raise SpecError("batches need at least one column.")
         return self._index.select(names)
+
+
+def _plan(
+    options: EpochOptions,
+    batch_size: int | None,
+    remainder: Remainder | None,
+    drop_last: bool,
+    max_tokens: int | None,
+    length: str | None,
+) -> LoaderPlan:
+    if max_tokens is None and length is None:
+        return _plan_of_one_size(options, batch_size, remainder, drop_last)
+    if max_tokens is None or length is None:
+        raise SpecError('`max_tokens` and `length` go together, as in max_tokens=16_384, length="ids".')
+    if remainder or drop_last:
+        raise SpecError("with `max_tokens`, batches differ in size, so `remainder` and `drop_last` do not apply.")
+    check_counts(1, max_tokens=max_tokens, batch_size=1 if batch_size is None else batch_size)
+    check_has_lengths(options.rows.index, length)
+    return LengthPlan(options, length, min(int(max_tokens), MOST_TOKENS), batch_size and int(batch_size))
+
+
+def _plan_of_one_size(
+    options: EpochOptions, batch_size: int | None, remainder: Remainder | None, drop_last: bool
+) -> EpochPlan:
+    check_counts(1, batch_size=batch_size)
+    if remainder not in (None, *get_args(Remainder)):
+        raise SpecError(f"`remainder` is one of {', '.join(get_args(Remainder))}, found {remainder!r}.")
+    sharding = replace(options.sharding, batch_size=int(batch_size or 0), drop_last=bool(drop_last))
+    return EpochPlan(replace(options, sharding=sharding, remainder=remainder))
 
 
 def _order(shuffle: bool, seed: int, epoch: int) -> EpochOrder:

@@ -16,10 +16,11 @@ from pyarrow import types
 
 from shardmill.arrow import schemas
 from shardmill.arrow.schemas import tensor_parts
+from shardmill.arrow.selecting import take_rows
 from shardmill.errors import DataError, SpecError
 from shardmill.inputs.layout import Keys
 from shardmill.locations import Location
-from shardmill.parquet.decoding import leaves_of, rows_without_columns
+from shardmill.parquet.decoding import BATCH_BYTES, leaves_of, rows_without_columns
 from shardmill.reader.cache import Cache
 from shardmill.reader.data_files import DataFile
 from shardmill.reader.fetch import Fetcher
@@ -195,6 +196,15 @@ class Index(ABC):
                 table = table.append_column(name, column.slice(start, len(table)))
             start += len(table)
             yield _conform_to_dataset(table, group.file, schema) if schema.names else table
+
+    def take_from(self, group: RowGroup, schema: pa.Schema, rows: Indices) -> pa.Table:
+        """Return some rows of a group, given in ascending order. It is decoded a little at a time."""
+        start, parts = int(rows[0]), []
+        for table in self.tables(group, schema, BATCH_BYTES, range(start, int(rows[-1]) + 1)):
+            inside = rows[slice(*np.searchsorted(rows, [start, start + len(table)]))]
+            parts.append(table if len(inside) == len(table) else take_rows(table, inside - start))
+            start += len(table)
+        return pa.concat_tables(parts)
 
     def _stored_tables(self, group: RowGroup, columns: list[str], batch_bytes: int) -> Iterator[pa.Table]:
         """Decode those of the columns that a row group has, in the file's own types."""

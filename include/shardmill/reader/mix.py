@@ -22,9 +22,11 @@ from shardmill.reader.training.arguments import (
 from shardmill.reader.training.iterator import Batches, LoaderPass
 from shardmill.reader.training.mixing import SOURCE, MixPlan
 from shardmill.reader.training.order import EpochOrder
+from shardmill.reader.training.padding import PadValues
 from shardmill.runtime.units import list_some, parse_size
 
 if TYPE_CHECKING:
+    from shardmill.reader.training.loader import Loader
     from shardmill.reader.training.torch_dataset import TorchDataset
 
 _FINEST_SHARE = 10**9
@@ -72,6 +74,12 @@ class Mix:
     def __repr__(self) -> str:
         return f"<shardmill mix of {', '.join(f'{part} {name}' for name, part in self._proportions.items())}>"
 
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns that all the sources have."""
+        first, *others = (dataset.schema for dataset in self._datasets.values() if dataset.num_rows)
+        return pa.schema([field for field in first if all(field.name in other.names for other in others)])
+
     def batches(
         self,
         batch_size: int,
@@ -83,6 +91,7 @@ class Mix:
         columns: Sequence[str] | None = None,
         prefetch: int | None = None,
         shuffle_bytes: int | str = SHUFFLE_BYTES,
+        pad: PadValues | None = None,
         transform: Callable[..., Any] | None = None,
     ) -> Batches:
         """So many whole batches for this rank, each with the column "source". Every source is shuffled.
@@ -91,8 +100,32 @@ class Mix:
         """
         ranks = checked_ranks(rank, world_size)
         plan = self._plan(batch_size, steps, seed, columns, prefetch, shuffle_bytes)
-        transforms = numpy_transforms(list(plan.sources.values()), transform)
+        transforms = numpy_transforms(list(plan.sources.values()), pad, transform)
         return Batches(ranks.own_part(plan).reading(LoaderPass(0)), transforms)
+
+    def loader(
+        self,
+        batch_size: int,
+        steps: int,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        *,
+        device: Any = None,
+        group: Any = None,
+        columns: Sequence[str] | None = None,
+        prefetch: int | None = None,
+        shuffle_bytes: int | str = SHUFFLE_BYTES,
+        pad: PadValues | None = None,
+        transform: Callable[..., Any] | None = None,
+    ) -> "Loader":
+        """`batches` for PyTorch, as a dataset's `loader`. Each pass over it has the next `steps` steps."""
+        require_torch()
+        from shardmill.reader.training.loader import Loader
+
+        ranks = checked_ranks(rank, world_size, group)
+        plan = self._plan(batch_size, steps, seed, columns, prefetch, shuffle_bytes)
+        return Loader(plan, torch_transforms(list(plan.sources.values()), pad, transform), ranks, device)
 
     def to_torch(
         self,
@@ -105,6 +138,7 @@ class Mix:
         columns: Sequence[str] | None = None,
         prefetch: int | None = None,
         shuffle_bytes: int | str = SHUFFLE_BYTES,
+        pad: PadValues | None = None,
         transform: Callable[..., Any] | None = None,
     ) -> "TorchDataset":
         """`batches` as an `IterableDataset`. Each pass over it has the next `steps` steps."""
@@ -113,7 +147,7 @@ class Mix:
 
         ranks = checked_ranks(rank, world_size)
         plan = self._plan(batch_size, steps, seed, columns, prefetch, shuffle_bytes)
-        return TorchDataset(plan, torch_transforms(list(plan.sources.values()), transform), ranks)
+        return TorchDataset(plan, torch_transforms(list(plan.sources.values()), pad, transform), ranks)
 
     def _plan(
         self,
@@ -128,7 +162,7 @@ class Mix:
         check_counts(0, steps=steps, seed=seed)
         memory = parse_size(shuffle_bytes) // len(self._datasets)
         sources = {
-            name: dataset._options(EpochOrder(True, 0, 0), 1, "drop", False, memory, columns, prefetch, None)
+            name: dataset._options(EpochOrder(True, 0, 0), memory, columns, prefetch, None)
             for name, dataset in self._datasets.items()
         }
         _check_columns(

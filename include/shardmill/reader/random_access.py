@@ -13,7 +13,7 @@ import pyarrow as pa
 from shardmill.arrow.selecting import take_rows
 from shardmill.errors import SpecError
 from shardmill.parquet.decoding import BATCH_BYTES
-from shardmill.reader.buffer import Array, Batch, join_columns, masked, to_numpy
+from shardmill.reader.buffer import Array, Batch, as_batch, to_numpy
 from shardmill.reader.index import Index, Indices, RowGroup
 from shardmill.runtime.caching import cached_property
 from shardmill.runtime.threads import parallel_map
@@ -58,13 +58,11 @@ class RandomAccess:
         kept = [self._kept(one, columns) for one in wanted]
         missing = [one for one, parts in zip(wanted, kept, strict=True) if not parts]
         fetched = iter(parallel_map(lambda one: self._fetch(one, schema), missing, _THREADS))
-        table = pa.concat_tables([part for parts in kept for part in parts or next(fetched)]).combine_chunks()
-        return {name: join_columns([masked(*to_numpy(one)) for one in table[name].chunks])[repeats] for name in columns}
+        table = pa.concat_tables([part for parts in kept for part in parts or next(fetched)])
+        return {name: values[repeats] for name, values in as_batch(table).items()}
 
     def rows(self, given: Any) -> list[dict[str, Any]]:
-        batch = self.batch(self.index.schema, given)
-        cells = zip(*map(_cells, batch.values()), strict=True)
-        return [dict(zip(batch, row, strict=True)) for row in cells]
+        return rows_of_batch(self.batch(self.index.schema, given))
 
     @cached_property
     def _count(self) -> int:
@@ -98,13 +96,7 @@ class RandomAccess:
             table = pa.concat_tables(self.index.tables(wanted.group, schema, BATCH_BYTES, wanted.piece))
             self._keep((wanted.group, wanted.piece, tuple(schema.names)), table)
             return [pa.concat_tables(_rows_of(table, wanted.rows - wanted.piece.start)).combine_chunks()]
-        start = int(wanted.rows[0])
-        parts = []
-        for table in self.index.tables(wanted.group, schema, BATCH_BYTES, range(start, int(wanted.rows[-1]) + 1)):
-            inside = wanted.rows[(wanted.rows >= start) & (wanted.rows < start + len(table))]
-            parts.append(take_rows(table, inside - start))
-            start += len(table)
-        return parts
+        return [self.index.take_from(wanted.group, schema, wanted.rows)]
 
     def _keep(self, key: Hashable, table: pa.Table) -> None:
         size = table.get_total_buffer_size()
@@ -119,6 +111,11 @@ class RandomAccess:
 
 def _rows_of(table: pa.Table, rows: Indices) -> list[pa.Table]:
     return [take_rows(table, rows)] if len(rows) > _MAX_SLICES else [table.slice(row, 1) for row in rows.tolist()]
+
+
+def rows_of_batch(batch: Batch) -> list[dict[str, Any]]:
+    cells = zip(*map(_cells, batch.values()), strict=True)
+    return [dict(zip(batch, row, strict=True)) for row in cells]
 
 
 def _cells(column: Array) -> list[Any]:

@@ -157,10 +157,7 @@ class EpochPlan:
         return replace(self, saved=(options, segments)), next_pass
 
     def pinned(self) -> Self:
-        saved = self.saved[0] if self.saved else self.options
-        return replace(
-            self, options=self.options.of_rows(saved.rows, replace(self.options.order, seed=saved.order.seed))
-        )
+        return replace(self, options=self.options.like(self.saved[0])) if self.saved else self
 
     def reading(self, loader_pass: LoaderPass, worker: int = 0) -> EpochReading:
         return EpochReading.of(self._options_of(loader_pass), worker)

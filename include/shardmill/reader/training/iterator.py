@@ -60,7 +60,7 @@ class Batches(Iterator[Any]):
     def __init__(self, reading: Reading, transforms: Transforms) -> None:
         self._reading = reading
         self._transforms = transforms
-        self._taken = 0
+        self.taken = 0
         self._stream: Generator[Any, None, None] | None = None
 
     def __len__(self) -> int:
@@ -72,7 +72,7 @@ class Batches(Iterator[Any]):
 
     @property
     def steps_left(self) -> int:
-        return self._reading.steps - self._taken
+        return self._reading.steps - self.taken
 
     @property
     def is_open(self) -> bool:
@@ -80,18 +80,18 @@ class Batches(Iterator[Any]):
 
     def __next__(self) -> Any:
         if self._stream is None:
-            self._stream = _stream(self._reading, self._taken, self._transforms)
+            self._stream = _stream(self._reading, self.taken, self._transforms)
         try:
             batch = next(self._stream)
         except BaseException:
             self._stream = None  # asking again goes on from the same row
             raise
-        self._taken += 1
+        self.taken += 1
         return batch
 
     def state_dict(self) -> dict[str, Any]:
         """Where this iterator stands, as plain JSON values. At a common step, any rank's state serves for all."""
-        return self._reading.state_after(self._taken)
+        return self._reading.state_after(self.taken)
 
     def load_state_dict(self, state: State) -> None:
         """Go on from a saved state: in its snapshot, with its seed and epoch, and with the rows not yet seen.
@@ -100,7 +100,7 @@ class Batches(Iterator[Any]):
         """
         reading = self._reading.resuming(state)
         self.close()
-        self._reading, self._taken = reading, 0
+        self._reading, self.taken = reading, 0
 
     def close(self) -> None:
         if self._stream:

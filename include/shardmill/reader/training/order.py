@@ -27,6 +27,9 @@ class Stream(IntEnum):
     PIECES_OF_A_ROUND = 4
     ROWS_OF_A_PIECE = 5
     BLOCK = 6
+    ROWS_OF_A_BUCKET = 7
+    BATCHES_OF_A_ROUND = 8
+    SAMPLE = 9
 
 
 @dataclass(frozen=True)
@@ -124,22 +127,26 @@ class _Rearranged:
     def __init__(self, groups: Sequence[RowGroup], matching: MatchingRows | None, order: EpochOrder) -> None:
         self._matching = matching
         self._order = order
-        pieces = [group.pieces if order.shuffle else [range(group.rows)] for group in groups]
-        self._pieces = [(group, rows) for group, own in zip(groups, pieces, strict=True) for rows in own]
-        self._numbers = np.arange(len(self._pieces))  # of the pieces, in the order of their positions
-        if order.shuffle:
-            self._numbers = _interleave(np.array(list(map(len, pieces)), np.intp), order)
-        counts = np.array([matching.count(*piece) if matching else len(piece[1]) for piece in self._pieces], np.intp)
-        self._ends = np.cumsum(counts[self._numbers])
+        self._pieces = pieces_in_order(groups, order)
+        counts = [matching.count(group, span) if matching else len(span) for _, group, span in self._pieces]
+        self._ends = np.cumsum(counts, dtype=np.intp)
 
     def piece_at(self, position: int) -> Piece:
         place = int(np.searchsorted(self._ends, position, side="right"))
-        number = int(self._numbers[place])
-        group, span = self._pieces[number]
+        number, group, span = self._pieces[place]
         rows = self._matching.rows(group, span) if self._matching else np.arange(span.start, span.stop)
         if self._order.shuffle:  # so that readers who share a piece each get a random part of it
             rows = rows[self._order.permutation(len(rows), Stream.ROWS_OF_A_PIECE, number)]
         return Piece(group, int(self._ends[place]) - len(rows), rows)
+
+
+def pieces_in_order(groups: Sequence[RowGroup], order: EpochOrder) -> list[tuple[int, RowGroup, range]]:
+    """Return each piece's number as stored, its group, and its rows in that. Unshuffled, a group is one piece."""
+    spans = [group.pieces if order.shuffle else [range(group.rows)] for group in groups]
+    pieces = [(group, span) for group, own in zip(groups, spans, strict=True) for span in own]
+    counts = np.array(list(map(len, spans)), np.intp)
+    numbers = _interleave(counts, order).tolist() if order.shuffle and pieces else range(len(pieces))
+    return [(number, *pieces[number]) for number in numbers]
 
 
 def _interleave(piece_counts: Indices, order: EpochOrder) -> Indices:

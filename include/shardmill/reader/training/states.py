@@ -1,20 +1,21 @@
 """The options of an epoch and how far it has come, and saving that as plain JSON values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from shardmill.compat.saved_states import BY_ROW_GROUPS, has_text_range
 from shardmill.errors import SpecError
 from shardmill.reader.filters import Filter, MatchingRows
-from shardmill.reader.index import Index
+from shardmill.reader.index import Index, RowGroup
 from shardmill.reader.training.order import EpochOrder
 from shardmill.reader.training.ranks import shared_index
 from shardmill.reader.training.sharding import Remainder, Segment, Sharding
 from shardmill.runtime.cores import cores
 
+T = TypeVar("T")
 State = Mapping[str, Any]
-_KEYS = ("snapshot", "revision", "split", "shuffle", "seed", "epoch", "rows", "stages")
+_KEYS = ("snapshot", "revision", "split", "shuffle", "seed", "epoch", "stages")
 _REMOTE_GROUPS, _REMOTE_PIECES = 4, 32  # about as many bytes
 
 
@@ -37,6 +38,10 @@ class EpochRows:
     @classmethod
     def of(cls, index: Index, matcher: Filter | None) -> Self:
         return cls(index, matcher, MatchingRows(index, matcher) if matcher else None)
+
+    @property
+    def groups(self) -> list[RowGroup]:
+        return self.matching.groups if self.matching else self.index.all_groups()
 
     @property
     def count(self) -> int:
@@ -77,6 +82,10 @@ class EpochOptions:
         shuffle_rows = max(1, int(self.shuffle_bytes / rows.index.row_bytes)) if order.shuffle is True else 0
         return replace(self, rows=rows, order=order, sharding=replace(self.sharding, shuffle_rows=shuffle_rows))
 
+    def like(self, saved: "EpochOptions") -> Self:
+        """Return these options in a state's snapshot, with its seed."""
+        return self.of_rows(saved.rows, replace(self.order, seed=saved.order.seed))
+
     def on_rank(self, rank: int, world_size: int) -> Self:
         """By default, every row of an epoch that is not shuffled comes once. A shuffled one has equal steps."""
         if not 0 <= rank < world_size:
@@ -104,28 +113,33 @@ class EpochOptions:
         return replace(self, earlier=tuple(segment for segment in segments if segment.done), done=0)
 
 
-def state_of(options: EpochOptions, rows: int, segments: Sequence[Segment] = ()) -> dict[str, Any]:
-    """`rows` is what the reader has given in its present sharding, for people to read."""
+def which_epoch(options: EpochOptions) -> dict[str, Any]:
+    """Return the part of a state that says which rows its epoch has, and in which order."""
     index = options.rows.index
     state = {"snapshot": index.snapshot, "revision": index.revision, "split": index.view.split, **asdict(options.order)}
+    choice = {"first": index.view.first, "last": index.view.last, "filter": _filter_digest(options.rows)}
+    if (index.view.first or index.view.last) and not index.view.is_text_range:
+        choice["range"] = "by kind"
+    return state | {key: value for key, value in choice.items() if value}
+
+
+def state_of(options: EpochOptions, rows: int, segments: Sequence[Segment] = ()) -> dict[str, Any]:
+    """`rows` is what the reader has given in its present sharding, for people to read."""
     stages = [
         {**asdict(one.sharding), "done": one.done, **({"by_worker": list(one.by_worker)} if one.by_worker else {})}
         for one in segments or options.segments
     ]
-    choice = {"first": index.view.first, "last": index.view.last, "filter": _filter_digest(options.rows)}
-    if (index.view.first or index.view.last) and not index.view.is_text_range:
-        choice["range"] = "by kind"
-    return {**state, "rows": rows, "stages": stages, **{key: value for key, value in choice.items() if value}}
+    return which_epoch(options) | {"rows": rows, "stages": stages}
 
 
-def rows_and_order(state: State, options: EpochOptions) -> EpochOptions:
+def rows_and_order(state: State, options: EpochOptions, length: str | None = None) -> EpochOptions:
     """Return the options in the state's snapshot, with its seed and epoch, or refuse a state of other rows."""
     if missing := [key for key in _KEYS if key not in state]:
         raise SpecError(f"this is not a state from `state_dict()`: it has no {missing[0]!r}.")
     rows, view = options.rows, replace(options.rows.index.view, is_text_range=has_text_range(state))
     if view.is_text_range:
         view = replace(view, first=state.get("first"), last=state.get("last"))
-    _check_same(state, split=view.split, first=view.first, last=view.last)
+    _check_same(state, split=view.split, first=view.first, last=view.last, length=length)
     if bool(state["shuffle"]) != bool(options.order.shuffle):
         _check_same(state, shuffle=options.order.shuffle)
     if state["snapshot"] != rows.index.snapshot or view != rows.index.view:
@@ -136,11 +150,14 @@ def rows_and_order(state: State, options: EpochOptions) -> EpochOptions:
 
 
 def segments_in(state: State) -> list[Segment]:
-    """A state calls them its stages."""
-
     def segment(done: int, by_worker: Sequence[int] = (), **sharding: Any) -> Segment:
         return Segment(Sharding(**sharding), done, tuple(by_worker))
 
+    return stages_in(state, segment)
+
+
+def stages_in(state: State, segment: Callable[..., T]) -> list[T]:
+    """A state calls its segments stages."""
     try:
         return [segment(**stage) for stage in state["stages"]]
     except (TypeError, KeyError) as error:
