@@ -26,8 +26,10 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --requirement requirements-extra.txt --constraint requirements.txt
 	touch $@
 
+# litdata asks for torchvision, which it needs only for images. A build that does not fit PyTorch's breaks the trainers.
 .venv/installed-peers: .venv/installed-extra requirements-peers.txt
 	$(BIN)/pip install --quiet --requirement requirements-peers.txt --constraint requirements.txt
+	$(BIN)/pip uninstall --quiet --yes torchvision
 	touch $@
 
 .venv/old-readers/installed: .venv/installed requirements-old-readers.txt
@@ -85,7 +87,7 @@ lint: install
 	$(BIN)/python scripts/lint_selection.py
 
 # PARTS="encode read" runs only those.
-bench: .venv/installed-peers
+bench: .venv/installed-peers .venv/trainers/installed
 	$(BIN)/python -m benchmarks $(PARTS)
 
 bench-quick: .venv/installed-extra

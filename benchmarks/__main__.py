@@ -15,6 +15,7 @@ PARTS = (
     "quotas",
     "read",
     "training",
+    "loader",
     "wide",
     "shuffle",
     "tokens",
