@@ -18,7 +18,14 @@ from shardmill.parquet.pieces import counts_its_rows
 from shardmill.parquet.wire import thrift
 from shardmill.parquet.wire.flat_pages import NotFlatError
 from shardmill.parquet.wire.splice import EncodedGroup, Page, split_pages, view
-from shardmill.parquet.wire.structs import DATA_PAGE, DICTIONARY_PAGE, ColumnChunk, ColumnMetaData, OffsetIndex
+from shardmill.parquet.wire.structs import (
+    DATA_PAGE,
+    DICTIONARY_PAGE,
+    ColumnChunk,
+    ColumnMetaData,
+    OffsetIndex,
+    PageLocation,
+)
 
 
 class NotByPagesError(Exception):
@@ -39,7 +46,7 @@ class PageRange:
     def holding(cls, wanted: range, chunk: ColumnChunk, offset_index: bytes, group_rows: int) -> Self:
         metadata = chunk.meta_data
         try:
-            pages = thrift.decode(OffsetIndex, offset_index)[0].page_locations
+            pages = _page_locations(offset_index)
         except thrift.ThriftError as error:
             raise NotByPagesError("the page index cannot be read") from error
         start = metadata.dictionary_page_offset or metadata.data_page_offset
@@ -69,6 +76,12 @@ class PageRange:
         if not found_types == [page.header.type for page in pages] == self.page_types:
             raise NotByPagesError("the pages are of other types than the page index says")
         return pages
+
+
+@lru_cache(maxsize=4096)
+def _page_locations(offset_index: bytes) -> list[PageLocation]:
+    """Each piece of a group needs them."""
+    return thrift.decode(OffsetIndex, offset_index)[0].page_locations
 
 
 def can_read_by_pages(field: pa.Field, group_rows: int, value_count: int) -> bool:

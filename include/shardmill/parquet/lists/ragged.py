@@ -14,7 +14,14 @@ from numpy.typing import NDArray
 from shardmill.arrow.values import Sizes, lengths, nest_values
 from shardmill.parquet.lists.flat_encoding import PAGE_VALUES, PagePlan
 from shardmill.parquet.lists.tensors import Shape
-from shardmill.parquet.wire.bit_packing import packed_run, repeated_run, split_levels, unpack_run, with_lengths
+from shardmill.parquet.wire.bit_packing import (
+    packed_run,
+    repeated_run,
+    split_levels,
+    unpack_run,
+    with_lengths,
+    zeros_in_run,
+)
 from shardmill.parquet.wire.flat_pages import FlatDecoder, NotFlatError
 
 _NULL_ROW, _EMPTY_ROW = 0, 1  # definition levels
@@ -43,11 +50,10 @@ def decode_ragged(decoder: FlatDecoder, item_shape: Shape, rows: int) -> Iterato
     item_values = math.prod(item_shape)
     for page in decoder.pages:
         content = decoder.content(page)
-        value_counts, is_null = _rows(content.data, page.num_values, item_shape)
+        value_counts, is_null, levels = _rows(content.data, page.num_values, item_shape)
         rows -= len(value_counts)
-        if rows < 0 or (value_counts % item_values).any():
-            raise NotFlatError("a page does not hold whole rows of this group")
-        levels = _levels(value_counts, is_null, item_shape)
+        if rows < 0:
+            raise NotFlatError("a page has more rows than this group")
         values = decoder.values_after(levels, content, int(value_counts.sum()))
         offsets = np.concatenate([[0], np.cumsum(value_counts // item_values)]).astype(np.int32)
         mask = pa.array(is_null) if is_null.any() else None
@@ -77,17 +83,20 @@ def _levels(value_counts: Sizes, is_null: NDArray[np.bool_], item_shape: Shape) 
     return with_lengths(packed_run(repetition, depth.bit_length()), definition_run)
 
 
-def _rows(content: memoryview, level_count: int, item_shape: Shape) -> tuple[Sizes, NDArray[np.bool_]]:
-    """Return the number of values in each row of a page, and which rows are null, if `_levels` made its levels."""
+def _rows(content: memoryview, level_count: int, item_shape: Shape) -> tuple[Sizes, NDArray[np.bool_], bytes]:
+    """Return the number of values in each row of a page, which rows are null, and the levels that such rows have."""
     depth = 1 + len(item_shape)
     repetition_run, definition_run, _ = split_levels(content)
-    repetition = unpack_run(repetition_run, level_count, depth.bit_length())
-    if repetition is None or repetition[0]:
+    row_starts = zeros_in_run(repetition_run, level_count, depth.bit_length())
+    if row_starts is None or not len(row_starts) or row_starts[0]:
         raise NotFlatError("the repetition levels are not one packed run from the start of a row")
-    row_starts = np.flatnonzero(repetition == 0)
-    value_counts = np.diff(row_starts, append=level_count)
+    value_counts, is_null = np.diff(row_starts, append=level_count), np.zeros(len(row_starts), bool)
     definition = unpack_run(definition_run, level_count, (2 * depth + 1).bit_length())
-    if definition is None:
-        return value_counts, np.zeros(len(row_starts), bool)
-    row_definitions = definition[row_starts]
-    return value_counts - (row_definitions <= _EMPTY_ROW), row_definitions == _NULL_ROW
+    if definition is not None:
+        row_definitions = definition[row_starts]
+        value_counts, is_null = value_counts - (row_definitions <= _EMPTY_ROW), row_definitions == _NULL_ROW
+    elif depth == 1:  # any repetition levels are sound, so they need not be made again
+        return value_counts, is_null, with_lengths(bytes(repetition_run), repeated_run(3, level_count))
+    if (value_counts % math.prod(item_shape)).any():
+        raise NotFlatError("a page does not hold whole rows")
+    return value_counts, is_null, _levels(value_counts, is_null, item_shape)

@@ -46,14 +46,33 @@ def pack_bits(numbers: NDArray[np.unsignedinteger[Any]], width: int) -> ByteArra
 
 def unpack_run(run: memoryview, count: int, width: int) -> ByteArray | None:
     """Undo `packed_run` for at most 8 bits. Return None if these bytes are anything else."""
-    header = packed_header(count)
-    if run[: len(header)] != header or len(run) != len(header) + math.ceil(count / _GROUP) * width:
+    if (packed := _packed_bytes(run, count, width)) is None:
         return None
-    bits = np.unpackbits(np.frombuffer(run[len(header) :], np.uint8), count=count * width, bitorder="little")
+    bits = np.unpackbits(packed, count=count * width, bitorder="little")
     numbers = bits[::width]
     for bit in range(1, width):
         numbers = numbers | bits[bit::width] << np.uint8(bit)
     return numbers
+
+
+def zeros_in_run(run: memoryview, count: int, width: int) -> NDArray[np.intp] | None:
+    """Return where `unpack_run` would give a 0. Of single bits, only the bytes that have one are unpacked."""
+    if width > 1:
+        numbers = unpack_run(run, count, width)
+        return None if numbers is None else np.flatnonzero(numbers == 0)
+    if (packed := _packed_bytes(run, count, width)) is None:
+        return None
+    with_zeros = np.flatnonzero(packed != 0xFF)
+    which, bit = np.divmod(np.flatnonzero(np.unpackbits(packed[with_zeros], bitorder="little") == 0), _GROUP)
+    zeros = with_zeros[which] * _GROUP + bit
+    return zeros[zeros < count]
+
+
+def _packed_bytes(run: memoryview, count: int, width: int) -> ByteArray | None:
+    header = packed_header(count)
+    if run[: len(header)] != header or len(run) != len(header) + math.ceil(count / _GROUP) * width:
+        return None
+    return np.frombuffer(run[len(header) :], np.uint8)
 
 
 def with_lengths(*runs: bytes) -> bytes:

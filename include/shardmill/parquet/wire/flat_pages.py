@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -88,29 +88,51 @@ class FlatDecoder:
             raise NotFlatError("a page is empty")
         if len(pages) > len(self.pages) + 1:
             raise NotFlatError("there are several dictionaries")
-        self._dictionaries = [
-            page.uncompressed(PageContent(page).data, page.num_values) for page in pages if page.is_dictionary
-        ]
-        self._template = _template(leaf)
+        self._dictionary = next((PageContent(page) for page in pages if page.is_dictionary), None)
+        self._leaf = leaf
 
     def content(self, page: Page) -> PageContent:
-        return PageContent(page, room=_FRAMING_BYTES + sum(len(entries.body) for entries in self._dictionaries))
+        return PageContent(page, room=_FRAMING_BYTES + len(self._dictionary.data if self._dictionary else b""))
 
     def values_after(self, levels: bytes, content: PageContent, count: int) -> pa.Array:
         """Decode the `count` values of a page that must start with these levels, as a file of their own."""
         if bytes(content.data[: len(levels)]) != levels:
             raise NotFlatError("some values are null")
         try:
-            flat_page = content.page.uncompressed(content.data[len(levels) :], count)
-            column = self._template.columns[0].with_pages([*self._dictionaries, flat_page], first_rows=None)
-            *before, _, after = EncodedGroup(self._template.footer, count, [column]).file_fragments()
-            file = content.framed(b"".join(before), len(levels), after)
+            entries = self._dictionary
+            shapes = (
+                [_PageShape(True, entries.page.encoding, entries.page.num_values, len(entries.data))] if entries else []
+            )
+            shapes.append(_PageShape(False, content.page.encoding, count, len(content.data) - len(levels)))
+            *before, after = _frame(self._leaf, *shapes)
+            file = content.framed(bytes(entries.data if entries else b"").join(before), len(levels), after)
             values = as_array(pq.ParquetFile(file, pre_buffer=False).reader.read_column(0))
         except (ThriftError, pa.ArrowException, OSError) as error:
             raise NotFlatError("a page's values cannot be decoded") from error
         if len(values) != count:
             raise NotFlatError("a page does not hold as many values as its header states")
         return values
+
+
+class _PageShape(NamedTuple):
+    is_dictionary: bool
+    encoding: int
+    values: int
+    size: int
+
+
+@lru_cache(maxsize=1024)
+def _frame(leaf: pa.DataType, *shapes: _PageShape) -> list[bytes]:
+    """Return what a file of such uncompressed pages has before each one's content, and after the last.
+
+    A tensor's pages are all alike, and Thrift is slow.
+    """
+    template = _template(leaf)
+    pages = [Page.uncompressed(*shape) for shape in shapes]
+    column = template.columns[0].with_pages(pages, first_rows=None)
+    start, *parts, end = EncodedGroup(template.footer, shapes[-1].values, [column]).file_fragments()
+    first, *others = map(bytes, parts[::2])
+    return [bytes(start) + first, *others, bytes(end)]
 
 
 @lru_cache

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 from zlib_ng import zlib_ng
@@ -80,12 +81,17 @@ class Page:
             raise thrift.ThriftError("a page is neither a dictionary nor a version 1 data page")
         return values_header
 
-    def uncompressed(self, content: Bytes, num_values: int) -> "Page":
-        """Return a page of this one's type and encoding with other content, to be decoded at once."""
-        header = replace(self.header, uncompressed_page_size=len(content), compressed_page_size=len(content), crc=None)
-        if header.data_page_header:
-            header.data_page_header = replace(header.data_page_header, num_values=num_values)
-        return Page(header, content)
+    @classmethod
+    def uncompressed(cls, is_dictionary: bool, encoding: int, num_values: int, size: int) -> Self:
+        """Return such a page with zeros for its content, and no checksum."""
+        header = PageHeader(
+            type=DICTIONARY_PAGE if is_dictionary else DATA_PAGE, uncompressed_page_size=size, compressed_page_size=size
+        )
+        if is_dictionary:
+            header.dictionary_page_header = ValuesHeader(num_values=num_values, encoding=encoding)
+        else:
+            header.data_page_header = DataPageHeader(num_values=num_values, encoding=encoding)
+        return cls(header, np.zeros(size, np.uint8).data)
 
 
 def _page_header(kind: int, content_size: int, body: bytes) -> PageHeader:
