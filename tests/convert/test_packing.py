@@ -79,6 +79,8 @@ def test_the_rows_of_a_scan_are_pushed_as_tensors_of_their_dtype(folder):
         ({"ids": [[1, 2], [3]], "labels": [[1], [2, 3]]}, {"along": {"labels": 0}}, "not as long as those of"),
         ({"ids": [[1]], "labels": np.ones((1, 1), "u1")}, {"along": {"labels": -100}}, "of uint8 cannot hold"),
         ({"ids": [[1]]}, {"along": {"labels": -100}}, 'no column "labels"'),
+        ({"ids": [[5, 0]], "ids_mask": [[True, False]]}, {}, "rows without padding"),
+        ({"ids": [[5, 0]], "attention_mask": [[1, 0]]}, {"along": {"attention_mask": None}}, "rows without padding"),
         ({"ids": [[1]]}, {"along": ["labels"]}, "gives other columns their padding"),
     ],
 )

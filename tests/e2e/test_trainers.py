@@ -190,6 +190,23 @@ def test_a_checkpoint_of_another_trainer_is_refused_and_that_trainer_resumes_by_
     check(ends, before[:6] + after, range(192))
 
 
+def test_trainer_refuses_what_it_cannot_train_or_evaluate_on_before_the_first_step(run):
+    code = """
+import pytest, transformers
+from pyarrow.compute import field
+walks, arguments = shardmill.load("walks"), transformers.TrainingArguments("checkpoints", max_steps=3)
+for datasets, message in [
+    ((walks.to_torch(4), None), "batches of this `train_dataset`"),
+    ((walks, walks.loader(4)), "batches of this `eval_dataset`"),
+    ((walks.loader(4, filter=field("labels") < 0), None), "too few rows"),
+]:
+    with pytest.raises(shardmill.ShardmillError, match=message):
+        shardmill.Trainer(model, arguments, None, *datasets).train()
+"""
+    ends, steps = run(code, ranks=1)
+    assert ends[0][0] == 0 and not steps, ends[0][1][-3000:]
+
+
 WITH_WORKERS = """
 from torchdata.stateful_dataloader import StatefulDataLoader
 train = StatefulDataLoader(shardmill.load("walks").to_torch(8, True, remainder="even"), batch_size=None, num_workers=2)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from collections import UserDict
-from itertools import islice
+from itertools import islice, takewhile
 
 import numpy as np
 import pytest
@@ -116,6 +116,59 @@ def test_a_look_at_one_batch_uses_up_no_resume_and_disturbs_no_state(new_loader)
     second.load_state_dict(state)
     next(iter(second))
     assert seen + ids_of(second) == ids_of(new_loader())
+
+
+def test_set_epoch_returns_to_a_resume_whose_only_batch_has_been_looked_at(new_loader):
+    first, second = new_loader(), new_loader()
+    seen = ids_of(islice(first, len(first) - 1))
+    second.load_state_dict(saved(first))
+    next(iter(second))
+    second.set_epoch(0)
+    assert seen + ids_of(second) == ids_of(new_loader())
+
+
+def test_after_a_break_the_epoch_is_that_of_the_next_loop(new_loader):
+    loader, epochs = new_loader(), []
+    while loader.epoch < 2:
+        epochs += [(loader.epoch, loader.steps_left) for _ in islice(loader, 2)]
+    assert epochs == [(0, 8), (0, 7), (1, 8), (1, 7)]
+
+
+@pytest.mark.parametrize("size", [{"batch_size": 8}, {"batch_size": 8, "max_tokens": 999, "length": "id"}])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_ranks_stay_in_step_when_fewer_rows_are_left_than_there_are_ranks(folder, size, shuffle):
+    push_ids(folder, range(25), "a")
+    dataset = shardmill.load(folder.location)
+    alone = dataset.loader(shuffle=shuffle, **size)
+    assert len(list(takewhile(lambda _: alone.steps_left > 1, alone))) == 2
+    ranks = [dataset.loader(shuffle=shuffle, rank=rank, world_size=9, **size) for rank in range(9)]
+    for loader in ranks:
+        loader.load_state_dict(saved(alone))
+    assert {(loader.epoch, loader.steps_left) for loader in ranks} == {(1, 1)}
+
+
+@pytest.mark.parametrize("form", ["loader", "to_torch"])
+def test_a_column_is_masked_as_the_states_snapshot_asks(folder, form):
+    def kinds_after(state):
+        reader = getattr(shardmill.load(folder.location), form)(1)
+        reader.load_state_dict(state) if form == "loader" else reader.resume(state)
+        return {type(batch["n"]) for batch in reader}
+
+    shardmill.push({"id": [0, 1], "n": [1, 2]}, folder.location, "a")
+    without_nulls = saved(shardmill.load(folder.location).loader(1))
+    shardmill.push({"id": [2, 3], "n": [3, None]}, folder.location, "b")
+    with_nulls = saved(shardmill.load(folder.location).loader(1))
+    # The later epochs of `to_torch` have today's rows.
+    assert kinds_after(without_nulls) == {torch.Tensor if form == "loader" else np.ma.MaskedArray}
+    shardmill.Repository(folder.location).drop("b")
+    assert kinds_after(with_nulls) == {np.ma.MaskedArray}
+
+
+def test_a_column_that_the_states_snapshot_lacks_is_named_with_that_snapshot(new_loader, folder):
+    state = saved(new_loader())
+    shardmill.Repository(folder.location).alter(rename={"ids": "tokens"})
+    with pytest.raises(ShardmillError, match=f'snapshot {state["snapshot"]}, in which there is no column "tokens"'):
+        new_loader(columns=["tokens"]).load_state_dict(state)
 
 
 def test_batches_that_have_gone_ahead_to_the_device_do_not_count(new_loader):

@@ -55,16 +55,24 @@ def pack(
 
 def _tables(batches: Iterable[Any], packed: list[str], left_out: set[str]) -> Iterator[pa.Table]:
     """Of a dict, only those columns are converted that are packed, or that may have a value for each token."""
+    masks = ("attention_mask", f"{packed[0]}_mask")
     for batch in (part for given in batches for part in batches_in(given)):
         if isinstance(batch, Mapping) and batch.keys() >= set(packed):
             first = _length_of_first_row(batch[packed[0]])
             alike = [name for name in batch if name not in left_out and _length_of_first_row(batch[name]) == first]
+            alike += [name for name in masks if name in batch]
             batch = {name: batch[name] for name in packed + alike}
         for table in tables_of(batch, {}):
             if missing := [name for name in packed if name not in table.column_names]:
                 raise DataError(
                     f"there is no column {quoted(missing[0])} to pack. There are {list_some(table.column_names)}."
                 )
+            for name in (name for name in masks if name in table.column_names):
+                if is_any_list(table[name].type) and not np.all(as_array(table[name]).flatten()):
+                    raise DataError(
+                        f"column {quoted(name)} marks some tokens as padding, which would be packed as text.",
+                        "Give `pack` the rows without padding.",
+                    )
             yield table.drop_columns(list(left_out & set(table.column_names)))
 
 

@@ -4,6 +4,7 @@ import operator
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsIndex, get_args
@@ -271,7 +272,7 @@ class Dataset:
         ranks = checked_ranks(rank, world_size, group)
         options = self._options(_order(shuffle, seed, epoch=0), shuffle_bytes, columns, prefetch, filter)
         plan = _plan(replace(options, usual_remainder="even"), batch_size, remainder, drop_last, max_tokens, length)
-        return Loader(plan, torch_transforms([options], pad, transform), ranks, device)
+        return Loader(plan, partial(torch_transforms, pad=pad, transform=transform), ranks, device)
 
     def to_torch(
         self,
@@ -297,7 +298,7 @@ class Dataset:
         ranks = checked_ranks(rank, world_size)
         options = self._options(_order(shuffle, seed, epoch=0), shuffle_bytes, columns, prefetch, filter)
         plan = _plan_of_one_size(options, batch_size, remainder, drop_last)
-        return TorchDataset(plan, torch_transforms([options], pad, transform), ranks)
+        return TorchDataset(plan, partial(torch_transforms, pad=pad, transform=transform), ranks)
 
     def _options(
         self,

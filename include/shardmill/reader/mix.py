@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
+from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -100,7 +101,7 @@ class Mix:
         """
         ranks = checked_ranks(rank, world_size)
         plan = self._plan(batch_size, steps, seed, columns, prefetch, shuffle_bytes)
-        transforms = numpy_transforms(list(plan.sources.values()), pad, transform)
+        transforms = numpy_transforms(plan.read_from, pad, transform)
         return Batches(ranks.own_part(plan).reading(LoaderPass(0)), transforms)
 
     def loader(
@@ -125,7 +126,7 @@ class Mix:
 
         ranks = checked_ranks(rank, world_size, group)
         plan = self._plan(batch_size, steps, seed, columns, prefetch, shuffle_bytes)
-        return Loader(plan, torch_transforms(list(plan.sources.values()), pad, transform), ranks, device)
+        return Loader(plan, partial(torch_transforms, pad=pad, transform=transform), ranks, device)
 
     def to_torch(
         self,
@@ -147,7 +148,7 @@ class Mix:
 
         ranks = checked_ranks(rank, world_size)
         plan = self._plan(batch_size, steps, seed, columns, prefetch, shuffle_bytes)
-        return TorchDataset(plan, torch_transforms(list(plan.sources.values()), pad, transform), ranks)
+        return TorchDataset(plan, partial(torch_transforms, pad=pad, transform=transform), ranks)
 
     def _plan(
         self,

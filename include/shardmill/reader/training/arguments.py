@@ -12,6 +12,8 @@ from shardmill.reader.training.states import EpochOptions
 from shardmill.reader.training.transforms import Transforms, user_transform
 from shardmill.runtime.cores import cores
 
+TransformsFor = Callable[[Sequence[EpochOptions]], Transforms]  # a resume may lead to a snapshot with other nulls
+
 
 def check_counts(least: int, **counts: object) -> None:
     for name, count in counts.items():

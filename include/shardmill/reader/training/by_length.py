@@ -35,6 +35,10 @@ class LengthPlan:
     saved: tuple[EpochOptions, list[LengthSegment]] | None = None
     _lengths: dict[str, RowLengths] = field(default_factory=dict, compare=False)  # by snapshot
 
+    @property
+    def read_from(self) -> list[EpochOptions]:
+        return [self.options, self.saved[0]] if self.saved else [self.options]
+
     def on_rank(self, rank: int, world_size: int) -> Self:
         return replace(self, options=self.options.on_rank(rank, world_size))
 
@@ -56,9 +60,11 @@ class LengthPlan:
             saved, segments = self.saved
             options = saved.on_rank(options.rank, options.sharding.world_size)
         round_rows = max(1, int(options.shuffle_bytes / options.rows.index.row_bytes / _ROUNDS_IN_MEMORY))
-        own = LengthSegment(options.sharding.world_size, self.max_tokens, self.batch_size, round_rows)
-        if not segments or replace(segments[-1], done=0) != own:
-            segments = [*(segment for segment in segments if segment.done), own]
+        own = LengthSegment(options.sharding.world_size, self.max_tokens, self.batch_size, round_rows, is_even=True)
+        if not segments or replace(segments[-1], done=0, is_even=True) != own:
+            earlier = [segment for segment in segments if segment.done]
+            is_even = bool(options.order.shuffle or (earlier and options.usual_remainder == "even"))
+            segments = [*earlier, replace(own, is_even=is_even)]
         return LengthReading(self, options, segments)
 
     def lengths_of(self, rows: EpochRows) -> RowLengths:

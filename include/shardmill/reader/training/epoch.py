@@ -143,6 +143,10 @@ class EpochPlan:
         """Whether one pass differs from another."""
         return bool(self.options.order.shuffle)
 
+    @property
+    def read_from(self) -> list[EpochOptions]:
+        return [self.options, self.saved[0]] if self.saved else [self.options]
+
     def on_rank(self, rank: int, world_size: int) -> Self:
         return replace(self, options=self.options.on_rank(rank, world_size))
 

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple, Protocol, Self
 
-from shardmill.reader.training.states import State
+from shardmill.reader.training.states import EpochOptions, State
 from shardmill.reader.training.transforms import StepBatch, Transforms
 
 
@@ -39,6 +39,10 @@ class Reading(Protocol):
 
 class LoaderPlan(Protocol):
     """All the passes of a loader."""
+
+    @property
+    def read_from(self) -> list[EpochOptions]:
+        """The snapshots that they read, with their columns."""
 
     def on_rank(self, rank: int, world_size: int) -> Self: ...
 

@@ -30,6 +30,7 @@ class LengthSegment:
     max_tokens: int
     batch_size: int | None  # the most rows in a batch
     round_rows: int  # that a rank mixes at a time
+    is_even: bool  # all ranks take as many steps, even if that leaves rows out
     done: int = 0  # steps
 
 
@@ -68,8 +69,8 @@ class LengthSchedule:
         return np.cumsum(counts, axis=1)
 
     def steps(self, rank: int) -> int:
-        """Only where no two rows fit in a batch can a rank have too few rows. A shuffled epoch then leaves some out."""
-        poorest = self.segment.world_size - 1 if self.order.shuffle else rank
+        """Only where no two rows fit in a batch can a rank have too few rows for the common steps."""
+        poorest = self.segment.world_size - 1 if self.segment.is_even else rank
         return min(len(self.cuts) - 1, int(self.shares(poorest)[1].sum()))
 
     def shares(self, rank: int) -> tuple[Indices, Indices]:

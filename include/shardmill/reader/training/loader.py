@@ -5,24 +5,24 @@ from types import SimpleNamespace
 from typing import Any
 
 from shardmill.errors import SpecError
-from shardmill.reader.training.arguments import check_counts
+from shardmill.reader.training.arguments import TransformsFor, check_counts
 from shardmill.reader.training.devices import DeviceCopy, as_tensors, checked_device
 from shardmill.reader.training.iterator import Batches, LoaderPass, LoaderPlan
 from shardmill.reader.training.ranks import Ranks
 from shardmill.reader.training.states import State
-from shardmill.reader.training.transforms import Transforms
 
 
 class Loader:
     """Batches of tensors. Each `for` loop over it is one epoch. It is no `DataLoader`, and needs none around it."""
 
-    def __init__(self, plan: LoaderPlan, transforms: Transforms, ranks: Ranks, device: Any) -> None:
+    def __init__(self, plan: LoaderPlan, transforms_for: TransformsFor, ranks: Ranks, device: Any) -> None:
         self._plan = plan
-        self._transforms = transforms.then(as_tensors, is_slow=False)
+        self._transforms_for = transforms_for
+        transforms_for(plan.read_from)  # refuses wrong arguments now
         self._ranks = ranks
         self._device = None if device is None else checked_device(device)
         self._next = LoaderPass(0)
-        self._resumed: LoaderPass | None = None  # of a loaded state, until a pass has been under way
+        self._resumed: LoaderPass | None = None  # of a loaded state, until more than a look has been taken at it
         self._steps_before = 0  # that the present epoch had before it was resumed
         self._latest: Batches | None = None  # to have handed out a batch, unless an epoch has been chosen since
         self._has_looked = False  # the last pass took one batch and no more
@@ -35,14 +35,17 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """That of the next batch."""
-        return self._latest.epoch if self._latest is not None and self._latest.steps_left else self._next.epoch
+        """That of the next batch: in the loop that is under way, or else in the next."""
+        return self._next.epoch if self._under_way is None else self._under_way.epoch
 
     @property
     def steps_left(self) -> int:
         """The batches that this rank has yet to take in `epoch`."""
-        left = self._latest.steps_left if self._latest is not None else 0
-        return left or self._own_plan().reading(self._next).steps
+        return self._own_plan().reading(self._next).steps if self._under_way is None else self._under_way.steps_left
+
+    @property
+    def _under_way(self) -> Batches | None:
+        return self._latest if self._latest is not None and self._latest.is_open and self._latest.steps_left else None
 
     @property
     def batch_sampler(self) -> SimpleNamespace:
@@ -84,7 +87,9 @@ class Loader:
                 f"{_whole_steps(plan):,} steps. A loop that relies on it would leave rows out.",
                 "Load the state before you ask for the length, or give `load` the state's `snapshot`.",
             )
-        has_ended = state.get("ended") or not plan.reading(resumed).steps
+        _, world_size = self._ranks.find()
+        busiest = (plan.on_rank(rank, world_size) for rank in {0, world_size - 1})
+        has_ended = state.get("ended") or not any(one.reading(resumed).steps for one in busiest)
         self._plan, self._resumed, self._steps_before = plan, resumed, state.get("steps", 0)
         self._choose(LoaderPass(resumed.epoch + 1) if has_ended else resumed)
 
@@ -95,18 +100,19 @@ class Loader:
         ahead. Of several looks in a row only the first is free, so that no loop gets the same batch for ever.
         """
         own_pass, interrupted, is_free = self._next, self._latest, not self._has_looked
-        copy = DeviceCopy(self._device) if self._device else None
-        with Batches(self._own_plan().reading(own_pass), self._transforms.then(copy)) as batches:
-            if not batches.steps_left:
-                self._go_past(own_pass)
+        plan, copy = self._own_plan(), DeviceCopy(self._device) if self._device else None
+        transforms = self._transforms_for(plan.read_from).then(as_tensors, is_slow=False).then(copy)
+        with Batches(plan.reading(own_pass), transforms) as batches:
             try:
                 for batch in batches:
-                    self._latest, self._has_looked = batches, batches.taken == 1 and batches.steps_left > 0
-                    if not (self._has_looked and is_free):
+                    self._latest, self._has_looked = batches, batches.taken == 1
+                    if not (self._has_looked and is_free and batches.steps_left):
                         self._go_past(own_pass)
                     if copy:
                         copy.hand_over(batch)
                     yield batch
+                self._has_looked = False
+                self._go_past(own_pass)
             finally:
                 if self._latest is batches and self._has_looked and interrupted is not None and interrupted.is_open:
                     self._latest = interrupted  # it was a look from within a loop, whose state counts
@@ -121,8 +127,10 @@ class Loader:
 
     def _go_past(self, loader_pass: LoaderPass) -> None:
         if self._next is loader_pass:  # or else another has been chosen meanwhile
-            self._next, self._resumed = LoaderPass(loader_pass.epoch + 1), None
+            self._next = LoaderPass(loader_pass.epoch + 1)
             self._steps_before *= loader_pass.is_resumed
+        if self._resumed is loader_pass and not self._has_looked:
+            self._resumed = None
 
 
 def _whole_steps(plan: LoaderPlan) -> int:

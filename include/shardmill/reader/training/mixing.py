@@ -40,6 +40,10 @@ class MixPlan:
     def first_source(self) -> EpochOptions:
         return next(iter(self.sources.values()))
 
+    @property
+    def read_from(self) -> list[EpochOptions]:
+        return list(self.sources.values())
+
     def on_rank(self, rank: int, world_size: int) -> Self:
         return self._with_sources({name: one.on_rank(rank, world_size) for name, one in self.sources.items()})
 

@@ -60,7 +60,7 @@ class EpochOptions:
     columns: Sequence[str] | None
     prefetch: int | None
     remainder: Remainder | None = None  # as it was given
-    usual_remainder: Remainder = "drop"  # of a shuffled epoch, where none is given or saved
+    usual_remainder: Remainder = "drop"  # of a shuffled epoch, or of the rest of one, where none is given or saved
     earlier: tuple[Segment, ...] = ()  # of this epoch, in other shardings
     done: int = 0  # in this sharding, as a `Segment` counts it
 
@@ -110,7 +110,10 @@ class EpochOptions:
                 f"an epoch in the order {BY_ROW_GROUPS!r} resumes only with the same ranks, workers and batches, and "
                 f"this state was saved with {last.sharding}."
             )
-        return replace(self, earlier=tuple(segment for segment in segments if segment.done), done=0)
+        earlier = [segment for segment in segments if segment.done]
+        if earlier and not self.remainder and self.usual_remainder == "even":  # so few rows may be left that it matters
+            return replace(self, sharding=replace(self.sharding, remainder="even"), earlier=tuple(earlier), done=0)
+        return replace(self, earlier=tuple(earlier), done=0)
 
 
 def which_epoch(options: EpochOptions) -> dict[str, Any]:
@@ -143,7 +146,12 @@ def rows_and_order(state: State, options: EpochOptions, length: str | None = Non
     if bool(state["shuffle"]) != bool(options.order.shuffle):
         _check_same(state, shuffle=options.order.shuffle)
     if state["snapshot"] != rows.index.snapshot or view != rows.index.view:
-        rows = EpochRows.of(rows.index.at(state["snapshot"], state["revision"], view), rows.filter)
+        index = rows.index.at(state["snapshot"], state["revision"], view)
+        try:
+            index.select(options.columns)
+        except SpecError as error:
+            raise SpecError(f"the state goes on in snapshot {index.snapshot}, in which {error}") from None
+        rows = EpochRows.of(index, rows.filter)
     if state.get("filter") != _filter_digest(rows):
         raise SpecError("the state was saved with another filter: the rows that match are not the same.")
     return options.of_rows(rows, EpochOrder(state["shuffle"], state["seed"], state["epoch"]))

@@ -12,13 +12,13 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from shardmill.errors import ShardmillError, SpecError
+from shardmill.reader.training.arguments import TransformsFor
 from shardmill.reader.training.epoch import EpochPlan
 from shardmill.reader.training.iterator import Batches, LoaderPass
 from shardmill.reader.training.mixing import MixPlan
 from shardmill.reader.training.passes import Passes, WorkerPass
 from shardmill.reader.training.ranks import Ranks, in_loader_worker
 from shardmill.reader.training.states import State
-from shardmill.reader.training.transforms import Transforms
 
 _DIVIDED_AGAIN = (
     "`to_torch` gives each rank its share, and accelerate or Trainer would share that out again, leaving rows out.",
@@ -46,9 +46,10 @@ _LIGHTNING = ("lightning.fabric.utilities.data", "lightning_fabric.utilities.dat
 class TorchDataset(IterableDataset):  # type: ignore[misc]
     """Yields whole batches: use it with `DataLoader(dataset, batch_size=None, num_workers=...)`."""
 
-    def __init__(self, plan: EpochPlan | MixPlan, transforms: Transforms, ranks: Ranks) -> None:
+    def __init__(self, plan: EpochPlan | MixPlan, transforms_for: TransformsFor, ranks: Ranks) -> None:
         self._plan = plan
-        self._transforms = transforms
+        self._transforms_for = transforms_for
+        self._transforms = transforms_for(plan.read_from)
         self._ranks = ranks
         self._world_size = 1
         self._passes = Passes()
@@ -113,6 +114,7 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
         """
         self._find_rank()
         self._plan, next_pass = self._plan.resuming(state)
+        self._transforms = self._transforms_for(self._plan.read_from)
         self._passes.choose(next_pass, is_new_resume=True)
         self._resumes, self._resumed_epoch, self._set_epoch = self._passes.resumes, next_pass.epoch, None
 

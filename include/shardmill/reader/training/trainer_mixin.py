@@ -57,6 +57,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         parent = super()
         if not all(hasattr(parent, hook) for hook in _HOOKS):
             raise SpecError("this version of transformers cannot resume a loader. The tested one is 5.27.")
+        for data in self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]:
+            _check_has_rows(data, "eval_dataset")
         is_latest = resume_from_checkpoint is True
         self._checkpoint = get_last_checkpoint(self.args.output_dir) if is_latest else resume_from_checkpoint or None
         return super().train(self._checkpoint or is_latest or None, *args, **options)
@@ -65,8 +67,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         from shardmill.reader.training.loader import Loader
 
         data, args = self.train_dataset, self.args
+        if isinstance(data, Loader):
+            return data
         if not isinstance(data, Dataset | Mix):
-            return data if isinstance(data, Loader) else super().get_train_dataloader()
+            _check_has_rows(data, "train_dataset")
+            return super().get_train_dataloader()
         if args.train_sampling_strategy not in ("random", "sequential"):
             raise SpecError(
                 f"train_sampling_strategy={args.train_sampling_strategy!r} would read every row by its number.",
@@ -88,6 +93,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             loader = data.loader(self._train_batch_size, shuffle, **options)
         return loader if args.dataloader_num_workers else _Collating(loader, data)
 
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        _check_has_rows(self.eval_dataset if eval_dataset is None else eval_dataset, "eval_dataset")
+        return super().get_eval_dataloader(eval_dataset)
+
     def _columns_used(self, data: Dataset | Mix) -> list[str] | None:
         """Trainer would remove the others, so they are not fetched."""
         if not self.args.remove_unused_columns:
@@ -108,6 +117,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         loader = dataloader.loader if isinstance(dataloader, _Collating) else dataloader
         self._loader = loader if isinstance(loader, Loader) else None
         if not self._loader_resumes():
+            if self._loader is not None and not len(loader):
+                raise SpecError("`train_dataset` has too few rows for one step.")
             return tuple(super().set_initial_training_values(args, dataloader))
         loader.told_length = None  # Trainer asks again
         loader.load_state_dict(self._saved_state() or {})
@@ -149,6 +160,17 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 "Resume with the Trainer that saved it, or set `ignore_data_skip=True` to start that epoch anew.",
             )
         return dict(json.loads(file.read_text()))
+
+
+def _check_has_rows(data: object, argument: str) -> None:
+    from shardmill.reader.training.loader import Loader
+    from shardmill.reader.training.torch_dataset import TorchDataset
+
+    if isinstance(data, Loader | TorchDataset | Mix):
+        raise SpecError(
+            f"Trainer would take the batches of this `{argument}` for rows.",
+            "Give it what `shardmill.load` returns. To evaluate on some of the rows, `push` those as a split.",
+        )
 
 
 def _collated(collator: Callable[..., Any], batch: Batch) -> Any:
