@@ -15,8 +15,8 @@ from benchmarks import data
 from benchmarks.harness import ROOT, fresh, in_turn, measuring, print_table, start_servers, touch_memory, workspace
 
 BATCH, LONGEST, SEEDS = 32, 1024, 3
-MEMORY_SIZE, TENSOR_ROWS, TRAINER_STEPS = "32MB", 10_000, 100
-SHARDS, LATENCY = 200, 0.05
+MEMORY_SIZE, TENSOR_ROWS = "32MB", 10_000
+SHARDS, SHARD_ROWS, LATENCY = 200, 30, 0.05
 
 
 def store_paragraphs(folder: Path) -> None:
@@ -83,7 +83,7 @@ def store_tensors(location: str | Path, shards: int, rows: int) -> None:
 
 
 def trainer_steps(folder: Path, is_own: bool) -> list[float]:
-    """Return the rows a second of a whole `train`, with a model that costs next to nothing."""
+    """Return the rows a second of an epoch's waiting for batches, and of all of it. The model costs next to nothing."""
     sys.path.insert(0, str(ROOT / ".venv" / "trainers"))
     import torch
     import transformers
@@ -96,15 +96,40 @@ def trainer_steps(folder: Path, is_own: bool) -> list[float]:
 
     quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
     arguments = transformers.TrainingArguments(
-        folder / "checkpoints", max_steps=TRAINER_STEPS, per_device_train_batch_size=BATCH, **quiet
+        folder / "checkpoints", num_train_epochs=1, per_device_train_batch_size=BATCH, **quiet
     )
     dataset = shardmill.load(folder / "tensors", memory_size=MEMORY_SIZE)
-    trainer = (shardmill.Trainer if is_own else transformers.Trainer)(Model(64, 1), arguments, train_dataset=dataset)
+
+    class Timed(shardmill.Trainer if is_own else transformers.Trainer):  # type: ignore[misc]
+        waited = 0.0
+
+        def get_batch_samples(self, *arguments: Any) -> Any:
+            start = time.perf_counter()
+            batches = super().get_batch_samples(*arguments)
+            self.waited += time.perf_counter() - start
+            return batches
+
+    trainer = Timed(Model(64, 1), arguments, train_dataset=dataset)
     trainer.remove_callback(transformers.PrinterCallback)
     touch_memory()
     with measuring() as measured:
         trainer.train()
-    return [TRAINER_STEPS * BATCH / measured.seconds]
+    return [TENSOR_ROWS / trainer.waited, TENSOR_ROWS / measured.seconds]
+
+
+def in_trainer(folder: Path) -> None:
+    fresh(store_tensors, folder / "tensors", 2, TENSOR_ROWS // 2)
+    own, peer = in_turn({str(one): partial(fresh, trainer_steps, folder, one) for one in (True, False)}).values()
+    figures = zip(["Getting the rows", "The whole epoch"], own, peer, strict=True)
+    rows = [[name, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.1f}"] for name, ours, theirs in figures]
+    print_table("Trainer, rows/s", ["Time of", "shardmill.Trainer", "Trainer, by number", "Ratio"], rows)
+
+
+def store_nights(location: str) -> None:
+    import shardmill
+
+    for night in range(SHARDS):
+        shardmill.push(data.noise(SHARD_ROWS, night), location, f"night-{night}")
 
 
 def first_batch(location: str) -> list[float]:
@@ -121,22 +146,22 @@ def first_batch(location: str) -> list[float]:
             return [time.perf_counter() - start]
 
 
+def from_a_bucket() -> None:
+    gcs, _ = start_servers()
+    layouts = {"A shard a night": "gs://bucket/nights", "One partition, four row groups a shard": "gs://bucket/cut"}
+    fresh(store_nights, "gs://bucket/nights")
+    fresh(store_tensors, "gs://bucket/cut", SHARDS, SHARD_ROWS)
+    gcs.latency = LATENCY
+    seconds = in_turn({name: partial(fresh, first_batch, location) for name, location in layouts.items()})
+    rows = [[name, f"{found[0]:.2f}"] for name, found in seconds.items()]
+    print_table(f"The first shuffled batch from about {SHARDS} shards on GCS", ["Layout", "Seconds"], rows)
+
+
 def main() -> None:
     with workspace() as folder:
         by_length(folder / "paragraphs")
-        fresh(store_tensors, folder / "tensors", 2, TENSOR_ROWS // 2)
-        (own,), (peer,) = in_turn(
-            {str(one): partial(fresh, trainer_steps, folder, one) for one in (True, False)}
-        ).values()
-        figures = [[f"{own:,.0f}", f"{peer:,.0f}", f"{own / peer:.1f}"]]
-        print_table("Trainer, rows/s", ["shardmill.Trainer", "Trainer, by number", "Ratio"], figures)
-
-        gcs, _ = start_servers()
-        fresh(store_tensors, "gs://bucket/shards", SHARDS, 30)
-        gcs.latency = LATENCY
-        ((seconds,),) = in_turn({"first": partial(fresh, first_batch, "gs://bucket/shards")}).values()
-        shards = sum(name.endswith(".parquet") for name in gcs.buckets["bucket"])
-        print_table("The first shuffled batch from GCS", ["Shards", "Seconds"], [[shards, f"{seconds:.2f}"]])
+        in_trainer(folder)
+        from_a_bucket()
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
 """A disk cache of downloaded byte ranges, with a size cap, shared safely by processes."""
 
+import fcntl
 import logging
 import os
+import secrets
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow as pa
 import xxhash
-from filelock import FileLock
 
 log = logging.getLogger(__name__)
 
@@ -47,28 +49,36 @@ class Cache:
             return
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._folder / "lock"):
-                self._make_room(size)
-                partial = self._folder / f"partial{_SUFFIX}"
-                with partial.open("wb") as sink:
-                    sink.write(data)
-                    sink.write(xxhash.xxh3_64_digest(data))
+            partial = self._folder / f"partial-{secrets.token_hex(8)}{_SUFFIX}"
+            with self._reserve(partial, size) as sink:
+                sink.write(data)
+                sink.write(xxhash.xxh3_64_digest(data))
+            with suppress(FileNotFoundError):  # it has been evicted already
                 partial.replace(file)
         except OSError as error:  # a full or read-only disk should slow training down, not stop it
             if not self._warned:
                 log.warning("The cache in %s cannot be written (%s); reading goes on without it.", self._folder, error)
             self._warned = True
 
-    def _make_room(self, size: int) -> None:
-        """A file keeps the total, so that the folder is listed only when it is full. Room is then made for many."""
-        total_file = self._folder / "total"
-        try:
-            total = int(total_file.read_bytes()) + size
-        except (FileNotFoundError, ValueError):
-            total = self._cap + 1
-        if total > self._cap:
-            total = self._evict(down_to=int(_FILL_AFTER_EVICTING * self._cap) - size) + size
-        total_file.write_text(str(total))
+    def _reserve(self, file: Path, size: int) -> BinaryIO:
+        """Make room, and open a file that has its full size at once, so that it can be filled without the lock.
+
+        A file keeps the total, so that the folder is listed only when it is full. Room is then made for many. That file
+        is also the lock, which is taken without polling: dozens of threads wait for it.
+        """
+        with os.fdopen(os.open(self._folder / "total", os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as totals:
+            fcntl.flock(totals, fcntl.LOCK_EX)
+            try:
+                stored = totals.read(64).strip()
+                total = int(stored) + size if stored.isdigit() else self._cap + 1
+                if total > self._cap:
+                    total = self._evict(down_to=int(_FILL_AFTER_EVICTING * self._cap) - size) + size
+                os.pwrite(totals.fileno(), str(total).encode().ljust(max(len(stored), len(str(self._cap)))), 0)
+                sink = file.open("wb")
+                sink.truncate(size)
+                return sink
+            finally:
+                fcntl.flock(totals, fcntl.LOCK_UN)  # or a worker that was forked meanwhile would hold it
 
     def _evict(self, down_to: int) -> int:
         """Return the size of what is left, with that of the total's own file."""

@@ -51,7 +51,7 @@ class Snapshot:
         return manifest
 
     def manifests(self, partitions: Iterable[str] | None = None) -> list[Manifest]:
-        return parallel_map(self.manifest, self.head.partitions if partitions is None else partitions)
+        return parallel_map(self.manifest, self.head.partitions if partitions is None else partitions, workers=32)
 
     def ledger_part(self, partition: str, name: str) -> LedgerPart | None:
         """Return a stored list of inputs, unless it is missing or damaged."""

@@ -68,7 +68,7 @@ class GcsStorage(RenamingStorage):
     def read(self, path: str, start: int = 0, length: int | None = None) -> bytes:
         """A whole file comes as its content. A range is of the stored bytes, which a `Content-Encoding` makes other."""
         span = {"start": start, "end": start + (length or 0) - 1, "checksum": None, "raw_download": True}
-        options = {} if length is None else span
+        options = {} if length is None else span | {"single_shot_download": True}  # not in steps of 8 kB
         return bytes(self._client.call(path, lambda how: self._blob(path).download_as_bytes(**options, **how)))
 
     def read_versioned(self, path: str) -> tuple[bytes | None, str | None]:

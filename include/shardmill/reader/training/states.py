@@ -11,12 +11,13 @@ from shardmill.reader.index import Index, RowGroup
 from shardmill.reader.training.order import EpochOrder
 from shardmill.reader.training.ranks import shared_index
 from shardmill.reader.training.sharding import Remainder, Segment, Sharding
+from shardmill.runtime.caching import cached_property
 from shardmill.runtime.cores import cores
 
 T = TypeVar("T")
 State = Mapping[str, Any]
 _KEYS = ("snapshot", "revision", "split", "shuffle", "seed", "epoch", "stages")
-_REMOTE_GROUPS, _REMOTE_PIECES = 4, 32  # about as many bytes
+_REMOTE_BYTES, _MOST_REQUESTS = 256_000_000, 32  # under way at a time
 
 
 def check_within_pass(steps: int, most: int) -> None:
@@ -68,14 +69,17 @@ class EpochOptions:
     def segments(self) -> tuple[Segment, ...]:
         return (*self.earlier, Segment(self.sharding, self.done))
 
-    @property
+    @cached_property
     def threads(self) -> int:
         """How many row groups or pieces are read side by side."""
-        if self.rows.index.location.is_local:
+        index = self.rows.index
+        if index.location.is_local:
             return min(self.prefetch or cores(), cores())
-        if self.order.shuffle is True:  # pieces are smaller than groups, so latency weighs more
-            return 2 * self.prefetch if self.prefetch else _REMOTE_PIECES
-        return self.prefetch or max(_REMOTE_GROUPS, cores())
+        if self.order.shuffle is not True or not self.rows.count:
+            return self.prefetch or max(4, cores())
+        # The first batch waits for many pieces, and the smaller they are, the more latency weighs.
+        by_size = min(_MOST_REQUESTS, int(_REMOTE_BYTES / (index.mean_piece_rows * index.row_bytes)))
+        return 2 * self.prefetch if self.prefetch else max(8, by_size // self.sharding.workers)
 
     def of_rows(self, rows: EpochRows, order: EpochOrder) -> Self:
         """Return these options for some rows in some order, which decide how many of them `shuffle_bytes` holds."""
