@@ -202,6 +202,16 @@ def test_a_resume_on_more_ranks_is_refused_where_lightning_would_end_the_epoch_e
     assert len(list(one_of_two)) == 3
 
 
+def test_lightning_resumes_again_from_the_first_step_after_a_resumed_epoch(new_loader):
+    first, second, third = new_loader(), new_loader(), new_loader()
+    list(islice(first, 4))
+    second.load_state_dict(saved(first))
+    list(second), next(batches := iter(second))
+    third.load_state_dict(saved(second))
+    third.batch_sampler.sampler.set_epoch(1)
+    assert ids_of(third) == ids_of(batches)
+
+
 def test_a_state_of_batches_goes_on_in_its_order(folder):
     push_ids(folder, range(101), "a")
     dataset, options = shardmill.load(folder.location), {"rank": 1, "world_size": 2, "shuffle_bytes": "12kB"}

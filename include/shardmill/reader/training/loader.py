@@ -106,6 +106,8 @@ class Loader:
             try:
                 for batch in batches:
                     self._latest, self._has_looked = batches, batches.taken == 1
+                    if not own_pass.is_resumed:
+                        self._steps_before = 0
                     if not (self._has_looked and is_free and batches.steps_left):
                         self._go_past(own_pass)
                     if copy:
@@ -128,7 +130,6 @@ class Loader:
     def _go_past(self, loader_pass: LoaderPass) -> None:
         if self._next is loader_pass:  # or else another has been chosen meanwhile
             self._next = LoaderPass(loader_pass.epoch + 1)
-            self._steps_before *= loader_pass.is_resumed
         if self._resumed is loader_pass and not self._has_looked:
             self._resumed = None
 
