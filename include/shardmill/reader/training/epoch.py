@@ -73,7 +73,7 @@ class EpochReading:
         rows = len(self.inputs[given:])
         if not rows:
             return
-        slab_rows, ahead = int(GROUP_BYTES / index.row_bytes), options.threads + 2
+        slab_rows, ahead = int(GROUP_BYTES / index.row_bytes), options.prefetch or max(4, options.threads)
         if options.order.shuffle is True:
             # Batches become whole a block at a time, so the next block is read while one is used.
             slab_rows = sharding.shuffle_rows // sharding.workers // BLOCKS_IN_MEMORY
