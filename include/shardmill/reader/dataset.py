@@ -259,7 +259,7 @@ class Dataset:
         pad: PadValues | None = None,
         transform: Callable[..., Any] | None = None,
     ) -> "Loader":
-        """`batches` for PyTorch: as tensors, and one epoch after another. By default no row is dropped.
+        """`batches` for PyTorch: as tensors, and one epoch after another. Shuffled, its `remainder` is "even".
 
         Args:
             rank: By default it is found, with `world_size`, when it is needed.

@@ -13,6 +13,7 @@ from shardmill.arrow.selecting import filter_rows
 from shardmill.reader.buffer import Batch, as_batch, join_columns
 from shardmill.reader.index import Indices
 from shardmill.reader.training import states
+from shardmill.reader.training.dataset_plan import DatasetPlan
 from shardmill.reader.training.iterator import LoaderPass
 from shardmill.reader.training.length_schedule import LengthSchedule, LengthSegment, RankLine
 from shardmill.reader.training.row_lengths import RowLengths
@@ -25,40 +26,21 @@ _ROUNDS_IN_MEMORY = 2  # the one in use, and the next
 
 
 @dataclass(frozen=True)
-class LengthPlan:
+class LengthPlan(DatasetPlan[LengthSegment]):
     """The epochs of one dataset. `options` has the rows, the order and the rank; its batch size plays no part."""
 
-    options: EpochOptions
     column: str
     max_tokens: int
     batch_size: int | None
-    saved: tuple[EpochOptions, list[LengthSegment]] | None = None
     _lengths: dict[str, RowLengths] = field(default_factory=dict, compare=False)  # by snapshot
-
-    @property
-    def read_from(self) -> list[EpochOptions]:
-        return [self.options, self.saved[0]] if self.saved else [self.options]
-
-    def on_rank(self, rank: int, world_size: int) -> Self:
-        return replace(self, options=self.options.on_rank(rank, world_size))
-
-    def among_ranks(self) -> Self:
-        return replace(self, options=self.options.among_ranks())
 
     def resuming(self, state: State) -> tuple[Self, LoaderPass]:
         options = states.rows_and_order(state, self.options, self.column)
         segments = states.stages_in(state, LengthSegment)
         return replace(self, saved=(options, segments)), LoaderPass(options.order.epoch, is_resumed=True)
 
-    def pinned(self) -> Self:
-        return replace(self, options=self.options.like(self.saved[0])) if self.saved else self
-
     def reading(self, loader_pass: LoaderPass) -> "LengthReading":
-        options = replace(self.options, order=replace(self.options.order, epoch=loader_pass.epoch))
-        segments: list[LengthSegment] = []
-        if self.saved and loader_pass.is_resumed:
-            saved, segments = self.saved
-            options = saved.on_rank(options.rank, options.sharding.world_size)
+        options, segments = self._start_of(loader_pass)
         round_rows = max(1, int(options.shuffle_bytes / options.rows.index.row_bytes / _ROUNDS_IN_MEMORY))
         own = LengthSegment(options.sharding.world_size, self.max_tokens, self.batch_size, round_rows, is_even=True)
         if not segments or replace(segments[-1], done=0, is_even=True) != own:

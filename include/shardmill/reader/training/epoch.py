@@ -12,6 +12,7 @@ from shardmill.errors import SpecError
 from shardmill.parquet.writing.cutting import GROUP_BYTES
 from shardmill.reader.buffer import Batch, BatchBuffer, ReadTask
 from shardmill.reader.training import states
+from shardmill.reader.training.dataset_plan import DatasetPlan
 from shardmill.reader.training.iterator import LoaderPass
 from shardmill.reader.training.order import Positions, sequence_of
 from shardmill.reader.training.sharding import Segment, WorkerPart, left_after, read_tasks
@@ -132,26 +133,13 @@ def _with_last_row_apart(batches: Iterator[Batch], count: int) -> Iterator[Batch
 
 
 @dataclass(frozen=True)
-class EpochPlan:
-    """The epochs of one dataset."""
-
-    options: EpochOptions
-    saved: tuple[EpochOptions, list[Segment]] | None = None  # the epoch of a state, and how far it had come
+class EpochPlan(DatasetPlan[Segment]):
+    """The epochs of one dataset, in batches of one size."""
 
     @property
     def has_epochs(self) -> bool:
         """Whether one pass differs from another."""
         return bool(self.options.order.shuffle)
-
-    @property
-    def read_from(self) -> list[EpochOptions]:
-        return [self.options, self.saved[0]] if self.saved else [self.options]
-
-    def on_rank(self, rank: int, world_size: int) -> Self:
-        return replace(self, options=self.options.on_rank(rank, world_size))
-
-    def among_ranks(self) -> Self:
-        return replace(self, options=self.options.among_ranks())
 
     def resuming(self, state: states.State) -> tuple[Self, LoaderPass]:
         if "worker" in state or "stages" not in state:
@@ -159,9 +147,6 @@ class EpochPlan:
         options, segments = states.rows_and_order(state, self.options), states.segments_in(state)
         next_pass = LoaderPass(options.order.epoch, segments[-1].sharding.workers, is_resumed=True)
         return replace(self, saved=(options, segments)), next_pass
-
-    def pinned(self) -> Self:
-        return replace(self, options=self.options.like(self.saved[0])) if self.saved else self
 
     def reading(self, loader_pass: LoaderPass, worker: int = 0) -> EpochReading:
         return EpochReading.of(self._options_of(loader_pass), worker)
@@ -179,9 +164,6 @@ class EpochPlan:
         return states.state_of(replace(options, done=done), done)
 
     def _options_of(self, loader_pass: LoaderPass) -> EpochOptions:
-        options = replace(self.options, order=replace(self.options.order, epoch=loader_pass.epoch))
-        segments = list(options.segments)
-        if self.saved and loader_pass.is_resumed:
-            saved, segments = self.saved
-            options = saved.on_rank(options.rank, options.sharding.world_size)
-        return replace(options, sharding=replace(options.sharding, workers=loader_pass.workers)).after(segments)
+        options, segments = self._start_of(loader_pass)
+        with_workers = replace(options, sharding=replace(options.sharding, workers=loader_pass.workers))
+        return with_workers.after(segments or options.segments)
