@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 from itertools import islice
 
 import ml_dtypes
@@ -270,6 +271,23 @@ def test_short_epochs_have_other_rows(hundred, workers, persistent, steps):
     for epoch, ids in enumerate(epochs[looks:]):
         (expected := hundred.to_torch(2, True)).set_epoch(epoch)
         assert ids == ids_of(as_a_loader(expected, workers))[: 2 * steps]
+
+
+def test_persistent_workers_agree_on_a_short_epoch_though_one_is_behind(hundred):
+    def slow_in_the_second_worker(batch):
+        time.sleep(0.1 * torch.utils.data.get_worker_info().id)
+        return batch
+
+    batches = loader(
+        hundred.to_torch(2, True),
+        2,
+        persistent_workers=True,
+        worker_init_fn=slow_in_the_second_worker,
+        collate_fn=slow_in_the_second_worker,
+    )
+    for epoch, steps in enumerate([1, 1, 4]):
+        (expected := hundred.to_torch(2, True)).set_epoch(epoch)
+        assert ids_of(islice(batches, steps)) == ids_of(as_a_loader(expected, 2))[: 2 * steps]
 
 
 @pytest.mark.parametrize("stake", ["a resume", "a chosen epoch", "another rank"])

@@ -56,6 +56,7 @@ class Passes:
         self._memory = torch.zeros(_SHARED.itemsize, dtype=torch.uint8).share_memory_()
         self._owner = os.getpid()
         self._started = 0  # by this process
+        self._last_starter: int | None = None  # the process that last started a pass in this copy
         self._shared["next"] = LoaderPass(0)
 
     @property
@@ -103,11 +104,16 @@ class Passes:
         """Whether the latest pass has given all its batches."""
         return bool(self._shared["is_whole"])
 
+    @property
+    def is_persistent_worker(self) -> bool:
+        """Whether this is a loader's worker that has been through a pass already."""
+        return self._last_starter == os.getpid() != self._owner
+
     def start(self, world_size: int) -> WorkerPass:
         """A look must not use up a choice, nor put one rank an epoch ahead of the others."""
         shared, info = self._shared, torch.utils.data.get_worker_info()
         worker, workers, seed = (info.id, info.num_workers, info.seed - info.id) if info else (0, 1, 0)
-        self._started += 1
+        self._started, self._last_starter = self._started + 1, os.getpid()
         choices, begun, short = int(shared["choices"]), int(shared["begun"]), self.short_in_a_row
         may_be_look = bool(shared["is_chosen"]) or world_size > 1 or not (info or short)
         token = hash((choices, begun, seed, self._started))

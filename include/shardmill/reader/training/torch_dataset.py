@@ -4,8 +4,8 @@ import inspect
 import os
 import traceback
 import weakref
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -130,13 +130,16 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
 
     def __iter__(self) -> "_RecordedBatches":
         self._find_rank()
+        return _RecordedBatches(self._passes, self._start_pass)
+
+    def _start_pass(self) -> "_Started":
         turn = self._passes.start(self._world_size)
         batches = Batches(self._plan.reading(turn.loader_pass, turn.worker), self._transforms)
         try:
             self._check(turn)
         except ShardmillError as failure:
-            return _RecordedBatches(batches, self._passes, turn, failure)
-        return _RecordedBatches(batches, self._passes, turn, None)
+            return _Started(batches, turn, failure)
+        return _Started(batches, turn, None)
 
     def _check(self, turn: WorkerPass) -> None:
         if self._failure and in_loader_worker():
@@ -151,43 +154,58 @@ class TorchDataset(IterableDataset):  # type: ignore[misc]
         self._refuse_to_be_divided_again()
 
 
+@dataclass
+class _Started:
+    batches: Batches
+    turn: WorkerPass
+    failure: ShardmillError | None  # a loader passes on an error from a batch, but dies of one from starting again
+
+
 class _RecordedBatches(Iterator[Any]):
     """One worker's batches, which tell the rank how far they have come."""
 
-    def __init__(self, batches: Batches, passes: Passes, turn: WorkerPass, failure: ShardmillError | None) -> None:
-        self._batches = batches
+    def __init__(self, passes: Passes, start: Callable[[], _Started]) -> None:
         self._passes = passes
-        self._turn = turn
-        self._failure = failure  # a loader passes on an error from a batch, but dies of one from starting again
+        self._start = start
+        # A persistent worker is told to start again while the others may still be in the last pass. So it waits until
+        # it is asked for a batch, which a loader does only once they have all left that pass.
+        self._started = None if passes.is_persistent_worker else start()
         self._steps = 0
 
+    @property
+    def _own(self) -> _Started:
+        self._started = self._started or self._start()
+        return self._started
+
     def __len__(self) -> int:
-        return len(self._batches)
+        return len(self._own.batches)
 
     def __next__(self) -> Any:
-        if self._failure:
-            raise self._failure
-        if not self._batches.steps_left:
+        if self._own.failure:
+            raise self._own.failure
+        if not self._own.batches.steps_left:
             self._record()
-        batch = next(self._batches)
+        batch = next(self._own.batches)
         self._steps += 1
         self._record()
         return batch
 
     def _record(self) -> None:
-        self._passes.record(self._turn, self._steps, is_ended=not self._batches.steps_left)
+        self._passes.record(self._own.turn, self._steps, is_ended=not self._own.batches.steps_left)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._batches.state_dict()
+        return self._own.batches.state_dict()
 
     def load_state_dict(self, state: State) -> None:
-        self._batches.load_state_dict(state)
-        self._turn = replace(self._turn, loader_pass=self._turn.loader_pass._replace(epoch=self._batches.epoch))
-        if not self._batches.steps_left:  # a loader that had finished starts anew without asking for a batch
+        own = self._own
+        own.batches.load_state_dict(state)
+        own.turn = replace(own.turn, loader_pass=own.turn.loader_pass._replace(epoch=own.batches.epoch))
+        if not own.batches.steps_left:  # a loader that had finished starts anew without asking for a batch
             self._record()
 
     def close(self) -> None:
-        self._batches.close()
+        if self._started:
+            self._started.batches.close()
 
 
 def _refuse_under(modules: tuple[str, ...], reason: tuple[str, str]) -> None:
