@@ -79,3 +79,9 @@ def as_paragraphs(text: str) -> str:
 def as_markdown(text: str) -> str:
     """Users' text as Markdown that shows it and does nothing else."""
     return re.sub(r"[^\w ,=()\[\]-]|(?<=\])[(\[]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)
+
+
+def printable(text: str, kept: str = "") -> str:
+    """Users' text with escapes for the characters that would break a line, or turn it around, other than the `kept`."""
+    unprintable = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(unprintable, lambda match: match[0] if match[0] in kept else ascii(match[0])[1:-1], text)

@@ -8,24 +8,27 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import SpecError
+from shardmill.insight.accepting import Accepted, accept
+from shardmill.insight.findings import Outside
 from shardmill.insight.inspection import Inspection, inspect
+from shardmill.insight.pages.files import failure_as_page, render, write_page
+from shardmill.insight.pages.report import render_report
 from shardmill.insight.preview import Preview, preview
-from shardmill.insight.report import failure_as_page, render_report, write_page
 from shardmill.insight.status import Assessment, Status, assess
 from shardmill.insight.tokens import Limits, TokenEstimate, count_tokens
 from shardmill.locations import Connect, Location, PathOrUrl, dataset_locations
+from shardmill.names import check_partition
 from shardmill.pipeline.local import check_processes
-from shardmill.provenance.freshness import find_discrepancies
+from shardmill.reader.index import View
+from shardmill.reader.opening import locate
 from shardmill.repo import destination_at, open_destination
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log, Reference, open_snapshot, resolve
-from shardmill.repo.snapshot import Snapshot
 from shardmill.repo.transaction import Transaction
 from shardmill.runtime.progress import Listener, log_progress
 from shardmill.runtime.units import parse_duration, parse_size
 from shardmill.spec import DestinationSettings, load_spec, spec_file_of, validate
 from shardmill.storage.connections import credentials_for_writing, default_credentials
-from shardmill.upkeep.accept import Accepted, accept
 from shardmill.upkeep.altering.alter import Altering, AlterRequest
 from shardmill.upkeep.altering.alteration import Alteration
 from shardmill.upkeep.altering.outcome import Altered
@@ -187,22 +190,18 @@ class Repository:
         """Remove a rule, by its id, from every destination. A restore, a run or a push can then bring its rows back."""
         return lift(self._transaction(), rule)
 
-    def accept(self, partition: str) -> Accepted:
-        """Say that a partition is as it should be, or will never come. `status` then makes no more than a note of it.
+    def accept(self, partition: str | None = None, *, first: str | None = None, last: str | None = None) -> Accepted:
+        """Say that what `status` finds in a partition, or from `first` to `last`, is as it should be.
 
-        That holds until the partition is next replaced or, if it is outdated or stale, until the next such change. Its
-        values count toward what is usual for later nights.
+        That covers only what is found now, and holds until the partition is next replaced or, if it is outdated or
+        stale, until the next such change. A partition that is absent is accepted as one that will never come.
         """
-
-        def findings() -> list[str]:
-            return [name for one in self.status().attention for name in one.partitions]
-
-        def discrepancies(snapshot: Snapshot) -> list[str]:
-            manifests = {partition: snapshot.manifest(partition)}
-            found = find_discrepancies(snapshot, self._spec, self._spec_file, self._connect, manifests)
-            return [one.name for one in found if one.partition == partition]
-
-        return accept(self._transaction(), partition, findings, discrepancies)
+        if bool(partition) == bool(first or last):
+            raise SpecError("give either --partition, or a range with --first and --last.")
+        first, last = (name and check_partition(name) for name in (partition or first, partition or last))
+        transaction = self._transaction()
+        head = transaction.primary.audited_snapshot().head
+        return accept(transaction, self._assess(is_patient=False).status, head, first, last)
 
     def verify(self, deep: bool = False, *, repair: bool = False, snapshot: Reference | None = None) -> Verification:
         """Check each destination, and that they agree. The result has `ok`, and `problems` with advice.
@@ -299,10 +298,35 @@ class Repository:
         return pull(self._read_from, folder, subset, transfers, self._progress)
 
     def show(
-        self, rows: int = 5, *, split: str = "train", config: str | None = None, snapshot: Reference | None = None
+        self,
+        rows: int = 5,
+        *,
+        split: str = "train",
+        partition: str | None = None,
+        config: str | None = None,
+        snapshot: Reference | None = None,
     ) -> list[dict[str, Any]]:
         """Return the first rows as JSON values, with tensors, media and long texts summarised."""
-        return self._preview(rows, split, config, snapshot).rows
+        return self._preview(rows, split, partition, config, snapshot).rows
+
+    def show_html(
+        self,
+        output: PathOrUrl,
+        rows: int = 5,
+        *,
+        split: str = "train",
+        partition: str | None = None,
+        config: str | None = None,
+        snapshot: Reference | None = None,
+    ) -> None:
+        """Write one page with a sample of a partition, by default the latest, beside one of the partition before."""
+        from shardmill.insight.pages.rows import rows_page  # it brings Pillow along, which no other command needs
+
+        _check_count("rows", rows)
+        name = self._spec.name if self._spec else self._locations[0]
+        with failure_as_page(output, name):
+            page = rows_page(locate(self._read_from, snapshot, config), View(split, config), partition, rows)
+        write_page(output, render("rows.html", name=name, rows=page))
 
     def inspect(
         self,
@@ -369,13 +393,16 @@ class Repository:
         self._check_found(assessment.status.verification)  # only now, so that no earlier page stays in its place
         return assessment.status
 
-    def _preview(self, rows: int, split: str, config: str | None, snapshot: Reference | None) -> Preview:
+    def _preview(
+        self, rows: int, split: str, partition: str | None, config: str | None, snapshot: Reference | None
+    ) -> Preview:
         _check_count("rows", rows)
-        return preview(self._read_from, rows, split, config, snapshot)
+        partition = partition and check_partition(partition)
+        return preview(self._read_from, rows, View(split, config, first=partition, last=partition), snapshot)
 
-    def _assess(self, is_patient: bool = True) -> Assessment:
+    def _assess(self, is_patient: bool = True, outside: Outside | None = None) -> Assessment:
         destinations = list(self._destinations().values())
-        return assess(destinations, self._spec, self._spec_file, self._connect, self._progress, is_patient)
+        return assess(destinations, self._spec, self._spec_file, self._connect, self._progress, is_patient, outside)
 
     def _check_found(self, verification: Verification) -> None:
         if verification.found_no_dataset:

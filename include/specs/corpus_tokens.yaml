@@ -2,6 +2,7 @@ name: corpus_tokens
 description: The tokens of each paragraph of `corpus`, in the same split.
 after: corpus
 mode: streaming
+preview: true # Airflow's tab may show rows
 source:
   dataset: corpus.yaml
   python: corpus.py:tokens

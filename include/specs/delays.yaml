@@ -2,6 +2,7 @@ name: delays
 description: How late each carrier's flights were, for each day of the dataset `flights`.
 after: flights
 mode: streaming
+preview: true # Airflow's tab may show rows
 source:
   python: delays.py:generate
 destinations:

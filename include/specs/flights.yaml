@@ -3,6 +3,7 @@ description: Flights that left New York, one day a night. Each day takes the fli
 # So `time_hour` steps back a year each January, and `status` finds those nights unusual until you accept them.
 schedule: "0 2 * * *"
 start_date: 2026-01-01
+preview: true # Airflow's tab may show rows
 source:
   python: flights.py:generate
   chunks: 3 # one for each airport

@@ -2,6 +2,7 @@ name: recordings
 description: 125x64 log-mel spectrograms of WAV files. Run again, it makes only those of new and changed files.
 mode: streaming
 incremental: true
+preview: true # Airflow's tab may show rows
 source:
   python: recordings.py:generate
   items: ${RECORDINGS_WAVS:-../../.state/input/recordings}/**/*.wav # a folder, or gs://bucket/prefix

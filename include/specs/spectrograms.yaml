@@ -3,6 +3,7 @@ description: 125x64 log-mel spectrograms of the WAV files in a folder, or of syn
 schedule: "0 0 * * *"
 start_date: 2026-01-01
 mode: streaming
+preview: true # Airflow's tab may show rows
 source:
   python: spectrograms.py:generate
   chunks: 4

@@ -1,5 +1,6 @@
 name: speeches
 description: State of the Union addresses, one paragraph a row, with their tokens counted. Run by hand, as v1.
+preview: true # Airflow's tab may show rows
 source:
   python: speeches.py:generate
 tokens:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Asset, Context, chain
 from airflow.sdk.exceptions import AirflowSkipException
@@ -14,8 +14,11 @@ from shardmill.runtime.units import counted
 from shardmill.spec import Spec
 from shardmill_airflow.hooks import credentials
 from shardmill_airflow.operators import SpecOperator
-from shardmill_airflow.published import last_publish
+from shardmill_airflow.published import last_publish, shown_publish
 from shardmill_airflow.settings import task_arguments
+
+if TYPE_CHECKING:
+    from shardmill.insight.status import Status
 
 AUDIT = "shardmill_audit"
 
@@ -25,7 +28,7 @@ def add_audit_tasks(spec: Spec, file: Path, default_args: Mapping[str, Any]) -> 
     removing = task_arguments(spec, file, "cleanup", default_args)
     # Airflow lists an asset with the `extra` of whichever DAG it happens to parse last, so no other may declare this
     # one. Each publish changes it, which gives a new version to the audit alone.
-    listed = Asset(f"{spec.name}, last publish", extra=last_publish(spec.name))
+    listed = Asset(f"{spec.name}, last publish", extra=shown_publish(spec.name))
     verify = AuditOperator(task_id=f"verify_{spec.name}", inlets=[Asset(spec.name), listed], **reading)
     chain(verify, GcOperator(task_id=f"gc_{spec.name}", **removing))
     if spec.runs_by_itself:  # a missing day must be heard of, but is no reason to put off `gc`
@@ -34,27 +37,28 @@ def add_audit_tasks(spec: Spec, file: Path, default_args: Mapping[str, Any]) -> 
 
 class _UpkeepOperator(SpecOperator):
     def repository(self) -> "shardmill.Repository":
-        repository = shardmill.Repository(self.spec_file, connect=credentials)
-        if not repository.is_unused():
-            return repository
-        if published := last_publish(self.spec().name):
-            raise CheckError(
-                f"{repository!r} holds nothing, though partition {published.get('partition')} was published.",
-                "See whether the address is right, and the disk mounted. If the dataset is gone on purpose, delete the "
-                f"Variable shardmill.{self.spec().name}.",
-            )
-        status = repository.status()
-        if due := [finding.text for finding in status.attention if finding.kind != "destination"]:
-            raise CheckError("\n".join(["Nothing has ever been published.", *due]))
-        raise AirflowSkipException("Nothing has been published yet.")
+        return shardmill.Repository(self.spec_file, connect=credentials)
+
+    def status(self) -> "Status":
+        from shardmill.insight.findings import Outside
+
+        return self.repository()._assess(outside=Outside(last_publish(self.spec().name))).status
 
 
 class AuditOperator(_UpkeepOperator):
-    """Log a dataset's status, and fail if a destination is damaged or differs from the others."""
+    """Log a dataset's status, and fail if a destination is damaged, has vanished, or differs from the others."""
 
     def perform(self, context: Context) -> None:
-        status = self.repository().status()
+        status = self.status()
         self.log.info("%s", status)
+        if vanished := [finding.text for finding in status.attention if finding.kind == "vanished"]:
+            raise CheckError(vanished[0], f"Or delete the Variable shardmill.{self.spec().name}.")
+        if status.verification.found_no_dataset:
+            # The audit starts with the project, when nobody has yet had the time to unpause a DAG.
+            is_first = context["dag_run"].run_type == "scheduled" and not context["ti"].get_previous_dagrun()
+            if (due := [one.text for one in status.attention if one.kind != "destination"]) and not is_first:
+                raise CheckError("\n".join(["Nothing has ever been published.", *due]))
+            raise AirflowSkipException("Nothing has been published yet.")
         status.verification.raise_problems()
 
 
@@ -62,7 +66,7 @@ class StatusOperator(_UpkeepOperator):
     """Fail if a dataset needs attention, as `shardmill status` does."""
 
     def perform(self, context: Context) -> None:
-        status = self.repository().status()
+        status = self.status()
         if not status.ok:
             raise CheckError("\n".join(finding.text for finding in status.attention))
         self.log.info("%s", status)

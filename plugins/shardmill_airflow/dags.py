@@ -119,8 +119,9 @@ def _audit_dag(folder: SpecFolder, path: Path, arguments: Arguments) -> DAG:
         "For each dataset: verify every destination, then, if all is sound, remove what is no longer needed. "
         "A `status` task fails if a dataset that runs by itself needs attention, and `specs` if a spec is broken."
     )
+    arguments = {"is_paused_upon_creation": False, **arguments}
     with _dag(AUDIT, arguments, schedule="0 12 * * 0", catchup=False, doc_md=about) as dag:
-        SpecsOperator(task_id="specs", spec_file=str(path))
+        SpecsOperator(task_id="specs", spec_file=str(path), params={"folder": str(path)})
         for name, spec in folder.specs.items():
             add_audit_tasks(spec, folder.files[name], dag.default_args)
     return dag

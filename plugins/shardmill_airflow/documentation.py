@@ -6,6 +6,7 @@ from shardmill.names import as_markdown
 from shardmill.runtime.units import counted, human_size
 from shardmill.spec import SourceSettings, Spec
 from shardmill.spec.loading import SpecFolder
+from shardmill_airflow.form import TRIAL
 
 WARNING_TAG = "Warning: see Dag Docs"  # of all that a DAG can say, only its tags are shown without a click
 
@@ -27,6 +28,7 @@ def documentation(spec: Spec, warnings: Sequence[str]) -> str:
     }
     paragraphs = [
         f"### {as_markdown(spec.name)}",
+        f"To try it without publishing, trigger [{as_markdown(spec.name + TRIAL)}](dags/{spec.name}{TRIAL}).",
         *(f"**Warning**: {as_markdown(warning)}" for warning in warnings),
         as_markdown(spec.description.strip()),
         "\n".join(f"- **{as_markdown(label)}**: {as_markdown(value)}" for label, value in facts.items()),

@@ -3,6 +3,9 @@
 Airflow gives an asset event that has a partition key only to partitioned DAGs, and one without only to ordinary ones.
 So a publish emits both, the second through an alias. But every event of a run that has a key gets a key, and the runs
 of a spec with `after` have one. They have the second event sent by a run of a small DAG of its own, the announcer.
+
+Two first uses of an alias at one moment break a constraint in Airflow's database. So each task has an alias of its own,
+and runs once at a time.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,12 +19,13 @@ ANNOUNCER = "shardmill_announce"
 _FACTS = ("partition", "changed", "rows", "snapshot")  # of an outcome, which an event has as its extra
 
 
-def outlets(name: str) -> list[Asset | AssetAlias]:
-    return [Asset(name), _alias(name)]
+def emitting(name: str, publisher: str) -> dict[str, Any]:
+    """Return the arguments of a task that will `emit`. `publisher` is its DAG's id and its own, with a dot."""
+    return {"outlets": [Asset(name), _alias(name, publisher)], "max_active_tis_per_dag": 1}
 
 
 def emit(context: Context, name: str, outcome: Mapping[str, Any]) -> None:
-    """Emit the events of a publish, from a task that has the `outlets` of this name."""
+    """Emit the events of a publish."""
     keyed = context["outlet_events"][Asset(name)]
     keyed.extra = _extra(outcome)
     keyed.add_partitions(outcome["partition"])
@@ -35,7 +39,8 @@ def add_relay_task(publish: Any) -> None:
 
 
 def add_announcer_task(names: Sequence[str]) -> None:
-    AnnounceOperator(task_id="announce", outlets=list(map(_alias, names)), retries=2)
+    aliases = [_alias(name, f"{ANNOUNCER}.announce") for name in names]
+    AnnounceOperator(task_id="announce", outlets=aliases, max_active_tis_per_dag=1, retries=2)
 
 
 class RelayOperator(TriggerDagRunOperator):
@@ -58,11 +63,12 @@ class AnnounceOperator(BaseOperator):
 
 
 def _emit_without_key(context: Context, name: str, outcome: Mapping[str, Any]) -> None:
-    context["outlet_events"][_alias(name)].add(Asset(name), extra=_extra(outcome))
+    alias = _alias(name, f"{context['ti'].dag_id}.{context['ti'].task_id}")
+    context["outlet_events"][alias].add(Asset(name), extra=_extra(outcome))
 
 
-def _alias(name: str) -> AssetAlias:
-    return AssetAlias(f"{name} published")
+def _alias(name: str, publisher: str) -> AssetAlias:
+    return AssetAlias(f"{name} published by {publisher}")
 
 
 def _extra(outcome: Mapping[str, Any]) -> dict[str, Any]:

@@ -56,7 +56,9 @@ def form(spec: Spec, is_trial: bool) -> dict[str, Param]:
 
 def _run_fields() -> dict[str, Param]:
     return {
-        "replace": _switch("Replace", "Replace the partition's rows even where that looks like an accident."),
+        "replace": _switch(
+            "Replace", "Replace the partition's rows even where that looks like an accident. It holds for one publish."
+        ),
         "force": _switch("Force", "Make every chunk again, finished or not."),
         "keep_finished": _switch(
             "Keep finished chunks", "Reuse finished chunks although the generator's code has changed."
@@ -90,8 +92,8 @@ def read_request(spec: Spec, run: Any, is_trial: bool, users_params: Collection[
     request = validate(Request, defaults | given | {"params": _overrides(spec, conf)}, "the run's conf")
     if request.partition and run.run_type == "backfill":
         raise SpecError(
-            f"this backfill would send every one of its dates to partition {request.partition}. "
-            "Start it again with Partition left empty."
+            f"this backfill would send every one of its dates to partition {request.partition}. Partition and Replace "
+            "are now taken out of its runs. Start it again, for the failed runs too, and leave Partition empty."
         )
     return request
 

@@ -30,15 +30,12 @@ from shardmill_airflow.events import emit
 from shardmill_airflow.form import Request, read_request
 from shardmill_airflow.hooks import credentials
 from shardmill_airflow.links import BucketLink, DestinationLink, RepoLink
-from shardmill_airflow.published import note_publish
+from shardmill_airflow.published import last_publish, note_publish
 from shardmill_airflow.runs import check_timetable, label_task, partition_of, rendered_partition, work_folder
 
 if TYPE_CHECKING:
     from shardmill.pipeline.run import Run
     from shardmill.sources.source import Worker
-
-
-SPEC_LABEL = "Spec: "  # starts the note on `plan`, by which the API server finds a DAG's spec
 
 
 class SpecOperator(BaseOperator):
@@ -195,7 +192,7 @@ class PlanOperator(RequestReader):
         )
         group = self.task_id.removesuffix("plan")  # two groups of one run must not share a work folder
         owner = f"{self.dag_id}/{group}{context['run_id']}"
-        run = plan_run(draft, self.worker(), owner=owner)
+        run = plan_run(draft, self.worker(), owner=owner, last_publish=last_publish(spec.name))
         context["ti"].xcom_push("ticket", run.ticket and run.ticket.model_dump(mode="json"))
         label_task(context, run.plan.partition)
         return [[chunks[0], chunks[-1]] for chunks in run.plan.ranges(spec.airflow.tasks)]
@@ -332,6 +329,7 @@ class PublishOperator(StageOperator):
         self.operator_extra_links = [DestinationLink(key, label) for key, label in link_labels.items() if label]
 
     def perform(self, context: Context) -> dict[str, Any]:
+        from shardmill.pipeline.last_publish import LastPublish, remember_publish
         from shardmill.pipeline.publish import publish
         from shardmill.pipeline.verify_run import verify
 
@@ -341,7 +339,10 @@ class PublishOperator(StageOperator):
         self.links = outcome.links
         summary = outcome.model_dump(mode="json")
         emit(context, self.outlets[0].name, summary)
-        note_publish(self.outlets[0].name, summary)
+        partitions = len(run.primary.current_snapshot().head.partitions)
+        published = LastPublish(partition=outcome.partition, rows=outcome.rows, partitions=partitions)
+        note_publish(self.outlets[0].name, published)
+        remember_publish(run.primary.location, published)
         label_task(context, outcome.partition)
         return summary
 

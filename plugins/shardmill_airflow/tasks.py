@@ -9,7 +9,7 @@ from airflow.sdk import TaskGroup, XComArg, chain
 from shardmill.spec import Spec, load_spec
 from shardmill.spec.keys import StageName
 from shardmill_airflow import operators
-from shardmill_airflow.events import outlets
+from shardmill_airflow.events import emitting
 from shardmill_airflow.settings import task_arguments
 
 _UPLOADS = {
@@ -38,7 +38,9 @@ def add_tasks(spec: Spec, file: Path, default_args: Mapping[str, Any], request: 
     def arguments(stage: StageName) -> dict[str, Any]:
         return task_arguments(spec, file, stage, default_args)
 
-    plan = operators.PlanOperator(task_id="plan", doc=f"{operators.SPEC_LABEL}{file}", **request, **arguments("plan"))
+    # Of a task's own arguments, the API server gets to know only its params.
+    facts = {"spec_name": spec.name, "spec_file": str(file), "names_partition": request.get("partition") is not None}
+    plan = operators.PlanOperator(task_id="plan", params=facts, **request, **arguments("plan"))
     if (wait := spec.source.wait) and not is_trial:
         sensor = operators.WaitForInputSensor(
             task_id="wait_for_input",
@@ -74,5 +76,6 @@ def add_tasks(spec: Spec, file: Path, default_args: Mapping[str, Any], request: 
         return
 
     labels = {key: destination.location.scheme.link_label for key, destination in spec.destinations.items()}
-    publish = operators.PublishOperator(link_labels=labels, outlets=outlets(spec.name), **planned("publish"))
+    publisher = f"{plan.dag_id}.{plan.task_id.removesuffix('plan')}publish"
+    publish = operators.PublishOperator(link_labels=labels, **emitting(spec.name, publisher), **planned("publish"))
     chain(*work, verify, publish, cleanup)

@@ -106,7 +106,8 @@ class Live:
 
         It closes that up to 30 s after its runs have ended, or after two minutes if a locked SQLite left it half made.
         """
-        body = {"dag_id": dag, "from_date": f"{first_day}T00:00Z", "to_date": f"{last_day}T23:59Z", **options}
+        body = {"dag_id": dag, "from_date": f"{first_day}T00:00Z", "to_date": f"{last_day}T23:59Z"}
+        body |= {"dag_run_conf": None, "reprocess_behavior": "none", "run_backwards": False, **options}  # as the UI
 
         def is_accepted():
             response = self._request("POST", "backfills", body)
@@ -146,7 +147,11 @@ class Live:
 
 
 @contextmanager
-def live(home):
+def live(home, with_audit=False):
+    """The audit starts by itself, and would compete for two cores."""
+    if not with_audit:
+        file = home.folder / "dags" / "shardmill_dags.py"
+        file.write_text(file.read_text().replace('/ "specs")', '/ "specs", is_paused_upon_creation=True)'))
     port, log = free_port(), home.folder / "up.log"
     home.environment["AIRFLOW__API__BASE_URL"] = f"http://127.0.0.1:{port}"
     with running(

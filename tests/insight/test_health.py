@@ -31,15 +31,14 @@ def later(monkeypatch):
 
 @pytest.fixture
 def mend(cli):
-    """Check that `status` asks for attention, follow each finding's first advice, and return what it said."""
+    """Check that `status` asks for attention, run each finding's one command, and return what it said."""
 
-    def run(target, commands=None):
+    def run(target):
         before = cli("status", target)
         assert before.code == 1 and "attention" in before.out.splitlines()[0], before.out
         for finding in shardmill.Repository(target).status().attention:
-            assert len(finding.commands) == commands if commands else finding.commands, finding
-            remedies = [one for one in finding.commands if not one.startswith("shardmill accept")]
-            cli.follow(" ".join(f"`{one}`" for one in remedies or finding.commands))
+            (command,) = finding.commands
+            cli.follow(f"`{command}`")
         after = cli("status", target)
         assert after.code == 0 and "Healthy" in after.out, after.out
         return before.out
@@ -57,7 +56,7 @@ def test_a_pipeline_that_has_stopped_needs_attention(project, gcs, hub, mend):
     publish(project.spec(gcs, hub, schedule=NIGHTLY), 6, 4, 3)
     for ago in (5, 2, 1, 0):
         project.upstream(night(ago), range(10))
-    said = mend(project.path, commands=1)
+    said = mend(project.path)
     assert "4 partitions are missing" in said and f"{night(5)}, {night(2)} to {night(0)}." in said
     assert "paused or failing" in said and len(ids(hub)) == 70
 
@@ -65,7 +64,7 @@ def test_a_pipeline_that_has_stopped_needs_attention(project, gcs, hub, mend):
 def test_one_missing_night_gets_its_own_command_and_a_dropped_one_is_not_missed(cli, project, folder, mend):
     publish(project.spec(folder, schedule=NIGHTLY), 3, 2, 0).upstream(night(1), range(10))
     cli.json("drop", project.path, "--partition", night(2))
-    assert f"--partition {night(1)}` makes it" in mend(project.path, commands=2)
+    assert f"--partition {night(1)}` makes it" in mend(project.path)
     assert f"Note: Partition {night(2)} was dropped." in cli("status", project.path).out
     assert cli("run", project.path, "--missing").out == "No partition is missing.\n"
 
@@ -122,7 +121,7 @@ def test_a_derived_dataset_misses_what_its_upstream_has(project, folder, mend, l
 @pytest.mark.parametrize("keys", [{}, {"schedule": NIGHTLY}])
 def test_a_dataset_that_was_never_published_is_not_healthy(project, place, mend, keys):
     project.spec(place, code="def generate(chunk): yield {'id': [1]}", **keys)
-    mend(project.path, commands=1)
+    mend(project.path)
 
 
 def test_a_finding_does_not_grow_old(folder, later):
@@ -132,16 +131,6 @@ def test_a_finding_does_not_grow_old(folder, later):
     later(days=400)
     (finding,) = shardmill.Repository(folder.location).status().attention
     assert finding.partitions == (night(0),) and "a size ratio of 0.0" in finding.text
-
-
-def test_a_lasting_break_stays_a_finding_until_it_is_accepted_as_the_new_usual(project, folder):
-    publish(publish(project.spec(folder), *range(12, 8, -1), rows=300), *range(9), rows=3)
-    repository = shardmill.Repository(project.path)
-    assert [one.partitions for one in repository.status().attention] == [(night(ago),) for ago in range(9)]
-    assert f"Partition {night(0)} is unusual: it has 3 rows, where 300 is usual." in str(repository.status())
-    for ago in (8, 7, 6, 5):
-        repository.accept(night(ago))
-    assert repository.status().ok and len(repository.status().notes) == 4
 
 
 @pytest.mark.parametrize(
@@ -156,15 +145,15 @@ def test_a_change_of_columns_needs_attention(project, folder, mend, keys, column
     values = [number / 7 for number in range(500)]
     project.spec(folder).run(night(1), {"id": values, "x": values})
     project.spec(folder, **keys).run(night(0), dict.fromkeys(columns, values))
-    said = mend(project.path, commands=1)
-    assert f"from partition {night(1)} to {night(0)}" in said and change in said
+    said = mend(project.path)
+    assert f"{night(0)} is unusual: its columns are not those of {night(1)}" in said and change in said
 
 
 def test_a_change_in_the_shares_of_the_splits_needs_attention(folder, mend):
     shardmill.push({"id": range(500)}, folder.location, night(1))
     shardmill.push({"id": range(500, 950)}, folder.location, night(0))
     shardmill.push({"id": range(950, 1000)}, folder.location, night(0), split="test")
-    assert "test goes from 0.0% of the rows to 10.0%" in mend(folder.location, commands=1)
+    assert "test goes from 0.0% of the rows to 10.0%" in mend(folder.location)
 
 
 def test_a_small_split_that_is_empty_by_chance_is_no_change(project, folder):
@@ -176,14 +165,14 @@ def test_a_small_split_that_is_empty_by_chance_is_no_change(project, folder):
 def test_a_destination_that_lags_is_brought_level(project, gcs, hub, mend):
     publish(project.spec(gcs, hub), 2)
     publish(project.spec(gcs), 1, 0)
-    assert f"lacks 2 partitions ({night(1)}, {night(0)})" in mend(project.spec(gcs, hub).path, commands=1)
+    assert f"lacks 2 partitions ({night(1)}, {night(0)})" in mend(project.spec(gcs, hub).path)
 
 
 @pytest.mark.parametrize("copies", [1, 2])
 def test_a_damaged_shard_is_mended_from_a_copy_or_made_again(project, place, mend, copies):
     publish(project.spec(*[place, place.another()][:copies]), 0)
     place.put(min(place.shards()), None)
-    assert ("shardmill sync" if copies == 2 else "shardmill run") in mend(project.path, commands=1)
+    assert ("shardmill sync" if copies == 2 else "shardmill run") in mend(project.path)
 
 
 def test_a_damaged_primary_still_gets_a_page_with_the_replicas_figures(project, gcs, hub, tmp_path, mend):
@@ -193,7 +182,7 @@ def test_a_damaged_primary_still_gets_a_page_with_the_replicas_figures(project, 
     page = Page(project.path, tmp_path / "page.html")
     assert "1 thing needs attention" in page.text and "Healthy" not in page.text
     assert f"The figures are those of {hub.location}" in page.text
-    mend(project.path, commands=1)
+    mend(project.path)
 
 
 @pytest.mark.parametrize("part", ["manifests", "log", "head.json"])

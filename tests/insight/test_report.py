@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import pytest
 
 import shardmill
-from shardmill.insight.charts import axis_of, chart
+from shardmill.insight.pages.charts import axis_of, chart
 from shardmill.runtime.units import human_count
 from tests.support.health import Page, publish
 from tests.support.nights import night

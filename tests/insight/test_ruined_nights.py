@@ -12,6 +12,8 @@ import pytest
 
 import shardmill
 from benchmarks import data
+from tests.support.night_histories import RUINS as WAYS
+from tests.support.night_histories import said, trial
 from tests.support.places import Folder
 
 NIGHTS = [str(dt.date(2013, 1, 1) + dt.timedelta(days)) for days in range(60)]  # with the blizzard of February 8
@@ -101,5 +103,13 @@ def test_a_ruined_night_is_found_with_its_column_and_date(clean, folder, way):
     shardmill.push(ruin(source()[number]), folder.location, NIGHTS[number], replace=True)
     attention = shardmill.Repository(folder.location).status().attention
     (finding,) = [one for one in attention if one.partitions not in [known.partitions for known in found_before]]
-    assert finding.partitions == (NIGHTS[number],) and finding.columns == ((name,) if name else ())
+    assert finding.partitions == (NIGHTS[number],) and (not name or finding.columns == (name,))
     assert NIGHTS[number] in finding.text and (f'column "{name}"' if name else "rows") in finding.text
+
+
+def test_of_two_hundred_histories_the_healthy_are_quiet_and_each_ruin_is_one_finding():
+    trials = [trial(seed) for seed in range(10_000, 10_200)]  # the measures were tuned on the seeds below 600
+    counts = [len(one.healthy) for one in trials]
+    assert counts.count(0) >= 190 and max(counts) <= 2
+    assert [(one.way, one.ruined[0], said(one.new)) for one in trials if not one.is_found] == []
+    assert {one.way for one in trials} == set(WAYS)

@@ -24,7 +24,7 @@ class Page(html.parser.HTMLParser):
 
 def publish(project, *nights, rows=10):
     for ago in nights:
-        project.run(night(ago), range(rows))
+        project.run(night(ago), range(ago, ago + rows))
     return project
 
 

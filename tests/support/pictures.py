@@ -1,7 +1,9 @@
-"""Small pictures, each known by its shade."""
+"""Small pictures, each known by its shade, and tones."""
 
 import io
+import wave
 
+import numpy as np
 from PIL import Image
 
 
@@ -18,3 +20,10 @@ def with_images(place, *names, first_shade=0):
 
 def shades(rows, column="image"):
     return [row[column].getpixel((0, 0)) for row in rows]
+
+
+def wav(pitch, seconds=0.1):
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes((9000 * np.sin(np.arange(8000 * seconds) * pitch * 2 * np.pi / 8000)).astype("<i2").tobytes())
+    return file.getvalue()

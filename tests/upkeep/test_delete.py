@@ -59,8 +59,8 @@ def test_rounding_marks_profiles_sizes_and_tokens_stay_true(project, folder):
     part = opened(folder.location).current_snapshot().manifest(DAY).splits["train"]
     table = shardmill.load(folder.location).to_table()
     for name, stats in part.columns.items():
-        expected = profile_column(table[name].combine_chunks())
-        assert stats.profile.model_dump(exclude={"fields"}) == pytest.approx(expected.model_dump(exclude={"fields"}))
+        expected, inexact = profile_column(table[name].combine_chunks()), {"fields", "others"}
+        assert stats.profile.model_dump(exclude=inexact) == pytest.approx(expected.model_dump(exclude=inexact))
         assert all(encoding.startswith(("plain", "dictionary")) for encoding in stats.encodings)
     assert (part.columns["id"].profile.min, part.columns["id"].profile.max, part.columns["id"].raw) == (4, 44, 8 * 32)
     footers = [pq.read_metadata(io.BytesIO(folder.files()[shard.path])) for shard in part.shards]

@@ -1,7 +1,7 @@
 """The commands that only read a dataset."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -71,13 +71,21 @@ def show(
     location: LocationArgument,
     rows: Annotated[int, Option(min=1, max=10_000, help="How many rows to print.")] = 5,
     split: str = "train",
+    partition: Annotated[str | None, Option(help="Only this one; for a page, by default the latest.")] = None,
+    html: Annotated[Path | None, Option(help="Write a page with a sample, beside one of the night before.")] = None,
     config: Config = None,
     snapshot: SnapshotOption = None,
     as_json: Json = False,
 ) -> None:
-    """Print the first few rows, with tensors and media summarised."""
+    """Print the first few rows, or write a page with their pictures, sounds and tensors."""
+    if html:
+        with spinner():
+            repository = _repository_for_page(location, html)
+            repository.show_html(html, rows, split=split, partition=partition, config=config, snapshot=snapshot)
+        print_result({"file": str(html)}, as_json, f"Wrote {html}.")
+        return
     with spinner():
-        found = shardmill.Repository(location)._preview(rows, split, config, snapshot)
+        found = shardmill.Repository(location)._preview(rows, split, partition, config, snapshot)
     print_result({"rows": found.rows, "labels": found.labels}, as_json, rows_text(found.named_rows, found.labels))
 
 
@@ -144,13 +152,16 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write the status, with charts, as one HTML page."""
-    from shardmill.insight.report import failure_as_page
-
     with spinner() as progress:
-        with failure_as_page(output, location):
-            repository = shardmill.Repository(location, progress=progress)
-        found = repository.report(output)
+        found = _repository_for_page(location, output, progress=progress).report(output)
     print_result({"file": str(output), "ok": found.ok}, as_json, f"Wrote {output}. {found.verdict}.")
+
+
+def _repository_for_page(location: str, page: Path, **options: Any) -> "shardmill.Repository":
+    from shardmill.insight.pages.files import failure_as_page
+
+    with failure_as_page(page, location):
+        return shardmill.Repository(location, **options)
 
 
 COMMANDS = (status, verify, pull, show, inspect, tokens, report)

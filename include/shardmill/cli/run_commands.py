@@ -16,7 +16,6 @@ from shardmill.runtime.timings import timings_text
 from shardmill.runtime.units import counted
 
 if TYPE_CHECKING:
-    from shardmill.insight.status import Status
     from shardmill.pipeline.publish import Outcome
 
 SpecArgument = Annotated[Path, Argument(help="The spec's YAML file.")]
@@ -39,7 +38,9 @@ SpecHere = Annotated[Path | None, Option(help="The spec's file, if it lies elsew
 
 def run(
     spec: SpecArgument,
-    partition: Partition = None,
+    partition: Annotated[
+        list[str] | None, Option(help="The partition to publish; by default today's. Give it again for more.")
+    ] = None,
     param: Params = None,
     replace: Replace = False,
     force: Force = False,
@@ -52,17 +53,18 @@ def run(
     stale: Annotated[
         bool, Option("--stale", help="Run each partition that was made before a change to the code or the spec.")
     ] = False,
-    first: Annotated[str | None, Option(help="With --missing or --stale, the first partition to run.")] = None,
+    first: Annotated[
+        str | None,
+        Option(help="Run the published partitions again from this one on, or only those of --missing or --stale."),
+    ] = None,
     last: Annotated[str | None, Option(help="And the last.")] = None,
     own_credentials: OwnCredentials = False,
     as_json: Json = False,
 ) -> None:
     """Run a spec's whole pipeline, without Airflow."""
-    is_many = missing or stale
+    is_many = bool(missing or stale or first or last)
     if is_many and partition:
-        raise SpecError(f"give either --partition or --{'missing' if missing else 'stale'}.")
-    if (first or last) and not is_many:
-        raise SpecError("--first and --last choose among the partitions of --missing or --stale.")
+        raise SpecError(f"give either --partition or --{'missing' if missing else 'stale' if stale else 'first'}.")
     params = _params(spec, pairs(param, "--param"))
 
     def run_one(name: str | None) -> "Outcome":
@@ -81,25 +83,28 @@ def run(
                 progress=progress,
             )
 
-    if not is_many:
-        outcome = run_one(partition)
+    if not is_many and len(partition or ()) <= 1:
+        outcome = run_one(partition[0] if partition else None)
         show(outcome, as_json, outcome_text(outcome))
         return
     from shardmill.spec.periods import partitions_between
 
-    with spinner() as progress:
-        status = shardmill.Repository(spec, progress=progress).status(patient=False)
-    due = {*(status.missing + status.outdated if missing else ()), *(status.stale if stale else ())}
-    _run_each(
-        spec, partitions_between(sorted(due), first, last), run_one, status, "missing" if missing else "stale", as_json
-    )
+    left: list[str] = []  # what no run can mend
+    if missing or stale:
+        with spinner() as progress:
+            status = shardmill.Repository(spec, progress=progress).status(patient=False)
+        left = [finding.text for finding in status.attention if finding.kind in ("orphaned", "waiting")]
+        names = sorted({*(status.missing + status.outdated if missing else ()), *(status.stale if stale else ())})
+    else:
+        names = list(dict.fromkeys(partition or shardmill.Repository(spec)._log().snapshot.head.partitions))
+    kind = "missing" if missing else "stale" if stale else "chosen"
+    _run_each(spec, partitions_between(names, first, last), run_one, left, kind, as_json)
 
 
 def _run_each(
-    spec: Path, names: list[str], run_one: Callable[[str], "Outcome"], status: "Status", kind: str, as_json: bool
+    spec: Path, names: list[str], run_one: Callable[[str], "Outcome"], left: list[str], kind: str, as_json: bool
 ) -> None:
     """Go on past a failure, and say at the end what is left: what has failed, and what no run can mend."""
-    left = [finding.text for finding in status.attention if finding.kind in ("orphaned", "waiting")]
     outcomes, failures = [], {}
     for name in names:
         try:

@@ -142,13 +142,16 @@ def drop(
 
 def accept(
     location: LocationOrSpecArgument,
-    partition: Annotated[str, Option(help="The partition that `status` has found odd or missing.")],
+    partition: Annotated[str | None, Option(help="The partition that `status` has found odd or missing.")] = None,
+    first: Annotated[str | None, Option(help="Or the first of a range.")] = None,
+    last: Annotated[str | None, Option(help="And its last.")] = None,
     own_credentials: OwnCredentials = False,
     as_json: Json = False,
 ) -> None:
-    """Say that a partition is as it should be, or will never come."""
+    """Say that what `status` has found is as it should be, or that a partition will never come."""
     with spinner() as progress:
-        accepted = shardmill.Repository(location, progress=progress, own_credentials=own_credentials).accept(partition)
+        repository = shardmill.Repository(location, progress=progress, own_credentials=own_credentials)
+        accepted = repository.accept(partition, first=first, last=last)
     show(accepted, as_json)
 
 

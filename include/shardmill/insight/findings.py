@@ -2,14 +2,18 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
+
+from pydantic import Field
 
 from shardmill.metadata.manifest import Manifest, profiles_of
 from shardmill.metadata.profile import FieldProfile
 from shardmill.metadata.records import Record
+from shardmill.names import printable
+from shardmill.pipeline.last_publish import LastPublish
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log
 from shardmill.repo.snapshot import read_manifest
@@ -19,6 +23,7 @@ from shardmill.spec import Spec
 
 FindingKind = Literal[
     "destination",
+    "vanished",
     "missing",
     "outdated",
     "waiting",
@@ -32,28 +37,68 @@ FindingKind = Literal[
     "dropped",
     "unknown",
 ]
+_LONGEST_NAME = 80
 _COMMAND = re.compile(r"`(shardmill (?:'[^']*'|\"'\"|[^`'])*)`")
 
 
 class Finding(Record):
-    """One thing that is worth knowing about a dataset."""
+    """One thing that is worth knowing about a dataset: one cause, with its partitions and the command that ends it."""
 
     kind: FindingKind
-    text: str  # whole sentences, with each advised command between backticks
+    text: str  # whole sentences, with the advised command between backticks
     partitions: tuple[str, ...] = ()
     needs_attention: bool = True
     columns: tuple[str, ...] = ()  # those whose values are odd
     commands: tuple[str, ...] = ()  # those that it advises. A name in its text may only look like one
+    fact: str = Field("", exclude=True)  # its text without the advice
+    # If `accept` can end it: by partition, the names that its lineage then gets. One that is absent needs none.
+    covers: dict[str, Sequence[str]] = Field({}, exclude=True)
 
     @classmethod
     def of(cls, kind: FindingKind, fact: str, advice: str, partitions: Iterable[str] = ()) -> Self:
-        return cls(
-            kind=kind, text=f"{fact} {advice}".strip(), partitions=tuple(partitions), commands=commands_in(advice)
-        )
+        text = f"{fact} {advice}".strip()
+        return cls(kind=kind, text=text, partitions=tuple(partitions), commands=commands_in(advice), fact=fact)
 
     @classmethod
     def note(cls, kind: FindingKind, text: str, partitions: Iterable[str] = ()) -> Self:
-        return cls(kind=kind, text=text, partitions=tuple(partitions), needs_attention=False)
+        return cls(kind=kind, text=text, partitions=tuple(partitions), needs_attention=False, fact=text)
+
+    @property
+    def is_of_oddities(self) -> bool:
+        return self.kind in ("unusual", "schema", "splits")
+
+    def covering(self, names: Mapping[str, Sequence[str]] | None = None) -> Self:
+        """Return it as one that `accept` can end. `names` has, by partition, those of what it has found."""
+        return self.model_copy(update={"covers": {one: (names or {}).get(one, ()) for one in self.partitions}})
+
+
+class Oddity(NamedTuple):
+    """One way in which one partition is unlike the others."""
+
+    partition: str
+    measure: str
+    column: str | None
+    text: str  # a clause about the partition
+    kind: FindingKind = "unusual"
+
+
+@dataclass(frozen=True)
+class OtherSchedule:
+    """That of a user's own DAG, which runs a spec in place of the spec's schedule."""
+
+    dag: str
+    # Returns the partitions that were due before a moment, from a first one on, or else only the last.
+    due: Callable[[str | None, datetime], list[str]] | None  # None if its partitions cannot be foreseen
+    last_due: Callable[[datetime], datetime | None]  # returns the time of its last run that was due before a moment
+
+
+@dataclass(frozen=True)
+class Outside:
+    """What Airflow knows of a dataset, and its destinations do not."""
+
+    last_publish: LastPublish | None = None
+    schedule: OtherSchedule | None = None
+    faults: Sequence[str] = ()  # in how it is set up there
 
 
 @dataclass(frozen=True)
@@ -65,15 +110,19 @@ class Subject:
     spec: Spec | None
     spec_file: str | None
     now: datetime
+    outside: Outside
 
     def command(self, verb: str, *options: str) -> str:
         """Return a command on the dataset: on all its destinations, if its spec is known."""
         return command(verb, self.spec_file or str(self.destination.location), *options)
 
-    def rerun(self, partition: str, *options: str) -> str:
-        """Return the command that makes a published partition's rows anew."""
-        force = ["--force"] if self.spec and self.spec.incremental else []
-        return self.command("run", "--partition", partition, *force, *options)
+    @staticmethod
+    def naming_each(partitions: Iterable[str]) -> list[str]:
+        return [word for name in partitions for word in ("--partition", name)]
+
+    @staticmethod
+    def naming_range(partitions: Sequence[str]) -> list[str]:
+        return ["--first", partitions[0], "--last", partitions[-1]] if partitions[1:] else ["--partition", *partitions]
 
     @cached_property
     def manifests(self) -> dict[str, Manifest]:
@@ -99,3 +148,13 @@ def command(*words: str) -> str:
 
 def moment_text(moment: datetime) -> str:
     return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def shortened(name: str) -> str:
+    """Return a user's name as one line of a page or a finding. Of a long one, both ends are kept."""
+    name, half = printable(name), _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[:half]}…{name[-half:]}"
+
+
+def shown(column: str) -> str:
+    return f'"{shortened(column)}"'

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
 from itertools import groupby, pairwise, takewhile
 
-from shardmill.insight.findings import Finding, Subject
+from shardmill.insight.findings import Finding, OtherSchedule, Subject, moment_text
 from shardmill.metadata.head import Head
 from shardmill.names import MAX_PARTITIONS
 from shardmill.pipeline.failures import recall_failure
@@ -24,12 +24,17 @@ def find_missing(
 ) -> list[Finding]:
     """`unfinished` has the partitions of runs that are under way or have failed, which are findings of their own."""
     spec, head = subject.spec, subject.log.snapshot.head
-    if spec is None or not (spec.runs_by_itself or spec.source.dataset):
+    other = subject.outside.schedule
+    if spec is None or not (other or spec.runs_by_itself or spec.source.dataset):
         return [*_gaps(list(head.states())), *_absent_on_purpose(head)]
     wait = timedelta(seconds=spec.source.wait.timeout if spec.source.wait else 0)
     cutoff = subject.now - _TIME_TO_START - wait
-    if spec.schedule:
-        expected, why = _due(subject, spec, cutoff), "the schedule should have made"
+    if other and not other.due:
+        return [*(() if unfinished else _overdue(subject, other, cutoff)), *_absent_on_purpose(head)]
+    if other and other.due:
+        expected, why = sorted(other.due(_first_period(head, spec), cutoff)), f"the DAG {other.dag} should have made"
+    elif spec.schedule:
+        expected, why = sorted(due_partitions(spec, _first_period(head, spec), cutoff)), "the schedule should have made"
     elif upstream:
         expected, why = (
             _published_upstream(subject, spec, upstream, cutoff if is_patient else subject.now),
@@ -47,7 +52,7 @@ def find_missing(
     findings = [_missing(subject, missing, expected, why)] if missing else []
     if skipped:
         text = f"No input seems to have come for {_spans(skipped, expected)}."
-        findings.append(Finding.note("missing", text, skipped))
+        findings.append(Finding.note("missing", text, skipped).covering())
     return [*findings, *_absent_on_purpose(head)]
 
 
@@ -60,29 +65,38 @@ def _absent_on_purpose(head: Head) -> Iterator[Finding]:
             yield Finding.note("dropped", f"Partition {list_some(names, 10)} {what}.", names)
 
 
+def _overdue(subject: Subject, schedule: OtherSchedule, cutoff: datetime) -> Iterator[Finding]:
+    """Where the partitions' names cannot be foreseen, the time of the last run's commit can."""
+    due = schedule.last_due(cutoff)
+    last = next((step.time for step in subject.log.steps(skip_damage=True) if step.operation == "run"), None)
+    if due and last and last < due:
+        fact = f"The DAG {schedule.dag} was due at {moment_text(due)}, but last published at {moment_text(last)}."
+        yield Finding.of("missing", fact, "See whether it is paused or failing.")
+
+
 def _missing(subject: Subject, missing: Sequence[str], expected: Sequence[str], why: str) -> Finding:
     if len(missing) == 1:
         fact = f"Partition {missing[0]} is missing, which {why}."
         advice = f"{subject.command('run', '--partition', missing[0])} makes it."
-        if subject.log.snapshot.exists:
-            advice += f" If its input will never come, {subject.command('accept', '--partition', missing[0])} says so."
     else:
         fact = f"{counted(len(missing), 'partition')} are missing, which {why}: {_spans(missing, expected)}."
         advice = f"{subject.command('run', '--missing')} makes them."
-        if missing[-1] == expected[-1] and subject.spec and subject.spec.runs_by_itself:
-            advice += " The latest is among them, so see whether the DAG is paused or failing."
+    if subject.outside.schedule:  # its other tasks may have to run first
+        advice = "A backfill of that DAG makes what is missing."
+    if missing[1:] and missing[-1] == expected[-1] and subject.spec and subject.spec.runs_by_itself:
+        advice += " The latest is among them, so see whether the DAG is paused or failing."
+    if subject.log.snapshot.exists:
+        advice += " If a night's input will never come, `accept` that night."
     # A run that fails before it has a plan leaves no trace at a destination.
     failures = (recall_failure(subject.destination.location, name) for name in reversed(missing[-7:]))
     if failure := next(filter(None, failures), None):
         fact += f" The last run of {failure.partition} here failed: {failure.text}"
-    return Finding.of("missing", fact, advice, missing)
+    return Finding.of("missing", fact, advice, missing).covering()
 
 
-def _due(subject: Subject, spec: Spec, cutoff: datetime) -> list[str]:
-    """Return the partitions that were due since the first that was published, or else the last one. Oldest first."""
-    periods = {name: period_of(name) for name in subject.log.snapshot.head.partitions}
-    first = min((name for name, period in periods.items() if period and period.unit == spec.partition_by), default=None)
-    return sorted(due_partitions(spec, first, cutoff))
+def _first_period(head: Head, spec: Spec) -> str | None:
+    periods = {name: period_of(name) for name in head.partitions}
+    return min((name for name, period in periods.items() if period and period.unit == spec.partition_by), default=None)
 
 
 def _published_upstream(subject: Subject, spec: Spec, upstream: Upstream, cutoff: datetime) -> list[str]:
@@ -117,7 +131,7 @@ def _gaps(partitions: Sequence[str]) -> list[Finding]:
     if not absent:
         return []
     text = f"There is no partition for {_spans(absent, expected)}. Only a spec's schedule can say if there should be."
-    return [Finding.note("missing", text, absent)]
+    return [Finding.note("missing", text, absent).covering()]
 
 
 def _spans(missing: Collection[str], expected: Sequence[str]) -> str:

@@ -11,10 +11,13 @@ from shardmill.locations import Connect, Location
 from shardmill.metadata.head import Summary
 from shardmill.metadata.ledger import Mark, has_any, path_key
 from shardmill.metadata.manifest import UpstreamRows
+from shardmill.names import short_hash
 from shardmill.provenance.freshness import InputCorrected, Stale, UpstreamChanged, UpstreamOutdated, find_discrepancies
 from shardmill.provenance.upstream import Upstream
 from shardmill.repo.ledgers import Ledgers
 from shardmill.runtime.units import counted, list_some
+
+_ORPHANED = short_hash("orphaned")
 
 
 def find_outdated(
@@ -32,12 +35,19 @@ def find_outdated(
             stale[one.changes].append(one.partition)
     waits = {name for names in waiting.values() for name in names}
     changed = [one.partition for one in found if isinstance(one, UpstreamChanged) and one.partition not in waits]
-    return [
+    findings = [
         *_corrected(subject, [one for one in found if isinstance(one, InputCorrected)]),
         *(_waiting(links[link], sorted(set(names))) for link, names in waiting.items()),
         *(_changed_upstream(subject, upstream, changed) if upstream else ()),
+    ]
+    outdated_names: dict[str, list[str]] = defaultdict(list)  # by partition
+    stale_names: dict[str, list[str]] = defaultdict(list)
+    for one in found:
+        (stale_names if isinstance(one, Stale) else outdated_names)[one.partition].append(one.name)
+    return [
+        *(finding.covering(outdated_names) for finding in findings),
         *(_orphaned(subject, upstream, under_way) if upstream else ()),
-        *(_stale(subject, changes, names) for changes, names in stale.items()),
+        *(_stale(subject, changes, names).covering(stale_names) for changes, names in stale.items()),
     ]
 
 
@@ -48,7 +58,7 @@ def _corrected(subject: Subject, corrections: Sequence[InputCorrected]) -> Itera
             remedy = subject.command("run", "--missing") if subject.spec else "Its spec's `run --missing`"
             if is_pushed:
                 remedy = f"A push of all that it should hold, with --partition {names[0]} --replace,"
-            keeping = f"If it should stay as it is, {subject.command('accept', '--partition', names[0])} says so."
+            keeping = "If it should stay as it is, `accept` it."
             yield Finding.of(
                 "waiting" if is_pushed else "outdated", fact, f"{remedy} takes the correction. {keeping}", names
             )
@@ -65,7 +75,8 @@ def _changed_upstream(subject: Subject, upstream: Upstream, names: Sequence[str]
     shrunk = [name for name in names if _would_be_refused(ours[name], theirs[name].as_upstream)]
     if changed := [name for name in names if name not in shrunk]:
         yield _changed(subject, upstream, changed)
-    yield from (_changed(subject, upstream, [name], "--replace") for name in shrunk)
+    if shrunk:
+        yield _changed(subject, upstream, shrunk, "--replace")
 
 
 def _would_be_refused(own: Summary, new: UpstreamRows) -> bool:
@@ -77,21 +88,22 @@ def _would_be_refused(own: Summary, new: UpstreamRows) -> bool:
 
 def _changed(subject: Subject, upstream: Upstream, names: Sequence[str], *options: str) -> Finding:
     fact = f"The rows of {upstream.name} have changed since partition {list_some(list(names), 10)} was made from them."
-    which = ["--missing"] if names[1:] else ["--partition", names[0]]
+    which = ["--missing"] if names[1:] and not options else subject.naming_each(names)
     return Finding.of("outdated", fact, f"{subject.command('run', *which, *options)} brings it level.", names)
 
 
 def _orphaned(subject: Subject, upstream: Upstream, under_way: Collection[str]) -> Iterator[Finding]:
     head = subject.log.snapshot.head
-    for name, summary in head.partitions.items():
-        if summary.derived_from is None or name in under_way or name in upstream.snapshot.head.partitions:
-            continue
-        fact = f"Partition {name} was made from rows that {upstream.name} no longer has."
-        if head.state_of(name).lineage.is_accepted:
-            yield Finding.note("orphaned", f"{fact} That has been accepted.", [name])
-        else:
-            drop, accept = (subject.command(verb, "--partition", name) for verb in ("drop", "accept"))
-            yield Finding.of("orphaned", fact, f"{drop} removes it. To keep it, {accept} says so.", [name])
+    derived = [name for name, summary in head.partitions.items() if summary.derived_from and name not in under_way]
+    orphans = [name for name in derived if name not in upstream.snapshot.head.partitions]
+    for is_accepted in (False, True):
+        if names := [name for name in orphans if head.state_of(name).lineage.has_accepted(_ORPHANED) == is_accepted]:
+            fact = f"Partition {list_some(names, 10)} was made from rows that {upstream.name} no longer has."
+            advice = f"{subject.command('drop', *subject.naming_each(names))} removes it. To keep it, `accept` it."
+            finding = Finding.of("orphaned", fact, advice, names)
+            if is_accepted:
+                finding = Finding.note("orphaned", f"{fact} That has been accepted.", names)
+            yield finding.covering(dict.fromkeys(names, (_ORPHANED,)))
 
 
 def _stale(subject: Subject, changes: str, names: Sequence[str]) -> Finding:

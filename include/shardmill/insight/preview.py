@@ -12,7 +12,7 @@ from shardmill.arrow.schemas import tensor_parts
 from shardmill.arrow.selecting import drop_nulls
 from shardmill.convert.hf_datasets import SavedFeatures
 from shardmill.metadata.features import LabelNames
-from shardmill.reader.index import View
+from shardmill.reader.index import Index, View
 from shardmill.reader.opening import open_index
 from shardmill.reader.plain_index import PlainIndex
 from shardmill.repo.log import Reference
@@ -29,15 +29,20 @@ class Preview:
     named_rows: list[dict[str, Any]]  # the same, with the name of each label beside its number
 
 
-def preview(location: str, rows: int, split: str, config: str | None, snapshot: Reference | None) -> Preview:
+def preview(location: str, rows: int, view: View, snapshot: Reference | None) -> Preview:
     from shardmill.reader.dataset import Dataset  # it brings pandas along, which other commands need not wait for
 
-    index = open_index(location, View(split, config), snapshot)
+    index = open_index(location, view, snapshot)
     table = Dataset(index, memory_size=0).to_table(limit=rows)
-    summaries = [{name: _summary(table[name][row]) for name in table.column_names} for row in range(len(table))]
-    schema = index.fetcher.footer(index.files()[0]).schema_arrow if isinstance(index, PlainIndex) else index.schema
+    summaries = [{name: summary_of(table[name][row]) for name in table.column_names} for row in range(len(table))]
+    schema = stored_schema(index)
     labels = _labels_by_path(schema)
     return Preview(summaries, labels_of(schema), [_with_names(row, labels, ()) for row in summaries])
+
+
+def stored_schema(index: Index) -> pa.Schema:
+    """Return the schema that has the features. For plain Parquet it is the first file's."""
+    return index.fetcher.footer(index.files()[0]).schema_arrow if isinstance(index, PlainIndex) else index.schema
 
 
 def labels_of(schema: pa.Schema) -> dict[str, list[str]]:
@@ -59,12 +64,12 @@ def _with_names(summary: Any, labels: LabelNames, path: InnerPath) -> Any:
     return f"{names[summary]} ({summary})" if isinstance(summary, int) and 0 <= summary < len(names) else summary
 
 
-def _summary(value: pa.Scalar) -> Any:
+def summary_of(value: pa.Scalar) -> Any:
     kind = value.type
     if not value.is_valid:
         return None
     if types.is_struct(kind):
-        return {name: _summary(child) for name, child in value.items()}
+        return {name: summary_of(child) for name, child in value.items()}
     if types.is_nested(kind):
         return _list_summary(value)
     if types.is_binary(kind) or types.is_fixed_size_binary(kind):
@@ -88,5 +93,5 @@ def _list_summary(value: pa.Scalar) -> Any:
         known = np.asarray(drop_nulls(numbers))
         spread = f" from {known.min():.6g} to {known.max():.6g}" if len(known) else ""
         return f"<{known.dtype}[{sizes}]{spread}>"
-    items = [_summary(item) for item in value.values[:_MAX_ITEMS]]
+    items = [summary_of(item) for item in value.values[:_MAX_ITEMS]]
     return items if len(value) <= _MAX_ITEMS else [*items, f"… ({len(value):,} items)"]

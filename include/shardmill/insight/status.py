@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from shardmill.errors import ShardmillError, SpecError, StoreError, TransientError
-from shardmill.insight.changes import find_changes
-from shardmill.insight.findings import Finding, Subject, command, commands_in, moment_text
+from shardmill.insight.changes import find_split_rules
+from shardmill.insight.findings import Finding, Outside, Subject, command, commands_in, moment_text
 from shardmill.insight.missing import find_missing
 from shardmill.insight.outdated import find_outdated, find_skipped
 from shardmill.insight.unfinished import finding_of, unfinished_runs
+from shardmill.insight.unusual import find_unusual
 from shardmill.locations import Connect
 from shardmill.metadata.head import Head
-from shardmill.metadata.log_records import Step
 from shardmill.metadata.records import Record
+from shardmill.pipeline.last_publish import recall_publish
 from shardmill.provenance.upstream import upstream_of
 from shardmill.repo.destination import Destination
 from shardmill.repo.log import Log
@@ -26,6 +27,10 @@ from shardmill.upkeep.audit import Audit
 from shardmill.upkeep.verify import Verification, audit_all, current_or_none
 
 _MOST_SHOWN = 10  # of the notes
+_VANISHED = (
+    "See whether the address is right and the disk mounted, or `sync` the dataset back from a copy. Runs are refused "
+    "until then. If it is gone for good, a run with Replace in Airflow starts it anew."
+)
 
 
 class Status(Record):
@@ -85,35 +90,25 @@ def assess(
     connect: Connect,
     progress: Listener,
     is_patient: bool = True,
+    outside: Outside | None = None,
 ) -> Assessment:
     """If it is patient, an upstream's new partition is missed only once its event has had time to start a run."""
+    now, outside = datetime.now(UTC), outside or Outside()
+    findings = [Finding(kind="unknown", text=text) for text in outside.faults]
+    last_publish = outside.last_publish or recall_publish(destinations[0].location)  # before the head, which only grows
     with ExitStack() as stack:
         for destination in destinations:
             stack.enter_context(remembering(destination.storage))
-        return _assess(destinations, spec, spec_file, connect, progress, is_patient)
-
-
-def _assess(
-    destinations: Sequence[Destination],
-    spec: Spec | None,
-    spec_file: str | None,
-    connect: Connect,
-    progress: Listener,
-    is_patient: bool,
-) -> Assessment:
-    now = datetime.now(UTC)
-    audits = audit_all(destinations, progress=progress)
-    findings = [finding for audit in audits for finding in _destination_findings(audit, spec_file)]
-    subject = next(_subjects(destinations, audits, spec, spec_file, now), None)
-    if subject:
-        runs = unfinished_runs(subject) if subject.destination is destinations[0] else []
-        under_way = [run.partition for run in runs if run.is_under_way(now)]
-        findings += _find_due(subject, [run.partition for run in runs if run.plan.spec], under_way, connect, is_patient)
-        findings += find_skipped(subject, connect)
-        findings += [finding_of(run, subject) for run in runs]
-        findings += find_changes(subject)
-        if not subject.log.snapshot.exists and not under_way and not any(one.needs_attention for one in findings):
-            findings.insert(0, _nothing_published(subject))
+        audits = audit_all(destinations, progress=progress)
+        findings += [finding for audit in audits for finding in _destination_findings(audit, spec_file)]
+        logs = _readable(destinations, audits)
+        subject = next((Subject(one, log, spec, spec_file, now, outside) for one, log in logs), None)
+        is_primary = subject is not None and subject.destination is destinations[0]
+        if subject and is_primary and (loss := last_publish.loss_at(subject.log.snapshot)):
+            findings.append(Finding.of("vanished", loss, _VANISHED))  # any other advice would hide the loss
+        elif subject:
+            findings += _dataset_findings(subject, is_primary, connect, is_patient, findings)
+        last_published = _last_published(subject.log) if subject else None
 
     attention = [finding for finding in findings if finding.needs_attention]
     head = subject.log.snapshot.head if subject else None
@@ -129,12 +124,29 @@ def _assess(
         stale=tuple(sorted(name for one in findings if one.kind == "stale" for name in one.partitions)),
         rows=head.totals.rows if head else None,
         partitions=len(head.partitions) if head else None,
-        replica=str(subject.destination.location) if subject and subject.destination is not destinations[0] else None,
+        replica=str(subject.destination.location) if subject and not is_primary else None,
         knows_schedule=spec is not None,
-        last_published=_last_published(subject.log) if subject else None,
+        last_published=last_published,
         verification=Verification.of(audits),
     )
     return Assessment(status, subject)
+
+
+def _dataset_findings(
+    subject: Subject, is_primary: bool, connect: Connect, is_patient: bool, others: Sequence[Finding]
+) -> list[Finding]:
+    runs = unfinished_runs(subject) if is_primary else []
+    under_way = [run.partition for run in runs if run.is_under_way(subject.now)]
+    findings = [
+        *_find_due(subject, [run.partition for run in runs if run.plan.spec], under_way, connect, is_patient),
+        *find_skipped(subject, connect),
+        *(finding_of(run, subject) for run in runs),
+        *find_split_rules(subject),
+        *find_unusual(subject),
+    ]
+    if subject.log.snapshot.exists or under_way or any(one.needs_attention for one in (*others, *findings)):
+        return findings
+    return [_nothing_published(subject), *findings]
 
 
 def _find_due(
@@ -162,20 +174,14 @@ def _still_to_make(attention: Sequence[Finding], head: Head | None) -> set[str]:
     return {name for one in runnable for name in one.partitions if not (head and name in head.partitions)}
 
 
-def _subjects(
-    destinations: Sequence[Destination],
-    audits: Sequence[Audit],
-    spec: Spec | None,
-    spec_file: str | None,
-    now: datetime,
-) -> Iterator[Subject]:
+def _readable(destinations: Sequence[Destination], audits: Sequence[Audit]) -> Iterator[tuple[Destination, Log]]:
     """Yield the destinations that can be read. One that was never used counts only if none was."""
     is_new = Verification.of(audits).found_no_dataset
     for destination, audit in zip(destinations, audits, strict=True):
         if audit.snapshot or is_new:
             with suppress(StoreError, TransientError):  # it has failed since its audit
                 if snapshot := current_or_none(destination):
-                    yield Subject(destination, Log(snapshot), spec, spec_file, now)
+                    yield destination, Log(snapshot)
 
 
 def _destination_findings(audit: Audit, spec_file: str | None) -> list[Finding]:
@@ -185,10 +191,8 @@ def _destination_findings(audit: Audit, spec_file: str | None) -> list[Finding]:
         mending = [f"{problem}." for problem in audit.damage if commands_in(problem)]
         faults = [problem for problem in audit.damage if not commands_in(problem)]
         if spec_file and (lost := list(audit.lost_partitions)):
-            commands = list_some([command("run", spec_file, "--partition", name) for name in lost])
-            mending.append(
-                f"No other destination can mend partition {list_some(lost)}. To make the rows again: {commands}."
-            )
+            again = command("run", spec_file, *Subject.naming_each(lost))
+            mending.append(f"No other destination can mend partition {list_some(lost)}. {again} makes the rows again.")
         findings.append(
             Finding.of("destination", _first_of(faults, audit), " ".join(mending), audit.damaged_partitions)
         )
@@ -214,11 +218,6 @@ def _nothing_published(subject: Subject) -> Finding:
 
 
 def _last_published(log: Log) -> datetime | None:
-    step = last_change(log)
-    return step.time if step else None
-
-
-def last_change(log: Log) -> Step | None:
-    """Return the latest commit that changed rows."""
+    """Return the time of the latest commit that changed rows."""
     steps = log.steps(skip_damage=True)
-    return next((step for step in steps if any(one.changes_manifest for one in step.partitions.values())), None)
+    return next((step.time for step in steps if any(one.changes_manifest for one in step.partitions.values())), None)

@@ -70,10 +70,12 @@ def finding_of(run: UnfinishedRun, subject: Subject) -> Finding:
         advice = f"{condition}, {_resuming(run, subject)} finishes it."
     is_absent = run.partition not in subject.log.snapshot.head.partitions
     if plan.spec and run.has_failed and is_absent and subject.log.snapshot.exists:
-        advice += f" If it will never come, {subject.command('accept', '--partition', run.partition)} says so."
+        advice += " If it will never come, `accept` it."
     is_needed = plan.incremental or is_absent
     finding = Finding.of("unfinished", fact, advice, [run.partition])
-    return finding.model_copy(update={"needs_attention": bool(plan.spec and is_needed)})
+    return (finding.covering() if is_absent else finding).model_copy(
+        update={"needs_attention": bool(plan.spec and is_needed)}
+    )
 
 
 def _cause(run: UnfinishedRun, subject: Subject) -> str:

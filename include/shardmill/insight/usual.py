@@ -1,98 +1,166 @@
-"""What is usual for a night: the latest nights before it that were normal or accepted. So a lasting break stays one."""
+"""Which nights of a series are odd. This is all that the assessment knows of time; `measures.py` knows the data.
 
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+A night is compared with the latest nights that were not odd. One that differs is odd, unless it belongs to a rhythm or
+to a change that its owner has accepted.
+"""
 
-from shardmill.arrow.schemas import quoted
-from shardmill.arrow.values import is_bytes
-from shardmill.insight.column_breaks import column_break
-from shardmill.metadata.head import Summary, Totals
-from shardmill.metadata.manifest import Manifest, merged_columns
-from shardmill.metadata.outliers import LEAST_NEIGHBOURS, NEIGHBOURS, find_outlier
-from shardmill.metadata.profile import FieldProfile
-from shardmill.runtime.units import counted, human_size
-from shardmill.spec.keys import Checks
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import pairwise
+from typing import Generic, NamedTuple, TypeVar
 
-_ROWS_FACTOR, _RATIO_FACTOR = 3, 2  # unless the spec's checks have others
-_LEAST_RAW_BYTES = 100_000  # below this, the size ratio is mostly that of the footers
-_NIGHTS_OF_COLUMNS = 14  # ranges swing more than sizes, so two weeks show them better
-_FIRST_NIGHTS = 5
-_LEAST_COLUMN_BYTES = 500  # stored
-_TIMES_SMALLER = 5
+from shardmill.spec.periods import Period, PeriodUnit
+
+T = TypeVar("T")
+
+_REMEMBERED = 14  # usual nights
+_IN_A_SLOT = 3  # such as the last three Saturdays
+_TEACHING = 3  # accepted nights in a row, or separate accepted spells, make the like of them usual
+# For each length of a partition, the rhythms that a dataset may have. Each gives the slot of a moment.
+_RHYTHMS: dict[PeriodUnit, Sequence[Callable[[datetime], Hashable]]] = {
+    "hour": (lambda start: start.hour, lambda start: (start.weekday(), start.hour)),
+    "day": (
+        datetime.weekday,
+        lambda start: start.day,
+        lambda start: (Period("month", start.replace(day=1)).end - start).days,
+    ),
+    "month": (lambda start: start.month,),
+}
+
+
+class Moment(NamedTuple):
+    """A night's place in the calendar."""
+
+    partition: str
+    time: float  # in ordinary steps from one partition to the next
+    slots: tuple[Hashable, ...]  # one for each rhythm
+
+
+def moments_of(periods: dict[str, Period]) -> list[Moment]:
+    """The periods have one length, and are given oldest first."""
+    starts = sorted({period.start for period in periods.values()})
+    step = statistics.median_low([later - earlier for earlier, later in pairwise(starts)] or [timedelta(days=1)])
+    return [
+        Moment(
+            name,
+            (period.start - starts[0]) / step,
+            tuple((number, slot_of(period.start)) for number, slot_of in enumerate(_RHYTHMS[period.unit])),
+        )
+        for name, period in periods.items()
+    ]
+
+
+class Reading(NamedTuple, Generic[T]):
+    moment: Moment
+    value: T
 
 
 @dataclass(frozen=True)
-class Night:
-    """One version of a partition that is named after a period."""
+class Series(Generic[T]):
+    """One measure, of one column or of the night as a whole, over all the nights that have it."""
 
-    totals: Totals
-    profiles: Mapping[str, FieldProfile]  # none if they are unknown
-    stored: Mapping[str, int]  # the bytes of each column
-
-    @classmethod
-    def of(cls, summary: Summary, manifest: Manifest | None, profiles: Mapping[str, FieldProfile]) -> "Night":
-        columns = merged_columns(part.columns for part in manifest.splits.values()) if manifest else {}
-        return cls(summary.totals, profiles, {name: stats.stored for name, stats in columns.items()})
-
-
-@dataclass(frozen=True)
-class Oddity:
-    text: str  # a clause about the partition
-    column: str | None = None
+    measure: str
+    column: str | None
+    readings: Sequence[Reading[T]]  # oldest first
+    # Says how a value differs from usual ones, which come oldest first, and ended so many nights ago.
+    compare: Callable[[T, Sequence[T], float], str | None]
+    sound: T | None = None  # a value that is known to be usual. Without one, the first nights show what is
+    least_returns: int = 2  # of a reading in its slot, before that counts as a rhythm
 
 
-def oddities(own: Night, usual: Sequence[Night], checks: Checks) -> list[Oddity]:
-    """Say how a night differs from the usual ones, which are given oldest first."""
-    columns = [Oddity(text, name) for name, text in _column_breaks(own, usual[-_NIGHTS_OF_COLUMNS:])]
-    latest = [night.totals for night in usual[-NEIGHBOURS:]]
-    is_often_empty = sum(not totals.rows for totals in latest) > 1
-    if is_often_empty and not own.totals.rows:
-        return []
-    ratio_factor = checks.max_ratio_factor or (_RATIO_FACTOR if own.totals.raw >= _LEAST_RAW_BYTES else None)
-    with_rows = [totals for totals in latest if totals.rows]
-    outlier = find_outlier(own.totals, with_rows, checks.max_rows_factor or _ROWS_FACTOR, ratio_factor)
-    if outlier and outlier.measure == "rows":  # which also moves ranges, so those say nothing more
-        return [Oddity(f"it has {counted(own.totals.rows, 'row')}, where {outlier.usual:,.0f} is usual")]
-    if outlier:
-        return [*columns, Oddity(f"it has a size ratio of {outlier.found:.3f}, where {outlier.usual:.3f} is usual")]
-    return columns
+def odd_nights(series: Series[T], accepted: Container[str]) -> dict[str, str]:
+    """Return a clause about each odd night, accepted or not."""
+    return _History(series, accepted).odd_nights()
 
 
-def _column_breaks(own: Night, usual: Sequence[Night]) -> Iterator[tuple[str, str]]:
-    for name, field in own.profiles.items():
-        before = [night for night in usual if name in night.profiles]
-        if len(before) < LEAST_NEIGHBOURS:
-            continue
-        profiles = [night.profiles[name].profile for night in before]
-        if text := column_break(field, profiles) or _repeats(field, own, before):
-            yield name, text
+class _History(Generic[T]):
+    def __init__(self, series: Series[T], accepted: Container[str]) -> None:
+        self._series, self._accepted = series, accepted
+        self._usual: list[Reading[T]] = []
+        self._usual_by_slot: dict[Hashable, list[Reading[T]]] = defaultdict(list)
+        self._spell: list[Reading[T]] = []  # the odd nights since the last usual one
+        self._change: list[Reading[T]] = []  # those of them that were accepted, and their like
+        self._accepted_spells: list[Reading[T]] = []  # the first accepted night of each that has ended
 
+    def odd_nights(self) -> dict[str, str]:
+        first_usual = self._first_usual()
+        for reading in first_usual:
+            self._learn(reading)
+        known, odd = {reading.moment for reading in first_usual}, {}
+        for position, reading in enumerate(self._series.readings if first_usual else ()):
+            if reading.moment in known:
+                continue
+            text = self._difference_from_usual(reading)
+            if text and len(self._change) >= _TEACHING and not self._difference(reading, self._change):
+                self._follow_change(reading)
+            elif text and not self._is_in_rhythm(reading, position) and not self._is_habit(reading):
+                odd[reading.moment.partition] = text
+                self._note_odd(reading)
+            else:
+                self._learn(reading)
+                self._accepted_spells += self._change[:1]
+                self._spell, self._change = [], []
+        return odd
 
-def _repeats(field: FieldProfile, own: Night, before: Sequence[Night]) -> str | None:
-    """Of text, a profile knows only the lengths. But a code that is the same in every row takes almost no room."""
-    if not is_bytes(field.type) or field.name not in own.stored:
-        return None
-    least = own.totals.rows * min(night.stored[field.name] / night.totals.rows for night in before)
-    if least < _LEAST_COLUMN_BYTES or _TIMES_SMALLER * own.stored[field.name] > least:
-        return None
-    sizes = f"it takes {human_size(own.stored[field.name])}, where {human_size(least)} or more is usual"
-    return f"column {quoted(field.name)} seems to repeat one value: {sizes}"
+    def _first_usual(self) -> Sequence[Reading[T]]:
+        """Return the first two nights in a row that are alike. So a bad first night is odd, and not all the rest."""
+        readings = self._series.readings
+        if self._series.sound is not None:
+            return [Reading(Moment("", 0, ()), self._series.sound)]
+        return next((pair for pair in pairwise(readings) if self._are_alike(*pair)), ())
 
+    def _difference(self, own: Reading[T], usual: Sequence[Reading[T]], nights: float | None = None) -> str | None:
+        """The more nights have passed since the usual ones, the more may have drifted."""
+        nights = abs(own.moment.time - usual[-1].moment.time) if nights is None else nights
+        return self._series.compare(own.value, [one.value for one in usual[-_REMEMBERED:]], max(1, nights))
 
-def judge_nights(
-    nights: Mapping[str, Night], accepted: Container[str], checks: Checks
-) -> Iterator[tuple[str, list[Oddity], list[Night]]]:
-    """Yield each night in order, with its oddities and the nights that were usual for it.
+    def _difference_from_usual(self, own: Reading[T]) -> str | None:
+        """A break does not heal by lasting, so no drift is allowed for the time that it has lasted."""
+        since = self._spell[0] if self._spell and self._are_alike(own, self._spell[-1]) else own
+        return self._difference(own, self._usual, abs(since.moment.time - self._usual[-1].moment.time))
 
-    The first few have too little before them. They are judged by their size alone, against most of the first five.
-    """
-    first_nights = [replace(night, profiles={}) for night in islice(nights.values(), _FIRST_NIGHTS)]
-    usual: list[Night] = []
-    for name, night in nights.items():
-        is_early = len(usual) < LEAST_NEIGHBOURS < len(first_nights)
-        against = first_nights if is_early else usual[-_NIGHTS_OF_COLUMNS:]
-        found = oddities(night, against, checks)
-        yield name, found, against
-        if not found or name in accepted:
-            usual.append(night)
+    def _are_alike(self, first: Reading[T], second: Reading[T]) -> bool:
+        return not self._difference(first, [second]) and not self._difference(second, [first])
+
+    def _is_in_rhythm(self, own: Reading[T], position: int) -> bool:
+        """Whether a Saturday, say, is like the usual Saturdays. The first is if the next ones are like it."""
+        for slot in own.moment.slots:
+            if usual := self._usual_by_slot[slot][-_IN_A_SLOT:]:
+                if not self._difference(own, usual, nights=7):  # a month's drift would excuse too much
+                    return True
+            elif self._returns(own, slot, self._series.readings[position + 1 : position + 1 + 24 * 7 * _IN_A_SLOT]):
+                return True
+        return False
+
+    def _returns(self, own: Reading[T], slot: Hashable, later: Sequence[Reading[T]]) -> bool:
+        """Whether most of the next nights in a slot are like this one, with ordinary nights in between."""
+        in_slot = [one for one in later if slot in one.moment.slots][:_IN_A_SLOT]
+        alike = [one for one in in_slot if self._are_alike(own, one)]
+        if len(alike) < max(self._series.least_returns, len(in_slot) / 2):
+            return False
+        between = [one for one in later if one.moment.time < in_slot[0].moment.time]
+        return any(not self._difference(one, self._usual) and not self._are_alike(own, one) for one in between)
+
+    def _is_habit(self, own: Reading[T]) -> bool:
+        return sum(self._are_alike(own, one) for one in self._accepted_spells) >= _TEACHING
+
+    def _learn(self, reading: Reading[T]) -> None:
+        self._usual.append(reading)
+        for slot in reading.moment.slots:
+            self._usual_by_slot[slot].append(reading)
+
+    def _note_odd(self, reading: Reading[T]) -> None:
+        self._spell.append(reading)
+        if reading.moment.partition in self._accepted:
+            self._change.append(reading)
+
+    def _follow_change(self, reading: Reading[T]) -> None:
+        """For a while the old usual holds too, in case the change was only an outage."""
+        self._change.append(reading)
+        if len(self._change) >= _REMEMBERED:
+            for one in self._change:
+                self._learn(one)
+            self._spell, self._change = [], []

@@ -123,11 +123,14 @@ class Lineage(Record):
     predecessors: tuple[Name, ...] = ()  # the ids of the states that it replaced
     spec: str | None = None  # the name of the one that wrote it
     seed: str | None = None  # that its generator's chunks were drawn from, unless that was `none`
-    is_accepted: bool = False  # its owner has said that this state is as it should be
-    accepts: tuple[Name, ...] = ()  # the names of the discrepancies with its spec that there were then
+    is_accepted: bool = False  # its owner has accepted that it is absent or, in format 3, whatever is unusual in it
+    accepts: tuple[Name, ...] = ()  # the names of what `status` had found when its owner accepted that
     columns: ColumnHistory = ColumnHistory()  # as of the last `alter` that the partition has been through
     alteration: Name | None = None  # the name of that one, until the partition's rows are replaced
     claims: tuple[Name, ...] = ()  # after a drop: the parts of the ledger that the partition had
+
+    def has_accepted(self, oddity: str) -> bool:
+        return self.is_accepted or oddity in self.accepts
 
     def altered_like(self, other: "Lineage") -> "Lineage":
         return self.model_copy(update={"columns": other.columns, "alteration": other.alteration})

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import types
 
@@ -38,22 +39,26 @@ class Profile(Record):
     min: int | float | None = None
     max: int | float | None = None
     mean: float | None = None
+    others: Natural | None = None  # of text or bytes: how many values differ from the first of their row group
     fields: dict[str, "Profile"] = {}  # of a struct, or of the structs in a list; a map has "key" and "value"
 
     def __add__(self, other: "Profile") -> "Profile":
         fields = self.fields | other.fields
         fields |= {name: self.fields[name] + other.fields[name] for name in self.fields if name in other.fields}
         counts = {key: getattr(self, key) + getattr(other, key) for key in _COUNTS}
-        return Profile(**counts, **_joint_range(self, other), fields=fields)
+        others = [one.others for one in (self, other) if one.measured]
+        total = None if None in others or not others else sum(filter(None, others))
+        return Profile(**counts, **_joint_range(self, other), others=total, fields=fields)
 
     def without(self, removed: "Profile") -> "Profile":
-        """Return the profile after some rows have gone. Its range stays, and so may be too wide."""
+        """Return the profile after some rows have gone. Its range and variety stay, and so may be too wide."""
         counts = {key: max(0, getattr(self, key) - getattr(removed, key)) for key in _COUNTS}
         fields = {name: own.without(removed.fields.get(name, Profile())) for name, own in self.fields.items()}
         if not counts["measured"] or self.min is None or self.max is None or self.mean is None:
             return Profile(**counts, fields=fields)
         mean = self.mean + (self.mean - (removed.mean or 0)) * (removed.measured / counts["measured"])
-        return Profile(**counts, **_range(self.min, self.max, mean), fields=fields)
+        others = self.others and min(self.others, counts["measured"] - 1)
+        return Profile(**counts, **_range(self.min, self.max, mean), others=others, fields=fields)
 
     def extremes(self) -> set[tuple[object, ...]]:
         """Return its minimum and maximum and those of its fields, each with what it is."""
@@ -142,7 +147,11 @@ def profile_column(column: pa.Array) -> Profile:
         fields = {field.name: profile_column(child) for field, child in zip(items.type, items.flatten(), strict=True)}
         return counts + Profile(fields=fields)
     steps = (items.slice(start, _STEP_VALUES) for start in range(0, len(items), _STEP_VALUES))
-    return reduce(Profile.__add__, (_measure(_as_numbers(drop_nulls(step))) for step in steps), counts)
+    profile = reduce(Profile.__add__, (_measure(_as_numbers(drop_nulls(step))) for step in steps), counts)
+    if is_bytes(items.type):
+        first = items[items.is_valid().index(True).as_py()] if items.null_count else items[0]
+        return profile.model_copy(update={"others": pc.not_equal(items, first).true_count})
+    return profile
 
 
 def _as_numbers(values: pa.Array) -> NDArray[Any]:

@@ -10,13 +10,14 @@ from dataclasses import replace
 from cryptography.fernet import Fernet
 
 from shardmill.arrow import schemas
-from shardmill.errors import TransientError
+from shardmill.errors import SpecError, TransientError
 from shardmill.locations import Connect
 from shardmill.metadata.ledger import unpack_keys
 from shardmill.metadata.paths import Note
 from shardmill.metadata.token_counts import load_counter
 from shardmill.pipeline.checks import check_shard_limit, commit_size_warning, spelling_warnings
 from shardmill.pipeline.journal import Journal, Outline, inputs_of_live_plans, new_attempt, retire_attempts
+from shardmill.pipeline.last_publish import LastPublish, recall_publish, remember_publish
 from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.reuse import with_reuse
 from shardmill.pipeline.run import Run, Ticket, open_destinations
@@ -46,6 +47,7 @@ def plan_run(
     connect: Connect | None = None,
     progress: Listener = log_progress,
     owner: str | None = None,
+    last_publish: LastPublish | None = None,
 ) -> Run:
     """Plan the run of a spec. With an `owner`, which names their Airflow run or ticket, other processes can take it up.
 
@@ -56,7 +58,10 @@ def plan_run(
     def plan_once() -> Run:
         plan = draft()
         run = Run(plan, open_destinations(plan.settings, connect or worker.connect), worker, progress, timings=timings)
-        return begin(run, claim(run.destinations), owner)
+        known = last_publish or recall_publish(run.primary.location)
+        snapshots = claim(run.destinations)
+        _check_has_not_vanished(plan, next(iter(snapshots.values())), known)
+        return begin(run, snapshots, owner)
 
     with timings.waiting_for("plan"):
         for attempt in range(1, _PLANS):
@@ -64,6 +69,18 @@ def plan_run(
                 return plan_once()
             time.sleep(random.uniform(0, min(30, 0.1 * 2**attempt)))
         return plan_once()
+
+
+def _check_has_not_vanished(plan: Plan, primary: Snapshot, last_publish: LastPublish) -> None:
+    if plan.is_trial or not (loss := last_publish.loss_at(primary)):
+        return
+    if not plan.replace:
+        raise SpecError(
+            f"{loss} Nothing was published.",
+            "See whether the address is right and the disk mounted, or `sync` the dataset back from a copy. To start "
+            "it anew, run with --replace, which is Replace in Airflow's form.",
+        )
+    remember_publish(primary.location, LastPublish())
 
 
 def claim(destinations: Mapping[str, Destination]) -> dict[str, Snapshot]:

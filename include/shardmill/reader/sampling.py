@@ -12,19 +12,21 @@ from shardmill.reader.index import Index
 from shardmill.reader.training.order import EpochOrder, Stream
 from shardmill.runtime.threads import parallel_map
 
-_FEWEST_PIECES = 256
-_ROWS_READ = 10  # for each row of the sample, if that is more than those pieces hold
 
+def sample_rows(
+    index: Index, schema: pa.Schema, size: int | float, seed: int, fewest_pieces: int = 256, rows_read: int = 10
+) -> pa.Table:
+    """Draw pieces, and then rows from those, so that each row has about the same chance.
 
-def sample_rows(index: Index, schema: pa.Schema, size: int | float, seed: int) -> pa.Table:
-    """Draw pieces, and then rows from those, so that each row has about the same chance."""
+    More than the fewest pieces are drawn if it takes that to have `rows_read` for each row of the sample.
+    """
     count = _count(size, index.num_rows)
     if not count:
         return without_rows(schema)
     pieces = [(group, span) for group in index.all_groups() for span in group.pieces]
     drawn = EpochOrder(True, seed, 0).permutation(len(pieces), Stream.SAMPLE)
-    enough = 1 + int(np.searchsorted(np.cumsum([len(pieces[number][1]) for number in drawn]), _ROWS_READ * count))
-    pieces = [pieces[number] for number in np.sort(drawn[: max(enough, _FEWEST_PIECES)])]
+    enough = 1 + int(np.searchsorted(np.cumsum([len(pieces[number][1]) for number in drawn]), rows_read * count))
+    pieces = [pieces[number] for number in np.sort(drawn[: max(enough, fewest_pieces)])]
     starts = np.cumsum([0, *(len(span) for _, span in pieces)])
     chosen = np.sort(np.random.default_rng(seed).choice(starts[-1], count, replace=False, shuffle=False))
     by_piece = np.split(chosen, np.searchsorted(chosen, starts[1:-1]))

@@ -154,7 +154,7 @@ def _transitions(base: Snapshot, proposal: Proposal) -> dict[str, Transition]:
         return {
             name: one
             for name, one in found.items()
-            if one.before.summary != one.after.summary or one.after.lineage.is_accepted
+            if one.before.summary != one.after.summary or one.after.lineage.is_accepted or one.after.lineage.accepts
         }
     return {name: change for name, change in found.items() if change.before != change.after}
 

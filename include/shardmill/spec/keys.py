@@ -454,6 +454,7 @@ class Spec(Settings):
     mode: Literal["staged", "streaming"] = "staged"
     incremental: Flag = False
     refresh: Flag = False
+    preview: Flag = False
     airflow: Airflow = Airflow()
 
     @field_validator("source", "incremental", "refresh")

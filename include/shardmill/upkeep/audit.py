@@ -17,7 +17,7 @@ from shardmill.metadata.deletions import KEY_VARIABLE
 from shardmill.metadata.head import Summary
 from shardmill.metadata.manifest import Shard
 from shardmill.metadata.records import Record
-from shardmill.names import short_hash
+from shardmill.names import printable, short_hash
 from shardmill.parquet.decoding import decode_group
 from shardmill.repo.destination import Destination
 from shardmill.repo.erasing.eraser import publishable
@@ -50,6 +50,7 @@ class Audit(Record):
     damaged_partitions: tuple[str, ...] = ()  # those with a missing or damaged manifest or shard
     lost_partitions: tuple[str, ...] = ()  # those of them that no other destination has intact
     answers: bool = True  # False if it could not be reached, or refused to be read
+    has_records: bool = True  # False if it has lost its head, with its log and its manifests
     notes: tuple[str, ...] = ()  # what was mended, and what is worth knowing but is no fault
 
     def with_more(self, problems: Sequence[str] = (), notes: Sequence[str] = ()) -> "Audit":
@@ -74,7 +75,10 @@ def _audit_reachable(destination: Destination, deep: bool, progress: Listener) -
             snapshot = destination.audited_snapshot()
             found = _audit_current(snapshot, deep, progress)
         except DamagedError as error:
-            return Audit(location=location, rows=None, problems=(_clause(error),))
+            if any(map(destination.storage.entries, (paths.MANIFESTS, paths.LOG, paths.HISTORY))):
+                return Audit(location=location, rows=None, problems=(_clause(error),))
+            problem = f"it has lost its records in {paths.META}/, from which a repair would work"
+            return Audit(location=location, rows=None, problems=(problem,), has_records=False)
         except ExpiredError as error:
             found = Audit(location=location, rows=None, problems=(_clause(error),))
         if not found.problems or destination.current_snapshot().version == snapshot.version:
@@ -164,7 +168,7 @@ def _stray_files(log: Log, unnamed: set[str], unreadable: set[str]) -> Iterator[
             command = _finishing_command(log.snapshot)
             yield f"{path} was replaced, but a glob would still read it; {command} finishes that"
         elif path.endswith(".parquet"):
-            yield f"{path} is in no manifest, but a glob would read it; move it away"
+            yield f"{printable(path)} is in no manifest, but a glob would read it; move it away"
 
 
 def _expired_tags(log: Log) -> Iterator[str]:

@@ -71,7 +71,14 @@ def audit_all(
     for snapshot in sound:
         others = [other for other in sound if other is not snapshot]
         audits[snapshot.location] = _in_view_of(others, snapshot, audits)
-    return list(audits.values())
+    return [audit if audit.has_records else _with_way_back(audit, sound) for audit in audits.values()]
+
+
+def _with_way_back(lost: Audit, sound: Sequence[Snapshot]) -> Audit:
+    advice = "put them back from a backup, or `push` the shards in its data/ to a new place"
+    if source := next((one for one in sound if one.exists), None):
+        advice = f"`{shlex.join(['shardmill', 'sync', str(source.location), lost.location])}` gives them back"
+    return lost.model_copy(update={"problems": (f"{lost.problems[0]}; {advice}",)})
 
 
 def _in_view_of(others: Sequence[Snapshot], snapshot: Snapshot, audits: Mapping[Location, Audit]) -> Audit:
