@@ -71,7 +71,7 @@ test-lowest: .venv/lowest/installed
 test-s3: install
 	$(BIN)/pytest $(IN_PARALLEL) -m "s3 and not e2e" $(ON_S3)
 
-# Needs PostgreSQL, Redis, Chromium and Java on the machine; see docs/development.md.
+# Needs PostgreSQL, Redis, Chromium, Java and `minio` on the machine; see docs/development.md.
 test-e2e: .venv/installed-extra .venv/old-readers/installed .venv/spark/installed .venv/trainers/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m "e2e and not s3"
 

@@ -54,9 +54,7 @@ class AuditOperator(_UpkeepOperator):
         if vanished := [finding.text for finding in status.attention if finding.kind == "vanished"]:
             raise CheckError(vanished[0], f"Or delete the Variable shardmill.{self.spec().name}.")
         if status.verification.found_no_dataset:
-            # The audit starts with the project, when nobody has yet had the time to unpause a DAG.
-            is_first = context["dag_run"].run_type == "scheduled" and not context["ti"].get_previous_dagrun()
-            if (due := [one.text for one in status.attention if one.kind != "destination"]) and not is_first:
+            if due := [finding.text for finding in status.attention if finding.kind != "destination"]:
                 raise CheckError("\n".join(["Nothing has ever been published.", *due]))
             raise AirflowSkipException("Nothing has been published yet.")
         status.verification.raise_problems()

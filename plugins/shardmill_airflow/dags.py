@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +121,8 @@ def _audit_dag(folder: SpecFolder, path: Path, arguments: Arguments) -> DAG:
         "A `status` task fails if a dataset that runs by itself needs attention, and `specs` if a spec is broken."
     )
     arguments = {"is_paused_upon_creation": False, **arguments}
-    with _dag(AUDIT, arguments, schedule="0 12 * * 0", catchup=False, doc_md=about) as dag:
+    sundays = CronTriggerTimetable("0 12 * * 0", timezone="UTC", run_immediately=timedelta(0))  # not a Sunday gone by
+    with _dag(AUDIT, arguments, schedule=sundays, catchup=False, doc_md=about) as dag:
         SpecsOperator(task_id="specs", spec_file=str(path), params={"folder": str(path)})
         for name, spec in folder.specs.items():
             add_audit_tasks(spec, folder.files[name], dag.default_args)

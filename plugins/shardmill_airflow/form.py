@@ -20,6 +20,7 @@ from shardmill.spec.params import KINDS, check_params, parse_param
 
 _PARAM = "param_"
 _DEFAULTS = "defaults_"
+_HEADING = "about_backfills"
 _LINEAGE = "openlineage"  # Airflow adds this key when another DAG triggers the run
 TRIAL = ".trial"  # ends the id of the DAG that tries a spec
 
@@ -40,18 +41,26 @@ def form(spec: Spec, is_trial: bool) -> dict[str, Param]:
         None,
         type=["null", "string"],
         title="Partition",
-        description=(
-            f"A date such as 2026-01-05 or a name such as v1. If empty, the run's own {spec.partition_by}. "
-            f"Leave it empty in a backfill, and first set the UI's time zone to {spec.timezone}, as the spec has it."
-        ),
+        description=f"A date such as 2026-01-05 or a name such as v1. If empty, the run's own {spec.partition_by}."
+        + ("" if is_trial else f" Leave it empty in a backfill. To publish nothing, trigger {spec.name}{TRIAL}."),
     )
-    fields = {"partition": partition, **(_trial_fields() if is_trial else _run_fields())}
+    heading = _backfill_heading(spec) if spec.schedule and not is_trial else {}
+    fields = {**heading, "partition": partition, **(_trial_fields() if is_trial else _run_fields())}
     shown = _shown(spec)
     for name, value in shown.items():
         fields[_PARAM + name] = _field(name, value, spec.source.params[name])
     if shown:
         fields[_defaults_key(shown)] = Param(json.dumps(shown), const=json.dumps(shown))
     return fields
+
+
+def _backfill_heading(spec: Spec) -> dict[str, Param]:
+    """A section's title is the first text of ours in the form, and the only one that is seen without scrolling."""
+    title = (
+        f"In a backfill, dates are in the UI's time zone, so set that to {spec.timezone} first. The fields below count "
+        'only with "Override parameters", even for new days; without it, a day keeps its old params.'
+    )
+    return {_HEADING: Param(True, const=True, section=title)}
 
 
 def _run_fields() -> dict[str, Param]:
@@ -81,11 +90,11 @@ def read_request(spec: Spec, run: Any, is_trial: bool, users_params: Collection[
     if conf.get("limit") is not None and not is_trial:
         raise SpecError(f"this DAG publishes, and takes no `limit`. For a trial, trigger {spec.name}{TRIAL}.")
     fields = form(spec, is_trial)
-    known = [key for key in (*fields, *users_params) if not key.startswith(_DEFAULTS)]
+    known = [key for key in (*fields, *users_params) if not key.startswith((_DEFAULTS, _HEADING))]
     for key, value in conf.items():
         is_untouched = value is None or value == _recorded(spec, conf).get(key.removeprefix(_PARAM))
         is_outdated = is_untouched and (key.startswith(_PARAM) or key == "limit")  # the form has since lost that field
-        if not (key in known or key.startswith(_DEFAULTS) or key == _LINEAGE or is_outdated):
+        if not (key in known or key.startswith(_DEFAULTS) or key in (_LINEAGE, _HEADING) or is_outdated):
             raise SpecError(f"the run's conf: key {unknown_name(key, known)} Nothing was published.")
     given = {key: conf[key] for key in Request.model_fields.keys() & fields.keys() if conf.get(key) is not None}
     defaults = {"limit": 1} if is_trial else {}

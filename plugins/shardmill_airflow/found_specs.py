@@ -40,6 +40,13 @@ class Pipeline:
     def is_group(self) -> bool:
         return bool(self.plan.task_id != "plan")
 
+    @property
+    def title(self) -> str:
+        if not self.is_group:
+            return self.name
+        group = str(self.plan.task_id).removesuffix(".plan")
+        return f"{self.name} in {self.dag.dag_id}" + f", as {group}" * (group != self.name)
+
     def spec_file(self) -> Path:
         if file := path_here(self.dag, self.plan.params["spec_file"]):
             return file

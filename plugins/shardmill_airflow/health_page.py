@@ -74,11 +74,7 @@ def one_dag(dag_id: str, user: GetUserDep, task: str | None = None) -> HTMLRespo
 
 def _verdicts(pipelines: Sequence[Pipeline], faults: Sequence[str]) -> HTMLResponse:
     def verdict(pipeline: Pipeline) -> Verdict:
-        dag_id, task_id = pipeline.dag.dag_id, pipeline.plan.task_id
-        name = (
-            f"{pipeline.name}, as {task_id.removesuffix('.plan')} in {dag_id}" if pipeline.is_group else pipeline.name
-        )
-        address = f"./{quote(dag_id)}?{urlencode({'task': task_id})}"
+        name, address = pipeline.title, f"./{quote(pipeline.dag.dag_id)}?{urlencode({'task': pipeline.plan.task_id})}"
         try:
             return Verdict(name, address, _assess(pipeline).status)
         except ShardmillError as error:

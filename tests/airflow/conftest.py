@@ -28,6 +28,12 @@ CONNECTIONS = {
         "extra": {"impersonation_chain": "other@example.invalid"},
     },
 }
+FORGET_PUBLISHES = """
+from airflow.models import Variable
+from airflow.utils.session import create_session
+with create_session() as session:
+    result = session.query(Variable).delete()
+"""
 COUNTER = """
 def generate(chunk):
     yield {"id": [chunk.index], "word": [chunk.params["word"]]}
@@ -57,6 +63,7 @@ def home(_airflow, monkeypatch):
 @pytest.fixture
 def airflow(_airflow):
     HUB.limits = Limits.documented()
+    _airflow[1](FORGET_PUBLISHES)
     return _airflow[1]
 
 

@@ -27,7 +27,8 @@ result = sorted(bag.dags), list(bag.import_errors.values()), bag.dags["good"].do
     assert dags == ["good", "good.trial", "shardmill_audit"]
     assert "typo.yaml: shard_sise: unknown key" in errors[0] and "cron.yaml: schedule: expected a cron" in errors[0]
     assert (tasks["generate"], tasks["encode"]) == (["p", "gpu", 5], ["p", "default", 2])
-    assert "<b>" not in documentation and "](" not in documentation and "Destination to" in documentation
+    assert "<b>" not in documentation and documentation.count("](") == 1 and "Destination to" in documentation
+    assert "](dags/good.trial)" in documentation
 
 
 def test_the_users_arguments_reach_every_dag_and_the_second_file_does_not_undo_them(home, airflow, folder):

@@ -320,6 +320,16 @@ def test_the_audit_verifies_before_it_collects(home, airflow, folder, gcs):
 
 
 @pytest.mark.slow
+def test_no_run_starts_a_vanished_dataset_anew_without_replace(home, airflow, folder, cli):
+    name = counter(home, folder, "lost")
+    assert [airflow.run(name, partition=one)["state"] for one in ("v1", "v2")] == ["success"] * 2
+    shutil.rmtree(folder.root)
+    assert cli("run", home.specs / "lost.yaml", "--partition", "v3").code == 0  # as on a machine that knows nothing
+    assert states(airflow.run(name, partition="v4"))["plan"] == "failed"
+    assert "holds 1 partition, but had 2 partitions when Airflow published v2" in airflow.log
+    assert airflow.run(name, partition="v4", replace=True)["state"] == airflow.run(name)["state"] == "success"
+
+
 def test_the_audit_is_red_for_what_has_vanished_never_came_or_is_broken(home, airflow, folder):
     assert airflow.run(counter(home, folder, "vanished"), partition="v1")["state"] == "success"
     shutil.rmtree(folder.root)
@@ -327,7 +337,7 @@ def test_the_audit_is_red_for_what_has_vanished_never_came_or_is_broken(home, ai
     counter(home, folder.another(), "broken", mode="quick")
     found = states(airflow.run("shardmill_audit"))
     assert [found[task] for task in ("verify_vanished", "verify_overdue", "specs")] == ["failed"] * 3
-    for cause in ("though partition v1 was published", "Nothing has ever been published", "broken.yaml: mode"):
+    for cause in ("had 1 partition when Airflow published v1", "Nothing has ever been published", "broken.yaml: mode"):
         assert cause in airflow.log
 
 

@@ -147,11 +147,7 @@ class Live:
 
 
 @contextmanager
-def live(home, with_audit=False):
-    """The audit starts by itself, and would compete for two cores."""
-    if not with_audit:
-        file = home.folder / "dags" / "shardmill_dags.py"
-        file.write_text(file.read_text().replace('/ "specs")', '/ "specs", is_paused_upon_creation=True)'))
+def live(home):
     port, log = free_port(), home.folder / "up.log"
     home.environment["AIRFLOW__API__BASE_URL"] = f"http://127.0.0.1:{port}"
     with running(

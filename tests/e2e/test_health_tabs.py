@@ -27,7 +27,7 @@ SPECS = pathlib.Path(os.environ["AIRFLOW_HOME"]) / "elsewhere"
 with DAG("own", schedule={NIGHTLY!r}):
     task_group(SPECS / "first.yaml") >> task_group(SPECS / "second.yaml")
 with DAG("unrelated"):
-    task(print, task_id="plan", doc=f"Spec: {{SPECS}}/first.yaml")()
+    task(lambda: None, task_id="plan", doc=f"Spec: {{SPECS}}/first.yaml")()
 """
 
 
@@ -52,7 +52,7 @@ def airflow(tmp_path_factory):
             shardmill.run(spec, night(ago))
     write_spec(home, "stores")
     write_spec(home, "daily", schedule="0 2 * * *", start_date="2026-01-01", timezone="Europe/Paris")
-    with home.dag_file("users.py", GROUPS), postgres(home), live(home, with_audit=True) as airflow:
+    with home.dag_file("users.py", GROUPS), postgres(home), live(home) as airflow:
         until(lambda: {"own", "stores"} <= {dag["dag_id"] for dag in airflow.api("GET", "dags")["dags"]}, 180, "DAGs")
         yield airflow
 
@@ -63,9 +63,9 @@ def tab(page, airflow, dag):
     return page.frame_locator("iframe").locator("body:has(h1, p)")
 
 
-def test_the_audit_runs_unasked_and_spares_a_project_that_has_only_just_begun(airflow):
-    (run,) = airflow.finished("shardmill_audit", 1, 300)
-    assert (run["run_type"], run["state"]) == ("scheduled", "success")
+def test_the_audit_is_due_without_being_unpaused(airflow):
+    audit = airflow.api("GET", "dags/shardmill_audit")
+    assert not audit["is_paused"] and audit["next_dagrun_run_after"]
 
 
 def test_a_dag_with_groups_is_judged_by_its_own_schedule_and_opens_on_the_worst(airflow):
@@ -86,15 +86,15 @@ def test_a_dag_with_groups_is_judged_by_its_own_schedule_and_opens_on_the_worst(
         assert "API server lacks the spec of first" in text
 
 
-def test_the_tab_reads_every_store_by_saved_connections_and_names_one_that_hangs(airflow, gcs, s3, hub):
+def test_the_tab_reads_every_store_by_saved_connections_and_names_one_that_hangs(airflow, gcs, minio, hub):
     connections = {
         "gcs": {"conn_type": "shardmill_gcs", "login": "p", "password": json.dumps(ACCOUNT)},
-        "s3": {"conn_type": "shardmill_s3", "login": KEY, "password": SECRET},
+        "s3": {"conn_type": "shardmill_s3", "login": KEY, "password": SECRET, "host": minio.server.url},
         "hub": {"conn_type": "huggingface", "password": HUB.WRITE_TOKEN},
     }
     for name, fields in connections.items():  # by the request that the UI's form makes
         airflow.api("POST", "connections", connection_id=name, **fields)
-    places = {"gcs": gcs, "s3": s3, "hub": hub}
+    places = {"gcs": gcs, "s3": minio, "hub": hub}
     to = {name: {"url": place.location, "connection": name} for name, place in places.items()}
     spec = write_spec(airflow.home, "stores", to, preview=True)
     for ago in (1, 0):
@@ -111,8 +111,8 @@ def test_the_tab_reads_every_store_by_saved_connections_and_names_one_that_hangs
         page.goto(f"{airflow.url}/plugin/datasets")
         assert page.frame_locator("iframe").locator("h1").inner_text() == text.splitlines()[0]
 
-        gcs.server.before_next(".*", lambda *_: released.wait(60))
         released = threading.Event()
+        gcs.server.before_next(".*", lambda: released.wait(60))
         try:
             assert f"got no answer from {gcs.location}" in tab(page, airflow, "stores").inner_text()
         finally:
@@ -133,18 +133,23 @@ def test_first_publishes_at_once_all_emit_and_nothing_sticks_to_a_later_backfill
 
     with browser(airflow) as page:
         page.goto(f"{airflow.url}/dags/daily")
-        shoot(page, "dag")
         page.get_by_role("button", name="Trigger").first.click()
         page.get_by_role("dialog").get_by_text("Backfill", exact=True).click()
         shoot(page, "backfill")
+        assert page.get_by_text("set that to Europe/Paris first").bounding_box()["y"] < page.viewport_size["height"]
+        page.goto(f"{airflow.url}/dags/daily")
+        page.get_by_role("button", name="Dag Docs").click()
+        assert page.get_by_role("link", name="daily.trial").evaluate("a => a.href") == f"{airflow.url}/dags/daily.trial"
 
+    # With "Override parameters", the UI sends all the fields of the form. Without it, it sends none.
+    form = {name: param["value"] for name, param in airflow.api("GET", "dags/daily/details")["params"].items()}
     airflow.unpause("daily")
-    assert backfill(*days, dag_run_conf={"replace": True}) == ["success"] * 3
-    assert airflow.api("GET", "assets/events")["total_entries"] == 2 * 4  # with the latest scheduled run
+    assert backfill(*days, dag_run_conf=form | {"replace": True}, max_active_runs=3) == ["success"] * 3
+    assert airflow.api("GET", "assets/events")["total_entries"] == 2 * 4
 
     (home.specs / "rows.txt").write_text("1")
     again = {"reprocess_behavior": "completed"}
     assert backfill(days[0], days[0], **again) == ["failed"] and rows() == 10
-    assert backfill(days[0], days[0], **again, dag_run_conf={"partition": "v1"}) == ["failed"]
+    assert backfill(days[0], days[0], **again, dag_run_conf=form | {"partition": "v1", "replace": True}) == ["failed"]
     (home.specs / "rows.txt").write_text("9")
     assert backfill(days[0], days[0], reprocess_behavior="failed") == ["success"] and rows() == 9

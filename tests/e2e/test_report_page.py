@@ -1,11 +1,14 @@
-"""The health page in Chromium. It leaves screenshots, for whoever changes the page to look at."""
+"""The report and the page of rows in Chromium. They leave screenshots, for whoever changes a page to look at."""
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import shardmill
+from benchmarks import data
 from tests.e2e.chromium import blank_page, shoot
 from tests.support.nights import NIGHTLY, night
+from tests.support.pictures import wav
 from tests.support.places import store_partitions
 
 pytestmark = pytest.mark.e2e
@@ -40,3 +43,34 @@ def test_the_page_leads_with_its_verdict_and_fits_a_phone(project, folder, tmp_p
             shoot(page, f"report-{nights}-{'healthy' if is_healthy else 'unhealthy'}-{width}", full_page=True)
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             assert page.inner_text("body").startswith(status.verdict)
+
+
+def test_the_page_of_rows_plays_and_draws_all_that_it_has_and_fits_a_phone(folder, tmp_path):
+    speech, random = data.log_mel()["x"], np.random.default_rng(0)
+    for ago in (1, 0):
+        mel = speech[20 * ago : 20 * ago + 20].copy()
+        if not ago:
+            mel[::2, 70:] = mel.min()  # recordings that were cut short
+            mel[1::2, 30:33] = np.nan
+        shapes = [Image.effect_mandelbrot((480, 360), (x - 1, -0.4, x, 0.4), 50) for x in random.uniform(-0.8, 0.9, 20)]
+        rows = {"mel": mel, "loudness": mel.mean(axis=2), "speaker": random.integers(3, size=20)}
+        rows |= {"audio": [{"bytes": wav(pitch, 60), "path": "a.wav"} for pitch in range(300, 320)], "image": shapes}
+        shardmill.push(
+            rows,
+            folder.location,
+            night(ago),
+            columns={"speaker": {"dtype": "label", "names": ["alto", "tenor", "bass"]}},
+        )
+    shardmill.Repository(folder.location).show_html(file := tmp_path / "rows.html")
+
+    with blank_page() as page:
+        requests = []
+        page.on("request", lambda request: requests.append(request.url[:5]))
+        page.set_content(file.read_text())
+        page.wait_for_function("[...document.querySelectorAll('audio')].every(one => one.duration > 1)")
+        assert page.evaluate("[...document.images].filter(one => one.naturalWidth).length") == 20
+        for width in (1200, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            shoot(page, f"rows-{width}", full_page=True)
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert set(requests) <= {"data:"}

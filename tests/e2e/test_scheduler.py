@@ -74,8 +74,7 @@ def test_a_scheduled_run_the_form_and_a_backfill_publish_every_flight_once(tmp_p
 
             for finding in shardmill.Repository(home.specs / "flights.yaml").status().attention:
                 assert finding.kind == "unusual"  # as a storm or the New Year is, if the test runs on such a day
-                for day in finding.partitions:
-                    cli.json("accept", home.specs / "flights.yaml", "--partition", day)
+                cli.follow(finding.text)
 
             page.get_by_role("button", name="Grid").first.click()
             page.set_viewport_size({"width": 1600, "height": 1000})

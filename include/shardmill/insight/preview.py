@@ -16,7 +16,7 @@ from shardmill.reader.index import Index, View
 from shardmill.reader.opening import open_index
 from shardmill.reader.plain_index import PlainIndex
 from shardmill.repo.log import Reference
-from shardmill.runtime.units import human_size
+from shardmill.runtime.units import counted, human_size
 
 _MAX_TEXT = 200
 _MAX_ITEMS = 8
@@ -91,7 +91,9 @@ def _list_summary(value: pa.Scalar) -> Any:
     if len(numbers) > _MAX_ITEMS and (types.is_integer(leaf) or types.is_floating(leaf)):
         sizes = ", ".join(str(size or "?") for size in (len(value), *shape[1:]))
         known = np.asarray(drop_nulls(numbers))
+        nans, known = np.isnan(known).sum(), known[~np.isnan(known)]
         spread = f" from {known.min():.6g} to {known.max():.6g}" if len(known) else ""
+        spread += f", with {counted(int(nans), 'NaN')}" if nans else ""
         return f"<{known.dtype}[{sizes}]{spread}>"
     items = [summary_of(item) for item in value.values[:_MAX_ITEMS]]
     return items if len(value) <= _MAX_ITEMS else [*items, f"… ({len(value):,} items)"]

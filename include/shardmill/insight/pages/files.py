@@ -49,7 +49,7 @@ def render_failure(name: str, cause: object) -> str:
 
 def _with_code(finding: Finding) -> Markup:
     """Escape a finding's text, and set the commands that it advises as code. Any other backtick is just that."""
-    text = escape(finding.text)
+    text = escape(finding.text).replace("`accept`", Markup("<samp>accept</samp>"))
     for command in finding.commands:
         text = Markup("<code>{}</code>").format(command).join(text.split(escape(f"`{command}`")))
     return text

@@ -62,6 +62,17 @@ class _Value(NamedTuple):
     kind: str  # of its feature, such as "audio"
     labels: Sequence[str]
     tensor: Numbers | None  # if it is to be drawn
+    file: tuple[bytes, str] | None  # its bytes and its path
+
+    @property
+    def sound_type(self) -> str | None:
+        guessed = (self.file and mimetypes.guess_type(f"/{self.file[1]}")[0]) or ""
+        return guessed if guessed.startswith("audio/") else "audio/wav" if self.file and self.kind == "audio" else None
+
+    @property
+    def shares(self) -> int:
+        """Of the page's bytes for media. A picture can be made small, but a sound only short."""
+        return 8 if self.sound_type else int(self.tensor is not None or self.file is not None)
 
 
 def rows_page(source: Snapshot | PlainDataset, view: View, partition: str | None, count: int) -> RowsPage:
@@ -74,18 +85,16 @@ def rows_page(source: Snapshot | PlainDataset, view: View, partition: str | None
     sampled = parallel_map(lambda index: _sample(index, count, in_a_row), indexes.values())
     values = [value for rows in sampled for row in rows for value in row]
     scales = _scales(values)
-    media = sum(value.tensor is not None or _file_of(value.scalar) is not None for value in values)
-    most_bytes, longest = (
-        _MOST_MEDIA_BYTES // max(1, media),
-        min(_LONGEST_TEXT, _MOST_CHARACTERS // max(1, len(values))),
-    )
+    shares = sum(value.shares for value in values)
+    share_bytes = _MOST_MEDIA_BYTES // max(1, shares)
+    longest = min(_LONGEST_TEXT, _MOST_CHARACTERS // max(1, len(values)))
     with np.errstate(all="ignore"):
         nights = [
             NightRows(
                 title,
                 view.split,
                 index.num_rows,
-                [[(one.name, _cell(one, scales, most_bytes, longest)) for one in row] for row in rows],
+                [[(one.name, _cell(one, scales, one.shares * share_bytes, longest)) for one in row] for row in rows],
             )
             for (title, index), rows in zip(indexes.items(), sampled, strict=True)
         ]
@@ -134,7 +143,7 @@ def _values(name: str, scalar: pa.Scalar, features: Mapping[InnerPath, Feature],
         for number, item in enumerate(scalar.values[:_ITEMS_SHOWN]):
             yield from _values(f"{name}[{number} of {len(scalar)}]", item, features, (*path, None))
     else:
-        yield _Value(name, scalar, kind, labels, _tensor_of(scalar) if is_numeric and shape else None)
+        yield _Value(name, scalar, kind, labels, _tensor_of(scalar) if is_numeric and shape else None, _file_of(scalar))
 
 
 def _tensor_of(scalar: pa.Scalar) -> Numbers | None:
@@ -181,11 +190,10 @@ def _cell(value: _Value, scales: Mapping[str, Scale], most_bytes: int, longest: 
             return cells.tensor_picture(tensor, caption, most_bytes)
         draw = cells.heat_map if tensor.squeeze().ndim > 1 else cells.curve
         return draw(tensor, scales[value.name], caption, most_bytes)
-    if file := _file_of(value.scalar):
-        data, path = file
-        mime_type = mimetypes.guess_type(f"/{path}")[0] or ""
-        if value.kind == "audio" or mime_type.startswith("audio/"):
-            return cells.sound(data, mime_type if mime_type.startswith("audio/") else "audio/wav", most_bytes)
+    if value.file:
+        data, path = value.file
+        if value.sound_type:
+            return cells.sound(data, value.sound_type, most_bytes)
         caption = f"{counted(len(data), 'byte')}{', which are no picture that can be shown' * (value.kind == 'image')}"
         return cells.picture(data, most_bytes) or Cell("text", path[:longest], caption)
     text, caption = _text(value.scalar, value.labels)
