@@ -11,7 +11,7 @@ from shardmill.errors import SpecError
 from shardmill.insight.accepting import Accepted, accept
 from shardmill.insight.findings import Outside
 from shardmill.insight.inspection import Inspection, inspect
-from shardmill.insight.pages.files import failure_as_page, render, write_page
+from shardmill.insight.pages.rendering import failure_as_page, render, write_page
 from shardmill.insight.pages.report import render_report
 from shardmill.insight.preview import Preview, preview
 from shardmill.insight.status import Assessment, Status, assess

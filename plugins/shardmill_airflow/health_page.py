@@ -14,7 +14,7 @@ from fastapi.responses import HTMLResponse
 
 import shardmill
 from shardmill.errors import ShardmillError, TransientError
-from shardmill.insight.pages.files import render, render_failure
+from shardmill.insight.pages.rendering import render, render_failure
 from shardmill.insight.pages.report import render_report
 from shardmill.insight.pages.rows import RowsPage, rows_page
 from shardmill.insight.status import Assessment, Status

@@ -158,7 +158,7 @@ def report(
 
 
 def _repository_for_page(location: str, page: Path, **options: Any) -> "shardmill.Repository":
-    from shardmill.insight.pages.files import failure_as_page
+    from shardmill.insight.pages.rendering import failure_as_page
 
     with failure_as_page(page, location):
         return shardmill.Repository(location, **options)

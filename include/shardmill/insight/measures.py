@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from pyarrow import types
 
 from shardmill.insight.findings import shown
-from shardmill.insight.usual import Moment, Reading, Series
+from shardmill.insight.usual import Measurement, Moment, Series
 from shardmill.metadata.head import Summary
 from shardmill.metadata.profile import FieldProfile, Profile
 from shardmill.runtime.caching import cached_property
@@ -49,7 +49,7 @@ def series_of(nights: Nights, checks: Checks) -> Iterator[Series[Any]]:
     """Yield first those that would explain others: few rows also make narrow ranges, and NaNs a small size."""
     yield (repeats := _repeats(nights))
     yield from _empty_splits(nights)
-    repeated = {moment for moment, fault in repeats.readings if fault}  # which say nothing new
+    repeated = {moment for moment, fault in repeats.measurements if fault}  # which say nothing new
     nights = {moment: night for moment, night in nights.items() if moment not in repeated}
     yield _rows(nights, checks.max_rows_factor or _ROWS_FACTOR)
     for column in dict.fromkeys(name for night in nights.values() for name in night.profiles):
@@ -62,30 +62,32 @@ def series_of(nights: Nights, checks: Checks) -> Iterator[Series[Any]]:
 # The number of rows
 
 
-class _Rows(NamedTuple):
+class _RowCount(NamedTuple):
     rows: int
     empty_nights: int  # in a row, with this one among them
     lift: float  # over the same weekday in the weeks around it
 
 
-def _rows(nights: Nights, factor: float) -> Series[_Rows]:
+def _rows(nights: Nights, factor: float) -> Series[_RowCount]:
     by_time = {moment.time: night.rows for moment, night in nights.items() if night.rows}
 
     def lift(time: float, rows: int) -> float:
         around = [by_time[other] for weeks in (-2, -1, 1, 2) if (other := time + weeks * _WEEK) in by_time]
         return rows / statistics.median_high(around) if around else 1
 
-    readings = []
+    measurements = []
     for is_empty, group in groupby(nights, lambda moment: not nights[moment].rows):
         counts = {moment: nights[moment].rows for moment in group}
         for moment, rows in counts.items():
-            readings.append(Reading(moment, _Rows(rows, is_empty * len(counts), lift(moment.time, rows))))
+            measurements.append(Measurement(moment, _RowCount(rows, is_empty * len(counts), lift(moment.time, rows))))
     weekly = [by_time[time + _WEEK] / rows for time, rows in by_time.items() if time + _WEEK in by_time]
     growth = statistics.median([one for one in weekly if 1 / factor < one < factor] or [1]) ** (1 / _WEEK)
-    return Series("rows", None, readings, partial(_compare_rows, factor, growth), least_returns=1)
+    return Series("rows", None, measurements, partial(_compare_rows, factor, growth), least_returns=1)
 
 
-def _compare_rows(factor: float, growth: float, own: _Rows, usual: Sequence[_Rows], nights: float) -> str | None:
+def _compare_rows(
+    factor: float, growth: float, own: _RowCount, usual: Sequence[_RowCount], nights: float
+) -> str | None:
     latest = usual[-_WEEK:]
     counts, quiet = [one.rows for one in latest if one.rows], [one.empty_nights for one in latest if not one.rows]
     is_usually_quiet = len(quiet) >= min(2, len(usual)) and own.empty_nights <= 2 * max(quiet) + 1
@@ -111,11 +113,11 @@ def _size_ratio(nights: Nights, factor: float | None) -> Series[float]:
 
     totals = {moment: night.summary.totals for moment, night in nights.items()}
     least = 0 if factor else _LEAST_RAW_BYTES
-    readings = [Reading(moment, one.ratio) for moment, one in totals.items() if one.ratio and one.raw >= least]
-    return Series("size", None, readings, compare)
+    measurements = [Measurement(moment, one.ratio) for moment, one in totals.items() if one.ratio and one.raw >= least]
+    return Series("size", None, measurements, compare)
 
 
-# Faults that a night has or has not. The reading is a clause that says so, or is empty
+# Faults that a night has or has not. The measurement is a clause that says so, or is empty
 
 
 def _compare_fault(own: str, usual: Sequence[str], nights: float) -> str | None:
@@ -124,11 +126,11 @@ def _compare_fault(own: str, usual: Sequence[str], nights: float) -> str | None:
 
 def _repeats(nights: Nights) -> Series[str]:
     enough = {moment: night for moment, night in nights.items() if night.rows >= _LEAST_EXPECTED}
-    readings = [
-        Reading(moment, f"it has the very same rows as {before.partition}" * _have_same_rows(earlier, night))
+    measurements = [
+        Measurement(moment, f"it has the very same rows as {before.partition}" * _have_same_rows(earlier, night))
         for (before, earlier), (moment, night) in pairwise(enough.items())
     ]
-    return Series("repeat", None, readings, _compare_fault, sound="")
+    return Series("repeat", None, measurements, _compare_fault, sound="")
 
 
 def _have_same_rows(first: Night, second: Night) -> bool:
@@ -159,7 +161,7 @@ def _empty_splits(nights: Nights) -> Iterator[Series[str]]:
     for split in sorted({name for rule in rules.values() if len(rule.fractions) > 1 for name in rule.fractions}):
         declaring = [moment for moment, rule in rules.items() if rule.fractions.get(split)]
         has_rows = {moment: split in nights[moment].summary.splits for moment in declaring}
-        readings: list[Reading[str]] = []
+        measurements: list[Measurement[str]] = []
         for is_filled, group in groupby(declaring, has_rows.get):
             moments = list(group)
             rule = rules[moments[0]]
@@ -173,14 +175,14 @@ def _empty_splits(nights: Nights) -> Iterator[Series[str]]:
             )
             is_fault = not is_filled and expected >= _LEAST_EXPECTED / 2 and not is_chance
             text = f"split {split} has no rows, though it should get {rule.fractions[split]:.1%} of them"
-            readings += [Reading(moment, text * is_fault) for moment in moments]
-        yield Series(f"split {split}", None, readings, _compare_fault, sound="")
+            measurements += [Measurement(moment, text * is_fault) for moment in moments]
+        yield Series(f"split {split}", None, measurements, _compare_fault, sound="")
 
 
 # A column's missing values
 
 
-class _Gap(NamedTuple):
+class _Missing(NamedTuple):
     number: int
     share: float
     rows: int
@@ -195,15 +197,19 @@ _GAPS: dict[str, tuple[Callable[[Profile], int], Callable[[Profile], float], flo
 }
 
 
-def _gaps(column: str, fields: Mapping[Moment, FieldProfile]) -> Iterator[Series[_Gap]]:
+def _gaps(column: str, fields: Mapping[Moment, FieldProfile]) -> Iterator[Series[_Missing]]:
     profiles = {moment: field.profile for moment, field in fields.items() if field.profile.rows}
     for noun, (count, share, least) in _GAPS.items():
         if any(map(count, profiles.values())):
-            readings = [Reading(moment, _Gap(count(one), share(one), one.rows)) for moment, one in profiles.items()]
-            yield Series(noun, column, readings, partial(_compare_gaps, column, noun, least))
+            measurements = [
+                Measurement(moment, _Missing(count(one), share(one), one.rows)) for moment, one in profiles.items()
+            ]
+            yield Series(noun, column, measurements, partial(_compare_gaps, column, noun, least))
 
 
-def _compare_gaps(column: str, noun: str, least: float, own: _Gap, usual: Sequence[_Gap], nights: float) -> str | None:
+def _compare_gaps(
+    column: str, noun: str, least: float, own: _Missing, usual: Sequence[_Missing], nights: float
+) -> str | None:
     shares = [one.share for one in usual]
     typical = statistics.median(shares[-_WEEK:])
     is_many_more = own.share >= least + 10 * max(shares) and own.number >= min(_LEAST_COUNT, own.rows)
@@ -249,8 +255,8 @@ class _Values(NamedTuple):
 def _values(column: str, fields: Mapping[Moment, FieldProfile]) -> Series[_Values]:
     most = max(field.profile.measured for field in fields.values())
     least = max(_LEAST_VALUES, min(100, most / 20))  # a few rows of a night that was cut short are no sample of it
-    readings = [
-        Reading(moment, _Values(field, own.min, own.max, own.mean))
+    measurements = [
+        Measurement(moment, _Values(field, own.min, own.max, own.mean))
         for moment, field in fields.items()
         if (own := field.profile).measured >= least
         and own.min is not None
@@ -263,13 +269,13 @@ def _values(column: str, fields: Mapping[Moment, FieldProfile]) -> Series[_Value
             (later.mean - earlier.mean) / max(1, moment.time - before.time),
             abs(math.log(later.width) - math.log(earlier.width)),
         )
-        for (before, earlier), (moment, later) in pairwise(one for one in readings if one.value.width)
+        for (before, earlier), (moment, later) in pairwise(one for one in measurements if one.value.width)
     ]
     times = [move.time for move in moves]
-    for position, (moment, values) in enumerate(readings if moves else ()):
+    for position, (moment, values) in enumerate(measurements if moves else ()):
         start = max(0, bisect_left(times, moment.time) - _MONTH)
-        readings[position] = Reading(moment, values.moving_like(moves[start : start + _MONTH]))
-    return Series("values", column, readings, _compare_values)
+        measurements[position] = Measurement(moment, values.moving_like(moves[start : start + _MONTH]))
+    return Series("values", column, measurements, _compare_values)
 
 
 def _compare_values(own: _Values, usual: Sequence[_Values], nights: float) -> str | None:

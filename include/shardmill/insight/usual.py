@@ -53,7 +53,7 @@ def moments_of(periods: dict[str, Period]) -> list[Moment]:
     ]
 
 
-class Reading(NamedTuple, Generic[T]):
+class Measurement(NamedTuple, Generic[T]):
     moment: Moment
     value: T
 
@@ -64,78 +64,80 @@ class Series(Generic[T]):
 
     measure: str
     column: str | None
-    readings: Sequence[Reading[T]]  # oldest first
+    measurements: Sequence[Measurement[T]]  # oldest first
     # Says how a value differs from usual ones, which come oldest first, and ended so many nights ago.
     compare: Callable[[T, Sequence[T], float], str | None]
     sound: T | None = None  # a value that is known to be usual. Without one, the first nights show what is
-    least_returns: int = 2  # of a reading in its slot, before that counts as a rhythm
+    least_returns: int = 2  # of a measurement in its slot, before that counts as a rhythm
 
 
 def odd_nights(series: Series[T], accepted: Container[str]) -> dict[str, str]:
     """Return a clause about each odd night, accepted or not."""
-    return _History(series, accepted).odd_nights()
+    return _Timeline(series, accepted).odd_nights()
 
 
-class _History(Generic[T]):
+class _Timeline(Generic[T]):
     def __init__(self, series: Series[T], accepted: Container[str]) -> None:
         self._series, self._accepted = series, accepted
-        self._usual: list[Reading[T]] = []
-        self._usual_by_slot: dict[Hashable, list[Reading[T]]] = defaultdict(list)
-        self._spell: list[Reading[T]] = []  # the odd nights since the last usual one
-        self._change: list[Reading[T]] = []  # those of them that were accepted, and their like
-        self._accepted_spells: list[Reading[T]] = []  # the first accepted night of each that has ended
+        self._usual: list[Measurement[T]] = []
+        self._usual_by_slot: dict[Hashable, list[Measurement[T]]] = defaultdict(list)
+        self._spell: list[Measurement[T]] = []  # the odd nights since the last usual one
+        self._change: list[Measurement[T]] = []  # those of them that were accepted, and their like
+        self._accepted_spells: list[Measurement[T]] = []  # the first accepted night of each that has ended
 
     def odd_nights(self) -> dict[str, str]:
         first_usual = self._first_usual()
-        for reading in first_usual:
-            self._learn(reading)
-        known, odd = {reading.moment for reading in first_usual}, {}
-        for position, reading in enumerate(self._series.readings if first_usual else ()):
-            if reading.moment in known:
+        for measurement in first_usual:
+            self._learn(measurement)
+        known, odd = {measurement.moment for measurement in first_usual}, {}
+        for position, measurement in enumerate(self._series.measurements if first_usual else ()):
+            if measurement.moment in known:
                 continue
-            text = self._difference_from_usual(reading)
-            if text and len(self._change) >= _TEACHING and not self._difference(reading, self._change):
-                self._follow_change(reading)
-            elif text and not self._is_in_rhythm(reading, position) and not self._is_habit(reading):
-                odd[reading.moment.partition] = text
-                self._note_odd(reading)
+            text = self._difference_from_usual(measurement)
+            if text and len(self._change) >= _TEACHING and not self._difference(measurement, self._change):
+                self._follow_change(measurement)
+            elif text and not self._is_in_rhythm(measurement, position) and not self._is_habit(measurement):
+                odd[measurement.moment.partition] = text
+                self._note_odd(measurement)
             else:
-                self._learn(reading)
+                self._learn(measurement)
                 self._accepted_spells += self._change[:1]
                 self._spell, self._change = [], []
         return odd
 
-    def _first_usual(self) -> Sequence[Reading[T]]:
+    def _first_usual(self) -> Sequence[Measurement[T]]:
         """Return the first two nights in a row that are alike. So a bad first night is odd, and not all the rest."""
-        readings = self._series.readings
+        measurements = self._series.measurements
         if self._series.sound is not None:
-            return [Reading(Moment("", 0, ()), self._series.sound)]
-        return next((pair for pair in pairwise(readings) if self._are_alike(*pair)), ())
+            return [Measurement(Moment("", 0, ()), self._series.sound)]
+        return next((pair for pair in pairwise(measurements) if self._are_alike(*pair)), ())
 
-    def _difference(self, own: Reading[T], usual: Sequence[Reading[T]], nights: float | None = None) -> str | None:
+    def _difference(
+        self, own: Measurement[T], usual: Sequence[Measurement[T]], nights: float | None = None
+    ) -> str | None:
         """The more nights have passed since the usual ones, the more may have drifted."""
         nights = abs(own.moment.time - usual[-1].moment.time) if nights is None else nights
         return self._series.compare(own.value, [one.value for one in usual[-_REMEMBERED:]], max(1, nights))
 
-    def _difference_from_usual(self, own: Reading[T]) -> str | None:
+    def _difference_from_usual(self, own: Measurement[T]) -> str | None:
         """A break does not heal by lasting, so no drift is allowed for the time that it has lasted."""
         since = self._spell[0] if self._spell and self._are_alike(own, self._spell[-1]) else own
         return self._difference(own, self._usual, abs(since.moment.time - self._usual[-1].moment.time))
 
-    def _are_alike(self, first: Reading[T], second: Reading[T]) -> bool:
+    def _are_alike(self, first: Measurement[T], second: Measurement[T]) -> bool:
         return not self._difference(first, [second]) and not self._difference(second, [first])
 
-    def _is_in_rhythm(self, own: Reading[T], position: int) -> bool:
+    def _is_in_rhythm(self, own: Measurement[T], position: int) -> bool:
         """Whether a Saturday, say, is like the usual Saturdays. The first is if the next ones are like it."""
         for slot in own.moment.slots:
             if usual := self._usual_by_slot[slot][-_IN_A_SLOT:]:
                 if not self._difference(own, usual, nights=7):  # a month's drift would excuse too much
                     return True
-            elif self._returns(own, slot, self._series.readings[position + 1 : position + 1 + 24 * 7 * _IN_A_SLOT]):
+            elif self._returns(own, slot, self._series.measurements[position + 1 : position + 1 + 24 * 7 * _IN_A_SLOT]):
                 return True
         return False
 
-    def _returns(self, own: Reading[T], slot: Hashable, later: Sequence[Reading[T]]) -> bool:
+    def _returns(self, own: Measurement[T], slot: Hashable, later: Sequence[Measurement[T]]) -> bool:
         """Whether most of the next nights in a slot are like this one, with ordinary nights in between."""
         in_slot = [one for one in later if slot in one.moment.slots][:_IN_A_SLOT]
         alike = [one for one in in_slot if self._are_alike(own, one)]
@@ -144,22 +146,22 @@ class _History(Generic[T]):
         between = [one for one in later if one.moment.time < in_slot[0].moment.time]
         return any(not self._difference(one, self._usual) and not self._are_alike(own, one) for one in between)
 
-    def _is_habit(self, own: Reading[T]) -> bool:
+    def _is_habit(self, own: Measurement[T]) -> bool:
         return sum(self._are_alike(own, one) for one in self._accepted_spells) >= _TEACHING
 
-    def _learn(self, reading: Reading[T]) -> None:
-        self._usual.append(reading)
-        for slot in reading.moment.slots:
-            self._usual_by_slot[slot].append(reading)
+    def _learn(self, measurement: Measurement[T]) -> None:
+        self._usual.append(measurement)
+        for slot in measurement.moment.slots:
+            self._usual_by_slot[slot].append(measurement)
 
-    def _note_odd(self, reading: Reading[T]) -> None:
-        self._spell.append(reading)
-        if reading.moment.partition in self._accepted:
-            self._change.append(reading)
+    def _note_odd(self, measurement: Measurement[T]) -> None:
+        self._spell.append(measurement)
+        if measurement.moment.partition in self._accepted:
+            self._change.append(measurement)
 
-    def _follow_change(self, reading: Reading[T]) -> None:
+    def _follow_change(self, measurement: Measurement[T]) -> None:
         """For a while the old usual holds too, in case the change was only an outage."""
-        self._change.append(reading)
+        self._change.append(measurement)
         if len(self._change) >= _REMEMBERED:
             for one in self._change:
                 self._learn(one)

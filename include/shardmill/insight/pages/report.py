@@ -10,7 +10,7 @@ from shardmill.insight.findings import Subject
 from shardmill.insight.inspection import Inspection, inspect_snapshot
 from shardmill.insight.latest import latest_partitions
 from shardmill.insight.pages.charts import Axis, Chart, ColumnChart, axis_of, chart, column_chart
-from shardmill.insight.pages.files import render
+from shardmill.insight.pages.rendering import render
 from shardmill.insight.status import Assessment, Status
 from shardmill.metadata.head import Head
 from shardmill.metadata.profile import FieldProfile
