@@ -169,8 +169,10 @@ def trial(seed):
     lasting = random.choice([30, 100] if way == "an empty split" else [1, 13, 30, 100])
     ruined = names[first : first + lasting]
     before = findings(nights)
+    # A first weekend is a finding until the next shows the rhythm. It stays one if the ruin hides all later weekends.
+    known = before | findings({name: nights[name] for name in names[:first]})
     after = findings(nights | {name: as_night(ruin(tables[name], tables[names[first - 1]])) for name in ruined})
-    return Trial(way, column, ruined, before, {key: cause for key, cause in after.items() if key not in before})
+    return Trial(way, column, ruined, before, {key: cause for key, cause in after.items() if key not in known})
 
 
 def said(causes):
