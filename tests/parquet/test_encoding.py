@@ -21,7 +21,7 @@ import shardmill
 from shardmill import ShardmillError
 from shardmill.arrow.digests import same_bits
 from shardmill.arrow.row_sums import RowHashes
-from shardmill.convert.casts import round_floats
+from shardmill.convert.rounding import round_floats
 from shardmill.parquet.wire import thrift
 from shardmill.parquet.wire.splice import read_footer
 from shardmill.parquet.wire.structs import OffsetIndex

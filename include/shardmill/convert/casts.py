@@ -3,12 +3,10 @@
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 from pyarrow import types
 
 from shardmill.arrow.canonical import canonical_array, extension_name, extension_settings, tensor_rows
@@ -17,12 +15,12 @@ from shardmill.arrow.pandas_import import to_python
 from shardmill.arrow.schemas import DTYPE, canonical_type, describe, is_any_list, quoted, tensor_parts
 from shardmill.arrow.shapes import REFUSALS, arrow_type, first_refused
 from shardmill.arrow.values import null_mask
+from shardmill.convert.rounding import round_floats
 from shardmill.convert.zones import check_zone_is_declared_alike, is_other_zoning, zone_advice
-from shardmill.errors import CheckError, DataError, RowError
+from shardmill.errors import DataError, RowError
 from shardmill.metadata.manifest import Loss
 from shardmill.spec import Column
 
-_BLOCK = 1 << 16  # values at a time, so that the temporaries stay in the processor's cache
 _PERIOD = "pandas.period"
 _TENSOR = "arrow.fixed_shape_tensor"
 _OLD_FREQUENCIES = {"A": "Y", "H": "h", "T": "min", "S": "s", "L": "ms", "U": "us", "N": "ns"}  # before pandas 2.2
@@ -92,47 +90,6 @@ def fits_float32(array: pa.Array) -> bool:
     with np.errstate(all="ignore"):
         parts = (np.asarray(part) for part in (array[:1000], array[1000:]))  # most columns give themselves away at once
         return all(np.array_equal(part.astype(np.float32), part, equal_nan=True) for part in parts)
-
-
-def round_floats(values: NDArray[Any], dtype: np.dtype[Any], keep_bits: int | None) -> tuple[NDArray[Any], Loss]:
-    """`values` as `dtype` with at most `keep_bits` of mantissa. `OverflowError` if a finite one does not fit."""
-    target = np.finfo(dtype)
-    kept = min(keep_bits or target.nmant, target.nmant)
-    bound = 2.0 ** -(kept + 1)
-    if kept < target.nmant and dtype.itemsize < values.itemsize:
-        bound += 2.0**-target.nmant  # rounded twice
-    result = np.empty(len(values), dtype)
-    absolute = relative = 0.0
-    for start in range(0, len(values), _BLOCK):
-        source = values[start : start + _BLOCK]
-        with np.errstate(all="ignore"):
-            block = source.astype(dtype)
-            finite = np.isfinite(source)
-            if (finite & np.isinf(block)).any():
-                raise OverflowError(f"the largest {dtype} is {float(target.max):g}")
-            if kept < target.nmant:
-                block = _keep_bits(block, target.nmant - kept, finite)
-            wide = np.promote_types(source.dtype, np.float32)
-            error = np.abs(np.subtract(block, source, dtype=np.promote_types(wide, dtype)))
-            # Below the smallest normal number floats are evenly spaced, so the error is taken relative to that number.
-            share = error / np.maximum(np.abs(source, dtype=error.dtype), target.tiny)
-        result[start : start + _BLOCK] = block
-        absolute = max(absolute, float(np.fmax.reduce(error, initial=0)))
-        relative = max(relative, float(np.fmax.reduce(share, initial=0)))
-    if relative > bound:
-        raise CheckError(f"rounding: expected a relative error of at most {bound:.3g}, found {relative:.3g}.")
-    return result, Loss(absolute=absolute, relative=relative, bound=bound)
-
-
-def _keep_bits(values: NDArray[Any], dropped: int, finite: NDArray[np.bool_]) -> NDArray[Any]:
-    """Round to nearest, ties to even, on the bits. A carry runs into the exponent, which is the right result."""
-    bits = values.view(f"u{values.itemsize}")
-    mask = ~bits.dtype.type((1 << dropped) - 1)
-    result: NDArray[Any] = (bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) & mask
-    special = ~(finite & np.isfinite(result.view(values.dtype)))
-    if special.any():  # NaN and infinities stay as they are; what would round up to infinity rounds down
-        result[special] = np.where(finite[special], bits[special] & mask, bits[special])
-    return result.view(values.dtype)
 
 
 def with_exact_types(table: pa.Table) -> pa.Table:
