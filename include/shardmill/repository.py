@@ -142,7 +142,7 @@ class Repository:
             using: The columns that it gets; by default all.
             rename: The new name of any columns.
             drop: The columns to remove. The function still gets them, and may return one anew.
-            columns: The dtype, shape and `keep_bits` of any columns, by their new names, as in a spec.
+            columns: The dtype, shape and rounding of any columns, by their new names, as in a spec.
             processes: Rewrite the shards in so many new processes; 1 uses this one.
             keep_finished: Reuse an earlier attempt's shards although the function may have changed.
             dry_run: Only say what would be done. The function is called once, with a few rows.
@@ -151,7 +151,7 @@ class Repository:
         check_function(add, using, processes)
         asked = {"using": _names(using), "rename": rename, "drop": _names(drop), "columns": columns}
         if not (add or rename or drop or columns):
-            raise SpecError("name a change: --add, --rename, --drop, --column or --keep-bits.")
+            raise SpecError("name a change: --add, --rename, --drop, --column, --keep-bits or --max-error.")
         alteration = validate(Alteration, asked, "alter")
         request = AlterRequest(alteration, add, processes, keep_finished, dry_run, self._spec, self._read_from)
         open_primary = next(iter(self._openers(to_write=False).values()))

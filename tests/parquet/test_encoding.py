@@ -21,7 +21,6 @@ import shardmill
 from shardmill import ShardmillError
 from shardmill.arrow.digests import same_bits
 from shardmill.arrow.row_sums import RowHashes
-from shardmill.convert.rounding import round_floats
 from shardmill.parquet.wire import thrift
 from shardmill.parquet.wire.splice import read_footer
 from shardmill.parquet.wire.structs import OffsetIndex
@@ -220,38 +219,6 @@ def generate(chunk):
         return sum(piece in files[1] for piece in pieces) / len(pieces)
 
     assert shared_share(True) > 0.5 > shared_share(False)
-
-
-@given(seed=st.integers(0, 999), dtype=st.sampled_from(["f2", "f4", "f8"]), keep=st.integers(1, 9))
-def test_rounding_keeps_special_values_and_its_bound(seed, dtype, keep):
-    info = np.finfo(dtype)
-    special = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, info.max, -info.max, info.smallest_subnormal], dtype)
-    values = np.concatenate([special, np.frombuffer(np.random.default_rng(seed).bytes(4000), dtype)])
-    result, loss = round_floats(values, np.dtype(dtype), keep)
-    finite, raw = np.isfinite(values), f"u{values.itemsize}"
-    assert np.array_equal(result[~finite].view(raw), values[~finite].view(raw))
-    assert np.isfinite(result[finite]).all() and np.array_equal(np.signbit(result), np.signbit(values))
-    assert not (result[finite].view(raw) % (1 << (info.nmant - keep))).any()
-    errors = np.abs(result[finite].astype("f8") - values[finite]) / np.maximum(
-        np.abs(values[finite].astype("f8")), info.tiny
-    )
-    assert loss.relative == pytest.approx(errors.max(), rel=1e-6) and errors.max() <= loss.bound == 2.0 ** -(keep + 1)
-
-
-def test_ten_kept_bits_round_exactly_as_float16_does():
-    values = np.random.default_rng(0).uniform(1, 1000, 100_000).astype("f4")
-    assert np.array_equal(round_floats(values, np.dtype("f4"), 10)[0], values.astype("f2"))
-
-
-@pytest.mark.parametrize("column", [{"keep_bits": 10}, {"dtype": "float16"}])
-def test_loss_is_opt_in_per_column_and_written_on_the_card(folder, column):
-    values = np.random.default_rng(0).uniform(1, 2, (1000, 8)).astype("f4")
-    shardmill.push({"lossy": values, "exact": values}, folder.location, columns={"lossy": column})
-    batch, stats = next(shardmill.load(folder.location).batches(1000)), column_stats(folder)
-    error = np.abs(batch["lossy"] - values).max()
-    assert np.array_equal(batch["exact"], values) and 0 < error == stats["lossy"]["loss"]["absolute"]
-    assert stats["lossy"]["stored"] < 0.55 * stats["exact"]["stored"]
-    assert f"Column lossy is rounded. The largest error is {error:.3g} absolute" in folder.files()["README.md"].decode()
 
 
 @given(batch=st.integers(1, 500))

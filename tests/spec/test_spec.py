@@ -25,7 +25,7 @@ def load(tmp_path):
         (BASE + "shardsize: 1MB", r"shardsize: unknown key\. Did you mean `shard_size`\? Allowed: after, .*splits"),
         (
             BASE + "columns: {x: {dtyp: int8}}",
-            r"columns\.x\.dtyp: unknown key.*Allowed: dtype, keep_bits, names, shape",
+            r"columns\.x\.dtyp: unknown key.*Allowed: dtype, keep_bits, max_error, names, shape",
         ),
         (
             BASE + "airflow: {stages: {build: {pol: p}}}",

@@ -202,6 +202,7 @@ def test_a_dry_run_gives_the_columns_and_the_bytes_and_changes_nothing(cli, fold
         ({"columns": {"x": "int8"}}, "declared int8, which cannot hold"),
         ({"columns": {"id": "float64"}}, "the key of `split_by`"),
         ({"columns": {"text": {"keep_bits": 3}}}, "`keep_bits` is for floats"),
+        ({"columns": {"text": {"max_error": 3}}}, "`max_error` is for floats"),
         ({"using": "id", "drop": "x"}, "needs --add"),
         ({"add": "score.py"}, "takes file.py:function"),
         ({"add": "absent.py:score"}, "cannot be loaded"),

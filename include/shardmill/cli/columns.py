@@ -14,6 +14,7 @@ DeclaredColumns = Annotated[
     Option(help="NAME=DTYPE; with a shape, NAME=float32[125,64]; with class names, NAME=label[cat,dog]."),
 ]
 KeepBits = Annotated[list[str] | None, Option(help="NAME=BITS: round a float column's mantissa.")]
+MaxError = Annotated[list[str] | None, Option(help="NAME=ERROR: round a float column, by at most so much.")]
 
 
 def alter(
@@ -28,6 +29,7 @@ def alter(
     drop: Annotated[list[str] | None, Option(metavar="COLUMN", help="Remove a column.")] = None,
     column: DeclaredColumns = None,
     keep_bits: KeepBits = None,
+    max_error: MaxError = None,
     processes: Annotated[int, Option(help="Rewrite the shards in so many processes.")] = 1,
     keep_finished: Annotated[
         bool, Option("--keep-finished", help="Reuse an earlier attempt's shards although the function has changed.")
@@ -37,7 +39,7 @@ def alter(
     as_json: Json = False,
 ) -> None:
     """Add, rename, drop, convert or round columns, in place."""
-    renamed, columns = pairs(rename, "--rename"), declared_columns(column, keep_bits)
+    renamed, columns = pairs(rename, "--rename"), declared_columns(column, keep_bits, max_error)
     with spinner() as progress:
         repository = shardmill.Repository(location, progress=progress, own_credentials=own_credentials)
         altered = repository.alter(
@@ -46,10 +48,14 @@ def alter(
     show(altered, as_json)
 
 
-def declared_columns(column: list[str] | None, keep_bits: list[str] | None) -> dict[str, dict[str, Any]]:
+def declared_columns(
+    column: list[str] | None, keep_bits: list[str] | None, max_error: list[str] | None
+) -> dict[str, dict[str, Any]]:
     columns = {name: _column(text) for name, text in pairs(column, "--column").items()}
     for name, bits in pairs(keep_bits, "--keep-bits").items():
         columns.setdefault(name, {})["keep_bits"] = _json_or_text(bits)
+    for name, error in pairs(max_error, "--max-error").items():
+        columns.setdefault(name, {})["max_error"] = _json_or_text(re.sub(r"^\.", "0.", error))
     return columns
 
 

@@ -186,6 +186,7 @@ def inspection_text(facts: "Inspection") -> str:
             for c in facts.columns
         ]
         blocks.append(table(["Column", "Type", "Stored", "Ratio", "Encoding"], rows, right=(2, 3)))
+    blocks += _rounding_advice(facts)
     blocks += _label_tables(facts.labels)
     if facts.profile_table:
         header, *profiles = facts.profile_table
@@ -195,6 +196,25 @@ def inspection_text(facts: "Inspection") -> str:
             partitions[5:-10] = [[f"({len(partitions) - 15:,} more; see --json)", ""]]
         blocks.append(table(["Partition", "Rows"], partitions, right=(1,)))
     return "\n\n".join(filter(None, [*blocks, "\n".join([*facts.advice, *facts.notes])]))
+
+
+def _rounding_advice(facts: "Inspection") -> list[str]:
+    from shardmill.runtime.units import human_size
+
+    rows = [
+        [
+            one.column,
+            f"keep_bits: {one.keep_bits}" if one.keep_bits else f"max_error: {one.max_error:g}",
+            human_size(one.stored_bytes),
+            f"{one.saving:.0%}",
+            f"{one.absolute_error:.2g}" + (f" ({one.relative_error:.2g} relative)" if one.keep_bits else ""),
+        ]
+        for one in facts.rounding
+    ]
+    if rows:
+        return [table(["Column", "Rounded with", "Would take", "Saving", "Largest error"], rows, right=(2, 3))]
+    is_unsampled = facts.repacked_bytes is None and any(column.type.startswith("float") for column in facts.columns)
+    return ["With --sample, this also says what rounding the floats would save."] if is_unsampled else []
 
 
 def tokens_text(estimates: "Sequence[TokenEstimate]", total: dict[str, Any]) -> str:

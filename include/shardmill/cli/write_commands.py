@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 import shardmill
-from shardmill.cli.columns import DeclaredColumns, KeepBits, declared_columns
+from shardmill.cli.columns import DeclaredColumns, KeepBits, MaxError, declared_columns
 from shardmill.cli.options import Config, Json, LocationOrSpecArgument, OwnCredentials, Private, Transfers, pairs
 from shardmill.cli.output import gc_text, outcome_text, show, spinner
 from shardmill.errors import SpecError, disk_errors
@@ -33,6 +33,7 @@ def push(
     ] = "standard",
     column: DeclaredColumns = None,
     keep_bits: KeepBits = None,
+    max_error: MaxError = None,
     drop: Annotated[list[str] | None, Option(metavar="COLUMN", help="A column to leave out.")] = None,
     rename: Annotated[list[str] | None, Option(help="OLD=NEW; an .npy file's column is called data.")] = None,
     allow_new_columns: Annotated[
@@ -72,7 +73,7 @@ def push(
     from shardmill.arrow.pandas_import import put_off_pandas
 
     put_off_pandas()
-    columns = declared_columns(column, keep_bits)
+    columns = declared_columns(column, keep_bits, max_error)
     reading = {
         "format": file_format,
         "encoding": encoding,

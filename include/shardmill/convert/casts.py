@@ -30,9 +30,10 @@ def cast_to_dtype(name: str, array: pa.Array, declared: Column) -> tuple[pa.Arra
     """Only floats may be rounded; any other cast must keep every value."""
     found, shape = tensor_parts(array.type)
     target = arrow_type(declared.dtype) if declared.dtype else found
-    if declared.keep_bits and not (types.is_floating(target) or types.is_null(target)):
-        raise DataError(f"column {quoted(name)} is {describe(array.type)}, but `keep_bits` is for floats.")
-    if (target == found and not declared.keep_bits) or types.is_null(target):
+    if declared.rounding and not (types.is_floating(target) or types.is_null(target)):
+        (key,) = declared.rounding
+        raise DataError(f"column {quoted(name)} is {describe(array.type)}, but `{key}` is for floats.")
+    if (target == found and not declared.rounding) or types.is_null(target):
         return array, None
     losses: list[Loss] = []
 
@@ -40,7 +41,7 @@ def cast_to_dtype(name: str, array: pa.Array, declared: Column) -> tuple[pa.Arra
         if not types.is_floating(target):
             return _exactly(leaf, target)
         leaf = leaf if types.is_floating(leaf.type) else leaf.cast(pa.float64())
-        values, loss = round_floats(np.asarray(leaf), np.dtype(describe(target)), declared.keep_bits)
+        values, loss = round_floats(np.asarray(leaf), np.dtype(describe(target)), **declared.rounding)
         losses.append(loss)
         return pa.array(values, mask=np.asarray(leaf.is_null()) if leaf.null_count else None)
 
@@ -54,7 +55,7 @@ def cast_to_dtype(name: str, array: pa.Array, declared: Column) -> tuple[pa.Arra
         raise RowError(
             row, f"column {quoted(name)} is declared {describe(target)}, which cannot hold {value!r:.80}: {cause}."
         ) from None
-    return converted, losses[0] if losses and (losses[0].absolute or declared.keep_bits) else None
+    return converted, losses[0] if losses and (losses[0].absolute or declared.rounding) else None
 
 
 def _exactly(leaf: pa.Array, target: pa.DataType) -> pa.Array:

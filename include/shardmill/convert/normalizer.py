@@ -49,7 +49,7 @@ _UNDECLARED = Column()
 
 def without_rounding(columns: Mapping[str, Column]) -> dict[str, Column]:
     """An input keeps its name however it is rounded, or pushing it again with other settings would double it."""
-    return {name: column.model_copy(update={"keep_bits": None}) for name, column in columns.items()}
+    return {name: column.model_copy(update=dict.fromkeys(column.rounding)) for name, column in columns.items()}
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,8 @@ class Normalizer:
         if self._label_names(source, saved) or declared.dtype in _MEDIA or column.picture:
             return TakenColumn(source, values, picture=column.picture)
         values, loss = cast_to_dtype(name, values, declared)
-        is_in_question = not declared.dtype and self._fits_float32.get(name, True) and values.null_count < len(values)
+        is_as_given = not declared.dtype and not declared.rounding
+        is_in_question = is_as_given and self._fits_float32.get(name, True) and values.null_count < len(values)
         return TakenColumn(source, values, loss=loss, fits_float32=fits_float32(values) if is_in_question else None)
 
     def _with_features(self, taken: Taken) -> tuple[pa.Table, dict[int, MediaColumn]]:

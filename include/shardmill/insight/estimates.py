@@ -1,4 +1,4 @@
-"""What a few evenly spread row groups say about a whole dataset: its size in memory, and what repacking would save."""
+"""What a few evenly spread row groups say about a whole dataset: its size in memory, and how it could be smaller."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from shardmill.arrow.schemas import quoted
 from shardmill.arrow.sizes import raw_size
 from shardmill.arrow.values import as_array
 from shardmill.convert.casts import fits_float32
+from shardmill.insight.savings import RoundingSaving, float_rows, rounding_savings
 from shardmill.metadata.manifest import ColumnStats, merged_columns
 from shardmill.parquet.decoding import leaves_of
 from shardmill.parquet.writing.cutting import GROUP_BYTES
@@ -36,6 +37,7 @@ class Estimates:
     memory_bytes: int
     widest_row: float  # mean bytes of a row in memory, in the sample where that is most
     repacked_bytes: int
+    savings: list[RoundingSaving]
     advice: list[str]
 
 
@@ -47,6 +49,7 @@ class _GroupSample:
     memory: int
     repacked: float
     narrow: dict[str, bool]  # for each float64 column, whether it fits float32
+    floats: dict[str, pa.Array]  # some rows of each column of floats
 
 
 def _spread(items: Sequence[T], sizes: Sequence[int], count: int) -> Counter[T]:
@@ -95,6 +98,7 @@ def estimate(files: Sequence[DataFile]) -> Estimates | None:
         memory_bytes=round(sum(sample.memory * weight for sample, weight in weighted)),
         widest_row=max(sample.memory / sample.rows for sample in samples),
         repacked_bytes=round(total - max(0, saving)),
+        savings=rounding_savings([sample.floats for sample in samples], columns, _DEFAULTS),
         advice=advice,
     )
 
@@ -121,7 +125,7 @@ def _sample(fetcher: Fetcher, file: DataFile, index: int) -> _GroupSample:
         again = encode_group(first, _DEFAULTS, pool).columns
     repacked = sum(stats.stored * (raw[name] / stats.raw if stats.raw else 1) for name, stats in again.items())
     narrow = {name: fits_float32(as_array(first[name])) for name in leaves}
-    return _GroupSample(first.schema, columns, group.num_rows, memory, repacked, narrow)
+    return _GroupSample(first.schema, columns, group.num_rows, memory, repacked, narrow, float_rows(first))
 
 
 def _main_encoding(encodings: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ from shardmill.errors import DataError
 from shardmill.insight.estimates import Estimates, estimate
 from shardmill.insight.preview import labels_of
 from shardmill.insight.row_counts import count_rows
+from shardmill.insight.savings import RoundingSaving
 from shardmill.metadata.head import Totals
 from shardmill.metadata.manifest import ColumnStats, TokenCount, merged_columns, profiles_of
 from shardmill.metadata.profile import PROFILE_HEADER, Profile
@@ -54,6 +55,7 @@ class Inspection(Record):
     memory_bytes: int | None = None
     safe_batch_rows: int | None = None
     repacked_bytes: int | None = None
+    rounding: tuple[RoundingSaving, ...] = ()  # what it would save, if rows were sampled
     tokens: TokenCount | None = None
     advice: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -174,6 +176,7 @@ def _estimated(estimates: Estimates, stored: int) -> dict[str, Any]:
         "memory_bytes": estimates.memory_bytes,
         "safe_batch_rows": _batch_rows(estimates.widest_row),
         "repacked_bytes": estimates.repacked_bytes,
+        "rounding": tuple(estimates.savings),
         "advice": tuple(advice),
     }
 

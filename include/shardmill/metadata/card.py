@@ -287,9 +287,7 @@ def _summary(head: Head, config: str) -> str:
     lines += [f"| {as_markdown(field.name)} | {as_markdown(describe(field.type))} |" for field in head.arrow_schema]
 
     notes = [
-        f"Column {as_markdown(name)} is rounded. The largest error is {loss.absolute:.3g} absolute and "
-        f"{loss.relative:.3g} relative, against a bound of {loss.bound:.3g} relative."
-        for name, loss in head.losses.items()
+        f"Column {as_markdown(name)} is rounded. The largest error is {loss}." for name, loss in head.losses.items()
     ]
     if tokens := head.totals.tokens:
         margin = f"± {human_count(tokens.margin)} (95% range)" if tokens.variance else "(exact)"

@@ -40,11 +40,12 @@ class Shard(Record):
 
 
 class Loss(Record):
-    """The largest errors that rounding a column caused, and the bound on the relative one."""
+    """The largest errors that rounding a column caused, and their bounds."""
 
     absolute: float
     relative: float
-    bound: float
+    bound: float  # on the relative error
+    max_error: float | None = None  # the bound on the absolute error, if every rounding had one
 
     def then(self, later: "Loss | None") -> "Loss":
         """Return the most that this rounding and a later one can have cost together."""
@@ -54,11 +55,22 @@ class Loss(Record):
             absolute=self.absolute + later.absolute,
             relative=(1 + self.relative) * (1 + later.relative) - 1,
             bound=(1 + self.bound) * (1 + later.bound) - 1,
+            max_error=self.max_error and later.max_error and self.max_error + later.max_error,
         )
 
     def __or__(self, other: "Loss | None") -> "Loss":
         other = other or self
-        return Loss(**{key: max(value, getattr(other, key)) for key, value in self})
+        return Loss(**{key: _larger_if_known(value, getattr(other, key)) for key, value in self})
+
+    def __str__(self) -> str:
+        if self.max_error:
+            return f"{self.absolute:.3g} absolute, against a bound of {self.max_error:g}"
+        errors = f"{self.absolute:.3g} absolute and {self.relative:.3g} relative"
+        return f"{errors}, against a bound of {self.bound:.3g} relative"
+
+
+def _larger_if_known(first: Any, second: Any) -> Any:
+    return None if first is None or second is None else max(first, second)
 
 
 class ColumnStats(Record):

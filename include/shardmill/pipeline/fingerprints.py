@@ -238,8 +238,9 @@ def _dataset_schema(primary: Snapshot, partition: str | None) -> pa.Schema | Non
     return primary.head.schema_without({partition or ""})
 
 
-def _rounding(settings: Settings) -> dict[str, int]:
-    return {name: column.keep_bits for name, column in settings.columns.items() if column.keep_bits}
+def _rounding(settings: Settings) -> dict[str, object]:
+    """Stored names depend on this form."""
+    return {name: one.keep_bits or one.rounding for name, one in settings.columns.items() if one.rounding}
 
 
 def given_rows(

@@ -54,7 +54,7 @@ def push(
         partition: By default it is named after the values, so that pushing the same rows again adds nothing.
         replace: Allow other rows in the partition's given splits to be replaced.
         split: By default the splits that a folder of files names, or else "train".
-        columns: The dtype, shape and `keep_bits` of any columns, as in a spec.
+        columns: The dtype, shape, and `keep_bits` or `max_error` of any columns, as in a spec.
         shard_size: The size of file to aim for.
         effort: "fast", "balanced" or "max": the highest zstd level tried is 1, 9 or 19.
         compatibility: "standard", or "portable" for larger files that fastparquet and older Spark read too.

@@ -76,7 +76,7 @@ def _date(value: Any) -> Any:
 
 
 Integer = Annotated[int, Field(strict=True), _unquoted(r"0|-?[1-9][0-9]*")]
-Number = Annotated[float, Field(strict=True), _unquoted(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")]
+Number = Annotated[float, Field(strict=True), _unquoted(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")]
 Flag = Annotated[bool, Field(strict=True), _unquoted("(?i)true|false")]
 Count = Annotated[Integer, Field(ge=1)]
 Identifier = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,99}$")]
@@ -104,6 +104,7 @@ class Column(Section):
     dtype: str | None = None
     shape: tuple[Count | None, ...] | None = Field(None, max_length=16)
     keep_bits: Count | None = None
+    max_error: Annotated[Number, Field(gt=0, allow_inf_nan=False)] | None = None
     names: tuple[Annotated[str, Field(min_length=1)], ...] | None = None  # of a label's classes, in their order
 
     @field_validator("dtype")
@@ -127,6 +128,10 @@ class Column(Section):
             raise ValueError(
                 "`keep_bits` needs a float dtype, and is at most 10 (float16), 23 (float32) or 52 (float64)"
             )
+        if self.max_error and self.dtype and self.dtype not in MANTISSA_BITS:
+            raise ValueError("`max_error` needs a float dtype")
+        if len(self.rounding) > 1:
+            raise ValueError("give `keep_bits` for a relative error or `max_error` for an absolute one, but not both")
         if self.dtype == "label" and not self.names:
             raise ValueError(
                 "a label needs `names`, as in {dtype: label, names: [cat, dog]}, or label[cat,dog] on the command line"
@@ -137,6 +142,11 @@ class Column(Section):
         if repeated:
             raise ValueError(f"`names` has {repeated[0]!r} twice")
         return self
+
+    @property
+    def rounding(self) -> dict[str, Any]:
+        """The key that asks for rounding, if there is one, with its value."""
+        return self.model_dump(include={"keep_bits", "max_error"}, exclude_none=True)
 
     @field_validator("names", mode="before")
     @classmethod

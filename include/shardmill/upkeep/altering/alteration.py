@@ -147,7 +147,7 @@ class Alteration(Section):
             if not key or name not in self.casts or key not in before.names:
                 continue
             old, new = before.field(key), after.field(name)
-            if not _keeps_keys(old, new) or self.casts[name].keep_bits:
+            if not _keeps_keys(old, new) or self.casts[name].rounding:
                 raise SpecError(
                     f"column {quoted(key)} is the key of {user}, which would no longer know its values as "
                     f"{self.casts[name].dtype or describe(new.type)}.",

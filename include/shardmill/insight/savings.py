@@ -1,0 +1,88 @@
+"""What `keep_bits` and `max_error` would save on each column of floats, found by rounding and encoding a sample."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from shardmill.arrow.schemas import describe, is_any_list, tensor_parts
+from shardmill.arrow.selecting import drop_nulls
+from shardmill.arrow.sizes import raw_size, rows_within
+from shardmill.arrow.values import as_array
+from shardmill.convert.casts import cast_to_dtype
+from shardmill.metadata.manifest import ColumnStats
+from shardmill.metadata.records import Record
+from shardmill.parquet.writing.groups import encode_group
+from shardmill.runtime.cores import cores
+from shardmill.runtime.threads import ThreadPool
+from shardmill.spec import Column, Settings
+
+_SAMPLE_BYTES = 16_000_000  # of each sampled row group. With less, a dictionary would weigh more than in a shard
+_KEPT_BITS = {"float16": (7, 4), "float32": (10, 7), "float64": (23, 10)}
+_SPREAD_VALUES = 100_000
+_MOST_COLUMNS = 50  # the largest
+
+
+class RoundingSaving(Record):
+    """One way to round one column. The errors are the largest in the sample."""
+
+    column: str
+    keep_bits: int | None = None
+    max_error: float | None = None
+    stored_bytes: int  # of the whole column
+    saving: float  # the share of what shardmill stores for it without loss
+    absolute_error: float
+    relative_error: float
+
+
+def float_rows(table: pa.Table) -> dict[str, pa.Array]:
+    """Return the first rows of each column that could be rounded, as copies that do not hold on to the table."""
+    names = [field.name for field in table.schema if types.is_floating(tensor_parts(field.type)[0])]
+    rows = rows_within(table, _SAMPLE_BYTES)
+    return {name: pa.concat_arrays([as_array(table[name][:rows])]) for name in names}
+
+
+def rounding_savings(
+    samples: Sequence[Mapping[str, pa.Array]], columns: Mapping[str, ColumnStats], settings: Settings
+) -> list[RoundingSaving]:
+    names = [name for name in columns if any(name in sample for sample in samples)]
+    savings: list[RoundingSaving] = []
+    with ThreadPool(cores()) as pool:
+        for name in sorted(names, key=lambda name: -columns[name].stored)[:_MOST_COLUMNS]:
+            parts = [sample[name] for sample in samples if name in sample]
+            alike = [part[: math.ceil(len(part) / len(parts))] for part in parts if part.type == parts[0].type]
+            savings += _savings_of(name, pa.concat_arrays(alike), columns[name].raw, settings, pool)
+    return savings
+
+
+def _savings_of(name: str, rows: pa.Array, raw: int, settings: Settings, pool: ThreadPool) -> Iterator[RoundingSaving]:
+    def size(column: pa.Array) -> int:
+        return encode_group(pa.table({name: column}), settings, pool).size
+
+    lossless = size(rows)
+    for declared in _ways_to_round(rows):
+        rounded, loss = cast_to_dtype(name, rows, declared)
+        if loss and (stored := size(rounded)) < lossless:
+            yield RoundingSaving(
+                column=name,
+                **declared.rounding,
+                stored_bytes=round(stored * raw / max(1, raw_size(rows))),
+                saving=1 - stored / lossless,
+                absolute_error=loss.absolute,
+                relative_error=loss.relative,
+            )
+
+
+def _ways_to_round(rows: pa.Array) -> Iterator[Column]:
+    """The absolute bounds are about a thousandth and a hundredth of the range of the middle half of the values."""
+    while is_any_list(rows.type):
+        rows = rows.flatten()
+    yield from (Column(keep_bits=bits) for bits in _KEPT_BITS[describe(rows.type)])
+    values = np.asarray(drop_nulls(rows))[:: 1 + 2 * (len(rows) // _SPREAD_VALUES)]
+    distinct = np.unique(values[np.isfinite(values)]).astype(np.float64)  # so that many zeros do not hide the others
+    if len(distinct) > 1:
+        low, high = np.quantile(distinct / 2, [0.25, 0.75])  # halved, so that no difference overflows
+        magnitude = round(math.log10(max(high - low, 1e-300)) + math.log10(2))
+        yield from (Column(max_error=float(f"1e{magnitude - digits}")) for digits in (3, 2))
