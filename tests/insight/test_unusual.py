@@ -170,3 +170,55 @@ def test_odd_names_leave_a_finding_on_one_line_and_sound_columns_are_folded(fold
     assert finding.columns == (name,) and finding.text.isprintable() and len(finding.text) < 600
     page = Page(folder.location, tmp_path / "page.html")
     assert "30 sound columns" in page.text and "\u202e" not in page.text and "b" * 100 not in page.text
+
+
+def test_a_finding_tells_of_a_night_that_is_far_worse_than_its_first(folder):
+    nights = [rows(number) for number in range(17)]
+    for number in range(12, 17):
+        nights[number]["x"][: 200 if number == 14 else 10] = np.nan
+    (finding,) = store(folder, nights).status().attention
+    assert finding.fact == (
+        f'5 partitions from {DAYS[12]} to {DAYS[16]} are unusual. In the first, column "x" has 10 NaNs in 200 rows, '
+        f'where 0 would be usual; on {DAYS[14]}, column "x" has 200 NaNs in 200 rows, where 0 would be usual.'
+    )
+
+
+def test_a_repeat_is_found_on_the_night_after_an_alter(folder):
+    more(folder, 0, *map(rows, range(4))).alter(rename={"x": "z"})
+    nights = [{"z": night["x"], "code": night["code"]} for night in (rows(3), rows(5))]
+    assert found(more(folder, 4, *nights)) == [(4, 4)]
+
+
+def test_a_broken_split_is_not_hidden_by_a_larger_one(folder):
+    for number in range(6):
+        shardmill.push(rows(number, 2000), folder.location, DAYS[number])
+        test = rows(100 + number, 80) | ({"x": np.zeros(80)} if number == 5 else {})
+        shardmill.push(test, folder.location, DAYS[number], split="test")
+    repository = shardmill.Repository(folder.location)
+    (finding,) = repository.status().attention
+    assert f'{DAYS[5]} is unusual: in split test, column "x" is 0 throughout' in finding.text
+    repository.accept(DAYS[5])
+    assert repository.status().ok
+
+
+def test_a_column_is_not_hidden_by_a_field_of_its_name(folder):
+    def night(number):
+        return {"a.b": rows(number)["x"] * (number != 8), "a": [{"b": one} for one in rows(50 + number)["x"]]}
+
+    assert found(store(folder, list(map(night, range(9))))) == [(8, 8, "a.b")]
+
+
+def test_rows_that_were_deleted_are_not_missed(folder):
+    repository = more(folder, 0, *(rows(number) | {"id": np.arange(200) + 200 * number} for number in range(5)))
+    repository.delete("id", list(range(800, 980)))
+    assert found(repository) == []
+
+
+def test_the_rerun_of_a_night_with_too_many_rows_is_advised_with_replace(cli, project, folder):
+    more(folder, 0, *map(rows, range(4)))
+    project.spec(folder)
+    project.run(DAYS[4], {name: list(values) for name, values in rows(4, 2000).items()})
+    (finding,) = shardmill.Repository(project.path).status().attention
+    assert "run it again, with --replace." in finding.text
+    project.run(DAYS[4], {name: list(values) for name, values in rows(4).items()}, replace=True)
+    assert shardmill.Repository(project.path).status().ok

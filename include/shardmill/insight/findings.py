@@ -80,6 +80,7 @@ class Oddity(NamedTuple):
     column: str | None
     text: str  # a clause about the partition
     kind: FindingKind = "unusual"
+    stands_out: bool = False  # from the odd nights before it, so that a finding must tell of it too
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 Real data has storms, trends and long tails, so the bar is high.
 """
 
+import dataclasses
 import math
 import statistics
 from bisect import bisect_left
@@ -10,13 +11,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from pyarrow import types
 
 from shardmill.insight.findings import shown
 from shardmill.insight.usual import Measurement, Moment, Series
-from shardmill.metadata.head import Summary
+from shardmill.metadata.head import Lineage, Summary
+from shardmill.metadata.manifest import Manifest, profiles_of
 from shardmill.metadata.profile import FieldProfile, Profile
 from shardmill.runtime.caching import cached_property
 from shardmill.runtime.units import counted
@@ -30,16 +32,33 @@ _LEAST_EXPECTED = 20  # of anything, for its absence not to be chance
 _WEEK, _MONTH = 7, 28  # in nights
 
 
+Profiles = Mapping[str, FieldProfile]  # by column
+
+
 @dataclass(frozen=True)
 class Night:
     """One version of a partition that is named after a period."""
 
     summary: Summary
-    profiles: Mapping[str, FieldProfile]  # none if they are unknown
+    profiles: Profiles  # none if they are unknown
+    small_splits: Mapping[str, Profiles] = dataclasses.field(default_factory=dict)  # their own profiles
+    deleted_rows: int = 0
+    is_altered: bool = False
+
+    @classmethod
+    def of(cls, summary: Summary, manifest: Manifest | None, profiles: Profiles, lineage: Lineage) -> Self:
+        """A split that was not drawn by chance has a source of its own, whose fault the larger splits would hide."""
+        parts = manifest.splits if manifest else {}
+        is_drawn = any(len(origin.split_rule.fractions) > 1 for origin in summary.origins)
+        small = [] if is_drawn else [name for name, part in parts.items() if 2 * part.rows < summary.totals.rows]
+        deleted = sum(sum(part.left_out.values()) for part in parts.values())
+        own_profiles = {name: profiles_of([parts[name]]) for name in small}
+        return cls(summary, profiles, own_profiles, deleted, bool(lineage.alteration))
 
     @cached_property
     def rows(self) -> int:
-        return self.summary.totals.rows
+        """That the source gave."""
+        return self.summary.totals.rows + self.deleted_rows
 
 
 Nights = Mapping[Moment, Night]  # oldest first
@@ -52,11 +71,26 @@ def series_of(nights: Nights, checks: Checks) -> Iterator[Series[Any]]:
     repeated = {moment for moment, fault in repeats.measurements if fault}  # which say nothing new
     nights = {moment: night for moment, night in nights.items() if moment not in repeated}
     yield _rows(nights, checks.max_rows_factor or _ROWS_FACTOR)
-    for column in dict.fromkeys(name for night in nights.values() for name in night.profiles):
-        fields = {moment: night.profiles[column] for moment, night in nights.items() if column in night.profiles}
+    yield from _of_columns({moment: night.profiles for moment, night in nights.items()})
+    for split in sorted({name for night in nights.values() for name in night.small_splits}):
+        for series in _of_columns({moment: night.small_splits.get(split, {}) for moment, night in nights.items()}):
+            yield _in_split(series, split)
+    yield _size_ratio(nights, checks.max_ratio_factor)
+
+
+def _of_columns(nights: Mapping[Moment, Profiles]) -> Iterator[Series[Any]]:
+    for column in dict.fromkeys(name for profiles in nights.values() for name in profiles):
+        fields = {moment: profiles[column] for moment, profiles in nights.items() if column in profiles}
         yield from _gaps(column, fields)
         yield _values(column, fields)
-    yield _size_ratio(nights, checks.max_ratio_factor)
+
+
+def _in_split(series: Series[Any], split: str) -> Series[Any]:
+    def compare(own: Any, usual: Sequence[Any], nights: float) -> str | None:
+        text = series.compare(own, usual, nights)
+        return text and f"in split {split}, {text}"
+
+    return dataclasses.replace(series, measure=f"{series.measure} in {split}", compare=compare)
 
 
 # The number of rows
@@ -134,13 +168,13 @@ def _repeats(nights: Nights) -> Series[str]:
 
 
 def _have_same_rows(first: Night, second: Night) -> bool:
-    """Rows that are split by position go to other splits each night, so that only their profiles can be compared."""
+    """Only profiles can be compared after an `alter`, and of rows that go to other splits each night, by position."""
     if first.summary.contents == second.summary.contents:
         return True
-    is_by_position = any(origin.split_rule.is_by_position for origin in first.summary.origins)
-    if not is_by_position or first.rows != second.rows or first.profiles.keys() != second.profiles.keys():
+    goes_by_profile = first.is_altered or any(origin.split_rule.is_by_position for origin in first.summary.origins)
+    if not goes_by_profile or first.rows != second.rows or not second.profiles.keys() <= first.profiles.keys():
         return False
-    pairs = [(field, second.profiles[name].profile) for name, field in first.profiles.items()]
+    pairs = [(field, first.profiles[name].profile) for name, field in second.profiles.items()]
     return all(_is_same_profile(*pair) for pair in pairs) and any(_is_telling(profile) for _, profile in pairs)
 
 

@@ -1,6 +1,7 @@
 """Nights that are unlike the others, gathered into one finding for each cause."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,16 +12,15 @@ from shardmill.errors import DamagedError, ExpiredError
 from shardmill.insight.changes import changes_of_shape
 from shardmill.insight.findings import Finding, Oddity, Subject
 from shardmill.insight.measures import Night, series_of
-from shardmill.insight.usual import moments_of, odd_nights
+from shardmill.insight.usual import LONGEST_LULL, moments_of, odd_nights
 from shardmill.metadata.head import Head
 from shardmill.metadata.manifest import profiles_of
 from shardmill.names import natural_order, short_hash
 from shardmill.repo.log import open_snapshot
 from shardmill.runtime.units import counted, list_some
-from shardmill.spec.keys import Checks
+from shardmill.spec.keys import Checks, Spec
 from shardmill.spec.periods import period_of
 
-_LONGEST_LULL = 7  # nights within one spell, so that weekends and a measure near its limit make one finding
 _OF_ALL_COLUMNS = ("rows", "repeat")  # measures that explain whatever else is odd meanwhile
 
 
@@ -29,7 +29,9 @@ def find_unusual(subject: Subject) -> list[Finding]:
     head = subject.log.snapshot.head
     checks = subject.spec.checks if subject.spec else Checks()
     nights = {
-        name: Night(summary, subject.profiles.get(name, {}))
+        name: Night.of(
+            summary, subject.manifests.get(name), subject.profiles.get(name, {}), head.state_of(name).lineage
+        )
         for name, summary in head.partitions.items()
         if period_of(name)
     }
@@ -59,8 +61,8 @@ def find_oddities(
         for series in series_of({moment: nights[moment.partition] for moment in moments}, checks):
             if only is None or (series.measure, series.column) in only:
                 accepted = {name for name in marked if _is_accepted(head, name, series.measure, series.column)}
-                for partition, text in odd_nights(series, accepted).items():
-                    yield Oddity(partition, series.measure, series.column, text)
+                for partition, odd in odd_nights(series, accepted).items():
+                    yield Oddity(partition, series.measure, series.column, odd.text, stands_out=odd.stands_out)
 
 
 def _is_accepted(head: Head, partition: str, measure: str, column: str | None) -> bool:
@@ -99,7 +101,7 @@ def causes_of(oddities: Iterable[Oddity], partitions: Sequence[str]) -> list[Cau
     for _, group in groupby(oddities, lambda one: (one.measure, one.column)):
         last = -math.inf
         for one in group:
-            if position[one.partition] - last > _LONGEST_LULL:
+            if position[one.partition] - last > LONGEST_LULL:
                 spells.append([])
             spells[-1].append(one)
             last = position[one.partition]
@@ -116,7 +118,8 @@ def _finding(cause: Cause, advice: str | None) -> Finding:
     """Without advice, it has been accepted."""
     first, *later = names = cause.partitions
     starts = [spell[0] for spell in cause.spells]
-    clauses = list_some([f"on {one.partition}, " * (one.partition != first) + one.text for one in starts], 5, "; ")
+    told = [*starts, *(one for spell in cause.spells for one in spell[1:] if one.stands_out)]
+    clauses = list_some([f"on {one.partition}, " * (one.partition != first) + one.text for one in told], 8, "; ")
     fact = f"Partition {first} is unusual: {clauses}."
     if later:
         fact = f"{counted(len(names), 'partition')} from {first} to {later[-1]} are unusual. In the first, {clauses}."
@@ -136,12 +139,20 @@ def _advice(subject: Subject, cause: Cause, nights: Mapping[str, Night], checks:
     if snapshot := _snapshot_with_usual_rows(subject, cause, nights, checks):
         restore = subject.command("restore", "--snapshot", snapshot, *subject.naming_each(names))
         return f"It replaced rows that were usual, which {restore} brings back. If it was meant, `accept` it."
-    again = "run" if subject.spec else "publish"
-    force = ", with --force" if subject.spec and subject.spec.incremental else ""
-    remedy = f"Mend the source, and {again} {'them' if names[1:] else 'it'} again{force}."
+    remedy = f"Mend the source, and {'run' if subject.spec else 'publish'} {'them' if names[1:] else 'it'} again"
+    if subject.spec and (flags := _flags_of_rerun(subject.spec, cause, nights)):
+        remedy += f", with {flags}"
     return (
-        f"{remedy} Or, if this is as it should be, {subject.command('accept', *subject.naming_range(names))} says so."
+        f"{remedy}. Or, if this is as it should be, {subject.command('accept', *subject.naming_range(names))} says so."
     )
+
+
+def _flags_of_rerun(spec: Spec, cause: Cause, nights: Mapping[str, Night]) -> str:
+    """A rerun needs leave to make far fewer rows, or to move rows between splits."""
+    typical = statistics.median([night.rows for night in nights.values()] or [0])
+    will_shrink = any(one.measure == "rows" and nights[one.partition].rows > typical for one in cause.oddities)
+    needs_leave = will_shrink or (len(spec.splits) > 1 and not spec.split_by)
+    return " ".join(["--force"] * spec.incremental + ["--replace"] * needs_leave)
 
 
 def _snapshot_with_usual_rows(
@@ -163,8 +174,9 @@ def _snapshot_with_usual_rows(
                 then = open_snapshot(subject.log, earlier.snapshot, names)
                 restored = dict(nights)
                 for manifest in then.manifests(names):
-                    summary = then.head.partitions[manifest.partition]
-                    restored[manifest.partition] = Night(summary, profiles_of(manifest.splits.values()))
+                    name, profiles = manifest.partition, profiles_of(manifest.splits.values())
+                    lineage = then.head.state_of(name).lineage
+                    restored[name] = Night.of(then.head.partitions[name], manifest, profiles, lineage)
                 left = find_oddities(restored, checks, head, {(one.measure, one.column) for one in cause.oddities})
                 return None if any(one.partition in names for one in left) else earlier.snapshot
             return None

@@ -4,6 +4,7 @@ A night is compared with the latest nights that were not odd. One that differs i
 to a change that its owner has accepted.
 """
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Sequence
@@ -16,6 +17,7 @@ from shardmill.spec.periods import Period, PeriodUnit
 
 T = TypeVar("T")
 
+LONGEST_LULL = 7  # nights within one spell, so that weekends and a measure near its limit make one finding
 _REMEMBERED = 14  # usual nights
 _IN_A_SLOT = 3  # such as the last three Saturdays
 _TEACHING = 3  # accepted nights in a row, or separate accepted spells, make the like of them usual
@@ -71,8 +73,13 @@ class Series(Generic[T]):
     least_returns: int = 2  # of a measurement in its slot, before that counts as a rhythm
 
 
-def odd_nights(series: Series[T], accepted: Container[str]) -> dict[str, str]:
-    """Return a clause about each odd night, accepted or not."""
+class OddNight(NamedTuple):
+    text: str  # a clause about it
+    stands_out: bool  # as the first of its spell does, and any night that is unlike those that have stood out
+
+
+def odd_nights(series: Series[T], accepted: Container[str]) -> dict[str, OddNight]:
+    """Return each odd night, accepted or not."""
     return _Timeline(series, accepted).odd_nights()
 
 
@@ -84,8 +91,10 @@ class _Timeline(Generic[T]):
         self._spell: list[Measurement[T]] = []  # the odd nights since the last usual one
         self._change: list[Measurement[T]] = []  # those of them that were accepted, and their like
         self._accepted_spells: list[Measurement[T]] = []  # the first accepted night of each that has ended
+        self._standing_out: list[Measurement[T]] = []  # since the last lull
+        self._last_odd_time = -math.inf
 
-    def odd_nights(self) -> dict[str, str]:
+    def odd_nights(self) -> dict[str, OddNight]:
         first_usual = self._first_usual()
         for measurement in first_usual:
             self._learn(measurement)
@@ -97,7 +106,7 @@ class _Timeline(Generic[T]):
             if text and len(self._change) >= _TEACHING and not self._difference(measurement, self._change):
                 self._follow_change(measurement)
             elif text and not self._is_in_rhythm(measurement, position) and not self._is_habit(measurement):
-                odd[measurement.moment.partition] = text
+                odd[measurement.moment.partition] = OddNight(text, self._stands_out(measurement))
                 self._note_odd(measurement)
             else:
                 self._learn(measurement)
@@ -148,6 +157,15 @@ class _Timeline(Generic[T]):
 
     def _is_habit(self, own: Measurement[T]) -> bool:
         return sum(self._are_alike(own, one) for one in self._accepted_spells) >= _TEACHING
+
+    def _stands_out(self, own: Measurement[T]) -> bool:
+        if own.moment.time - self._last_odd_time > LONGEST_LULL:
+            self._standing_out = []
+        self._last_odd_time = own.moment.time
+        if not all(self._difference(own, [one]) for one in self._standing_out[-_REMEMBERED:]):
+            return False
+        self._standing_out.append(own)
+        return True
 
     def _learn(self, measurement: Measurement[T]) -> None:
         self._usual.append(measurement)

@@ -198,12 +198,14 @@ def profiles_of(parts: Iterable[Part]) -> dict[str, FieldProfile]:
     rows = sum(part.rows for part in parts)
     schema = unify(map(load, {text: None for part in parts for text in part.schemas}), "the rows", grow=True)
     types = dict(zip(schema.names, schema.types, strict=True))
-    return {
-        field.name: field
-        for name, stats in merged_columns(part.columns for part in parts).items()
-        if stats.profile and name in types
-        for field in field_profiles(name, types[name], stats.profile.among(rows))
-    }
+    profiles = {}
+    for name, stats in merged_columns(part.columns for part in parts).items():
+        if stats.profile and name in types:
+            for field in field_profiles(name, types[name], stats.profile.among(rows)):
+                has_a_columns_name = field.name != name and field.name in types
+                label = f"{field.name} (in {name})" if has_a_columns_name else field.name
+                profiles[label] = field._replace(name=label)
+    return profiles
 
 
 class _WithSplits(Record):

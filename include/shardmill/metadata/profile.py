@@ -95,7 +95,7 @@ class FieldProfile(NamedTuple):
             with suppress(OverflowError, ValueError):  # a time that Python lacks stays a number
                 return str(pa.scalar(int(number), f"int{self.type.bit_width}").cast(self.type).cast(pa.string()))
         is_whole = isinstance(number, int) or 1000 <= abs(number) < 1e15
-        written = f"{round(number):,}" if is_whole else f"{number:.4g}"
+        written = f"{round(number):,}" if is_whole else f"{number:z.4g}"
         return f"{written} B" if is_bytes(self.type) or types.is_fixed_size_binary(self.type) else written
 
     def cells(self) -> list[str]:
