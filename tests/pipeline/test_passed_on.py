@@ -8,7 +8,7 @@ import yaml
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.arrow.schemas import BFLOAT16, DTYPE
+from shardmill.arrow.schemas import DTYPE
 from shardmill.convert.normalizer import Normalizer
 from tests.support.pictures import png, shades
 from tests.support.places import Folder, load_dataset
@@ -162,7 +162,7 @@ def test_a_dataset_without_the_features_goes_on_as_it_is(pair, monkeypatch, part
 
 def test_bfloat16_is_marked_only_where_the_values_still_are(project):
     pair, values = Pair(project), np.arange(4, dtype=np.float32)
-    fields = [pa.field(name, pa.float32(), metadata={DTYPE: BFLOAT16}) for name in ("x", "y")]
+    fields = [pa.field(name, pa.float32(), metadata={DTYPE: b"bfloat16"}) for name in ("x", "y")]
     table = pa.table([np.arange(4), values, values], schema=pa.schema([("id", pa.int64()), *fields]))
     shardmill.push(table, pair.upstream.location, "a")
     third = "pc.divide(odd['y'], pa.scalar(3, pa.float32()))"

@@ -63,6 +63,35 @@ def test_every_bfloat16_is_stored_as_float32_and_comes_back_bit_for_bit(folder, 
     assert rows.dtype == torch.bfloat16 and torch.equal(rows.view(torch.int16), bits)
 
 
+@pytest.mark.parametrize("name", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"])
+def test_every_float8_is_stored_as_its_value_and_comes_back_bit_for_bit(folder, name):
+    bits, dtype = torch.arange(256).to(torch.uint8).reshape(4, 64), getattr(torch, f"float8_{name}")
+    tensor, array = bits.view(dtype), bits.numpy().view(getattr(ml_dtypes, f"float8_{name}"))
+    forms = {"tensor": tensor, "array": array, "rows": list(tensor), "scalars": [list(row) for row in array]}
+    shardmill.push(forms, folder.location)
+    dataset = shardmill.load(folder.location)
+    for values in next(dataset.batches(4)).values():
+        assert np.array_equal(np.stack(values), tensor.float().numpy(), equal_nan=True)
+    (batch,) = dataset.loader(4)
+    for rows in batch.values():
+        assert rows[0].dtype == dtype and [row.view(torch.uint8).tolist() for row in rows] == bits.tolist()
+
+
+@pytest.mark.parametrize(
+    ("values", "column", "expected"),
+    [
+        (np.array([1.5, 15], ml_dtypes.float8_e3m4), {}, [1.5, 15]),  # which PyTorch lacks
+        (np.array([1.5, 448], ml_dtypes.float8_e4m3fn), {"max_error": 64}, [0, 512]),
+        ([ml_dtypes.float8_e4m3fn(448), ml_dtypes.float8_e5m2(1024)], {}, [448, 1024]),
+    ],
+)
+def test_float8_comes_back_as_float32_where_no_tensor_of_its_own_would_be_right(folder, values, column, expected):
+    shardmill.push({"x": values}, folder.location, columns={"x": column})
+    assert [(batch["x"].dtype, batch["x"].item()) for batch in shardmill.load(folder.location).loader(1)] == [
+        (torch.float32, value) for value in expected
+    ]
+
+
 def test_bfloat16_of_ml_dtypes_comes_back_as_bfloat16(folder):
     values = np.array([1.5, -3e38], ml_dtypes.bfloat16)
     shardmill.push({"array": values, "scalars": list(values)}, folder.location)

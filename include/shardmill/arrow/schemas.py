@@ -12,7 +12,6 @@ from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
 
 DTYPE = b"shardmill.dtype"  # field metadata: a dtype that Parquet lacks, which every value of the column came in
-BFLOAT16 = b"bfloat16"  # such a dtype, stored as float32
 FEATURE = b"shardmill.feature"  # field metadata: the column's `datasets` feature, where its type does not say it all
 
 

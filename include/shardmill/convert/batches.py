@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrow.schemas import BFLOAT16, DTYPE, quoted, tensor_parts
+from shardmill.arrow.schemas import quoted, tensor_parts
 from shardmill.arrow.sizes import is_fixed_size, is_simple, table_row_sizes, table_size
 from shardmill.arrow.values import Sizes
 from shardmill.convert import frames
 from shardmill.convert.hf_datasets import is_dataset
-from shardmill.convert.ndarrays import as_numpy, is_bfloat16
+from shardmill.convert.ndarrays import as_numpy, narrow_float_of
 from shardmill.convert.python_values import from_array, from_list
 from shardmill.errors import DataError
 from shardmill.names import MAX_DEPTH
@@ -105,8 +105,8 @@ def _field_metadata(given: Any, kind: pa.DataType) -> dict[bytes, bytes] | None:
     """Return what the Arrow type does not say of the column as it was given."""
     if frames.is_polars(given):
         return frames.polars_metadata(given)
-    if tensor_parts(kind)[0] == pa.float32() and is_bfloat16(given):
-        return {DTYPE: BFLOAT16}
+    if tensor_parts(kind)[0] == pa.float32() and (narrow := narrow_float_of(given)):
+        return narrow.mark
     return None
 
 

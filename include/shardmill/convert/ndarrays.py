@@ -1,7 +1,7 @@
 """numpy arrays, and the tensors of torch and JAX, as Arrow arrays."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardmill.arrow.narrow_floats import NarrowFloat
 from shardmill.arrow.schemas import quoted
 from shardmill.arrow.values import nest_values
 from shardmill.errors import DataError
@@ -18,16 +19,24 @@ _ARROW_UNITS = ("s", "ms", "us", "ns")
 _MOST_PINNED = 1 << 30  # bytes of one tensor: PyTorch keeps pinned memory for the next, and the system cannot swap it
 
 
-def is_bfloat16(value: Any, depth: int = 0) -> bool:
-    """Whether this is a bfloat16 array or scalar, or lists that hold no other value."""
-    if isinstance(value, list | tuple):
-        return depth <= MAX_DEPTH and all(item is None or is_bfloat16(item, depth + 1) for item in value)
-    return "bfloat16" in str(getattr(value, "dtype", ""))
+def narrow_float_of(value: Any) -> NarrowFloat | None:
+    """Return the type of an array or scalar of bfloat16 or float8, or of lists that hold no other value."""
+    dtypes = _dtypes_in(value, 0)
+    narrow = NarrowFloat.named(first := next(dtypes, None))
+    return narrow if narrow and all(dtype == first for dtype in dtypes) else None
 
 
-def is_plain_bfloat16(value: Any) -> bool:
-    """Whether this is a bfloat16 array without a mask, whose bits therefore say all."""
-    return bool(getattr(value, "ndim", 0)) and is_bfloat16(value) and not isinstance(value, np.ma.MaskedArray)
+def _dtypes_in(value: Any, depth: int) -> Iterator[str]:
+    if isinstance(value, list | tuple) and depth <= MAX_DEPTH:
+        for item in value:
+            yield from _dtypes_in(item, depth + 1)
+    elif value is not None:
+        yield str(getattr(value, "dtype", "")).removeprefix("torch.")
+
+
+def is_plain_array(value: Any) -> bool:
+    """Whether this is an array without a mask, whose bits therefore say all."""
+    return bool(getattr(value, "ndim", 0)) and not isinstance(value, np.ma.MaskedArray)
 
 
 def is_on_gpu(value: Any) -> bool:
@@ -37,33 +46,34 @@ def is_on_gpu(value: Any) -> bool:
 
 
 def as_numpy(name: str, value: Any, widen: bool = True) -> NDArray[Any]:
-    """Return any library's array as numpy's. bfloat16 is widened to float32, or else given as its bits, in uint16."""
-    torch = if_imported("torch")
+    """Return any library's array as numpy's. A `NarrowFloat` is widened to float32, or else given as its bits."""
+    torch, narrow = if_imported("torch"), NarrowFloat.named(getattr(value, "dtype", None))
     try:
         if torch and isinstance(value, torch.Tensor):
             value = value.detach()
             if value.is_cuda and value.nbytes <= _MOST_PINNED:
                 value = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=True).copy_(value)
             value = value.cpu()
-            if value.dtype == torch.bfloat16:
-                value = value.float() if widen else value.view(torch.uint16)
-            return np.asarray(value)
+            if narrow:
+                value = value.view(getattr(torch, narrow.bits_dtype))
         array: NDArray[Any] = value if isinstance(value, np.ma.MaskedArray) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise DataError(
             f"column {quoted(name)} cannot be read as an array: {error}. Convert it to a dense array of a numpy dtype."
         ) from None
-    if array.dtype.name != "bfloat16":
+    if not narrow:
         return array
-    return array.astype(np.float32) if widen else array.view(np.uint16)
+    bits = np.asarray(array).view(narrow.bits_dtype)
+    values = narrow.widen(bits) if widen else bits
+    return np.ma.MaskedArray(values, array.mask) if isinstance(array, np.ma.MaskedArray) else values
 
 
-def widen_bfloat16(bits: pa.Array) -> pa.Array:
+def widen_bits(bits: pa.Array, narrow: NarrowFloat) -> pa.Array:
     """Return float32 for a column of what `as_numpy` gave without widening."""
     if pa.types.is_fixed_size_list(bits.type):
-        return pa.FixedSizeListArray.from_arrays(widen_bfloat16(bits.flatten()), bits.type.list_size)
+        return pa.FixedSizeListArray.from_arrays(widen_bits(bits.flatten(), narrow), bits.type.list_size)
     floats = pa.allocate_buffer(4 * len(bits))
-    np.left_shift(np.asarray(bits), 16, out=np.frombuffer(floats, np.uint32), dtype=np.uint32)
+    narrow.widen(np.asarray(bits), out=np.frombuffer(floats, np.uint32))
     return pa.Array.from_buffers(pa.float32(), len(bits), [None, floats])
 
 

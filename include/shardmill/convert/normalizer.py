@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from shardmill.arrow import schemas
 from shardmill.arrow.canonical import canonical_column
+from shardmill.arrow.narrow_floats import NarrowFloat
 from shardmill.arrow.schemas import quoted
 from shardmill.arrow.shapes import cast_to_shape
 from shardmill.arrow.sizes import table_row_sizes
@@ -32,7 +33,7 @@ from shardmill.convert.hf_datasets import (
 from shardmill.convert.labels import check_same_labels, number_labels
 from shardmill.convert.media import EmbeddedFiles, MediaColumn, has_media
 from shardmill.convert.media_paths import MediaPaths
-from shardmill.convert.ndarrays import as_numpy, is_on_gpu, is_plain_bfloat16, widen_bfloat16
+from shardmill.convert.ndarrays import as_numpy, is_on_gpu, is_plain_array, narrow_float_of, widen_bits
 from shardmill.convert.pictures import with_pictures_encoded
 from shardmill.convert.zones import in_stored_zones
 from shardmill.errors import DataError, RowError
@@ -56,7 +57,7 @@ def without_rounding(columns: Mapping[str, Column]) -> dict[str, Column]:
 class TakenColumn:
     source: pa.Field  # as it was given
     values: pa.Array
-    is_bits: bool = False  # of bfloat16, yet to be widened
+    bits_of: NarrowFloat | None = None  # if the values are yet to be widened
     picture: Feature | None = None  # if it held PIL images
     loss: Loss | None = None
     fits_float32: bool | None = None  # None if that says nothing
@@ -148,7 +149,8 @@ class Normalizer:
         batch, pictures = with_pictures_encoded(batch, self.columns)
         given = batch.items() if isinstance(batch, Mapping) else ()
         copied = {name for name, column in given if is_on_gpu(column)}
-        bits = {name for name, column in given if is_plain_bfloat16(column) and not self.mark}
+        plain = [(name, column) for name, column in given if is_plain_array(column) and not self.mark]
+        bits = {name: narrow for name, column in plain if (narrow := narrow_float_of(column))}
         if bits:
             batch = {name: as_numpy(name, one, widen=False) if name in bits else one for name, one in batch.items()}
         for table in tables_of(batch, self._columns_to_read):
@@ -161,7 +163,7 @@ class Normalizer:
                 columns = []
                 for source, column in zip(exact.schema, exact.slice(start, step).columns, strict=True):
                     values = canonical_column(source, column, copy and source.name not in copied)
-                    columns.append(TakenColumn(source, values, source.name in bits, pictures.get(source.name)))
+                    columns.append(TakenColumn(source, values, bits.get(source.name), pictures.get(source.name)))
                 yield table.schema, columns
 
     def _may_name_files(self, schema: pa.Schema, columns: list[TakenColumn]) -> bool:
@@ -171,9 +173,9 @@ class Normalizer:
     def _cast(self, saved: SavedFeatures, column: TakenColumn) -> TakenColumn:
         source, values = column.source, column.values
         name, declared = source.name, self.columns.get(source.name, _UNDECLARED)
-        if column.is_bits:
-            values = widen_bfloat16(values)
-            source = pa.field(name, values.type, metadata={schemas.DTYPE: schemas.BFLOAT16})
+        if column.bits_of:
+            values = widen_bits(values, column.bits_of)
+            source = pa.field(name, values.type, metadata=column.bits_of.mark)
         values = cast_to_shape(name, values, self._columns_to_read.get(name, _UNDECLARED))
         if self._label_names(source, saved) or declared.dtype in _MEDIA or column.picture:
             return TakenColumn(source, values, picture=column.picture)
@@ -209,7 +211,9 @@ class Normalizer:
                 is_declared = bool(declared.dtype or column.picture)
                 media[position] = MediaColumn(name, feature, is_declared, taken.paths, self.embedded_files)
             field = with_feature(pa.field(name, array.type), feature) if feature else pa.field(name, array.type)
-            fields.append(field if declared.dtype else schemas.with_dtype_of(source, field))
+            narrow = NarrowFloat.marked_on(source)
+            may_outgrow = narrow and narrow.is_float8 and declared.rounding  # the largest e4m3, 448, may become 512
+            fields.append(field if declared.dtype or may_outgrow else schemas.with_dtype_of(source, field))
             arrays.append(array)
         return pa.Table.from_arrays(arrays, schema=pa.schema(fields)), media
 

@@ -14,9 +14,11 @@ import pyarrow as pa
 from pyarrow import types
 
 from shardmill.arrow.canonical import canonical_column
+from shardmill.arrow.narrow_floats import NarrowFloat
 from shardmill.arrow.row_sums import hash_rows
 from shardmill.arrow.run_hashes import Hashes
-from shardmill.arrow.schemas import BFLOAT16, DTYPE, FEATURE, is_any_list, quoted, tensor_parts
+from shardmill.arrow.schemas import DTYPE, FEATURE, is_any_list, quoted, tensor_parts
+from shardmill.arrow.selecting import drop_nulls
 from shardmill.arrow.values import as_array, list_items
 from shardmill.convert.media import has_media
 from shardmill.convert.normalizer import Normalizer
@@ -36,7 +38,7 @@ class _ColumnPart:
     path: StructPath
     values: pa.Array
     feature: Feature
-    is_bfloat16: bool = False
+    narrow: NarrowFloat | None = None  # that its field is marked as
 
     @cached_property
     def is_label(self) -> bool:
@@ -58,7 +60,7 @@ class _Read:
 
     def __init__(self, part: _ColumnPart) -> None:
         self.path, self.kind, self.feature = part.path, part.values.type, part.feature
-        self.is_label, self.is_bfloat16 = part.is_label, part.is_bfloat16
+        self.is_label, self.narrow = part.is_label, part.narrow
         self.names = next(iter(label_names(part.feature).values()), [])
         self.first_row = 0
         self._hashes: list[Hashes] = []
@@ -157,12 +159,12 @@ class PassedOn:
             features = {part.path: self._feature(part, yielded) for part in parts}
             if features != {part.path: part.feature for part in parts}:
                 metadata[FEATURE] = json.dumps(_joined(features, depth=1) or None).encode()
-        if parts[0].is_bfloat16 and not _fits_bfloat16(parts[0].values):
+        if parts[0].narrow and not _fits(parts[0].values, parts[0].narrow):
             del metadata[DTYPE]
-        elif stored is None or _is_bfloat16(stored):
-            sources = (source for source in self._sources(parts[0], yielded) if source.is_bfloat16)
-            if any(_holds_values_of(parts[0], source) for source in sources):
-                metadata[DTYPE] = BFLOAT16
+        elif stored is None or NarrowFloat.marked_on(stored):
+            for source in self._sources(parts[0], yielded):
+                if source.narrow and _holds_values_of(parts[0], source):
+                    metadata |= source.narrow.mark
         return field.with_metadata(metadata)
 
     def _label_to_renumber(
@@ -266,7 +268,7 @@ def _parts_of(field: pa.Field, values: pa.Array) -> Iterator[_ColumnPart]:
     def parts(path: StructPath, values: pa.Array, feature: Feature) -> Iterator[_ColumnPart]:
         is_media = types.is_struct(values.type) and {child.name for child in values.type} == {"bytes", "path"}
         if not types.is_struct(values.type) or is_media or "dtype" in feature:
-            yield _ColumnPart(path, values, feature, _is_bfloat16(field))
+            yield _ColumnPart(path, values, feature, NarrowFloat.marked_on(field))
             return
         features = struct_fields(feature)
         for child, child_values in zip(values.type, values.flatten(), strict=True):
@@ -316,14 +318,10 @@ def _is_no_coincidence(part: _ColumnPart, source: _Read) -> bool:
     return len(np.unique(part.hashes)) >= (min(3, len(source.names)) if source.is_label else 2)
 
 
-def _is_bfloat16(field: pa.Field) -> bool:
-    return (field.metadata or {}).get(DTYPE) == BFLOAT16
-
-
-def _fits_bfloat16(values: pa.Array) -> bool:
+def _fits(values: pa.Array, narrow: NarrowFloat) -> bool:
     while is_any_list(values.type):
         values = list_items(values)
-    return values.type == pa.float32() and not (np.asarray(values.fill_null(0)).view(np.uint32) & 0xFFFF).any()
+    return values.type == pa.float32() and narrow.narrow(np.asarray(drop_nulls(values))) is not None
 
 
 def _name(path: StructPath) -> str:

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardmill.arrow.narrow_floats import NarrowFloat
 from shardmill.arrow.schemas import describe_shape, quoted, tensor_type
 from shardmill.arrow.selecting import take_rows
 from shardmill.arrow.shapes import REFUSALS, first_refused, shape_error
@@ -183,7 +184,7 @@ def _missing_kinds() -> tuple[type, ...]:
 
 def _is_wrapper(kind: type) -> bool:
     if issubclass(kind, np.generic):
-        return kind.__name__ == "bfloat16"
+        return NarrowFloat.named(kind.__name__) is not None
     return hasattr(kind, "__array__") or issubclass(kind, (pa.Scalar, *_missing_kinds()))
 
 

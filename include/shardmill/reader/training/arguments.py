@@ -50,5 +50,5 @@ def torch_transforms(
         numpy_transforms(sources, pad, None)
         .then(columns.always_masked, is_slow=False)
         .then(user_transform(transform))
-        .then(columns.in_torch_types, is_slow=bool(columns.bfloat16))
+        .then(columns.in_torch_types, is_slow=bool(columns.narrow))
     )

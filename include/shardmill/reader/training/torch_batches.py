@@ -9,7 +9,8 @@ import pyarrow as pa
 import torch
 from pyarrow import types
 
-from shardmill.arrow.schemas import BFLOAT16, DTYPE, tensor_parts
+from shardmill.arrow.narrow_floats import NarrowFloat
+from shardmill.arrow.schemas import tensor_parts
 from shardmill.reader.buffer import Array, Batch
 from shardmill.reader.training.states import EpochOptions
 from shardmill.reader.training.transforms import StepId
@@ -20,19 +21,19 @@ class TorchColumns:
     """Two transforms, around the user's own, after which a column is the same kind of object in every batch."""
 
     masked: set[str]
-    bfloat16: set[str]
+    narrow: dict[str, NarrowFloat]  # the columns that every source has as one kind of bfloat16 or float8
 
     @classmethod
     def of(cls, sources: Sequence[EpochOptions]) -> Self:
         masked: set[str] = set()
-        bfloat16 = []
+        marks = []
         for options in sources:
             index = options.rows.index
             schema = index.select(options.columns)
             maskable = {field.name for field in schema if _is_masked_where_null(field.type)}
             masked |= maskable and maskable & index.nullable_columns()
-            bfloat16.append({field.name for field in schema if (field.metadata or {}).get(DTYPE) == BFLOAT16})
-        return cls(masked, set.intersection(*bfloat16))
+            marks.append({(field.name, narrow) for field in schema if (narrow := NarrowFloat.marked_on(field))})
+        return cls(masked, dict(set.intersection(*marks)))
 
     def always_masked(self, batch: Batch, _: StepId) -> Batch:
         """Loaders turn numeric arrays into tensors, and leave masked arrays alone."""
@@ -48,7 +49,7 @@ class TorchColumns:
             return values
         if values.dtype.kind in "mM":  # torch has no type for times
             return values.view("int64")
-        return _as_bfloat16(values) if name in self.bfloat16 else values
+        return _narrowed(values, self.narrow[name]) if name in self.narrow else values
 
 
 def _is_masked_where_null(kind: pa.DataType) -> bool:
@@ -57,15 +58,14 @@ def _is_masked_where_null(kind: pa.DataType) -> bool:
     return bool(types.is_fixed_size_list(kind) or (is_number and not types.is_nested(kind)))
 
 
-def _as_bfloat16(values: Array | None) -> Any:
-    """Return float32 values as a bfloat16 tensor, and ragged rows as a list of them. Masked ones stay as they are."""
-    if values is None or isinstance(values, np.ma.MaskedArray):
+def _narrowed(values: Array | None, narrow: NarrowFloat) -> Any:
+    """Return float32 values as a narrow tensor, and ragged rows as a list of them. Masked ones stay as they are."""
+    if values is None or isinstance(values, np.ma.MaskedArray) or not hasattr(torch, narrow.name):
         return values
     if values.dtype == object:
-        return [_as_bfloat16(row) for row in values]
-    if values.dtype != np.float32:
+        return [_narrowed(row, narrow) for row in values]
+    bits = narrow.narrow(values) if values.dtype == np.float32 else None
+    if bits is None:
         return values
-    bits = values.view(np.uint32)
-    if bits.astype(np.uint16).any():  # another program has changed the values and kept the mark
-        return values
-    return torch.from_numpy((bits >> 16).astype(np.int16)).view(torch.bfloat16)  # a cast would change a NaN's bits
+    signed = bits.view(f"i{bits.itemsize}")
+    return torch.from_numpy(signed).view(getattr(torch, narrow.name))  # a cast would change a NaN's bits
