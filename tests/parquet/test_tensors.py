@@ -3,6 +3,7 @@
 import math
 
 import duckdb
+import ml_dtypes
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -59,7 +60,7 @@ def leaves(column):
     [
         ("noise", "f4", (125, 64), {"BYTE_STREAM_SPLIT"}),
         ("noise", "f8", (1_100_000,), {"BYTE_STREAM_SPLIT"}),
-        ("noise", "f2", (7, 1), {"PLAIN"}),
+        ("noise", "f2", (7, 1), {"RLE_DICTIONARY"}),
         ("few", "f4", (33, 33, 3), {"RLE_DICTIONARY"}),
         ("few", "u1", (2, 3, 5, 7, 11), {"RLE_DICTIONARY"}),
         ("ramp", "u8", (768,), {"DELTA_BINARY_PACKED"}),
@@ -252,3 +253,17 @@ def test_with_pyarrow_25_a_null_tensor_is_refused_with_the_way_out(folder):
     with pytest.raises(shardmill.ShardmillError, match="Upgrade pyarrow to 26"):
         shardmill.push({"x": pa.array([[1, 2], None], pa.list_(pa.int8(), 2))}, folder.location)
     assert folder.head() is None
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("f2", 1), ("f4", 100), ("i2", 2000), ("i8", 300), ("bfloat16", 1)])
+def test_a_dictionary_in_its_best_order_comes_within_three_percent_of_the_entropy(folder, dtype, scale):
+    drawn = np.random.default_rng(0).normal(size=(8000, 500)) * scale
+    values = (drawn if scale == 1 else np.rint(drawn)).astype(getattr(ml_dtypes, dtype, dtype))
+    shardmill.push({"x": values}, folder.location, effort="fast")
+    _, counts = np.unique(values.view(f"u{values.itemsize}"), return_counts=True)
+    (file,) = folder.root.rglob("*.parquet")
+    assert file.stat().st_size < 1.03 * -(counts * np.log2(counts / values.size)).sum() / 8
+
+    tables = [shardmill.load(folder.location).to_table(), pq.read_table(file), pl.read_parquet(file).to_arrow()]
+    for found in [*tables, duckdb.read_parquet(str(file)).to_arrow_table()]:
+        assert np.array_equal(leaves(found["x"]), values.ravel().astype("f8"))

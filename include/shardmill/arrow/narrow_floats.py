@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.arrow.schemas import DTYPE
+from shardmill.arrow.selecting import look_up
 from shardmill.runtime.caching import cached_property
 
 Bits = NDArray[np.unsignedinteger[Any]]
@@ -45,13 +46,13 @@ class NarrowFloat:
         return "uint8" if self.is_float8 else "uint16"
 
     def widen(self, bits: Bits, out: NDArray[np.uint32] | None = None) -> NDArray[np.float32]:
-        upper_halves = self._upper_halves[bits] if self.is_float8 else bits
+        upper_halves = look_up(self._upper_halves, bits) if self.is_float8 else bits
         return np.asarray(np.left_shift(upper_halves, 16, out=out, dtype=np.uint32)).view(np.float32)
 
     def narrow(self, values: NDArray[np.float32]) -> Bits | None:
         """Undo `widen`. Return None if a value is not of this type, as after another program has changed it."""
         upper_halves = (values.view(np.uint32) >> 16).astype(np.uint16)
-        bits: Bits = self._bits_of_upper_half[upper_halves] if self.is_float8 else upper_halves
+        bits: Bits = look_up(self._bits_of_upper_half, upper_halves) if self.is_float8 else upper_halves
         return bits if np.array_equal(self.widen(bits).view(np.uint32), values.view(np.uint32)) else None
 
     @cached_property

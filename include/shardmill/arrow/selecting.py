@@ -6,7 +6,9 @@ tensor is stored. On a slice they return other rows' values or stray memory, or 
 
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from pyarrow import types
 
 Selectable = TypeVar("Selectable", pa.Table, pa.ChunkedArray, pa.Array)
@@ -15,6 +17,12 @@ Selectable = TypeVar("Selectable", pa.Table, pa.ChunkedArray, pa.Array)
 def take_rows(rows: Selectable, indices: Any) -> Selectable:
     """Return the rows at these indices. A null index gives a null row."""
     return _without_offsets(rows).take(indices)
+
+
+def look_up(table: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
+    """Return `table[indices]` for a flat table. numpy would first widen the indices, and take twice as long."""
+    found = pa.array(table).take(indices.ravel())
+    return np.frombuffer(found.buffers()[1], table.dtype, indices.size).reshape(indices.shape)
 
 
 def filter_rows(rows: Selectable, mask: Any) -> Selectable:

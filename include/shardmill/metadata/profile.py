@@ -14,11 +14,12 @@ from pyarrow import types
 
 from shardmill.arrow.nesting import leaf_bytes
 from shardmill.arrow.schemas import is_any_list, tensor_parts
-from shardmill.arrow.selecting import drop_nulls
+from shardmill.arrow.selecting import drop_nulls, look_up
 from shardmill.arrow.values import as_list, is_bytes, lengths
 from shardmill.metadata.records import Natural, Record
 
 _COUNTS = ("rows", "nulls", "empty", "null_items", "nans", "infinities", "measured")
+_ALL_FLOAT16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 _STEP_VALUES = 1 << 18  # measured at a time, so that the second and third pass find them in the processor's cache
 
 
@@ -166,7 +167,9 @@ def _as_numbers(values: pa.Array) -> NDArray[Any]:
         return leaf_bytes(values)
     if types.is_decimal(kind):
         return np.asarray(values.cast(pa.float64()))
-    return np.asarray(values, dtype=np.float32 if types.is_float16(kind) else None)
+    if types.is_float16(kind):  # a cast takes five times as long
+        return look_up(_ALL_FLOAT16, np.asarray(values).view(np.uint16))
+    return np.asarray(values)
 
 
 def _measure(numbers: NDArray[Any]) -> Profile:

@@ -1,6 +1,7 @@
 """The distinct values of a column, and the order in which a page's dictionary has them."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -8,23 +9,28 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from shardmill.arrow.selecting import look_up
+
 Unsigned = NDArray[np.unsignedinteger[Any]]
 _MAX_ENTRIES = 1 << 18  # readers decode a dictionary whole, and other writers stop at about this size
 _MAX_HASHED_VALUES = 1 << 24  # hashing takes several times the values' memory
-_STEP = 1 << 17  # numpy widens indices to 8 bytes, which for so many stays in the cache
+_STEP = 1 << 19  # numpy widens codes to 8 bytes, which for so many stays in the cache
+_ROUNDS = 4
 
 
 @dataclass(frozen=True)
 class Dictionary:
-    """The distinct values of an array, told apart by their bits."""
+    """The distinct values of an array, told apart by their bits, with an index for each."""
 
     entries: NDArray[Any]
+    width: int  # of an index, in bits
+    _counts: NDArray[np.int64]  # of each entry
     _codes: Unsigned  # for each value, a small number that only its equals share
     _index_of_code: Unsigned
 
     @classmethod
     def of(cls, values: NDArray[Any], sample: NDArray[Any]) -> Self | None:
-        """Return None if there are too many distinct values, or a sample of them lets that be expected."""
+        """The commonest value comes first. Return None if there are too many, or a sample lets that be expected."""
         unsigned = np.dtype(f"u{values.itemsize}")
         coded = _coded(values.view(unsigned), sample.view(unsigned))
         if coded is None:
@@ -33,30 +39,53 @@ class Dictionary:
         counts = np.zeros(len(bits_of_code), np.int64)
         for start in range(0, len(codes), _STEP):
             counts += np.bincount(codes[start : start + _STEP], minlength=len(counts))
-        by_frequency = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-        index_of_code = np.zeros(len(counts), np.min_scalar_type(len(by_frequency) - 1))
-        index_of_code[by_frequency] = np.arange(len(by_frequency))
-        return cls(bits_of_code[by_frequency].view(values.dtype), codes, index_of_code)
+        used = np.flatnonzero(counts)
+        by_frequency = used[np.argsort(-counts[used], kind="stable")]
+        index_of_code = np.zeros(len(counts), np.min_scalar_type(len(used) - 1))
+        index_of_code[by_frequency] = np.arange(len(used))
+        width = max(1, (len(used) - 1).bit_length())
+        return cls(bits_of_code[by_frequency].view(values.dtype), width, counts[by_frequency], codes, index_of_code)
 
-    @property
-    def width(self) -> int:
-        """The fewest bits that hold an index."""
-        return max(1, (len(self.entries) - 1).bit_length())
+    def aligned(self) -> Self:
+        """Return it with indices of whole bytes. They take more room at first, but zstd gets more out of them."""
+        if not 8 < self.width <= 16:
+            return replace(self, width=8 * math.ceil(self.width / 8))
+        places = _pairs_of_common_bytes(self._counts)
+        entries = np.zeros(int(places.max()) + 1, self.entries.dtype)  # nothing points to the gaps
+        entries[places] = self.entries
+        return replace(self, entries=entries, width=16, _index_of_code=places[self._index_of_code])
 
-    def indices(self, start: int, stop: int) -> Unsigned:
+    def indices(self, values: slice) -> Unsigned:
         """Return where in `entries` each of these values is."""
-        codes = self._codes[start:stop]
-        indices = np.empty(len(codes), self._index_of_code.dtype)
-        for first in range(0, len(codes), _STEP):
-            step = slice(first, first + _STEP)
-            np.take(self._index_of_code, codes[step], out=indices[step], mode="wrap")
-        return indices
+        return look_up(self._index_of_code, self._codes[values])
+
+
+def _pairs_of_common_bytes(counts: NDArray[np.int64]) -> NDArray[np.uint16]:
+    """Return an index for each of these falling counts, such that the commonest get those that zstd codes shortest.
+
+    zstd codes both bytes of an index by one table of their frequencies. So the pairs of bytes are handed out by the
+    product of those frequencies, which changes them, until they have settled. That comes within 1% of the entropy.
+    """
+    frequencies = 1 - np.square(np.arange(256) / 256)  # from an even start they settle soonest
+    for _ in range(_ROUNDS):
+        products = np.outer(frequencies, frequencies).astype(np.float32).ravel()
+        upper_bits = (products.view(np.uint32) >> 15).astype(np.uint16)  # in the same order, and far quicker to sort
+        places = np.argsort(~upper_bits, kind="stable")[: len(counts)]
+        frequencies = 1 + np.bincount(places & 0xFF, counts, 256) + np.bincount(places >> 8, counts, 256)
+    return places.astype(np.uint16)
 
 
 def _coded(bits: Unsigned, sample: Unsigned) -> tuple[Unsigned, Unsigned] | None:
-    """Return a code for each value, and the value of each code. Small numbers are their own codes."""
+    """Return a code for each value, and the value of each code.
+
+    Small numbers are their own codes. So are the upper bits of floats that have no others, such as bfloat16.
+    """
     if sample.max() < _MAX_ENTRIES and (largest := int(bits.max())) < _MAX_ENTRIES:
         return bits, np.arange(largest + 1).astype(bits.dtype)
+    lower_bits = 8 * bits.itemsize - 16
+    if not any(np.bitwise_or.reduce(some) % (1 << lower_bits) for some in (sample, bits)):
+        codes = np.right_shift(bits, lower_bits, out=np.empty(len(bits), np.uint16), casting="unsafe")
+        return codes, (np.arange(1 << 16, dtype=np.uint64) << np.uint64(lower_bits)).astype(bits.dtype)
     _, counts = np.unique(sample, return_counts=True)
     new_value_rate = np.count_nonzero(counts == 1) / len(sample)  # Good and Turing's estimate
     if new_value_rate > 0.25 or len(bits) > _MAX_HASHED_VALUES:

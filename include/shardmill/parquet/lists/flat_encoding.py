@@ -1,6 +1,5 @@
 """The numbers of a list column, encoded and compressed flat. See `tensors` for why."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from shardmill.parquet.choice import ALIGNED_DICTIONARY, DICTIONARY, Choice, sample_runs
 from shardmill.parquet.lists.dictionaries import Dictionary
 from shardmill.parquet.wire.bit_packing import ByteArray, pack_bits, packed_header
-from shardmill.parquet.wire.flat_pages import bare_pages, flat_table
+from shardmill.parquet.wire.flat_pages import bare_pages, flat_table, plain_dtype
 from shardmill.parquet.wire.splice import Page, view
 from shardmill.parquet.wire.structs import ENCODINGS
 from shardmill.runtime.caching import cached_property
@@ -47,11 +46,7 @@ class FlatValues:
     def encodings(self, allowed: Sequence[str]) -> list[str]:
         """Return the encodings that are worth a trial."""
         encodings = [encoding for encoding in allowed if encoding != DICTIONARY]
-        if DICTIONARY in allowed and self._dictionary:
-            encodings.append(DICTIONARY)
-            if self._index_width(ALIGNED_DICTIONARY) != self._index_width(DICTIONARY):
-                encodings.append(ALIGNED_DICTIONARY)
-        return encodings
+        return encodings + list(self._dictionaries) if DICTIONARY in allowed else encodings
 
     def sizes(self, choices: Sequence[Choice]) -> list[float]:
         """Estimate from a sample what the values would take under each choice."""
@@ -79,28 +74,27 @@ class FlatValues:
         return Page.of_data(plan.level_count, encoding, len(content), _compressor(choice).compress(content.data))
 
     @cached_property
-    def _dictionary(self) -> Dictionary | None:
-        return Dictionary.of(self._values, _joined([self._values[run] for run in self._runs]))
-
-    def _index_width(self, encoding: str) -> int:
-        """Whole bytes take more room at first, but let zstd see that a sequence of values has come before."""
-        assert self._dictionary
-        width = self._dictionary.width
-        return 8 * math.ceil(width / 8) if encoding == ALIGNED_DICTIONARY else width
+    def _dictionaries(self) -> dict[str, Dictionary]:
+        """By encoding. There are none if the values are too varied."""
+        packed = Dictionary.of(self._values, _joined([self._values[run] for run in self._runs]))
+        if packed is None:
+            return {}
+        return {DICTIONARY: packed} | ({} if packed.width == 8 else {ALIGNED_DICTIONARY: packed.aligned()})
 
     def dictionary_pages(self, choice: Choice) -> list[Page]:
-        if not choice.has_dictionary or not self._dictionary:
+        if not choice.has_dictionary:
             return []
-        entries = self._dictionary.entries
+        entries = self._dictionaries[choice.encoding].entries
         content = _plain(entries)
         return [Page.of_dictionary(len(entries), len(content), _compressor(choice).compress(content.data))]
 
     def _streams(self, encoding: str, runs: Sequence[slice]) -> list[ByteArray]:
         """Encode some of the values, as pieces that follow one another in a page."""
-        if encoding in (DICTIONARY, ALIGNED_DICTIONARY) and self._dictionary:
-            indices = _joined([self._dictionary.indices(run.start, run.stop) for run in runs])
-            width = self._index_width(encoding)
-            return [np.frombuffer(bytes([width]) + packed_header(len(indices)), np.uint8), pack_bits(indices, width)]
+        if encoding in (DICTIONARY, ALIGNED_DICTIONARY):
+            dictionary = self._dictionaries[encoding]
+            indices = _joined([dictionary.indices(run) for run in runs])
+            header = bytes([dictionary.width]) + packed_header(len(indices))
+            return [np.frombuffer(header, np.uint8), pack_bits(indices, dictionary.width)]
         values = _joined([self._values[run] for run in runs])
         if encoding == "PLAIN":
             return [_plain(values)]
@@ -131,9 +125,7 @@ def _split_bytes(values: NDArray[Any], out: ByteArray) -> None:
 def _plain(values: NDArray[Any]) -> ByteArray:
     if values.dtype == bool:
         return np.packbits(values, bitorder="little")
-    if values.dtype.kind in "iu" and values.itemsize < 4:  # Parquet has no narrower integers
-        values = values.astype(np.int32)
-    return values.view(np.uint8)
+    return values.astype(plain_dtype(values.dtype), copy=False).view(np.uint8)
 
 
 def _joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:

@@ -46,7 +46,7 @@ def pack_bits(numbers: NDArray[np.unsignedinteger[Any]], width: int) -> ByteArra
 
 def unpack_run(run: memoryview, count: int, width: int) -> ByteArray | None:
     """Undo `packed_run` for at most 8 bits. Return None if these bytes are anything else."""
-    if (packed := _packed_bytes(run, count, width)) is None:
+    if (packed := packed_bytes(run, count, width)) is None:
         return None
     bits = np.unpackbits(packed, count=count * width, bitorder="little")
     numbers = bits[::width]
@@ -60,7 +60,7 @@ def zeros_in_run(run: memoryview, count: int, width: int) -> NDArray[np.intp] | 
     if width > 1:
         numbers = unpack_run(run, count, width)
         return None if numbers is None else np.flatnonzero(numbers == 0)
-    if (packed := _packed_bytes(run, count, width)) is None:
+    if (packed := packed_bytes(run, count, width)) is None:
         return None
     with_zeros = np.flatnonzero(packed != 0xFF)
     which, bit = np.divmod(np.flatnonzero(np.unpackbits(packed[with_zeros], bitorder="little") == 0), _GROUP)
@@ -68,7 +68,8 @@ def zeros_in_run(run: memoryview, count: int, width: int) -> NDArray[np.intp] | 
     return zeros[zeros < count]
 
 
-def _packed_bytes(run: memoryview, count: int, width: int) -> ByteArray | None:
+def packed_bytes(run: memoryview, count: int, width: int) -> ByteArray | None:
+    """Return the bits of a `packed_run`, or None if these bytes are anything else."""
     header = packed_header(count)
     if run[: len(header)] != header or len(run) != len(header) + math.ceil(count / _GROUP) * width:
         return None

@@ -1,17 +1,21 @@
-"""Pages of values without levels, by pyarrow, which reads and writes only whole files."""
+"""Pages of values without levels. Most go through pyarrow, which reads and writes only whole files."""
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
 
+from shardmill.arrow.selecting import take_rows
 from shardmill.arrow.values import as_array
-from shardmill.parquet.wire.bit_packing import ByteArray, with_lengths
+from shardmill.parquet.wire.bit_packing import ByteArray, packed_bytes, with_lengths
 from shardmill.parquet.wire.splice import Bytes, EncodedGroup, Page, split_pages, view
+from shardmill.parquet.wire.structs import ENCODINGS
 from shardmill.parquet.wire.thrift import ThriftError
+from shardmill.runtime.caching import cached_property
 
 _FRAMING_BYTES = 4096  # more than the page headers or the footer of a file with one flat column
 
@@ -23,6 +27,11 @@ class NotFlatError(Exception):
 def flat_table(values: pa.Array) -> pa.Table:
     """Return a table of one column that cannot be null, which Parquet stores without levels."""
     return pa.table([values], pa.schema([pa.field("v", values.type, nullable=False)]))
+
+
+def plain_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return what a page holds such numbers as. Parquet has no integers of under 32 bits."""
+    return np.dtype(np.int32) if dtype.kind in "iu" and dtype.itemsize < 4 else dtype
 
 
 def bare_pages(table: pa.Table, **options: Any) -> Iterator[Page]:
@@ -95,23 +104,48 @@ class FlatDecoder:
         return PageContent(page, room=_FRAMING_BYTES + len(self._dictionary.data if self._dictionary else b""))
 
     def values_after(self, levels: bytes, content: PageContent, count: int) -> pa.Array:
-        """Decode the `count` values of a page that must start with these levels, as a file of their own."""
+        """Decode the `count` values of a page that must start with these levels."""
         if bytes(content.data[: len(levels)]) != levels:
             raise NotFlatError("some values are null")
         try:
-            entries = self._dictionary
-            shapes = (
-                [_PageShape(True, entries.page.encoding, entries.page.num_values, len(entries.data))] if entries else []
-            )
-            shapes.append(_PageShape(False, content.page.encoding, count, len(content.data) - len(levels)))
-            *before, after = _frame(self._leaf, *shapes)
-            file = content.framed(bytes(entries.data if entries else b"").join(before), len(levels), after)
-            values = as_array(pq.ParquetFile(file, pre_buffer=False).reader.read_column(0))
+            values = self._of_whole_bytes(content.page, content.data[len(levels) :], count)
+            if values is None:
+                values = self._by_pyarrow(content, len(levels), count)
         except (ThriftError, pa.ArrowException, OSError) as error:
             raise NotFlatError("a page's values cannot be decoded") from error
         if len(values) != count:
             raise NotFlatError("a page does not hold as many values as its header states")
         return values
+
+    def _of_whole_bytes(self, page: Page, data: memoryview, count: int) -> pa.Array | None:
+        """Look up indices of one or two bytes, several times as fast as pyarrow. Return None for any other page."""
+        if page.encoding != ENCODINGS["RLE_DICTIONARY"] or not data or data[0] not in (8, 16):
+            return None
+        packed = packed_bytes(data[1:], count, width=data[0])
+        if packed is None:
+            return None
+        return take_rows(self._entries, pa.array(packed.view(f"<u{data[0] // 8}")[:count]))
+
+    @cached_property
+    def _entries(self) -> pa.Array:
+        if self._dictionary is None:
+            raise NotFlatError("there are indices, but no dictionary")
+        dtype = np.dtype(self._leaf.to_pandas_dtype())
+        stored = plain_dtype(dtype)
+        if len(self._dictionary.data) != self._dictionary.page.num_values * stored.itemsize:
+            raise NotFlatError("the dictionary does not hold as many entries as its header states")
+        return pa.array(np.frombuffer(self._dictionary.data, stored).astype(dtype, copy=False))
+
+    def _by_pyarrow(self, content: PageContent, skip: int, count: int) -> pa.Array:
+        """Make the values a file of their own, and read that."""
+        entries = self._dictionary
+        shapes = (
+            [_PageShape(True, entries.page.encoding, entries.page.num_values, len(entries.data))] if entries else []
+        )
+        shapes.append(_PageShape(False, content.page.encoding, count, len(content.data) - skip))
+        *before, after = _frame(self._leaf, *shapes)
+        file = content.framed(bytes(entries.data if entries else b"").join(before), skip, after)
+        return as_array(pq.ParquetFile(file, pre_buffer=False).reader.read_column(0))
 
 
 class _PageShape(NamedTuple):
