@@ -15,6 +15,8 @@ from pyarrow.compute import field
 
 import shardmill
 from shardmill.errors import CheckError
+from shardmill.parquet.writing.cutting import _Cutter
+from shardmill.parquet.writing.shards import OpenShard
 from tests.support.id_tables import KINDS, checked_ids, id_table, small_cuts
 
 COLUMNS = [*KINDS, *(f"{name}_nulls" for name in KINDS)]
@@ -166,6 +168,37 @@ def test_a_fault_between_the_source_and_the_shards_is_never_published(tmp_path, 
     with pytest.raises(CheckError, match="chunk 0: expected the values that were generated, found others"):
         publish(tmp_path, "generator", ["text"], has_splits=True)
     assert not (tmp_path / "out" / "data").exists()
+
+
+def with_a_row_twice(group):
+    return pa.concat_tables([group[1:2], group[1:]])
+
+
+def with_another_value(group):
+    return group.set_column(0, "id", pa.array(np.asarray(group["id"]) + (np.arange(len(group)) == 2)))
+
+
+@pytest.mark.parametrize("fault", [with_a_row_twice, with_another_value])
+@pytest.mark.parametrize("first_text", ["a", None], ids=["one schema", "a schema that grows"])
+def test_a_fault_in_cutting_rows_that_are_only_sliced_is_never_published(tmp_path, monkeypatch, fault, first_text):
+    cut = _Cutter._take_waiting
+    monkeypatch.setattr(_Cutter, "_take_waiting", lambda *arguments: fault(cut(*arguments)))
+    batches = [{"id": [1, 2], "text": [first_text] * 2}, {"id": [3, 4], "text": ["b", "c"]}]
+    with pytest.raises(CheckError, match=r"its values differ|found others"):
+        shardmill.push(batches, tmp_path / "out")
+    assert not (tmp_path / "out" / "data").exists()
+
+
+def test_a_row_group_in_the_place_of_another_of_its_size_is_never_published(tmp_path, monkeypatch):
+    add, seen = OpenShard.add, []
+
+    def add_the_first_again(shard, group):
+        seen.append(group)
+        return add(shard, seen[0] if len(seen) == 2 else group)
+
+    monkeypatch.setattr(OpenShard, "add", add_the_first_again)
+    with pytest.raises(CheckError, match="found others"):
+        shardmill.push({"id": np.arange(10_000)}, tmp_path / "out", shard_size=30_000)
 
 
 WITHOUT_SAFE_SELECTION = """

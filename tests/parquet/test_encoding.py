@@ -20,11 +20,10 @@ from hypothesis import strategies as st
 import shardmill
 from shardmill import ShardmillError
 from shardmill.arrow.digests import same_bits
-from shardmill.arrow.row_sums import RowHashes
 from shardmill.parquet.wire import thrift
 from shardmill.parquet.wire.splice import read_footer
 from shardmill.parquet.wire.structs import OffsetIndex
-from shardmill.parquet.writing.groups import check_decoded
+from shardmill.parquet.writing.checking import GroupCheck
 from shardmill.pipeline.splits import split_rows
 from tests.support.id_tables import small_cuts
 from tests.support.places import load_dataset, parquet_bytes
@@ -181,9 +180,9 @@ def test_a_footer_keeps_the_fields_that_shardmill_does_not_know():
 
 def test_the_check_after_encoding_sees_one_changed_bit():
     file = pa.py_buffer(parquet_bytes({"x": [0.0, 1.0]}))
-    check_decoded(file, pa.table({"x": [0.0, 1.0]}), RowHashes(2))
+    GroupCheck(pa.table({"x": [0.0, 1.0]}), sums_rows=False).compare_file(file)
     with pytest.raises(ShardmillError, match="does not decode to what was encoded"):
-        check_decoded(file, pa.table({"x": [-0.0, 1.0]}), RowHashes(2))
+        GroupCheck(pa.table({"x": [-0.0, 1.0]}), sums_rows=False).compare_file(file)
 
 
 @given(schema=schemas, seed=st.integers(0, 99), start=st.integers(0, 8))

@@ -122,7 +122,7 @@ def _sample(fetcher: Fetcher, file: DataFile, index: int) -> _GroupSample:
         stored = sum(chunk.total_compressed_size for chunk in chunks)
         columns[name] = ColumnStats(raw=raw[name], stored=stored, encodings=tuple(sorted(encodings)))
     with ThreadPool(cores()) as pool:
-        again = encode_group(first, _DEFAULTS, pool).columns
+        again = encode_group(first, _DEFAULTS, pool, given=first).columns
     repacked = sum(stats.stored * (raw[name] / stats.raw if stats.raw else 1) for name, stats in again.items())
     narrow = {name: fits_float32(as_array(first[name])) for name in leaves}
     return _GroupSample(first.schema, columns, group.num_rows, memory, repacked, narrow, float_rows(first))

@@ -59,7 +59,8 @@ def rounding_savings(
 
 def _savings_of(name: str, rows: pa.Array, raw: int, settings: Settings, pool: ThreadPool) -> Iterator[RoundingSaving]:
     def size(column: pa.Array) -> int:
-        return encode_group(pa.table({name: column}), settings, pool).size
+        table = pa.table({name: column})
+        return encode_group(table, settings, pool, given=table).size
 
     lossless = size(rows)
     for declared in _ways_to_round(rows):

@@ -7,12 +7,13 @@ Each `put` waits for room in its stage. Its first function is called on any of t
 the result, in order. So the generator's thread only generates and copies, and the next chunk starts while one drains.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import pyarrow as pa
 
@@ -20,6 +21,7 @@ from shardmill.convert.normalizer import Taken
 from shardmill.parquet.writing.cutting import GROUP_BYTES, RowGroups
 from shardmill.parquet.writing.groups import CheckedGroup, encode_group
 from shardmill.parquet.writing.shards import ChunkShards, Encoded, OpenShard
+from shardmill.pipeline.given_rows import GivenRows, GivenSlice, encode_given
 from shardmill.pipeline.run import Run
 from shardmill.pipeline.tally import ChunkRows, Divided, Joined, Tally, receipt_of
 from shardmill.repo.upload import ShardSink
@@ -32,7 +34,9 @@ from shardmill.runtime.units import human_size
 class RowSink(Protocol):
     """Takes each chunk's rows, and then its tally: the `Encoder`, or in staged mode the work folder."""
 
-    def add(self, chunk: int, split: str, table: pa.Table) -> None: ...
+    compares_rows: ClassVar[bool]  # with the source's own, which it can do only in the source's process
+
+    def add(self, chunk: int, split: str, table: pa.Table, given: GivenSlice | None) -> None: ...
 
     def end(self, chunk: int, tally: Tally) -> None: ...
 
@@ -57,7 +61,7 @@ def generate(run: Run, chunks: Iterable[int], stages: Stages, sink: RowSink) -> 
     def divided(chunk: ChunkRows, rows: Divided) -> None:
         chunk.count(rows)
         for name, table in rows.kept:
-            sink.add(chunk.index, name, table)
+            sink.add(chunk.index, name, table, rows.given)
 
     def ended(chunk: ChunkRows) -> None:
         split(chunk, chunk.rest())
@@ -68,7 +72,7 @@ def generate(run: Run, chunks: Iterable[int], stages: Stages, sink: RowSink) -> 
             read = stack.enter_context(run.plan.source.open(run.plan.partition, run.worker))
         for index in chunks:
             stages.raise_any_failure()
-            chunk = ChunkRows(run, index)
+            chunk = ChunkRows(run, index, sink.compares_rows)
             converting.put(index, run.latest_rules, chunk.obey)
             with closing(read(index, chunk.normalizer, chunk.report)) as batches:
                 for own_split, rows in batches:
@@ -85,11 +89,14 @@ class _OpenChunk:
     index: int
     groups: RowGroups
     shards: ChunkShards
+    given: dict[str, GivenRows] = field(default_factory=lambda: defaultdict(GivenRows))  # by split
     finished: list[Encoded] = field(default_factory=list)
 
 
 class Encoder:
     """Cuts rows into row groups, encodes and checks each, and writes and hashes shards side by side."""
+
+    compares_rows: ClassVar[bool] = True
 
     def __init__(self, run: Run, stages: Stages, folder: Path, sink: ShardSink) -> None:
         self._run, self._settings, self._folder, self._sink = run, run.plan.settings, folder, sink
@@ -101,8 +108,10 @@ class Encoder:
         self._writing = stages.add("write", MOST_STEPS, room=cores() * GROUP_BYTES)
         self._encoding = stages.add("encode", cores(), room=cores() * GROUP_BYTES + GROUP_BYTES // 2)
 
-    def add(self, chunk: int, split: str, table: pa.Table) -> None:
+    def add(self, chunk: int, split: str, table: pa.Table, given: GivenSlice | None = None) -> None:
         own = self._chunk(chunk)
+        if given:
+            own.given[split].add(given)
         for group in own.groups.add(split, table):
             self._encode(own, split, group)
 
@@ -114,7 +123,10 @@ class Encoder:
         self._encoding.after(chunk, partial(self._close, own, tally))
 
     def _encode(self, chunk: _OpenChunk, split: str, rows: pa.Table) -> None:
-        encode = partial(encode_group, rows, self._settings, self._columns)
+        if given := chunk.given[split].next_rows(len(rows)):
+            encode = partial(encode_given, rows, given, self._settings, self._columns)
+        else:
+            encode = partial(encode_group, rows, self._settings, self._columns)
         self._encoding.put(chunk.index, encode, partial(self._write, chunk, split), rows.nbytes)
 
     def _write(self, chunk: _OpenChunk, split: str, group: CheckedGroup) -> None:

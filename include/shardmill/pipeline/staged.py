@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 import pyarrow as pa
 
@@ -48,13 +49,15 @@ def generate_chunks(run: Run, chunks: Sequence[int], work: Path) -> None:
 class _WorkFolder:
     """Stands in the engine for the next step, as the sink of rows or of shards."""
 
+    compares_rows: ClassVar[bool] = False
+
     run: Run
     work: Path
     pace: Pace
     tables: Counter[int] = field(default_factory=Counter)  # by chunk, so far
     sizes: Counter[int] = field(default_factory=Counter)
 
-    def add(self, chunk: int, split: str, table: pa.Table) -> None:
+    def add(self, chunk: int, split: str, table: pa.Table, given: object) -> None:
         with disk_errors(self.work):
             file = self._tables(chunk) / f"{self.tables[chunk]:09d}"
             self.tables[chunk] += 1

@@ -21,6 +21,7 @@ from shardmill.metadata.records import Record
 from shardmill.names import short_hash
 from shardmill.parquet.writing.shards import Encoded
 from shardmill.pipeline.column_checks import check_chunk
+from shardmill.pipeline.given_rows import GivenSlice
 from shardmill.pipeline.plan import Plan
 from shardmill.pipeline.run import Run
 from shardmill.pipeline.splits import SplitTables, split_by_key, split_rows
@@ -55,12 +56,13 @@ class Divided(NamedTuple):
     kept: list[tuple[str, pa.Table]]  # without the rows that the dataset has deleted
     left_out: list[tuple[str, str, pa.Table]]  # by split and rule
     row_sum: int  # of the whole table
+    given: GivenSlice | None = None  # if no row is selected, and the rows are to be compared with the source's own
 
 
 class ChunkRows:
     """One chunk's rows before they are encoded. `cast` and `divide` are for any thread; the rest go in order."""
 
-    def __init__(self, run: Run, index: int) -> None:
+    def __init__(self, run: Run, index: int, may_compare: bool) -> None:
         self._run = run
         self._plan = plan = run.plan
         if index in plan.pinned:
@@ -70,6 +72,8 @@ class ChunkRows:
                 "Sync the partition from another destination, or run with --force.",
             )
         self.index = index
+        self._may_have_twins = bool(plan.spec and not plan.inputs(index))  # which only the sum of its values shows
+        self._may_compare = may_compare and len(plan.settings.splits) == 1 and not self._may_have_twins
         may_differ = plan.source.columns_may_differ or plan.settings.allow_new_columns
         self.normalizer = Normalizer(plan.settings.columns, may_differ, plan.known_types)
         self.report = Report(plan.intake.most_skipped > 0, plan.intake.check_skips, run.timings)
@@ -114,6 +118,9 @@ class ChunkRows:
         """Deleted rows go after splitting, so that no other row changes its position, and with it its split."""
         table, own_split, first_row = given
         splits = [(own_split, table)] if own_split else list(self._split(table, first_row))
+        if self._may_compare and not self.rules:
+            whole = GivenSlice(table, first_row)
+            return Divided(splits, splits, [], whole.row_sum, whole)
         divided = Divided(splits, [], [], sum_rows(table))
         for split, rows in splits:
             kept, left_out = divide_rows(rows, self.rules)
@@ -151,7 +158,7 @@ class ChunkRows:
             depends_on=Dependencies(modules=dict(report.modules), read=dict(report.read), embedded=embedded),
             skipped=pack_keys(report.skipped),
             without_rows=pack_keys(report.without_rows),
-            row_sum=f"{self._row_sum:016x}" if self._rows and plan.spec and not plan.inputs(self.index) else None,
+            row_sum=f"{self._row_sum:016x}" if self._rows and self._may_have_twins else None,
         )
         inherited = {
             name: loss.then(normalizer.losses.get(name)) for name, loss in plan.source.inherited_losses.items()

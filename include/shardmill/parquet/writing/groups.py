@@ -5,20 +5,16 @@ from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from pyarrow import types
 
-from shardmill.arrow.digests import same_bits
-from shardmill.arrow.row_sums import RowHashes
-from shardmill.arrow.schemas import conform, quoted
 from shardmill.arrow.sizes import raw_size
 from shardmill.arrow.values import as_array
-from shardmill.errors import CheckError, DataError
+from shardmill.errors import DataError
 from shardmill.metadata.manifest import ColumnStats, TokenCount
 from shardmill.metadata.profile import Profile, profile_column
 from shardmill.metadata.token_counts import estimate_tokens
 from shardmill.parquet.choice import Choice, allowed_encodings, at_best_level, smallest
-from shardmill.parquet.decoding import decode_rows, refuse_if_null_tensor
+from shardmill.parquet.decoding import refuse_if_null_tensor
 from shardmill.parquet.lists.flat_encoding import FlatValues, PagePlan
 from shardmill.parquet.lists.list_columns import ListColumn, flat_values
 from shardmill.parquet.pieces import counts_its_rows, piece_rows
@@ -28,11 +24,10 @@ from shardmill.parquet.writing.arrow_columns import (
     choose_for_leaves,
     footer_without_groups,
     leaves,
-    step_rows,
     write_columns,
 )
+from shardmill.parquet.writing.checking import GroupCheck, mismatch
 from shardmill.runtime.threads import ThreadPool
-from shardmill.runtime.units import counted
 from shardmill.spec import Settings
 
 _BAND_BYTES = 4_000_000
@@ -63,9 +58,9 @@ class CheckedColumn:
     by_pages: bool  # whether its pages can be read alone
 
 
-def encode_group(table: pa.Table, settings: Settings, pool: ThreadPool) -> CheckedGroup:
+def encode_group(table: pa.Table, settings: Settings, pool: ThreadPool, given: pa.Table | None = None) -> CheckedGroup:
     """Choose encodings for the rows, encode them as one row group, and check that it decodes to the same rows."""
-    columns, row_sum = encode_columns(table, settings, pool)
+    columns, row_sum = encode_columns(table, settings, pool, given)
     tokens = estimate_tokens(table, settings.tokens) if settings.tokens else None
     return replace(join_columns(table.schema, len(table), columns, row_sum), tokens=tokens)
 
@@ -77,13 +72,16 @@ def join_columns(schema: pa.Schema, rows: int, columns: Mapping[str, CheckedColu
     return CheckedGroup(encoded, schema, {name: columns[name].stats for name in schema.names}, None, pieces, row_sum)
 
 
-def encode_columns(table: pa.Table, settings: Settings, pool: ThreadPool) -> tuple[dict[str, CheckedColumn], int]:
+def encode_columns(
+    table: pa.Table, settings: Settings, pool: ThreadPool, given: pa.Table | None = None
+) -> tuple[dict[str, CheckedColumn], int]:
     """Return the columns of one row group, and the row sum of what they decode to.
 
+    If `given` has the rows as their source gave them, they are compared with that, and no sum is needed.
     All groups share `pool` for their bands of columns and their pages, so that one or two groups keep all cores busy.
     """
     table = table.combine_chunks()
-    decoded_rows = RowHashes(len(table))
+    check = GroupCheck(table if given is None else given, sums_rows=given is None)
     try:
         layouts = {
             field.name: layout
@@ -91,17 +89,16 @@ def encode_columns(table: pa.Table, settings: Settings, pool: ThreadPool) -> tup
             if (layout := _own_layout(field, as_array(column), settings))
         }
         others = table.drop_columns(list(layouts))
-        bands = [pool.submit(_encode_band, band, settings, decoded_rows) for band in _cut_into_bands(others)]
+        bands = [pool.submit(_encode_band, band, settings, check) for band in _cut_into_bands(others)]
         checked = {
-            name: _encode_lists(table.select([name]), layout, settings, decoded_rows, pool)
-            for name, layout in layouts.items()
+            name: _encode_lists(table.select([name]), layout, settings, check, pool) for name, layout in layouts.items()
         }
         for band in bands:
             checked |= band.result()
     except pa.ArrowException as error:
         refuse_if_null_tensor(error)
         raise DataError(f"Parquet cannot hold these rows: {error}") from None
-    return checked, decoded_rows.total()
+    return checked, check.row_sum
 
 
 def _own_layout(field: pa.Field, column: pa.Array, settings: Settings) -> ListColumn | None:
@@ -118,18 +115,18 @@ def _cut_into_bands(table: pa.Table) -> Iterator[pa.Table]:
     """Yield runs of neighbouring columns, each large enough to be worth a thread."""
     first = size = 0
     for stop, column in enumerate(table.columns, 1):
-        size += raw_size(column)
+        size += column.nbytes
         if size >= _BAND_BYTES or stop == table.num_columns:
             yield table.select(range(first, stop))
             first, size = stop, 0
 
 
-def _encode_band(band: pa.Table, settings: Settings, decoded_rows: RowHashes) -> dict[str, CheckedColumn]:
+def _encode_band(band: pa.Table, settings: Settings, check: GroupCheck) -> dict[str, CheckedColumn]:
     """Let pyarrow write some columns as a file of their own, and take that apart."""
     columns = dict(zip(band.column_names, map(as_array, band.columns), strict=True))
     choices = {name: choose_for_leaves(name, column, settings) for name, column in columns.items()}
     file = write_columns(band, {path: choice for own in choices.values() for path, choice in own.items()}, settings)
-    check_decoded(file, band, decoded_rows)
+    check.compare_file(file)
     written = iter(EncodedGroup.from_file(file).columns)
     return {
         name: _describe(
@@ -144,7 +141,7 @@ def _encode_band(band: pa.Table, settings: Settings, decoded_rows: RowHashes) ->
 
 
 def _encode_lists(
-    alone: pa.Table, layout: ListColumn, settings: Settings, decoded_rows: RowHashes, pool: ThreadPool
+    alone: pa.Table, layout: ListColumn, settings: Settings, check: GroupCheck, pool: ThreadPool
 ) -> CheckedColumn:
     """Put a table's only column into pages. pyarrow gives just the column's description."""
     name, column = alone.column_names[0], as_array(alone[0])
@@ -157,7 +154,7 @@ def _encode_lists(
     def checked_page(plan: PagePlan, start: int, stop: int) -> Page:
         page = flat.page(choice, plan)
         decoded = layout.decode_rows([*dictionary, page], stop - start)
-        _check_column(name, column[start:stop], decoded, decoded_rows, start)
+        check.compare(name, decoded, start, stop)
         return page
 
     try:
@@ -169,9 +166,9 @@ def _encode_lists(
             pages = [*dictionary, *(page.result() for page in work)]
         else:  # rows are spread over pages
             pages = [*dictionary, *(flat.page(choice, plan) for plan in page_plans)]
-            _check_column(name, column, layout.decode(pages), decoded_rows)
+            check.compare(name, layout.decode(pages), 0, len(column))
     except NotFlatError as error:
-        raise _mismatch(name, str(error)) from None
+        raise mismatch(name, str(error)) from None
     (empty,) = EncodedGroup.from_file(write_columns(alone.slice(0, 0), {path: choice}, settings)).columns
     return _describe(column, [empty.with_pages(pages, first_rows or None)], [choice], profile.result(), by_pages=True)
 
@@ -198,35 +195,3 @@ def _describe(
         profile=profile,
     )
     return CheckedColumn(written, stats, by_pages)
-
-
-def check_decoded(file: pa.Buffer, source: pa.Table, decoded_rows: RowHashes) -> None:
-    """Raise `CheckError` unless a file of one row group decodes to `source`, bit for bit."""
-    parquet = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
-    rows = 0
-    for decoded in decode_rows(parquet, 0, source.column_names, step_rows(source)):
-        found = conform(decoded, source.schema)
-        expected = source.slice(rows, len(found))
-        for name, column, found_column in zip(source.column_names, expected.columns, found.columns, strict=True):
-            _check_column(name, as_array(column), found_column.chunks, decoded_rows, first_row=rows)
-        rows += len(found)
-    if rows != len(source):
-        raise _mismatch(source.column_names[0], f"expected {counted(len(source), 'row')}, found {rows:,}")
-
-
-def _check_column(
-    name: str, source: pa.Array, decoded: Iterable[pa.Array], decoded_rows: RowHashes, first_row: int = 0
-) -> None:
-    """Compare some rows of a column with what they decode to, and add that to `decoded_rows`."""
-    rows = 0
-    for array in decoded:
-        if not same_bits(array, source.slice(rows, len(array))):
-            raise _mismatch(name, "its values differ")
-        decoded_rows.add(name, array, first_row + rows)
-        rows += len(array)
-    if rows != len(source):
-        raise _mismatch(name, f"expected {counted(len(source), 'row')}, found {rows:,}")
-
-
-def _mismatch(column: str, finding: str) -> CheckError:
-    return CheckError(f"column {quoted(column)} does not decode to what was encoded: {finding}. Nothing was published.")

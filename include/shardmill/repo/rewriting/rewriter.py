@@ -134,7 +134,8 @@ class Rewriter:
             self._encoding.put(new.job.number, partial(self._encode, new.job, edited), partial(self._write, new), size)
 
     def _encode(self, job: Job, group: NewGroup) -> CheckedGroup:
-        made, row_sum = encode_columns(group.made, settings_like(job.part, self._settings), self._columns)
+        given = group.made if group.row_sum is None else None
+        made, row_sum = encode_columns(group.made, settings_like(job.part, self._settings), self._columns, given)
         if group.row_sum not in (None, row_sum):
             raise CheckError(f"{job.shard.path}: expected its other rows in the new shard. Nothing was changed.")
         return join_columns(group.schema, group.rows, made | dict(group.copied), row_sum)
