@@ -19,6 +19,7 @@ pytestmark = pytest.mark.e2e
 
 ROWS = 3000
 LIST_VALUES = 400  # in a row; with ROWS, enough for shardmill to make the pages itself
+LONG = "long"  # in the name of a flat column that is long enough for the same, at the default effort
 NUMBERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64"]
 OLD_READERS = """
 import json, sys
@@ -84,6 +85,8 @@ def columns():
     for dtype in NUMBERS:
         for kind, values in numbers(dtype, ROWS * LIST_VALUES):
             yield f"{dtype} {kind}", pa.array(values[:ROWS], mask=gaps)
+            if dtype in ("int16", "uint32", "int64", "float16", "float64"):
+                yield f"{dtype} {kind} {LONG}", pa.array(values[: 21 * ROWS], mask=np.tile(gaps, 21))
             yield (
                 f"{dtype} {kind} ragged",
                 pa.ListArray.from_arrays(offsets, values, mask=pa.array(np.arange(ROWS) == 3)),
@@ -119,7 +122,8 @@ def shards(tmp_path_factory):
     for name, column in columns():
         for compatibility, by_name in found.items():
             folder = tmp_path_factory.mktemp("shard")
-            shardmill.push({"x": column}, folder, effort="fast", compatibility=compatibility)
+            effort = "balanced" if name.endswith(LONG) else "fast"
+            shardmill.push({"x": column}, folder, effort=effort, compatibility=compatibility)
             by_name[name] = (column, str(next(folder.rglob("*.parquet"))))
     return found
 

@@ -71,6 +71,9 @@ def lengths(array: pa.Array) -> Sizes:
     """Return the bytes of each text, or the items of each list; 0 for null."""
     if array.type in (pa.string_view(), pa.binary_view()):
         array = array.cast(pa.large_binary())
+    if array.type in (pa.string(), pa.binary()) and len(array) and not array.null_count:
+        offsets = byte_offsets(array)
+        return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
     measure = pc.binary_length if is_bytes(array.type) else pc.list_value_length
     return np.asarray(measure(array).fill_null(0), dtype=np.int64)
 

@@ -1,5 +1,6 @@
 """What users yield, as Arrow tables of a bounded size."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -97,8 +98,16 @@ def _cuts_of_columns(columns: list[Any], count: int) -> Iterator[tuple[int, int]
     step = max(1, count) if has_objects else _SLICE_ROWS
     for first in range(0, count, step):
         some_rows = columns if has_objects else [rows[first : first + step] for rows in columns]
+        if not has_objects and sum(map(_plain_size, some_rows)) <= SLICE_BYTES:
+            yield first, min(first + step, count)
+            continue
         sizes = np.ones(min(step, count - first), np.int64) + sum(map(_sizes, some_rows))
         yield from ((first + start, first + stop) for start, stop in cuts(sizes))
+
+
+def _plain_size(rows: Any) -> float:
+    """Return the bytes of an array, or infinity if only a look at each row would tell what they grow to."""
+    return float(rows.nbytes) if isinstance(rows, np.ndarray) or is_simple(rows.type) else math.inf
 
 
 def _field_metadata(given: Any, kind: pa.DataType) -> dict[bytes, bytes] | None:

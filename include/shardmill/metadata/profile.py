@@ -133,8 +133,25 @@ def _range(low: float, high: float, mean: float) -> dict[str, Any]:
     return {"min": low, "max": high, "mean": float(min(max(mean, low), high))}
 
 
-def profile_column(column: pa.Array) -> Profile:
-    """Return the profile of an array of a canonical type."""
+class Histogram(NamedTuple):
+    """The distinct numbers of a column, with how often each comes."""
+
+    numbers: NDArray[Any]
+    counts: NDArray[np.int64]
+
+    def profile(self) -> Profile:
+        numbers, counts = self
+        is_finite = np.isfinite(numbers)
+        nans, infinities = (int(counts[is_odd(numbers)].sum()) for is_odd in (np.isnan, np.isinf))
+        numbers, counts = numbers[is_finite], counts[is_finite]
+        with np.errstate(all="ignore"):
+            mean = float((numbers * (counts / counts.sum())).sum())
+        extent = _range(numbers.min().item(), numbers.max().item(), mean) if len(numbers) else {}
+        return Profile(nans=nans, infinities=infinities, measured=int(counts.sum()), **extent)
+
+
+def profile_column(column: pa.Array, histogram: Histogram | None = None) -> Profile:
+    """Return the profile of an array of a canonical type. Its `histogram` spares a look at every number."""
     items, null_items, empty = as_list(column), 0, 0
     if types.is_list(items.type) or is_bytes(items.type):
         empty = len(items) - np.count_nonzero(lengths(items)) - items.null_count
@@ -147,6 +164,8 @@ def profile_column(column: pa.Array) -> Profile:
     if types.is_struct(items.type):
         fields = {field.name: profile_column(child) for field, child in zip(items.type, items.flatten(), strict=True)}
         return counts + Profile(fields=fields)
+    if histogram:
+        return counts + histogram.profile()
     steps = (items.slice(start, _STEP_VALUES) for start in range(0, len(items), _STEP_VALUES))
     profile = reduce(Profile.__add__, (_measure(_as_numbers(drop_nulls(step))) for step in steps), counts)
     if is_bytes(items.type):

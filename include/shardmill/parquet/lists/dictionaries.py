@@ -24,7 +24,7 @@ class Dictionary:
 
     entries: NDArray[Any]
     width: int  # of an index, in bits
-    _counts: NDArray[np.int64]  # of each entry
+    counts: NDArray[np.int64]  # of the values, the commonest first
     _codes: Unsigned  # for each value, a small number that only its equals share
     _index_of_code: Unsigned
 
@@ -50,7 +50,7 @@ class Dictionary:
         """Return it with indices of whole bytes. They take more room at first, but zstd gets more out of them."""
         if not 8 < self.width <= 16:
             return replace(self, width=8 * math.ceil(self.width / 8))
-        places = _pairs_of_common_bytes(self._counts)
+        places = _pairs_of_common_bytes(self.counts)
         entries = np.zeros(int(places.max()) + 1, self.entries.dtype)  # nothing points to the gaps
         entries[places] = self.entries
         return replace(self, entries=entries, width=16, _index_of_code=places[self._index_of_code])

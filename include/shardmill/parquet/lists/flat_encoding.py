@@ -1,7 +1,7 @@
-"""The numbers of a list column, encoded and compressed flat. See `tensors` for why."""
+"""The numbers of a column, encoded and compressed by shardmill itself. See `tensors` and `dictionaries` for why."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,23 @@ import pyarrow as pa
 import zstandard
 from numpy.typing import NDArray
 
-from shardmill.parquet.choice import ALIGNED_DICTIONARY, DICTIONARY, Choice, sample_runs
+from shardmill.metadata.profile import Histogram
+from shardmill.parquet.choice import (
+    ALIGNED_DICTIONARY,
+    DICTIONARY,
+    Choice,
+    allowed_encodings,
+    at_best_level,
+    sample_runs,
+    smallest,
+)
 from shardmill.parquet.lists.dictionaries import Dictionary
 from shardmill.parquet.wire.bit_packing import ByteArray, pack_bits, packed_header
 from shardmill.parquet.wire.flat_pages import bare_pages, flat_table, plain_dtype
 from shardmill.parquet.wire.splice import Page, view
 from shardmill.parquet.wire.structs import ENCODINGS
 from shardmill.runtime.caching import cached_property
+from shardmill.spec import Settings
 
 PAGE_VALUES = 1 << 20
 # In the bytes of floats, short matches are chance, and cost more than coding each byte by its frequency would.
@@ -39,16 +49,27 @@ class FlatValues:
     """All the numbers of one column in one row group, none of them null."""
 
     def __init__(self, values: pa.Array) -> None:
-        self.type = values.type
+        self._type = values.type
         self._values: NDArray[Any] = np.asarray(values)
         self._runs = sample_runs(len(values), self._values.nbytes, _SAMPLE_BYTES)
 
-    def encodings(self, allowed: Sequence[str]) -> list[str]:
-        """Return the encodings that are worth a trial."""
-        encodings = [encoding for encoding in allowed if encoding != DICTIONARY]
-        return encodings + list(self._dictionaries) if DICTIONARY in allowed else encodings
+    def choose(self, settings: Settings) -> Choice:
+        """Take the encoding that is smallest at level 1, and then the compression that earns its time."""
+        allowed = allowed_encodings(self._type, settings.compatibility)
+        encodings = [*(encoding for encoding in allowed if encoding != DICTIONARY), *self._dictionaries]
+        best, size = smallest([Choice(encoding) for encoding in encodings], self._sizes)
+        quicker, quicker_size = smallest([replace(best, few_matches=True)], self._sizes)
+        if quicker_size <= size:
+            best, size = quicker, quicker_size
+        return at_best_level(best, size, self._sizes, settings.effort)
 
-    def sizes(self, choices: Sequence[Choice]) -> list[float]:
+    @property
+    def histogram(self) -> Histogram | None:
+        """The distinct values with their counts, if there are few enough for a dictionary."""
+        packed = self._dictionaries.get(DICTIONARY)
+        return Histogram(packed.entries, packed.counts) if packed else None
+
+    def _sizes(self, choices: Sequence[Choice]) -> list[float]:
         """Estimate from a sample what the values would take under each choice."""
         scale = len(self._values) / sum(run.stop - run.start for run in self._runs)
         sizes = []
@@ -76,7 +97,8 @@ class FlatValues:
     @cached_property
     def _dictionaries(self) -> dict[str, Dictionary]:
         """By encoding. There are none if the values are too varied."""
-        packed = Dictionary.of(self._values, _joined([self._values[run] for run in self._runs]))
+        sample = _joined([self._values[run] for run in self._runs])
+        packed = None if self._values.dtype == bool else Dictionary.of(self._values, sample)
         if packed is None:
             return {}
         return {DICTIONARY: packed} | ({} if packed.width == 8 else {ALIGNED_DICTIONARY: packed.aligned()})

@@ -69,6 +69,13 @@ class KeyValue(Struct):
 
 
 @dataclass(kw_only=True)
+class Statistics(Struct):
+    """A column's bounds, which pass through, and its nulls."""
+
+    null_count: Annotated[int | None, Field(3, I64)] = None
+
+
+@dataclass(kw_only=True)
 class ColumnMetaData(Struct):
     """The description of one leaf column in one row group. The sizes include the page headers."""
 
@@ -82,6 +89,7 @@ class ColumnMetaData(Struct):
     key_value_metadata: Annotated[list[KeyValue] | None, Field(8, ListOf(KeyValue))] = None
     data_page_offset: Annotated[int, Field(9, I64)]
     dictionary_page_offset: Annotated[int | None, Field(11, I64)] = None
+    statistics: Annotated[Statistics | None, Field(12, Statistics)] = None
 
     @property
     def span(self) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from shardmill.errors import DataError
 from shardmill.metadata.manifest import ColumnStats, TokenCount
 from shardmill.metadata.profile import Profile, profile_column
 from shardmill.metadata.token_counts import estimate_tokens
-from shardmill.parquet.choice import Choice, allowed_encodings, at_best_level, smallest
+from shardmill.parquet.choice import Choice
 from shardmill.parquet.decoding import refuse_if_null_tensor
 from shardmill.parquet.lists.flat_encoding import FlatValues, PagePlan
 from shardmill.parquet.lists.list_columns import ListColumn, flat_values
@@ -27,6 +27,7 @@ from shardmill.parquet.writing.arrow_columns import (
     write_columns,
 )
 from shardmill.parquet.writing.checking import GroupCheck, mismatch
+from shardmill.parquet.writing.number_columns import gains_from_own_pages, write_numbers
 from shardmill.runtime.threads import ThreadPool
 from shardmill.spec import Settings
 
@@ -89,7 +90,7 @@ def encode_columns(
             if (layout := _own_layout(field, as_array(column), settings))
         }
         others = table.drop_columns(list(layouts))
-        bands = [pool.submit(_encode_band, band, settings, check) for band in _cut_into_bands(others)]
+        bands = [pool.submit(_encode_band, band, settings, check) for band in _cut_into_bands(others, settings)]
         checked = {
             name: _encode_lists(table.select([name]), layout, settings, check, pool) for name, layout in layouts.items()
         }
@@ -111,21 +112,31 @@ def _own_layout(field: pa.Field, column: pa.Array, settings: Settings) -> ListCo
     return layout
 
 
-def _cut_into_bands(table: pa.Table) -> Iterator[pa.Table]:
-    """Yield runs of neighbouring columns, each large enough to be worth a thread."""
-    first = size = 0
-    for stop, column in enumerate(table.columns, 1):
+def _cut_into_bands(table: pa.Table, settings: Settings) -> Iterator[pa.Table]:
+    """Yield sets of columns, each large enough to be worth a thread. One that gets pages of its own goes alone."""
+    band, size = [], 0
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if gains_from_own_pages(column, settings):
+            yield table.select([name])
+            continue
+        band.append(name)
         size += column.nbytes
-        if size >= _BAND_BYTES or stop == table.num_columns:
-            yield table.select(range(first, stop))
-            first, size = stop, 0
+        if size >= _BAND_BYTES:
+            yield table.select(band)
+            band, size = [], 0
+    if band:
+        yield table.select(band)
 
 
 def _encode_band(band: pa.Table, settings: Settings, check: GroupCheck) -> dict[str, CheckedColumn]:
-    """Let pyarrow write some columns as a file of their own, and take that apart."""
+    """Write some columns as a file of their own, and take that apart."""
     columns = dict(zip(band.column_names, map(as_array, band.columns), strict=True))
-    choices = {name: choose_for_leaves(name, column, settings) for name, column in columns.items()}
-    file = write_columns(band, {path: choice for own in choices.values() for path, choice in own.items()}, settings)
+    if gains_from_own_pages(band[0], settings):
+        file, choice = write_numbers(band, settings)
+        choices = {name: {name: choice} for name in columns}
+    else:
+        choices = {name: choose_for_leaves(name, column, settings) for name, column in columns.items()}
+        file = write_columns(band, {path: choice for own in choices.values() for path, choice in own.items()}, settings)
     check.compare_file(file)
     written = iter(EncodedGroup.from_file(file).columns)
     return {
@@ -146,9 +157,9 @@ def _encode_lists(
     """Put a table's only column into pages. pyarrow gives just the column's description."""
     name, column = alone.column_names[0], as_array(alone[0])
     ((path, values),) = leaves(column, name)
-    profile = pool.submit(profile_column, column)
     flat = FlatValues(values)
-    choice = _choose_for_flat(flat, settings)
+    profile = pool.submit(profile_column, column, flat.histogram)
+    choice = flat.choose(settings)
     dictionary = flat.dictionary_pages(choice)
 
     def checked_page(plan: PagePlan, start: int, stop: int) -> Page:
@@ -171,15 +182,6 @@ def _encode_lists(
         raise mismatch(name, str(error)) from None
     (empty,) = EncodedGroup.from_file(write_columns(alone.slice(0, 0), {path: choice}, settings)).columns
     return _describe(column, [empty.with_pages(pages, first_rows or None)], [choice], profile.result(), by_pages=True)
-
-
-def _choose_for_flat(flat: FlatValues, settings: Settings) -> Choice:
-    encodings = flat.encodings(allowed_encodings(flat.type, settings.compatibility))
-    best, size = smallest([Choice(encoding) for encoding in encodings], flat.sizes)
-    quicker, quicker_size = smallest([replace(best, few_matches=True)], flat.sizes)
-    if quicker_size <= size:
-        best, size = quicker, quicker_size
-    return at_best_level(best, size, flat.sizes, settings.effort)
 
 
 def _describe(
