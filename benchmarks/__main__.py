@@ -3,6 +3,7 @@ import sys
 
 PARTS = (
     "encode",
+    "decode",
     "files",
     "small_files",
     "choice",

@@ -9,6 +9,7 @@ from shardmill.arrow.sizes import raw_size
 from shardmill.insight.inspection import inspect
 
 Figures = dict[str, dict[str, list[float]]]  # by data set and tool: stored / raw, MB/s, added memory
+ROUNDINGS = {"`keep_bits: 10`": {"keep_bits": 10}, "`max_error: 0.01`": {"max_error": 0.01}}
 
 
 def write(name: str, tool: str) -> tuple[float, float, float]:
@@ -16,7 +17,7 @@ def write(name: str, tool: str) -> tuple[float, float, float]:
     table = data.as_table(columns)
     raw = sum(raw_size(column) for column in table.columns)
     with workspace() as folder:
-        prepare = partial(writers.push, keep_bits=10) if tool == "keep_bits" else WRITERS[tool]
+        prepare = partial(writers.push, **ROUNDINGS[tool]) if tool in ROUNDINGS else WRITERS[tool]
         prepare({key: rows[:10] for key, rows in columns.items()}, folder / "warm-up")()  # lazy imports, thread pools
         call = prepare(columns, folder / "out")
         touch_memory()
@@ -112,7 +113,7 @@ def main() -> None:
     documents = figures["documents"]["shardmill push"][0] / figures["documents"]["datasets"][0]
     more = {
         "Documents, size / datasets' file": f"{documents:.3f}",
-        "Log-mel with `keep_bits: 10`, stored / raw": f"{fresh(write, 'speech log-mel', 'keep_bits')[0]:.3f}",
+        **{f"Log-mel with {way}, stored / raw": f"{fresh(write, 'speech log-mel', way)[0]:.3f}" for way in ROUNDINGS},
         "`inspect`'s size in memory / true size": f"{min(estimates):.2f} to {max(estimates):.2f}",
     }
     print_table("More", ["Figure", "Value"], list(more.items()))

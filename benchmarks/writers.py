@@ -14,12 +14,12 @@ from shardmill.spec.keys import Effort
 Write = Callable[[], object]
 
 
-def push(data: Columns, out: Path, keep_bits: int | None = None, effort: Effort = "balanced") -> Write:
+def push(data: Columns, out: Path, effort: Effort = "balanced", **rounding: float) -> Write:
     """Digest, choose, encode, decode and compare, hash, sync to disk, check, commit, and write the card."""
     from shardmill import push
     from shardmill.storage import folder  # noqa: F401 (imported here, as the peers' modules are, and not while timed)
 
-    return lambda: push(data, out, columns={"x": {"keep_bits": keep_bits}} if keep_bits else None, effort=effort)
+    return lambda: push(data, out, columns={"x": rounding} if rounding else None, effort=effort)
 
 
 def datasets(data: Columns, out: Path) -> Write:

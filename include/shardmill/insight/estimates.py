@@ -106,12 +106,12 @@ def estimate(files: Sequence[DataFile]) -> Estimates | None:
 def _sample(fetcher: Fetcher, file: DataFile, index: int) -> _GroupSample:
     footer = fetcher.footer(file)
     group, leaves = footer.metadata.row_group(index), leaves_of(footer.schema_arrow)
-    raw, memory, first = Counter[str](), 0, None
+    raw, memory, kept = Counter[str](), 0, []
     for table in map(canonical_table, fetcher.tables(file, index, list(leaves), GROUP_BYTES)):
-        first = table if first is None else first
+        kept += [table] if memory < GROUP_BYTES // 2 else []
         memory += table.nbytes
         raw.update({name: raw_size(table[name]) for name in leaves})
-    assert first is not None
+    first = pa.concat_tables(kept)
     columns = {}
     for name, positions in leaves.items():
         chunks = [group.column(leaf) for leaf in positions]

@@ -75,17 +75,25 @@ def batch_rows(file: pq.ParquetFile, group: int, columns: Sequence[str], batch_b
     """Estimate how many rows of a row group take `batch_bytes` in memory."""
     metadata = file.metadata.row_group(group)
     leaves = leaves_of(file.schema_arrow)
-    chunks = [metadata.column(leaf) for name in columns for leaf in leaves[name]]
-    # The group's `total_byte_size` is wrong in some files, so its columns are summed.
-    row_bytes = sum(map(decoded_size, chunks)) / max(1, metadata.num_rows)
-    with_dictionary = [chunk for chunk in chunks if chunk.physical_type not in _WIDTHS and chunk.has_dictionary_page]
-    if with_dictionary and row_bytes < batch_bytes:
-        # A dictionary hides how long the values are once repeated.
-        stored_bytes = sum(chunk.total_uncompressed_size for chunk in with_dictionary)
+
+    def footer_row_bytes(names: Sequence[str]) -> float:
+        """The group's `total_byte_size` is wrong in some files, so its columns are summed."""
+        size = sum(decoded_size(metadata.column(leaf)) for name in names for leaf in leaves[name])
+        return float(size / max(1, metadata.num_rows))
+
+    def hides_its_size(leaf: int) -> bool:
+        """A dictionary hides how long the values are once repeated, unless they are numbers."""
+        chunk = metadata.column(leaf)
+        is_number = chunk.physical_type in _WIDTHS or 0 < file.schema.column(leaf).length <= _STORED_LENGTH_BYTES
+        return bool(chunk.has_dictionary_page and not is_number)
+
+    row_bytes = footer_row_bytes(columns)
+    if row_bytes < batch_bytes and (hiding := [name for name in columns if any(map(hides_its_size, leaves[name]))]):
+        hidden = [leaf for name in hiding for leaf in leaves[name] if hides_its_size(leaf)]
+        stored_bytes = sum(metadata.column(leaf).total_uncompressed_size for leaf in hidden)
         sample_rows = max(1, min(_SAMPLE_ROWS, int(_SAMPLE_BYTES / max(1, stored_bytes, row_bytes))))
-        sample = next(_batches(file, group, columns, sample_rows, threads=False), None)
-        if sample:
-            row_bytes = max(row_bytes, sample.nbytes / len(sample))
+        if sample := next(_batches(file, group, hiding, sample_rows, threads=False), None):
+            row_bytes += max(0, sample.nbytes / len(sample) - footer_row_bytes(hiding))
     rows = int(batch_bytes / max(1, row_bytes))
     return max(1, min(_MAX_BATCH_ROWS, rows))
 

@@ -48,8 +48,8 @@ def make_chunks(run: Run, chunks: Iterable[int], folder: Path, sink: ShardSink) 
 
 
 def generate(run: Run, chunks: Iterable[int], stages: Stages, sink: RowSink) -> None:
-    splitting = stages.add("split", cores(), room=cores() * GROUP_BYTES // 2)
-    converting = stages.add("convert", cores(), room=cores() * GROUP_BYTES // 2)
+    splitting = stages.add("split", cores(), room=cores() * GROUP_BYTES // 4)
+    converting = stages.add("convert", cores(), room=cores() * GROUP_BYTES // 4)
 
     def converted(chunk: ChunkRows, own_split: str | None, rows: Taken | pa.Table) -> None:
         split(chunk, chunk.join(rows, own_split))
@@ -106,7 +106,8 @@ class Encoder:
         self._syncer = stages.pool(cores(), "sync") if goes_to_folder else None
         # Most of its threads only wait for their turn at a shard's hash.
         self._writing = stages.add("write", MOST_STEPS, room=cores() * GROUP_BYTES)
-        self._encoding = stages.add("encode", cores(), room=cores() * GROUP_BYTES + GROUP_BYTES // 2)
+        # A step is taken while there is any room left, so this takes a group for each core.
+        self._encoding = stages.add("encode", cores(), room=cores() * GROUP_BYTES - GROUP_BYTES // 2)
 
     def add(self, chunk: int, split: str, table: pa.Table, given: GivenSlice | None = None) -> None:
         own = self._chunk(chunk)

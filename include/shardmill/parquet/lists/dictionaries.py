@@ -13,6 +13,7 @@ from shardmill.arrow.selecting import look_up
 
 Unsigned = NDArray[np.unsignedinteger[Any]]
 _MAX_ENTRIES = 1 << 18  # readers decode a dictionary whole, and other writers stop at about this size
+_MAX_CODE_BITS = 20  # there is a count for each code
 _MAX_HASHED_VALUES = 1 << 24  # hashing takes several times the values' memory
 _STEP = 1 << 19  # numpy widens codes to 8 bytes, which for so many stays in the cache
 _ROUNDS = 4
@@ -37,9 +38,12 @@ class Dictionary:
             return None
         codes, bits_of_code = coded
         counts = np.zeros(len(bits_of_code), np.int64)
-        for start in range(0, len(codes), _STEP):
-            counts += np.bincount(codes[start : start + _STEP], minlength=len(counts))
+        step = max(_STEP, 2 * len(counts))
+        for start in range(0, len(codes), step):
+            counts += np.bincount(codes[start : start + step], minlength=len(counts))
         used = np.flatnonzero(counts)
+        if len(used) > _MAX_ENTRIES:
+            return None
         by_frequency = used[np.argsort(-counts[used], kind="stable")]
         index_of_code = np.zeros(len(counts), np.min_scalar_type(len(used) - 1))
         index_of_code[by_frequency] = np.arange(len(used))
@@ -78,19 +82,23 @@ def _pairs_of_common_bytes(counts: NDArray[np.int64]) -> NDArray[np.uint16]:
 def _coded(bits: Unsigned, sample: Unsigned) -> tuple[Unsigned, Unsigned] | None:
     """Return a code for each value, and the value of each code.
 
-    Small numbers are their own codes. So are the upper bits of floats that have no others, such as bfloat16.
+    Small numbers are their own codes. So are the upper bits of floats that have no others, as after rounding.
     """
     if sample.max() < _MAX_ENTRIES and (largest := int(bits.max())) < _MAX_ENTRIES:
         return bits, np.arange(largest + 1).astype(bits.dtype)
-    lower_bits = 8 * bits.itemsize - 16
-    if not any(np.bitwise_or.reduce(some) % (1 << lower_bits) for some in (sample, bits)):
-        codes = np.right_shift(bits, lower_bits, out=np.empty(len(bits), np.uint16), casting="unsafe")
-        return codes, (np.arange(1 << 16, dtype=np.uint64) << np.uint64(lower_bits)).astype(bits.dtype)
+    most_code_bits = min(_MAX_CODE_BITS, max(16, len(bits).bit_length() - 2))
+    if _upper_bits_in_use(sample) <= most_code_bits and (code_bits := _upper_bits_in_use(bits)) <= most_code_bits:
+        shift, codes = 8 * bits.itemsize - code_bits, np.empty(len(bits), np.uint16 if code_bits <= 16 else np.uint32)
+        np.right_shift(bits, shift, out=codes, casting="unsafe")
+        return codes, (np.arange(1 << code_bits, dtype=np.uint64) << np.uint64(shift)).astype(bits.dtype)
     _, counts = np.unique(sample, return_counts=True)
     new_value_rate = np.count_nonzero(counts == 1) / len(sample)  # Good and Turing's estimate
     if new_value_rate > 0.25 or len(bits) > _MAX_HASHED_VALUES:
         return None
     hashed = pc.dictionary_encode(pa.array(bits))
-    if len(hashed.dictionary) > _MAX_ENTRIES:
-        return None
     return np.asarray(hashed.indices).view(np.uint32), np.asarray(hashed.dictionary)
+
+
+def _upper_bits_in_use(bits: Unsigned) -> int:
+    """Return how many are left without the lowest ones that are zero in every value."""
+    return len(f"{int(np.bitwise_or.reduce(bits)):0{8 * bits.itemsize}b}".rstrip("0"))

@@ -81,13 +81,12 @@ def encode_columns(
     If `given` has the rows as their source gave them, they are compared with that, and no sum is needed.
     All groups share `pool` for their bands of columns and their pages, so that one or two groups keep all cores busy.
     """
-    table = table.combine_chunks()
     check = GroupCheck(table if given is None else given, sums_rows=given is None)
     try:
         layouts = {
             field.name: layout
             for field, column in zip(table.schema, table.columns, strict=True)
-            if (layout := _own_layout(field, as_array(column), settings))
+            if (layout := _own_layout(field, column, settings))
         }
         others = table.drop_columns(list(layouts))
         bands = [pool.submit(_encode_band, band, settings, check) for band in _cut_into_bands(others, settings)]
@@ -102,10 +101,12 @@ def encode_columns(
     return checked, check.row_sum
 
 
-def _own_layout(field: pa.Field, column: pa.Array, settings: Settings) -> ListColumn | None:
+def _own_layout(field: pa.Field, column: pa.ChunkedArray, settings: Settings) -> ListColumn | None:
     """Return the layout of a list of numbers that shardmill puts into pages itself, and None for any other column."""
-    values = flat_values(column)
-    layout = None if values is None else ListColumn.of(field, len(column), len(values))
+    values = [flat_values(chunk) for chunk in column.chunks]
+    if any(one is None for one in values):
+        return None
+    layout = ListColumn.of(field, len(column), sum(len(one) for one in values if one is not None))
     # Only pyarrow cuts pages by their content.
     if layout and settings.content_defined_chunking and not layout.long_row_shape:
         return None
@@ -130,6 +131,7 @@ def _cut_into_bands(table: pa.Table, settings: Settings) -> Iterator[pa.Table]:
 
 def _encode_band(band: pa.Table, settings: Settings, check: GroupCheck) -> dict[str, CheckedColumn]:
     """Write some columns as a file of their own, and take that apart."""
+    band = band.combine_chunks()
     columns = dict(zip(band.column_names, map(as_array, band.columns), strict=True))
     if gains_from_own_pages(band[0], settings):
         file, choice = write_numbers(band, settings)
