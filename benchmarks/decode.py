@@ -13,7 +13,7 @@ def store(name: str, folder: Path) -> int:
     columns = data.load(name)
     for tool in TOOLS:
         writers.WRITERS[tool](columns, folder / tool)()
-    return data.as_table(columns).nbytes
+    return int(data.as_table(columns).nbytes)
 
 
 def read(folder: Path, tool: str) -> list[float]:

@@ -1,6 +1,8 @@
 """Stored size, speed and memory beside the tools that people use."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from benchmarks import data, writers
 from benchmarks.harness import ROUNDS, STATE, fresh, in_turn, measuring, print_table, size_of, touch_memory, workspace
@@ -9,7 +11,7 @@ from shardmill.arrow.sizes import raw_size
 from shardmill.insight.inspection import inspect
 
 Figures = dict[str, dict[str, list[float]]]  # by data set and tool: stored / raw, MB/s, added memory
-ROUNDINGS = {"`keep_bits: 10`": {"keep_bits": 10}, "`max_error: 0.01`": {"max_error": 0.01}}
+ROUNDINGS: dict[str, dict[str, Any]] = {"`keep_bits: 10`": {"keep_bits": 10}, "`max_error: 0.01`": {"max_error": 0.01}}
 
 
 def write(name: str, tool: str) -> tuple[float, float, float]:
@@ -17,7 +19,9 @@ def write(name: str, tool: str) -> tuple[float, float, float]:
     table = data.as_table(columns)
     raw = sum(raw_size(column) for column in table.columns)
     with workspace() as folder:
-        prepare = partial(writers.push, **ROUNDINGS[tool]) if tool in ROUNDINGS else WRITERS[tool]
+        prepare: Callable[..., writers.Write] = (
+            partial(writers.push, **ROUNDINGS[tool]) if tool in ROUNDINGS else WRITERS[tool]
+        )
         prepare({key: rows[:10] for key, rows in columns.items()}, folder / "warm-up")()  # lazy imports, thread pools
         call = prepare(columns, folder / "out")
         touch_memory()

@@ -85,14 +85,17 @@ def test_columns_and_fields_that_a_later_batch_adds_leave_the_sum_alone():
         (pa.array([1.5e308] * 2), {"measured": 2, "min": 1.5e308, "max": 1.5e308, "mean": 1.5e308}),
         (pa.array([math.nan]), {"nans": 1}),
         (pa.array(np.array([1, 2], "float16")), {"measured": 2, "min": 1, "max": 2, "mean": 1.5}),
-        (pa.array(["é", "", None]), {"nulls": 1, "empty": 1, "measured": 2, "min": 0, "max": 2, "mean": 1}),
+        (
+            pa.array(["é", "", None]),
+            {"nulls": 1, "empty": 1, "measured": 2, "min": 0, "max": 2, "mean": 1, "others": 1},
+        ),
         (pa.array([True, False]), {"measured": 2, "min": 0, "max": 1, "mean": 0.5}),
         (pa.array([date(1970, 1, 3)]), {"measured": 1, "min": 2, "max": 2, "mean": 2}),
         (pa.array([Decimal("1.25")]), {"measured": 1, "min": 1.25, "max": 1.25, "mean": 1.25}),
         (pa.nulls(2), {"nulls": 2}),
         (
             pa.array([{"bytes": b"abc"}]),
-            {"fields": {"bytes": {"rows": 1, "measured": 1, "min": 3, "max": 3, "mean": 3}}},
+            {"fields": {"bytes": {"rows": 1, "measured": 1, "min": 3, "max": 3, "mean": 3, "others": 0}}},
         ),
     ],
 )
@@ -117,6 +120,6 @@ def test_a_partition_keeps_the_profile_of_all_its_rows_and_no_text(folder):
             "max": 2999,
             "mean": pytest.approx(np.nanmean(values)),
         },
-        "note": {"rows": 500, "nulls": 1, "measured": 499, "min": 6, "max": 6, "mean": 6},
+        "note": {"rows": 500, "nulls": 1, "measured": 499, "min": 6, "max": 6, "mean": 6, "others": 0},
     }
     assert "secret" not in manifest.read_text()

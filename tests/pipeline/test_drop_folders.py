@@ -71,7 +71,7 @@ def test_empty_nights_stay_findings_where_each_night_had_rows(project, folder):
             deliver(project, **{day: number})
         project.run(day)
     unusual = [one.partitions for one in shardmill.Repository(project.path).status().attention]
-    assert sorted(unusual) == [(day,) for day in DAYS[4:10]]
+    assert unusual == [tuple(DAYS[4:10])]
 
 
 def test_a_name_that_is_no_period_is_refused_with_nothing_new_unless_inputs_may_repeat(nightly, place):

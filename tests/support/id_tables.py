@@ -3,6 +3,7 @@
 import sys
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from zlib import crc32
 
 import numpy as np
@@ -58,6 +59,8 @@ _SMALL_CUTS = {
 @contextmanager
 def small_cuts(**more):
     """Make a few hundred rows cross every boundary that otherwise takes gigabytes."""
+    for entry in "shardmill.pipeline.push", "shardmill.reader.dataset":  # which import the modules that have the sizes
+        import_module(entry)
     modules = [module for name, module in sys.modules.items() if name.startswith("shardmill.")]
     with pytest.MonkeyPatch.context() as patch:
         for name, size in (_SMALL_CUTS | more).items():

@@ -88,7 +88,8 @@ def _coded(bits: Unsigned, sample: Unsigned) -> tuple[Unsigned, Unsigned] | None
         return bits, np.arange(largest + 1).astype(bits.dtype)
     most_code_bits = min(_MAX_CODE_BITS, max(16, len(bits).bit_length() - 2))
     if _upper_bits_in_use(sample) <= most_code_bits and (code_bits := _upper_bits_in_use(bits)) <= most_code_bits:
-        shift, codes = 8 * bits.itemsize - code_bits, np.empty(len(bits), np.uint16 if code_bits <= 16 else np.uint32)
+        shift = 8 * bits.itemsize - code_bits
+        codes = np.empty(len(bits), np.min_scalar_type(2**code_bits - 1))
         np.right_shift(bits, shift, out=codes, casting="unsafe")
         return codes, (np.arange(1 << code_bits, dtype=np.uint64) << np.uint64(shift)).astype(bits.dtype)
     _, counts = np.unique(sample, return_counts=True)
