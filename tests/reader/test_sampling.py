@@ -1,8 +1,12 @@
+from functools import partial
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import shardmill
+from shardmill.reader.sampling import sample_rows
 from tests.support.id_tables import checked_ids, id_table, small_cuts
 
 COLUMNS = ["rank_2", "ragged_nulls", "text", "structs"]
@@ -20,7 +24,7 @@ def test_the_seed_decides_and_a_large_dataset_is_read_only_in_part_with_the_same
     for night in range(20):
         shardmill.push({"id": np.arange(50) + 50 * night}, folder.location, f"n{night:02d}", effort="fast")
     dataset = shardmill.load(folder.location)
-    with small_cuts(_FEWEST_PIECES=4):
+    with patch("shardmill.reader.dataset.sample_rows", partial(sample_rows, fewest_pieces=4)):
         samples = [dataset.sample(15, seed)["id"].to_numpy() for seed in range(150)]
         assert dataset.sample(15, 0)["id"].to_pylist() == samples[0].tolist() != samples[1].tolist()
     assert max(len(set(ids // 50)) for ids in samples) == 4
