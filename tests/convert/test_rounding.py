@@ -146,6 +146,15 @@ def test_inspect_foretells_the_size_and_error_of_each_rounding(cli, folder):
         assert way["absolute_error"] == np.abs(read(place) - MEL).max()
 
 
+def test_inspect_does_not_count_on_repeats_between_partitions(folder):
+    for partition in "abcd":
+        shardmill.push({"x": MEL.ravel()[:20_000]}, folder.location, partition)
+    repository = Repository(folder.location)
+    (way,) = (one for one in repository.inspect(sample=True).rounding if one.max_error == 0.01)
+    repository.alter(columns={"x": {"max_error": 0.01}})
+    assert way.stored_bytes == pytest.approx(repository.inspect().columns[0].stored_bytes, rel=0.02)
+
+
 def test_inspect_offers_no_rounding_that_saves_nothing(folder):
     odd = {"nan": [float("nan")] * 999, "null": pa.nulls(999, pa.float32()), "huge": [1e308, -1e308, None] * 333}
     folder.put("a.parquet", parquet_bytes(odd | {"x": MEL.ravel()[:999].astype("f2")}))

@@ -5,6 +5,7 @@ import wave
 from decimal import Decimal
 
 import duckdb
+import ml_dtypes
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -256,3 +257,15 @@ def test_paths_in_media_columns_become_bytes_and_do_not_leak(folder, tmp_path):
     assert loaded.select_columns("image")[0]["image"].getpixel((0, 0)) == (255, 0, 0)
     with pytest.raises(ShardmillError, match=r'row 1: column "image" names .*gone.png, which is not a file'):
         shardmill.push({**data, "image": [secret / "red.png", secret / "gone.png"]}, folder.location, columns=columns)
+
+
+@pytest.mark.parametrize("name", [name for name in dir(ml_dtypes) if name.startswith("float8_")])
+def test_every_value_of_every_float8_is_stored(folder, name):
+    values = np.arange(256, dtype="u1").view(getattr(ml_dtypes, name))
+    shardmill.push({"x": values}, folder.location)
+    assert np.array_equal(next(shardmill.load(folder.location).batches(256))["x"], values.astype("f4"), equal_nan=True)
+
+
+def test_numbers_of_under_eight_bits_are_refused_with_what_to_convert_them_to(folder):
+    with pytest.raises(shardmill.ShardmillError, match="Convert them to int8 or float32"):
+        shardmill.push({"x": np.ones(2, ml_dtypes.int4)}, folder.location)

@@ -172,6 +172,16 @@ def test_bfloat16_is_marked_only_where_the_values_still_are(project):
     assert rows.to_pydict() == {"id": [1, 3], "y": (values[1::2] / 3).tolist(), "z": [1, 3]}
 
 
+def test_a_rounded_column_that_is_passed_on_keeps_its_error_on_the_card(project):
+    pair, values = Pair(project), np.arange(8) * 0.3
+    rounded = {name: {"max_error": 0.5} for name in "xy"}
+    shardmill.push({"id": range(8), "x": values, "y": values + 9}, pair.upstream.location, "a", columns=rounded)
+    pair.run("yield {'z': odd['x'], 'y': pc.add(odd['y'], 0.25)}", columns={"z": {"max_error": 0.001}})
+    card = pair.place.files()["README.md"].decode()
+    assert "Column z is rounded. The largest error is 0.5 absolute, against a bound of 0.501." in card
+    assert "Column y is rounded" not in card
+
+
 def test_a_new_column_that_equals_the_label_on_two_classes_gets_no_names(project):
     pair = Pair(project).push("a", [0, 1, 2, 3])
     pair.run("yield {'id': b['id'], 'is_wild': pc.greater(b['kind'], 0).cast('int64')}")

@@ -1,8 +1,8 @@
 """bfloat16 and the kinds of float8, which Parquet lacks. They are stored as float32, under a mark that names them."""
 
-import re
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from shardmill.arrow.selecting import look_up
 from shardmill.runtime.caching import cached_property
 
 Bits = NDArray[np.unsignedinteger[Any]]
-_NAME = re.compile(r"bfloat16|float8_e(3m4|4m3|4m3fn|4m3fnuz|4m3b11fnuz|5m2|5m2fnuz|8m0fnu)")  # in torch and ml_dtypes
 _NAN_PAYLOAD = 0x3F
 
 
@@ -27,7 +26,8 @@ class NarrowFloat:
     @staticmethod
     def named(dtype: object) -> "NarrowFloat | None":
         name = str(dtype).removeprefix("torch.")
-        return _one_of_each(name) if _NAME.fullmatch(name) else None
+        is_float8 = name.startswith("float8_") and hasattr(import_module("ml_dtypes"), name)
+        return _one_of_each(name) if is_float8 or name == "bfloat16" else None
 
     @classmethod
     def marked_on(cls, field: pa.Field) -> "NarrowFloat | None":
@@ -58,10 +58,8 @@ class NarrowFloat:
     @cached_property
     def _upper_halves(self) -> NDArray[np.uint16]:
         """Of all 256 values of a float8. A cast makes its NaNs alike, so a payload tells which each was."""
-        import ml_dtypes
-
         bits = np.arange(256, dtype=np.uint8)
-        values = bits.view(getattr(ml_dtypes, self.name)).astype(np.float32)
+        values = bits.view(getattr(import_module("ml_dtypes"), self.name)).astype(np.float32)
         return np.asarray(values.view(np.uint32) >> 16 | np.isnan(values) * (bits & _NAN_PAYLOAD), np.uint16)
 
     @cached_property

@@ -87,6 +87,8 @@ def flat_array(values: NDArray[Any]) -> pa.Array:
         return pa.array(values.tolist())
     if values.dtype.kind == "c":
         raise TypeError("Parquet has no complex numbers. Store the real and imaginary parts")
+    if values.dtype.type.__module__ == "ml_dtypes":
+        raise TypeError("Parquet has no numbers of under 8 bits. Convert them to int8 or float32")
     values = values.astype(values.dtype.newbyteorder("="), copy=False)
     return pa.array(_in_arrow_unit(values) if values.dtype.kind in "mM" else values)
 

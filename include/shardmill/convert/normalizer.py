@@ -83,6 +83,7 @@ class Normalizer:
         """`dataset_schema` has the columns of the dataset's other partitions, whose features the rows share."""
         self.schema: pa.Schema | None = None
         self.losses: dict[str, Loss] = {}
+        self.inherited_losses: dict[str, Loss] = {}  # of earlier rounding, as far as the source finds that out
         self.columns = columns
         self.grow = grow
         self.dataset_schema = dataset_schema

@@ -5,7 +5,7 @@ are still the same. So what the generator yields is compared with what it has ju
 """
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -24,6 +24,7 @@ from shardmill.convert.media import has_media
 from shardmill.convert.normalizer import Normalizer
 from shardmill.errors import DataError
 from shardmill.metadata.features import Feature, feature_of, label_names, struct_fields, with_feature
+from shardmill.metadata.manifest import Loss
 from shardmill.runtime.caching import cached_property
 from shardmill.runtime.units import list_some
 
@@ -111,7 +112,10 @@ class _HashedRows:
 class PassedOn:
     """Watches what one call of a generator reads, and gives the columns that it passes on their features."""
 
-    def __init__(self, normalizer: Normalizer) -> None:
+    def __init__(self, normalizer: Normalizer, losses: Mapping[str, Loss]) -> None:
+        """`losses` are those of the dataset that it reads, which such columns keep too."""
+        self._normalizer = normalizer
+        self._losses: dict[StructPath, Loss] = {(name,): loss for name, loss in losses.items()}
         self._declared = {name: column for name, column in normalizer.columns.items() if column.dtype}
         self._stored = {field.name: field for field in normalizer.dataset_schema or () if _has_values(field)}
         self._read: dict[StructPath, _Read] = {}
@@ -124,7 +128,7 @@ class PassedOn:
         older = newer = 0  # batches that were read before the last yield, and since
         rows_yielded = self._rows_yielded
         for table in tables:
-            if any(field.metadata for field in table.schema):
+            if any(field.metadata or (field.name,) in self._losses for field in table.schema):
                 forget = 0
                 if rows_yielded != self._rows_yielded:
                     forget, older, newer, rows_yielded = older, newer, 0, self._rows_yielded
@@ -143,10 +147,18 @@ class PassedOn:
                 for field, column in zip(table.schema, table.columns, strict=True)
             ]
             yielded = {part.path: part for parts in columns for part in parts}
+            for first, *_ in columns:
+                self._note_loss(first, yielded)
             fields = [self._field(field, parts, yielded) for field, parts in zip(table.schema, columns, strict=True)]
             table = pa.Table.from_arrays(table.columns, schema=pa.schema(fields, table.schema.metadata))
         self._rows_yielded += len(table)
         return table
+
+    def _note_loss(self, part: _ColumnPart, yielded: dict[StructPath, _ColumnPart]) -> None:
+        name, inherited = part.path[0], self._normalizer.inherited_losses
+        for source in self._sources(part, yielded) if name not in inherited else ():
+            if source.path in self._losses and _holds_values_of(part, source):
+                inherited[name] = self._losses[source.path]
 
     def _field(self, field: pa.Field, parts: list[_ColumnPart], yielded: dict[StructPath, _ColumnPart]) -> pa.Field:
         if declared := self._declared.get(field.name):

@@ -1,5 +1,6 @@
 """What a few evenly spread row groups say about a whole dataset: its size in memory, and how it could be smaller."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from shardmill.arrow.schemas import quoted
 from shardmill.arrow.sizes import raw_size
 from shardmill.arrow.values import as_array
 from shardmill.convert.casts import fits_float32
-from shardmill.insight.savings import RoundingSaving, float_rows, rounding_savings
+from shardmill.insight.savings import RoundingSaving, float_columns, rounding_savings
 from shardmill.metadata.manifest import ColumnStats, merged_columns
 from shardmill.parquet.decoding import leaves_of
 from shardmill.parquet.writing.cutting import GROUP_BYTES
@@ -27,6 +28,7 @@ from shardmill.spec import DestinationSettings, Settings
 
 T = TypeVar("T")
 _SAMPLES = 8
+_ROUNDED_SAMPLES = 3  # of those, since each is kept in memory and encoded five times
 _DEFAULTS = Settings(destinations={"none": DestinationSettings(url=".")})
 
 
@@ -49,7 +51,7 @@ class _GroupSample:
     memory: int
     repacked: float
     narrow: dict[str, bool]  # for each float64 column, whether it fits float32
-    floats: dict[str, pa.Array]  # some rows of each column of floats
+    floats: dict[str, pa.Array]  # if it is among those that are to be rounded
 
 
 def _spread(items: Sequence[T], sizes: Sequence[int], count: int) -> Counter[T]:
@@ -74,7 +76,8 @@ def estimate(files: Sequence[DataFile]) -> Estimates | None:
             picks.append((file, index, times / _SAMPLES * total / file.size * sum(sizes) / sizes[index]))
     if not picks:
         return None
-    samples = parallel_map(lambda pick: _sample(fetcher, pick[0], pick[1]), picks, workers=2)
+    to_round = picks[:: math.ceil(len(picks) / _ROUNDED_SAMPLES)]
+    samples = parallel_map(lambda pick: _sample(fetcher, pick[0], pick[1], pick in to_round), picks, workers=2)
     weighted = [(sample, weight) for sample, (_, _, weight) in zip(samples, picks, strict=True)]
     columns = merged_columns(
         {
@@ -103,12 +106,12 @@ def estimate(files: Sequence[DataFile]) -> Estimates | None:
     )
 
 
-def _sample(fetcher: Fetcher, file: DataFile, index: int) -> _GroupSample:
+def _sample(fetcher: Fetcher, file: DataFile, index: int, keeps_floats: bool) -> _GroupSample:
     footer = fetcher.footer(file)
     group, leaves = footer.metadata.row_group(index), leaves_of(footer.schema_arrow)
     raw, memory, kept = Counter[str](), 0, []
     for table in map(canonical_table, fetcher.tables(file, index, list(leaves), GROUP_BYTES)):
-        kept += [table] if memory < GROUP_BYTES // 2 else []
+        kept += [table] if memory < GROUP_BYTES else []
         memory += table.nbytes
         raw.update({name: raw_size(table[name]) for name in leaves})
     first = pa.concat_tables(kept)
@@ -125,7 +128,9 @@ def _sample(fetcher: Fetcher, file: DataFile, index: int) -> _GroupSample:
         again = encode_group(first, _DEFAULTS, pool, given=first).columns
     repacked = sum(stats.stored * (raw[name] / stats.raw if stats.raw else 1) for name, stats in again.items())
     narrow = {name: fits_float32(as_array(first[name])) for name in leaves}
-    return _GroupSample(first.schema, columns, group.num_rows, memory, repacked, narrow, float_rows(first))
+    return _GroupSample(
+        first.schema, columns, group.num_rows, memory, repacked, narrow, float_columns(first) if keeps_floats else {}
+    )
 
 
 def _main_encoding(encodings: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ from pyarrow import types
 
 from shardmill.arrow.schemas import describe, is_any_list, tensor_parts
 from shardmill.arrow.selecting import drop_nulls
-from shardmill.arrow.sizes import raw_size, rows_within
+from shardmill.arrow.sizes import raw_size
 from shardmill.arrow.values import as_array
 from shardmill.convert.casts import cast_to_dtype
 from shardmill.metadata.manifest import ColumnStats
@@ -19,7 +19,7 @@ from shardmill.runtime.cores import cores
 from shardmill.runtime.threads import ThreadPool
 from shardmill.spec import Column, Settings
 
-_SAMPLE_BYTES = 16_000_000  # of each sampled row group. With less, a dictionary would weigh more than in a shard
+_LEAST_SAVING = 0.01
 _KEPT_BITS = {"float16": (7, 4), "float32": (10, 7), "float64": (23, 10)}
 _SPREAD_VALUES = 100_000
 _MOST_COLUMNS = 50  # the largest
@@ -37,39 +37,44 @@ class RoundingSaving(Record):
     relative_error: float
 
 
-def float_rows(table: pa.Table) -> dict[str, pa.Array]:
-    """Return the first rows of each column that could be rounded, as copies that do not hold on to the table."""
+def float_columns(table: pa.Table) -> dict[str, pa.Array]:
+    """Return those that could be rounded."""
     names = [field.name for field in table.schema if types.is_floating(tensor_parts(field.type)[0])]
-    rows = rows_within(table, _SAMPLE_BYTES)
-    return {name: pa.concat_arrays([as_array(table[name][:rows])]) for name in names}
+    return {name: as_array(table[name]) for name in names}
 
 
 def rounding_savings(
     samples: Sequence[Mapping[str, pa.Array]], columns: Mapping[str, ColumnStats], settings: Settings
 ) -> list[RoundingSaving]:
+    """Each sample is a row group, and is encoded as one, since its size decides how well that can be done."""
     names = [name for name in columns if any(name in sample for sample in samples)]
     savings: list[RoundingSaving] = []
     with ThreadPool(cores()) as pool:
         for name in sorted(names, key=lambda name: -columns[name].stored)[:_MOST_COLUMNS]:
             parts = [sample[name] for sample in samples if name in sample]
-            alike = [part[: math.ceil(len(part) / len(parts))] for part in parts if part.type == parts[0].type]
-            savings += _savings_of(name, pa.concat_arrays(alike), columns[name].raw, settings, pool)
+            alike = [part for part in parts if part.type == parts[0].type]
+            savings += _savings_of(name, alike, columns[name].raw, settings, pool)
     return savings
 
 
-def _savings_of(name: str, rows: pa.Array, raw: int, settings: Settings, pool: ThreadPool) -> Iterator[RoundingSaving]:
+def _savings_of(
+    name: str, parts: Sequence[pa.Array], raw: int, settings: Settings, pool: ThreadPool
+) -> Iterator[RoundingSaving]:
     def size(column: pa.Array) -> int:
         table = pa.table({name: column})
         return encode_group(table, settings, pool, given=table).size
 
-    lossless = size(rows)
-    for declared in _ways_to_round(rows):
-        rounded, loss = cast_to_dtype(name, rows, declared)
-        if loss and (stored := size(rounded)) < lossless:
+    lossless, scale = sum(map(size, parts)), raw / max(1, sum(map(raw_size, parts)))
+    for declared in _ways_to_round(parts[0]):
+        stored, loss = 0, None
+        for part in parts:
+            rounded, own_loss = cast_to_dtype(name, part, declared)
+            stored, loss = stored + size(rounded), own_loss and own_loss | loss
+        if loss and stored < (1 - _LEAST_SAVING) * lossless:
             yield RoundingSaving(
                 column=name,
                 **declared.rounding,
-                stored_bytes=round(stored * raw / max(1, raw_size(rows))),
+                stored_bytes=round(stored * scale),
                 saving=1 - stored / lossless,
                 absolute_error=loss.absolute,
                 relative_error=loss.relative,

@@ -160,9 +160,8 @@ class ChunkRows:
             without_rows=pack_keys(report.without_rows),
             row_sum=f"{self._row_sum:016x}" if self._rows and self._may_have_twins else None,
         )
-        inherited = {
-            name: loss.then(normalizer.losses.get(name)) for name, loss in plan.source.inherited_losses.items()
-        }
+        earlier = {**plan.source.inherited_losses, **normalizer.inherited_losses}
+        inherited = {name: loss.then(normalizer.losses.get(name)) for name, loss in earlier.items()}
         row_sum = add_row_sums(self._row_sum, -self._left_out_sum)
         return Tally(receipt=receipt, row_sum=row_sum, losses=normalizer.losses | inherited)
 

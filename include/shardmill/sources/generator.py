@@ -146,7 +146,7 @@ class GeneratorSource(Record):
             if self.items:
                 chunk = replace(chunk, _skip=_skipper(items, unpack_keys(self.inputs(index)), report))
             if dataset and reader:
-                passed_on = PassedOn(normalizer)
+                passed_on = PassedOn(normalizer, dataset.inherited_losses)
                 normalizer.mark = passed_on.mark
                 chunk = replace(
                     chunk,
