@@ -233,7 +233,7 @@ def test_each_file_of_a_random_tree_is_accounted_for_as_datasets_would_read_it(c
     for number, (split, label) in theirs:
         own_split, own_label = dict(ours)[number]
         *folders, file = data[number].split("/")
-        # The differences that docs/inputs.md lists.
+        # Here only the outermost word names a split, in either case, and no such folder is a label.
         is_read_otherwise = len(set(map(split_of, (*(f"{one}/" for one in folders), file))) - {None}) > 1
         assert split == own_split or is_read_otherwise or "Train" in folders
         assert label in (None, own_label) or label == "images" or split_of(f"{label}/")
