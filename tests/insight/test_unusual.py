@@ -222,3 +222,7 @@ def test_the_rerun_of_a_night_with_too_many_rows_is_advised_with_replace(cli, pr
     assert "run it again, with --replace." in finding.text
     project.run(DAYS[4], {name: list(values) for name, values in rows(4).items()}, replace=True)
     assert shardmill.Repository(project.path).status().ok
+
+
+def test_a_short_night_is_found_where_all_earlier_ones_were_the_same(folder):
+    assert found(more(folder, 0, *[rows(0)] * 4, rows(1, 30))) == [(4, 4), (1, 3)]

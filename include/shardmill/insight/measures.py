@@ -68,7 +68,8 @@ def series_of(nights: Nights, checks: Checks) -> Iterator[Series[Any]]:
     """Yield first those that would explain others: few rows also make narrow ranges, and NaNs a small size."""
     yield (repeats := _repeats(nights))
     yield from _empty_splits(nights)
-    repeated = {moment for moment, fault in repeats.measurements if fault}  # which say nothing new
+    # A repeat says nothing new. But it takes two nights to show what is usual, so the first of them stay.
+    repeated = {moment for moment, fault in repeats.measurements if fault} - set(list(nights)[:2])
     nights = {moment: night for moment, night in nights.items() if moment not in repeated}
     yield _rows(nights, checks.max_rows_factor or _ROWS_FACTOR)
     yield from _of_columns({moment: night.profiles for moment, night in nights.items()})

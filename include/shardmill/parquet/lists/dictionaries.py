@@ -40,7 +40,7 @@ class Dictionary:
         counts = np.zeros(len(bits_of_code), np.int64)
         step = max(_STEP, 2 * len(counts))
         for start in range(0, len(codes), step):
-            counts += np.bincount(codes[start : start + step], minlength=len(counts))
+            counts += np.bincount(codes[start : start + step].astype(np.intp), minlength=len(counts))
         used = np.flatnonzero(counts)
         if len(used) > _MAX_ENTRIES:
             return None
