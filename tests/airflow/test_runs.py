@@ -51,6 +51,7 @@ def has_only_signed_requests(gcs):
         pytest.param("streaming", ["build"], marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_flights_reach_both_destinations_and_every_reader(home, airflow, gcs, hub, folder, cli, mode, stages):
     name = home.example("flights", name=f"flights_{mode}", mode=mode, destinations=both(gcs, hub), airflow={"tasks": 2})
     run = airflow.run(name, logical_date="2026-01-05T00:00Z")

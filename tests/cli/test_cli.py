@@ -31,6 +31,7 @@ def test_version_prints_the_packages():
     assert printed.split() == ["shardmill", tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]]
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_progress_and_a_pipe_only_the_result(project, folder):
     project.spec(
         folder, code="import time\ndef generate(chunk):\n    time.sleep(0.4)\n    yield {'id': [chunk.index]}", chunks=2

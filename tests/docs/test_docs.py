@@ -29,6 +29,7 @@ def blocks(language, *pages):
     ]
 
 
+@pytest.mark.slow
 def test_the_examples_run_in_the_order_of_the_manual(cli, gcs, tmp_path, monkeypatch):
     gcs.server.buckets["acme-data"] = {}
     monkeypatch.chdir(tmp_path)

@@ -162,6 +162,7 @@ NARROW_AND_WIDE = [
 @pytest.mark.parametrize("order", [1, -1], ids=["narrow first", "wide first"])
 @pytest.mark.parametrize("incremental", [False, True], ids=["in one run", "one file at a time"])
 @pytest.mark.parametrize(("ending", "narrow", "wide", "from_narrow", "from_wide"), NARROW_AND_WIDE, ids=str)
+@pytest.mark.slow
 def test_the_chunks_of_a_run_agree_on_their_types(
     project, folder, order, incremental, ending, narrow, wide, from_narrow, from_wide
 ):

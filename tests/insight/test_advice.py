@@ -73,6 +73,7 @@ def a_lost(part, at=1):
         (a_lost("_shardmill/log"), "verify"),
     ],
 )
+@pytest.mark.slow
 def test_the_advised_command_ends_its_own_finding_and_no_other(cli, project, folder, mishap, verb):
     places = [folder, folder.another()]
     publish(project.spec(*places, schedule=NIGHTLY), 6, 5, 4, 3, 0, rows=100)
@@ -88,6 +89,7 @@ def test_the_advised_command_ends_its_own_finding_and_no_other(cli, project, fol
 
 
 @pytest.mark.parametrize("mishap", [two_split_rules, shards_lost_everywhere])
+@pytest.mark.slow
 def test_one_command_makes_any_number_of_partitions_again(cli, project, folder, mishap):
     mishap(publish(project.spec(folder, schedule=NIGHTLY), *range(2, 9), 0, rows=100), [folder])
     ((finding, words),) = advice_in(shardmill.Repository(project.path).status())

@@ -195,6 +195,7 @@ def test_damage_at_the_only_destination_still_gets_a_page(project, folder, tmp_p
 
 @pytest.mark.parametrize("status", [403, 503])
 @pytest.mark.parametrize("is_primary", [True, False])
+@pytest.mark.slow
 def test_a_destination_that_does_not_answer_is_one_finding(cli, project, folder, gcs, tmp_path, status, is_primary):
     publish(project.spec(*([gcs, folder] if is_primary else [folder, gcs])), 0)
     gcs.server.fail_always(status=status)

@@ -45,6 +45,7 @@ def test_exact_counts_everything_without_padding_or_truncation(cli, by_length, t
     assert found["sampled_rows"] == len(TEXTS)
 
 
+@pytest.mark.slow
 def test_ranges_hold_the_exact_count_and_are_as_tight_as_asked(by_length, tokenizer):
     exact, found = (
         words(TEXTS),

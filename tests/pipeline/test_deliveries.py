@@ -222,6 +222,7 @@ def test_a_torn_copy_of_a_published_file_costs_no_row(cli, drop, folder, torn):
     assert ids(folder, column="word") == ["a", "b c", "d", "e", "f", "g", "h"]
 
 
+@pytest.mark.slow
 def test_a_month_of_bad_deliveries_needs_nothing_but_run_missing(cli, drop, folder):
     project, expected = drop(changed_files="correction", max_skipped=2), {}
 
@@ -292,6 +293,7 @@ def test_saved_folders_are_taken_once_however_the_glob_is_narrowed(project, fold
     assert ids(folder) == [1, 2]
 
 
+@pytest.mark.slow
 def test_with_a_lasting_cache_the_requests_do_not_grow_with_the_datasets_age(project, gcs):
     project.spec(gcs, source={"files": "in/*.csv"})
     repository, counts = Repository(project.path), []

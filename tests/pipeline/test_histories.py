@@ -10,6 +10,7 @@ from tests.histories.__main__ import fault_of
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_no_row_is_doubled_lost_or_stale_unnoticed(seed):
     assert fault_of(seed) is None
 

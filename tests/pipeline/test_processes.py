@@ -54,6 +54,7 @@ def models(project):
     return [tuple(map(int, line.split())) for line in lines]
 
 
+@pytest.mark.slow
 def test_three_processes_load_a_model_each_and_give_the_shards_of_one(cli, project, gcs, hub, folder):
     outcome = cli.json("run", spec(project, gcs, hub, chunks=7, together=3).path, "--partition", "p", "--processes", 3)
     workers, processes = zip(*models(project), strict=True)
@@ -82,6 +83,7 @@ def test_a_chunk_that_always_kills_its_process_costs_no_other(project, folder):
     assert project.calls() == [1] and ids(folder) == list(range(15_000))
 
 
+@pytest.mark.slow
 def test_the_error_of_a_generator_reaches_the_user(cli, project, folder):
     (project.folder / "fail-0").write_text("raise")
     error = cli.error("run", spec(project, folder, chunks=2).path, "--partition", "p", "--processes", 2)

@@ -141,6 +141,7 @@ def test_a_destination_that_fails_to_commit_is_named_and_the_retry_brings_it_lev
 
 
 @pytest.mark.parametrize("status", [500, DROP, HANG])
+@pytest.mark.slow
 def test_a_commit_that_lands_unacknowledged_is_not_repeated(remote, status, monkeypatch):
     monkeypatch.setenv("SHARDMILL_TIMEOUT", "1.5")
     shardmill.push({"id": [1]}, remote.location, "a")

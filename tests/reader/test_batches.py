@@ -140,6 +140,7 @@ def test_a_flipped_byte_is_fetched_again_from_the_cache_and_named_in_the_remote(
             list(shardmill.load(remote.location, cache_dir=tmp_path / "cold").batches(64, columns=columns))
 
 
+@pytest.mark.slow
 def test_processes_share_a_cache_within_its_cap(gcs, tmp_path):
     push_ids(gcs, range(2000), "a")
     cap, cache = sum(map(len, gcs.shards().values())) // 10, tmp_path / "cache"

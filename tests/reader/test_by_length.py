@@ -37,6 +37,7 @@ def checked(batch, lengths, budget):
     return rows
 
 
+@pytest.mark.slow
 def test_each_row_comes_once_in_a_known_number_of_steps_whatever_the_lengths_budgets_ranks_and_resumes(tmp_path):
     outcomes = Counter()
     for seed in range(40):

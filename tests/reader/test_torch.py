@@ -28,6 +28,7 @@ def loader(dataset, workers, **options):
 
 
 @pytest.mark.parametrize("workers", [0, 1, 5])
+@pytest.mark.slow
 def test_two_ranks_get_five_rows_each_with_any_number_of_workers(gcs, workers):
     push_ids(gcs, range(7), "a")
     push_ids(gcs, range(7, 10), "b")
@@ -246,6 +247,7 @@ def hundred(folder):
 
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
 @pytest.mark.parametrize("size", [4, 100])
+@pytest.mark.slow
 def test_each_pass_is_a_new_epoch_and_a_resume_shortens_only_its_own(hundred, workers, persistent, size):
     def whole(epoch):
         dataset = hundred.to_torch(size, True)
@@ -266,6 +268,7 @@ def test_each_pass_is_a_new_epoch_and_a_resume_shortens_only_its_own(hundred, wo
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("look_at", [1, 5, 40])
+@pytest.mark.slow
 def test_a_look_at_one_batch_disturbs_neither_the_epoch_nor_the_state(hundred, workers, look_at):
     def start():
         return hundred.to_torch(2, True, shuffle_bytes="12kB")
@@ -293,6 +296,7 @@ def test_a_pass_that_is_broken_off_is_followed_by_a_new_epoch(hundred):
 
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (3, False), (2, True)])
 @pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.slow
 def test_short_epochs_have_other_rows(hundred, workers, persistent, steps):
     batches = loader(hundred.to_torch(2, True), workers, persistent_workers=persistent)
     epochs = [ids_of(islice(batches, steps)) for _ in range(5)]
@@ -320,6 +324,7 @@ def test_persistent_workers_agree_on_a_short_epoch_though_one_is_behind(hundred)
 
 
 @pytest.mark.parametrize("stake", ["a resume", "a chosen epoch", "another rank"])
+@pytest.mark.slow
 def test_short_epochs_that_cannot_be_told_from_looks_are_refused_until_set_epoch_is_called(hundred, stake):
     dataset = hundred.to_torch(2, True, world_size=2 if stake == "another rank" else 1)
     if stake == "a resume":
@@ -370,6 +375,7 @@ def test_the_rank_is_found_when_a_pass_starts(hundred, monkeypatch):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("steps", [3, None])
+@pytest.mark.slow
 def test_a_stateful_loader_goes_on_to_the_epoch_after_its_states(hundred, workers, steps):
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
     first, second = (

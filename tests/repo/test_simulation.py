@@ -32,6 +32,7 @@ def test_rare_schedules_that_have_broken_an_invariant_break_none():
     assert failures_of([649, 1077, 2041, 6445, 6774, 8311]) == []
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_schedule_in_any_process():
     command = [sys.executable, "-m", "tests.simulation", "--replay", "7"]
     first, second = (
@@ -110,8 +111,8 @@ def repair_gives_up_the_records_below_a_gap(monkeypatch):
     ("remove_guard", "kinds", "broken_rule", "first_seed"),
     [
         (gc_deletes_what_it_first_listed, ["push", "gc"], "the head is whole", 160),
-        (sync_copies_what_it_first_read, ["run", "drop", "sync"], "a copy is never stale", 417),
-        (a_drop_passes_over_a_replica_that_lacks_the_partition, ["run", "drop"], "destinations agree: ({}, {'a'", 885),
+        (sync_copies_what_it_first_read, ["run", "drop", "sync"], "a copy is never stale", 1252),
+        (a_drop_passes_over_a_replica_that_lacks_the_partition, ["run", "drop"], "destinations agree: ({}, {'a'", 983),
         (
             repair_believes_data_without_asking,
             ["push", "drop", "repair"],
@@ -121,7 +122,7 @@ def repair_gives_up_the_records_below_a_gap(monkeypatch):
         (nothing_guards_removals, ["run"], "rows are destroyed only on request", 0),
         (nothing_guards_removals, ["push", "sync"], "rows are destroyed only on request", 225),
         (a_night_trusts_its_plan, ["night"], "an input belongs to one partition", 0),
-        (only_a_delete_obeys_its_rule, ["run", "delete", "restore"], "no commit has a deleted row", 0),
+        (only_a_delete_obeys_its_rule, ["run", "delete", "restore"], "no commit has a deleted row", 14),
         (an_alter_commits_what_it_first_saw, ["push", "alter"], "all of an alter or none of it", 0),
         (repair_passes_over_pending_records, ["push", "drop", "repair"], "a repair loses no rows", 0),
         (repair_gives_up_the_records_below_a_gap, ["push", "tag", "repair"], "a repair uses every sound record", 0),

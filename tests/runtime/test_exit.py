@@ -40,6 +40,7 @@ def run(script, *arguments):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+@pytest.mark.slow
 def test_open_iterators_leave_no_traceback(folder):
     for number in range(12):
         shardmill.push({"id": np.arange(2000) + 2000 * number}, folder.location, f"part-{number}")

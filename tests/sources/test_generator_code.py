@@ -60,6 +60,7 @@ def deploy(file, value):
 
 @pytest.mark.parametrize("where", ["top", "body"])
 @pytest.mark.parametrize(("name", "statement"), IMPORTS)
+@pytest.mark.slow
 def test_an_edited_helper_is_run_however_it_is_imported(project, folder, name, statement, where):
     deploy(helper := project.folder / name, 10)
     py_compile.compile(helper)
@@ -251,6 +252,7 @@ def run_in_stages(project, stages):
 
 
 @pytest.mark.parametrize("mode", ["processes", "staged"])
+@pytest.mark.slow
 def test_other_processes_run_the_source_and_report_it(project, folder, tmp_path, mode):
     spec(project, folder, body="import helper")
     for value, calls in [(10, [0, 1]), (10, []), (20, [0, 1])]:

@@ -66,6 +66,7 @@ def test_a_requester_pays_bucket_needs_a_project_and_says_so(project, gcs, monke
     ("status", "piece", "after_applying", "starts"),
     [(503, 1, False, 1), (DROP, 1, True, 1), (DROP, 2, True, 1), (410, 1, False, 2), (404, 1, False, 2)],
 )
+@pytest.mark.slow
 def test_an_upload_resumes_at_the_piece_that_failed_unless_it_is_lost(gcs, status, piece, after_applying, starts):
     noise = np.random.default_rng(0).integers(2**63, size=4_500_000)  # three pieces
     gcs.server.fail_next("upload_piece", status, after_applying, skip=piece)

@@ -11,6 +11,7 @@ REFUSAL = r"the repo's \.gitignore would leave files such as .* out of a commit.
 
 
 @pytest.mark.parametrize("rule", ["*.json", "head.json", "manifests/", "log/", "*.parquet", "/data", "*.md"])
+@pytest.mark.slow
 def test_a_gitignore_that_matches_our_files_is_refused_and_nothing_lands(project, hub, rule):
     project.spec(hub).run("a", [1])
     hub.put(".gitignore", f"*.pyc\n{rule}\n".encode())

@@ -63,6 +63,7 @@ def test_a_configs_tag_is_judged_by_its_revision_among_all_the_tags_of_the_repo(
 
 
 @pytest.mark.parametrize(("shown", "half_set"), [("v1", "v1/clean"), ("v1/clean", "v1"), ("v1", "v1.")])
+@pytest.mark.slow
 def test_a_dataset_with_a_tag_that_has_no_revision_is_still_purged_synced_and_untagged(hub, folder, shown, half_set):
     repository = Repository(hub.location)
     shardmill.push(rows([1, 2]), hub.location, "clean")

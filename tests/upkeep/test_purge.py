@@ -37,6 +37,7 @@ def test_a_purge_that_is_cut_short_at_any_step_is_finished_by_running_it_again(p
     assert 5 < step < 999
 
 
+@pytest.mark.slow
 def test_after_a_purge_no_file_has_such_a_row_nor_after_a_backfill_a_restore_and_a_sync(cli, project, folder, gcs, hub):
     places = [folder, gcs, hub]
     project.spec(*places, chunks=2, **BY_ID)
