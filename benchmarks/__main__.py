@@ -7,7 +7,6 @@ PARTS = (
     "files",
     "small_files",
     "choice",
-    "row_check",
     "memory",
     "engine",
     "alter",
