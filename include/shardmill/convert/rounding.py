@@ -58,7 +58,7 @@ def _to_steps(values: NDArray[Any], max_error: float) -> NDArray[Any]:
 
     Floats hold those exactly, their last bytes are zero, and rounding them again changes nothing.
     """
-    step = 2 * 2.0 ** (math.frexp(max_error)[1] - 1)
+    step = 2 * 2.0 ** (math.frexp(max_error)[1] - 1)  # in two steps, since ** raises where * gives infinity
     wide = values.astype(np.result_type(values, np.float32), copy=False)
     rounded = (np.rint(wide / step) * step + 0.0).astype(values.dtype)  # adding 0.0 leaves one zero of the two
     return np.where(np.isfinite(rounded), rounded, values)  # what would overflow stays, as NaN and infinities do

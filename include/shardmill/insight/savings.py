@@ -7,13 +7,14 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from shardmill.arrow.schemas import describe, is_any_list, tensor_parts
+from shardmill.arrow.schemas import describe, tensor_parts
 from shardmill.arrow.selecting import drop_nulls
 from shardmill.arrow.sizes import raw_size
 from shardmill.arrow.values import as_array
 from shardmill.convert.casts import cast_to_dtype
 from shardmill.metadata.manifest import ColumnStats
 from shardmill.metadata.records import Record
+from shardmill.parquet.writing.arrow_columns import leaves
 from shardmill.parquet.writing.groups import encode_group
 from shardmill.runtime.cores import cores
 from shardmill.runtime.threads import ThreadPool
@@ -83,10 +84,9 @@ def _savings_of(
 
 def _ways_to_round(rows: pa.Array) -> Iterator[Column]:
     """The absolute bounds are about a thousandth and a hundredth of the range of the middle half of the values."""
-    while is_any_list(rows.type):
-        rows = rows.flatten()
-    yield from (Column(keep_bits=bits) for bits in _KEPT_BITS[describe(rows.type)])
-    values = np.asarray(drop_nulls(rows))[:: 1 + 2 * (len(rows) // _SPREAD_VALUES)]
+    ((_, floats),) = leaves(rows, "")
+    yield from (Column(keep_bits=bits) for bits in _KEPT_BITS[describe(floats.type)])
+    values = np.asarray(drop_nulls(floats))[:: 1 + 2 * (len(floats) // _SPREAD_VALUES)]
     distinct = np.unique(values[np.isfinite(values)]).astype(np.float64)  # so that many zeros do not hide the others
     if len(distinct) > 1:
         low, high = np.quantile(distinct / 2, [0.25, 0.75])  # halved, so that no difference overflows

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,6 @@ from shardmill.arrow.values import as_list, is_bytes, lengths
 from shardmill.metadata.records import Natural, Record
 
 _COUNTS = ("rows", "nulls", "empty", "null_items", "nans", "infinities", "measured")
-_ALL_FLOAT16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 _STEP_VALUES = 1 << 18  # measured at a time, so that the second and third pass find them in the processor's cache
 
 
@@ -187,8 +186,14 @@ def _as_numbers(values: pa.Array) -> NDArray[Any]:
     if types.is_decimal(kind):
         return np.asarray(values.cast(pa.float64()))
     if types.is_float16(kind):  # a cast takes five times as long
-        return look_up(_ALL_FLOAT16, np.asarray(values).view(np.uint16))
+        return look_up(_all_float16(), np.asarray(values).view(np.uint16))
     return np.asarray(values)
+
+
+@cache
+def _all_float16() -> NDArray[np.float32]:
+    with np.errstate(invalid="ignore"):  # some are signalling NaNs
+        return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 def _measure(numbers: NDArray[Any]) -> Profile:

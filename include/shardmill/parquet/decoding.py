@@ -88,9 +88,10 @@ def batch_rows(file: pq.ParquetFile, group: int, columns: Sequence[str], batch_b
         return bool(chunk.has_dictionary_page and not is_number)
 
     row_bytes = footer_row_bytes(columns)
-    if row_bytes < batch_bytes and (hiding := [name for name in columns if any(map(hides_its_size, leaves[name]))]):
-        hidden = [leaf for name in hiding for leaf in leaves[name] if hides_its_size(leaf)]
-        stored_bytes = sum(metadata.column(leaf).total_uncompressed_size for leaf in hidden)
+    hidden = [(name, leaf) for name in columns for leaf in leaves[name] if hides_its_size(leaf)]
+    if hidden and row_bytes < batch_bytes:
+        hiding = list(dict.fromkeys(name for name, _ in hidden))
+        stored_bytes = sum(metadata.column(leaf).total_uncompressed_size for _, leaf in hidden)
         sample_rows = max(1, min(_SAMPLE_ROWS, int(_SAMPLE_BYTES / max(1, stored_bytes, row_bytes))))
         if sample := next(_batches(file, group, hiding, sample_rows, threads=False), None):
             row_bytes += max(0, sample.nbytes / len(sample) - footer_row_bytes(hiding))

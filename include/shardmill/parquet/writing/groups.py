@@ -103,10 +103,8 @@ def encode_columns(
 
 def _own_layout(field: pa.Field, column: pa.ChunkedArray, settings: Settings) -> ListColumn | None:
     """Return the layout of a list of numbers that shardmill puts into pages itself, and None for any other column."""
-    values = [flat_values(chunk) for chunk in column.chunks]
-    if any(one is None for one in values):
-        return None
-    layout = ListColumn.of(field, len(column), sum(len(one) for one in values if one is not None))
+    counts = [len(values) for values in map(flat_values, column.chunks) if values is not None]
+    layout = ListColumn.of(field, len(column), sum(counts)) if len(counts) == column.num_chunks else None
     # Only pyarrow cuts pages by their content.
     if layout and settings.content_defined_chunking and not layout.long_row_shape:
         return None

@@ -109,7 +109,7 @@ class AlterTask:
 
     def _described(self, table: pa.Table, job: Job) -> Part:
         with ThreadPool(1) as pool:
-            columns, _ = encode_columns(table, settings_like(job.part, self.settings), pool)
+            columns, _ = encode_columns(table, settings_like(job.part, self.settings), pool, given=table)
         stats = {name: column.stats for name, column in columns.items()}
         return Part(content=job.part.content, schemas=(schemas.dump(table.schema),), shards=(), columns=stats)
 
